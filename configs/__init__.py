@@ -1,0 +1,1 @@
+"""Hydra groups, found as pkg://leanseg.configs."""

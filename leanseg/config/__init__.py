@@ -1,0 +1,1 @@
+"""The typed schema of the config, and its loading through Hydra."""

@@ -1,0 +1,1 @@
+"""The loop, checkpoints, metrics, memory and reports. Takes plain typed arguments."""

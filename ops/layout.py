@@ -1,0 +1,48 @@
+"""The two memory layouts that the kernels read, and how other tensors get into them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Geometry(NamedTuple):
+    """A dense tensor's memory as outer × channels × inner.
+
+    NCHW is (N, C, H·W), and channels_last is (N·H·W, C, 1).
+    """
+
+    outer: int
+    channels: int
+    inner: int
+
+    def view(self, tensor: Tensor) -> Tensor:
+        return tensor.as_strided(self, (self.channels * self.inner, self.inner, 1))
+
+
+def _channels_innermost(x: Tensor) -> bool:
+    if x.dim() == 4:
+        return x.is_contiguous(memory_format=torch.channels_last)
+    return x.movedim(1, -1).is_contiguous()
+
+
+def dense(x: Tensor) -> tuple[Tensor, Geometry]:
+    """x itself if a kernel can read it, or else a copy in the nearer of the two layouts."""
+    batch, channels = x.shape[:2]
+    values = x.numel() // channels
+    if _channels_innermost(x):
+        return x, Geometry(values, channels, 1)
+    if x.stride(1) == 1 and channels > 1:
+        return x.movedim(1, -1).contiguous().movedim(-1, 1), Geometry(values, channels, 1)
+    return x.contiguous(), Geometry(batch, channels, values // max(batch, 1))
+
+
+def laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:
+    """`tensor` with the memory order of the dense `model`, copied only if it differs."""
+    strides, wanted = tensor.stride(), model.stride()
+    if strides == wanted or all(
+        size == 1 or have == want
+        for size, have, want in zip(model.shape, strides, wanted, strict=True)
+    ):
+        return tensor
+    return torch.empty_like(model).copy_(tensor)
