@@ -1,0 +1,77 @@
+"""Counts the storages that operators return, on devices whose allocator cannot be asked.
+
+On the meta device this gives a step's memory from shapes alone.
+"""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def distinct_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    # A storage has one Python object for as long as it lives. Meta storages have no address.
+    storages = (tensor.untyped_storage() for tensor in tensors)
+    return list({id(storage): storage for storage in storages}.values())
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return []
+
+
+class StorageCounter(TorchDispatchMode):
+    """A meter that is blind to what an operator allocates and frees inside itself."""
+
+    def __init__(self, device: torch.device, held: Iterable[Tensor] = ()) -> None:
+        super().__init__()
+        self.device = device
+        self.watchers: dict[int, weakref.ref[UntypedStorage]] = {}
+        self.used = 0
+        self.peaks = [0]
+        for storage in distinct_storages(held):
+            self._watch(storage)
+
+    def start(self) -> None:
+        self.__enter__()
+
+    def mark(self) -> None:
+        self.peaks.append(self.used)
+
+    def stop(self) -> list[int]:
+        self.__exit__(None, None, None)
+        self.watchers.clear()
+        return self.peaks
+
+    def _watch(self, storage: UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+
+        def freed(_: object) -> None:
+            self.used -= size
+            del self.watchers[key]
+
+        self.watchers[key] = weakref.ref(storage, freed)
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
+        """The operator's result, and the bytes that it used inside itself, where known."""
+        return operator(*args, **kwargs), 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result, workspace = self.run(func, args, kwargs)
+        for tensor in tensors_in(result):
+            storage = tensor.untyped_storage()
+            if id(storage) in self.watchers or tensor.device.type != self.device.type:
+                continue
+            inputs = tensors_in([*args, *kwargs.values()])
+            if all(storage is not given.untyped_storage() for given in inputs):
+                self._watch(storage)
+                self.used += storage.nbytes()
+        self.peaks[-1] = max(self.peaks[-1], self.used + workspace)
+        return result
