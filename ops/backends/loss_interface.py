@@ -1,0 +1,44 @@
+"""The primitives that each back end supplies for the fused loss, and the geometry they share.
+
+Logits are N × C × h × w with any strides. A target is N × H × W, contiguous, uint8 or int64.
+Neither is empty. Every other float tensor has the working dtype: float32, or float64 for float64
+logits. A gradient has the logits' shape and arrives filled with zeros.
+
+A label that is neither a class nor `ignore` is counted as bad. It is never used as an index.
+
+Along one axis, output pixel d lies at ((2d + 1)·size − full) / (2·full) in the logits. The floor of
+that is its *cell*, from −1 to size − 1, and the remainder is the weight of the next logit. The
+first and last cells lie outside the outermost logits and repeat them. All back ends work this out
+in integers, so that they agree on every pixel's cell at any size.
+"""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+def working_dtype(logits: Tensor) -> torch.dtype:
+    return torch.float64 if logits.dtype == torch.float64 else torch.float32
+
+
+class LossBackend(Protocol):
+    def cross_entropy(
+        self, logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
+    ) -> Tensor:
+        """[3]: the sum of the pixels' losses, the sum of their class weights, and the bad labels.
+
+        `weights` is [3, C]: hard, soft and the class weight. A pixel with label t loses
+        −hard[t]·log p[t] − Σ soft[c]·log p[c]. `gradient` receives that of the summed loss.
+        """
+
+    def dice_sums(self, logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
+        """[3, C]: Σ p·[label = c], Σ p and Σ [label = c]. And the count of bad labels."""
+
+    def dice_gradient(
+        self, logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
+    ) -> None:
+        """`slopes` is [2, C]: the loss's derivatives by the first two rows of `dice_sums`."""
+
+    def argmax(self, logits: Tensor, labels: Tensor) -> None:
+        """Fill `labels`, which is laid out as a target, with the first of the largest classes."""
