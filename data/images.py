@@ -1,0 +1,245 @@
+"""Reads image files, for training and for prediction alike.
+
+The one EXIF rule: an image is turned as its rotation tag says, so it is the picture that
+viewers and annotation tools show.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import tifffile
+from numpy.typing import NDArray
+
+from leanseg.data.source import Image
+from leanseg.errors import UserError
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
+    | {".jp2", ".ppm", ".pgm", ".pbm"}
+)
+MAX_PIXELS = 500_000_000
+MAX_SAMPLES = 4 * MAX_PIXELS  # pixels × bands
+MAX_BANDS = 512
+
+_LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__"})
+_ORIENTATION = 274
+_GDAL_NODATA = 42113
+
+
+def is_litter(name: str) -> bool:
+    """Whether a file or folder is one that operating systems and editors leave behind."""
+    return name.startswith((".", "~$")) or name.lower() in _LITTER
+
+
+def read_image(path: Path | str, bands: int | None = None) -> Image:
+    """Height × width × bands: uint8, or float32 in the file's own units for deeper files.
+
+    8-bit grey, palette, RGBA and CMYK files become RGB. Pixels without data (NaN, or a TIFF's
+    no-data value) take their band's mean. `bands` is what the caller expects, if it knows: it
+    settles whether grey is repeated and alpha is kept, and any other number is an error.
+    """
+    path = Path(path)
+    with reading(path):
+        pixels, alpha = _read_tiff(path) if is_tiff(path) else _read_picture(path)
+        if pixels.ndim == 2:
+            pixels = pixels[..., None]
+        if alpha and pixels.shape[2] != bands:
+            pixels = pixels[..., :-1]
+        if pixels.dtype == np.bool_:
+            pixels = np.where(pixels, np.uint8(255), np.uint8(0))
+        if pixels.dtype != np.uint8:
+            pixels = _fill_gaps(pixels.astype(np.float32, copy=False))
+        if pixels.shape[2] == 1 and (bands == 3 or (bands is None and pixels.dtype == np.uint8)):
+            pixels = np.repeat(pixels, 3, axis=2)
+    if bands is not None and pixels.shape[2] != bands:
+        raise UserError(
+            f"{path}: has {pixels.shape[2]} bands where {bands} are expected. "
+            "Use images with the same bands as the training images."
+        )
+    return np.ascontiguousarray(pixels)
+
+
+def image_header(path: Path | str) -> tuple[int, int, int]:
+    """Height and width as `read_image` gives them, and the rotation tag (1: none)."""
+    path = Path(path)
+    with reading(path):
+        if is_tiff(path):
+            with tifffile.TiffFile(path) as tiff:
+                page = tiff.pages.first
+                height, width, tag = page.imagelength, page.imagewidth, _tiff_tag(page)
+            refuse_if_huge(path, height, width)
+        else:
+            with open_picture(path) as picture:
+                (width, height), tag = picture.size, rotation_tag(picture)
+    return (width, height, tag) if tag >= 5 else (height, width, tag)
+
+
+def upright(pixels: NDArray[Any], tag: int) -> NDArray[Any]:
+    """A view of stored pixels, turned as an EXIF orientation from 1 to 8 says."""
+    if tag >= 5:
+        pixels = pixels.swapaxes(0, 1)
+    if tag in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if tag in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return pixels
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a decoder raises into a message that names the file."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except FileNotFoundError:
+        raise UserError(f"{path}: the file is missing. Restore it, or correct the path.") from None
+    except PermissionError:
+        raise UserError(f"{path}: permission denied. Make the file readable.") from None
+    except PIL.UnidentifiedImageError:
+        raise UserError(
+            f"{path}: the file is empty, cut off or not an image. "
+            "Copy it again, or save it as PNG, JPEG or TIFF."
+        ) from None
+    except Exception as error:  # each codec has error classes of its own
+        raise UserError(
+            f"{path}: the file is cut off or damaged ({error}). Copy or export it again."
+        ) from None
+
+
+def refuse_if_huge(path: Path | str, height: int, width: int, bands: int = 1) -> None:
+    if height * width > MAX_PIXELS:
+        excess = f"{width}×{height} is over the limit of {MAX_PIXELS // 10**6} megapixels"
+    elif bands > MAX_BANDS:
+        raise UserError(f"{path}: {bands} bands are over the limit of {MAX_BANDS}. Keep fewer.")
+    elif height * width * bands > MAX_SAMPLES:
+        excess = f"{width}×{height}×{bands} is over the limit of {MAX_SAMPLES:,} values"
+    else:
+        return
+    raise UserError(f"{path}: {excess}. Cut it into tiles.")
+
+
+def is_tiff(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+@contextmanager
+def open_picture(path: Path) -> Iterator[PIL.Image.Image]:
+    """Pillow's view of a file, not yet decoded, under our size limit and not its lower one."""
+    PIL.Image.MAX_IMAGE_PIXELS = None
+    with PIL.Image.open(path) as picture:
+        refuse_if_huge(path, picture.height, picture.width)
+        yield picture
+
+
+def rotation_tag(picture: PIL.Image.Image) -> int:
+    # The PNG plugin's own getexif() decodes the whole file, to look behind the pixels.
+    try:
+        tag = PIL.Image.Image.getexif(picture).get(_ORIENTATION, 1)
+    except (SyntaxError, ValueError, OSError):  # viewers ignore a broken EXIF block too
+        return 1
+    return int(tag) if tag in range(1, 9) else 1
+
+
+def deep_png(path: Path, picture: PIL.Image.Image) -> NDArray[Any] | None:
+    """The pixels of a 16-bit PNG with several bands, which Pillow would cut to 8 bits."""
+    if picture.format != "PNG" or picture.mode not in ("RGB", "RGBA", "LA"):
+        return None
+    with path.open("rb") as file:
+        if file.read(25)[24] != 16:  # the header's bit depth
+            return None
+    import imagecodecs
+
+    return np.asarray(imagecodecs.png_decode(path.read_bytes()))
+
+
+def tiff_pixels(path: Path, tiff: tifffile.TiffFile) -> NDArray[Any]:
+    """Upright height × width × bands, whether bands are interleaved, planes or pages."""
+    series, page = tiff.series[0], tiff.pages.first
+    height, width = page.imagelength, page.imagewidth
+    refuse_if_huge(path, height, width, series.size // max(height * width, 1))
+    ends = (start + size for start, size in zip(page.dataoffsets, page.databytecounts, strict=True))
+    if max(ends, default=0) > tiff.filehandle.size:
+        raise OSError("it ends before its pixels do")
+    pixels, axes = series.asarray(), series.axes
+    if "Y" in axes and "X" in axes:
+        pixels = np.moveaxis(pixels, (axes.index("Y"), axes.index("X")), (0, 1))
+    # An array of height × width × bands saved as it is, with no word on its axes, comes out as
+    # `height` pages of width × bands.
+    if axes == "QYX" and width < min(height, series.shape[0]) and width <= 32:
+        pixels = np.moveaxis(pixels, 2, 0)
+    if sum(size > 1 for size in pixels.shape[2:]) > 1:
+        raise UserError(
+            f"{path}: is a stack of shape {series.shape} ({axes}), not one image. "
+            "Save each slice or frame as a file."
+        )
+    return upright(pixels.reshape(*pixels.shape[:2], -1), _tiff_tag(page))
+
+
+def tiff_no_data(page: tifffile.TiffPage) -> float | None:
+    try:
+        return float(page.tags.valueof(_GDAL_NODATA))
+    except (TypeError, ValueError):
+        return None
+
+
+def _tiff_tag(page: tifffile.TiffPage) -> int:
+    tag = page.tags.valueof(_ORIENTATION, 1)
+    return int(tag) if tag in range(1, 9) else 1
+
+
+def _read_picture(path: Path) -> tuple[NDArray[Any], bool]:
+    """The pixels, and whether their last band is alpha."""
+    with open_picture(path) as picture:
+        tag = rotation_tag(picture)
+        if (deep := deep_png(path, picture)) is not None:
+            return upright(deep, tag), deep.shape[2] in (2, 4)
+        if picture.mode in ("P", "PA"):
+            picture = picture.convert("RGBA")
+        elif picture.mode not in ("1", "L", "LA", "RGB", "RGBA", "F") and picture.mode[0] != "I":
+            picture = picture.convert("RGB")
+        return upright(np.array(picture), tag), picture.mode in ("LA", "RGBA")
+
+
+def _read_tiff(path: Path) -> tuple[NDArray[Any], bool]:
+    kinds = tifffile.PHOTOMETRIC
+    with tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        pixels = tiff_pixels(path, tiff)
+        if page.photometric == kinds.PALETTE and page.colormap is not None:
+            return tiff_palette(page.colormap)[pixels[..., 0].astype(np.intp)], False
+        if page.photometric == kinds.SEPARATED and pixels.shape[2] >= 4:
+            top = np.iinfo(pixels.dtype).max
+            paper = top - pixels[..., :4].astype(np.float32)
+            return np.rint(paper[..., :3] * paper[..., 3:] / top).astype(pixels.dtype), False
+        if page.photometric == kinds.MINISWHITE and pixels.dtype.kind in "bu":
+            pixels = ~pixels
+        # GDAL and tifffile call any fourth band alpha, near infrared included. So it counts as
+        # alpha only if it is all opaque or clear.
+        alpha = pixels.shape[2] in (2, 4) and tuple(page.extrasamples) in ((1,), (2,))
+        if alpha:
+            top = np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1
+            alpha = bool(((pixels[..., -1] == top) | (pixels[..., -1] == 0)).all())
+        if pixels.dtype != np.uint8 and (no_data := tiff_no_data(page)) is not None:
+            with np.errstate(over="ignore"):
+                missing, pixels = pixels == no_data, pixels.astype(np.float32)
+            pixels[missing] = np.nan
+    return pixels, alpha
+
+
+def tiff_palette(colormap: NDArray[Any]) -> NDArray[np.uint8]:
+    """Entries × 3. TIFF's entries have 16 bits, but some writers fill only the low 8."""
+    return np.asarray(colormap.T >> (8 if colormap.max() > 255 else 0), dtype=np.uint8)
+
+
+def _fill_gaps(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+    for band in np.moveaxis(pixels, 2, 0):
+        known = np.isfinite(band)
+        if not known.all():
+            band[~known] = band[known].mean(dtype=np.float64) if known.any() else 0
+    return pixels
