@@ -1,0 +1,60 @@
+"""A cache of decoded images on disk, for runs that wait for their data.
+
+Decoding is most of a crop's cost. From the cache, only the crop's own rows are read.
+"""
+
+import shutil
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+from leanseg.data.array_cache import digest, read_array, write_array
+from leanseg.data.source import Image, Mask, Source
+
+RESERVE = 10 * 2**30  # bytes left free: checkpoints may share the disk
+
+
+@dataclass(frozen=True)
+class DecodedCache:
+    """The same samples as `source`. Each is stored when it is first loaded."""
+
+    source: Source
+    folder: Path
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def name(self, index: int) -> str:
+        return self.source.name(index)
+
+    def fingerprint(self, index: int) -> str:
+        return self.source.fingerprint(index)
+
+    def load_mask(self, index: int) -> Mask:
+        return self.source.load_mask(index)
+
+    def load(self, index: int) -> tuple[Image, Mask]:
+        key = digest([self.name(index), self.fingerprint(index)])
+        image_file, mask_file = (self.folder / f"{key}.{part}.npy" for part in ("image", "mask"))
+        image, mask = read_array(image_file), read_array(mask_file)
+        if image is not None and mask is not None:
+            return image, mask
+        image, mask = self.source.load(index)
+        if not (
+            self._free_bytes() > RESERVE + image.nbytes + mask.nbytes
+            and write_array(image_file, image)
+            and write_array(mask_file, mask)
+        ):
+            warnings.warn(
+                f"{self.folder} is read-only or has under {RESERVE >> 30} GiB free, so no more "
+                "images are cached. Set LEANSEG_CACHE to a folder with room.",
+                stacklevel=1,
+            )
+        return image, mask
+
+    def _free_bytes(self) -> int:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            return shutil.disk_usage(self.folder).free
+        except OSError:
+            return 0

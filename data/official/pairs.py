@@ -1,0 +1,141 @@
+"""A split that is a list of image files and mask files, with a table from mask values to ids."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from leanseg.data.images import is_litter, open_picture, read_image, reading
+from leanseg.data.source import IGNORE, Image, Mask
+from leanseg.data.window import resize, resize_mask
+from leanseg.errors import UserError
+
+Pair = tuple[Path, Path]  # image, mask
+UNKNOWN = 254  # in a label table; no public data set has that many classes
+
+
+def label_table(values: Sequence[int], ignored: Sequence[int]) -> bytes:
+    """For each of a mask's 256 values, its class id. Class i is stored as `values[i]`."""
+    return mapped_table({value: i for i, value in enumerate(values)}, ignored)
+
+
+def mapped_table(ids: Mapping[int, int], ignored: Sequence[int]) -> bytes:
+    """The same, where several values may share a class. `ids` wins over `ignored`."""
+    return bytes(ids.get(value, IGNORE if value in ignored else UNKNOWN) for value in range(256))
+
+
+def find_pairs(
+    images: Path, image_endings: Sequence[str], masks: Path, mask_ending: str
+) -> list[Pair]:
+    """Files whose paths below the two folders differ only in their endings, sorted.
+
+    A file without a partner stays in the list, so that the check reports it. If either folder
+    has no file at all, the data set is not there, and the list is empty.
+    """
+    image_files = _by_stem(images, image_endings)
+    mask_files = _by_stem(masks, [mask_ending])
+    if not image_files or not mask_files:
+        return []
+    return [
+        (
+            image_files.get(stem) or images / (stem + image_endings[0]),
+            mask_files.get(stem) or masks / (stem + mask_ending),
+        )
+        for stem in sorted(image_files.keys() | mask_files.keys())
+    ]
+
+
+def _by_stem(folder: Path, endings: Sequence[str]) -> dict[str, Path]:
+    """The files in a folder and in its subfolders, such as Cityscapes' cities."""
+    found: dict[str, Path] = {}
+    for pattern in ("*", "*/*"):
+        for path in folder.glob(pattern):
+            name = path.relative_to(folder).as_posix()
+            if any(is_litter(part) for part in name.split("/")):
+                continue
+            for ending in endings:
+                if name.lower().endswith(ending.lower()):
+                    stem = name[: -len(ending)]
+                    found[stem] = max(path, found.get(stem, path))  # .png before .jpg
+    return found
+
+
+@dataclass(frozen=True)
+class FilePairs:
+    pairs: Sequence[Pair]
+    table: bytes
+    longer_side: int | None = None  # both files are scaled to it, as the Vistas recipe has it
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def name(self, index: int) -> str:
+        return str(self.pairs[index][0])
+
+    def fingerprint(self, index: int) -> str:
+        files = " ".join(_stamp(path) for path in self.pairs[index])
+        return f"{files} {self.table.hex()} {self.longer_side}"
+
+    def load(self, index: int) -> tuple[Image, Mask]:
+        image_file, mask_file = self.pairs[index]
+        image, mask = read_image(image_file, bands=3), self._read_mask(mask_file)
+        if image.shape[:2] != mask.shape:
+            raise UserError(
+                f"{image_file}: is {image.shape[1]}×{image.shape[0]}, but its mask {mask_file} is "
+                f"{mask.shape[1]}×{mask.shape[0]}. Get both files again."
+            )
+        return resize(image, mask, self._size(mask)) if self.longer_side else (image, mask)
+
+    def load_mask(self, index: int) -> Mask:
+        mask = self._read_mask(self.pairs[index][1])
+        return resize_mask(mask, self._size(mask)) if self.longer_side else mask
+
+    def _size(self, mask: Mask) -> tuple[int, int]:
+        scale = (self.longer_side or max(mask.shape)) / max(mask.shape)
+        return max(1, round(mask.shape[0] * scale)), max(1, round(mask.shape[1] * scale))
+
+    def _read_mask(self, path: Path) -> Mask:
+        values = _read_values(path)
+        mask = np.asarray(cv2.LUT(values, np.frombuffer(self.table, np.uint8)), np.uint8)
+        unknown = mask == UNKNOWN
+        if unknown.any():
+            raise UserError(
+                f"{path}: holds the value {values[unknown][0]}, which is no label of this data set. "
+                "Use the original masks, or data=custom for labels of your own."
+            )
+        return mask
+
+
+def _read_values(path: Path) -> Mask:
+    """A mask's bytes as stored: palette indices stay indices."""
+    with reading(path):
+        if path.suffix == ".mat":  # SBD
+            from scipy.io import loadmat
+
+            with path.open("rb") as stream:
+                values = loadmat(stream, simplify_cells=True)["GTcls"]["Segmentation"]
+        else:
+            with open_picture(path) as file:
+                values = np.asarray(file)
+    if values.ndim != 2 or values.dtype != np.uint8:
+        raise UserError(
+            f"{path}: is not a mask of one 8-bit band, as this data set's are. "
+            "Use the original masks, or data=custom for colour masks."
+        )
+    return np.ascontiguousarray(values)
+
+
+def _stamp(path: Path) -> str:
+    try:
+        status = path.stat()
+    except OSError:
+        return f"{path} missing"
+    return f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns}"
+
+
+def first_folder(root: Path, *choices: str) -> Path:
+    """The first of these that exists under the root, or else the last. "." is the root."""
+    return root / next((name for name in choices if (root / name).is_dir()), choices[-1])

@@ -1,0 +1,80 @@
+"""The `data` group: where the images are, and how they become training crops."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from leanseg.config.values import at_least, between, count_or_auto, one_of
+from leanseg.errors import UserError
+
+NAMES = ("demo", "camvid", "cityscapes", "voc", "ade20k", "coco_stuff", "vistas", "custom")
+SMALLEST_CROP, LARGEST_CROP = 16, 16384  # the least is one cell at output stride 16
+# Keys that one data set alone reads. Elsewhere they are refused, so that none is silently idle.
+OWNERS = {
+    "val_split": "camvid",
+    "coarse": "cityscapes",
+    "sbd": "voc",
+    "things": "coco_stuff",
+    "longer_side": "vistas",
+}
+
+
+@dataclass
+class DataConfig:
+    name: str = "demo"
+    root: str | None = None
+    download: bool = False
+    skip_bad: bool = False
+
+    crop: Any = 512  # a side, [height, width] or auto
+    batch: Any = 8  # per process, or auto
+    workers: int = 4
+    cache: bool = False  # keep decoded images on disk
+
+    scale: list[float] = field(default_factory=lambda: [0.5, 2.0])
+    augment: list[Any] = field(default_factory=list)  # albumentations: {name: Blur, p: 0.1}
+    class_uniform: float = 0.0  # the share of crops that show a uniformly drawn class
+    max_class_share: float = 1.0  # a crop is drawn again if one class fills more of it
+
+    val_split: str = "val"  # or test
+    coarse: bool = False  # also train on train_extra, with its coarse labels
+    sbd: bool | None = None  # also train on SBD's labels; null: if they are there
+    things: bool = False  # 171 classes, and not the stuff challenge's 92
+    longer_side: int | None = None  # every image is first scaled to it
+
+    def __post_init__(self) -> None:
+        one_of("data", self.name, NAMES)
+        if self.crop != "auto":
+            crop_size(self.crop)
+        count_or_auto("data.batch", self.batch)
+        at_least("data.workers", self.workers, 0)
+        if len(self.scale) != 2 or not 0.01 <= self.scale[0] <= self.scale[1] <= 100:
+            raise UserError(
+                f"data.scale={self.scale} makes no sense: give the least and the greatest factor, "
+                "from 0.01 to 100, as in data.scale=[0.5,2]."
+            )
+        between("data.class_uniform", self.class_uniform, 0, 1)
+        between("data.max_class_share", self.max_class_share, 0.1, 1)
+        if self.longer_side is not None:
+            between("data.longer_side", self.longer_side, SMALLEST_CROP, LARGEST_CROP)
+        one_of("data.val_split", self.val_split, ("val", "test"))
+        for key, owner in OWNERS.items():
+            if self.name != owner and getattr(self, key) != getattr(DataConfig, key):
+                raise UserError(f"data.{key} is for data={owner}, not data={self.name}: remove it.")
+        if self.name == "demo" and self.root is not None:
+            raise UserError(
+                "data.root is set, but data=demo is generated and reads no files. "
+                "Add data=custom, or the data set's name, such as data=camvid."
+            )
+
+
+def crop_size(crop: Any) -> tuple[int, int]:
+    """Height and width, from a side or from a pair."""
+    sides = list(crop) if isinstance(crop, list | tuple) else [crop, crop]
+    if len(sides) != 2 or not all(
+        type(side) is int and SMALLEST_CROP <= side <= LARGEST_CROP for side in sides
+    ):
+        raise UserError(
+            f"data.crop={crop} makes no sense: use a side from {SMALLEST_CROP} to {LARGEST_CROP} "
+            "as in data.crop=512, a height and width as in data.crop=[512,1024], or data.crop=auto."
+        )
+    return sides[0], sides[1]
