@@ -1,0 +1,85 @@
+"""How much memory a run's tensors may take, and how to tell that it has run out."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from leanseg.engine.sizes import GIB, format_size
+
+# Allowances, not measurements: `fit.reserve` replaces them.
+CUDA_CONTEXT = GIB // 2  # the driver's own share of a card, outside PyTorch's allocator
+CUDA_SLACK = 0.05  # fragmentation, and cuDNN's workspaces
+HOST_SLACK = 0.2  # loader workers, the heap's own waste and other programs
+
+_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_FILES = (  # version 2, then 1: limit, use, statistics, and the cache that can be dropped
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        "total_inactive_file",
+    ),
+)
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",  # the CPU allocator on Linux and macOS
+    "not enough memory",  # and on Windows
+    "std::bad_alloc",
+    "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
+    "_ALLOCATION_FAILED",
+)
+
+
+@dataclass(frozen=True)
+class Budget:
+    total: int
+    reserve: int  # for all that is not a tensor
+    is_free_memory: bool  # and not a size that the user gave
+
+    @property
+    def tensors(self) -> int:
+        return self.total - self.reserve
+
+    def __str__(self) -> str:
+        text = format_size(self.total) + (" of free memory" if self.is_free_memory else "")
+        return f"{text}, less a reserve of {format_size(self.reserve)}" if self.reserve else text
+
+
+def choose_budget(device: torch.device, given: int | None, reserve: int | None = None) -> Budget:
+    """A given size is a whole card on CUDA, and a limit on tensors on the CPU."""
+    total = given or free_bytes(device)
+    if reserve is None:
+        if device.type == "cuda":  # free memory is read with the context in place
+            reserve = int(total * CUDA_SLACK) + (CUDA_CONTEXT if given else 0)
+        else:
+            reserve = 0 if given else int(total * HOST_SLACK)
+    return Budget(total, reserve, is_free_memory=not given)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return min([psutil.virtual_memory().available, *container_room(_CGROUP)])
+
+
+def container_room(root: Path) -> list[int]:
+    """What a container's limits leave. Inside one, psutil reports the whole machine."""
+    rooms = []
+    for limit, use, statistics, cache in _CGROUP_FILES:
+        try:
+            counts = dict(line.split() for line in (root / statistics).read_text().splitlines())
+            used = int((root / use).read_text()) - int(counts.get(cache, 0))
+            rooms.append(max(0, int((root / limit).read_text()) - used))
+        except (OSError, ValueError):  # no such controller, or a limit of "max"
+            continue
+    return rooms
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
