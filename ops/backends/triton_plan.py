@@ -1,0 +1,92 @@
+"""Chooses the tile and the grid of a launch, by formula: autotuning would rerun in-place kernels."""
+
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import torch
+
+from leanseg.ops.backends.triton_launch import INTERPRETED
+from leanseg.ops.kernels.abn_triton_tiles import Tile
+from leanseg.ops.layout import Geometry
+
+WARPS = 4
+THREADS = 32 * WARPS
+# Programs that an SM holds at once if each thread has 128 registers or fewer. With four 16-byte
+# loads a thread, that puts 32 KiB in flight on each SM.
+RESIDENT = 4
+PLANE_WAVES = 8  # planes have few partial sums, so they can afford short programs and a short tail
+ROW_BYTES = 256  # of a pixel, read by one channels_last program
+
+
+class Machine(NamedTuple):
+    multiprocessors: int
+    interpreted: bool = False
+    coarse: bool = False  # few large programs: the interpreter's time goes by their number
+
+    @property
+    def merge_block(self) -> tuple[int, int]:
+        """Parts × channels that a per-channel kernel reads at once."""
+        return (4, 512) if self.coarse else (128, 8)
+
+
+class Plan(NamedTuple):
+    programs: int
+    parts: int  # programs for each block of channels
+    sizes: tuple[int, int, int, int, int]  # the last five numbers that each tensor kernel takes
+    tile: Tile
+
+
+@cache
+def machine_of(device: int) -> Machine:
+    if INTERPRETED:
+        return Machine(1, interpreted=True, coarse=True)
+    return Machine(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _tile(
+    channels: int, inner: int, item_size: int, aligned: bool, inputs: int, machine: Machine
+) -> Tile:
+    planes = inner > 1
+    vector = 16 // item_size
+    if not aligned or (not planes and channels % vector):
+        vector = 1
+    depth = 8 if vector == 1 else 4 if inputs == 1 else 2
+    elements = THREADS * depth * vector
+    if planes:
+        block = min(_power_of_two(channels), 128) if machine.coarse else 1
+        edge_rows = 0 if vector == 1 else THREADS * depth // vector
+        return Tile(True, block, elements // vector, vector, depth, edge_rows, machine.interpreted)
+    block = 32
+    while vector > 1 and block * item_size < ROW_BYTES and -channels % (2 * block) <= channels // 3:
+        block *= 2
+    if machine.coarse:
+        block, elements = min(_power_of_two(channels), 512), 2**15
+    return Tile(False, block, elements // block, vector, depth, 0, machine.interpreted)
+
+
+@lru_cache(maxsize=4096)
+def plan(geometry: Geometry, item_size: int, aligned: bool, inputs: int, machine: Machine) -> Plan:
+    """`inputs` is the number of full-size tensors read; `aligned`, that all start on 16 bytes."""
+    outer, channels, inner = geometry
+    if channels == 1:  # one long plane, which can be read in vectors
+        outer, inner = 1, outer * inner
+    tile = _tile(channels, inner, item_size, aligned, inputs, machine)
+    blocks = _ceil_div(channels, tile.channels)
+    # channels_last programs all run in one wave: each writes a whole block of partial sums.
+    programs = machine.multiprocessors * RESIDENT * (PLANE_WAVES if tile.planes else 1)
+    most = 2 if machine.coarse else max(programs // blocks, 1)
+    tiles = _ceil_div(outer * (inner // tile.vector) if tile.planes else outer, tile.rows)
+    if tile.planes and not machine.coarse:  # two tiles a program at least, to pay for its set-up
+        most = min(most, max(tiles // 2, _ceil_div(programs // PLANE_WAVES, blocks)))
+    parts = bulk_parts = min(tiles, most)
+    if tile.edge_rows and inner % tile.vector:
+        parts += min(_ceil_div(2 * outer, tile.edge_rows), most)
+    return Plan(blocks * parts, parts, (outer, channels, inner, parts, bulk_parts), tile)

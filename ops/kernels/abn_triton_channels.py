@@ -1,0 +1,229 @@
+"""The per-channel Triton code: merging partial sums, the channel table, and the kept slots."""
+
+from typing import Any
+
+import triton.language as tl
+
+from leanseg.ops.kernels.abn_triton_tiles import inline, kernel
+
+# Rows of `Partial` and of `Table` in backends/interface.py. Kernels can read only constexprs.
+COUNT, PART_MEAN, M2, RESIDUAL_SQUARES, LOW, HIGH, RESIDUAL_LOW, PART_ROWS = map(
+    tl.constexpr, range(8)
+)
+MEAN, INVSTD, WEIGHT, BIAS, RISK, TOTAL = map(tl.constexpr, range(6))
+
+NO_SLOT = tl.constexpr(-1)
+OVERFLOWED = tl.constexpr(-2)  # the channel had to be kept, and there was no room
+URGENT = tl.constexpr(1.5)  # from this risk on, a recovered x̂ would be out of tolerance
+# Entries of the report to the host: channels near risk, and the same at the latest overflow.
+DEMAND, OVERFLOW_DEMAND = tl.constexpr(0), tl.constexpr(1)
+INF = tl.constexpr(float("inf"))
+
+
+@inline
+def row_of(table: tl.tensor, row: tl.constexpr, channel: tl.tensor, channels: tl.tensor) -> Any:
+    return tl.load(table + row * channels + channel, channel < channels, other=0.0)
+
+
+@inline
+def assign_slots(
+    table: tl.tensor,
+    report: tl.tensor,
+    first: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    capacity: tl.tensor,
+    watch: tl.tensor,
+) -> Any:
+    """Slots for a block of channels: the urgent ones in order, then the others at risk.
+
+    Each program that needs them counts the whole row of risks for itself, so all agree without
+    a launch in between. Program 0 also reports to the host.
+    """
+    CHUNK: tl.constexpr = 512
+    risk = row_of(table, RISK, channel, channels)
+    urgent = (risk >= URGENT).to(tl.int32)
+    mild = (risk >= 1).to(tl.int32) - urgent
+    slot = tl.full(channel.shape, NO_SLOT, tl.int32)
+    reports = tl.program_id(0) == 0
+    if reports | (tl.max(urgent + mild, 0) > 0):
+        all_urgent = tl.full((CHUNK,), 0, tl.int32)
+        urgent_before, mild_before, watched = all_urgent, all_urgent, all_urgent
+        start = 0
+        while start < channels:
+            other = start + tl.arange(0, CHUNK)
+            risks = row_of(table, RISK, other, channels)
+            all_urgent += (risks >= URGENT).to(tl.int32)
+            urgent_before += ((risks >= URGENT) & (other < first)).to(tl.int32)
+            mild_before += ((risks >= 1) & (risks < URGENT) & (other < first)).to(tl.int32)
+            watched += (risks >= watch).to(tl.int32)
+            start += CHUNK
+        needed = tl.sum(all_urgent, 0)
+        urgent_rank = tl.sum(urgent_before, 0) + tl.cumsum(urgent, 0) - 1
+        mild_rank = needed + tl.sum(mild_before, 0) + tl.cumsum(mild, 0) - 1
+        slot = tl.where((mild > 0) & (mild_rank < capacity), mild_rank, slot)
+        slot = tl.where(urgent > 0, tl.where(urgent_rank < capacity, urgent_rank, OVERFLOWED), slot)
+        demand = tl.sum(watched, 0)
+        tl.store(report + DEMAND, demand, reports)
+        tl.store(report + OVERFLOW_DEMAND, demand, reports & (needed > capacity))
+    return slot
+
+
+@inline
+def merge_statistics(
+    partials: tl.tensor,
+    parts: tl.tensor,
+    channel: tl.tensor,
+    channels: tl.tensor,
+    PARTS: tl.constexpr,
+    ELU: tl.constexpr,
+) -> Any:
+    """The rows of `Partial` over all parts. The second pass is about the first one's mean."""
+    zeros = tl.full((PARTS, channel.shape[0]), 0, partials.dtype.element_ty)
+    counts, sums = zeros, zeros
+    start = 0
+    while start < parts:
+        part = start + tl.arange(0, PARTS)[:, None]
+        at = partials + part.to(tl.int64) * PART_ROWS * channels + channel[None, :]
+        mask = (part < parts) & (channel[None, :] < channels)
+        n = tl.load(at + COUNT * channels, mask, other=0.0)
+        counts += n
+        sums += tl.where(n > 0, n * tl.load(at + PART_MEAN * channels, mask, other=0.0), 0)
+        start += PARTS
+    count = tl.sum(counts, 0)
+    pivot = tl.sum(sums, 0) / tl.maximum(count, 1)
+    sums, squares, residual_squares = zeros, zeros, zeros
+    low, high, residual_low = zeros + INF, zeros - INF, zeros + INF
+    start = 0
+    while start < parts:
+        part = start + tl.arange(0, PARTS)[:, None]
+        at = partials + part.to(tl.int64) * PART_ROWS * channels + channel[None, :]
+        mask = (part < parts) & (channel[None, :] < channels)
+        n = tl.load(at + COUNT * channels, mask, other=0.0)
+        away = tl.load(at + PART_MEAN * channels, mask, other=0.0) - pivot[None, :]
+        own = tl.load(at + M2 * channels, mask, other=0.0)
+        r = tl.load(at + RESIDUAL_SQUARES * channels, mask, other=0.0)
+        sums += tl.where(n > 0, n * away, 0)
+        squares += tl.where(n > 0, own + n * away * away, 0)
+        residual_squares += tl.where(n > 0, r, 0)
+        if ELU:
+            mask &= n > 0
+            low = tl.minimum(low, tl.load(at + LOW * channels, mask, other=INF))
+            high = tl.maximum(high, tl.load(at + HIGH * channels, mask, other=-INF))
+            least = tl.load(at + RESIDUAL_LOW * channels, mask, other=INF)
+            residual_low = tl.minimum(residual_low, least)
+        start += PARTS
+    shift = tl.sum(sums, 0) / tl.maximum(count, 1)
+    m2 = tl.sum(squares, 0) - shift * shift * count
+    extremes = tl.min(low, 0), tl.max(high, 0), tl.min(residual_low, 0)
+    return count, pivot + shift, tl.where(m2 < 0, 0, m2), tl.sum(residual_squares, 0), extremes
+
+
+@inline
+def risk_of(
+    merged: tl.tuple,
+    mean: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    limits: tl.tuple,
+    ELU: tl.constexpr,
+) -> Any:
+    """The rounding error of y, as a share of what x̂ can bear."""
+    count, batch_mean, m2, residual_squares, extremes = merged
+    reach, elu_reach, floor = limits
+    signal = tl.abs(scale) * tl.sqrt(m2 / count + (batch_mean - mean) * (batch_mean - mean))
+    noise = tl.maximum(tl.sqrt(bias * bias + residual_squares / count), floor)
+    risk = noise / (signal * reach)
+    if ELU:
+        low, high, residual_low = extremes
+        lowest = tl.minimum(scale * (low - mean), scale * (high - mean)) + bias + residual_low
+        risk = tl.maximum(risk, tl.exp(-lowest) / (tl.minimum(signal, 1) * elu_reach))
+    return tl.where(reach == 0, INF, risk)
+
+
+@kernel
+def channel_table(
+    partials: tl.tensor,  # any of the first six may be None
+    weight: tl.tensor,
+    bias: tl.tensor,
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    batches: tl.tensor,  # None: the running statistics stay as they are
+    table: tl.tensor,
+    parts: tl.int32,
+    channels: tl.int32,
+    momentum: tl.float64,  # negative: 1 / batches, and the grid must be a single program
+    eps: tl.float64,
+    reach: tl.float64,
+    elu_reach: tl.float64,
+    floor: tl.float64,
+    PARTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    BATCH_STATISTICS: tl.constexpr,
+    ELU: tl.constexpr,
+) -> None:
+    REAL: tl.constexpr = table.dtype.element_ty
+    limits = tl.full((), reach, REAL), tl.full((), elu_reach, REAL), tl.full((), floor, REAL)
+    if batches is not None:
+        counts_batches = tl.program_id(0) == 0  # no other program may read what this one writes
+        seen = tl.load(batches, counts_batches, other=0) + 1
+        share = tl.full((), momentum, REAL)
+        share = tl.where(share < 0, 1 / seen.to(REAL), share)
+        tl.debug_barrier()  # every thread loads the counter, and one stores it
+        tl.store(batches, seen, counts_batches)
+    first = tl.program_id(0) * CHANNELS
+    while first < channels:
+        channel = first + tl.arange(0, CHANNELS)
+        exists = channel < channels
+        count = tl.full((CHANNELS,), 0, REAL)
+        gamma, beta, risk = count + 1, count, count
+        if weight is not None:
+            gamma = row_of(weight, 0, channel, channels)
+        if bias is not None:
+            beta = row_of(bias, 0, channel, channels)
+        if partials is not None:
+            merged = merge_statistics(partials, parts, channel, channels, PARTS, ELU)
+            count, mean, m2 = merged[0], merged[1], merged[2]
+            variance = m2 / tl.maximum(count, 1)
+        if not BATCH_STATISTICS:
+            mean = row_of(running_mean, 0, channel, channels)
+            variance = row_of(running_var, 0, channel, channels)
+        elif batches is not None:
+            old_mean = row_of(running_mean, 0, channel, channels)
+            old_var = row_of(running_var, 0, channel, channels)
+            unbiased = m2 / tl.maximum(count - 1, 1)
+            updates = exists & (count > 0)  # a batch that is empty on every rank changes nothing
+            tl.debug_barrier()  # a block this small is loaded by several warps
+            tl.store(running_mean + channel, (1 - share) * old_mean + share * mean, updates)
+            tl.store(running_var + channel, (1 - share) * old_var + share * unbiased, updates)
+        # In float64 throughout, so that a GPU's fast square root and division leave no trace.
+        invstd = (1 / tl.sqrt(variance.to(tl.float64) + tl.full((), eps, tl.float64))).to(REAL)
+        if partials is not None:
+            risk = risk_of(merged, mean, gamma * invstd, beta, limits, ELU)
+        tl.store(table + MEAN * channels + channel, mean, exists)
+        tl.store(table + INVSTD * channels + channel, invstd, exists)
+        tl.store(table + WEIGHT * channels + channel, gamma, exists)
+        tl.store(table + BIAS * channels + channel, beta, exists)
+        tl.store(table + RISK * channels + channel, risk, exists)
+        tl.store(table + TOTAL * channels + channel, count, exists)
+        first += tl.num_programs(0) * CHANNELS
+
+
+@kernel
+def merge_sums(
+    partials: tl.tensor,  # [parts, width]
+    sums: tl.tensor,  # [width]
+    parts: tl.int32,
+    width: tl.int32,
+    PARTS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    column = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    total = tl.full((PARTS, CHANNELS), 0, sums.dtype.element_ty)
+    start = 0
+    while start < parts:
+        part = start + tl.arange(0, PARTS)[:, None]
+        mask = (part < parts) & (column[None, :] < width)
+        total += tl.load(partials + part.to(tl.int64) * width + column[None, :], mask, other=0.0)
+        start += PARTS
+    tl.store(sums + column, tl.sum(total, 0), column < width)

@@ -1,0 +1,223 @@
+"""How the layer's Triton programs divide a tensor, and how they load, store and sum a tile.
+
+A tensor is outer × channels × inner. A program takes one block of channels, and every n-th tile
+of that block. A tile has three axes, of which the last is contiguous in memory:
+
+    channels_last   1 × rows × channels        a row is one pixel
+    planes (NCHW)   channels × rows × vector   a row is one aligned vector inside a plane
+
+A plane of odd size starts and ends inside a vector. Programs of their own take these edges, one
+element at a time. No element belongs to two programs, so nothing needs an atomic.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Tile(NamedTuple):
+    """All that a kernel is compiled for, besides dtypes. Nothing here depends on the crop."""
+
+    planes: bool
+    channels: int
+    rows: int
+    vector: int  # elements in 16 bytes, or 1 where addresses do not allow that
+    depth: int  # vectors that a thread loads at once
+    edge_rows: int  # 0 where there can be no edges
+    interpreted: bool
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, without recompiling for the value or the alignment of any argument."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [each.name for each in parameters if each.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names)
+
+
+inline: Callable[[Callable[..., Any]], Any] = triton.jit
+
+
+@inline
+def find_work(
+    channels: tl.tensor, parts: tl.tensor, TILE: tl.constexpr, REVERSE: tl.constexpr
+) -> Any:
+    """This program's part and first channel. Neighbouring programs read neighbouring memory."""
+    program = tl.program_id(0)
+    if REVERSE:
+        program = tl.num_programs(0) - 1 - program
+    if TILE.planes:
+        part, block = program % parts, program // parts
+    else:
+        blocks = (channels + TILE.channels - 1) // TILE.channels
+        part, block = program // blocks, program % blocks
+    return part, block * TILE.channels
+
+
+@inline
+def share(
+    part: tl.tensor,
+    outer: tl.tensor,
+    inner: tl.tensor,
+    parts: tl.tensor,
+    bulk_parts: tl.tensor,
+    TILE: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> Any:
+    """The range (start, stop, step) of a part's bulk or edge tiles. One of the two is empty."""
+    if EDGE:
+        tiles = (outer.to(tl.int64) * 2 + TILE.edge_rows - 1) // TILE.edge_rows
+        start, step = tl.where(part >= bulk_parts, part - bulk_parts, tiles), parts - bulk_parts
+    else:
+        rows = outer.to(tl.int64)
+        if TILE.planes:
+            rows *= inner // TILE.vector
+        tiles = (rows + TILE.rows - 1) // TILE.rows
+        start, step = tl.where(part < bulk_parts, part, tiles), bulk_parts
+    return start, tiles, step
+
+
+@inline
+def spread(per_channel: tl.tensor, TILE: tl.constexpr) -> Any:
+    """Per-channel values, shaped to broadcast over a tile."""
+    return per_channel[:, None, None] if TILE.planes else per_channel[None, None, :]
+
+
+@inline
+def locate(
+    tile: tl.tensor,
+    channel: tl.tensor,
+    outer: tl.tensor,
+    channels: tl.tensor,
+    inner: tl.tensor,
+    TILE: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> Any:
+    """A tile's 64-bit offsets, its mask, and each row's index along `outer`."""
+    VECTOR: tl.constexpr = TILE.vector
+    channel = spread(channel, TILE)
+    if not TILE.planes:
+        width = channels // VECTOR * VECTOR  # equal to `channels`, but visibly a multiple
+        index = tile * TILE.rows + tl.arange(0, TILE.rows)[None, :, None]
+        offset = index * width + channel
+        mask = (index < outer) & (channel < width)
+    elif EDGE:  # even rows are a plane's head, odd rows its tail
+        row = tile * TILE.edge_rows + tl.arange(0, TILE.edge_rows)[None, :, None]
+        index, is_tail = row >> 1, (row & 1) == 1
+        start = (index * channels + channel) * inner
+        end = start + inner
+        head_end = tl.minimum((start + VECTOR - 1) & -VECTOR, end)
+        tail_start = tl.maximum(end & -VECTOR, head_end)
+        offset = tl.where(is_tail, tail_start, start) + tl.arange(0, VECTOR)[None, None, :]
+        mask = (offset < tl.where(is_tail, end, head_end)) & (index < outer) & (channel < channels)
+    else:
+        vectors = inner.to(tl.int64) // VECTOR  # room for each plane; the last may not fit
+        first = tile * TILE.rows // vectors
+        done = tile * TILE.rows - first * vectors
+        row = tl.arange(0, TILE.rows)[None, :, None]
+        # (done + row) // vectors in 32 bits: a plane longer than a tile ends once in it at most.
+        period = tl.minimum(vectors, TILE.rows)
+        phase = period - tl.minimum(vectors - done, period)
+        ahead = ((phase.to(tl.uint32) + row.to(tl.uint32)) // period.to(tl.uint32)).to(tl.int64)
+        index = first + ahead
+        start = (index * channels + channel) * inner
+        base = ((start + VECTOR - 1) & -VECTOR) + (done + row - ahead * vectors) * VECTOR
+        offset = base + tl.arange(0, VECTOR)[None, None, :]
+        mask = (base + VECTOR <= start + inner) & (index < outer) & (channel < channels)
+    return offset, tl.broadcast_to(mask, offset.shape), index
+
+
+@inline
+def locate_kept(
+    offset: tl.tensor,
+    index: tl.tensor,
+    channel: tl.tensor,
+    slot: tl.tensor,
+    channels: tl.tensor,
+    capacity: tl.tensor,
+    inner: tl.tensor,
+    TILE: tl.constexpr,
+) -> Any:
+    """The same elements' offsets in the kept values, which are outer × capacity × inner."""
+    if TILE.planes:
+        kept_offset = (
+            offset + (index * (capacity - channels) + spread(slot - channel, TILE)) * inner
+        )
+    else:
+        kept_offset = index * capacity + spread(slot, TILE)
+    return kept_offset
+
+
+@inline
+def address(tensor: tl.tensor, offset: tl.tensor, TILE: tl.constexpr, EDGE: tl.constexpr) -> Any:
+    pointer = tensor + offset
+    if TILE.vector > 1 and not EDGE:  # the host has checked it; this is what allows 128 bits
+        pointer = tl.multiple_of(pointer, [1, 1, 16])
+    return pointer
+
+
+@inline
+def widen(stored: tl.tensor, TILE: tl.constexpr) -> Any:
+    """Stored values in the statistics dtype."""
+    if TILE.interpreted and stored.dtype == tl.bfloat16:  # its own conversion loses subnormals
+        wide = (stored.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif stored.dtype == tl.float64:
+        wide = stored
+    else:
+        wide = stored.to(tl.float32)
+    return wide
+
+
+@inline
+def load(
+    tensor: tl.tensor, offset: tl.tensor, mask: tl.tensor, TILE: tl.constexpr, EDGE: tl.constexpr
+) -> Any:
+    return widen(tl.load(address(tensor, offset, TILE, EDGE), mask, other=0.0), TILE)
+
+
+@inline
+def store(
+    tensor: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    value: tl.tensor,
+    TILE: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> None:
+    if TILE.interpreted and tensor.dtype.element_ty == tl.bfloat16:  # it would truncate
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+        narrow = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        narrow = value.to(tensor.dtype.element_ty)
+    tl.store(address(tensor, offset, TILE, EDGE), narrow, mask)
+
+
+@inline
+def lanes(value: tl.constexpr, dtype: tl.constexpr, TILE: tl.constexpr, EDGE: tl.constexpr) -> Any:
+    """An accumulator of one vector a thread, so that a loop needs no exchange between threads."""
+    ROWS: tl.constexpr = (TILE.edge_rows if EDGE else TILE.rows) // TILE.depth
+    if TILE.planes:
+        filled = tl.full((TILE.channels, ROWS, TILE.vector), value, dtype)
+    else:
+        filled = tl.full((1, ROWS, TILE.channels), value, dtype)
+    return filled
+
+
+@inline
+def stack(tile: tl.tensor, TILE: tl.constexpr) -> Any:
+    """Splits off, as axis 1, the rows that one thread holds. Reducing it leaves `lanes`."""
+    ROWS: tl.constexpr = tile.shape[1] // TILE.depth
+    return tl.reshape(tile, (tile.shape[0], TILE.depth, ROWS, tile.shape[2]))
+
+
+@inline
+def channel_sum(tile: tl.tensor, TILE: tl.constexpr) -> Any:
+    return tl.sum(tl.sum(tile, 1), 1 if TILE.planes else 0)
+
+
+@inline
+def channel_min(tile: tl.tensor, TILE: tl.constexpr) -> Any:
+    return tl.min(tl.min(tile, 1), 1 if TILE.planes else 0)
