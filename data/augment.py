@@ -120,11 +120,11 @@ def _transform(step: Step) -> Any:
         raise UserError(
             f"data.augment: {name}'s mask_interpolation would blend class ids. Remove it."
         )
-    if hasattr(known[name], "InitSchema"):
+    if "InitSchema" in vars(known[name]):
         arguments["strict"] = True  # or some bad values give a warning and the defaults
     try:
         return known[name](**arguments)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, NotImplementedError) as error:
         raise UserError(f"data.augment: {name} refused its arguments: {_one_line(error)}") from None
 
 

@@ -1,6 +1,6 @@
 """Generated scenes, for a first run that needs no download.
 
-Colour tells only half. A warm object is a disc or a triangle, which takes its outline to decide.
+Colour tells only half. A warm object is a disc or a ring, which takes its shape to decide.
 A cool one is striped or spotted, in the same two shades and of any outline, which takes its
 texture. So a network that has learnt only colours scores under 0.5 mIoU.
 """
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from leanseg.data.source import DataSet, Image, Mask
 
-CLASSES = ("background", "disc", "triangle", "stripes", "spots")
+CLASSES = ("background", "disc", "ring", "stripes", "spots")
 COLOURS = ((40, 40, 40), (230, 60, 50), (250, 210, 40), (50, 120, 240), (60, 200, 110))
-DISC, TRIANGLE, STRIPES, SPOTS = 1, 2, 3, 4
+DISC, RING, STRIPES, SPOTS = 1, 2, 3, 4
 VERSION = 1  # of the drawing, for caches
 
 
@@ -68,20 +68,21 @@ class Scenes:
 def _outline(
     label: int, centre: NDArray[np.float64], size: tuple[int, int], rng: np.random.Generator
 ) -> NDArray[np.bool_]:
-    corners = {DISC: 48, TRIANGLE: 3}.get(label) or int(rng.choice((4, 5, 48)))
-    # The area does not depend on the number of corners, so size gives no class away.
-    area = rng.uniform(0.17, 0.26) * min(size) ** 2
+    corners = 48 if label in (DISC, RING) else int(rng.choice((4, 5, 48)))
+    area = rng.uniform(0.2, 0.28) * min(size) ** 2
     radius = np.sqrt(2 * area / (corners * np.sin(2 * np.pi / corners)))
     angles = rng.uniform(0, 2 * np.pi) + np.linspace(0, 2 * np.pi, corners, endpoint=False)
     points = centre + radius * np.stack([np.cos(angles), np.sin(angles)], axis=1)
     inside = np.zeros(size, np.uint8)
     cv2.fillConvexPoly(inside, points.round().astype(np.int32), 1)
+    if label == RING:
+        cv2.circle(inside, centre.round().astype(int).tolist(), round(0.42 * radius), 0, cv2.FILLED)
     return inside.view(np.bool_)
 
 
 def _surface(label: int, inside: NDArray[np.bool_], rng: np.random.Generator) -> Image:
     """The colours of the pixels inside: one for all, or one each."""
-    if label in (DISC, TRIANGLE):
+    if label in (DISC, RING):
         return rng.uniform((190, 50, 10), (250, 190, 70))
     shades = rng.uniform(((10, 40, 90), (70, 160, 170)), ((50, 100, 160), (130, 230, 250)))
     rows, columns = np.nonzero(inside)

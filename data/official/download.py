@@ -46,8 +46,14 @@ def with_downloads(read: Callable[[], DataSet], root: Path) -> DataSet:
             return read()
         except MissingData as missing:
             wanted = [archive for archive in missing.archives if archive not in tried]
-            if not wanted:
+            if not missing.archives:
                 raise
+            if not wanted:
+                place = root / next(iter(missing.archives[-1].folders.values()))
+                raise UserError(
+                    f"{place} is there, but not whole, and a download never overwrites it. "
+                    "Move it away, and run this again."
+                ) from None
         for archive in wanted:
             fetch(archive, root)
         tried += wanted

@@ -103,7 +103,7 @@ class FilePairs:
         unknown = mask == UNKNOWN
         if unknown.any():
             raise UserError(
-                f"{path}: holds the value {values[unknown][0]}, which is no label of this data set. "
+                f"{path}: holds the value {values[unknown][0]}, which this data set never uses. "
                 "Use the original masks, or data=custom for labels of your own."
             )
         return mask

@@ -1,0 +1,104 @@
+"""Training crops a second on one core, from 2048×1024 PNGs with the Cityscapes recipe.
+
+    python scripts/benchmark_loader.py [--root CITYSCAPES] [--crop 512 1024]
+
+Without `--root` it writes PNGs of smooth noise that compress about as well as street scenes.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+import PIL.Image
+
+from leanseg.commands.datasets import training_crops
+from leanseg.config.load import load_config
+from leanseg.data.crops import TrainingCrops
+from leanseg.data.decoded import DecodedCache
+from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
+from leanseg.data.official.pairs import FilePairs
+from leanseg.data.window import cut, draw_window, resize
+
+IMAGES = 4
+
+
+def write_scenes(root: Path, height: int, width: int) -> None:
+    rng = np.random.default_rng(0)
+    for number, split in enumerate(["train"] * IMAGES + ["val"]):
+        coarse = rng.uniform(40, 200, (height // 16, width // 16, 3))
+        image = cv2.resize(coarse, (width, height)) + rng.normal(0, 0.6, (height, width, 3))
+        labels = to_label_ids(rng.integers(0, 19, (16, 32), np.uint8))
+        mask = cv2.resize(labels, (width, height), interpolation=cv2.INTER_NEAREST)
+        for pixels, kind, ending in ((image, "leftImg8bit", ""), (mask, "gtFine", "_labelIds")):
+            path = root / kind / split / "city" / f"{number}_{kind}{ending}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            PIL.Image.fromarray(pixels.astype(np.uint8)).save(path)
+
+
+def scale_then_crop(crops: TrainingCrops, k: int) -> None:
+    """The usual order, as the rival: the whole image is scaled, and most of it thrown away."""
+    rng = np.random.default_rng(k)
+    image, mask = crops.source.load(k % len(crops.source))
+    scale = rng.uniform(*crops.scale)
+    image, mask = resize(image, mask, (round(len(mask) * scale), round(mask.shape[1] * scale)))
+    window = draw_window(mask.shape, crops.crop, 1, rng)
+    crops.augmentation(*cut(image, mask, window, crops.crop, crops.fill), rng)
+
+
+def measure(root: Path, cache: Path, crop: tuple[int, int], count: int) -> None:
+    data = load_config(["data=cityscapes", "data.max_class_share=1"]).data
+    data_set = open_cityscapes(root)
+    assert isinstance(data_set.train, FilePairs)
+    source = replace(data_set.train, pairs=data_set.train.pairs[:IMAGES])
+    plain, cached = (
+        training_crops(data, replace(data_set, train=train), crop, seed=0)
+        for train in (source, DecodedCache(source, cache))
+    )
+    rivals: dict[str, Callable[[int], object]] = {
+        "decoding alone": lambda k: source.load(k % len(source)),
+        "scale, then crop": lambda k: scale_then_crop(plain, k),
+        "crop, then scale (default)": plain.__getitem__,
+        "scale, then crop, from the cache": lambda k: scale_then_crop(cached, k),
+        "crop, then scale, from the cache (`data.cache=true`)": cached.__getitem__,
+    }
+    for k in range(len(source)):  # fills the cache, and sets OpenCV to one thread
+        cached[k]
+    seconds: dict[str, list[float]] = {name: [] for name in rivals}
+    for k in range(count):
+        for name, make in rivals.items():  # interleaved, so that a busy spell hits all alike
+            start = time.perf_counter()
+            make(k)
+            seconds[name].append(time.perf_counter() - start)
+
+    height, width = source.load_mask(0).shape
+    megabytes = statistics.mean(image.stat().st_size for image, _ in source.pairs) / 1e6
+    print(f"Crops of {crop[0]}×{crop[1]} from {width}×{height} PNGs of {megabytes:.1f} MB\n")
+    print("| Loader | Crops a second, one core |\n|---|---|")
+    for name, times in seconds.items():
+        print(f"| {name} | {1 / statistics.mean(times):.1f} |")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--root", type=Path, help="a Cityscapes folder")
+    parser.add_argument("--crop", type=int, nargs=2, default=(512, 1024), metavar=("H", "W"))
+    parser.add_argument("--size", type=int, nargs=2, default=(1024, 2048), metavar=("H", "W"))
+    parser.add_argument("--crops", type=int, default=60, help="how many to time")
+    options = parser.parse_args(arguments)
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.root is None:
+            write_scenes(Path(scratch), *options.size)
+        crop = options.crop[0], options.crop[1]
+        measure(options.root or Path(scratch), Path(scratch, "cache"), crop, options.crops)
+
+
+if __name__ == "__main__":
+    main()
