@@ -52,14 +52,23 @@ def check_activation(name: str, param: float) -> None:
 
 
 @cache
-def resolve_activation(name: str, param: float, dtype: torch.dtype, invertible: bool) -> Activation:
-    """`invertible` asks ReLU to keep its negative inputs, scaled far below rounding error."""
+def resolve_activation(
+    name: str, param: float, dtype: torch.dtype, invertible: bool, exact_zeros: bool = False
+) -> Activation:
+    """`invertible` asks ReLU to keep its negative inputs, scaled far below rounding error.
+
+    With `exact_zeros` it writes zeros all the same, and a reach of 0 keeps every channel.
+    """
     check_activation(name, param)
     shift, reach, elu_reach = PRECISIONS[dtype]
     if name == "identity":
         stored = gradient = 1.0
     elif name == "relu" or param == 0:
-        stored, gradient = (2.0**-shift if invertible else 0.0), 0.0
+        stored = gradient = 0.0
+        if invertible and exact_zeros:
+            reach = 0.0
+        elif invertible:
+            stored = 2.0**-shift
     else:
         stored = gradient = float(param)
     return Activation(

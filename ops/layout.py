@@ -33,7 +33,9 @@ def dense(x: Tensor) -> tuple[Tensor, Geometry]:
     if _channels_innermost(x):
         return x, Geometry(values, channels, 1)
     if x.stride(1) == 1 and channels > 1:
-        return x.movedim(1, -1).contiguous().movedim(-1, 1), Geometry(values, channels, 1)
+        order = (0, *range(2, x.dim()), 1)
+        copy = torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+        return copy, Geometry(values, channels, 1)
     return x.contiguous(), Geometry(batch, channels, values // max(batch, 1))
 
 
@@ -46,3 +48,15 @@ def laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:
     ):
         return tensor
     return torch.empty_like(model).copy_(tensor)
+
+
+def matched(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The two with one shape and one dtype, as `+` would make them."""
+    if residual is None:
+        return x, None
+    if residual.device != x.device:
+        raise RuntimeError(f"the residual is on {residual.device}: move it to {x.device}, with x")
+    if residual.dtype != x.dtype:
+        dtype = torch.promote_types(x.dtype, residual.dtype)
+        x, residual = x.to(dtype), residual.to(dtype)
+    return x, residual if residual.shape == x.shape else residual.expand_as(x)

@@ -7,11 +7,16 @@ the statistics dtype: float32, or float64 for float64 input.
 
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from leanseg.ops.activation import Activation
 from leanseg.ops.kept import Kept, KeptBudget
 from leanseg.ops.layout import Geometry
+
+
+def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 class Partial:

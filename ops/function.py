@@ -1,0 +1,95 @@
+"""The autograd function: it saves the layer's output, and not its input."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanseg.ops.activation import Activation, resolve_activation
+from leanseg.ops.backends.interface import Norm
+from leanseg.ops.exchange import Group
+from leanseg.ops.kept import Kept, KeptBudget
+from leanseg.ops.ownership import Witness, hooks_active, may_overwrite
+from leanseg.ops.passes import Repeat, Saved, backward_pass, forward_pass, repeat_pass
+
+
+def refuse_double_backward() -> None:
+    # once_differentiable would drop a gradient penalty in silence when dy is a constant.
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "this layer has no double backward (create_graph=True). Use leanseg.ops.ABN there, "
+            "or leanseg.ops.revert(model)."
+        )
+
+
+class InPlaceABNFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,  # also in the Norm; autograd sees only top-level arguments
+        bias: Tensor | None,
+        call: tuple[Norm, Activation, bool, KeptBudget | None, Group | None],
+        repeats: tuple[list[Repeat], bool] | None,
+    ) -> Tensor:
+        norm, activation, _, budget, group = call
+        y, _, table, kept = forward_pass(x, residual, *call)
+        if repeats is not None:
+            repeats[0].append(partial(repeat_pass, table, activation, repeats[1]))
+        if y is x:
+            ctx.mark_dirty(x)
+        if budget is not None:
+            ctx.save_for_backward(y, residual, table, *(kept or ()))
+            ctx.settings = activation, norm.batch_statistics, group
+            ctx.witnesses = ()
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        refuse_double_backward()
+        for witness in ctx.witnesses:
+            witness.check()
+        y, residual, table, *kept = ctx.saved_tensors
+        saved = Saved(y, residual, table, Kept(kept[0].contiguous(), kept[1]) if kept else None)
+        activation, batch_statistics, group = ctx.settings
+        _, wants_dz, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
+        dx, dz, sums = backward_pass(dy, saved, activation, batch_statistics, wants_dz, group)
+        dbias, dweight = sums.unbind()
+        return dx, dz, dweight if wants_weight else None, dbias if wants_bias else None, None, None
+
+
+def is_recording(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad
+        or any(t is not None and t.requires_grad for t in (residual, norm.weight, norm.bias))
+    )
+
+
+def in_place_abn(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    name: str,
+    param: float,
+    exact_zeros: bool,
+    inplace: bool,
+    budget: KeptBudget,
+    group: Group | None,
+    repeats: list[Repeat] | None,
+) -> Tensor:
+    """The residual has x's shape, dtype and device."""
+    recording = is_recording(x, residual, norm)
+    activation = resolve_activation(
+        name, param, x.dtype, recording and norm.batch_statistics, exact_zeros
+    )
+    overwrite = inplace and may_overwrite(x, residual)
+    call = (norm, activation, overwrite, budget if recording else None, group)
+    again = None if repeats is None else (repeats, inplace)
+    y: Tensor = InPlaceABNFunction.apply(x, residual, norm.weight, norm.bias, call, again)
+    if recording and hooks_active():
+        watched = {"output": y, "residual": residual}
+        node: Any = y.grad_fn
+        node.witnesses = [Witness(t, role) for role, t in watched.items() if t is not None]
+    return y

@@ -1,0 +1,157 @@
+// How the layer's kernels walk memory, in both layouts.
+//
+// A run is a stretch of consecutive values: one channel's plane in NCHW, where the coefficients
+// are the same in every lane, or one pixel's channels in channels_last, where they differ.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "simd.h"
+#include "threads.h"
+
+namespace leanseg {
+
+// Sums stay in single precision for one block, and are then merged in double precision.
+constexpr int64_t kBlockRows = 128, kBlockValues = 2048;
+constexpr int64_t kValuesWorthAThread = 32768;
+
+struct Shape {
+  int64_t dtype, outer, channels, inner;
+  int64_t parts;  // ranges of `outer`, each with sums of its own
+
+  bool planar() const { return inner > 1; }
+  int64_t size() const { return outer * channels * inner; }
+  int64_t start(int64_t index, int64_t channel) const { return (index * channels + channel) * inner; }
+};
+
+// One part's range of `outer`: all its channels, or a single one if the shape is planar.
+struct Task {
+  int64_t part, begin, end, channel;
+};
+
+// A second pass runs backwards, so that it starts on what the first pass left in the cache.
+enum class Order { kForwards, kBackwards };
+
+template <class Body>
+void for_tasks(const Shape& shape, Order order, Body body) {
+  const int64_t per_part = shape.planar() ? shape.channels : 1, count = shape.parts * per_part;
+  const int64_t grain = std::max<int64_t>(kValuesWorthAThread * count / shape.size(), 1);
+  parallel_for(count, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t step = 0; step < end - begin; ++step) {
+      int64_t index = order == Order::kForwards ? begin + step : end - 1 - step;
+      int64_t part = index / per_part;
+      body(Task{part, shape.outer * part / shape.parts, shape.outer * (part + 1) / shape.parts,
+                index % per_part});
+    }
+  });
+}
+
+// Calls body(outer index, start, length) on each block of a planar task.
+template <class Body>
+INLINE void for_plane_blocks(const Shape& shape, const Task& task, Body body) {
+  for (int64_t outer = task.begin; outer < task.end; ++outer)
+    for (int64_t i = 0; i < shape.inner; i += kBlockValues)
+      body(outer, shape.start(outer, task.channel) + i, std::min(kBlockValues, shape.inner - i));
+}
+
+// Rows of per-channel numbers: zeroed, aligned, and padded to whole vectors.
+template <class T>
+class Rows {
+ public:
+  struct View {
+    Real<T>* data;
+    int64_t stride;
+
+    INLINE Vector<T> get(int row, int64_t c) const { return load(data + row * stride + c); }
+    INLINE void set(int row, int64_t c, Vector<T> value) const { store(data + row * stride + c, value); }
+    INLINE void add(int row, int64_t c, Vector<T> value) const { set(row, c, get(row, c) + value); }
+  };
+
+  // The spare vector keeps the rows of a power-of-two width out of each other's cache sets.
+  Rows(int rows, int64_t channels) : width_(channels / kLanes<T> + 1), blocks_(rows * width_) {}
+
+  Real<T>* operator[](int row) const { return view().data + row * view().stride; }
+  View view() const { return {blocks_.data()->values, width_ * kLanes<T>}; }
+
+ private:
+  struct alignas(kVectorBytes) Block { Real<T> values[kLanes<T>]; };
+  int64_t width_;
+  mutable std::vector<Block> blocks_;
+};
+
+// One channel's column of `Rows`, in every lane.
+template <class T, int kRows>
+struct Broadcast {
+  Real<T> values[kRows];
+
+  Broadcast(const Rows<T>& rows, int64_t channel) {
+    for (int row = 0; row < kRows; ++row) values[row] = rows[row][channel];
+  }
+  INLINE Vector<T> get(int row, int64_t) const { return splat(values[row]); }
+};
+
+// Calls body(outer index, start, length, coefficients) on each run of a task.
+template <int kRows, class T, class Body>
+INLINE void for_runs(const Shape shape, const Task task, const Rows<T>& rows, Body body) {
+  if (shape.planar()) {
+    const Broadcast<T, kRows> column(rows, task.channel);
+    for (int64_t outer = task.begin; outer < task.end; ++outer)
+      body(outer, shape.start(outer, task.channel), shape.inner, column);
+  } else {
+    const auto view = rows.view();
+    for (int64_t outer = task.begin; outer < task.end; ++outer)
+      body(outer, outer * shape.channels, shape.channels, view);
+  }
+}
+
+// The kept channels of x: outer × count × inner, in channel order.
+template <class T>
+class Kept {
+ public:
+  Kept(T* values, const int32_t* slots, const Shape& shape)
+      : values_(values), slots_(slots), shape_(shape) {
+    for (int32_t c = 0; slots && c < shape.channels; ++c)
+      if (slots[c] >= 0) channels_.push_back(c);
+    count_ = channels_.size();
+  }
+
+  // Copies what is kept of one run.
+  INLINE void save(int64_t outer, int64_t channel, const T* run) const {
+    if (!count_) return;
+    if (shape_.planar()) {
+      if (T* to = plane(outer, channel)) std::copy_n(run, shape_.inner, to);
+    } else if (count_ == shape_.channels) {
+      std::copy_n(run, count_, values_ + outer * count_);
+    } else {
+      T* to = values_ + outer * count_;
+      for (int32_t c : channels_) *to++ = run[c];
+    }
+  }
+
+  // Null if the channel is not kept.
+  INLINE T* plane(int64_t outer, int64_t channel) const {
+    if (!count_ || slots_[channel] < 0) return nullptr;
+    return values_ + (outer * count_ + slots_[channel]) * shape_.inner;
+  }
+
+  std::vector<T> scratch() const { return std::vector<T>(count_ && !shape_.planar() ? shape_.channels : 0); }
+
+  // A pixel's kept values, each back at its channel's place. Null if no channel is kept.
+  INLINE const T* row(int64_t outer, T* scratch) const {
+    if (!count_) return nullptr;
+    const T* from = values_ + outer * count_;
+    if (count_ == shape_.channels) return from;
+    for (int32_t c : channels_) scratch[c] = *from++;
+    return scratch;
+  }
+
+ private:
+  T* values_;
+  const int32_t* slots_;
+  Shape shape_;
+  std::vector<int32_t> channels_;
+  int64_t count_;
+};
+
+}  // namespace leanseg

@@ -1,0 +1,223 @@
+"""The layers: act(bn(x) + residual), on stock operators or in place, alone or across ranks."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.modules.batchnorm import _NormBase
+
+from leanseg.ops.activation import PRECISIONS, activate_, check_activation
+from leanseg.ops.backends.interface import Norm
+from leanseg.ops.compiled import compiled_abn
+from leanseg.ops.exchange import Group, group_to_join
+from leanseg.ops.function import in_place_abn, is_recording
+from leanseg.ops.kept import KeptBudget
+from leanseg.ops.layout import matched
+from leanseg.ops.passes import Repeat
+from leanseg.ops.standard import standard_batch_norm
+
+# Its wrapper imports the compiler on first call, which torch.compiler.disable would do here.
+_in_place_abn_outside_graph = torch._disable_dynamo(in_place_abn)
+
+
+# Not a _BatchNorm: convert_sync_batchnorm would replace it and drop its activation.
+class ABN(_NormBase):
+    """Batch norm, an optional residual add and an activation, on stock operators.
+
+    The input is N × C or N × C × anything. The parameters, buffers and state-dict keys are
+    BatchNorm's. `activation` is relu, leaky_relu, elu or identity, and `activation_param` is the
+    leaky slope or ELU's α. This class never changes its input, whatever `inplace` says.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        activation: str = "leaky_relu",
+        activation_param: float = 0.01,
+        *,
+        inplace: bool = True,
+    ) -> None:
+        check_activation(activation, activation_param)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+        self.activation = activation
+        self.activation_param = activation_param
+        self.inplace = inplace
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, repeats: list[Repeat] | None = None
+    ) -> Tensor:
+        """For recomputation, pass a list as `repeats`: it gains a function that repeats the call."""
+        norm = self._norm()
+        group = self._group()
+        if not torch.jit.is_tracing():
+            self._check_input(x, norm.batch_statistics and group is None)
+        return self._compute(x, residual, norm, group, repeats)
+
+    def _compute(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        norm: Norm,
+        group: Group | None,
+        repeats: list[Repeat] | None,
+    ) -> Tensor:
+        if repeats is not None:
+            quiet = norm
+            if norm.batch_statistics:
+                quiet = norm._replace(running_mean=None, running_var=None, batches=None)
+            repeats.append(lambda x, residual: ABN._compute(self, x, residual, quiet, group, None))
+        z = standard_batch_norm(x, norm, group)
+        if residual is not None:
+            z = z.add_(residual) if residual.dtype == z.dtype else z + residual
+        return activate_(z, self.activation, self.activation_param)
+
+    def _group(self) -> Group | None:
+        return None
+
+    def _norm(self) -> Norm:
+        mean, variance, batches = self.running_mean, self.running_var, None
+        if self.training and self.track_running_stats and mean is not None:
+            batches = self.num_batches_tracked
+        elif self.training:
+            mean = variance = None
+        from_batch = self.training or mean is None
+        return Norm(
+            self.weight, self.bias, mean, variance, batches, self.momentum, self.eps, from_batch
+        )
+
+    def _check_input(self, x: Tensor, needs_own_variance: bool) -> None:
+        if x.dim() < 2 or x.shape[1] != self.num_features:
+            raise ValueError(
+                f"expected an input of shape (N, {self.num_features}, ...), got {tuple(x.shape)}"
+            )
+        if x.dtype not in PRECISIONS:
+            raise TypeError(f"expected float16, bfloat16, float32 or float64 input, got {x.dtype}")
+        if needs_own_variance and x.numel() == self.num_features:
+            raise ValueError(
+                "Expected more than 1 value per channel when training, got input size "
+                f"{tuple(x.shape)}: one value has no variance. Use a batch of 2 or more or a "
+                "larger input, or call eval() on this layer to use its running statistics."
+            )
+
+    def extra_repr(self) -> str:
+        text = f"{super().extra_repr()}, activation={self.activation}"
+        if self.activation in ("leaky_relu", "elu"):
+            text += f"({self.activation_param})"
+        return text
+
+
+class InPlaceABN(ABN):
+    """ABN's function and gradients, keeping only the output for backward.
+
+    The one rule is nn.ReLU(inplace=True)'s: with `inplace=True`, nothing else may use x.
+    `inplace=False` leaves x untouched and keeps as little.
+
+    While it trains, ReLU outputs tiny negative numbers in place of zeros. `exact_zeros=True`
+    writes true zeros for readers such as sqrt, and gives up this layer's saving.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        activation: str = "leaky_relu",
+        activation_param: float = 0.01,
+        *,
+        inplace: bool = True,
+        exact_zeros: bool = False,
+    ) -> None:
+        self.budget = KeptBudget()
+        settings = eps, momentum, affine, track_running_stats, activation, activation_param
+        super().__init__(num_features, *settings, inplace=inplace)
+        self.exact_zeros = exact_zeros
+
+    def _compute(
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        norm: Norm,
+        group: Group | None,
+        repeats: list[Repeat] | None,
+    ) -> Tensor:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return super()._compute(x, residual, norm, group, repeats)
+        if group is None and x.numel() == 0:
+            return super()._compute(x, residual, norm, group, repeats)
+        x, residual = matched(x, residual)
+        activation = self.activation, self.activation_param, self.exact_zeros
+        if not (torch.compiler.is_compiling() or isinstance(x, FakeTensor)):
+            return in_place_abn(
+                x, residual, norm, *activation, self.inplace, self.budget, group, repeats
+            )
+        if group is not None or repeats is not None:  # neither fits in a graph
+            return _in_place_abn_outside_graph(
+                x, residual, norm, *activation, False, self.budget, group, repeats
+            )
+        if is_recording(x, residual, norm):
+            return compiled_abn(x, residual, norm, *activation, self.budget)
+        return super()._compute(
+            x, residual, norm, group, repeats
+        )  # nothing to save; this way it fuses
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.budget.reset()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.budget.reset()
+
+
+class _AcrossRanks(ABN):
+    group: Group | None
+
+    def _group(self) -> Group | None:
+        return group_to_join(self.group) if self.training else None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.group)] = self.group  # a process group cannot be copied, so share it
+        memo[id(self)] = twin = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__dict__, memo))
+        return twin
+
+
+class ABNSync(_AcrossRanks):
+    """ABN whose statistics cover the batches of every rank in `group` (by default, all)."""
+
+    def __init__(self, *args: Any, group: Group | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.group = group
+
+
+class InPlaceABNSync(_AcrossRanks, InPlaceABN):
+    """InPlaceABN whose statistics cover the batches of every rank in `group` (by default, all).
+
+    Batches may differ in size, or be empty. Without a process group it is InPlaceABN.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        activation: str = "leaky_relu",
+        activation_param: float = 0.01,
+        group: Group | None = None,
+        *,
+        inplace: bool = True,
+        exact_zeros: bool = False,
+    ) -> None:
+        settings = eps, momentum, affine, track_running_stats, activation, activation_param
+        super().__init__(num_features, *settings, inplace=inplace, exact_zeros=exact_zeros)
+        self.group = group

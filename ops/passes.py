@@ -1,0 +1,124 @@
+"""The layer's forward and backward passes, as calls to a back end. Autograd is not involved."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanseg.ops.activation import Activation
+from leanseg.ops.backends import backend_for, torch_backend
+from leanseg.ops.backends.interface import Norm, Partial, statistics_dtype
+from leanseg.ops.exchange import Group, gather_statistics, total_sums
+from leanseg.ops.kept import Kept, KeptBudget
+from leanseg.ops.layout import Geometry, dense, laid_out_as, matched
+
+# again(x, residual) gives an earlier call's output bit for bit, and changes no statistics.
+Repeat = Callable[[Tensor, Tensor | None], Tensor]
+
+
+class Saved(NamedTuple):
+    """What backward needs: note that x is not here."""
+
+    y: Tensor
+    residual: Tensor | None
+    table: Tensor
+    kept: Kept | None
+
+
+def _readable(tensor: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """A per-channel tensor as the kernels read it: they trust its address and length."""
+    if tensor is None:
+        return None
+    if tensor.device != x.device or tensor.numel() != x.shape[1]:
+        raise RuntimeError(
+            f"the input has {x.shape[1]} channels on {x.device}, but the layer holds "
+            f"{tensor.numel()} values on {tensor.device}: match the two"
+        )
+    if tensor.dtype is dtype and tensor.is_contiguous():
+        return tensor
+    return tensor.to(dtype).contiguous()
+
+
+def _operands(
+    x: Tensor, residual: Tensor | None, overwrite: bool
+) -> tuple[Tensor, Tensor | None, Tensor, Geometry]:
+    """x, the residual and the tensor for y, all dense and in one layout."""
+    source, geometry = dense(x)
+    y = source if overwrite or source is not x else torch.empty_like(source)
+    return source, None if residual is None else laid_out_as(residual, source), y, geometry
+
+
+def forward_pass(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    activation: Activation,
+    overwrite: bool,
+    budget: KeptBudget | None,
+    group: Group | None,
+) -> Saved:
+    """`budget` is None when no backward will follow. x may be empty only with a `group`."""
+    backend = backend_for(x.device)
+    source, shortcut, y, geometry = _operands(x, residual, overwrite)
+    dtype = statistics_dtype(x.dtype)
+    given, norm = norm, Norm._make([*[_readable(t, x, dtype) for t in norm[:4]], *norm[4:]])
+
+    partials = kept = None
+    empty = not geometry.outer * geometry.inner
+    if empty:
+        backend = torch_backend
+        partials = x.new_zeros((1, Partial.ROWS, geometry.channels), dtype=dtype)
+    elif norm.batch_statistics or budget is not None:
+        partials = backend.statistics(source, shortcut, geometry, activation)
+    if group is not None and partials is not None:
+        partials = gather_statistics(partials, group)
+    table = backend.channel_table(partials, norm, activation)
+    if not empty:
+        kept = backend.apply(source, shortcut, y, table, geometry, activation, budget)
+
+    if norm.batches is not None:
+        for buffer, updated in zip(given[2:4], norm[2:4], strict=True):
+            if buffer is not updated and buffer is not None and updated is not None:
+                buffer.copy_(updated)
+    return Saved(y, residual, table, kept)
+
+
+def repeat_pass(
+    table: Tensor, activation: Activation, overwrite: bool, x: Tensor, residual: Tensor | None
+) -> Tensor:
+    """A forward pass's output again, from its table: no statistics and no exchange."""
+    source, shortcut, y, geometry = _operands(*matched(x, residual), overwrite)
+    if y.numel():
+        backend_for(x.device).apply(source, shortcut, y, table, geometry, activation, None)
+    return y
+
+
+def backward_pass(
+    dy: Tensor,
+    saved: Saved,
+    activation: Activation,
+    batch_statistics: bool,
+    wants_dz: bool,
+    group: Group | None,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """dx, dz (which is dy itself for the identity) and the local [dβ, dγ]."""
+    y, residual, table, kept = saved
+    backend = backend_for(y.device)
+    y, geometry = dense(y)
+    dy = laid_out_as(dy, y)
+    shortcut = None if residual is None else laid_out_as(residual, y)
+    empty = not geometry.outer * geometry.inner
+
+    if empty:
+        sums = table.new_zeros((2, geometry.channels))
+    else:
+        sums = backend.gradient_sums(dy, y, shortcut, kept, table, geometry, activation)
+    totals = sums if group is None else total_sums(sums, group)
+
+    dx = torch.empty_like(y)
+    dz = torch.empty_like(y) if wants_dz and not activation.is_identity else None
+    if not empty:
+        used = totals if batch_statistics else None
+        backend.input_gradient(dy, y, shortcut, kept, table, geometry, activation, used, dx, dz)
+    return dx, (dy if wants_dz and dz is None else dz), sums
