@@ -1,0 +1,1 @@
+name: resnext50_32x4d

@@ -1,0 +1,2 @@
+# Statistics over the batches of all ranks
+name: inplace_sync

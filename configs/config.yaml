@@ -1,0 +1,12 @@
+# Later entries win. Every key, with its default, is in leanseg/config/schema.py.
+defaults:
+  - schema
+  - _self_
+  - model: deeplab
+  - bn: inplace
+  - optim: adamw
+  - data: demo
+  - optional preset: ${data} # what a data set changes outside data.*
+  - optional preset/optim: ${data}_${optim}
+  - backbone: null # ResNet-50, unless the preset names another
+  - experiment: null

@@ -1,0 +1,2 @@
+# DeepLabV3
+name: deeplab

@@ -1,0 +1,2 @@
+# The schema's rates are AdamW's
+name: adamw

@@ -1,0 +1,130 @@
+"""A run's config.yaml, and which of its settings may change when the run is resumed."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from leanseg.config.custom import CustomDataConfig
+from leanseg.config.data import DataConfig
+from leanseg.config.load import checked, compose_tree, leaves, literal, load_config, split_override
+from leanseg.config.schema import Config
+from leanseg.errors import UserError
+
+CONFIG_FILE = "config.yaml"
+
+# Prefixes of the keys that leave the weights' meaning and the order of the samples as they are.
+MAY_CHANGE = (
+    "baseline",
+    "bn.name",
+    "data.batch",  # if the batch of a whole step stays the same
+    "data.cache",
+    "data.root",
+    "data.skip_bad",
+    "data.workers",
+    "loss.fused",
+    "memory.",
+    "optim.clip",
+    "optim.head_multiplier",
+    "optim.lr",
+    "optim.power",
+    "optim.warmup_steps",
+    "optim.weight_decay",
+    "train.",
+)
+
+
+def as_yaml(cfg: Config) -> str:
+    return yaml.safe_dump(asdict(cfg), sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def read_config(path: Path) -> Config:
+    try:
+        values = yaml.safe_load(path.read_text(encoding="utf-8"))
+        return from_values(values)
+    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError, OmegaConfBaseException) as e:
+        cause = str(e).partition("\n")[0]
+        raise UserError(
+            f"{path} is not the config of a run of this leanseg ({cause}). Restore the file, or "
+            "upgrade leanseg if a newer one wrote it."
+        ) from None
+
+
+def from_values(values: dict[str, Any]) -> Config:
+    data = CustomDataConfig if values["data"]["name"] == "custom" else DataConfig
+    tree = OmegaConf.structured(Config)
+    tree.data = OmegaConf.structured(data)
+    merged = OmegaConf.merge(tree, _escaped(values))
+    assert isinstance(merged, DictConfig)
+    return checked(merged)
+
+
+def config_for(overrides: list[str]) -> Config:
+    """The config of a command line: a new one, or with `resume=` the one that the run saved."""
+    resume = [item for item in overrides if split_override(item)[0] == "resume"]
+    folder = compose_tree(resume).resume if resume else None
+    if folder is None:
+        return load_config(overrides)
+    out = compose_tree([item for item in overrides if item.startswith("out=")]).out
+    if out and Path(out).resolve() != Path(folder).resolve():
+        raise UserError(
+            f"A resumed run goes on in its own folder: leave out out={out}, or copy {folder} "
+            "there and resume the copy."
+        )
+    path = Path(folder, CONFIG_FILE)
+    if not path.is_file():
+        raise UserError(
+            f"resume={folder} is not a run's folder: it has no {CONFIG_FILE}. Give the folder "
+            "that `leanseg train` wrote, or start a new run with out=."
+        )
+    given = [item for item in overrides if split_override(item)[0] not in ("resume", "out")]
+    return replace(_overridden(read_config(path), given), resume=folder, out=folder)
+
+
+def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    before, after = dict(leaves(asdict(old))), dict(leaves(asdict(new)))
+    settings = [key for key in after if key not in ("out", "resume", "overrides")]
+    return {key: (before.get(key), after[key]) for key in settings if before.get(key) != after[key]}
+
+
+def _overridden(saved: Config, given: list[str]) -> Config:
+    """Only what is new in `given` counts. So repeating the first command changes nothing, not
+    even where it said `auto` and the saved config holds the number that was chosen.
+    """
+    given = [item for item in given if item not in saved.overrides]
+    if not given:
+        return saved
+    named = {split_override(item)[0] for item in given}
+    joint = [item for item in saved.overrides if split_override(item)[0] not in named] + given
+    before, after = _values_of(saved.overrides), _values_of(joint)
+    wanted = {key: new for key, new in after.items() if new != before.get(key) or key in named}
+    if "train.epochs" in wanted and "train.steps" not in named:
+        wanted["train.steps"] = "auto"
+    values = asdict(saved)
+    recorded = dict(leaves(values))
+    for key, new in wanted.items():
+        if new == recorded.get(key):
+            continue
+        if not key.startswith(MAY_CHANGE):
+            raise UserError(
+                f"{key} cannot change from {recorded.get(key)} to {new} in a resumed run. Leave "
+                "it out, or start a new run from this one's weights with init=."
+            )
+        section, _, name = key.rpartition(".")
+        (values[section] if section else values)[name] = new
+    return from_values(values | {"overrides": joint})
+
+
+def _values_of(overrides: list[str]) -> dict[str, Any]:
+    return dict(leaves(OmegaConf.to_container(compose_tree(overrides), resolve=True)))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return literal(value) if isinstance(value, str) else value

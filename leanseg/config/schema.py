@@ -1,0 +1,170 @@
+"""Every key of the config, with its type, its default and its limits."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from omegaconf import MISSING
+
+from leanseg.config.compare import CompareConfig
+from leanseg.config.data import DataConfig
+from leanseg.config.evaluate import EvaluateConfig
+from leanseg.config.export import ExportConfig
+from leanseg.config.predict import PredictConfig
+from leanseg.config.fit import FitConfig
+from leanseg.config.values import at_least, between, count_or_auto, nearest, one_of
+from leanseg.errors import UserError
+
+BASELINES = ("train", "memory", "none")
+
+
+@dataclass
+class ModelConfig:
+    name: str = "deeplab"
+    output_stride: int = 16
+    pretrained: Any = True  # true, false, a timm name or a file
+    aux: bool = False
+    dropout: float = 0.0
+    head_channels: int = 256
+    pooling_size: int = 84  # deeplab_mapillary's window in evaluation, in cells; 0 is global
+
+    def __post_init__(self) -> None:
+        one_of("model", self.name, ("deeplab", "deeplab_plus", "deeplab_mapillary"))
+        one_of("model.output_stride", self.output_stride, (8, 16))
+        between("model.dropout", self.dropout, 0, 0.9)
+        at_least("model.head_channels", self.head_channels, 1)
+        at_least("model.pooling_size", self.pooling_size, 0)
+        if not isinstance(self.pretrained, bool | str):
+            raise UserError(
+                f"model.pretrained={self.pretrained} makes no sense: "
+                "use true, false, a timm name or a file."
+            )
+
+
+@dataclass
+class BackboneConfig:
+    name: str = "resnet50"
+    frozen: bool = False
+
+
+@dataclass
+class NormConfig:
+    name: str = "inplace"
+    frozen: bool = False
+    activation: str = "relu"
+    activation_param: float = 0.01  # the leaky slope, or ELU's α
+
+    def __post_init__(self) -> None:
+        one_of("bn", self.name, ("inplace", "inplace_sync", "standard", "standard_sync"))
+        one_of("bn.activation", self.activation, ("relu", "leaky_relu", "elu", "identity"))
+        at_least("bn.activation_param", self.activation_param, 1e-6)
+
+
+@dataclass
+class OptimConfig:
+    name: str = "adamw"
+    lr: float = 2e-4  # the backbone's
+    head_multiplier: float = 5.0
+    weight_decay: float = 0.01
+    momentum: float = 0.9  # AdamW's β₁
+    power: float = 0.9
+    warmup_steps: Any = "auto"
+    clip: float = 0.0  # the largest gradient norm; 0 does not clip
+
+    def __post_init__(self) -> None:
+        one_of("optim", self.name, ("adamw", "sgd"))
+        for key in ("lr", "head_multiplier", "weight_decay", "power", "clip"):
+            at_least(f"optim.{key}", getattr(self, key), 0)
+        between("optim.momentum", self.momentum, 0, 0.999)
+        count_or_auto("optim.warmup_steps", self.warmup_steps, 0)
+
+
+@dataclass
+class LossConfig:
+    fused: bool = True
+    class_weights: Any = None  # one number a class, or "balanced"
+    smoothing: float = 0.0
+    dice: float = 0.0  # the weight of a Dice term beside the cross-entropy
+    aux_weight: float = 0.4
+
+    def __post_init__(self) -> None:
+        between("loss.smoothing", self.smoothing, 0, 1)
+        at_least("loss.dice", self.dice, 0)
+        at_least("loss.aux_weight", self.aux_weight, 0)
+        weights = self.class_weights
+        if weights is None or weights == "balanced":
+            return
+        numbers = isinstance(weights, list) and all(type(w) in (int, float) for w in weights)
+        if not (numbers and all(0 <= w < float("inf") for w in weights) and any(weights)):
+            raise UserError(
+                f"loss.class_weights={weights} makes no sense: use loss.class_weights=balanced, "
+                "or a list of one weight a class, none negative and not all 0, such as [1,2.5]."
+            )
+
+
+@dataclass
+class MemoryConfig:
+    recompute: str = "none"
+    budget: str | None = None  # such as 11GiB; the device's free memory if not given
+    lean: bool = "${loss.fused}"  # type: ignore[assignment]  # the savings outside the norms
+
+    def __post_init__(self) -> None:
+        one_of("memory.recompute", self.recompute, ("none", "light", "max", "auto"))
+
+
+@dataclass
+class TrainConfig:
+    steps: Any = "auto"  # from `epochs`, or else from the size of the data
+    epochs: float | None = None
+    accumulate: int = 1
+    precision: str = "auto"
+    device: str = "auto"
+    compile: bool = False
+    validate_every: Any = "auto"  # 0: only at the end
+    checkpoint_every: int = 500  # 0: only after validation, and when stopped
+
+    def __post_init__(self) -> None:
+        count_or_auto("train.steps", self.steps)
+        count_or_auto("train.validate_every", self.validate_every, 0)
+        if self.epochs is not None:
+            at_least("train.epochs", self.epochs, 0.001)
+        at_least("train.accumulate", self.accumulate, 1)
+        at_least("train.checkpoint_every", self.checkpoint_every, 0)
+        one_of("train.precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+        one_of("train.device", self.device, ("auto", "cpu", "cuda"))
+
+
+@dataclass
+class Config:
+    data: DataConfig = MISSING
+    model: ModelConfig = field(default_factory=ModelConfig)
+    backbone: BackboneConfig = field(default_factory=BackboneConfig)
+    bn: NormConfig = field(default_factory=NormConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    memory: MemoryConfig = field(default_factory=MemoryConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    fit: FitConfig = field(default_factory=FitConfig)
+    compare: CompareConfig = field(default_factory=CompareConfig)
+    evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
+    predict: PredictConfig = field(default_factory=PredictConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
+
+    baseline: str = "memory"
+    seed: int = 0
+    out: str | None = None
+    resume: str | None = None
+    init: str | None = None
+    weights: str | None = None
+    input: str | None = None
+
+    overrides: list[str] = field(default_factory=list)  # as typed; filled in by the loader
+
+    def __post_init__(self) -> None:
+        between("seed", self.seed, 0, 2**32 - 1)
+        is_path = os.path.isabs(self.baseline) or os.path.isdir(self.baseline)
+        if self.baseline not in BASELINES and not is_path:
+            raise UserError(
+                f"baseline={self.baseline} is not train, memory, none or an earlier run's folder. "
+                f"Did you mean baseline={nearest(self.baseline, BASELINES)}?"
+            )

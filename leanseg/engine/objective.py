@@ -1,0 +1,68 @@
+"""The training loss of one batch, from low-resolution logits and full-size masks."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from leanseg.data.source import IGNORE
+from leanseg.ops.loss import upsample_cross_entropy, upsample_dice
+
+
+class Objective(nn.Module):
+    """Cross-entropy, with an optional Dice term and an optional auxiliary head.
+
+    The cross-entropy is a sum over pixels, divided by the `mass` of the whole step. A mean of the
+    batches' means would be wrong wherever their counts of ignored pixels differ.
+    """
+
+    weights: Tensor | None
+
+    def __init__(
+        self,
+        *,
+        fused: bool = True,
+        class_weights: Sequence[float] | None = None,
+        smoothing: float = 0.0,
+        dice: float = 0.0,
+        aux_weight: float = 0.4,
+    ) -> None:
+        super().__init__()
+        self.fused, self.smoothing, self.dice, self.aux_weight = fused, smoothing, dice, aux_weight
+        weights = torch.tensor(class_weights, dtype=torch.float32) if class_weights else None
+        self.register_buffer("weights", weights)
+
+    def mass(self, masks: Tensor) -> Tensor:
+        """The number of labelled pixels, each counted with its class's weight."""
+        if self.weights is None:
+            return (masks != IGNORE).sum().double()
+        table = F.pad(self.weights, (0, IGNORE + 1 - len(self.weights)))
+        return table[masks.int()].sum(dtype=torch.float64)
+
+    def forward(
+        self, main: Tensor, aux: Tensor | None, masks: Tensor, mass: Tensor, batches: int
+    ) -> Tensor:
+        """This batch's share of the loss of a step, which has `batches` batches over all ranks."""
+        total = self._cross_entropy(main, masks)
+        if aux is not None:
+            total = total + self.aux_weight * self._cross_entropy(aux, masks)
+        loss = total / torch.where(mass > 0, mass, 1).to(total.dtype)  # all ignored: 0, not NaN
+        if self.dice:
+            loss = loss + self.dice / batches * upsample_dice(main, masks, IGNORE)
+        return loss
+
+    def _cross_entropy(self, logits: Tensor, masks: Tensor) -> Tensor:
+        if self.fused:
+            return upsample_cross_entropy(
+                logits, masks, IGNORE, self.weights, label_smoothing=self.smoothing, reduction="sum"
+            )
+        full = F.interpolate(logits, masks.shape[-2:], mode="bilinear", align_corners=False)
+        return F.cross_entropy(
+            full.to(torch.promote_types(full.dtype, torch.float32)),
+            masks.long(),
+            self.weights,
+            ignore_index=IGNORE,
+            reduction="sum",
+            label_smoothing=self.smoothing,
+        )

@@ -1,0 +1,126 @@
+"""The help texts. They live apart from the commands, so that `--help` imports nothing heavy."""
+
+OVERVIEW = """\
+usage: leanseg COMMAND [key=value ...]
+
+DeepLab training in a fraction of the memory, with in-place activated batch norm.
+
+commands:
+  train      train a model, and report it against standard batch norm
+  check      read a whole data set, and list its problems
+  fit        find the largest batch and crop that fit in memory
+  compare    train several arms over several seeds, and write a report
+  evaluate   score a trained model on a validation set
+  predict    write masks and overlays for a file or a folder
+  export     write an ONNX file and a plain BatchNorm state dict
+
+`leanseg train` alone runs a demo that needs no download.
+`leanseg COMMAND --help` lists a command's keys. `leanseg --version` prints the version."""
+
+OPTIONS = """\
+options:
+  --cfg              print every key with its value, and stop
+  --config-dir DIR   also look in DIR for group files, such as DIR/experiment/mine.yaml
+  -m, --multirun     one run for each combination of values such as seed=0,1,2
+  -h, --help         show this text"""
+
+COMMANDS = {
+    "train": """\
+Train a model, and report its memory, time and mIoU against standard batch norm.
+
+examples:
+  leanseg train                                        the demo: no download
+  leanseg train data=custom data.root=my_export        fine-tune on your own data
+  leanseg train experiment=camvid_cpu data.root=CamVid
+  leanseg train resume=runs/my_run                     continue exactly where it stopped
+  torchrun --nproc-per-node 4 train.py data=cityscapes data.root=DIR bn=inplace_sync
+
+keys:
+  model                deeplab, deeplab_plus, deeplab_mapillary
+  backbone             resnet18, resnet34, resnet50, resnet101, ...; backbone.frozen=true
+  model.output_stride  8 or 16
+  model.pretrained     true, false, a timm name or a file
+  bn                   inplace, inplace_sync, standard, standard_sync; bn.frozen=true
+  data                 demo, custom, camvid, cityscapes, voc, ade20k, coco_stuff, vistas
+  data.root            the data set's folder
+  data.crop            a side, [height,width] or auto
+  data.batch           images for each process, or auto
+  optim                adamw or sgd; optim.lr is the backbone's rate
+  train.steps          a number, or auto: from train.epochs or the size of the data
+  train.precision      auto, fp32, bf16, fp16
+  memory.recompute     none, light, max, or auto: the least that fits memory.budget
+  baseline             train (the standard-BN twin), memory (its step only), none, or a run's folder
+  init                 weights to fine-tune: a leanseg model, or torchvision's DeepLabV3
+  out, seed, resume    the run's folder; the seed; a run's folder to continue""",
+    "check": """\
+Read every image and mask. Lists each problem with its fix, and writes check.json and a
+contact sheet of augmented samples. The exit status is 2 if there are errors.
+
+example:
+  leanseg check data=custom data.root=my_export
+
+keys:
+  data, data.root      the kind of data set, and its folder
+  data.skip_bad        true leaves out the pairs that are rejected
+  out                  the folder for the report""",
+    "fit": """\
+Find the largest batch and crop that fit in memory, and print a command to paste.
+
+example:
+  leanseg fit memory.budget=11GiB backbone=resnet101 data.crop=768
+
+keys:
+  memory.budget        a size such as 11GiB; the device's free memory by default
+  and the keys of `leanseg train` that describe the run""",
+    "compare": """\
+Train several arms over several seeds, each in its own process, and write a report.
+Run it again with the same `out` to pick up where it stopped.
+
+examples:
+  leanseg compare data=camvid data.root=CamVid out=runs/norms     standard against in-place
+  leanseg compare experiment=paper/camvid_small data.root=CamVid out=runs/paper
+  leanseg compare compare.arms.adamw=optim=adamw compare.arms.sgd='optim=sgd optim.lr=0.01'
+
+keys:
+  compare.mode         same_settings, or same_memory: also spend each arm's saving on a larger
+                       batch and on a larger crop
+  compare.arms.NAME    an arm's own settings; the others are held against the first
+  compare.seeds        [0,1,2] by default; seeds and arms can be added later
+  compare.ranks        processes of each run, one a GPU
+  out                  the folder for the runs and the report
+  and the keys of `leanseg train`, which apply to every arm""",
+    "evaluate": """\
+Score a trained model: IoU by class, a confusion matrix, and the worst images.
+
+example:
+  leanseg evaluate weights=runs/my_run/model.safetensors data=custom data.root=my_export
+
+keys:
+  weights              a model.safetensors, or its run's folder
+  data, data.root      the kind of data set, and its folder
+  out                  the folder for the report""",
+    "predict": """\
+Write a palette mask and an overlay for each image.
+
+example:
+  leanseg predict weights=runs/my_run/model.safetensors input=photos/ out=masks/
+
+keys:
+  weights              a model.safetensors, or its run's folder
+  input                an image, or a folder of them
+  out                  the folder for the masks""",
+    "export": """\
+Write one ONNX file, checked against onnxruntime, and a plain BatchNorm state dict.
+
+example:
+  leanseg export weights=runs/my_run/model.safetensors
+
+keys:
+  weights              a model.safetensors, or its run's folder
+  out                  the folder for the files""",
+}
+
+
+def command_help(command: str) -> str:
+    usage = f"usage: leanseg {command} [key=value ...] [options]"
+    return f"{usage}\n\n{COMMANDS[command]}\n\n{OPTIONS}"
