@@ -4,7 +4,7 @@ backbone:
   name: resnet18
 model:
   pretrained: false
-  output_stride: 8
 train:
-  steps: 150
+  steps: 200
+  validate_every: 50
 baseline: train

@@ -180,9 +180,10 @@ def _unknown_key(tree: DictConfig, key: str) -> UserError:
 
 def _wanted(tree: DictConfig, key: str, error: Exception) -> str:
     kinds = {"bool": "true or false", "Integer": "a whole number", "Float": "a number"}
+    kinds["not a ListConfig"] = "a list"
     for word, kind in kinds.items():
         if word in _first_line(error):
-            example = str(OmegaConf.select(tree, key)).lower().replace("none", "1")
+            example = str(OmegaConf.select(tree, key)).lower().replace("none", "1").replace(" ", "")
             return f"use {kind}, such as {key}={example}."
     return _first_line(error)
 

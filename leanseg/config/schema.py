@@ -10,9 +10,10 @@ from leanseg.config.compare import CompareConfig
 from leanseg.config.data import DataConfig
 from leanseg.config.evaluate import EvaluateConfig
 from leanseg.config.export import ExportConfig
-from leanseg.config.predict import PredictConfig
 from leanseg.config.fit import FitConfig
+from leanseg.config.predict import PredictConfig
 from leanseg.config.values import at_least, between, count_or_auto, nearest, one_of
+from leanseg.engine.sizes import parse_size
 from leanseg.errors import UserError
 
 BASELINES = ("train", "memory", "none")
@@ -110,6 +111,8 @@ class MemoryConfig:
 
     def __post_init__(self) -> None:
         one_of("memory.recompute", self.recompute, ("none", "light", "max", "auto"))
+        if self.budget is not None:
+            parse_size(self.budget)
 
 
 @dataclass

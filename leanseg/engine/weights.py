@@ -57,6 +57,14 @@ def weights_file(path: str | Path) -> Path:
     return path / FILE_NAME if path.is_dir() else path
 
 
+def is_leanseg_model(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return bool((file.metadata() or {}).get("format") == "leanseg")
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
 def read_info(path: str | Path) -> ModelInfo:
     path = weights_file(path)
     fix = f"Give the {FILE_NAME} that `leanseg train` wrote in its run's folder."

@@ -1,0 +1,99 @@
+"""Replaces each `auto` of a training config with a value, which the run then records."""
+
+import math
+import os
+from copy import deepcopy
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from leanseg.commands.assemble import pick_precision
+from leanseg.commands.fit import resolve_auto
+from leanseg.commands.planner import image_sizes
+from leanseg.config.data import crop_size
+from leanseg.config.load import split_override
+from leanseg.config.schema import BASELINES, Config
+from leanseg.data.source import IGNORE, DataSet
+from leanseg.engine.weights import is_leanseg_model, read_info, weights_file
+
+# Without train.steps or train.epochs, the crops cover each image about PASSES times.
+PASSES, MOST_CROPS_AN_IMAGE = 30, 8
+FEWEST_STEPS, MOST_STEPS = 300, 40_000
+WEIGHT_SAMPLES = 500  # masks read for loss.class_weights=balanced
+
+
+def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) -> Config:
+    cfg = deepcopy(cfg)
+    cfg.train.precision = pick_precision(cfg, device)
+    if cfg.init and not cfg.resume:
+        _follow_initial_model(cfg, cfg.init)
+    cfg = resolve_auto(cfg, data_set)
+    train = cfg.train
+    if train.steps == "auto":
+        train.steps = run_length(cfg, data_set, cfg.data.batch * train.accumulate * ranks)
+    if train.validate_every == "auto":
+        train.validate_every = max(100, math.ceil(train.steps / 10))
+    if cfg.optim.warmup_steps == "auto":
+        cfg.optim.warmup_steps = min(1000, train.steps // 20)
+    if cfg.loss.class_weights == "balanced":
+        cfg.loss.class_weights = balanced_weights(data_set)
+        print(f"Class weights: {cfg.loss.class_weights}")
+    return cfg
+
+
+def anchor_paths(cfg: Config) -> None:
+    """Makes them absolute, so that a resume works from any folder."""
+    if cfg.data.name != "demo" and (cfg.data.root or cfg.data.name != "custom"):
+        cfg.data.root = os.path.abspath(cfg.data.root or f"datasets/{cfg.data.name}")
+    if cfg.init:
+        cfg.init = os.path.abspath(weights_file(cfg.init))
+    if isinstance(cfg.model.pretrained, str) and os.path.exists(cfg.model.pretrained):
+        cfg.model.pretrained = os.path.abspath(cfg.model.pretrained)
+    if cfg.baseline not in BASELINES:
+        cfg.baseline = os.path.abspath(cfg.baseline)
+
+
+def run_length(cfg: Config, data_set: DataSet, images_per_step: int) -> int:
+    steps_an_epoch = len(data_set.train) / images_per_step
+    if cfg.train.epochs:
+        return math.ceil(cfg.train.epochs * steps_an_epoch)
+    area = float(np.median([math.prod(size) for size in image_sizes(data_set.train)]))
+    crops_an_image = np.clip(area / math.prod(crop_size(cfg.data.crop)), 1, MOST_CROPS_AN_IMAGE)
+    steps = 50 * math.ceil(PASSES * crops_an_image * steps_an_epoch / 50)
+    return min(max(steps, FEWEST_STEPS), MOST_STEPS)
+
+
+def balanced_weights(data_set: DataSet) -> list[float]:
+    """ENet's rule, 1 / ln(1.02 + share), which keeps the rarest class within 36 times the most
+    common. They are scaled so that the mean pixel weighs 1.
+    """
+    source, counts = data_set.train, np.zeros(IGNORE + 1)
+    for index in range(0, len(source), math.ceil(len(source) / WEIGHT_SAMPLES)):
+        counts += np.bincount(source.load_mask(index).ravel(), minlength=IGNORE + 1)
+    counts = counts[: len(data_set.classes)] + 1
+    shares = counts / counts.sum()
+    weights = 1 / np.log(1.02 + shares)
+    return [round(float(weight), 3) for weight in weights / (weights @ shares)]
+
+
+def _follow_initial_model(cfg: Config, path: str) -> None:
+    """A leanseg model knows its own network, which then stands in for the defaults."""
+    given = {split_override(item)[0].lstrip("+") for item in cfg.overrides}
+    if "experiment" in given or not is_leanseg_model(Path(path)):
+        return
+    spec = read_info(path).spec
+    for key, value in {
+        "model.name": spec.head,
+        "backbone.name": spec.backbone,
+        "model.output_stride": spec.output_stride,
+        "model.aux": spec.aux,
+        "model.head_channels": spec.head_channels,
+        "bn.activation": spec.activation,
+        "bn.activation_param": spec.activation_param,
+    }.items():
+        section, name = key.split(".")
+        typed = key.removesuffix(".name")
+        if not {key, typed} & given and getattr(getattr(cfg, section), name) != value:
+            setattr(getattr(cfg, section), name, value)
+            print(f"{typed}={value}, as in the model given by init=.")

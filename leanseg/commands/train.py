@@ -1,0 +1,175 @@
+"""`leanseg train`: claim a folder, check the data, train, run the baseline, report."""
+
+import gc
+import os
+import shlex
+import sys
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+
+import torch
+
+from leanseg.commands.assemble import pick_device
+from leanseg.commands.baseline import baseline_summary, check_baseline
+from leanseg.commands.check import checked_data
+from leanseg.commands.fit import out_of_memory_advice, surely_too_large
+from leanseg.commands.settle import anchor_paths, settled
+from leanseg.commands.trainer import layer_backend, make_trainer, summary_of
+from leanseg.config.data import crop_size
+from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
+from leanseg.config.schema import Config
+from leanseg.data.source import DataSet
+from leanseg.engine.budget import is_out_of_memory
+from leanseg.engine.files import write_json, write_text, writing
+from leanseg.engine.run_folder import claimed, new_folder
+from leanseg.engine.signals import StopRequest
+from leanseg.engine.summary import SUMMARY, Summary, read_summary, report
+from leanseg.engine.weights import FILE_NAME
+from leanseg.engine.world import World, is_lost_rank, join_world
+from leanseg.errors import Stopped, UserError
+
+UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
+
+
+def run(cfg: Config) -> None:
+    if cfg.weights:
+        raise UserError(f"Training does not read weights=. Did you mean init={cfg.weights}?")
+    world = join_world(pick_device(cfg))
+    anchor_paths(cfg)
+    with ExitStack() as stack:
+        if not world.is_first:
+            stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        folder = world.first(lambda: _claim(cfg, stack))
+        try:
+            summary = world.first(lambda: _finished(cfg, folder)) or _train(cfg, folder, world)
+        except UserError as error:
+            raise UserError(f"{error}{_how_to_resume(folder, world)}") from None
+        except Stopped as stop:
+            message = f"{stop}{_how_to_resume(folder, world)}" if world.is_first else ""
+            raise Stopped(message, stop.status) from None
+        except KeyboardInterrupt:
+            raise Stopped(f"Interrupted.{_how_to_resume(folder, world)}", 130) from None
+        except RuntimeError as error:
+            if not (cause := _outside_cause(error, world)):
+                raise
+            raise Stopped(f"error: {cause}{_how_to_resume(folder, world)}", 1) from None
+        print(f"\n{report(summary)}\n")
+        print(f"Weights: {folder / FILE_NAME} (step {summary['best_step']})")
+        print(f"Charts:  tensorboard --logdir {shlex.quote(str(folder))}")
+
+
+def _claim(cfg: Config, stack: ExitStack) -> Path:
+    folder = Path(cfg.out) if cfg.out else new_folder(f"{cfg.data.name}_{cfg.bn.name}")
+    stack.enter_context(claimed(folder, resuming=bool(cfg.resume)))
+    return folder
+
+
+def _finished(cfg: Config, folder: Path) -> Summary | None:
+    """The summary of a resumed run that has nothing left to do."""
+    if not (cfg.resume and (folder / SUMMARY).exists()):
+        return None
+    summary = read_summary(folder)
+    if not summary.get("finished") or changed_keys(read_config(folder / CONFIG_FILE), cfg):
+        return None
+    print(f"{folder} has finished. To train it for longer, raise train.steps.")
+    return summary
+
+
+def _train(cfg: Config, folder: Path, world: World) -> Summary:
+    world.first(lambda: check_baseline(cfg))
+    data_set = _open_data(cfg, world)
+    for note in data_set.notes:
+        print(note)
+    first_crop = cfg.data.crop
+    cfg = world.first(lambda: settled(cfg, data_set, pick_device(cfg), world.size))
+    if cfg.data.name == "demo" and cfg.data.crop != first_crop:  # its scenes have the crop's size
+        data_set = _open_data(cfg, world)
+
+    stop, summary = StopRequest(), None
+    if not world.first(lambda: surely_too_large(cfg, data_set)):
+        try:
+            summary = _train_ours(cfg, data_set, folder, world, stop)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+    # Only now is a traceback gone, and with it the model. The twin needs the room too.
+    gc.collect()
+    torch.cuda.empty_cache()
+    if summary is None:
+        raise UserError(out_of_memory_advice(cfg, data_set))
+
+    # Written twice, so that whatever happens to the twin, the run's own result is safe.
+    with stop.listening():
+        summary |= {"baseline": None, "finished": False}
+        world.first(lambda: write_json(folder / SUMMARY, summary))
+        summary["baseline"] = baseline_summary(cfg, data_set, folder, world, stop)
+        summary["finished"] = True
+        world.first(lambda: write_json(folder / SUMMARY, summary))
+    return summary
+
+
+def _train_ours(
+    cfg: Config, data_set: DataSet, folder: Path, world: World, stop: StopRequest
+) -> Summary:
+    print(_describe(cfg, data_set, folder, world))
+    trainer = make_trainer(cfg, data_set, folder, world, stop, print)
+    with stop.listening():
+        world.first(lambda: _save_config(cfg, folder))  # only now: every refusal comes before it
+        return summary_of(cfg, trainer.run(), world)
+
+
+def _open_data(cfg: Config, world: World) -> DataSet:
+    """Rank 0 downloads and checks, and the others get its list of files."""
+    crop = UNSETTLED_CROP if cfg.data.crop == "auto" else crop_size(cfg.data.crop)
+    return world.first(lambda: checked_data(cfg.data, crop))
+
+
+def _save_config(cfg: Config, folder: Path) -> None:
+    if cfg.resume:
+        for key, (old, new) in changed_keys(read_config(folder / CONFIG_FILE), cfg).items():
+            print(f"{key} changes from {old} to {new}.")
+        with writing(folder / SUMMARY):
+            (folder / SUMMARY).unlink(missing_ok=True)
+    write_text(folder / CONFIG_FILE, as_yaml(cfg))
+
+
+def _describe(cfg: Config, data_set: DataSet, folder: Path, world: World) -> str:
+    height, width = crop_size(cfg.data.crop)
+    device = pick_device(cfg)
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    where += f", {world.size} ranks" if world.size > 1 else ""
+    batches = f"{cfg.train.accumulate} batches of " if cfg.train.accumulate > 1 else ""
+    return (
+        f"Run:     {folder}\n"
+        f"Model:   {cfg.model.name} on {cfg.backbone.name}, stride {cfg.model.output_stride}, "
+        f"bn={cfg.bn.name}, back end: {layer_backend(cfg)}\n"
+        f"Data:    {cfg.data.name}, {len(data_set.classes)} classes, {len(data_set.train):,} "
+        f"training and {len(data_set.val):,} validation images\n"
+        f"Plan:    {cfg.train.steps:,} steps of {batches}{cfg.data.batch}×{height}×{width}, "
+        f"{cfg.optim.name}, {cfg.train.precision}, on {where}"
+    )
+
+
+def _outside_cause(error: RuntimeError, world: World) -> str | None:
+    """A process that died is no bug of ours, and a traceback would say nothing about it."""
+    if world.size > 1 and is_lost_rank(error):
+        return f"Rank {world.rank} lost contact with another rank, which has died or frozen."
+    if str(error).startswith("DataLoader worker"):
+        return (
+            "A loader worker died, most likely for lack of memory or of shared memory "
+            "(Docker's --shm-size). Lower data.workers."
+        )
+    return None
+
+
+def _how_to_resume(folder: Path, world: World) -> str:
+    if not (folder / CONFIG_FILE).exists():
+        return ""
+    program = f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "train.py" else "leanseg train"
+    if world.size > 1:
+        here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+        launch = f"--nproc-per-node {here}" if here == world.size else "<the same options>"
+        program = f"torchrun {launch} " + (
+            sys.argv[0] if program.startswith("python") else "-m leanseg train"
+        )
+    return f"\nTo continue: {program} {shlex.quote(f'resume={folder}')}"

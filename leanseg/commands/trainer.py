@@ -1,0 +1,162 @@
+"""From a settled config to a trainer: with its first weights, or those of its last checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from leanseg.commands.assemble import make_model, make_step, model_spec, pick_device
+from leanseg.commands.datasets import training_crops
+from leanseg.config.data import crop_size
+from leanseg.config.schema import Config
+from leanseg.data.source import DataSet
+from leanseg.engine.checkpoints import newest_checkpoint
+from leanseg.engine.feed import Feed
+from leanseg.engine.loop import History, Trainer
+from leanseg.engine.optimiser import Schedule
+from leanseg.engine.signals import StopRequest
+from leanseg.engine.summary import Summary, summarise
+from leanseg.engine.weights import ModelInfo, is_leanseg_model, read_info
+from leanseg.engine.world import World
+from leanseg.errors import UserError
+from leanseg.models.pretrained import load_initial, load_pretrained
+from leanseg.models.segmenter import Segmenter
+from leanseg.ops.backends import backend_name
+
+Say = Callable[[str], None]
+
+
+def make_trainer(
+    cfg: Config, data_set: DataSet, folder: Path, world: World, stop: StopRequest, say: Say
+) -> Trainer:
+    device, crop = pick_device(cfg), crop_size(cfg.data.crop)
+    torch.backends.cudnn.benchmark = True  # crops have one size
+    torch.manual_seed(cfg.seed)
+    model = make_model(cfg, model_spec(cfg, data_set))
+    info = ModelInfo(
+        model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std, crop
+    )
+    feed = Feed(
+        training_crops(cfg.data, data_set, crop, cfg.seed),
+        data_set.train.name,
+        batch=cfg.data.batch,
+        accumulate=cfg.train.accumulate,
+        workers=cfg.data.workers,
+        rank=world.rank,
+        ranks=world.size,
+    )
+    schedule = Schedule(cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power)
+    setting = {
+        "classes": list(info.classes),
+        "mean": [float(value) for value in info.mean],
+        "std": [float(value) for value in info.std],
+        "images": len(data_set.train),
+        "images_per_step": feed.images_per_step,
+        "ranks": world.size,
+        "threads": torch.get_num_threads(),
+        "lr": cfg.optim.lr,
+        "schedule": [schedule.steps, schedule.warmup, schedule.power],
+        # What a step's memory and time depend on, of the things that a resume may change.
+        "costs": [
+            *(cfg.bn.name, cfg.memory.recompute, cfg.memory.lean, cfg.loss.fused, feed.batch),
+            *(cfg.train.precision, cfg.train.compile, device.type, world.size),
+        ],
+    }
+
+    # Rank 0 alone reads the weights. The others need no files of it, and none can disagree.
+    checkpoint = world.first(lambda: newest_checkpoint(folder, say))
+    if checkpoint:
+        _compare(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
+        mean, std = (tuple(checkpoint["setting"][key]) for key in ("mean", "std"))
+        info, data_set = replace(info, mean=mean, std=std), replace(data_set, mean=mean, std=std)
+        setting |= {"mean": list(mean), "std": list(std)}
+    else:
+        if cfg.resume:
+            say("The run had saved no checkpoint yet, so it starts again from step 0.")
+        world.first(lambda: say(_load_first_weights(cfg, model, data_set)))
+
+    step = make_step(cfg, model, data_set, device, distributed=world.size > 1)
+    step.share_statistics()  # DDP has shared the weights
+    trainer = Trainer(
+        step=step,
+        feed=feed,
+        val=data_set.val,
+        info=info,
+        schedule=schedule,
+        lr=cfg.optim.lr,
+        seed=cfg.seed,
+        validate_every=cfg.train.validate_every,
+        checkpoint_every=cfg.train.checkpoint_every,
+        folder=folder,
+        label=cfg.bn.name,
+        world=world,
+        stop=stop,
+        setting=setting,
+    )
+    if checkpoint:
+        trainer.restore(checkpoint)
+        history = trainer.history
+        if checkpoint["setting"]["costs"] != setting["costs"] and history.done < schedule.steps:
+            history.forget_costs()
+        say(f"Resuming after step {history.done} of {schedule.steps}.")
+    return trainer
+
+
+def layer_backend(cfg: Config) -> str:
+    """Standard BN runs on PyTorch's own operators, and on none of the layer's back ends."""
+    return backend_name(pick_device(cfg)) if cfg.bn.name.startswith("inplace") else "standard"
+
+
+def summary_of(cfg: Config, history: History, world: World) -> Summary:
+    return summarise(
+        history,
+        backend=layer_backend(cfg),
+        bn=cfg.bn.name,
+        device=pick_device(cfg).type,
+        precision=cfg.train.precision,
+        recompute=cfg.memory.recompute,
+        batch=cfg.data.batch,
+        crop=list(crop_size(cfg.data.crop)),
+        ranks=world.size,
+        seed=cfg.seed,
+    )
+
+
+def _load_first_weights(cfg: Config, model: Segmenter, data_set: DataSet) -> str:
+    if cfg.init:
+        path = Path(cfg.init)
+        same = cfg.data.name == "voc"  # torchvision's models have VOC's classes
+        if is_leanseg_model(path):
+            same = read_info(path).classes == data_set.classes
+        return load_initial(model, path, same_classes=same)
+    if cfg.model.pretrained:
+        return load_pretrained(model, cfg.model.pretrained)
+    return "Random weights, since model.pretrained=false."
+
+
+def _compare(old: dict[str, Any], new: dict[str, Any], done: int, say: Say) -> None:
+    """Refuses or reports what has changed since the checkpoint, in the config or around it."""
+    if old["classes"] != new["classes"]:
+        raise UserError(
+            "The data's classes are no longer those that this run was trained on. Restore the "
+            "data, or start a new run from this one's weights with init=."
+        )
+    if old["images_per_step"] != new["images_per_step"]:
+        raise UserError(
+            f"This run takes {old['images_per_step']} images a step, on {old['ranks']} rank(s), "
+            f"and would now take {new['images_per_step']}. Keep the product of data.batch, "
+            "train.accumulate and the number of ranks the same."
+        )
+    if (steps := new["schedule"][0]) < done:
+        raise UserError(
+            f"train.steps={steps}, but {done} are done: use train.steps={done} or more."
+        )
+    inexact = "so the losses will differ from those of a run left alone."
+    for key, what in (("images", "training images"), ("ranks", "ranks"), ("threads", "threads")):
+        if old[key] != new[key]:
+            say(f"The number of {what} changes from {old[key]} to {new[key]}, {inexact}")
+    if (old["lr"], old["schedule"]) != (new["lr"], new["schedule"]):
+        was, now = (s["lr"] * Schedule(*s["schedule"]).scale(done) for s in (old, new))
+        say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")

@@ -1,0 +1,89 @@
+"""The twin's own process: the same run with standard BN. `baseline.py` starts it.
+
+Its job is the first line of standard input. A further line asks it to save and stop, and the end
+of the input means that its parent is dead.
+"""
+
+import io
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from leanseg.cli import exit_status
+from leanseg.errors import Stopped
+
+DOES_NOT_FIT = 3  # exit status
+TRIAL_STEPS = {"cpu": 5, "cuda": 20}  # for baseline=memory
+
+
+def main() -> int:
+    # Off descriptor 0: on Windows, a thread that waits on it blocks the loading of libraries.
+    orders = io.FileIO(os.dup(0))
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on
+    job, started = json.loads(orders.readline()), threading.Event()
+    stops: list[Any] = []
+
+    def obey() -> None:  # from before the slow imports, so that no orphan lingers through them
+        while orders.readline() and started.is_set():
+            stops[0].signal = signal.SIGTERM
+        os._exit(128 + signal.SIGTERM)
+
+    threading.Thread(target=obey, daemon=True).start()
+
+    from leanseg.engine.signals import StopRequest
+
+    stops.append(StopRequest())
+    started.set()
+    return exit_status(lambda: _train(job, stops[0]))
+
+
+def _train(job: dict[str, Any], stop: Any) -> int:
+    import torch
+
+    from leanseg.commands.assemble import pick_device
+    from leanseg.commands.check import checked_data
+    from leanseg.commands.trainer import make_trainer, summary_of
+    from leanseg.config.data import crop_size
+    from leanseg.config.saved import CONFIG_FILE, as_yaml, from_values
+    from leanseg.engine.budget import is_out_of_memory
+    from leanseg.engine.files import write_json, write_text
+    from leanseg.engine.summary import SUMMARY
+    from leanseg.engine.world import is_lost_rank, join_world
+
+    cfg, folder = from_values(job["config"]), Path(job["config"]["out"])
+    torch.set_num_threads(job["threads"])
+    device = pick_device(cfg)
+    try:
+        world = join_world(device)
+        data_set = checked_data(cfg.data, crop_size(cfg.data.crop))
+        world.first(lambda: write_text(folder / CONFIG_FILE, as_yaml(cfg)))
+
+        def say(line: str) -> None:  # of a fresh start, the parent has said it all
+            if world.is_first and (folder / "checkpoints").exists():
+                print(f"Twin: {line}")
+
+        trainer = make_trainer(cfg, data_set, folder, world, stop, say)
+        history = trainer.run(
+            min(cfg.train.steps, TRIAL_STEPS[device.type]) if job["trial"] else None
+        )
+        summary = summary_of(cfg, history, world) | {"baseline": None, "finished": True}
+        world.first(lambda: write_json(folder / SUMMARY, summary))
+    except Stopped as stopped:
+        return stopped.status
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            return DOES_NOT_FIT
+        if is_lost_rank(error):  # the parents know which one, and why
+            return 1
+        raise
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,272 @@
+"""The training loop: step, log, validate, save; and stop in good order when it has to."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from leanseg.data.source import Source
+from leanseg.data.text import printable
+from leanseg.engine.checkpoints import save_checkpoint
+from leanseg.engine.feed import Feed
+from leanseg.engine.files import atomic_file
+from leanseg.engine.log import RunLog
+from leanseg.engine.optimiser import Schedule
+from leanseg.engine.progress import ProgressBar
+from leanseg.engine.readings import Pending, launch, read_back
+from leanseg.engine.signals import StopRequest
+from leanseg.engine.step import TrainStep
+from leanseg.engine.validate import validate
+from leanseg.engine.weights import FILE_NAME, ModelInfo, save_weights
+from leanseg.engine.world import World
+from leanseg.errors import Stopped, UserError
+
+READ_EVERY = 5  # steps between waits for a GPU
+MOST_FAILURES = 10  # steps in a row that may be skipped
+TIMES_KEPT = 1000
+
+
+@dataclass
+class History:
+    """What a run carries from one process to the next, beside its tensors."""
+
+    done: int = 0
+    latest: dict[str, Any] | None = None  # the records of two validations
+    best: dict[str, Any] | None = None
+    skipped: int = 0
+    peak_bytes: int | None = None
+    activation_bytes: int | None = None
+    step_seconds: list[float] = field(default_factory=list)
+    wait_seconds: list[float] = field(default_factory=list)
+
+    def forget_costs(self) -> None:
+        self.peak_bytes = self.activation_bytes = None
+        self.step_seconds, self.wait_seconds = [], []
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    step: TrainStep
+    feed: Feed
+    val: Source
+    info: ModelInfo
+    schedule: Schedule
+    lr: float
+    seed: int
+    validate_every: int
+    checkpoint_every: int
+    folder: Path
+    label: str
+    world: World
+    stop: StopRequest
+    setting: dict[str, Any]  # saved with each checkpoint, for a resume to compare
+    history: History = field(default_factory=History)
+    log_lengths: dict[str, int] = field(default_factory=dict)
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        self.step.load_state_dict(checkpoint["state"])
+        self.history = History(**checkpoint["history"])
+        self.log_lengths = checkpoint["log_lengths"]
+
+    def run(self, trial: int | None = None) -> History:
+        """Trains to the end. A `trial` makes only that many steps, to measure them."""
+        history, self._end = self.history, trial or self.schedule.steps
+        self._start = self._saved = history.done
+        self._pending: list[Pending] = []
+        self._failures: deque[list[int]] = deque(maxlen=MOST_FAILURES)
+        on_gpu = self.step.device.type == "cuda"
+        with ExitStack() as stack:
+            self._log = None
+            self.world.first(lambda: self._open_log(stack))
+            self._bar = stack.enter_context(
+                ProgressBar(self.label, history.done, self._end, visible=self.world.is_first)
+            )
+            batches = self.feed.batches(history.done, self._end, pinned=on_gpu)
+            stack.enter_context(closing(batches))
+            try:
+                while True:
+                    if not trial:
+                        self._validate_and_save()
+                    if history.done == self._end:
+                        return history
+                    self._train_step(batches)
+                    if not on_gpu or history.done % READ_EVERY == 0 or history.done == self._end:
+                        self._record()
+            except _Halt as halt:
+                self._record()
+                if not trial and history.done > self._saved:
+                    self._save()
+                raise halt.reason(history.done) from None
+
+    def _train_step(self, loader: Iterator[Any]) -> None:
+        done, asked = self.history.done, time.perf_counter()
+        loaded, problem = [], None
+        try:
+            loaded = [next(loader) for _ in range(self.feed.accumulate)]
+        except UserError as error:
+            problem = str(error)
+        wait = time.perf_counter() - asked
+        self._halt_together(problem)
+
+        batches = [(images, masks) for images, masks, _ in loaded]
+        scale = self.schedule.scale(done)
+        if done == self._start and self.world.size > 2:
+            # DDP regroups its buckets after one backward pass, which changes the order of sums
+            # over three or more ranks. A resumed run has to add in the order of one left alone.
+            self.step(batches, scale, rehearsal=True)
+        self._seed_dropout(done)
+        sizes, result, events = launch(self.step, batches, scale, measure=self._measures(done + 1))
+        known = {"step": done + 1, "lr": self.lr * scale, "data_wait_seconds": wait, **sizes}
+        indices = [index for *_, column in loaded for index in column.tolist()]
+        self._pending.append(Pending(known, indices, result, events))
+        self.history.done += 1
+
+    def _seed_dropout(self, done: int) -> None:
+        """From the step's number, so that checkpoints need hold no generator's state."""
+        seed = int(np.random.SeedSequence([self.seed, done, self.world.rank]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.step.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _measures(self, number: int) -> bool:
+        """The first step compiles and tunes, and in the second DDP regroups its buckets. Later
+        steps are measured too, since the number of kept channels moves.
+        """
+        first = min(self._start + (2 if self.world.size == 1 else 3), self._end)
+        last = number == self._end and number - self._start >= 10
+        return number == first or (number > first and (last or self._validates(number)))
+
+    def _validates(self, done: int) -> bool:
+        return bool(self.validate_every) and done > 0 and done % self.validate_every == 0
+
+    def _record(self) -> None:
+        if not self._pending:
+            return
+        history, pending, self._pending = self.history, self._pending, []
+        records = read_back(pending)
+        for entry, record in zip(pending, records, strict=True):
+            if "peak_bytes" in record:
+                history.peak_bytes = max(history.peak_bytes or 0, record["peak_bytes"])
+                highest = max(history.activation_bytes or 0, record["activation_bytes"])
+                history.activation_bytes = highest
+            # Warming up and being measured slow a step. Such steps count only if no others will.
+            typical = record["step"] > self._start + 1 and "peak_bytes" not in record
+            if typical or (record["step"] == self._end and not history.step_seconds):
+                history.step_seconds.append(record["step_seconds"])
+                history.wait_seconds.append(record["data_wait_seconds"])
+            if self._log:
+                self._log.write(record)
+            self._count_failure(record, entry.indices)
+        del history.step_seconds[:-TIMES_KEPT], history.wait_seconds[:-TIMES_KEPT]
+        seconds = sum(record["step_seconds"] + record["data_wait_seconds"] for record in records)
+        rate = self.feed.images_per_step * len(records) / seconds
+        loss = records[-1]["loss"]
+        self._bar.show(history.done, math.nan if loss is None else loss, rate, history.peak_bytes)
+
+    def _count_failure(self, record: dict[str, Any], indices: list[int]) -> None:
+        if record.get("skipped") != "not finite":
+            self._failures.clear()
+            return
+        self.history.skipped += 1
+        self._failures.append([index for part in self.world.gather(indices) for index in part])
+        self._bar.say(
+            f"Step {record['step']} is skipped: its loss or gradient is not finite. "
+            f"Samples: {self._names(self._failures[-1])}"
+        )
+        if len(self._failures) == min(MOST_FAILURES, self.schedule.steps):
+            raise UserError(
+                f"The loss or its gradient was not finite in {len(self._failures)} steps in a row, "
+                f"up to step {record['step']}. Lower optim.lr, use train.precision=fp32, or look "
+                f"at these samples: {self._names([i for step in self._failures for i in step])}"
+            )
+
+    def _names(self, indices: list[int], most: int = 32) -> str:
+        names = [printable(self.feed.name(index)) for index in dict.fromkeys(indices)]
+        return ", ".join(names[:most]) + (f" and {len(names) - most} more" * (len(names) > most))
+
+    def _validate_and_save(self) -> None:
+        """Comes before each step, so that a resume makes up for a validation that was cut short."""
+        done, latest = self.history.done, self.history.latest
+        due = done == self._end or self._validates(done)
+        if due and not (latest and latest["val_step"] == done):
+            self._record()
+            self._validate()
+            self._save()
+        elif self.checkpoint_every and done % self.checkpoint_every == 0 and done > self._saved:
+            self._record()
+            if not self._failures:  # a diverged run must not push out its good checkpoints
+                self._save()
+
+    def _validate(self) -> None:
+        history, outcome, problem = self.history, None, None
+        self.step.share_statistics()
+        try:
+            outcome = validate(
+                self.step, self.val, self.info, self.world, self.stop, workers=self.feed.workers
+            )
+        except UserError as error:
+            problem = str(error)
+        self._halt_together(problem)
+        assert outcome is not None
+        confusion, picture = outcome
+        confusion.counts = torch.stack(self.world.gather(confusion.counts.cpu())).sum(0)
+        record = {
+            "val_step": history.done,
+            "val_miou": confusion.miou(),
+            "val_pixel_accuracy": confusion.pixel_accuracy(),
+            "val_class_iou": dict(zip(self.info.classes, confusion.class_iou(), strict=True)),
+        }
+        history.latest = record
+        if history.best is None or record["val_miou"] >= history.best["val_miou"]:
+            history.best = record
+            path = self.folder / FILE_NAME
+            self.world.first(lambda: save_weights(path, self.step.model, self.info))
+        if self._log:
+            self._log.write(record)
+            if picture:
+                self._log.write_picture(history.done, *picture)
+                with atomic_file(self.folder / "overlays.jpg") as file:
+                    file.write(picture[0])
+        self._bar.say(f"{self.label} {history.done}/{self._end}: val mIoU {confusion.miou():.4f}")
+
+    def _save(self) -> None:
+        def save() -> None:
+            assert self._log is not None
+            content = {
+                "state": self.step.state_dict(),
+                "history": asdict(self.history),
+                "setting": self.setting,
+                "log_lengths": self._log.sync(),
+            }
+            save_checkpoint(self.folder, self.history.done, content)
+
+        self.world.first(save)
+        self._saved = self.history.done
+
+    def _open_log(self, stack: ExitStack) -> None:
+        self._log = stack.enter_context(RunLog(self.folder, self.label, self.log_lengths))
+
+    def _halt_together(self, problem: str | None) -> None:
+        """A signal or a bad file reaches one rank, and all of them must stop at the same step."""
+        if self.world.any(bool(problem or self.stop)):
+            problems, signals = zip(*self.world.gather((problem, self.stop.signal)), strict=True)
+            raise _Halt(next(filter(None, problems), None), max(signals))
+
+
+class _Halt(Exception):
+    """The run is between two steps, and can be saved."""
+
+    def reason(self, done: int) -> Exception:
+        problem, signal = self.args
+        if problem:
+            return UserError(f"{problem}\nThe run is saved, and stopped after step {done}.")
+        return Stopped(
+            f"Saved, and stopped after step {done}.", 128 + signal
+        )  # the shells' convention
