@@ -48,9 +48,11 @@ class Budget:
         return f"{text}, less a reserve of {format_size(self.reserve)}" if self.reserve else text
 
 
-def choose_budget(device: torch.device, given: int | None, reserve: int | None = None) -> Budget:
+def choose_budget(
+    device: torch.device, given: int | None, reserve: int | None = None, *, free: int | None = None
+) -> Budget:
     """A given size is a whole card on CUDA, and a limit on tensors on the CPU."""
-    total = given or free_bytes(device)
+    total = given or free or free_bytes(device)
     if reserve is None:
         if device.type == "cuda":  # free memory is read with the context in place
             reserve = int(total * CUDA_SLACK) + (CUDA_CONTEXT if given else 0)
@@ -63,7 +65,22 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return min([psutil.virtual_memory().available, *container_room(_CGROUP)])
+    return min([psutil.virtual_memory().available, *container_room(_CGROUP), *_ulimit_room()])
+
+
+def own_bytes(device: torch.device) -> int:
+    """What this process holds of a GPU, which a new run would find free."""
+    return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
+
+
+def _ulimit_room() -> list[int]:
+    if not hasattr(psutil, "RLIMIT_AS"):
+        return []
+    process = psutil.Process()
+    use = process.memory_info()
+    limits = {psutil.RLIMIT_AS: use.vms, psutil.RLIMIT_DATA: use.data}
+    pairs = [(process.rlimit(kind)[0], used) for kind, used in limits.items()]
+    return [max(0, limit - used) for limit, used in pairs if limit != psutil.RLIM_INFINITY]
 
 
 def container_room(root: Path) -> list[int]:

@@ -6,8 +6,9 @@ operator allocates and frees inside itself. docs/memory.md explains the method.
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol, Self
 
 import torch
@@ -124,6 +125,12 @@ class _CpuMeter:
             pending.extend(event.children)
 
 
+def _meter_for(device: torch.device, held: list[Tensor]) -> Meter:
+    if device.type == "cuda":
+        return _CudaMeter(device)
+    return _CpuMeter(held) if device.type == "cpu" else StorageCounter(device, held)
+
+
 def tensor_bytes(tensors: Iterable[Tensor]) -> int:
     """The memory behind these tensors. Views of one storage count once."""
     return sum(storage.nbytes() for storage in distinct_storages(tensors))
@@ -146,18 +153,17 @@ class PeakMemory:
     peak_bytes: int
 
     def __init__(
-        self, device: torch.device | str, held: Iterable[Tensor] = (), *, alone: bool = True
+        self,
+        device: torch.device | str,
+        held: Iterable[Tensor] = (),
+        *,
+        alone: bool = True,
+        meter: Callable[[list[Tensor]], Meter] | None = None,
     ) -> None:
         self.device = torch.device(device)
         self._held = [tensor for tensor in held if tensor.device.type == self.device.type]
         self._alone = alone
-
-    def _make_meter(self, held: list[Tensor]) -> Meter:
-        if self.device.type == "cuda":
-            return _CudaMeter(self.device)
-        if self.device.type == "cpu":
-            return _CpuMeter(held)
-        return StorageCounter(self.device, held)
+        self._make_meter = meter or partial(_meter_for, self.device)
 
     def __enter__(self) -> Self:
         held, self._held = self._held, []  # measuring must keep nothing alive
@@ -203,6 +209,7 @@ class StepMemory(PeakMemory):
         held: Iterable[Tensor] = (),
         *,
         alone: bool = True,
+        meter: Callable[[list[Tensor]], Meter] | None = None,
     ) -> None:
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         self._optimizer = optimizer
@@ -210,7 +217,7 @@ class StepMemory(PeakMemory):
         state = [t for t in state_tensors(model, optimizer) if t.device == device]
         self._state_bytes = tensor_bytes(state)
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
-        super().__init__(device, [*state, *gradients, *held], alone=alone)
+        super().__init__(device, [*state, *gradients, *held], alone=alone, meter=meter)
 
     def __enter__(self) -> Self:
         self._with_gradient = {id(w) for w in self._weights if w.grad is not None}

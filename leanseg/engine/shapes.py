@@ -14,7 +14,7 @@ _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
 
 class ShapeCounter(StorageCounter):
-    """Adds what convolutions use inside themselves on a device of type `target`."""
+    """Adds what convolutions use inside themselves, where `target` is the CPU."""
 
     def __init__(self, target: str, held: Iterable[Tensor], known: dict[Hashable, Any]) -> None:
         super().__init__(META, held)
@@ -24,18 +24,13 @@ class ShapeCounter(StorageCounter):
         self.known = known
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
-        if operator is _aten.convolution.default:
-            x, weight, _, stride, _, dilation = args[:6]
-            result = self._call(operator, args, kwargs)
-            return result, _cast_bytes(weight) + (weight.nbytes if self.target == "cpu" else 0)
         result = self._call(operator, args, kwargs)
-        if operator is _aten.convolution_backward.default:
+        if self.target == "cpu" and operator is _aten.convolution.default:
+            return result, args[1].nbytes  # the weight, reordered
+        if self.target == "cpu" and operator is _aten.convolution_backward.default:
             dy, x, weight, _, stride, _, dilation = args[:7]
-            inside = 2 * _cast_bytes(weight)
-            if self.target == "cpu":
-                inside = _onednn_backward_bytes(dy, x, weight, stride, dilation, args[-1][1])
-            return result, inside
-        return result, 0
+            return result, _onednn_backward_bytes(dy, x, weight, stride, dilation, args[-1][1])
+        return result, 0  # cuDNN's workspaces are left to the budget's reserve
 
     def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
@@ -87,26 +82,20 @@ def _rebuild(record: Any, args: Any) -> Any:
     return args[0] if record else None
 
 
-def _cast_bytes(weight: Tensor) -> int:
-    """Estimates give convolutions 16-bit weights, where autocast would make a passing copy."""
-    return weight.nbytes if weight.element_size() == 2 else 0
-
-
 def _onednn_backward_bytes(
     dy: Tensor, x: Tensor, weight: Tensor, stride: list[int], dilation: list[int], dweight: bool
 ) -> int:
     """Rules fitted to the allocator's reports on x86. They matter at small sizes."""
     if not dweight:
-        return weight.nbytes + _cast_bytes(weight)
+        return weight.nbytes
     batch, threads = len(x), torch.get_num_threads()
     rows, columns = weight.shape[2:]
-    image, wide_weight = x.nbytes // batch, 4 * weight.numel()
+    image, image_dy, wide_weight = x.nbytes // batch, dy.nbytes // batch, 4 * weight.numel()
     if dilation[0] > 1 and dilation[0] * (rows - 1) >= x.shape[2]:
         # A kernel taller than the map falls back to im2col, one image at a time. On small maps
         # each thread takes images of its own.
-        copies = threads if batch > 1 and dy[0, 0].numel() < 256 * threads else 1
-        return _cast_bytes(weight) + copies * ((rows * columns + 1) * image + 4 * wide_weight)
-    inside = 2 * wide_weight if _cast_bytes(weight) else 2 * weight.nbytes  # reordered copies
-    if _cast_bytes(weight):
-        return inside + _cast_bytes(weight) + threads * (image + dy.nbytes // batch)
-    return max(inside, threads * dy.nbytes // batch if max(stride) > 1 else 0)
+        copies = threads if batch > 1 and dy.shape[2] * dy.shape[3] < 256 * threads else 1
+        return copies * ((rows * columns + 1) * image + 4 * wide_weight)
+    if weight.element_size() == 2:  # each thread transposes an image
+        return 2 * wide_weight + threads * (image + image_dy)
+    return max(2 * wide_weight, threads * image_dy if max(stride) > 1 else 0)

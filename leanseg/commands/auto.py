@@ -1,0 +1,156 @@
+"""Chooses data.batch, data.crop and memory.recompute where they are `auto`, and proves choices."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from leanseg.commands.planner import SMALLEST_CROP, Arm, Plan, Planner, image_sizes
+from leanseg.config.data import LARGEST_CROP, DataConfig, crop_size
+from leanseg.config.schema import Config
+from leanseg.data.source import DataSet
+from leanseg.engine.budget import Budget, choose_budget
+from leanseg.engine.estimate import Size
+from leanseg.engine.sizes import format_size, parse_size
+from leanseg.errors import UserError
+
+LEVELS = ("none", "light", "max")
+TRIALS = 8
+AFTER_OUT_OF_MEMORY = 0.93  # of the estimate, for the next trial
+
+# From a plan that gives the starting point and a number of bytes, to the best that fits them.
+Search = Callable[[Plan, int], Plan | None]
+
+
+def budget_of(planner: Planner) -> Budget:
+    cfg = planner.cfg
+    given = parse_size(cfg.memory.budget) if cfg.memory.budget else None
+    if given is None and not planner.present:
+        raise UserError(
+            "train.device=cuda, but PyTorch sees no GPU whose memory it could read. "
+            "Give the card's size, such as memory.budget=11GiB."
+        )
+    budget = choose_budget(planner.device, given, cfg.fit.reserve_bytes())
+    if budget.tensors <= 0:
+        raise UserError(f"{budget} leaves nothing: raise memory.budget, or lower fit.reserve.")
+    return budget
+
+
+def asked_plan(cfg: Config) -> Plan:
+    """The config's own plan, with the defaults in place of `auto`."""
+    arm = Arm.of(cfg)
+    return Plan(
+        arm._replace(recompute="none") if arm.recompute == "auto" else arm,
+        DataConfig.batch if cfg.data.batch == "auto" else cfg.data.batch,
+        crop_size(DataConfig.crop if cfg.data.crop == "auto" else cfg.data.crop),
+    )
+
+
+def crop_value(crop: Size) -> int | list[int]:
+    return crop[0] if crop[0] == crop[1] else list(crop)
+
+
+def describe(plan: Plan) -> str:
+    return f"batch {plan.batch} of {plan.crop[0]}×{plan.crop[1]}"
+
+
+def prove(planner: Planner, name: str, plan: Plan, search: Search, budget: int) -> Plan | None:
+    """Runs real steps, and prints each. After one that does not fit, it searches lower."""
+    found: Plan | None = plan
+    for _ in range(TRIALS):
+        if found is None or not planner.present:
+            return found
+        estimate, measured = planner.step(found).peak_bytes, planner.measure(found)
+        line = f"  {name}, {describe(found)}:"
+        if measured is None:
+            print(f"{line} out of memory")
+            share = AFTER_OUT_OF_MEMORY
+        else:
+            peak = measured.peak_bytes
+            print(
+                f"{line} measured {format_size(peak)}, estimated {format_size(estimate)} "
+                f"({estimate / peak - 1:+.1%}){'' if peak <= budget else ', over the budget'}"
+            )
+            if peak <= budget:
+                return found
+            share = budget / peak
+        found = search(found, min(int(estimate * share), estimate - 1))
+    return None
+
+
+def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
+    """The config with numbers for `auto`. It prints the choice, and leaves torch's seed alone."""
+    values = {
+        "data.batch": cfg.data.batch,
+        "data.crop": cfg.data.crop,
+        "memory.recompute": cfg.memory.recompute,
+    }
+    keys = [key for key, value in values.items() if value == "auto"]
+    if not keys:
+        return cfg
+    planner = Planner(cfg, data_set)
+    budget, asked = budget_of(planner), asked_plan(cfg)
+    search = _auto_search(planner, asked)
+    print(f"Choosing {' and '.join(keys)} for {budget}.")
+    plan = search(asked, budget.tensors)
+    if plan and cfg.fit.prove is not False:
+        plan = prove(planner, "a real step", plan, search, budget.tensors)
+    if plan is None:
+        raise UserError(_nothing_fits(planner, asked, budget))
+    crop = crop_value(plan.crop)
+    chosen = dict(zip(values, (plan.batch, crop, plan.arm.recompute), strict=True))
+    print("\n".join([*planner.notes, "Chose " + " ".join(f"{key}={chosen[key]}" for key in keys)]))
+    return replace(
+        cfg,
+        data=replace(
+            cfg.data, batch=plan.batch, crop=crop if "data.crop" in keys else cfg.data.crop
+        ),
+        memory=replace(cfg.memory, recompute=plan.arm.recompute),
+    )
+
+
+def _auto_search(planner: Planner, asked: Plan) -> Search:
+    """The least recomputation under which anything fits, then the crop, then the batch."""
+    cfg, train = planner.cfg, planner.data_set.train
+    levels = LEVELS if cfg.memory.recompute == "auto" else (cfg.memory.recompute,)
+    most = LARGEST_CROP
+    if cfg.data.crop == "auto" and cfg.data.name != "demo":  # the demo draws scenes of any size
+        sides = sorted(min(size) for size in image_sizes(train))
+        most = sides[len(sides) // 2]  # a larger crop would mostly add padding
+
+    def sized(plan: Plan, budget: int) -> Plan | None:
+        if cfg.data.crop == "auto":
+            plan = planner.largest_crop(plan, budget, most) or plan._replace(
+                crop=(SMALLEST_CROP, SMALLEST_CROP)
+            )
+        if cfg.data.batch == "auto":
+            return planner.largest_batch(plan, budget, len(train))
+        return plan if planner.peak(plan) <= budget else None
+
+    def search(_: Plan, budget: int) -> Plan | None:
+        for level in levels:
+            plan = sized(asked._replace(arm=asked.arm._replace(recompute=level)), budget)
+            # Recomputation is cheaper than the poor statistics of a single image.
+            if plan and (plan.batch > 1 or cfg.data.batch != "auto"):
+                break
+        return plan
+
+    return search
+
+
+def _nothing_fits(planner: Planner, asked: Plan, budget: Budget) -> str:
+    cfg = planner.cfg
+    least = Plan(
+        asked.arm._replace(recompute="max") if cfg.memory.recompute == "auto" else asked.arm,
+        1 if cfg.data.batch == "auto" else asked.batch,
+        (SMALLEST_CROP, SMALLEST_CROP) if cfg.data.crop == "auto" else asked.crop,
+    )
+    fixed, validation = planner.estimator(least.arm).fixed_bytes, planner.validation(least.arm)
+    text = (
+        f"Nothing fits in {budget}. By estimate, {describe(least)} with "
+        f"memory.recompute={least.arm.recompute} needs {format_size(planner.step(least).peak_bytes)}"
+        f", of which weights, gradients and optimiser state are {format_size(fixed)}."
+    )
+    if validation > budget.tensors:
+        text += f" Validation on whole images needs {format_size(validation)}."
+    return (
+        f"{text} Raise memory.budget or choose a smaller backbone; `leanseg fit` lists what fits."
+    )

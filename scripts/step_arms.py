@@ -1,0 +1,155 @@
+"""The rivals that the step benchmark and the memory tables compare, as training steps."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
+from leanseg.engine.estimate import Estimator, count_kept
+from leanseg.engine.normalise import Normalise
+from leanseg.engine.objective import Objective
+from leanseg.engine.optimiser import build_optimiser
+from leanseg.engine.shapes import META
+from leanseg.engine.step import DTYPES, TrainStep
+from leanseg.models.backbone import Backbone, Features, Step
+from leanseg.models.build import build_model
+from leanseg.models.pretrained import load_pretrained
+from leanseg.models.runner import PLAIN
+from leanseg.models.segmenter import Segmenter
+from leanseg.models.spec import BACKBONES, HEADS, ModelSpec
+
+
+class Rival(NamedTuple):
+    norm: str = "standard"
+    fused: bool = False
+    lean: bool = False
+    recompute: str = "none"
+    compiled: bool = False
+    checkpointed: bool = False
+
+
+RIVALS = {
+    "stock": Rival(),
+    "compiled": Rival(compiled=True),
+    "checkpoint": Rival(checkpointed=True),
+    "twin": Rival(fused=True, lean=True),
+    "twin_light": Rival(fused=True, lean=True, recompute="light"),
+    "twin_max": Rival(fused=True, lean=True, recompute="max"),
+    "layer": Rival("inplace"),
+    "layer_loss": Rival("inplace", fused=True),
+    "inplace": Rival("inplace", fused=True, lean=True),
+    "light": Rival("inplace", fused=True, lean=True, recompute="light"),
+    "max": Rival("inplace", fused=True, lean=True, recompute="max"),
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the rivals have in common."""
+
+    model: str = "deeplab"
+    backbone: str = "resnet50"
+    classes: int = 19
+    stride: int = 8
+    precision: str = "fp32"
+    pretrained: bool = False
+    segment: int = 3  # blocks in each of torch.utils.checkpoint's segments
+
+    @staticmethod
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--model", choices=HEADS, default=Setting.model)
+        parser.add_argument("--backbone", choices=BACKBONES, default=Setting.backbone)
+        parser.add_argument("--classes", type=int, default=Setting.classes)
+        parser.add_argument("--stride", type=int, choices=(8, 16), default=Setting.stride)
+        parser.add_argument("--precision", choices=tuple(DTYPES), default=Setting.precision)
+        parser.add_argument("--pretrained", action="store_true", help="start from ImageNet weights")
+        parser.add_argument(
+            "--segment", type=int, default=Setting.segment, help="blocks a checkpoint (%(default)s)"
+        )
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Setting":
+        """From flags, or from a file of results."""
+        return cls(**{name: values[name] for name in asdict(cls())})
+
+    @property
+    def title(self) -> str:
+        """Names what differs from DeepLabV3 at stride 8 in float32, from scratch."""
+        parts = {
+            self.backbone.replace("resnet", "ResNet-"): True,
+            f"{self.classes} classes": True,
+            self.model.replace("deeplab_plus", "V3+"): self.model != Setting.model,
+            f"stride {self.stride}": self.stride != Setting.stride,
+            "pretrained": self.pretrained,
+            self.precision: self.precision != Setting.precision,
+        }
+        return ", ".join(part for part, differs in parts.items() if differs)
+
+
+def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainStep:
+    """Every rival gets the same weights, and SGD with momentum."""
+    torch.manual_seed(0)
+    with META if device == META else torch.device("cpu"):
+        model = _build_model(setting, rival)
+    if setting.pretrained and device != META:
+        load_pretrained(model, True)
+    if rival.checkpointed:
+        forward = partial(_checkpointed_forward, model.backbone, setting.segment)
+        vars(model.backbone)["forward"] = forward
+    model.to(device).train()
+    return TrainStep(
+        model,
+        build_optimiser("sgd", model, lr=1e-3),
+        Objective(fused=rival.fused),
+        Normalise(IMAGENET_MEAN, IMAGENET_STD),
+        precision=setting.precision,
+        compiled=rival.compiled,
+    )
+
+
+def build_estimator(setting: Setting, rival: Rival, target: str) -> Estimator:
+    kept = None
+    if setting.pretrained and rival.norm == "inplace":  # fresh weights keep no channel
+        model = build_step(setting, rival, torch.device("cpu")).model
+        kept = count_kept(model, 3, DTYPES[setting.precision])
+    return Estimator(build_step(setting, rival, META), target, kept=kept)
+
+
+def _build_model(setting: Setting, rival: Rival) -> Segmenter:
+    spec = ModelSpec(
+        head=setting.model,
+        backbone=setting.backbone,
+        classes=setting.classes,
+        output_stride=setting.stride,
+    )
+    return build_model(spec, norm=rival.norm, lean=rival.lean, recompute=rival.recompute)
+
+
+def _checkpointed_forward(backbone: Backbone, segment: int, x: Tensor, _: Any = None) -> Features:
+    """The backbone as a PyTorch user would checkpoint it: every few blocks."""
+
+    def run(steps: Sequence[Step], x: Tensor) -> Tensor:
+        for step in steps:
+            x = step.run(x, PLAIN)
+        return x
+
+    steps = backbone.steps()
+    # The stem is a segment of its own. V3+ reads the low tap, which ends the next.
+    first = backbone.low.position + 1
+    ends = [1, *range(first, len(steps), segment), len(steps)]
+    outputs = []
+    for start, end in zip([0, *ends], ends, strict=False):
+        x = checkpoint(run, steps[start:end], x, use_reentrant=False)
+        outputs.append(x)
+    return Features(outputs[1], x, x)  # no rival has an auxiliary head to read the middle
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])
