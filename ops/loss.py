@@ -111,7 +111,7 @@ def _recording(x: Tensor) -> bool:
 
 
 def _traced(logits: Tensor) -> bool:
-    """Whether there are only shapes. Real work skips the custom ops, which hide allocations."""
+    """Whether there are only shapes. Real work skips the custom ops, which import Dynamo."""
     return torch.compiler.is_compiling() or logits.is_meta or type(logits) is not Tensor
 
 
@@ -172,8 +172,8 @@ def _cross_entropy(
         return loss, gradient
     classes = logits.shape[1]
     weight = loss.new_ones(classes) if weight is None else weight.to(loss.dtype)
-    weights = torch.stack([weight * (1 - smoothing), weight * (smoothing / classes), weight])
-    loss, total_weight, bad = loss_backend(logits).cross_entropy(
+    weights = torch.stack([weight * (1 - smoothing), weight * (smoothing / classes), weight], 1)
+    loss, total_weight, bad = loss_backend(logits, target).cross_entropy(
         logits, target.contiguous(), ignore, weights, gradient if differentiate else None
     )
     scale = _reciprocal(total_weight) if mean else 1
@@ -186,15 +186,16 @@ def _dice(
     loss, gradient = _zeros(logits, differentiate)
     if target.numel() == 0:
         return loss, gradient
-    backend, target = loss_backend(logits), target.contiguous()
-    (overlap, predicted, labelled), bad = backend.dice_sums(logits, target, ignore)
+    backend, target = loss_backend(logits, target), target.contiguous()
+    sums, bad = backend.dice_sums(logits, target, ignore)
+    overlap, predicted, labelled = sums.T
     present = (labelled > 0).to(loss.dtype)
     share = present * _reciprocal(present.sum())
     inverse = (predicted + labelled).clamp(min=1).reciprocal()  # clamps absent classes only
     score = 2 * overlap * inverse
     loss = _refuse_bad_labels((share * (1 - score)).sum(), bad, target, logits.shape[1], ignore)
     if differentiate:
-        slopes = torch.stack([-2 * share * inverse, share * score * inverse])
+        slopes = torch.stack([-2 * share * inverse, share * score * inverse], 1)
         backend.dice_gradient(logits, target, ignore, slopes, gradient)
     return loss, gradient
 
@@ -206,7 +207,7 @@ def _empty_labels(logits: Tensor, height: int, width: int, dtype: torch.dtype) -
 def _argmax(logits: Tensor, height: int, width: int, dtype: torch.dtype) -> Tensor:
     labels = _empty_labels(logits, height, width, dtype)
     if labels.numel():
-        loss_backend(logits).argmax(logits, labels)
+        loss_backend(logits, labels).argmax(logits, labels)
     return labels
 
 

@@ -2,7 +2,7 @@
 
 Logits are N × C × h × w with any strides. A target is N × H × W, contiguous, uint8 or int64.
 Neither is empty. Every other float tensor has the working dtype: float32, or float64 for float64
-logits. A gradient has the logits' shape and arrives filled with zeros.
+logits. Tables are contiguous. A gradient has the logits' shape and arrives filled with zeros.
 
 A label that is neither a class nor `ignore` is counted as bad. It is never used as an index.
 
@@ -28,17 +28,17 @@ class LossBackend(Protocol):
     ) -> Tensor:
         """[3]: the sum of the pixels' losses, the sum of their class weights, and the bad labels.
 
-        `weights` is [3, C]: hard, soft and the class weight. A pixel with label t loses
+        `weights` is [C, 3]: hard, soft and the class weight. A pixel with label t loses
         −hard[t]·log p[t] − Σ soft[c]·log p[c]. `gradient` receives that of the summed loss.
         """
 
     def dice_sums(self, logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
-        """[3, C]: Σ p·[label = c], Σ p and Σ [label = c]. And the count of bad labels."""
+        """[C, 3]: Σ p·[label = c], Σ p and Σ [label = c]. And the count of bad labels."""
 
     def dice_gradient(
         self, logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
     ) -> None:
-        """`slopes` is [2, C]: the loss's derivatives by the first two rows of `dice_sums`."""
+        """`slopes` is [C, 2]: the loss's derivatives by the first two columns of `dice_sums`."""
 
     def argmax(self, logits: Tensor, labels: Tensor) -> None:
         """Fill `labels`, which is laid out as a target, with the first of the largest classes."""

@@ -78,7 +78,7 @@ def _bands(logits: Tensor, target: Tensor) -> Iterator[_Band]:
 def cross_entropy(
     logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
 ) -> Tensor:
-    hard, soft, weight = weights
+    hard, soft, weight = weights.T
     sums = []
     for band in _bands(logits, target):
         labels, counted, bad = band.labels(target, ignore, len(hard))
@@ -100,7 +100,7 @@ def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tens
         labels, counted, bad = band.labels(target, ignore, len(classes))
         p = band.upsample(logits).softmax(2).masked_fill_(~counted, 0)
         own = ((labels == classes) & counted).to(p.dtype)
-        sums.append(torch.stack([(p * own).sum((0, 1)), p.sum((0, 1)), own.sum((0, 1))]))
+        sums.append(torch.stack([(p * own).sum((0, 1)), p.sum((0, 1)), own.sum((0, 1))], 1))
         bad_labels.append(bad)
     return torch.stack(sums).sum(0), torch.stack(bad_labels).sum()
 
@@ -108,7 +108,7 @@ def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tens
 def dice_gradient(
     logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
 ) -> None:
-    by_overlap, by_total = slopes
+    by_overlap, by_total = slopes.T
     for band in _bands(logits, target):
         labels, counted, _ = band.labels(target, ignore, len(by_total))
         p = band.upsample(logits).softmax(2)

@@ -1,0 +1,186 @@
+"""The fused loss's Triton kernel. backends/loss_interface.py defines the cells that it works on.
+
+A program holds the four corner logits of a few cells in registers and walks over their pixels, so
+memory sees only the low-resolution logits, their gradient and the labels. Cells two apart share no
+corner. The gradient therefore takes four launches, one for each parity of row and column, and
+needs no atomics.
+"""
+
+import triton
+import triton.language as tl
+
+CROSS_ENTROPY = tl.constexpr(0)
+DICE_SUMS = tl.constexpr(1)
+DICE_GRADIENT = tl.constexpr(2)
+ARGMAX = tl.constexpr(3)
+
+# One binary serves every size and layout, so the self-check tests the very code that later runs.
+RUN_TIME = (
+    *("logits", "labels", "table", "gradient", "sums", "ignore"),
+    *("batch", "classes", "height", "width", "full_height", "full_width"),
+    *("image_stride", "class_stride", "row_stride", "column_stride"),
+    *("d_image_stride", "d_class_stride", "d_row_stride", "d_column_stride"),
+    *("first_row", "first_column", "rows", "columns"),
+)
+
+
+@triton.jit
+def _first_pixel(cell, size, full):
+    return tl.minimum(tl.maximum(full * (2 * cell + 1) + size - 1, 0) // (2 * size), full)
+
+
+@triton.jit
+def _axis(cell, size, full, FLOAT: tl.constexpr):
+    """A cell's logits and pixels. At its pixel k, the second logit weighs start + k·step."""
+    first = _first_pixel(cell, size, full)
+    count = (_first_pixel(cell + 1, size, full) - first).to(tl.int32)
+    inner = (cell >= 0) & (cell < size - 1)
+    start = ((2 * first + 1) * size - full * (2 * cell + 1)).to(FLOAT) / (2 * full).to(FLOAT)
+    step = size.to(FLOAT) / full.to(FLOAT)
+    low = tl.maximum(cell, 0)
+    return low, inner, first, count, tl.where(inner, start, 0.0), tl.where(inner, step, 0.0)
+
+
+@triton.jit
+def _add(pointer, value, mask):
+    tl.store(pointer, tl.load(pointer, mask=mask, other=0.0) + value, mask=mask)
+
+
+@triton.jit(do_not_specialize=RUN_TIME)
+def loss_kernel(
+    logits,  # [batch, classes, height, width], by the strides
+    labels,  # [batch, full_height, full_width]; written by ARGMAX
+    table,  # CROSS_ENTROPY: weights [classes, 3]. DICE_GRADIENT: slopes [classes, 2]
+    gradient,  # as logits, by the d_ strides
+    sums,  # a row a program. CROSS_ENTROPY: [3]. DICE_SUMS: [classes, 3], then bad labels
+    ignore,
+    batch,
+    classes,
+    height,
+    width,
+    full_height,
+    full_width,
+    image_stride,
+    class_stride,
+    row_stride,
+    column_stride,
+    d_image_stride,
+    d_class_stride,
+    d_row_stride,
+    d_column_stride,
+    first_row,  # this launch takes rows × columns cells of each image, from this one
+    first_column,
+    rows,
+    columns,
+    TASK: tl.constexpr,
+    GRADIENT: tl.constexpr,  # if so, every second cell
+    FLOAT: tl.constexpr,
+    CELLS: tl.constexpr,
+    CLASSES: tl.constexpr,
+):
+    # Tiles are CLASSES × CELLS. Triton spreads the last axis over a warp's threads, so a thread has
+    # one cell and several of its classes, and a softmax takes few shuffles.
+    program = tl.program_id(0).to(tl.int64)
+    cell = program * CELLS + tl.arange(0, CELLS)[None, :]
+    c = tl.arange(0, CLASSES)[:, None]
+    is_class = c < classes
+    image = cell // columns // rows
+    row = first_row + cell // columns % rows * (1 + GRADIENT)
+    column = first_column + cell % columns * (1 + GRADIENT)
+    top, two_rows, y0, tall, fy0, dfy = _axis(row, height, full_height, FLOAT)
+    left, two_columns, x0, wide, fx0, dfx = _axis(column, width, full_width, FLOAT)
+    wide = tl.where(image < batch, wide, 0)
+    live = (wide > 0) & (tall > 0) & is_class
+
+    at = logits + image * image_stride + top * row_stride + left * column_stride
+    at += c.to(tl.int64) * class_stride
+    down, right = tl.where(two_rows, row_stride, 0), tl.where(two_columns, column_stride, 0)
+    z00 = tl.load(at, mask=live, other=0.0).to(FLOAT)
+    z01 = tl.load(at + right, mask=live, other=0.0).to(FLOAT)
+    z10 = tl.load(at + down, mask=live, other=0.0).to(FLOAT)
+    z11 = tl.load(at + down + right, mask=live, other=0.0).to(FLOAT)
+    corner = labels + (image * full_height + y0) * full_width + x0
+
+    if TASK == CROSS_ENTROPY or TASK == DICE_GRADIENT:
+        # The table's second column, which all pixels share. Loaded as a whole tile, or the compiler
+        # gives it another layout and converts between the two at every pixel.
+        second = table + c * (3 if TASK == CROSS_ENTROPY else 2) + 1
+        shared = tl.load(tl.broadcast_to(second, (CLASSES, CELLS)), mask=is_class, other=0.0)
+        shared_sum = tl.sum(shared, 0, keep_dims=True)
+    zero = tl.zeros((CLASSES, CELLS), FLOAT)
+    d00, d01, d10, d11 = zero, zero, zero, zero
+    losses, overlap, predicted, labelled = zero, zero, zero, zero
+    weights = tl.zeros((1, CELLS), FLOAT)
+    bad = tl.zeros((1, CELLS), tl.int32)
+
+    i = 0
+    while i < tl.cdiv(full_width, width):
+        fx = fx0 + i * dfx
+        upper = z00 + fx * (z01 - z00)
+        rise = z10 + fx * (z11 - z10) - upper
+        d_both, d_lower = zero, zero
+        pixel = corner + i
+        j = 0
+        while j < tl.cdiv(full_height, height):
+            fy = fy0 + j * dfy
+            z = upper + fy * rise
+            inside = (i < wide) & (j < tall)
+            if TASK == ARGMAX:
+                best = tl.argmax(tl.where(is_class, z, float("-inf")), 0, keep_dims=True)
+                best = tl.minimum(best, classes - 1)  # NaN could let a padding lane win
+                tl.store(pixel, best.to(labels.dtype.element_ty), mask=inside)
+            else:
+                label = tl.load(pixel, mask=inside, other=0).to(tl.int64)
+                wanted = inside & (label != ignore)
+                counted = wanted & (label >= 0) & (label < classes)
+                bad += (wanted != counted).to(tl.int32)
+                own = tl.where(counted, label, -1).to(tl.int32)
+                z = tl.where(counted, z, 0.0)
+                z -= tl.max(tl.where(is_class, z, float("-inf")), 0, keep_dims=True)
+                e = tl.exp(tl.where(is_class, z, float("-inf")))
+                total = tl.sum(e, 0, keep_dims=True)
+                p = e * tl.where(counted, 1 / total, 0.0)
+                if TASK == CROSS_ENTROPY:
+                    hard = tl.load(table + 3 * own, mask=counted, other=0.0)
+                    weights += tl.load(table + 3 * own + 2, mask=counted, other=0.0)
+                    wish = tl.where(c == own, hard, 0.0) + tl.where(counted, shared, 0.0)
+                    losses += wish * (tl.log(total) - z)
+                    dz = p * (hard + shared_sum) - wish
+                elif TASK == DICE_GRADIENT:
+                    by_overlap = tl.load(table + 2 * own, mask=counted, other=0.0)
+                    dz = p * (tl.where(c == own, by_overlap, 0.0) + shared)
+                    dz -= p * tl.sum(dz, 0, keep_dims=True)
+                else:
+                    overlap += tl.where(c == own, p, 0.0)
+                    predicted += p
+                    labelled += (c == own).to(FLOAT)
+                if GRADIENT:
+                    d_both += dz
+                    d_lower += fy * dz
+            pixel += full_width
+            j += 1
+        if GRADIENT:
+            d_upper = d_both - d_lower
+            d00 += (1 - fx) * d_upper
+            d01 += fx * d_upper
+            d10 += (1 - fx) * d_lower
+            d11 += fx * d_lower
+        i += 1
+
+    if GRADIENT:
+        to = gradient + image * d_image_stride + top * d_row_stride + left * d_column_stride
+        to += c.to(tl.int64) * d_class_stride
+        _add(to, d00, live)
+        _add(to + d_column_stride, d01, live & two_columns)
+        _add(to + d_row_stride, d10, live & two_rows)
+        _add(to + d_row_stride + d_column_stride, d11, live & two_rows & two_columns)
+    if TASK == CROSS_ENTROPY:
+        tl.store(sums + 3 * program, tl.sum(losses))
+        tl.store(sums + 3 * program + 1, tl.sum(weights))
+        tl.store(sums + 3 * program + 2, tl.sum(bad).to(FLOAT))
+    elif TASK == DICE_SUMS:
+        mine = sums + program * (3 * classes + 1)
+        tl.store(mine + 3 * c, tl.sum(overlap, 1, keep_dims=True), mask=is_class)
+        tl.store(mine + 3 * c + 1, tl.sum(predicted, 1, keep_dims=True), mask=is_class)
+        tl.store(mine + 3 * c + 2, tl.sum(labelled, 1, keep_dims=True), mask=is_class)
+        tl.store(mine + 3 * classes, tl.sum(bad).to(FLOAT))
