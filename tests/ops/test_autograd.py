@@ -1,0 +1,243 @@
+"""The layer among autograd's features: right, or an error, but never silently wrong."""
+
+import copy
+import pickle
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+from leanseg.ops import ABN, InPlaceABN
+from tests.ops.reference import Reference, assert_matches, bytes_left_by, error, make_layer
+
+
+def plain(function, x):
+    return function(x)
+
+
+def under_hooks(function, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        return function(x)
+
+
+def offloaded(function, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.contiguous().clone(), lambda t: t):
+        return function(x)
+
+
+def checkpointed(function, x):
+    return checkpoint(function, x, use_reentrant=False)
+
+
+def reentrant(function, x):
+    return checkpoint(function, x, use_reentrant=True)
+
+
+each_context = pytest.mark.parametrize(
+    "context", [plain, under_hooks, offloaded, checkpointed, reentrant]
+)
+
+
+def gradient_error(device, use, context=plain):
+    """Of `use(layer, h)`, against the reference. One channel is kept."""
+    layer = make_layer(4, device=device, dtype=torch.float64)
+    nn.init.zeros_(layer.weight[:1])
+    x = torch.randn(3, 4, 5, 5, dtype=torch.float64).to(memory_format=torch.channels_last)
+    dy = torch.randn_like(x)
+    gradients = []
+    for module, where, how in [(Reference(layer), "cpu", plain), (layer, device, context)]:
+        leaf = x.to(where, copy=True).requires_grad_()
+        how(lambda h, module=module: use(module, h), leaf * 2).backward(dy.to(where))
+        gradients.append(torch.cat([t.grad.flatten() for t in (leaf, *module.parameters())]))
+    return error(gradients[1], gradients[0])
+
+
+def saved_as_input(layer, h):
+    h = h + 1
+    return h.sin() + layer(h)
+
+
+def saved_as_output(layer, h):
+    h = h.tanh()
+    return layer(h)
+
+
+def shared_with_a_view(layer, h):
+    h = h + 1
+    view = h[:]
+    return layer(h) + view
+
+
+def own_residual(layer, h):
+    h = h + 1
+    return layer(h, h)
+
+
+def residual_view(layer, h):
+    h = h + 1
+    return layer(h, h.transpose(2, 3))
+
+
+@each_context
+@pytest.mark.parametrize(
+    "use",
+    [
+        pytest.param(lambda layer, h: layer(h), id="first_in_segment"),
+        pytest.param(lambda layer, h: layer(layer(h + 1)), id="twice_in_a_row"),
+        pytest.param(lambda layer, h: layer(h + 1) * layer(h * h), id="two_forwards"),
+        saved_as_input,
+        saved_as_output,
+        shared_with_a_view,
+        own_residual,
+        residual_view,
+    ],
+)
+def test_shared_inputs_give_right_gradients(device, use, context):
+    assert gradient_error(device, use, context) < 1e-9
+
+
+def change_output(layer, h):
+    y = layer(h + 1)
+    return y.mul_(3) if isinstance(layer, InPlaceABN) else y * 3
+
+
+def change_residual(layer, h):
+    residual = h * 3
+    y = layer(h + 1, residual)
+    return y + residual.add_(1)
+
+
+@each_context
+@pytest.mark.parametrize("use", [change_output, change_residual])
+def test_changing_what_backward_needs_is_an_error(device, use, context):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient_error(device, use, context)
+
+
+def test_overwrites_only_what_it_owns(device):
+    layer, leaf = make_layer(4, device=device), torch.randn(3, 4, 5, device=device).requires_grad_()
+    h = leaf * 2
+    assert layer(h).data_ptr() == h.data_ptr()
+    watched = leaf * 2
+    watched.retain_grad()
+    polite = make_layer(4, device=device, inplace=False)
+    for module, x in [(layer, leaf), (layer, watched), (polite, leaf * 2)]:
+        before = x.detach().clone()
+        module(x).sum().backward()
+        assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("inplace", [True, False])
+def test_keeps_only_its_output(device, inplace):
+    layer = make_layer(64, device=device, inplace=inplace)
+    x = torch.randn(2, 64, 12, 12, device=device, requires_grad=True)
+    assert x.nbytes <= bytes_left_by(lambda: layer(x * 2, x)) < 1.2 * x.nbytes
+
+
+def test_checkpointing_frees_the_output(device):
+    layer = make_layer(16, device=device)
+    x = torch.randn(2, 16, 12, 12, device=device, requires_grad=True)
+    segment = lambda: checkpointed(lambda h: layer(h * 2, h * 3).sum(), x)  # noqa: E731
+    assert bytes_left_by(segment) < x.nbytes / 2
+
+
+def test_retain_graph(device):
+    x = torch.randn(3, 4, 5, device=device, requires_grad=True)
+    loss = make_layer(4, device=device)(x * 2).square().sum()
+    first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second) and first.norm() > 0
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer))])
+def test_copies(device, clone):
+    layer, x = make_layer(4, device=device), torch.randn(3, 4, 5, device=device)
+    assert_matches(layer, x)
+    twin = clone(layer)
+    assert twin.budget is not layer.budget
+    torch.testing.assert_close(twin.state_dict(), layer.state_dict())
+    assert_matches(twin, x)
+
+
+def test_loading_weights_resizes_what_is_kept(device):
+    layer, x = make_layer(64, device=device), torch.randn(3, 64, 5, device=device)
+    assert_matches(layer, x)
+    layer.load_state_dict(layer.state_dict() | {"weight": torch.zeros(64)})
+    assert_matches(layer, x)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, nullcontext])
+def test_inference(device, mode):
+    layer = make_layer(4, device=device).eval().requires_grad_(False)
+    with torch.inference_mode():
+        x = torch.randn(3, 4, 5, device=device)
+    expected = Reference(layer)(x.double().cpu())
+    with mode():
+        assert error(layer(x), expected) < 1e-6
+
+
+def test_only_the_residual_needs_a_gradient(device):
+    layer = make_layer(4, device=device).requires_grad_(False)
+    residual = torch.randn(3, 4, 5, device=device, requires_grad=True)
+    y = layer(torch.randn_like(residual), residual)
+    y.sum().backward()
+    assert torch.equal(residual.grad, (y > 0).float())
+
+
+def test_double_backward_is_an_error(device):
+    x = torch.randn(3, 4, 5, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(make_layer(4, device=device)(x).sum(), x, create_graph=True)
+
+
+def test_forward_mode_is_an_error():
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        InPlaceABN(4)(forward_ad.make_dual(torch.randn(3, 4), torch.ones(3, 4)))
+
+
+def test_torch_sync_conversion_leaves_the_layer_alone():
+    layer = InPlaceABN(4)
+    assert nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(layer))[0] is layer
+
+
+@pytest.mark.parametrize("kind", [ABN, InPlaceABN])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_repeat_gives_the_same_bits_and_no_second_update(device, kind, training):
+    layer = make_layer(4, device=device, kind=kind).train(training)
+    x, residual = torch.randn(2, 3, 4, 5, 5, device=device).unbind()
+    repeats = []
+    y = layer(x.clone(), residual, repeats)
+    state = copy.deepcopy(layer.state_dict())
+    with torch.no_grad():
+        assert torch.equal(repeats[0](x.clone(), residual), y)
+    torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [ABN, InPlaceABN])
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (torch.ones(1, 4, 1, 1), "batch of 2 or more"),
+        (torch.ones(2, 5, 3), r"shape \(N, 4, ...\)"),
+        (torch.ones(4), r"shape \(N, 4, ...\)"),
+        (torch.ones(2, 4, dtype=torch.uint8), "got torch.uint8"),
+    ],
+)
+def test_bad_input_names_its_cause(kind, x, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        kind(4)(x)
+
+
+def test_bad_settings_name_their_cause():
+    with pytest.raises(ValueError, match="choose one of relu"):
+        InPlaceABN(4, activation="silu")
+    with pytest.raises(ValueError, match="impossible to invert"):
+        InPlaceABN(4, activation_param=-0.1)
+    with pytest.raises(RuntimeError, match="on meta"):
+        InPlaceABN(4).to("meta")(torch.ones(2, 4))
+    layer = InPlaceABN(4)
+    layer.weight = nn.Parameter(torch.ones(3))  # half-finished pruning
+    with pytest.raises(RuntimeError, match="holds 3 values"):
+        layer(torch.ones(2, 4))

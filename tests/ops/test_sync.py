@@ -1,0 +1,71 @@
+"""The synchronised layers against one BatchNorm over the joint batch."""
+
+import copy
+import importlib.util
+import itertools
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from leanseg.ops import ABNSync, InPlaceABNSync
+from leanseg.ops.backends import backend_name
+from tests.ops.reference import assert_matches, channels_last, error, expected_from, make_layer, run
+
+# Each rank's images, and their side.
+SPLITS = [((3, 3), 4), ((1, 5), 4), ((0, 4), 4), ((3, 0), 3), ((1, 1), 1)]
+
+
+def check_split(rank, kind, sizes, side, activation):
+    torch.manual_seed(sum(sizes))
+    layer = make_layer(5, activation, dtype=torch.float64, kind=kind, momentum=None)
+    nn.init.zeros_(layer.weight[:1])
+    joint = [channels_last(torch.randn(sum(sizes), 5, side, side).double()) for _ in range(3)]
+    expected = expected_from(layer, *joint)
+    with (
+        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
+    ):
+        found = run(layer, *[tensor.split(sizes)[rank] for tensor in joint])
+    assert gather.call_count == reduce.call_count == 1
+    for name, value in found.items():
+        wanted = expected[name].split(sizes)[rank] if value.dim() == 4 else expected[name]
+        if name in ("weight", "bias"):
+            dist.all_reduce(value)
+        assert error(value, wanted) < 1e-8, (kind, sizes, name)
+
+
+def check_checkpointing(rank):
+    torch.manual_seed(0)
+    layer = make_layer(5, kind=InPlaceABNSync, group=dist.new_group())
+    x, dy = torch.randn(2, 4, 5, 3, 3).unbind()
+    expected = expected_from(layer, x, None, dy)["dx"].chunk(2)[rank]
+    own = x.chunk(2)[rank].clone().requires_grad_()
+    checkpoint(copy.deepcopy(layer), own * 1, use_reentrant=False).backward(dy.chunk(2)[rank])
+    assert error(own.grad, expected) < 1e-5
+
+
+def work(rank, store, backends):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    for backend, kind, (sizes, side) in itertools.product(
+        backends, (InPlaceABNSync, ABNSync), SPLITS
+    ):
+        with mock.patch.dict("os.environ", LEANSEG_BACKEND=backend):
+            check_split(rank, kind, sizes, side, ("elu", 1.0) if sizes[0] == 3 else ("relu", 0.0))
+    check_checkpointing(rank)
+    dist.destroy_process_group()
+
+
+def test_two_ranks_equal_one_batch_norm(tmp_path):
+    backends = {"torch", backend_name("cpu")}
+    if importlib.util.find_spec("triton") and not torch.cuda.is_available():
+        backends.add("triton")
+    mp.spawn(work, (tmp_path / "store", sorted(backends)), nprocs=2)
+
+
+def test_alone_it_is_the_plain_layer():
+    assert_matches(make_layer(5, kind=InPlaceABNSync), torch.randn(3, 5, 4))
