@@ -37,6 +37,9 @@ class MissingData(UserError):
             f"Set data.root to a folder that holds:{lines}"
         )
 
+    def __reduce__(self) -> tuple[type[UserError], tuple[str]]:
+        return UserError, (str(self),)  # ranks and workers pass errors on by pickling them
+
 
 def with_downloads(read: Callable[[], DataSet], root: Path) -> DataSet:
     """Reads the data set, and first fetches just the parts that it finds missing."""

@@ -1,3 +1,4 @@
+import pickle
 import re
 
 import pytest
@@ -20,6 +21,7 @@ def test_a_missing_data_set_says_where_to_get_it_and_how_to_lay_it_out(name, tmp
     with pytest.raises(UserError, match=r"(?s)https?://.*data\.root.*\*.*\.png") as refusal:
         open_data(data, (32, 32))
     assert ("data.download=true" in str(refusal.value)) == (name not in ("cityscapes", "vistas"))
+    assert str(pickle.loads(pickle.dumps(refusal.value))) == str(refusal.value)
 
 
 @pytest.mark.parametrize("name", ["demo", *PUBLIC])

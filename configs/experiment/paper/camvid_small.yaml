@@ -1,0 +1,20 @@
+# @package _global_
+# The paper's experiment in small, for `leanseg compare` on a CPU. Needs data.root.
+# Four arms: standard, in-place, and in-place with the saving spent on the batch or on the crop.
+defaults:
+  - override /model: deeplab_plus
+  - override /backbone: resnet18
+  - override /data: camvid
+data:
+  batch: 4
+  crop: 192
+  workers: 0 # the cores are better spent on the network
+optim:
+  lr: 0.0004
+  head_multiplier: 5
+train:
+  steps: 200
+  validate_every: 100
+compare:
+  mode: same_memory
+  seeds: [0, 1, 2]

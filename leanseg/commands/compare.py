@@ -1,0 +1,125 @@
+"""`leanseg compare`: several arms over several seeds, a process each, and one report."""
+
+import os
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from leanseg.commands.check import checked_data
+from leanseg.commands.compare_arms import Arm, asked_arms, settled_arms
+from leanseg.commands.processes import python_command, python_environment
+from leanseg.commands.trained import load_predictor
+from leanseg.config.data import crop_size
+from leanseg.config.load import load_config
+from leanseg.config.saved import CONFIG_FILE, read_config
+from leanseg.config.schema import Config
+from leanseg.config.views import ViewsConfig
+from leanseg.data.palette import overlay, viewable
+from leanseg.engine.compare_figures import Pictures
+from leanseg.engine.compare_report import results_table, write_report
+from leanseg.engine.compare_results import ArmResult, read_run
+from leanseg.engine.run_folder import claimed, new_folder
+from leanseg.engine.signals import StopRequest
+from leanseg.engine.summary import SUMMARY
+from leanseg.errors import Stopped, UserError
+
+EXAMPLES = 4
+
+
+def run(cfg: Config) -> None:
+    if "RANK" in os.environ:
+        raise UserError("Start `leanseg compare` without torchrun, and set compare.ranks instead.")
+    arms, seeds, ranks = asked_arms(cfg), cfg.compare.seeds, cfg.compare.ranks
+    first = load_config(arms[0].overrides)
+    if first.data.crop != "auto":  # bad data is reported once, and not by every arm
+        checked_data(first.data, crop_size(first.data.crop))
+    folder = Path(cfg.out) if cfg.out else new_folder("compare")
+    again = f"Run the same command with out={folder} to pick up from here."
+    with claimed(folder, resuming=False):
+        arms = settled_arms(arms, ranks, folder)
+        for arm in arms:
+            print(f"{arm.name}: {' '.join([*arm.own, *arm.size])}")
+        failures = _train_all(arms, seeds, ranks, folder, again)
+        results = [result for arm in arms if (result := _result(arm, seeds, ranks, folder))]
+        if results:
+            shared = " ".join(arms[0].shared)
+            report = write_report(folder, results, shared, _examples(arms, results), failures)
+            print(f"\n{results_table(results)}\n\nReport: {report}")
+    if failures:
+        raise UserError(f"{' '.join(failures)} The causes are printed above. {again}")
+
+
+def _train_all(
+    arms: list[Arm], seeds: list[int], ranks: int, folder: Path, again: str
+) -> list[str]:
+    """Seed by seed, so that a slow spell of the machine hits all arms. Returns what failed."""
+    jobs = [(arm, seed) for seed in seeds for arm in arms]
+    failures: dict[str, str] = {}
+    stop = StopRequest()
+    with stop.listening():
+        for number, (arm, seed) in enumerate(jobs, 1):
+            out = _run_folder(folder, arm, seed)
+            title = f"Run {number} of {len(jobs)}: {arm.name}, seed {seed}"
+            if (out / SUMMARY).is_file():
+                print(f"{title}, is done already.")
+            elif arm.name not in failures:  # its other seeds would fail alike
+                print(f"\n{title}", flush=True)
+                status = _wait(_command(arm, seed, ranks, out), stop)
+                if stop:
+                    raise Stopped(f"The comparison is stopped. {again}", 128 + stop.signal)
+                if status:
+                    failures[arm.name] = f"{arm.name} failed on seed {seed} (status {status})."
+    return list(failures.values())
+
+
+def _run_folder(folder: Path, arm: Arm, seed: int) -> Path:
+    return folder / arm.name / f"seed_{seed}"
+
+
+def _command(arm: Arm, seed: int, ranks: int, out: Path) -> list[str]:
+    place = "resume" if (out / CONFIG_FILE).is_file() else "out"
+    words = ["train", *arm.overrides, f"seed={seed}", "baseline=none", f"{place}={out}"]
+    if ranks == 1:
+        return python_command("leanseg", *words)
+    launcher = ["--standalone", f"--nproc-per-node={ranks}", "--module", "leanseg"]
+    return python_command("torch.distributed.run", *launcher, *words)
+
+
+def _wait(command: list[str], stop: StopRequest) -> int:
+    """A stop is passed on to the run, which then has the time that it needs to save."""
+    with subprocess.Popen(command, env=python_environment()) as child:
+        while not stop:
+            with suppress(subprocess.TimeoutExpired):
+                return child.wait(0.2)
+        if os.name != "nt":  # there it would kill, and the console has sent Ctrl-C already
+            child.terminate()
+        return child.wait()
+
+
+def _result(arm: Arm, seeds: list[int], ranks: int, folder: Path) -> ArmResult | None:
+    folders = {seed: _run_folder(folder, arm, seed) for seed in seeds}
+    runs = [read_run(out, seed) for seed, out in folders.items() if (out / SUMMARY).is_file()]
+    if not runs:
+        return None
+    cfg = read_config(runs[0].folder / CONFIG_FILE)
+    batch = cfg.data.batch * cfg.train.accumulate * ranks
+    return ArmResult(
+        arm.name, " ".join([*arm.own, *arm.size]), batch, crop_size(cfg.data.crop), runs
+    )
+
+
+def _examples(arms: list[Arm], results: list[ArmResult]) -> Pictures:
+    """Evenly spaced validation images, so none is picked for its looks. An arm's first seed."""
+    overrides = {arm.name: arm.overrides for arm in arms}
+    data_set = checked_data(load_config(overrides[results[0].name]).data, results[0].crop)
+    count = min(EXAMPLES, len(data_set.val))
+    samples = [data_set.val.load(i * len(data_set.val) // count) for i in range(count)]
+    columns = [
+        ("image", [viewable(image) for image, _ in samples]),
+        ("label", [overlay(image, mask, data_set.colours) for image, mask in samples]),
+    ]
+    for result in results:
+        cfg = load_config([*overrides[result.name], f"weights={result.runs[0].folder}"])
+        predictor, info = load_predictor(cfg, ViewsConfig())
+        columns.append((result.name, [overlay(i, predictor(i), info.colours) for i, _ in samples]))
+    return columns
