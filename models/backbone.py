@@ -1,0 +1,55 @@
+"""What the backbones share: each is a chain of steps, and the heads read three of its outputs."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from leanseg.models.layers import Conv
+from leanseg.models.plan import Footprint
+from leanseg.models.runner import PLAIN, Runner
+
+
+class Step(NamedTuple):
+    run: Callable[[Tensor, Runner], Tensor]
+    footprint: Footprint
+
+
+class Features(NamedTuple):
+    low: Tensor  # at stride 4, for the V3+ decoder
+    middle: Tensor  # the stage before the last, for the auxiliary head
+    high: Tensor
+
+
+class Tap(NamedTuple):
+    position: int  # of the step whose output this is
+    channels: int
+
+
+class Backbone(nn.Module):
+    low: Tap
+    middle: Tap
+    high: Tap
+    first_conv: str  # the state-dict key of the weight that reads the image
+
+    def steps(self) -> list[Step]:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, runners: Sequence[Runner] | None = None) -> Features:
+        outputs = []
+        for position, step in enumerate(self.steps()):
+            x = step.run(x, PLAIN if runners is None else runners[position].enter())
+            if position in (self.low.position, self.middle.position):
+                outputs.append(x)
+        return Features(outputs[0], outputs[1], x)
+
+    def initialise(self) -> None:
+        # Every γ starts at 1. At 0, as in timm, the in-place norm would have to keep its input.
+        for module in self.modules():
+            if isinstance(module, Conv):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+
+def stage_geometry(output_stride: int) -> list[tuple[int, int]]:
+    """Stride and dilation of a ResNet's four stages. A dilated stage loses its stride."""
+    return [(1, 1), (2, 1), *([(1, 2), (1, 4)] if output_stride == 8 else [(2, 1), (1, 2)])]

@@ -1,0 +1,65 @@
+"""The two layers that every network here is made of."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from leanseg.ops.atrous import atrous_conv
+from leanseg.ops.modules import ABN, InPlaceABN
+
+
+class Conv(nn.Conv2d):
+    """Keeps the size, but for the stride. It has no bias unless asked: a norm follows."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: int,
+        *,
+        stride: int = 1,
+        dilation: int = 1,
+        groups: int = 1,
+        bias: bool = False,
+    ) -> None:
+        padding = dilation * (size // 2)
+        super().__init__(inputs, outputs, size, stride, padding, dilation, groups, bias)
+        self.atrous = size == 3 and dilation >= 6 and stride == groups == 1 and not bias
+
+    def forward(self, input: Tensor, lean_weight: Tensor | None = None) -> Tensor:
+        """A lean model passes the layer's weight, already in the dtype to compute in."""
+        if lean_weight is None:
+            return super().forward(input)
+        if self.atrous and input.is_cpu:
+            return atrous_conv(input, lean_weight, self.dilation[0])
+        return self._conv_forward(input, lean_weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Norms:
+    """Makes a network's norms, each with its activation."""
+
+    layer: type[ABN]
+    activation: str = "relu"
+    activation_param: float = 0.01
+
+    def __call__(self, channels: int, *, activated: bool = True, inplace: bool = True) -> ABN:
+        return self.layer(
+            channels,
+            activation=self.activation if activated else "identity",
+            activation_param=self.activation_param,
+            inplace=inplace,
+        )
+
+
+def saves_input(norm: ABN) -> bool:
+    return not isinstance(norm, InPlaceABN)
+
+
+class ConvNorm(nn.Module):
+    """Names a convolution and its norm. `Runner.conv_norm` runs them."""
+
+    def __init__(self, conv: Conv, norms: Norms) -> None:
+        super().__init__()
+        self.conv = conv
+        self.bn = norms(conv.out_channels)

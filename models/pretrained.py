@@ -1,0 +1,159 @@
+"""Starting from weights: ImageNet's for the backbone, or a whole model's to fine-tune."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from leanseg.errors import UserError
+from leanseg.models.files import read_state_dict
+from leanseg.models.foreign import (
+    AUTHORS_IMAGENET_MD5,
+    AUTHORS_REPOSITORY,
+    Imported,
+    State,
+    translate,
+)
+from leanseg.models.resnet import DESIGNS
+from leanseg.models.segmenter import Segmenter
+
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
+
+
+def load_pretrained(model: Segmenter, source: bool | str) -> str:
+    """Load the backbone from its default weights (True), a timm name or a file.
+
+    Returns a line that says what was loaded. Weights that cannot be had are an error.
+    """
+    if source is False:
+        return "random weights"
+    if source is True:
+        source = default_weights(model.spec.backbone)
+    if _is_hub_name(source):
+        source = source if "/" in source else f"timm/{source}"
+        path = _download(source)
+    else:
+        path = Path(source).expanduser()
+    imported = translate(read_state_dict(path), path)
+    notes = _load_backbone(model, imported, source)
+    return "; ".join([f"backbone from {source} ({imported.origin})", *notes])
+
+
+def load_initial(model: Segmenter, path: str | Path, same_classes: bool) -> str:
+    """Load the backbone, and each part of the heads that the file has in the same shape.
+
+    The classifiers stay new unless the classes are the same. Returns a line that says all this.
+    """
+    path = Path(path).expanduser()
+    imported = translate(read_state_dict(path), path)
+    notes = _load_backbone(model, imported, str(path))
+    loaded, new = ["backbone"], []
+    for head_name, head in model.named_children():
+        if head is model.backbone:
+            continue
+        whole = True  # a classifier means nothing on top of new layers
+        for name, part in head.named_children():
+            name = f"{head_name}.{name}"
+            state = _below(imported.state, name)
+            wanted = not name.endswith(".classifier") or (same_classes and whole)
+            if wanted and _mismatch(part, state) is None:
+                _load(part, state, str(path))
+                loaded.append(name)
+            else:
+                new.append(name)
+                whole = False
+    if new:
+        notes.insert(0, f"new: {', '.join(new)}")
+    return "; ".join([f"{', '.join(loaded)} from {path} ({imported.origin})", *notes])
+
+
+def default_weights(backbone: str) -> str:
+    if backbone in DESIGNS:
+        return DESIGNS[backbone].imagenet
+    raise UserError(
+        f"the only ImageNet weights for {backbone} are the paper's authors'. Download them by the "
+        f"link in the README of {AUTHORS_REPOSITORY} (md5 {AUTHORS_IMAGENET_MD5[backbone]}) and "
+        "pass model.pretrained=FILE, or start from random weights with model.pretrained=false"
+    )
+
+
+def adapt_bands(weight: Tensor, bands: int) -> Tensor:
+    """A first convolution for another number of bands, with the same response to a grey image.
+
+    The bands take the old filters in turn, and share the ones that are taken twice or not at all.
+    """
+    old = weight.shape[1]
+    if bands < old:
+        return weight[:, :bands] + weight[:, bands:].sum(1, keepdim=True) / bands
+    taken = torch.arange(bands) % old
+    return weight[:, taken] / taken.bincount()[taken].view(1, bands, 1, 1)
+
+
+def _is_hub_name(source: str) -> bool:
+    return (
+        not Path(source).expanduser().exists()
+        and not source.lower().endswith(_FILE_SUFFIXES)
+        and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII) is not None
+    )
+
+
+def _download(repository: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import
+
+    name = "model.safetensors"
+    try:
+        # The cache first: every rank and every later run then gets the same file, offline too.
+        cached = try_to_load_from_cache(repository, name)
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(hf_hub_download(repository, name))
+    except Exception as error:  # the hub's own errors, and those of whichever client it uses
+        raise UserError(
+            f"could not get {repository} from the Hugging Face hub ({type(error).__name__}), and "
+            "no file has that name. Check the name (timm's have a tag, as in resnet50.a1_in1k) and "
+            "the network. Or pass model.pretrained=FILE, or false for a random start"
+        ) from error
+
+
+def _load_backbone(model: Segmenter, imported: Imported, source: str) -> list[str]:
+    spec, state, notes = model.spec, _below(imported.state, "backbone"), []
+    first = state.get(model.backbone.first_conv)
+    if first is not None and first.dim() == 4 and first.shape[1] != spec.bands:
+        state[model.backbone.first_conv] = adapt_bands(first, spec.bands)
+        notes.append(f"first convolution adapted from {first.shape[1]} bands to {spec.bands}")
+    if problem := _mismatch(model.backbone, state):
+        raise UserError(
+            f"the weights in {source} are not those of a {spec.backbone}: {problem}. "
+            "Set backbone= to the network that they are for"
+        )
+    _load(model.backbone, state, source)
+    if imported.activation not in (None, spec.activation):
+        notes.append(
+            f"they were trained with bn.activation={imported.activation}, not {spec.activation}"
+        )
+    return notes
+
+
+def _below(state: State, name: str) -> State:
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+
+
+def _mismatch(module: nn.Module, state: State) -> str | None:
+    own = module.state_dict()
+    for key, value in own.items():
+        if key not in state:
+            if not key.endswith("num_batches_tracked"):
+                return f"{key} is missing"
+        elif state[key].shape != value.shape:
+            return f"{key} has shape {tuple(state[key].shape)}, not {tuple(value.shape)}"
+    extra = next((key for key in state if key not in own), None)
+    return None if extra is None else f"it has no {extra!r}"
+
+
+def _load(module: nn.Module, state: State, source: str) -> None:
+    for key, value in state.items():
+        if not value.isfinite().all():
+            raise UserError(f"{source} has NaN or infinite values in {key}: use an earlier file")
+    module.load_state_dict(module.state_dict() | state)

@@ -1,0 +1,137 @@
+"""ResNet, ResNeXt and wide ResNet, with the state-dict keys of torchvision and timm."""
+
+from typing import NamedTuple, cast
+
+from torch import Tensor, nn
+
+from leanseg.models.backbone import Backbone, Step, Tap, stage_geometry
+from leanseg.models.layers import Conv, Norms, saves_input
+from leanseg.models.plan import Footprint
+from leanseg.models.runner import PLAIN, Runner
+from leanseg.ops.modules import ABN
+
+
+class Design(NamedTuple):
+    depths: tuple[int, int, int, int]
+    width: int | None  # inside the first stage's bottlenecks; None for basic blocks
+    imagenet: str  # timm's name for the default weights
+    groups: int = 1
+    deep_stem: bool = False  # three 3×3 convolutions for the 7×7
+
+
+DESIGNS = {
+    "resnet18": Design((2, 2, 2, 2), None, "resnet18.a1_in1k"),
+    "resnet34": Design((3, 4, 6, 3), None, "resnet34.a1_in1k"),
+    "resnet50": Design((3, 4, 6, 3), 64, "resnet50.a1_in1k"),
+    "resnet101": Design((3, 4, 23, 3), 64, "resnet101.a1_in1k"),
+    "resnet152": Design((3, 8, 36, 3), 64, "resnet152.a1_in1k"),
+    "resnet50c": Design((3, 4, 6, 3), 64, "resnet50c.gluon_in1k", deep_stem=True),
+    "resnet101c": Design((3, 4, 23, 3), 64, "resnet101c.gluon_in1k", deep_stem=True),
+    "resnext50_32x4d": Design((3, 4, 6, 3), 128, "resnext50_32x4d.a1_in1k", groups=32),
+    "resnext101_32x8d": Design((3, 4, 23, 3), 256, "resnext101_32x8d.tv2_in1k", groups=32),
+    "resnext101_64x4d": Design((3, 4, 23, 3), 256, "resnext101_64x4d.tv_in1k", groups=64),
+    "wide_resnet50_2": Design((3, 4, 6, 3), 128, "wide_resnet50_2.tv2_in1k"),
+    "wide_resnet101_2": Design((3, 4, 23, 3), 128, "wide_resnet101_2.tv2_in1k"),
+}
+
+
+class Block(nn.Module):
+    """A basic block or a bottleneck. Its last norm adds the shortcut before it activates."""
+
+    def __init__(self, convs: list[Conv], norms: Norms) -> None:
+        super().__init__()
+        self.depth = len(convs)
+        for number, conv in enumerate(convs, 1):
+            self.add_module(f"conv{number}", conv)
+            self.add_module(f"bn{number}", norms(conv.out_channels))
+        inputs, outputs = convs[0].in_channels, convs[-1].out_channels
+        stride, narrow = 1, 0.0
+        for conv in convs[:-1]:
+            stride *= conv.stride[0]
+            narrow += conv.out_channels / stride**2
+        self.downsample = None
+        if stride != 1 or inputs != outputs:
+            projection = Conv(inputs, outputs, 1, stride=stride)
+            self.downsample = nn.ModuleList([projection, norms(outputs, activated=False)])
+        output = outputs / stride**2
+        wide = output * ((self.downsample is not None) + saves_input(self.layer(1)[1]))
+        # Three gradients at the last norm; two of the input where the shortcut's joins.
+        self.footprint = Footprint(stride, narrow, wide, output, max(3 * output, 2 * inputs))
+
+    def layer(self, number: int) -> tuple[Conv, ABN]:
+        return getattr(self, f"conv{number}"), getattr(self, f"bn{number}")
+
+    def forward(self, x: Tensor, run: Runner = PLAIN) -> Tensor:
+        y = x
+        for number in range(1, self.depth):
+            y = run.conv_norm(*self.layer(number), y, "narrow")
+        if self.downsample is not None:  # made late, so that backward is done with it early
+            conv, norm = self.downsample
+            x = run.conv_norm(cast(Conv, conv), cast(ABN, norm), x, "shortcut")
+        return run.conv_norm(*self.layer(self.depth), y, "output", residual=x)
+
+
+class ResNet(Backbone):
+    def __init__(self, design: Design, *, output_stride: int, bands: int, norms: Norms) -> None:
+        super().__init__()
+        self.conv1: Conv | nn.ModuleDict
+        if design.deep_stem:  # the gaps in the numbers are timm's activations
+            self.conv1 = nn.ModuleDict(
+                {
+                    "0": Conv(bands, 32, 3, stride=2),
+                    "1": norms(32),
+                    "3": Conv(32, 32, 3),
+                    "4": norms(32),
+                    "6": Conv(32, 64, 3),
+                }
+            )
+        else:
+            self.conv1 = Conv(bands, 64, 7, stride=2)
+        self.first_conv = "conv1.0.weight" if design.deep_stem else "conv1.weight"
+        self.bn1 = norms(64)
+
+        inputs, earlier_dilation, position, taps = 64, 1, 0, []
+        for stage, (stride, dilation) in enumerate(stage_geometry(output_stride)):
+            blocks = nn.ModuleList()
+            for _ in range(design.depths[stage]):
+                # The convolution that has lost its stride still reads the earlier stage's grid.
+                convs = _branch(design, stage, inputs, stride, earlier_dilation, dilation)
+                blocks.append(Block(convs, norms))
+                inputs, stride, earlier_dilation = convs[-1].out_channels, 1, dilation
+            self.add_module(f"layer{stage + 1}", blocks)
+            position += len(blocks)
+            taps.append(Tap(position, inputs))
+        self.low, _, self.middle, self.high = taps
+        self.initialise()
+
+    def steps(self) -> list[Step]:
+        copies = 1 + saves_input(self.bn1)
+        narrow = 0 if isinstance(self.conv1, Conv) else 2 * 32 / 4
+        stem = Footprint(4, narrow, wide=copies * 64 / 4, output=64 / 16, work=2 * 64 / 4)
+        blocks = [block for stage in range(1, 5) for block in getattr(self, f"layer{stage}")]
+        return [Step(self.stem, stem), *(Step(block, block.footprint) for block in blocks)]
+
+    def stem(self, x: Tensor, run: Runner) -> Tensor:
+        conv = self.conv1
+        if not isinstance(conv, Conv):
+            x = run.conv_norm(cast(Conv, conv["0"]), cast(ABN, conv["1"]), x, "narrow")
+            x = run.conv_norm(cast(Conv, conv["3"]), cast(ABN, conv["4"]), x, "narrow")
+            conv = cast(Conv, conv["6"])
+        return run.max_pool(run.conv_norm(conv, self.bn1, x, "wide"))
+
+
+def _branch(
+    design: Design, stage: int, inputs: int, stride: int, first_dilation: int, dilation: int
+) -> list[Conv]:
+    if design.width is None:
+        width = 64 << stage
+        return [
+            Conv(inputs, width, 3, stride=stride, dilation=first_dilation),
+            Conv(width, width, 3, dilation=dilation),
+        ]
+    width = design.width << stage
+    return [
+        Conv(inputs, width, 1),
+        Conv(width, width, 3, stride=stride, dilation=first_dilation, groups=design.groups),
+        Conv(width, 256 << stage, 1),
+    ]

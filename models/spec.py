@@ -1,0 +1,66 @@
+"""What a model is: all that is needed to build it again around its weights."""
+
+from dataclasses import dataclass
+
+from leanseg.errors import UserError
+from leanseg.ops.activation import check_activation
+
+HEADS = ("deeplab", "deeplab_plus", "deeplab_mapillary")
+RESNETS = (
+    "resnet18",
+    "resnet34",
+    "resnet50",
+    "resnet101",
+    "resnet152",
+    "resnet50c",
+    "resnet101c",
+    "resnext50_32x4d",
+    "resnext101_32x8d",
+    "resnext101_64x4d",
+    "wide_resnet50_2",
+    "wide_resnet101_2",
+)
+PREACTIVATION_NETWORKS = ("wide_resnet38", "resnext101", "resnext152")  # the paper's
+BACKBONES = RESNETS + PREACTIVATION_NETWORKS
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """The choice of norm and the memory options are not here: they change no weight."""
+
+    head: str = "deeplab"
+    backbone: str = "resnet50"
+    classes: int
+    output_stride: int = 16
+    aux: bool = False
+    bands: int = 3
+    activation: str = "relu"
+    activation_param: float = 0.01
+    dropout: float = 0.1
+    head_channels: int = 256
+    pooling_size: int = 84  # of deeplab_mapillary's window in evaluation, in cells; 0 is global
+
+    def __post_init__(self) -> None:
+        check_choice("model", self.head, HEADS)
+        check_choice("backbone", self.backbone, BACKBONES)
+        check_choice("model.output_stride", self.output_stride, (8, 16))
+        for name, least in (
+            ("classes", 1),
+            ("bands", 1),
+            ("head_channels", 1),
+            ("pooling_size", 0),
+        ):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < least:
+                raise UserError(f"a model cannot have {name}={value!r}: use {least} or more")
+        if not 0 <= self.dropout < 1:
+            raise UserError(f"model.dropout={self.dropout} must be at least 0 and below 1")
+        try:
+            check_activation(self.activation, self.activation_param)
+        except ValueError as error:
+            raise UserError(str(error)) from None
+
+
+def check_choice(key: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise UserError(f"{key}={value} is unknown: choose one of {', '.join(map(str, choices))}")

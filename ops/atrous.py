@@ -1,0 +1,54 @@
+"""A widely dilated 3×3 convolution with a cheaper weight gradient, for CPUs.
+
+Most of such a kernel's outer taps fall on padding. oneDNN's weight gradient multiplies them all
+the same, and once the kernel is taller than the map it also unfolds the input, ninefold. One
+matrix product for each tap, over the cells where it meets the map, does neither.
+"""
+
+import itertools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def atrous_conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
+    """Stride 1, one group, no bias, padded to keep the size. x and weight share a dtype."""
+    y: Tensor = _AtrousConv.apply(x, weight, dilation)
+    return y
+
+
+def _overlap(tensor: Tensor, down: int, right: int) -> Tensor:
+    """[cells, C]: the cells that are still in the map when moved up and left by these steps."""
+    rows = slice(max(down, 0), tensor.shape[2] + min(down, 0))
+    columns = slice(max(right, 0), tensor.shape[3] + min(right, 0))
+    return tensor[:, :, rows, columns].movedim(1, -1).flatten(0, 2)
+
+
+class _AtrousConv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.dilation = dilation
+        return F.conv2d(x, weight, padding=dilation, dilation=dilation)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        x, weight = ctx.saved_tensors
+        dilation = ctx.dilation
+        dx = dweight = None
+        with torch.autocast(x.device.type, enabled=False):
+            if ctx.needs_input_grad[1]:  # first, so that its copies are gone before dx is made
+                dweight = torch.zeros_like(weight)
+                for row, column in itertools.product(range(3), repeat=2):
+                    down, right = (row - 1) * dilation, (column - 1) * dilation
+                    if abs(down) < x.shape[2] and abs(right) < x.shape[3]:
+                        tap = _overlap(dy, -down, -right).T @ _overlap(x, down, right)
+                        dweight[:, :, row, column] = tap
+            if ctx.needs_input_grad[0]:
+                spacing = [dilation] * 2
+                dx, _, _ = torch.ops.aten.convolution_backward(
+                    dy, x, weight, None, [1, 1], spacing, spacing, False, [0, 0], 1, [1, 0, 0]
+                )
+        return dx, dweight, None
