@@ -92,32 +92,54 @@ keys:
     "evaluate": """\
 Score a trained model: IoU by class, a confusion matrix, and the worst images.
 
-example:
-  leanseg evaluate weights=runs/my_run/model.safetensors data=custom data.root=my_export
+examples:
+  leanseg evaluate weights=runs/my_run                 on the run's own validation split
+  leanseg evaluate weights=model.safetensors data=custom data.root=my_export evaluate.flip=true
 
 keys:
   weights              a model.safetensors, or its run's folder
   data, data.root      the kind of data set, and its folder
-  out                  the folder for the report""",
+  out                  the folder for the report; evaluation/ beside the weights by default
+  evaluate.split       val or train
+  evaluate.worst       how many of the worst images to draw (8)
+  evaluate.match       names or ids: how the data's classes are paired with the model's
+  evaluate.scales      such as [0.75,1,1.25]; the probabilities are averaged
+  evaluate.flip        true adds the mirror image at each scale
+  evaluate.longer_side resize every image to this first
+  evaluate.tile        a tile's side; by default 1024, for images over 4 megapixels
+  evaluate.overlap     the share of a tile that its neighbour covers too (0.2)
+  train.device         auto, cpu, cuda; train.precision=bf16 or fp16 lowers the precision""",
     "predict": """\
-Write a palette mask and an overlay for each image.
+Write a palette mask and an overlay for each image. A bad file does not stop the others,
+but makes the exit status 2.
 
 example:
   leanseg predict weights=runs/my_run/model.safetensors input=photos/ out=masks/
 
 keys:
   weights              a model.safetensors, or its run's folder
-  input                an image, or a folder of them
-  out                  the folder for the masks""",
+  input                an image, or a folder of them, with its subfolders
+  out                  the folder for the masks; predictions/ by default
+  predict.overlays     false writes the masks alone
+  predict.ids          cityscapes writes the label ids that its evaluation server reads
+  predict.overwrite    true also replaces files that are not earlier predictions
+  predict.scales       such as [0.75,1,1.25]; the probabilities are averaged
+  predict.flip         true adds the mirror image at each scale
+  predict.longer_side  resize every image to this first
+  predict.tile         a tile's side; by default 1024, for images over 4 megapixels
+  predict.overlap      the share of a tile that its neighbour covers too (0.2)
+  train.device         auto, cpu, cuda; train.precision=bf16 or fp16 lowers the precision""",
     "export": """\
 Write one ONNX file, checked against onnxruntime, and a plain BatchNorm state dict.
+ONNX needs: pip install 'leanseg[export]'
 
 example:
   leanseg export weights=runs/my_run/model.safetensors
 
 keys:
   weights              a model.safetensors, or its run's folder
-  out                  the folder for the files""",
+  out                  a folder, or the .onnx file's name; beside the weights by default
+  export.onnx          false writes the state dict alone""",
 }
 
 

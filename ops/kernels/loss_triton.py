@@ -101,7 +101,7 @@ def loss_kernel(
     z11 = tl.load(at + down + right, mask=live, other=0.0).to(FLOAT)
     corner = labels + (image * full_height + y0) * full_width + x0
 
-    if TASK == CROSS_ENTROPY or TASK == DICE_GRADIENT:
+    if TASK == CROSS_ENTROPY or TASK == DICE_GRADIENT:  # noqa: SIM109  Triton has no `in`
         # The table's second column, which all pixels share. Loaded as a whole tile, or the compiler
         # gives it another layout and converts between the two at every pixel.
         second = table + c * (3 if TASK == CROSS_ENTROPY else 2) + 1

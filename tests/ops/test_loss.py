@@ -18,14 +18,11 @@ LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 LOSSES = (upsample_cross_entropy, upsample_dice)
 
 
-@pytest.fixture(params=["torch", "cpu", "triton"])
-def device(request, monkeypatch):
-    """Forces each back end in turn, and gives the device that it runs on."""
-    monkeypatch.setenv("LEANSEG_BACKEND", request.param)
+@pytest.fixture
+def device(device, monkeypatch):
+    """Under each back end in turn, by its name."""
     monkeypatch.setattr(loss_torch, "CHUNK", 700)  # several bands, even here
-    if request.param == "triton":
-        pytest.importorskip("triton")
-    return "cuda" if request.param == "triton" and torch.cuda.is_available() else "cpu"
+    return device.type
 
 
 def interpreted(device):

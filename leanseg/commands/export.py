@@ -1,0 +1,59 @@
+"""`leanseg export`: one checked ONNX file, and a plain BatchNorm state dict."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from leanseg.commands.trained import made_folder, weights_path
+from leanseg.config.schema import Config
+from leanseg.data.text import printable
+from leanseg.engine.files import atomic_file
+from leanseg.engine.onnx_export import CHECKED, Deployed, largest_error, require_packages, to_onnx
+from leanseg.engine.weights import load_weights
+from leanseg.models.foreign import to_torchvision
+from leanseg.models.spec import ModelSpec
+
+
+def run(cfg: Config) -> None:
+    weights = weights_path(cfg)
+    if cfg.export.onnx:
+        require_packages()
+    model, info = load_weights(weights, norm="standard")
+    out = Path(cfg.out) if cfg.out else weights.parent
+    onnx_file = out if out.suffix.lower() == ".onnx" else out / f"{weights.stem}.onnx"
+    stem = made_folder(onnx_file.parent) / onnx_file.stem
+
+    state = {key: value.contiguous() for key, value in model.state_dict().items()}
+    _save(state, Path(f"{stem}_state_dict.pt"), "with BatchNorm's keys")
+    if _is_torchvisions(info.spec):
+        arguments = f"num_classes={info.spec.classes}, aux_loss={info.spec.aux}"
+        network = f"for torchvision's deeplabv3_{info.spec.backbone}({arguments})"
+        _save(to_torchvision(state), Path(f"{stem}_torchvision.pt"), network)
+    if not cfg.export.onnx:
+        return
+
+    print("Tracing the model for ONNX...", flush=True)
+    deployed = Deployed(model, info).eval()
+    content = to_onnx(deployed, info)
+    error = largest_error(content, deployed)
+    with atomic_file(onnx_file) as file:
+        file.write(content)
+    print(printable(f"Wrote {onnx_file} ({len(content) / 2**20:.1f} MiB)"))
+    print(
+        f"  image: float32, batch × {info.spec.bands} × height × width, not normalised\n"
+        f"  logits: batch × {info.spec.classes} × height × width; labels: batch × height × width\n"
+        f"  onnxruntime agrees with PyTorch at {len(CHECKED)} sizes, to {error:.0e} of the largest "
+        "logit"
+    )
+
+
+def _is_torchvisions(spec: ModelSpec) -> bool:
+    design = spec.head, spec.output_stride, spec.activation, spec.bands, spec.head_channels
+    return design == ("deeplab", 8, "relu", 3, 256) and spec.backbone in ("resnet50", "resnet101")
+
+
+def _save(state: dict[str, Tensor], path: Path, what: str) -> None:
+    with atomic_file(path) as file:
+        torch.save(state, file)
+    print(printable(f"Wrote {path}, {what}"))

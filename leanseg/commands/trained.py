@@ -1,0 +1,48 @@
+"""What `evaluate`, `predict` and `export` share: from `weights=` to a model that is ready."""
+
+from pathlib import Path
+
+import torch
+
+from leanseg.commands.assemble import pick_device
+from leanseg.config.schema import Config
+from leanseg.config.views import ViewsConfig
+from leanseg.engine.files import writing
+from leanseg.engine.normalise import Normalise
+from leanseg.engine.predictor import Predictor
+from leanseg.engine.weights import ModelInfo, load_weights, weights_file
+from leanseg.errors import UserError
+
+# `auto` is float32 here, so that masks do not depend on the machine.
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def weights_path(cfg: Config) -> Path:
+    if cfg.weights is None:
+        raise UserError("Name the trained model, as in weights=runs/my_run/model.safetensors.")
+    return weights_file(cfg.weights)
+
+
+def made_folder(out: Path) -> Path:
+    """Made before the work starts, so that a wrong `out` costs no time."""
+    if out.exists() and not out.is_dir():
+        raise UserError(f"out={out} is a file. Name a folder.")
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+    return out
+
+
+def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predictor, ModelInfo]:
+    # Nothing is kept for backward here, so stock operators do as well, and need no compiler.
+    model, info = load_weights(weights_path(cfg), norm="standard")
+    predictor = Predictor(
+        model.to(pick_device(cfg)),
+        Normalise(info.mean, info.std),
+        dtype=DTYPES.get(cfg.train.precision, torch.float32),
+        scales=views.scales,
+        flip=views.flip,
+        longer_side=views.longer_side,
+        tile=views.tile,
+        overlap=views.overlap,
+    )
+    return predictor, info

@@ -1,0 +1,162 @@
+"""The loss's back ends from below: machine code, stores, the self-check and the fallback."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from leanseg.ops import upsample_cross_entropy
+from leanseg.ops.backends import loss_choice, loss_cpu, loss_torch, native
+from leanseg.ops.backends.loss_choice import Variant, self_check
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VARIANT = Variant(torch.device("cpu"), torch.bfloat16, torch.uint8, 3)
+ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
+TASKS = ("cross_entropy", "dice_sums", "dice_gradient", "argmax")
+QUICK = [
+    (75, "cross_entropy", 2, "float16"),
+    (80, "cross_entropy", 19, "bfloat16"),
+    (86, "dice_sums", 19, "float32"),
+    (89, "dice_gradient", 65, "bfloat16"),
+    (90, "cross_entropy", 150, "float32"),
+    (100, "argmax", 1024, "bfloat16"),
+    (120, "cross_entropy", 19, "float64"),
+]
+ALL = [
+    (architecture, task, *kind)
+    for architecture in ARCHITECTURES
+    for task in TASKS
+    for kind in ((2, "float16"), (19, "bfloat16"), (150, "float32"), (1024, "float64"))
+]
+
+
+@pytest.fixture
+def loss_triton():
+    pytest.importorskip("triton")
+    from leanseg.ops.backends import loss_triton
+
+    return loss_triton
+
+
+@pytest.mark.parametrize("cases", [QUICK, pytest.param(ALL, marks=pytest.mark.slow)])
+def test_triton_compiles_once_without_atomics_or_spills(loss_triton, cases, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.ops.loss_mock_gpu", json.dumps(cases)],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    for case, result in zip(cases, json.loads(done.stdout), strict=True):
+        assert (result["binaries"], result["target"]) == (1, str(case[0])), case
+        assert result["atomics"] == result["conversions"] == 0, case
+        assert result["stack"] == result["local"] == 0 or case[3] == "float64", case
+
+
+def test_no_two_cells_of_a_launch_write_one_gradient(loss_triton, monkeypatch):
+    """The interpreter runs programs in turn, so a race shows only in the addresses."""
+    if DEVICE == "cuda":
+        pytest.skip("watches the interpreter")
+    from triton.runtime.interpreter import GridExecutor, interpreter_builder
+
+    launches = []
+    run, store = GridExecutor.__call__, interpreter_builder.create_masked_store
+
+    def watched_run(*arguments, **options):
+        launches.append([])
+        return run(*arguments, **options)
+
+    def watched_store(pointers, value, mask, *rest):
+        launches[-1] += pointers.data[mask.data].tolist()
+        return store(pointers, value, mask, *rest)
+
+    monkeypatch.setattr(GridExecutor, "__call__", watched_run)
+    monkeypatch.setattr(interpreter_builder, "create_masked_store", watched_store)
+    logits, target = torch.randn(2, 3, 4, 5), torch.randint(3, (2, 8, 10))
+    gradient = torch.zeros_like(logits)
+    loss_triton.dice_gradient(logits, target, 255, torch.rand(3, 2), gradient)
+    assert len(launches) == 4
+    assert all(len(addresses) == len(set(addresses)) for addresses in launches)
+    start = gradient.data_ptr()
+    assert set().union(*launches) == set(range(start, start + gradient.nbytes, 4))
+
+
+@pytest.mark.parametrize("name", ["cpu", "triton"])
+def test_nothing_is_written_outside_the_results(name, request):
+    backend = loss_cpu if name == "cpu" else request.getfixturevalue("loss_triton")
+    device = "cpu" if name == "cpu" else DEVICE
+    logits = torch.randn(1, 3, 2, 17, device=device)
+    bytes_around = torch.full((500,), 99, dtype=torch.uint8, device=device)
+    labels = bytes_around[200 : 200 + 3 * 19].view(1, 3, 19)
+    backend.argmax(logits, labels)
+    assert (bytes_around != 99).sum() == labels.numel()
+    around = torch.full((3, 5, 4, 40), -0.0, device=device)  # adding even 0 clears the sign
+    gradient = around[1:2, 1:4, 1:3, 2:19]
+    backend.cross_entropy(logits, labels, 255, torch.ones(3, 3, device=device), gradient)
+    assert gradient.all()
+    gradient.fill_(-0.0)
+    assert around.signbit().all()
+    assert not around.any()
+
+
+def test_the_self_check_passes_triton_and_leaves_the_random_state(loss_triton):
+    state = torch.get_rng_state()
+    self_check(loss_triton, VARIANT._replace(device=torch.device(DEVICE)))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_self_check_notices_a_wrong_kernel(task):
+    def mirrored(logits, *rest):
+        return getattr(loss_cpu, task)(logits.flip(3), *rest)
+
+    self_check(loss_cpu, VARIANT._replace(classes=300))
+    with pytest.raises(RuntimeError, match="self-check failed"):
+        self_check(SimpleNamespace(**vars(loss_cpu) | {task: mirrored}), VARIANT)
+
+
+def test_a_failed_check_falls_back_once_unless_the_back_end_is_forced(monkeypatch):
+    monkeypatch.setattr(loss_cpu, "argmax", lambda logits, labels: labels.zero_())
+    variant = VARIANT._replace(classes=4)  # that no other test has started
+    with pytest.warns(RuntimeWarning, match="the argmax is off") as caught:
+        assert all(loss_choice._started("cpu", variant, None) is loss_torch for _ in range(2))
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match="Unset LEANSEG_BACKEND"):
+        loss_choice._started("cpu", variant, "cpu")
+
+
+def test_too_many_classes_for_triton_take_the_torch_path(loss_triton, monkeypatch):
+    monkeypatch.setenv("LEANSEG_BACKEND", "triton")
+    logits = torch.zeros(1, 1025, 1, 1, device=DEVICE)
+    assert loss_choice.loss_backend(logits, logits[0].long()) is loss_torch
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["-march=x86-64-v2", "-march=x86-64-v3"])
+def test_narrower_vectors(flags, monkeypatch):
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs an x86 processor with AVX2")
+    monkeypatch.setenv("LEANSEG_CXXFLAGS", flags)
+    library = native.load_library.__wrapped__("loss")
+    monkeypatch.setattr(loss_cpu, "load_library", lambda name: library)
+    for dtype in native.DTYPE_CODES:
+        self_check(loss_cpu, VARIANT._replace(dtype=dtype, classes=19))
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+def test_the_host_never_waits_for_the_gpu():
+    logits = torch.randn(2, 19, 9, 9, device="cuda", requires_grad=True)
+    target = torch.randint(19, (2, 65, 65), device="cuda")
+    upsample_cross_entropy(logits, target)  # the self-check does wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        upsample_cross_entropy(logits, target).backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logits.grad.isfinite().all()
