@@ -1,0 +1,42 @@
+"""What the check can find."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from leanseg.errors import UserError
+
+
+@dataclass(frozen=True)
+class Problem:
+    file: str
+    message: str  # the cause, then the fix
+    error: bool = True  # errors stop training unless their pairs are skipped; warnings never do
+
+    @classmethod
+    def from_error(cls, error: UserError, file: str) -> "Problem":
+        """Readers start a message with "<path>: ", which may be the mask's and not `file`."""
+        head, found, rest = str(error).partition(": ")
+        if str(error).startswith(f"{file}: "):
+            return cls(file, str(error)[len(file) + 2 :])
+        if found and ("/" in head or "\\" in head):
+            return cls(head, rest)
+        return cls(file, str(error))
+
+
+class Ambiguous(UserError):
+    """Pairs were found, but an option must settle how they are read."""
+
+    def __init__(self, file: object, message: str, pairs: int = 0) -> None:
+        super().__init__(f"{file}: {message}")
+        self.problem = Problem(str(file), message)
+        self.pairs = pairs
+
+
+def some(items: Iterable[object], most: int = 6) -> str:
+    """A list for a message: "1, 2, 3 and 40 more"."""
+    words = [str(item) for item in items]
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if words[most:] else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")

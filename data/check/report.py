@@ -1,0 +1,263 @@
+"""The check itself: every pair of every split, then what only shows across pairs."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.check.sample import THUMBNAIL, Sample, inspect
+from leanseg.data.check.sweep import sweep
+from leanseg.data.source import IGNORE, DataSet, Image, Mask, Source
+from leanseg.errors import UserError
+
+SAME_LOOK = 2  # grey levels by which the thumbnails of one picture, saved twice, may differ
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some of a source's samples."""
+
+    source: Source
+    indices: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def name(self, index: int) -> str:
+        return self.source.name(self.indices[index])
+
+    def load(self, index: int) -> tuple[Image, Mask]:
+        return self.source.load(self.indices[index])
+
+    def load_mask(self, index: int) -> Mask:
+        return self.source.load_mask(self.indices[index])
+
+    def fingerprint(self, index: int) -> str:
+        return self.source.fingerprint(self.indices[index])
+
+
+@dataclass(frozen=True)
+class Split:
+    source: Source
+    good: dict[int, Sample]  # by index
+
+    def pixels(self) -> NDArray[np.int64]:
+        """By label, over the good pairs."""
+        counts = np.zeros(256, np.int64)
+        for sample in self.good.values():
+            counts[sample.labels] += sample.pixels
+        return counts
+
+    def images(self) -> Counter[int]:
+        """By label, how many good pairs show it."""
+        return Counter(label for sample in self.good.values() for label in sample.labels)
+
+    def without_bad(self) -> Source:
+        whole = len(self.good) == len(self.source)
+        return self.source if whole else Subset(self.source, tuple(self.good))
+
+
+@dataclass(frozen=True)
+class Report:
+    data_set: DataSet  # without the bad pairs, and with normalisation that suits its images
+    splits: dict[str, Split]
+    problems: list[Problem]  # errors first
+
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.error]
+
+    @property
+    def pairs(self) -> int:
+        sources = [split.source for split in self.splits.values()]
+        return len({source.name(index) for source in sources for index in range(len(source))})
+
+    def pixels(self) -> NDArray[np.int64]:
+        """By label. A pair that two splits list counts once."""
+        counts = np.zeros(256, np.int64)
+        samples = {
+            split.source.name(index): sample
+            for split in self.splits.values()
+            for index, sample in split.good.items()
+        }
+        for sample in samples.values():
+            counts[sample.labels] += sample.pixels
+        return counts
+
+    def as_json(self) -> dict[str, Any]:
+        pixels = self.pixels().tolist()
+        names = self.data_set.classes
+        return {
+            "pairs": self.pairs,
+            "splits": {name: len(split.source) for name, split in self.splits.items()},
+            "classes": [{"name": name, "pixels": pixels[i]} for i, name in enumerate(names)],
+            "ignored_pixels": pixels[IGNORE],
+            "problems": [asdict(problem) for problem in self.problems],
+            "notes": list(self.data_set.notes),
+        }
+
+
+def check(
+    data_set: DataSet,
+    root: str,
+    *,
+    others: Mapping[str, Source] | None = None,
+    found: Sequence[Problem] = (),
+    rotation_settled: bool = False,
+    fresh: bool = False,
+) -> Report:
+    """`others` are splits that training does not use; `found` are problems met while opening."""
+    problems = list(found)
+    splits = {}
+    for name, source in {"train": data_set.train, "val": data_set.val, **(others or {})}.items():
+        splits[name], failures = _read(name, source, root, len(data_set.classes), fresh)
+        problems += failures
+    problems += _drop_odd_images(splits)
+    if not rotation_settled:
+        problems += _doubtful_rotations(splits)
+    problems += _repeats(splits["train"], splits["val"])
+    problems += _missing_classes(splits, data_set.classes, root)
+    usable = replace(data_set, train=splits["train"].without_bad(), val=splits["val"].without_bad())
+    problems = sorted(dict.fromkeys(problems), key=lambda problem: not problem.error)
+    return Report(_normalised(usable, list(splits["train"].good.values())), splits, problems)
+
+
+def _read(
+    name: str, source: Source, root: str, classes: int, fresh: bool
+) -> tuple[Split, list[Problem]]:
+    keys = [f"{classes} {source.fingerprint(index)}" for index in range(len(source))]
+    answers = sweep(
+        f"Checking {name}", root, keys, lambda index: vars(inspect(source, index, classes)), fresh
+    )
+    good, problems = {}, []
+    for index, answer in enumerate(answers):
+        if isinstance(answer, UserError):
+            problems.append(Problem.from_error(answer, source.name(index)))
+        else:
+            good[index] = Sample(**answer)
+    return Split(source, good), problems
+
+
+def _drop_odd_images(splits: dict[str, Split]) -> Iterator[Problem]:
+    """One model takes one kind of image: the most common kind."""
+
+    def kind(sample: Sample) -> str:
+        return f"{counted(sample.bands, 'band')} of {'more than ' * sample.deep}8 bits"
+
+    kinds = Counter(kind(sample) for split in splits.values() for sample in split.good.values())
+    if len(kinds) < 2:
+        return
+    usual = kinds.most_common(1)[0][0]
+    for split in splits.values():
+        for index in [index for index, sample in split.good.items() if kind(sample) != usual]:
+            yield Problem(
+                split.source.name(index),
+                f"has {kind(split.good.pop(index))}, where most images have {usual}. "
+                "Save it as the others are.",
+            )
+
+
+def _doubtful_rotations(splits: dict[str, Split]) -> Iterator[Problem]:
+    for split in splits.values():
+        for index, sample in split.good.items():
+            # After a quarter turn of an oblong image, the sizes have already agreed or not.
+            if sample.rotation in (2, 3, 4) or (
+                sample.rotation > 4 and sample.height == sample.width
+            ):
+                yield Problem(
+                    split.source.name(index),
+                    f"has an EXIF rotation tag ({sample.rotation}), and its size cannot show "
+                    "whether the mask was drawn on the upright picture, as is assumed. If masks "
+                    "lie wrongly in the contact sheet, pass data.rotate_masks=true.",
+                    error=False,
+                )
+
+
+def _repeats(train: Split, val: Split) -> Iterator[Problem]:
+    advice = "so validation will flatter the model. Keep it in one split."
+    first = {(s.digest, s.width): index for index, s in reversed(train.good.items())}
+    rest = {}
+    for index, sample in val.good.items():
+        name = val.source.name(index)
+        if (twin := first.get((sample.digest, sample.width))) is None:
+            rest[index] = sample
+            continue
+        other = train.source.name(twin)
+        also = "" if other == name else f" (a duplicate of {other})"
+        yield Problem(name, f"the same image is in train and val{also}, {advice}", error=False)
+    for index, twin in _look_alikes(train.good, rest):
+        yield Problem(
+            val.source.name(index),
+            f"is in val and looks the same as {train.source.name(twin)} in train, {advice}",
+            error=False,
+        )
+
+
+def _look_alikes(train: dict[int, Sample], val: dict[int, Sample]) -> Iterator[tuple[int, int]]:
+    """Pictures saved again at another size or quality. A tree spares comparing all with all."""
+
+    def thumbnails(samples: dict[int, Sample]) -> tuple[list[int], NDArray[Any], NDArray[Any]]:
+        indices = [index for index, sample in samples.items() if sample.thumbnail]
+        raw = bytes.fromhex("".join(samples[index].thumbnail for index in indices))
+        fine = np.frombuffer(raw, np.uint8).reshape(-1, THUMBNAIL**2).astype(np.int16)
+        blocks = fine.reshape(-1, 4, THUMBNAIL // 4, 4, THUMBNAIL // 4)
+        return indices, fine, blocks.mean(axis=(2, 4)).reshape(-1, 16)
+
+    known, known_fine, known_coarse = thumbnails(train)
+    asked, asked_fine, asked_coarse = thumbnails(val)
+    if not known or not asked:
+        return
+    from scipy.spatial import KDTree
+
+    # Nearly flat pictures all look the same, and would put every image in one leaf.
+    telling = np.flatnonzero(asked_fine.std(axis=1) > 5 * SAME_LOOK)
+    _, nearest = KDTree(known_coarse).query(
+        asked_coarse[telling], k=4, p=np.inf, distance_upper_bound=SAME_LOOK
+    )
+    for row, candidates in zip(telling, nearest, strict=True):
+        for other in candidates[candidates < len(known)]:
+            if np.abs(asked_fine[row] - known_fine[other]).max() <= SAME_LOOK:
+                yield asked[row], known[other]
+                break
+
+
+def _missing_classes(
+    splits: dict[str, Split], classes: Sequence[str], root: str
+) -> Iterator[Problem]:
+    train, val = (splits[name].pixels()[: len(classes)] > 0 for name in ("train", "val"))
+    if not splits["train"].good or not splits["val"].good:
+        return
+    cases = (
+        (~train & val, "missing from train", "The model cannot learn them: add training images"),
+        (train & ~val, "missing from val", "They get no IoU: move an image of each to val"),
+        (~train & ~val, "in neither train nor val", "Label some, or drop them from the classes"),
+    )
+    for absent, where, advice in cases:
+        if names := [f'"{classes[label]}"' for label in np.flatnonzero(absent)]:
+            yield Problem(root, f"classes {where}: {some(names, 20)}. {advice}.", error=False)
+    if train.sum() < 2:
+        message = "the training masks hold fewer than two classes. Check the masks and classes."
+        yield Problem(root, message, error=False)
+
+
+def _normalised(data_set: DataSet, samples: list[Sample]) -> DataSet:
+    """8-bit RGB keeps the figures that pretrained weights expect. Other images get their own."""
+    if not samples or not samples[0].mean:
+        return data_set
+    weights = np.array([sample.height * sample.width for sample in samples], np.float64)
+    means = np.array([sample.mean for sample in samples])
+    mean = np.average(means, 0, weights)
+    spread = np.array([sample.variance for sample in samples]) + (means - mean) ** 2
+    std = np.sqrt(np.average(spread, 0, weights))
+    std[std == 0] = 1  # a constant band
+    note = (
+        f"Images have {counted(len(mean), 'band')}. Normalisation is from the training images: "
+        f"mean {some(f'{x:.4g}' for x in mean)}; deviation {some(f'{x:.4g}' for x in std)}."
+    )
+    return replace(
+        data_set, mean=tuple(mean.tolist()), std=tuple(std.tolist()), notes=(*data_set.notes, note)
+    )

@@ -1,0 +1,87 @@
+"""Loads one pair as training would, and keeps the few facts that the check needs."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from leanseg.data.images import image_header
+from leanseg.data.source import IGNORE, Image, Source
+from leanseg.errors import UserError
+
+THUMBNAIL = 16
+CHUNK = 2**22  # pixels counted at a time: bincount widens each to eight bytes
+
+
+@dataclass(frozen=True)
+class Sample:
+    height: int
+    width: int
+    bands: int
+    deep: bool  # more than 8 bits
+    rotation: int  # the EXIF tag; 1 is none
+    labels: list[int]  # those present, IGNORE included
+    pixels: list[int]  # of each label
+    digest: str  # of the image's pixels
+    thumbnail: str  # grey, in hex; empty for deep images
+    mean: list[float]  # by band; empty for 8-bit RGB, which uses the data set's own figures
+    variance: list[float]
+
+
+def inspect(source: Source, index: int, classes: int) -> Sample:
+    name = source.name(index)
+    image, mask = source.load(index)
+    height, width, bands = image.shape
+    if mask.shape != (height, width):
+        raise UserError(
+            f"{name}: the image is {width}×{height} but its mask is "
+            f"{mask.shape[1]}×{mask.shape[0]}. Export both at one size."
+        )
+    counts = histogram(mask)
+    if len(unknown := np.flatnonzero(counts[classes:IGNORE])):
+        raise UserError(
+            f"{name}: its mask has the value {unknown[0] + classes}, but the classes go from 0 to "
+            f"{classes - 1}. Correct the mask."
+        )
+    deep = image.dtype != np.uint8
+    mean, variance = _moments(image) if deep or bands != 3 else ([], [])
+    labels = np.flatnonzero(counts)
+    return Sample(
+        height,
+        width,
+        bands,
+        deep,
+        rotation=image_header(name)[2] if os.path.isfile(name) else 1,
+        labels=labels.tolist(),
+        pixels=counts[labels].tolist(),
+        digest=hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:24],
+        thumbnail="" if deep else _thumbnail(image),
+        mean=mean,
+        variance=variance,
+    )
+
+
+def histogram(values: NDArray[Any]) -> NDArray[np.int64]:
+    """How often each byte occurs."""
+    flat = values.reshape(-1)
+    counts = np.zeros(256, np.int64)
+    for start in range(0, len(flat), CHUNK):
+        counts += np.bincount(flat[start : start + CHUNK], minlength=256)
+    return counts
+
+
+def _moments(image: Image) -> tuple[list[float], list[float]]:
+    bands = np.moveaxis(image, 2, 0)
+    return (
+        [float(band.mean(dtype=np.float64)) for band in bands],
+        [float(band.var(dtype=np.float64)) for band in bands],
+    )
+
+
+def _thumbnail(image: Image) -> str:
+    small = cv2.resize(image[..., :3], (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_AREA)
+    return bytes(np.atleast_3d(small).mean(axis=2).astype(np.uint8)).hex()

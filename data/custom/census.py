@@ -1,0 +1,107 @@
+"""Counts the values and colours in every mask, from which their meaning is worked out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+from leanseg.data.check.sweep import stamp, sweep
+from leanseg.data.custom.legend import NOISE, distances, packed, read_plain, runs
+from leanseg.errors import UserError
+
+MOST_CODES = 600  # kept for a file: over twice the class limit
+
+
+@dataclass(frozen=True)
+class Census:
+    path: Path
+    kind: str  # "grey", "palette" or "colour"
+    lossy: bool
+    top: int  # the highest value
+    codes: list[int]  # values or packed colours; in soft masks, only those of flat areas
+    counts: list[int]
+    colours: list[int]  # the packed colour that each code shows as
+
+
+def take_census(paths: Sequence[Path], root: Path, soft: bool) -> list[Census]:
+    """Files that cannot be read are left out. The check reports them."""
+    keys = [f"{stamp(path)} {soft}" for path in paths]
+    answers = sweep("Reading masks", str(root), keys, lambda index: _count(paths[index], soft))
+    return [
+        Census(path, **answer)
+        for path, answer in zip(paths, answers, strict=True)
+        if not isinstance(answer, UserError)
+    ]
+
+
+def _count(path: Path, soft: bool) -> dict[str, Any]:
+    raw = read_plain(path)
+    kind = "colour" if raw.values.ndim == 3 else "grey" if raw.palette is None else "palette"
+    values = packed(raw.values) if kind == "colour" else raw.values
+    if (soft or raw.lossy) and raw.values.dtype == np.uint8:
+        shown = raw.values if raw.palette is None else raw.palette[raw.values]
+        swing = cv2.morphologyEx(shown, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
+        flat = np.atleast_3d(swing).max(axis=2) <= NOISE // 2
+        values = values[flat] if flat.any() else values
+    codes, places, lengths = runs(values)
+    counts = np.bincount(places, lengths).astype(np.int64)
+    kept = np.sort(np.argsort(-counts, kind="stable")[:MOST_CODES])
+    codes = codes[kept].astype(np.int64)
+    colours = codes if kind == "colour" else codes * 0x010101
+    return {
+        "kind": kind,
+        "lossy": raw.lossy,
+        "top": int(raw.values.max()),
+        "codes": codes.tolist(),
+        "counts": counts[kept].tolist(),
+        "colours": (colours if raw.palette is None else packed(raw.palette)[codes]).tolist(),
+    }
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The census under one view of the files."""
+
+    view: str  # as `Legend.view`
+    files: dict[Path, dict[int, int]]  # pixels by code
+
+    @classmethod
+    def of(cls, census: Sequence[Census], view: str) -> "Seen":
+        files = {}
+        for one in census:
+            codes = one.codes if view == "stored" else one.colours
+            if view == "grey":
+                brightest = distances(np.array(codes), 0, colours=True).tolist()
+                codes = one.codes if one.kind == "grey" else brightest
+            counts: Counter[int] = Counter()
+            for code, count in zip(codes, one.counts, strict=True):
+                counts[code] += count
+            files[one.path] = dict(counts)
+        return cls(view, files)
+
+    def pixels(self) -> Counter[int]:
+        total: Counter[int] = Counter()
+        for counts in self.files.values():
+            total.update(counts)
+        return total
+
+    def holders(self, code: int) -> list[Path]:
+        return [path for path, counts in self.files.items() if code in counts]
+
+    def is_usual(self, code: int) -> bool:
+        """Whether a code is part of the scheme, and not a slip in the odd file."""
+        holders = len(self.holders(code))
+        return 2 * holders > len(self.files) or holders > max(2, len(self.files) / 10)
+
+    def peaks(self, radius: int, least: int = 1) -> list[int]:
+        """The commonest codes, each standing for the rarer ones within `radius` of it."""
+        common = [code for code, count in self.pixels().most_common() if count >= least]
+        left, peaks = np.array(common, np.int64), []
+        while len(left) and len(peaks) < MOST_CODES:
+            peaks.append(int(left[0]))
+            left = left[distances(left, peaks[-1], self.view == "colour") > radius]
+        return sorted(peaks)

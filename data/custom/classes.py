@@ -1,0 +1,167 @@
+"""Finds an export's class table, and numbers the classes."""
+
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from leanseg.data.check.problems import Ambiguous, Problem, some
+from leanseg.data.custom import names
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.table import Entry, Table, parse_table, parse_value, read_table
+from leanseg.data.custom.tree import File, Tree
+from leanseg.data.palette import default_colours
+from leanseg.data.source import IGNORE, MAX_CLASSES, Colour
+from leanseg.data.text import fold
+from leanseg.errors import UserError
+
+_TABLE_NAME = re.compile(r"class|label|colou?r|categor|palette|legend|names|objectinfo")
+_TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names", ".labels")
+_BACKGROUND = ("background", "bg", "back ground")
+_VOID = ("void", "unlabeled", "unlabelled", "unknown", "ignore", "ignored", "nodata", "no data")
+
+
+def is_background(name: str) -> bool:
+    return fold(name).strip("_") in _BACKGROUND
+
+
+def is_void(name: str) -> bool:
+    return fold(name).strip("_") in _VOID
+
+
+def find_table(
+    tree: Tree, options: Options, labels: Iterable[File], problems: list[Problem]
+) -> Table | None:
+    """The table that the user names, or else the one that lies beside the `labels` files."""
+    given = options.classes
+    if isinstance(given, str):
+        if fold(given) == "none":
+            return None
+        files = tree.select("data.classes", given)
+        return _agreed([read_table(file.path) for file in files[:100]], tree.root)
+    if given is not None:
+        items = [str(item).strip() for item in given]
+        if all(":" in item for item in items):  # name:value, or name:colour
+            return parse_table("\n".join(items), "data.classes")
+        return Table("data.classes", tuple(Entry(item) for item in items))
+
+    own = set(labels)
+    above = {file.folders[:depth] for file in own for depth in range(len(file.folders) + 1)}
+    files = [file for file in tree.files if file not in own and _may_be_table(file)]
+    near = [file for file in files if file.folders in above]
+    tables = []
+    for file in near or [file for file in files if len(files) < 5]:
+        try:
+            table = read_table(file.path)
+        except UserError as error:
+            if _TABLE_NAME.search(fold(file.path.name)):  # else it may be any program's settings
+                problem = Problem.from_error(error, str(file.path))
+                message = f"{problem.message} Or pass data.classes=none to do without it."
+                raise Ambiguous(problem.file, message, len(own)) from None
+            continue
+        if any(re.search(r"\.(png|jpe?g|tiff?)\b", fold(entry.name)) for entry in table.entries):
+            problems.append(Problem(str(file.path), "lists files, so it is not used.", False))
+        else:
+            tables.append(table)
+    return _agreed(tables, tree.root, len(own)) if tables else None
+
+
+def _may_be_table(file: File) -> bool:
+    name = fold(file.path.name)
+    if file.suffix not in _TABLE_SUFFIXES or names.split_of([file.stem]) or "readme" in name:
+        return False
+    if file.suffix in (".yaml", ".yml", ".json") and not _TABLE_NAME.search(name):
+        try:  # data.yaml, Vistas' config.json, Supervisely's meta.json
+            with file.path.open("rb") as stream:
+                head = stream.read(2**14).replace(b"\0", b"")
+        except OSError:
+            return False
+        if file.suffix != ".json":
+            return bool(re.search(rb"(?im)^\W*(names|classes)\W*:", head))
+        wanted = name.startswith(("config", "meta", "dataset"))
+        return wanted and bool(re.search(rb'"(labels|classes)"\s*:', head))
+    return bool(_TABLE_NAME.search(name))
+
+
+def _agreed(tables: list[Table], root: Path, pairs: int = 0) -> Table:
+    """Several tables will do if the fullest says all that the others do."""
+
+    def meanings(table: Table, by_colour: bool) -> dict[object, str]:
+        rows = [entry for entry in table.entries if entry.name != "__ignore__"]
+        if by_colour:
+            return {entry.colour: fold(entry.name) for entry in rows}
+        return {n if e.value is None else e.value: fold(e.name) for n, e in enumerate(rows)}
+
+    fullest = max(tables, key=lambda table: (table.has_colours, len(table.entries)))
+    for table in tables:
+        by_colour = table.has_colours and fullest.has_colours
+        if not meanings(table, by_colour).items() <= meanings(fullest, by_colour).items():
+            paths = [Path(one.origin) for one in (fullest, table)]
+            first, second = (
+                shlex.quote(p.relative_to(root).as_posix() if p.is_relative_to(root) else str(p))
+                for p in paths
+            )
+            raise Ambiguous(
+                table.origin,
+                f"lists other classes than {fullest.origin}. If one table fits all the masks, "
+                f"choose it with data.classes={first} or data.classes={second}.",
+                pairs,
+            )
+    return fullest
+
+
+class Numbering:
+    """Gives each name a class id, in order of arrival. Equal names share one."""
+
+    def __init__(self, options: Options) -> None:
+        self.names: list[str] = []
+        self.ids: dict[str, int] = {}  # by folded name
+        self._colours: list[Colour | None] = []
+        self._ignored = {fold(str(item)) for item in options.ignore}
+        self._met: set[str] = set()
+
+    def add(self, name: str, colour: Colour | None = None, ignore: bool = False) -> int:
+        key = fold(name)
+        self._met.add(key)
+        if ignore or key in self._ignored or key == "__ignore__":
+            self.ids.setdefault(key, IGNORE)
+            return IGNORE
+        if self.ids.get(key, IGNORE) == IGNORE:
+            self.ids[key] = len(self.names)
+            self.names.append(name)
+            self._colours.append(colour)
+        return self.ids[key]
+
+    def finish(self, where: object, pairs: int) -> tuple[tuple[str, ...], tuple[Colour, ...]]:
+        """The names and the colours."""
+        if len(self.names) > MAX_CLASSES:
+            raise Ambiguous(
+                where,
+                f"has {len(self.names):,} classes, over the limit of {MAX_CLASSES}. "
+                "Give several the same name to merge them, or drop some with data.ignore.",
+                pairs,
+            )
+        for item in sorted(self._ignored - self._met):
+            if parse_value(item) is None and not re.match(r"[#\[(]|\d+\D\d+\D\d+", item):
+                raise UserError(f'data.ignore: "{item}" is no class. Use: {some(self.names, 30)}.')
+        if not self.names:
+            raise Ambiguous(where, "no class is left. Check the labels and data.ignore.", pairs)
+        given = [colour for colour in self._colours if colour]
+        own = len(set(given)) == len(self.names)
+        return tuple(self.names), tuple(given) if own else default_colours(len(self.names))
+
+
+def number_shapes(labels: Sequence[str], options: Options) -> tuple[Numbering, int, str]:
+    """For polygon formats: the numbering, the id outside all shapes, and a note that says so."""
+    numbering = Numbering(options)
+    if options.unlabelled == "ignore":
+        outside, note = IGNORE, "Pixels outside every shape are ignored."
+    else:
+        outside = numbering.add(next(filter(is_background, labels), "background"))
+        note = (
+            "Pixels outside every shape are class 0, the background "
+            "(data.unlabelled=ignore leaves them out instead)."
+        )
+    for label in labels:
+        numbering.add(label)
+    return numbering, outside, note

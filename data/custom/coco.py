@@ -1,0 +1,219 @@
+"""COCO JSON, with polygons and both kinds of run-length mask."""
+
+import hashlib
+import json
+import re
+import shlex
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from leanseg.data.check.problems import Ambiguous, Problem, counted, some
+from leanseg.data.custom import names
+from leanseg.data.custom.classes import find_table, number_shapes
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.shapes import Runs, encoded_runs, paint, polygon_runs
+from leanseg.data.custom.table import parse_value
+from leanseg.data.custom.tree import File, Finder, Tree, shared_depth
+from leanseg.data.images import refuse_if_huge
+from leanseg.data.source import MAX_CLASSES, Mask
+from leanseg.data.text import fold, read_json
+from leanseg.errors import UserError
+
+
+@dataclass(frozen=True)
+class CocoShapes:
+    file: Path
+    image: str  # for messages
+    size: tuple[int, int] | None  # height and width, as the file records them
+    shapes: str  # JSON of [class id or a fault, segmentation]: far smaller than the objects
+    outside: int
+
+    def draw(self, height: int, width: int) -> Mask:
+        height, width = self.size or (height, width)
+        refuse_if_huge(self.file, height, width)
+        try:
+            shapes = [
+                (id_, _runs(id_, shape, height, width)) for id_, shape in json.loads(self.shapes)
+            ]
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            message = f"in the annotations of {self.image}, {error}. Correct them."
+            raise UserError(f"{self.file}: {message}") from None
+        return paint(shapes, height, width, self.outside)
+
+    def key(self) -> str:
+        return f"{self.size} {self.outside} {hashlib.sha256(self.shapes.encode()).hexdigest()}"
+
+
+def _runs(label: int | str, shape: Any, height: int, width: int) -> Runs:
+    if isinstance(label, str):
+        raise ValueError(label)
+    if not shape:
+        raise ValueError("an object has a box but no outline")
+    if isinstance(shape, dict):
+        if [parse_value(side) for side in shape["size"]] != [height, width]:
+            raise ValueError(f"a run-length mask has the size {shape['size']}, not the image's")
+        return encoded_runs(shape["counts"], height, width)
+    return polygon_runs(shape if isinstance(shape[0], list) else [shape], height, width)
+
+
+@dataclass(frozen=True)
+class _Document:
+    file: File
+    split: str | None
+    categories: dict[str, str]  # names by id, in order of id
+    images: dict[str, dict[str, Any]]  # by id
+    shapes: dict[str, list[tuple[str, Any]]]  # by image id: category id and segmentation
+
+    @property
+    def outlined(self) -> bool:
+        return any(shape for own in self.shapes.values() for _, shape in own)
+
+
+def read_coco(tree: Tree, files: list[File], images: list[File], options: Options) -> Found:
+    documents = [document for file in files if (document := _read(file))]
+    outlined = [document for document in documents if document.outlined]
+    if not outlined:
+        raise UserError(
+            f"{files[0].path}: has no outlines, only boxes, captions or panoptic ids. "
+            "Export the project as COCO instance segmentation, or as masks."
+        )
+    # A split's only file stays even without outlines, so that the check reports its objects.
+    documents = [
+        document
+        for document in documents
+        if document.outlined
+        or (document.shapes and all(document.split != other.split for other in outlined))
+    ]
+    if any(document.split for document in documents):  # the whole, beside its parts
+        documents = [d for d in documents if d.split or not _overlaps(d, documents, any_split=True)]
+    rivals = [document for document in documents if _overlaps(document, documents)]
+    if rivals and options.masks is None:
+        patterns = dict.fromkeys(_pattern(document.file) for document in rivals)
+        raise Ambiguous(
+            rivals[0].file.path,
+            f"labels the same images as {some(d.file.path.name for d in rivals[1:])}. Choose with "
+            f"{' or '.join(f'data.masks={shlex.quote(pattern)}' for pattern in patterns)}, "
+            "or paint them all with data.masks='*.json'.",
+            len(rivals[0].images),
+        )
+
+    problems: list[Problem] = []
+    table = None if options.classes is None else find_table(tree, options, files, problems)
+    labels = [entry.name for entry in table.entries] if table else _labels(documents)
+    numbering, outside, note = number_shapes(labels, options)
+    for document in documents:
+        for name in document.categories.values():
+            if fold(name) in map(fold, map(str, options.ignore)):
+                numbering.add(name)
+    classes, colours = numbering.finish(files[0].path, sum(len(d.images) for d in documents))
+
+    finder = Finder(images)
+    gathered: dict[tuple[File, str | None], tuple[_Document, Any, list[Any]]] = {}
+    for document in documents:
+        ids = {key: numbering.ids.get(fold(name)) for key, name in document.categories.items()}
+        for key, record in document.images.items():
+            name = str(record.get("file_name"))
+            found = _nearest(finder.find(name), document)
+            if len(found) != 1:
+                fault = "is missing. Restore it" if not found else "fits several files. Keep one"
+                problems.append(Problem(name, f"is listed in {document.file.path}, but {fault}."))
+                continue
+            shapes = gathered.setdefault((found[0], document.split), (document, record, []))[2]
+            for category, shape in document.shapes.get(key, ()):
+                label = ids.get(category)
+                unknown = f"the category {document.categories.get(category, category)} is unknown"
+                shapes.append([unknown if label is None else label, shape])
+        if lost := document.shapes.keys() - document.images.keys():
+            message = f"annotates image ids that it does not list: {some(sorted(lost))}. Add them."
+            problems.append(Problem(str(document.file.path), message))
+
+    pairs = []
+    for (image, split), (document, record, shapes) in gathered.items():
+        height, width = parse_value(record.get("height")), parse_value(record.get("width"))
+        size = (height, width) if height and width and min(height, width) > 0 else None
+        drawn = CocoShapes(document.file.path, image.path.name, size, json.dumps(shapes), outside)
+        pairs.append(Pair(image, drawn, split or names.split_of(image.folders)))
+    notes = [
+        f"Layout: COCO JSON, {counted(len(pairs), 'image')} in "
+        f"{some('/'.join(document.file.parts) for document in documents)}.",
+        f"{note} Where shapes overlap, the smaller one is on top.",
+    ]
+    if empty := sum(not shapes for _, _, shapes in gathered.values()):
+        notes.append(f"Without any annotation: {counted(empty, 'image')}.")
+    paired = {pair.image for pair in pairs}
+    return Found(pairs, classes, colours, notes, problems, [i for i in images if i not in paired])
+
+
+def _read(file: File) -> _Document | None:
+    """None for a COCO file of another task."""
+    document = read_json(file.path)
+    if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
+        return None
+    try:
+        if any("category_id" not in one for one in document["annotations"][:1]):
+            return None
+        shapes = defaultdict(list)
+        for one in document["annotations"]:
+            shapes[_id(one["image_id"])].append((_id(one["category_id"]), one.get("segmentation")))
+        used = {category for own in shapes.values() for category, _ in own}
+        # Roboflow lists the project itself, as an empty category above the others.
+        parents = {
+            one.get("supercategory") for one in document["categories"] if _id(one["id"]) != "0"
+        }
+        categories = {
+            _id(one["id"]): " ".join(str(one["name"]).split())
+            for one in sorted(document["categories"], key=lambda one: parse_value(one["id"]) or 0)
+            if _id(one["id"]) in used or _id(one["id"]) != "0" or one["name"] not in parents
+        }
+        images = {_id(one["id"]): one for one in document["images"]}
+        if len(images) < len(document["images"]):
+            raise UserError(f"{file.path}: two images have one id. Give each its own.")
+    except (KeyError, TypeError, AttributeError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else "a list is malformed"
+        raise UserError(
+            f"{file.path}: is not complete COCO JSON: {fault}. Export it again."
+        ) from None
+    return _Document(file, names.split_of((*file.folders, file.stem)), categories, images, shapes)
+
+
+def _id(given: object) -> str:
+    """7, 7.0 and "7" are one id."""
+    return str(int(given) if isinstance(given, float) and given.is_integer() else given).strip()
+
+
+def _overlaps(one: _Document, documents: list[_Document], any_split: bool = False) -> bool:
+    def files(document: _Document) -> set[object]:
+        return {record.get("file_name") for record in document.images.values()}
+
+    return any(
+        other is not one
+        and other.file.folders == one.file.folders
+        and (bool(other.split) if any_split else other.split == one.split)
+        and not files(one).isdisjoint(files(other))
+        for other in documents
+    )
+
+
+def _pattern(file: File) -> str:
+    return re.sub(r"(?i)(train|val|test)[a-z]*\d*", "*", file.path.name)
+
+
+def _labels(documents: list[_Document]) -> list[str]:
+    """Matched by name, since each file may number its categories in its own way."""
+    listed = [name for document in documents for name in document.categories.values()]
+    if len(set(listed)) < MAX_CLASSES:
+        return listed
+    used = {d.categories.get(c) for d in documents for own in d.shapes.values() for c, _ in own}
+    return [name for name in listed if name in used]
+
+
+def _nearest(found: list[File], document: _Document) -> list[File]:
+    def closeness(image: File) -> tuple[bool, int, int]:
+        same_split = names.split_of(image.folders) == document.split
+        return same_split, shared_depth(image.folders, document.file.folders), -len(image.folders)
+
+    best = max(map(closeness, found), default=None)
+    return [image for image in found if closeness(image) == best]

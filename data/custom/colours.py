@@ -1,0 +1,104 @@
+"""Names the colours in colour masks."""
+
+from collections import Counter
+
+import numpy as np
+
+from leanseg.data.check.problems import Ambiguous, counted, some
+from leanseg.data.custom.census import Seen
+from leanseg.data.custom.classes import is_background
+from leanseg.data.custom.legend import NOISE, distances, pack, unpack
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.table import Entry, Table
+from leanseg.data.custom.values import Named, two_classes, unlisted_zero
+from leanseg.data.palette import default_colours
+from leanseg.data.source import MAX_CLASSES
+
+SPECK = 50  # pixels a file, below which a colour is more likely a blend than a class
+
+
+def name_colours(
+    seen: Seen,
+    codes: list[int],
+    table: Table | None,
+    options: Options,
+    soft: bool,
+    notes: list[str],
+) -> Named:
+    """`codes` are the masks' packed colours, less the ignored."""
+    if table and table.has_colours:
+        return _from_table(seen, codes, table, options, soft, notes)
+    if not soft and max((max(unpack(code)) for code in codes), default=0) >= NOISE:
+        codes = _distinct(seen, codes, options, notes)
+    if table is None:
+        notes.append(
+            "No class table was found, so the masks' colours name the classes "
+            "(data.classes gives names)."
+        )
+        return {code: Entry(f"#{code:06x}", colour=unpack(code)) for code in codes}
+
+    entries = [entry for entry in table.entries if entry.name != "__ignore__"]
+    if len(entries) <= 2 and len(codes) == 2 and max(unpack(codes[0])) <= options.tolerance:
+        notes.append(f"Masks have two classes: black, and #{codes[1]:06x}.")
+        return two_classes(codes[1], table)
+    voc = [pack(colour) for colour in default_colours(256)]
+    values = [n if entry.value is None else entry.value for n, entry in enumerate(entries)]
+    named: Named = {voc[v]: entry for v, entry in zip(values, entries, strict=True) if 0 <= v < 255}
+    if is_background(entries[0].name) and set(codes) <= {*named, voc[255]}:
+        notes.append(f"Masks use PASCAL VOC's colours, in the order of {table.origin}.")
+        return {**named, voc[255]: None}
+    raise Ambiguous(
+        table.origin,
+        f"has no colours, but the masks do: {some(f'#{code:06x}' for code in codes)}. Add r, g "
+        "and b columns, or pass data.classes=none to name the classes by their colours.",
+        len(seen.files),
+    )
+
+
+def _from_table(
+    seen: Seen, codes: list[int], table: Table, options: Options, soft: bool, notes: list[str]
+) -> Named:
+    named: Named = {}
+    for entry in table.entries:
+        if entry.colour and (other := named.setdefault(pack(entry.colour), entry)):
+            if other.name != entry.name and pack(entry.colour) in codes:
+                raise Ambiguous(
+                    table.origin,
+                    f'gives "{other.name}" and "{entry.name}" the same colour {entry.colour}. '
+                    "Keep one, or name another table with data.classes.",
+                    len(seen.files),
+                )
+    listed = np.array(list(named))
+    gaps = {code: distances(listed, code, colours=True).min() for code in codes[:5000]}
+    if gaps.get(0, 0) > (NOISE if soft else options.tolerance):
+        named = unlisted_zero(seen, table, options, notes) | named
+    notes.append(f"Masks hold colours, named by {table.origin}.")
+    if near := sum(0 < gap <= options.tolerance for gap in gaps.values()):
+        notes.append(
+            f"{counted(near, 'colour')} within {options.tolerance} levels of the table's "
+            "took the nearest class (data.tolerance)."
+        )
+    return named
+
+
+def _distinct(seen: Seen, codes: list[int], options: Options, notes: list[str]) -> list[int]:
+    peaks = sorted(set(seen.peaks(options.tolerance)) & set(codes))
+    pixels = seen.pixels()
+    files = Counter(code for counts in seen.files.values() for code in counts)
+    specks = sum(pixels[code] < SPECK * files[code] for code in peaks)
+    blended = options.mask_values == "auto" and specks > max(8, len(peaks) / 2)
+    if blended or len(peaks) > MAX_CLASSES:
+        raise Ambiguous(
+            max(seen.files, key=lambda path: len(seen.files[path])),
+            f"the masks hold {len(codes):,} colours or more. If their edges are smoothed, pass "
+            "data.soft_edges=true. If each object has its own colour, pass "
+            f"data.mask_values=binary. If they are classes ({MAX_CLASSES} at most), pass "
+            "data.mask_values=colours. If these are not the masks, name those with data.masks.",
+            len(seen.files),
+        )
+    if len(peaks) < len(codes):
+        notes.append(
+            f"{counted(len(codes) - len(peaks), 'colour')} within {options.tolerance} levels of a "
+            "commoner one took its class (data.tolerance=0 keeps them apart)."
+        )
+    return peaks

@@ -1,0 +1,160 @@
+"""LabelMe: one JSON file of shapes for each image."""
+
+import base64
+import hashlib
+import io
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from PIL import ImageDraw
+
+from leanseg.cache import cache_folder
+from leanseg.data.check.problems import Problem, counted
+from leanseg.data.check.sweep import stamp, sweep
+from leanseg.data.custom import names
+from leanseg.data.custom.classes import find_table, number_shapes
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.pairing import match
+from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.table import parse_value
+from leanseg.data.custom.tree import File, Finder, Tree
+from leanseg.data.images import refuse_if_huge
+from leanseg.data.source import Mask
+from leanseg.data.text import fold, read_json
+from leanseg.errors import UserError
+
+LINE_WIDTH, POINT_RADIUS = 10, 5  # as in LabelMe's own masks
+
+
+@dataclass(frozen=True)
+class LabelMeShapes:
+    file: Path
+    ids: dict[str, int]  # by folded name
+    outside: int
+
+    def draw(self, height: int, width: int) -> Mask:
+        """Later shapes cover earlier ones. Pillow draws them, as it does for LabelMe."""
+        document = _read(self.file)
+        height = max(0, parse_value(document.get("imageHeight")) or 0) or height
+        width = max(0, parse_value(document.get("imageWidth")) or 0) or width
+        refuse_if_huge(self.file, height, width)
+        canvas = PIL.Image.new("L", (width, height), self.outside)
+        for number, shape in enumerate(document["shapes"], 1):
+            label = str(shape["label"])
+            if fold(label) not in self.ids:
+                raise UserError(
+                    f'{self.file}: unknown label "{label}". Correct it, add it to the classes, '
+                    "or list it in data.ignore."
+                )
+            try:
+                _draw(canvas, shape, self.ids[fold(label)])
+            except (ValueError, TypeError, KeyError, OSError) as error:
+                raise UserError(
+                    f'{self.file}: shape {number} ("{label}") cannot be drawn: {error}. Redraw it.'
+                ) from None
+        return np.array(canvas)
+
+    def key(self) -> str:
+        return f"{stamp(self.file)} {self.ids} {self.outside}"
+
+
+def _draw(canvas: PIL.Image.Image, shape: dict[str, Any], label: int) -> None:
+    draw = ImageDraw.Draw(canvas)
+    kind = fold(str(shape.get("shape_type") or "polygon"))
+    points = [(float(x), float(y)) for x, y in shape["points"]]
+    if not all(abs(value) <= 10 * max(canvas.size) for point in points for value in point):
+        raise ValueError("a point lies far outside the image")
+    xs, ys = [x for x, _ in points], [y for _, y in points]
+    if kind in ("polygon", "oriented_rectangle", "rotation") and len(points) >= 3:
+        draw.polygon(points, label, label)
+    elif kind == "rectangle" and len(points) in (2, 4):
+        draw.rectangle((min(xs), min(ys), max(xs), max(ys)), label, label)
+    elif (kind, len(points)) in (("circle", 2), ("point", 1)):
+        radius = math.dist(*points) if kind == "circle" else POINT_RADIUS
+        x, y = points[0]
+        draw.ellipse((x - radius, y - radius, x + radius, y + radius), label, label)
+    elif kind in ("line", "linestrip") and len(points) >= 2:
+        draw.line(points, label, LINE_WIDTH)
+    elif kind == "mask" and len(points) == 2:
+        with PIL.Image.open(io.BytesIO(base64.b64decode(shape["mask"]))) as patch:
+            refuse_if_huge("a mask shape", patch.height, patch.width)
+            covered = PIL.Image.fromarray(np.array(patch.convert("L")) > 0)
+        canvas.paste(label, (int(min(xs)), int(min(ys))), covered)
+    else:
+        raise ValueError(f"a {kind} with {counted(len(points), 'point')} covers no area")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    document = read_json(path)
+    shapes = document.get("shapes") if isinstance(document, dict) else None
+    if not isinstance(shapes, list) or not all(
+        isinstance(shape, dict) and str(shape.get("label") or "").strip() for shape in shapes
+    ):
+        raise UserError(f"{path}: lacks its shapes, or a shape's label. Save it again in LabelMe.")
+    return dict(document)
+
+
+def _summary(path: Path) -> dict[str, Any]:
+    document = _read(path)
+    return {
+        "labels": sorted({" ".join(str(shape["label"]).split()) for shape in document["shapes"]}),
+        "image": str(document.get("imagePath") or ""),
+        "embedded": bool(document.get("imageData")),
+    }
+
+
+def read_labelme(tree: Tree, files: list[File], images: list[File], options: Options) -> Found:
+    keys = [stamp(file.path) for file in files]
+    answers = sweep("Reading shapes", str(tree.root), keys, lambda n: _summary(files[n].path))
+    problems: list[Problem] = []
+    table = find_table(tree, options, files, problems)
+    used = {label for one in answers if isinstance(one, dict) for label in one["labels"]}
+    labels = [entry.name for entry in table.entries] if table else sorted(sorted(used), key=fold)
+    ignored = {"__ignore__", *(fold(str(item)) for item in options.ignore)}
+    labels += sorted(label for label in used if fold(label) in ignored)
+    numbering, outside, note = number_shapes(labels, options)
+    if "_background_" in used:  # LabelMe's name for a hole, whatever the table calls it
+        numbering.ids.setdefault("_background_", outside)
+    classes, colours = numbering.finish(table.origin if table else tree.root, len(files))
+
+    # Files are renamed in pairs, which leaves imagePath stale. So the file's own name comes first.
+    by_name, finder = match(images, files, exact=True).candidates, Finder(images)
+    pairs, lone = [], []
+    for file, answer in zip(files, answers, strict=True):
+        found = by_name[file]
+        if len(found) != 1 and isinstance(answer, dict):
+            written = finder.find("/".join((*file.folders, answer["image"])))
+            found = [image for image in written if not found or image in found]
+            if not found and answer["embedded"]:
+                found = _unpack(file)
+        if len(found) == 1:
+            split = names.split_of(found[0].folders) or names.split_of(file.folders)
+            pairs.append(Pair(found[0], LabelMeShapes(file.path, numbering.ids, outside), split))
+        else:
+            lone.append(file)
+    source = f"named by {table.origin}" if table else "in alphabetical order"
+    notes = [f"Layout: LabelMe, {counted(len(pairs), 'image')}, with classes {source}.", note]
+    paired = {pair.image for pair in pairs}
+    unpaired = [image for image in images if image not in paired]
+    return Found(pairs, classes, colours, notes, problems, unpaired, lone)
+
+
+def _unpack(file: File) -> list[File]:
+    """An image that exists only inside its JSON file gets a file in the cache."""
+    key = hashlib.sha256(stamp(file.path).encode(errors="replace")).hexdigest()[:24]
+    path = cache_folder("labelme") / key / file.stem
+    try:
+        if not path.exists():
+            pixels = base64.b64decode(_read(file.path)["imageData"])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_name(f"{os.getpid()}.part")
+            partial.write_bytes(pixels)
+            partial.replace(path)
+    except (OSError, ValueError, TypeError):
+        return []
+    return [File(path, file.folders, file.stem, "")]

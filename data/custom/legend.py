@@ -1,0 +1,166 @@
+"""Turns a mask file's values or colours into class ids, and refuses those it does not know."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from leanseg.data.check.problems import counted, some
+from leanseg.data.check.sample import histogram
+from leanseg.data.check.sweep import stamp
+from leanseg.data.masks import RawMask, read_mask
+from leanseg.data.source import IGNORE, Colour, Mask
+from leanseg.errors import UserError
+
+NOISE = 40  # levels by which JPEG moves a pixel that is not on an edge
+_GREY = 0x010101
+_UNKNOWN = -1
+
+
+def pack(colour: Colour) -> int:
+    return colour[0] << 16 | colour[1] << 8 | colour[2]
+
+
+def unpack(code: int) -> Colour:
+    return code >> 16, code >> 8 & 255, code & 255
+
+
+def distances(codes: NDArray[Any], to: int, colours: bool) -> NDArray[Any]:
+    """In levels; between colours, in the channel that differs most."""
+    codes = codes.astype(np.int64)
+    if not colours:
+        return np.asarray(np.abs(codes - to))
+    gaps = [np.abs((codes >> shift & 255) - (to >> shift & 255)) for shift in (0, 8, 16)]
+    return np.asarray(np.max(gaps, axis=0))
+
+
+def read_plain(path: Path) -> RawMask:
+    """As `read_mask`, but a JPEG that is grey apart from its noise becomes one band."""
+    raw = read_mask(path)
+    if raw.lossy and raw.values.ndim == 3:
+        red, green, blue = cv2.split(raw.values)
+        if max(cv2.absdiff(red, green).max(), cv2.absdiff(blue, green).max()) <= NOISE // 2:
+            return RawMask(green, lossy=True)
+    return raw
+
+
+def packed(colours: NDArray[Any]) -> NDArray[Any]:
+    red, green, blue = (colours[..., band].astype(np.int32) for band in range(3))
+    return np.asarray(red << 16 | green << 8 | blue)
+
+
+def runs(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """The distinct values, and each run's place among them and its length.
+
+    Masks are long runs of one value, so this sorts thousands of numbers and not millions.
+    """
+    flat = values.reshape(-1)
+    starts = np.flatnonzero(np.concatenate(([True], flat[1:] != flat[:-1])))
+    codes, places = np.unique(flat[starts], return_inverse=True)
+    return codes, places, np.diff(starts, append=len(flat))
+
+
+@dataclass(frozen=True)
+class Legend:
+    view: str  # what is read: "stored" values, "grey" levels or "colour", through any palette
+    ids: dict[int, int]  # by value or packed colour
+    tolerance: int = 0
+    soft: bool = False  # edges are blends, by JPEG or by smoothing
+    rest: int = _UNKNOWN  # the id of every other value
+    advice: str = ""  # for an unknown value
+
+    @cached_property
+    def key(self) -> str:
+        return sha256(repr(self).encode(errors="replace")).hexdigest()
+
+    def apply(self, path: Path) -> Mask:
+        raw = read_plain(path)
+        values = packed(raw.values) if raw.values.ndim == 3 else raw.values
+        if values.dtype == np.uint8:
+            codes = np.flatnonzero(histogram(values))
+        else:
+            codes, places, lengths = runs(values)
+
+        def spread(by_code: NDArray[Any]) -> Mask:
+            if values.dtype != np.uint8:
+                return np.repeat(by_code.astype(np.uint8)[places], lengths).reshape(values.shape)
+            table = np.zeros(256, np.uint8)
+            table[codes] = by_code
+            return np.asarray(cv2.LUT(values, table))
+
+        seen = self._view(codes.astype(np.int64), raw, path)
+        ids, gaps = self._nearest(seen)
+        if self.rest != _UNKNOWN:
+            ids[gaps > 0], gaps[:] = self.rest, 0
+        soft = self.soft or (raw.lossy and self.view == "colour")
+        far = gaps > (max(NOISE, self.tolerance) if soft else self.tolerance)
+        strays = spread(far) if far.any() else None
+        # A blend is a thin line. A patch of one is a class that the legend lacks.
+        if strays is not None and (not soft or _erode(strays, 5, outside=0).any()):
+            raise UserError(self._refusal(path, seen[far], int(np.count_nonzero(strays))))
+        mask = spread(ids)
+        if soft and len(self.ids) > 2:  # a blend of two classes may look like a third
+            edges = cv2.dilate(mask, np.ones((3, 3), np.uint8)) != _erode(mask, 3, outside=255)
+            mask[edges & (spread(gaps > self.tolerance) > 0)] = IGNORE
+            mask[spread(far) > 0] = IGNORE
+        return mask
+
+    def _view(self, codes: NDArray[Any], raw: RawMask, path: Path) -> NDArray[Any]:
+        if raw.values.ndim == 2:
+            if self.view == "stored" or (raw.palette is None and self.view == "grey"):
+                return codes
+            if raw.palette is None and not 0 <= codes[0] <= codes[-1] <= 255:
+                raise UserError(
+                    f"{path}: holds values, but the other masks colours. Save it alike."
+                )
+            codes = codes * _GREY if raw.palette is None else packed(raw.palette)[codes]
+        if self.view == "colour":
+            return codes
+        if self.rest == _UNKNOWN and not self.soft and (codes != (codes & 255) * _GREY).any():
+            raise UserError(
+                f"{path}: holds colours, but the other masks hold values. Save it as they are."
+            )
+        return distances(codes, 0, colours=True)  # the brightest channel
+
+    def _nearest(self, codes: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        if len(codes) <= len(self.ids) and self.ids.keys() >= set(codes.tolist()):
+            return np.array([self.ids[code] for code in codes.tolist()]), np.zeros_like(codes)
+        ids = np.full(len(codes), IGNORE, np.int64)
+        gaps = np.full(len(codes), 2**40, np.int64)
+        for code, label in self.ids.items():
+            gap = distances(codes, code, self.view == "colour")
+            ids[gap < gaps], gaps = label, np.minimum(gap, gaps)
+        no_data = (codes < 0) & (gaps > 0)
+        ids[no_data], gaps[no_data] = IGNORE, 0
+        return ids, gaps
+
+    def _refusal(self, path: Path, codes: NDArray[Any], pixels: int) -> str:
+        listed = codes[:1000].tolist()
+        if self.view == "colour":
+            what = f"colour {some((f'#{code:06x} {unpack(code)}' for code in listed), 3)}"
+        else:
+            what = f"value {some(listed)}"
+        blends = " If they are smoothed edges, pass data.soft_edges=true." * (len(codes) > 3)
+        return f"{path}: unknown {what} in {counted(pixels, 'pixel')}. {self.advice}{blends}"
+
+
+def _erode(values: Mask, side: int, outside: int) -> NDArray[Any]:
+    kernel = np.ones((side, side), np.uint8)
+    return cv2.erode(values, kernel, borderType=cv2.BORDER_CONSTANT, borderValue=(outside,))
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    file: Path
+    legend: Legend
+
+    def draw(self, height: int, width: int) -> Mask:
+        return self.legend.apply(self.file)
+
+    def key(self) -> str:
+        return f"{stamp(self.file)} {self.legend.key}"

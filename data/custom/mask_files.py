@@ -1,0 +1,61 @@
+"""The layout of images with mask images: plain folders, VOC, CVAT, Roboflow and the like."""
+
+from collections import Counter
+
+from leanseg.data.check.problems import Ambiguous, counted, some
+from leanseg.data.custom import names
+from leanseg.data.custom.census import take_census
+from leanseg.data.custom.classes import find_table
+from leanseg.data.custom.legend import Legend, MaskFile
+from leanseg.data.custom.meaning import Meaning, work_out
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.pairing import Matches
+from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.rivals import is_decoy, one_to_one
+from leanseg.data.custom.tree import File, Tree
+
+
+def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
+    mask_of, problems, notes = one_to_one(matches)
+    masks = list(mask_of.values())
+    only_decoys = all(is_decoy(mask, image) for image, mask in mask_of.items())
+    if only_decoys and options.mask_values == "auto" and options.masks is None:
+        raise Ambiguous(
+            masks[0].path,
+            "is named as an instance mask or a preview, and no class mask was found. To segment "
+            "objects against the background, pass data.mask_values=binary. If it holds classes, "
+            "pass data.mask_values=indices or data.mask_values=colours.",
+            len(masks),
+        )
+    table = find_table(tree, options, masks, problems)
+    census = take_census([mask.path for mask in masks], tree.root, options.soft_edges)
+    unread = Meaning(Legend("stored", {}), (), (), [])  # the check will say why, file by file
+    meaning = work_out(census, table, options) if census else unread
+    pairs = [
+        Pair(
+            image,
+            MaskFile(mask.path, meaning.legend),
+            names.split_of(image.folders) or names.split_of(mask.folders),
+        )
+        for image, mask in mask_of.items()
+    ]
+    matched = {image for images in matches.candidates.values() for image in images}
+    image, mask = next(iter(mask_of.items()))
+    found = (
+        f"Layout: {counted(len(pairs), 'image')} in {_folders(list(mask_of))}, with masks in "
+        f"{_folders(masks)}. For example, {image.path.name} goes with {mask.path.name}."
+    )
+    return Found(
+        pairs,
+        meaning.classes,
+        meaning.colours,
+        [found, *notes, *meaning.notes],
+        problems,
+        lone_images=[image for image in matches.images if image not in matched],
+        lone_labels=[m for m, own in matches.candidates.items() if not own and not is_decoy(m)],
+    )
+
+
+def _folders(files: list[File]) -> str:
+    counts = Counter(file.folders for file in files)
+    return some((f"{'/'.join(folders) or '.'}/" for folders, _ in counts.most_common()), 3)

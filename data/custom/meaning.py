@@ -1,0 +1,179 @@
+"""Decides how mask files are to be read: by value or by colour, or as just two classes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from leanseg.data.check.problems import Ambiguous
+from leanseg.data.custom.census import Census, Seen
+from leanseg.data.custom.classes import Numbering, is_void
+from leanseg.data.custom.colours import name_colours
+from leanseg.data.custom.legend import NOISE, Legend, distances, pack, unpack
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.table import Entry, Table, parse_colour, parse_value
+from leanseg.data.custom.values import name_values, two_classes
+from leanseg.data.source import IGNORE, Colour
+
+LEAST_PATCH = 16  # flat pixels that make a class, in masks with noise
+_GREY = 0x010101
+
+
+@dataclass(frozen=True)
+class Meaning:
+    legend: Legend
+    classes: tuple[str, ...]
+    colours: tuple[Colour, ...]
+    notes: list[str]
+
+
+def work_out(census: Sequence[Census], table: Table | None, options: Options) -> Meaning:
+    notes: list[str] = []
+    view = _choose_view(census, table, options, notes)
+    seen = Seen.of([one for one in census if view != "stored" or one.kind != "colour"], view)
+    ignored = _ignored_codes(options, view)
+    lossy = 2 * sum(one.lossy for one in census) >= len(census)
+    smoothed = view != "colour" and options.mask_values != "indices" and _smoothed(seen, table)
+    soft = options.soft_edges or smoothed or (lossy and options.mask_values != "indices")
+    if lossy and soft and 0 < max(one.top for one in census) < NOISE:
+        raise Ambiguous(
+            census[0].path,
+            "holds small class ids in a JPEG, whose noise has changed them. Export the masks "
+            "as PNG, or pass data.mask_values=indices to take the values as they are.",
+            len(census),
+        )
+
+    rest, tolerance = -1, options.tolerance if view == "colour" or soft else 0
+    codes = seen.peaks(NOISE, LEAST_PATCH) if soft else sorted(seen.pixels())
+    if soft and view != "colour":
+        codes = [0 if code <= 16 else 255 if 239 <= code < 255 else code for code in codes]
+    codes = [code for code in codes if code not in ignored]
+    if soft and view != "colour" and (smoothed or set(codes) <= {0, 255}):
+        named = two_classes(255, table)  # thin lines leave no flat area to count
+        notes.append("Masks are black and white with noise or soft edges: 128 and up is class 1.")
+    elif options.mask_values == "binary":
+        top = max(codes, default=0) or 255
+        named, rest = two_classes(top, table), -1 if soft else 1
+        notes.append("Masks have two classes: 0, and every other value.")
+    elif view == "colour":
+        named = name_colours(seen, codes, table, options, soft, notes)
+        tolerance = tolerance if soft or _spaced(named, view, 1) else 0
+        tolerance = 0 if max(max(unpack(code)) for code in named) < NOISE else tolerance
+    else:
+        shown = _palette(census) if view == "stored" else {}
+        named = name_values(seen, codes, table, options, shown, notes)
+        if table and table.has_values and _spaced(named, view, 4 * options.tolerance):
+            tolerance = options.tolerance  # grey levels, which tools round differently
+    if soft and len(named) > 2:
+        notes.append("Masks have noise or soft edges: blends between classes are ignored.")
+
+    numbering = Numbering(options)
+    ids = {
+        code: numbering.add(entry.name, entry.colour, code in ignored) if entry else IGNORE
+        for code, entry in named.items()
+    }
+    ids |= dict.fromkeys(ignored, IGNORE)
+    classes, colours = numbering.finish(table.origin if table else census[0].path, len(census))
+    if rest == 1:
+        rest = ids[list(named)[1]]
+    if len(classes) < sum(label != IGNORE for label in ids.values()):
+        notes.append("Rows of the table that have the same name are one class.")
+    if void := [name for name in classes if is_void(name)]:
+        notes.append(f'"{void[0]}" is trained as a class. data.ignore={void[0]} leaves it out.')
+    source = Path(table.origin).name if table else "the classes (data.classes)"
+    advice = f"Correct the mask, add it to {source}, or list it in data.ignore."
+    return Meaning(Legend(view, ids, tolerance, soft, rest, advice), classes, colours, notes)
+
+
+def _choose_view(
+    census: Sequence[Census], table: Table | None, options: Options, notes: list[str]
+) -> str:
+    coloured = [one for one in census if one.kind == "colour"]
+    indexed = [one for one in census if one.kind == "palette"]
+    grey = [one for one in census if one.kind == "grey" and one.top > 0]
+    if options.mask_values == "colours":
+        return "colour"
+    if options.mask_values == "indices":
+        if len(coloured) == len(census):
+            message = "holds colours, not indices. Pass data.mask_values=colours."
+            raise Ambiguous(census[0].path, message, len(census))
+        return "stored"
+    if coloured and len(coloured) >= len(grey):
+        return "grey" if options.mask_values == "binary" else "colour"
+
+    shown = {colour for one in (*indexed, *grey) for colour in one.colours}
+    all_grey = all(colour == (colour & 255) * _GREY for colour in shown)
+    shuffled = _palettes_differ(indexed)
+    if shuffled:
+        notes.append("The masks' palettes differ from file to file, so their colours are read.")
+    if options.mask_values == "binary":
+        return "grey" if shuffled or (indexed and shown <= {0, 0xFFFFFF}) else "stored"
+    if table and table.has_colours:
+        listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
+        gaps = [distances(listed, colour, colours=True).min() for colour in shown - {0}]
+        # Small ids are greys close to black, and must not be taken for it.
+        slack = options.tolerance if max(shown, default=0) > NOISE * _GREY or not all_grey else 0
+        if shuffled or 2 * sum(gap <= slack for gap in gaps) > len(gaps):
+            return "colour"
+    if shuffled:
+        return "grey" if all_grey else "colour"
+    if indexed and all_grey and len(shown) > 1:
+        # GIF writers renumber grey levels, and the levels are what the user saved.
+        levels = {colour & 255 for colour in shown}
+        known = {entry.value for entry in table.entries} if table else set()
+        if levels <= {0, 255} or levels <= known or all(_is_gif(one) for one in indexed):
+            return "grey"
+    return "stored"
+
+
+def _is_gif(one: Census) -> bool:
+    return one.path.suffix.lower() == ".gif"
+
+
+def _palettes_differ(census: Sequence[Census]) -> bool:
+    colours_of, indices_of = defaultdict(set), defaultdict(set)
+    for one in census:
+        if len(set(one.colours)) < len(one.colours):
+            return False  # one colour for two indices: then only the indices tell classes apart
+        for index, colour in zip(one.codes, one.colours, strict=True):
+            colours_of[index].add(colour)
+            indices_of[colour].add(index)
+    return any(len(group) > 1 for group in (*colours_of.values(), *indices_of.values()))
+
+
+def _palette(census: Sequence[Census]) -> dict[int, Colour]:
+    return {
+        index: unpack(colour)
+        for one in census
+        if one.kind == "palette"
+        for index, colour in zip(one.codes, one.colours, strict=True)
+    }
+
+
+def _smoothed(seen: Seen, table: Table | None) -> bool:
+    """Black and white, with a thin ramp of many greys between them."""
+    pixels = seen.pixels()
+    ramp = [code for code in pixels if 0 < code < 255]
+    many = sum(code >= 128 for code in ramp) >= 8 and sum(code < 128 for code in ramp) >= 8
+    few_names = table is None or len(table.entries) <= 2
+    return many and few_names and sum(pixels[code] for code in ramp) < min(pixels[0], pixels[255])
+
+
+def _spaced(named: dict[int, Entry | None], view: str, gap: int) -> bool:
+    codes = np.array(list(named))
+    return all((distances(codes, code, view == "colour") <= gap).sum() == 1 for code in named)
+
+
+def _ignored_codes(options: Options, view: str) -> set[int]:
+    codes = set()
+    for item in options.ignore:
+        value, colour = parse_value(item), parse_colour(item)
+        if view != "colour" and value is not None:
+            codes.add(value)
+        elif view == "colour" and colour:
+            codes.add(pack(colour))
+        elif view == "colour" and value is not None and 0 <= value <= 255:
+            codes.add(value * _GREY)
+    return codes

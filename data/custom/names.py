@@ -1,0 +1,84 @@
+"""What the names of folders and files say: image or mask, and which split."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from functools import lru_cache
+
+
+def _set(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MASK_WORDS = _set(
+    "mask masks label labels lbl lab annotation annotations annot anno annos ann anns gt gts "
+    "groundtruth truth seg segs segm segmap segmaps segmentation segmentations semantic trimap "
+    "trimaps target targets manual"
+)
+WEAK_MASK_WORDS = _set("labeled labelled segmented")  # "labelled images" are images
+IMAGE_WORDS = _set(
+    "image images img imgs im photo photos picture pictures frames stills rgb raw original "
+    "originals input inputs"
+)
+# Masks of single objects, and pictures for the eye: what tools write beside the class masks.
+DECOY_WORDS = _set(
+    "object objects instance instances inst panoptic visualization visualisation vis viz "
+    "overlay overlays preview previews"
+)
+_FILLERS = _set("class jpeg jpg png fine ground dir")
+_ROLES = MASK_WORDS | WEAK_MASK_WORDS | IMAGE_WORDS
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_KNOWN = _ROLES | DECOY_WORDS | _FILLERS | _SPLITS.keys()
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    """In lower case. "JPEGImages", "val2017" and "trainannot" are two words each."""
+    name = re.sub(r"(?i)leftimg8bit", " images ", unicodedata.normalize("NFC", name))
+    found = re.findall(r"[^\W\d_]+|\d+", _HUMP.sub(" ", name).casefold())
+    return tuple(part for word in found for part in _parts(word))
+
+
+@lru_cache(maxsize=4096)
+def _parts(word: str) -> tuple[str, ...]:
+    if word not in _KNOWN:
+        for at in range(2, len(word) - 1):
+            if word[:at] in _KNOWN and word[at:] in _KNOWN:
+                return word[:at], word[at:]
+    return (word,)
+
+
+def role(name: str) -> str | None:
+    found = set(words(name))
+    if found & MASK_WORDS:
+        return "mask"
+    if found & IMAGE_WORDS:
+        return "image"
+    return "mask" if found & WEAK_MASK_WORDS else None
+
+
+def context(folders: Iterable[str]) -> tuple[str, ...]:
+    """What an image's folders and its mask's have in common: "val/masks" gives ("val",)."""
+    found = (word for folder in folders for word in words(folder))
+    return tuple(_SPLITS.get(w, w) for w in found if w not in _ROLES and w not in _FILLERS)
+
+
+def core(stem: str) -> str:
+    """What "img_07" and "mask07" have in common."""
+    return " ".join(word for word in words(stem) if word not in _ROLES)
+
+
+def split_of(names: Iterable[str]) -> str | None:
+    """ "train", "val" or "test", from the last name that has one of them."""
+    for name in reversed(list(names)):
+        found = {_SPLITS[word] for word in words(name) if word in _SPLITS}
+        if len(found) == 1:
+            return found.pop()
+        if found == {"train", "val"}:
+            return "train"
+    return None

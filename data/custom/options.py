@@ -1,0 +1,25 @@
+"""What the user has settled about an export. The defaults leave everything to be worked out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    """Named as the keys of data=custom are, which docs/custom-data.md explains."""
+
+    layout: str = "auto"
+    images: str | None = None
+    masks: str | None = None
+    mask_suffix: str | None = None
+    classes: str | Sequence[object] | None = None
+    first_value: int | None = None
+    mask_values: str = "auto"
+    ignore: Sequence[object] = ()
+    unlabelled: str = "auto"
+    tolerance: int = 8
+    soft_edges: bool = False
+    rotate_masks: bool = False
+    train: str | None = None
+    val: str | None = None
+    val_share: float = 0.2

@@ -1,0 +1,181 @@
+"""Tells images from masks by their names, and finds each mask's image."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from leanseg.data.custom import names
+from leanseg.data.custom.tree import File, shared_depth
+from leanseg.data.text import fold
+
+_SEPARATOR = re.compile(r"[_\-. ]+")
+_GLUED = re.compile(r"(?<=.)(masks?|labels?|seg|gt)$")
+_JPEG = (".jpg", ".jpeg", ".jfif")
+
+Context = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Matches:
+    images: list[File]
+    candidates: dict[File, list[File]]  # for each mask, the images that it may belong to
+
+    def count(self) -> int:
+        return len({images[0] for images in self.candidates.values() if images})
+
+
+def match_rasters(
+    files: list[File], images: list[File] | None, masks: list[File] | None, suffix: str | None
+) -> Matches:
+    """Tries each way of telling masks from images, and keeps the one that pairs the most.
+
+    `images` and `masks` are the user's choices, if any, and `suffix` ends the masks' names.
+    """
+    best = Matches(images or files, {})
+    for guess in _guesses(files, suffix, chosen=images is not None or masks is not None):
+        taken = set(masks or ())
+        these = [file for file in images or files if file not in taken]
+        if images is None:
+            these = [file for file in these if file not in guess]
+        taken = set(these)
+        those = masks or [f for f in files if f not in taken and (f in guess or not guess)]
+        if suffix:
+            those = [file for file in those if _without_suffix(file, suffix) is not None]
+        if min(len(these), len(those)) > best.count():
+            matches = match(these, those, suffix)
+            best = matches if matches.count() > best.count() else best
+    return best
+
+
+def match(
+    images: list[File], masks: Sequence[File], suffix: str | None = None, exact: bool = False
+) -> Matches:
+    """A mask's image is looked for in the matching folder, and only failing one in the others."""
+    places: dict[tuple[int, str], dict[Context, list[File]]] = defaultdict(dict)
+    contexts = {
+        folders: names.context(folders) for folders in {f.folders for f in (*images, *masks)}
+    }
+    for image, keys in _image_keys(images, exact):
+        for key in keys:
+            places[key].setdefault(contexts[image.folders], []).append(image)
+    with_images = {contexts[image.folders] for image in images}
+    with_masks = {contexts[mask.folders] for mask in masks}
+
+    def look_up(key: tuple[int, str], own: Context) -> list[File]:
+        found = places.get(key, {})
+        if own in with_images:
+            return found.get(own, [])
+        for length in range(len(own) - 1, -1, -1):  # "val/v2/masks" goes with "val/images"
+            if own[:length] in found:
+                return found[own[:length]]
+        split = names.split_of(own)
+        scores = {
+            other: len(set(own) & set(other))
+            for other in (found if key[1] else ())
+            if other not in with_masks and (not split or names.split_of(other) in (None, split))
+        }
+        top = max(scores.values(), default=0)
+        return [image for other, score in scores.items() if score == top for image in found[other]]
+
+    candidates = {}
+    for mask in masks:
+        keys = _mask_keys(mask, suffix, len(masks) > 1) if not exact else [(0, fold(mask.stem))]
+        found = (look_up(key, contexts[mask.folders]) for key in keys)
+        candidates[mask] = next((images for images in found if images), [])
+    return Matches(images, candidates)
+
+
+def _guesses(files: list[File], suffix: str | None, chosen: bool) -> Iterator[set[File]]:
+    """Sets of files that may be the masks."""
+    # Folders above all the files, such as "segmentation_export", say nothing about any one.
+    top = min((shared_depth(files[0].folders, file.folders) for file in files), default=0)
+    roles = {
+        folders: [role for folder in folders[top:] if (role := names.role(folder))]
+        for folders in {file.folders for file in files}
+    }
+    guesses = [
+        {file for file in files if "mask" in roles[file.folders]},
+        {file for file in files if roles[file.folders][-1:] == ["mask"]},
+        _named_after_others(files),
+        {file for file in files if names.role(file.stem) == "mask"},
+        {file for file in files if suffix and _without_suffix(file, suffix) is not None},
+    ]
+    # A mask whose image is missing is named after no other file, but still a mask.
+    tails = {_last_part(file.stem) for file in guesses[2]}
+    guesses[2] |= {f for f in guesses[3] if _last_part(f.stem) in tails} if guesses[2] else set()
+    for place, guess in enumerate(guesses):
+        if guess and guess not in guesses[:place]:
+            yield guess
+    if chosen:
+        yield set()
+
+
+def _named_after_others(files: list[File]) -> set[File]:
+    """Files such as a_1stHO.png or a.png, beside a.jpg."""
+    stems: dict[tuple[tuple[str, ...], str], list[File]] = defaultdict(list)
+    for file in files:
+        stems[file.folders, fold(file.stem)].append(file)
+    found = set()
+    for file in files:
+        if file.suffix in _JPEG and names.role(_last_part(file.stem)) != "mask":
+            continue
+        stem = fold(file.stem)
+        beside = {other.suffix for other in stems[file.folders, stem]}
+        if (
+            (beside.intersection(_JPEG) and file.suffix not in _JPEG)
+            or (beside & {".tif", ".tiff"} and file.suffix in (".png", ".gif"))
+            or any((file.folders, head) in stems for head, _ in _cuts(stem))
+        ):
+            found.add(file)
+    return found
+
+
+def _image_keys(images: list[File], exact: bool) -> Iterator[tuple[File, set[tuple[int, str]]]]:
+    """Keys of kind 0 are whole names, of kind 1 cores, and of kind 2 names less a common end."""
+    sizes = Counter(image.folders for image in images)
+    ends = Counter((image.folders, _last_part(image.stem)) for image in images)
+    for image in images:
+        stem, end = fold(image.stem), _last_part(image.stem)
+        keys = {(0, stem), (0, fold(image.path.name))}
+        if not exact:
+            keys.add((1, names.core(image.stem)))
+            sharing = ends[image.folders, end]
+            # A number that ends a single name is what tells it from others, not a common end.
+            common = 2 * sharing > sizes[image.folders] and (sharing > 1 or not end.isdigit())
+            if common and end != stem:
+                keys.add((2, stem[: len(stem) - len(end)].rstrip("_-. ")))
+        yield image, keys
+
+
+def _mask_keys(mask: File, suffix: str | None, several: bool) -> Iterator[tuple[int, str]]:
+    stem = fold(mask.stem)
+    bare = (suffix and _without_suffix(mask, suffix)) or stem
+    yield from ((0, bare), (0, stem), (0, _GLUED.sub("", stem)))
+    yield 1, names.core(mask.stem)
+    cuts = list(_cuts(stem))
+    yield from ((0, head) for head, _ in cuts)
+    yield 2, bare
+    yield from (
+        (2, head) for head, tail in cuts if several or _GLUED.search(f" {tail}") or "label" in tail
+    )
+
+
+def _cuts(stem: str) -> Iterator[tuple[str, str]]:
+    """Head and tail at each of the last separators. A tail that starts with a number is part of
+    the name: a_2_mask must never go to the image a."""
+    for separator in list(_SEPARATOR.finditer(stem))[:-4:-1]:
+        head, tail = stem[: separator.start()], stem[separator.end() :]
+        if head and any(letter.isalpha() for letter in _SEPARATOR.split(tail)[0]):
+            yield head, tail
+
+
+def _last_part(stem: str) -> str:
+    return _SEPARATOR.split(fold(stem))[-1]
+
+
+def _without_suffix(file: File, suffix: str) -> str | None:
+    for name in (fold(file.stem), fold(file.path.name)):
+        if name.endswith(fold(suffix)):
+            return name.removesuffix(fold(suffix)).rstrip()
+    return None

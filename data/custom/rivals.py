@@ -1,0 +1,73 @@
+"""Settles, or refuses to settle, an image with several masks and a mask with several images."""
+
+import os
+import shlex
+from collections import defaultdict
+
+from leanseg.data.check.problems import Ambiguous, Problem, counted, some
+from leanseg.data.custom import names
+from leanseg.data.custom.pairing import Matches
+from leanseg.data.custom.tree import File, shared_depth
+
+
+def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[str]]:
+    """Each image's mask, the problems and notes. Where rivals are the rule, an option must choose."""
+    masks_of: dict[File, list[File]] = defaultdict(list)
+    shared = {mask: images for mask, images in matches.candidates.items() if len(images) > 1}
+    for mask, images in matches.candidates.items():
+        if len(images) == 1:
+            masks_of[images[0]].append(mask)
+    passed_over = 0
+    for image, masks in masks_of.items():
+        plain = [mask for mask in masks if not is_decoy(mask, image)]
+        passed_over += len(masks) - len(plain or masks)
+        masks[:] = plain or masks
+    crowded = {image: masks for image, masks in masks_of.items() if len(masks) > 1}
+
+    problems = []
+    for rivals, kind, key in ((shared, "image", "images"), (crowded, "mask", "masks")):
+        for file, others in rivals.items():
+            listed = some("/".join(other.parts) for other in others)
+            message = f"has {counted(len(others), kind)}: {listed}."
+            choice = f"Choose with {' or '.join(_choices(file, others[:6], key))}."
+            if 2 * len(rivals) >= matches.count():
+                raise Ambiguous(file.path, f"{message} {choice}", matches.count())
+            problems.append(Problem(str(file.path), f"{message} Remove all but one. Or: {choice}"))
+    notes = [
+        f"Instance masks and previews are passed over: {counted(passed_over, 'file')}."
+    ] * bool(passed_over)
+    return (
+        {image: masks[0] for image, masks in masks_of.items() if len(masks) == 1},
+        problems,
+        notes,
+    )
+
+
+def is_decoy(mask: File, image: File | None = None) -> bool:
+    own = {word for part in mask.parts for word in names.words(part)}
+    shared = {word for part in (image.parts if image else ()) for word in names.words(part)}
+    return bool((own - shared) & names.DECOY_WORDS)
+
+
+def _choices(file: File, rivals: list[File], key: str) -> list[str]:
+    """For each rival, an option that picks it and its like."""
+    depth = min(shared_depth(rivals[0].folders, rival.folders) for rival in rivals)
+    folders = [rival.folders[depth:] for rival in rivals]
+    choices = []
+    for rival, below in zip(rivals, folders, strict=True):
+        if below and folders.count(below) == 1:
+            value = "/".join("*" if names.context([n]) in _SPLITS else n for n in below)
+        else:
+            start = len(os.path.commonprefix([file.stem.lower(), rival.stem.lower()]))
+            end = rival.stem[start:]
+            if [other.stem for other in rivals].count(rival.stem) > 1:
+                end += rival.path.suffix
+            if key == "masks":
+                choices.append(f"data.mask_suffix={shlex.quote(end or 'none')}")
+                continue
+            value = f"*{rival.stem[start:]}{rival.path.suffix}"
+        choices.append(f"data.{key}={shlex.quote(value)}")
+    return choices
+
+
+_SPLITS = (("train",), ("val",), ("test",))

@@ -1,0 +1,206 @@
+"""Divides the pairs into train, val and test: by options, folders, lists, or else by a hash."""
+
+import hashlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.custom import names
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.tree import File, Finder, Tree, rasters
+from leanseg.data.text import fold, read_lines, read_yaml
+from leanseg.errors import UserError
+
+SPLITS = ("train", "val", "test")
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
+_LIST_WORDS = {"list", "set", "split", "files", "ids", "names"}
+_TITLES = re.compile(r"(?i)\W*(sep=|(image|img|file|name|id|path|mask|label|stem)s?(?![^\W\d_]))")
+
+
+@dataclass
+class Division:
+    pairs: dict[str, list[Pair]] = field(default_factory=lambda: {name: [] for name in SPLITS})
+    unlisted: set[File] = field(default_factory=set)  # lone images that no list asks for
+
+
+def divide(tree: Tree, found: Found, options: Options, bad: Collection[str] = ()) -> Division:
+    """Adds its notes and problems to `found`. The `bad` images are not held out."""
+    division = Division()
+    pairs = division.pairs
+    by_folder = {pair.split for pair in found.pairs} - {None}
+    lists = {} if "train" in by_folder and "val" in by_folder else _find_lists(tree)
+    overridden = all(key and key not in SPLITS for key in (options.train, options.val))
+    if lists and not overridden and len(by_folder) < 2:
+        _by_lists(lists, found, division)
+    else:
+        declared = _declared_val(tree, found) if "val" not in by_folder else set()
+        for pair in found.pairs:
+            pairs["val" if pair.image in declared else pair.split or "train"].append(pair)
+        if by_folder and (loose := sum(pair.split is None for pair in found.pairs)):
+            found.notes.append(f"In no split's folder, so in train: {counted(loose, 'pair')}.")
+
+    chosen = {
+        name: _chosen(tree, f"data.{name}", text, found, pairs)
+        for name, text in (("train", options.train), ("val", options.val))
+        if text is not None
+    }
+    taken = {pair.image for own in chosen.values() for pair in own}
+    for name in SPLITS:
+        pairs[name] = chosen.get(name) or [p for p in pairs[name] if p.image not in taken]
+    if "val" in chosen and "train" not in chosen and not pairs["train"]:
+        pairs["train"] = [pair for pair in found.pairs if pair.image not in taken]
+        pairs["test"] = []
+        if not pairs["train"]:
+            raise UserError(f"data.val={options.val} takes every pair. Leave some to train on.")
+    if not pairs["train"]:
+        name = "val" if pairs["val"] else "test"
+        pairs["train"], pairs[name] = pairs[name], []
+        found.notes.append(f"There is no training split, so the pairs in {name} are divided.")
+    if not pairs["val"] and pairs["train"]:
+        unusable = [pair for pair in pairs["train"] if str(pair.image.path) in bad]
+        pairs["train"] = [pair for pair in pairs["train"] if str(pair.image.path) not in bad]
+        if pairs["train"]:
+            _hold_out(pairs, found, options.val_share)
+        pairs["train"] += unusable
+    sizes = ", ".join(f"{name} {len(own):,}" for name, own in pairs.items() if own)
+    unused = " Training does not use test; data.val=test validates on it." * bool(pairs["test"])
+    found.notes.append(f"Splits: {sizes}.{unused}")
+    return division
+
+
+def _hold_out(pairs: dict[str, list[Pair]], found: Found, share: float) -> None:
+    """By a hash of each name, so that neither the machine nor added images move a pair."""
+
+    def draw(pair: Pair) -> float:
+        # Roboflow's augmented copies of one picture share what precedes ".rf.".
+        name = fold("/".join((*pair.image.folders, pair.image.stem))).partition(".rf.")[0]
+        return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:6]) / 2**48
+
+    drawn = [(draw(pair), pair) for pair in pairs["train"]]
+    order = sorted({number for number, _ in drawn})
+    if len(order) == 1:
+        pairs["val"] = list(pairs["train"])
+        found.notes.append("One image cannot be divided, so it serves for validation too.")
+        return
+    count, wanted = sum(number < share for number in order), share * len(order)
+    if not wanted / 2 <= count <= wanted * 1.5:  # chance, in a small set
+        count = round(wanted)
+    limit = order[min(max(count, 1), len(order) - 1)]
+    pairs["val"] = [pair for number, pair in drawn if number < limit]
+    pairs["train"] = [pair for number, pair in drawn if number >= limit]
+    found.notes.append(
+        f"There is no validation split, so about {share:.0%} of the training pairs are held out, "
+        "chosen by their names (data.val_share, or data.val to name your own)."
+    )
+
+
+def _find_lists(tree: Tree) -> dict[File, str]:
+    """Files such as train.txt and val_list.csv, with their splits."""
+    lists = {}
+    for file in tree.files:
+        if file.suffix in _LIST_SUFFIXES and (split := names.split_of([file.stem])):
+            rest = set(names.context([file.stem])) - {*SPLITS, *_LIST_WORDS}
+            other_task = [fold(folder) for folder in file.folders[-2:]] in (
+                ["imagesets", task] for task in ("main", "action", "layout")
+            )
+            if all(word.isdigit() for word in rest) and not file.path.with_suffix(".jpg").exists():
+                lists[file] = (split, other_task, bool(rest))
+    plainest = min((kind[1:] for kind in lists.values()), default=None)
+    kept = {file: kind[0] for file, kind in lists.items() if kind[1:] == plainest}
+    whole = {file for file in kept if {"train", "val"} <= set(names.context([file.stem]))}
+    parts = {file.folders for file in kept.keys() - whole if kept[file] == "train"}
+    return {
+        file: split
+        for file, split in kept.items()
+        if file not in whole or file.folders not in parts
+    }
+
+
+def _by_lists(lists: dict[File, str], found: Found, division: Division) -> None:
+    listed: dict[str, set[File]] = defaultdict(set)
+    for file, split in lists.items():
+        listed[split] |= _listed(file, found, strict=split != "test")
+    if any({"train", "val"} <= set(names.context([file.stem])) for file in lists):
+        listed["train"] -= listed["val"]
+    everywhere = set().union(*listed.values())
+    rest = [pair for pair in found.pairs if pair.image not in everywhere]
+    for split in SPLITS:
+        division.pairs[split] = [pair for pair in found.pairs if pair.image in listed[split]]
+    found.notes.append(f"Splits are listed in {some('/'.join(file.parts) for file in lists)}.")
+    if "train" not in lists.values():
+        division.pairs["train"] = rest
+        division.unlisted = listed["test"]
+        return
+    division.unlisted = set(found.lone_images) - listed["train"] - listed["val"]
+    if rest:
+        message = (
+            f"{counted(len(rest), 'pair')} in no list, and left out: "
+            f"{some(pair.image.path.name for pair in rest)}. Add them to a list to use them."
+        )
+        found.problems.append(Problem(str(next(iter(lists)).path), message, error=False))
+
+
+def _listed(file: File, found: Found, strict: bool) -> set[File]:
+    """The images that a list names. It speaks of those nearest to it."""
+    images = [pair.image for pair in found.pairs] + found.lone_images
+    for depth in range(len(file.folders), -1, -1):
+        if near := [image for image in images if image.folders[:depth] == file.folders[:depth]]:
+            break
+    finder = Finder(dict.fromkeys(near))
+    paired = {pair.image for pair in found.pairs}
+    listed: set[File] = set()
+    for line in read_lines(file.path):
+        cells = [line, *re.split(r"\s*[,;\t|]\s*", line), *line.split()]
+        cells += re.findall(r"(?i)^.+?\.(?:jpe?g|png|tiff?|bmp)\b", line)
+        cells = [cell.strip("\"' \u200b") for cell in cells]
+        # A first cell of digits may be a row number, so cells that look like files come first.
+        cells.sort(key=lambda cell: not os.path.splitext(cell)[1][1:2].isalpha())
+        own = next((images for cell in cells if cell and (images := finder.find(cell))), [])
+        listed.update([image for image in own if image in paired] or own)
+        remark = line.startswith("#") or (
+            not listed and (_TITLES.match(line) and not re.search(r"\d", line))
+        )
+        if not own and strict and not remark and re.search(r"\w", line):
+            message = (
+                f'lists "{line[:200]}", which is no image here. Restore it or remove the line.'
+            )
+            # Words above the first entry may be a title.
+            title = not listed and len(line.split()) > 2 and not re.search(r"[/\\]|\.\w{3}\b", line)
+            found.problems.append(Problem(str(file.path), message, error=not title))
+    return listed
+
+
+def _declared_val(tree: Tree, found: Found) -> set[File]:
+    """A YOLO data.yaml may give any folder as `val`."""
+    for file in tree.files:
+        if not file.folders and file.suffix in (".yaml", ".yml"):
+            try:
+                document = read_yaml(file.path)
+            except UserError:  # if it matters, reading the classes has said so
+                continue
+            val = document.get("val") if isinstance(document, dict) else None
+            if isinstance(val, str) and val != document.get("train"):
+                end = tuple(part for part in re.split(r"[\\/]", val) if part.strip("."))[-2:]
+                own = {p.image for p in found.pairs if end and p.image.folders[-len(end) :] == end}
+                return own if len(own) < len(found.pairs) else set()
+    return set()
+
+
+def _chosen(
+    tree: Tree, key: str, text: str, found: Found, pairs: dict[str, list[Pair]]
+) -> list[Pair]:
+    if pairs.get(text):
+        return pairs[text]
+    files = tree.select(key, text)
+    images = set(rasters(files))
+    paths = {file.path for file in files}
+    if len(files) == 1 and files[0].suffix in _LIST_SUFFIXES:
+        images = _listed(files[0], found, strict=True)
+    chosen = [pair for pair in found.pairs if pair.image in images or pair.labels.file in paths]
+    if not chosen:
+        raise UserError(f"{key}={text} names no labelled image. Give a folder or a list of them.")
+    return chosen

@@ -1,0 +1,264 @@
+"""Reads a class table: names, with mask values, colours, both or neither."""
+
+import csv
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from leanseg.data.source import Colour
+from leanseg.data.text import MAX_TABLE_BYTES, fold, read_json, read_text, read_yaml
+from leanseg.errors import UserError
+
+# Column titles, the likelier first.
+_NAME = ("readable", "name", "classname", "labelname", "names", "classnames", "title", "class")
+_NAME += ("label", "category", "classes", "labels", "categories", "description")
+_VALUE = ("pixelvalue", "value", "maskvalue", "greyvalue", "grayvalue", "pixel", "grey", "gray")
+_VALUE += ("id", "idx", "index", "classid", "labelid", "classindex", "code", "number", "no")
+_VALUE += ("label", "class")
+_COLOUR = ("color", "colour", "rgb", "colorrgb", "colourrgb", "rgbcolor", "rgbvalues", "hex")
+_TITLES = {*_NAME, *_VALUE, *_COLOUR, "r", "g", "b", "red", "green", "blue"}
+
+_NUMBER = r"[+-]?\d{1,10}(?:[.,]0+)?"
+_GAP = r"[\s,;:|=\"']"
+_LEVEL = r"(\d{1,3})(?:\.0+)?"
+_TRIPLE = rf"(?:rgb)?[(\[]?\s*{_LEVEL}{_GAP}+{_LEVEL}{_GAP}+{_LEVEL}\s*[)\]]?"
+_HEX = r"#([0-9a-fA-F]{2})([0-9a-fA-F]{2})([0-9a-fA-F]{2})"
+_FORMS = [  # of a row without a header, the fuller first
+    re.compile(f"{_GAP}*" + f"{_GAP}+".join(parts) + f"{_GAP}*")
+    for value in [rf"(?P<value>{_NUMBER})[.)]?"]
+    for colour in [f"(?P<colour>{_TRIPLE}|{_HEX})"]
+    for name in [r"(?P<name>(?=.*[^\W\d_])[^\s,;:|=].*?)"]
+    for parts in (
+        (value, colour, name),
+        (value, name, colour),
+        (colour, name),
+        (name, f"{colour}(?::.*)?"),  # CVAT adds ":parts:actions"
+        (value, name),
+        (name, value),
+    )
+]
+_CVAT = re.compile(r"(?P<name>[^:]+):\s*(?P<colour>\d+\s*,\s*\d+\s*,\s*\d+)?\s*:[^:]*:[^:]*")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    value: int | None = None
+    colour: Colour | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    origin: str  # the file, or the option
+    entries: tuple[Entry, ...]
+
+    @property
+    def has_values(self) -> bool:
+        return all(entry.value is not None for entry in self.entries)
+
+    @property
+    def has_colours(self) -> bool:
+        return any(entry.colour is not None for entry in self.entries)
+
+
+def read_table(path: Path) -> Table:
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise UserError(f"{path}: is a spreadsheet. Save it as CSV.")
+    if suffix not in (".json", ".yaml", ".yml"):
+        return parse_table(read_text(path, MAX_TABLE_BYTES), str(path))
+    document = read_json(path, MAX_TABLE_BYTES) if suffix == ".json" else read_yaml(path)
+    return _checked(_from_document(document, str(path)), str(path))
+
+
+def parse_table(text: str, origin: str) -> Table:
+    lines = [" ".join(re.split(r"[^\S\t]+", line)).strip(" ") for line in text.split("\n")]
+    if any(len(line) > 2000 for line in lines):
+        raise UserError(f"{origin}: has a line too long for a class. Write one class a line.")
+    rows = {
+        number: line
+        for number, line in enumerate(lines, 1)
+        if line.strip('\t ,;|"') and not re.match(r'"?sep=', line, re.IGNORECASE)
+    }
+    entries = _by_header(rows, origin)
+    if entries is None:
+        rows = {n: row for n, row in rows.items() if not re.match(r"//|#(?![\da-fA-F]{6}\b)", row)}
+        entries = _by_form(rows, origin)
+    return _checked(entries, origin)
+
+
+def parse_colour(given: object) -> Colour | None:
+    """From "#804080", "128,64,128", "(128 64 128)" or a list."""
+    text = ",".join(map(str, given[:3])) if isinstance(given, list | tuple) else str(given).strip()
+    if found := re.fullmatch(_HEX.replace("#", "#?"), text):
+        red, green, blue = (int(part, 16) for part in found.groups())
+    elif found := re.fullmatch(_TRIPLE, text, re.IGNORECASE):
+        red, green, blue = (int(part) for part in found.groups())
+    else:
+        return None
+    return (red, green, blue) if max(red, green, blue) < 256 else None
+
+
+def parse_value(given: object) -> int | None:
+    text = str(given).strip().lstrip("'").replace("−", "-")
+    return int(re.split("[.,]", text)[0]) if re.fullmatch(_NUMBER, text) else None
+
+
+def _title(cell: object) -> str:
+    return re.sub(r"[\W_]+", "", re.sub(r"\(.*\)", "", fold(str(cell))))
+
+
+def _by_header(rows: dict[int, str], origin: str) -> list[Entry] | None:
+    for number in list(rows)[:10]:
+        for mark in "\t;,| ":
+            titles = [_title(cell) for cell in _cells(rows[number], mark)]
+            known = [title for title in titles if title in _TITLES]
+            if len(known) < 2 or not set(known) & set(_NAME):
+                continue
+            if mark == " " or ":" in rows[number]:  # names may hold spaces; CVAT has its own form
+                for above in [n for n in rows if n <= number and all(t in _TITLES for t in titles)]:
+                    del rows[above]
+                return None
+            body = {n: _cells(row, mark) for n, row in rows.items() if n > number}
+            return _columns(titles, body, mark, origin)
+    return None
+
+
+def _cells(row: str, mark: str) -> list[str]:
+    row = re.sub(r"\t+", "\t", row) if mark == "\t" and row[0] != "\t" else row
+    return [cell.strip() for cell in next(csv.reader([row], delimiter=mark, skipinitialspace=True))]
+
+
+def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: str) -> list[Entry]:
+    entries: dict[int, Entry | None] = {}
+    colour_at = next((at for at, title in enumerate(titles) if title in _COLOUR), None)
+    for number, cells in body.items():
+        if [_title(cell) for cell in cells] == titles or not re.search(r"\w", "".join(cells)):
+            continue  # the header again, or a rule under it
+        if colour_at is not None and len(cells) == len(titles) + 2:  # r,g,b without quotes
+            cells[colour_at : colour_at + 3] = [",".join(cells[colour_at : colour_at + 3])]
+        elif len(cells) > len(titles) and titles[-1] in _NAME:
+            cells[len(titles) - 1 :] = [f"{mark} ".join(filter(None, cells[len(titles) - 1 :]))]
+        entries[number] = _from_record(dict(zip(titles, cells, strict=False)))
+    return _alike(entries, {n: mark.join(cells) for n, cells in body.items()}, origin)
+
+
+def _from_record(record: dict[str, Any]) -> Entry | None:
+    values = {key: parse_value(record[key]) for key in _VALUE if key in record}
+    named = [key for key in _NAME if str(record.get(key, "")).strip()]
+    # A column called "class" or "label" holds the names in some tables and the values in others.
+    name = next((key for key in named if values.get(key) is None), next(iter(named), None))
+    if name is None:
+        return None
+    value = next((v for key, v in values.items() if v is not None and key != name), None)
+    colour = next((parse_colour(record[key]) for key in _COLOUR if key in record), None)
+    for keys in (("r", "g", "b"), ("red", "green", "blue")):
+        if all(key in record for key in keys):
+            colour = parse_colour([parse_value(record[key]) for key in keys])
+    return Entry(str(record[name]), value, colour)
+
+
+def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
+    if not rows:
+        return []
+    forms = [_CVAT, *_FORMS]
+    fits = [[form.fullmatch(row) for row in rows.values()] for form in forms]
+    best = max(fits, key=lambda found: sum(map(bool, found)))
+    # "zone 1" and "zone 2" are names. Only a stronger mark than a space sets a last number apart.
+    spaced = best is fits[-1] and not any(re.search(r"[\t,;:|=]", row) for row in rows.values())
+    if 2 * sum(map(bool, best)) > len(rows) and not (spaced and not _counts_from_zero(best)):
+        entries = {
+            number: found
+            and Entry(
+                found["name"],
+                parse_value(found.groupdict().get("value")),
+                parse_colour(found.groupdict().get("colour")),
+            )
+            for number, found in zip(rows, best, strict=True)
+        }
+        return _alike(entries, rows, origin)
+    numbers = list(rows)
+    first = rows[numbers[0]]
+    if len(rows) == 1 and re.search("[,;\t]", first):
+        return [Entry(name) for name in re.split("[,;\t]", first) if name.strip()]
+    set_apart = len(rows) > 2 and numbers[1] - numbers[0] > 1 == numbers[2] - numbers[1]
+    title = _title(first) in _NAME or first.endswith(":") or (set_apart and " " in first)
+    return [Entry(rows[number].strip("\t ,;")) for number in numbers[title:]]
+
+
+def _counts_from_zero(rows: list[re.Match[str] | None]) -> bool:
+    found = [row for row in rows if row]
+    distinct = len({row["name"] for row in found}) == len(found)
+    return distinct and any(parse_value(row["value"]) == 0 for row in found)
+
+
+def _alike(entries: dict[int, Entry | None], rows: dict[int, str], origin: str) -> list[Entry]:
+    """Rows without a number may stand above and below the table. Any other odd row is an error."""
+
+    def form(entry: Entry | None) -> tuple[bool, bool] | None:
+        return entry and (entry.value is not None, entry.colour is not None)
+
+    forms = Counter(form(entry) for entry in entries.values() if entry)
+    if not forms:
+        return []
+    usual = max(forms, key=lambda one: (forms[one], one))
+    good = [number for number, entry in entries.items() if form(entry) == usual]
+    for number in sorted(entries.keys() - set(good)):
+        row = rows[number]
+        prose = not re.search(r"(^|[,;:|=\t])\s*[#(\[]?\d+\s*($|[,;:|=\t])|\d+ \d+ \d+", row)
+        if not row.startswith("# ") and (good[0] < number < good[-1] or not prose):
+            raise UserError(
+                f"{origin}: line {number} ({row[:60]!r}) is not like line {good[0]} "
+                f"({rows[good[0]][:60]!r}). Give it a name and a whole value or a colour."
+            )
+    return [entry for number in good if (entry := entries[number])]
+
+
+def _from_document(document: Any, origin: str) -> list[Entry]:
+    if isinstance(document, dict):
+        parts = {_title(key): part for key, part in document.items()}
+        for key in ("names", "classes", "labels", "categories", "classnames", "id2label"):
+            if isinstance(parts.get(key), list | dict):
+                return _from_document(parts[key], origin)
+    items = list(document.items()) if isinstance(document, dict) else []
+    items += [(None, item) for item in document] if isinstance(document, list) else []
+    entries = []
+    for key, item in items:
+        entry = None
+        if isinstance(item, dict):
+            record = {} if key is None else {"name" if parse_value(key) is None else "id": key}
+            entry = _from_record(record | {_title(k): part for k, part in item.items()})
+        elif isinstance(item, str) and (key is None or parse_value(key) is not None):
+            entry = Entry(item, parse_value(key))
+        elif key is not None and parse_value(item) is not None:
+            entry = Entry(key, value=parse_value(item))
+        elif key is not None and parse_colour(item):
+            entry = Entry(key, colour=parse_colour(item))
+        if entry is None:
+            raise UserError(
+                f"{origin}: {str(item if key is None else {key: item})[:60]} is not a class. "
+                "List names, or map each name to its value or colour."
+            )
+        entries.append(entry)
+    return entries
+
+
+def _checked(entries: list[Entry], origin: str) -> Table:
+    def tidy(name: str) -> str:
+        name = " ".join(unicodedata.normalize("NFC", name).replace("\u200b", "").split())
+        return name[1:-1].strip() if len(name) > 2 and name[0] == name[-1] in "\"'" else name
+
+    entries = [Entry(tidy(entry.name), entry.value, entry.colour) for entry in entries]
+    if not entries or not all(entry.name for entry in entries):
+        raise UserError(f"{origin}: a class has no name, or there is none. Write one class a line.")
+    owners: dict[object, str] = {}
+    for entry in entries:
+        if entry.value is not None and owners.setdefault(entry.value, entry.name) != entry.name:
+            raise UserError(
+                f'{origin}: "{owners[entry.value]}" and "{entry.name}" both have the value '
+                f"{entry.value}. Give each class its own."
+            )
+    return Table(origin, tuple(entries))

@@ -1,0 +1,125 @@
+"""The files of an export, listed once, and ways to find one from what a person or tool wrote."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from urllib.parse import unquote
+
+from leanseg.data.images import IMAGE_SUFFIXES, is_litter
+from leanseg.data.text import fold
+from leanseg.errors import UserError
+
+MAX_FILES = 2_000_000
+_OUR_OUTPUT = {"check.json", "metrics.jsonl", "model.safetensors"}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class File:
+    """Compared by identity: a `Tree` makes one for each path."""
+
+    path: Path
+    folders: tuple[str, ...]  # below the root
+    stem: str
+    suffix: str  # in lower case
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return *self.folders, self.path.name
+
+
+class Tree:
+    def __init__(self, root: Path) -> None:
+        if not root.is_dir():
+            fix = "Unpack it, or name its folder" if root.exists() else "Correct the path"
+            raise UserError(f"data.root={root} is not a folder. {fix}.")
+        self.root = root
+        self.files = list(_walk(root, ()))
+
+    def select(self, key: str, text: str) -> list[File]:
+        """The files that a folder, a file or a pattern names. `key` is the option, for errors."""
+        path = Path(os.path.normpath(self.root / Path(text).expanduser()))
+        if not os.path.exists(path) and os.path.exists(text):  # from the working directory
+            path = Path(os.path.abspath(text))
+        if os.path.exists(path):
+            chosen = [file for file in self.files if file.path.is_relative_to(path)]
+            if not chosen:  # outside the root
+                chosen = list(_walk(path, (path.name,))) if path.is_dir() else [_file(path, ())]
+        else:
+            pattern = fold(text.replace("\\", "/").strip("/"))
+            chosen = [
+                file
+                for file in self.files
+                if fnmatchcase(fold(f"/{'/'.join(file.parts)}/"), f"*/{pattern}/*")
+            ]
+        if not chosen:
+            raise UserError(
+                f"{key}={text} names no file under {self.root}. "
+                "Give a folder, a file or a pattern such as '*/labels'."
+            )
+        return chosen
+
+
+class Finder:
+    """Finds files from paths written on another machine: the longest matching end wins."""
+
+    def __init__(self, files: Iterable[File]) -> None:
+        self.by_end: dict[tuple[str, ...], list[File]] = defaultdict(list)
+        for file in files:
+            folders = tuple(fold(folder) for folder in file.folders)
+            for start in range(len(folders) + 1):
+                for name in (file.path.name, file.stem):
+                    self.by_end[*folders[start:], fold(name)].append(file)
+
+    def find(self, written: str) -> list[File]:
+        for text in dict.fromkeys((written, unquote(written))):
+            *folders, name = (fold(part) for part in re.split(r"[\\/]+", text))
+            stem, suffix = os.path.splitext(name)
+            # People convert their images and keep the old list.
+            for last in (name, stem) if suffix in IMAGE_SUFFIXES else (name,):
+                for start in range(len(folders) + 1):
+                    if found := self.by_end.get((*folders[start:], last)):
+                        return found
+        return []
+
+
+def rasters(files: Iterable[File]) -> list[File]:
+    return [file for file in files if file.suffix in IMAGE_SUFFIXES]
+
+
+def shared_depth(one: tuple[str, ...], other: tuple[str, ...]) -> int:
+    """How many leading folders two paths share."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((depth for depth, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+def _file(path: Path, folders: tuple[str, ...]) -> File:
+    return File(path, folders, path.stem, path.suffix.lower())
+
+
+def _walk(top: Path, prefix: tuple[str, ...]) -> Iterator[File]:
+    """Follows links, but not in circles."""
+
+    def refuse(error: OSError) -> None:
+        raise UserError(f"{error.filename}: cannot be listed ({error.strerror}). Make it readable.")
+
+    count = 0
+    above: dict[str, frozenset[str]] = {}  # the real paths of each folder and its parents
+    for folder, children, names in os.walk(top, onerror=refuse, followlinks=True):
+        parents, real = above.get(os.path.dirname(folder), frozenset()), os.path.realpath(folder)
+        if real in parents or (parents and _OUR_OUTPUT.intersection(names)):
+            children.clear()
+            continue
+        above[folder] = parents | {real}
+        children[:] = sorted(c for c in children if not is_litter(c) and c != "lost+found")
+        count += len(names)
+        if count > MAX_FILES:
+            raise UserError(
+                f"{top}: holds over {MAX_FILES:,} files. Point data.root at the export itself."
+            )
+        path = Path(folder)
+        folders = (*prefix, *path.relative_to(top).parts)
+        yield from (_file(path / name, folders) for name in sorted(names) if not is_litter(name))

@@ -1,0 +1,216 @@
+"""Names the values in masks of class ids or grey levels. None stands for "ignore"."""
+
+import math
+from itertools import pairwise
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from leanseg.data.check.problems import Ambiguous, some
+from leanseg.data.custom.census import Seen
+from leanseg.data.custom.classes import is_background, is_void
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.table import Entry, Table
+from leanseg.data.masks import read_mask
+from leanseg.data.source import MAX_CLASSES, Colour
+from leanseg.errors import UserError
+
+Named = dict[int, Entry | None]
+WHITES = (255, 65535)
+
+
+def name_values(
+    seen: Seen,
+    values: list[int],
+    table: Table | None,
+    options: Options,
+    shown: dict[int, Colour],
+    notes: list[str],
+) -> Named:
+    """`values` are those in the masks, less the ignored; `shown` is the masks' palette."""
+    listed = {entry.value for entry in table.entries} if table else set()
+    if negative := [value for value in values if value < 0 and value not in listed]:
+        notes.append(f"Negative values ({some(negative)}) mark no data, and are ignored.")
+    values = [value for value in values if value >= 0]
+    white = max(values, default=0)
+    if white in WHITES and white not in listed and _black_and_white(seen, values, table, options):
+        notes.append(f"Masks have two classes: 0 is the background and {white} the foreground.")
+        return two_classes(white, table)
+    if table:
+        named = _from_table(seen, values, table, options, notes)
+    else:
+        named = _from_masks(seen, values, options, shown, notes)
+    if white in WHITES and white not in named:
+        named[white] = None
+    if white in WHITES and named[white] is None:
+        notes.append(f"The value {white} is ignored.")
+    return named
+
+
+def two_classes(top: int, table: Table | None) -> Named:
+    entries = [entry for entry in table.entries if entry.name != "__ignore__"] if table else []
+    if table and len(entries) > 2:
+        raise UserError(
+            f"{table.origin}: lists {len(entries)} classes, but the masks have two. "
+            "Name those with data.classes=[background,object], or pass data.classes=none."
+        )
+    entries.sort(key=lambda e: (not is_background(e.name), e.value or 0, max(e.colour or (0,))))
+    if not entries or (len(entries) == 1 and is_background(entries[0].name)):
+        entries = [Entry("background"), Entry("foreground")]
+    return {0: entries[0] if len(entries) == 2 else Entry("background"), top: entries[-1]}
+
+
+def unlisted_zero(seen: Seen, table: Table, options: Options, notes: list[str]) -> Named:
+    """0, or black, is "background" to some data sets and "not labelled" to others."""
+    choice = options.unlabelled
+    what = "black" if seen.view == "colour" else "the value 0"
+    if choice == "auto" and not seen.is_usual(0):
+        return {}
+    if choice == "auto" and len(table.entries) > 1:
+        raise Ambiguous(
+            table.origin,
+            f"does not list {what}, which the masks use. Make it a class with "
+            "data.unlabelled=background, or leave it out with data.unlabelled=ignore.",
+            len(seen.files),
+        )
+    ignore = choice == "ignore"
+    notes.append(f"Not in the table: {what}, which is {'ignored' if ignore else 'the background'}.")
+    return {0: None if ignore else Entry("background", colour=(0, 0, 0))}
+
+
+def _black_and_white(seen: Seen, values: list[int], table: Table | None, options: Options) -> bool:
+    white = values[-1]
+    if options.mask_values == "indices":
+        return False
+    if set(values) <= {0, white}:
+        return True
+    if table and len(table.entries) > 2:
+        return False
+    # One odd file must not turn every other file's foreground into "ignore".
+    holders = seen.holders(white)
+    plain = [path for path in holders if seen.files[path].keys() <= {0, white}]
+    if values == [0, 1, white] and len(plain) == len(holders):
+        raise Ambiguous(
+            plain[0],
+            f"holds 0 and {white}, but {seen.holders(1)[0].name} holds 0 and 1. If both mean the "
+            f"foreground, pass data.mask_values=binary. If {white} is not labelled, pass "
+            "data.mask_values=indices.",
+            len(seen.files),
+        )
+    odd = [path for path, counts in seen.files.items() if not counts.keys() <= {0, white}]
+    return len(plain) >= 2 * len(odd) and not _grey_levels(values)
+
+
+def _grey_levels(values: list[int]) -> bool:
+    """Values spread out to be seen, such as 0, 85, 170 and 255. Then white is a class too."""
+    below = [value for value in values if value not in WHITES]
+    return max(below, default=0) >= 50 and all(b - a >= 10 for a, b in pairwise(values))
+
+
+def _from_table(
+    seen: Seen, values: list[int], table: Table, options: Options, notes: list[str]
+) -> Named:
+    entries = list(table.entries)
+    if table.has_values:
+        entries.sort(key=lambda entry: entry.value or 0)
+        listed = [entry.value or 0 for entry in entries]
+    else:
+        entries = entries[entries[0].name == "__ignore__" :] or entries  # LabelMe's −1
+        listed = list(range(len(entries)))
+    first, count, pairs = options.first_value, len(entries), len(seen.files)
+    ids = [value for value in values if value not in WHITES]
+    counts_up = listed == list(range(count))
+    if first is not None:
+        listed = [value - listed[0] + first for value in listed]
+    elif counts_up and len(values) == count and ids and ids[-1] > count and _even(values):
+        listed = values
+        notes.append(f"The grey levels {some(values)} are the table's classes, in order.")
+    elif not table.has_values and ids and ids[-1] == count and seen.is_usual(count):
+        if 0 in ids and count > 1 and not is_background(entries[0].name):
+            raise Ambiguous(
+                table.origin,
+                f"lists {count} classes, but the masks hold 0 to {count}. If 0 is a background "
+                "that it leaves out, pass data.first_value=1 data.unlabelled=background. "
+                f"If {count} is not labelled, pass data.ignore={count}.",
+                pairs,
+            )
+        if 0 not in ids or count == 1:
+            listed = [value + 1 for value in listed]
+            notes.append("The listed classes count from 1, as the masks do.")
+    elif counts_up and is_void(entries[0].name) and count < 255 and seen.is_usual(255):
+        raise Ambiguous(
+            table.origin,
+            f'gives "{entries[0].name}" the value 0, but the masks also use 255, so they may '
+            "count from the second row, as COCO-Stuff's do. If so, pass data.first_value=-1. "
+            "If not, pass data.first_value=0.",
+            pairs,
+        )
+    named: Named = {}
+    if 0 in values and 0 not in listed:
+        named |= unlisted_zero(seen, table, options, notes)
+    for value, entry in zip(listed, entries, strict=True):
+        no_label = value < 0 or (value in WHITES and is_void(entry.name) and count > 2)
+        named[value] = None if no_label else entry
+    notes.append(f"Masks hold class values, named by {table.origin}.")
+    return named
+
+
+def _even(values: list[int]) -> bool:
+    """Levels that were spread out, and not ids with a stray among them."""
+    return all(b - a >= 5 for a, b in pairwise(values))
+
+
+def _from_masks(
+    seen: Seen, values: list[int], options: Options, shown: dict[int, Colour], notes: list[str]
+) -> Named:
+    levels = _grey_levels(values) and options.mask_values != "indices"
+    if not levels:
+        values = [value for value in values if value not in WHITES]
+    if options.mask_values == "auto" and (path := _instance_mask(seen, values)):
+        raise Ambiguous(
+            path,
+            f"holds {len(seen.files[path])} values that look like instance ids, one for each "
+            "object. To segment objects against the background, pass data.mask_values=binary. "
+            "If they are classes, pass data.mask_values=indices.",
+            len(seen.files),
+        )
+    # A lone value far past an unbroken run of ids is a slip. Left out here, the check reports it.
+    run = next((n for n, (a, b) in enumerate(pairwise(values), 1) if b - a > 1), len(values))
+    strays = values[run:]
+    if run > 1 and 0 < len(strays) <= 2 and len(seen.files) >= 4 and options.mask_values == "auto":
+        far = [v for v in strays if v > 2 * values[run - 1] + 20 and len(seen.holders(v)) == 1]
+        values = [value for value in values if value not in far]
+    if len(values) > 2 and values[0] == 0 and values[-1] < 32 and math.gcd(*values) == 1:
+        values = list(range(values[-1] + 1))  # so that predictions use the masks' own ids
+    if values == [0, 1]:
+        notes.append("Masks have two classes: 0 is the background and 1 the foreground.")
+        return two_classes(1, None)
+    notes.append(
+        f"No class table was found, so the {'grey levels' if levels else 'mask values'} name the "
+        "classes (data.classes gives names, and data.ignore leaves values out)."
+    )
+    return {value: Entry(str(value), colour=shown.get(value)) for value in values}
+
+
+def _instance_mask(seen: Seen, values: list[int]) -> Path | None:
+    """A mask whose values are each one blob, if they are many or are counted up in every file."""
+    fullest = sorted(seen.files, key=lambda path: -len(seen.files[path]))[:6]
+    if len(values) > MAX_CLASSES:
+        return fullest[0]
+    sets = [sorted(v for v in counts if 0 < v < 255) for counts in seen.files.values()]
+    sizes = {len(one) for one in sets}
+    if len(sets) > 1 and all(one == sets[0] for one in sets):
+        return None
+    counted_up = len(sizes) >= 4 and all(one == list(range(1, len(one) + 1)) for one in sets)
+    if 0 not in values or not (counted_up or max(sizes, default=0) >= 25):
+        return None
+    single = []
+    for path in fullest:
+        mask = read_mask(path).values
+        step = math.ceil(max(mask.shape) / 2048)
+        mask = mask[::step, ::step]
+        for value in [value for value in np.unique(mask) if value > 0][:30]:
+            blobs, _ = cv2.connectedComponents((mask == value).astype(np.uint8))
+            single.append(blobs == 2)  # the background counts as one
+    return fullest[0] if sum(single) >= 0.85 * len(single) else None

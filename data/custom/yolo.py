@@ -1,0 +1,141 @@
+"""YOLO: one text file for each image, with a class and a polygon in fractions on each line."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leanseg.data.check.problems import Problem, counted
+from leanseg.data.check.sweep import stamp, sweep
+from leanseg.data.custom import names
+from leanseg.data.custom.classes import find_table, number_shapes
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.pairing import Matches
+from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.rivals import one_to_one
+from leanseg.data.custom.shapes import paint, polygon_runs
+from leanseg.data.custom.table import parse_value
+from leanseg.data.custom.tree import File, Tree
+from leanseg.data.source import Mask
+from leanseg.data.text import fold, read_text
+from leanseg.errors import UserError
+
+
+@dataclass(frozen=True)
+class YoloShapes:
+    file: Path  # it may not exist: YOLO needs none for an image without objects
+    ids: dict[int, int]
+    outside: int
+
+    def draw(self, height: int, width: int) -> Mask:
+        shapes = []
+        for label, points in _read(self.file) if self.file.exists() else ():
+            if label not in self.ids:
+                raise UserError(
+                    f"{self.file}: unknown class {label}. Correct it, or add it to the names."
+                )
+            runs = polygon_runs([points * (width, height)], height, width)
+            shapes.append((self.ids[label], runs))
+        return paint(shapes, height, width, self.outside)
+
+    def key(self) -> str:
+        return f"{stamp(self.file)} {self.ids} {self.outside}"
+
+
+def _read(path: Path) -> list[tuple[int, NDArray[np.float64]]]:
+    shapes = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not (cells := line.partition("#")[0].split()):
+            continue
+        if len(cells) > 1 and not cells[0].endswith(","):  # decimal commas, by a locale's habit
+            cells = [cell.replace(",", ".") for cell in cells]
+        else:
+            cells = re.split(r"[\s,;]+", " ".join(cells))
+        where = f"{path}: line {number}"
+        try:
+            label, points = parse_value(cells[0]), np.array(cells[1:], np.float64)
+        except ValueError:
+            label = None
+        if label is None:
+            raise UserError(f"{where} is not a class number followed by coordinates. Correct it.")
+        if len(points) == 4:
+            raise UserError(f"{where} is a box, not a polygon. Export for segmentation.")
+        if len(points) < 6 or len(points) % 2:
+            raise UserError(
+                f"{where} has {len(points)} coordinates, so is cut off. Export it again."
+            )
+        if not (np.abs(points - 0.5) <= 1).all():
+            raise UserError(f"{where} has coordinates far outside 0 to 1. Divide them by the size.")
+        shapes.append((label, points.reshape(-1, 2)))
+    return shapes
+
+
+def looks_like_yolo(files: list[File]) -> bool:
+    """Other text beside images, such as captions, does not start with numbers."""
+    starts = []
+    for file in files[:: max(1, len(files) // 20)]:
+        try:
+            if text := read_text(file.path, 2**24).strip():
+                starts.append(
+                    bool(re.search(r"(?m)^\s*\d+(\.0*)?[\s,;]+[-\d.]+[.,]?\d", text[:999]))
+                )
+        except UserError:
+            starts.append(False)
+    return 2 * sum(starts) >= len(starts) > 0
+
+
+def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
+    file_of, problems, _ = one_to_one(matches)
+    files = list(file_of.values())
+    table = find_table(tree, options, files, problems)
+    if table:
+        listed = {
+            place if entry.value is None else entry.value: entry.name
+            for place, entry in enumerate(table.entries)
+        }
+    else:
+        keys = [stamp(file.path) for file in files]
+        answers = sweep(
+            "Reading polygons",
+            str(tree.root),
+            keys,
+            lambda index: {"labels": sorted({label for label, _ in _read(files[index].path)})},
+        )
+        used = {label for one in answers if isinstance(one, dict) for label in one["labels"]}
+        listed = {label: str(label) for label in used}
+    numbering, outside, note = number_shapes([listed[key] for key in sorted(listed)], options)
+    classes, colours = numbering.finish(table.origin if table else tree.root, len(files))
+    ids = {key: numbering.ids[fold(name)] for key, name in sorted(listed.items())}
+
+    paths = {image: file.path for image, file in file_of.items()}
+    label_folders = {image.folders: file.path.parent for image, file in file_of.items()}
+    matched = {image for images in matches.candidates.values() for image in images}
+    lone = [image for image in matches.images if image not in matched]
+    for image in lone:
+        if image.folders in label_folders:
+            paths[image] = label_folders[image.folders] / f"{image.stem}.txt"
+            message = (
+                "has no label file, which in YOLO's format means that it shows no object. "
+                "If it does, label it or remove it."
+            )
+            problems.append(Problem(str(image.path), message, error=False))
+    pairs = [
+        Pair(image, YoloShapes(path, ids, outside), names.split_of(image.folders))
+        for image, path in paths.items()
+    ]
+    source = f"named by {table.origin}" if table else "by number (data.classes gives names)"
+    notes = [
+        f"Layout: YOLO polygons, {counted(len(pairs), 'image')}, with classes {source}.",
+        f"{note} Where shapes overlap, the smaller one is on top.",
+    ]
+    homes = {file.folders for file in files}
+    strays = [
+        file
+        for file, images in matches.candidates.items()
+        if not images and file.folders in homes and looks_like_yolo([file])
+    ]
+    return Found(
+        pairs, classes, colours, notes, problems, [i for i in lone if i not in paths], strays
+    )
