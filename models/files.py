@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+import zipfile
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -61,20 +62,21 @@ def read_state_dict(path: str | Path) -> dict[str, Tensor]:
 
 
 def _unpickle(path: Path) -> object:
-    try:
-        # Training scripts often store their arguments, which are plain data.
-        with warnings.catch_warnings(), torch.serialization.safe_globals([Namespace]):
-            warnings.simplefilter("ignore")
-            with path.open("rb") as file:  # given a path, torch goes by the suffix
-                return torch.load(file, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        carries_code = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
-        if not carries_code and "TorchScript" not in str(error):
-            raise _damaged(path, error) from None
-        raise UserError(
-            f"{path} holds Python objects besides tensors, and loading them could run code. If you "
-            "trust it, load it yourself and save only the state_dict()"
-        ) from None
+    # Training scripts often store their arguments, which are plain data.
+    allowed = torch.serialization.safe_globals([Namespace])
+    with path.open("rb") as file, allowed, warnings.catch_warnings(action="ignore"):
+        try:  # given a path, torch would go by its suffix
+            return torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            foreign = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
+            # A file that ends within a name looks like one with an unknown name.
+            ended = not file.read(1) and not zipfile.is_zipfile(file)
+            if ended or not (foreign or "TorchScript" in str(error)):
+                raise _damaged(path, error) from None
+    raise UserError(
+        f"{path} holds Python objects besides tensors, and loading them could run code. If you "
+        "trust it, load it yourself and save only the state_dict()"
+    )
 
 
 def _damaged(path: Path, error: Exception) -> UserError:
