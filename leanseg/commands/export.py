@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from leanseg.commands.trained import made_folder, weights_path
 from leanseg.config.schema import Config
@@ -11,7 +10,7 @@ from leanseg.data.text import printable
 from leanseg.engine.files import atomic_file
 from leanseg.engine.onnx_export import CHECKED, Deployed, largest_error, require_packages, to_onnx
 from leanseg.engine.weights import load_weights
-from leanseg.models.foreign import to_torchvision
+from leanseg.models.foreign import State, translate
 from leanseg.models.spec import ModelSpec
 
 
@@ -29,7 +28,11 @@ def run(cfg: Config) -> None:
     if _is_torchvisions(info.spec):
         arguments = f"num_classes={info.spec.classes}, aux_loss={info.spec.aux}"
         network = f"for torchvision's deeplabv3_{info.spec.backbone}({arguments})"
-        _save(to_torchvision(state), Path(f"{stem}_torchvision.pt"), network)
+        _save(
+            _in_torchvisions_keys(state, info.spec, weights),
+            Path(f"{stem}_torchvision.pt"),
+            network,
+        )
     if not cfg.export.onnx:
         return
 
@@ -53,7 +56,19 @@ def _is_torchvisions(spec: ModelSpec) -> bool:
     return design == ("deeplab", 8, "relu", 3, 256) and spec.backbone in ("resnet50", "resnet101")
 
 
-def _save(state: dict[str, Tensor], path: Path, what: str) -> None:
+def _in_torchvisions_keys(state: State, spec: ModelSpec, weights: Path) -> State:
+    """The reverse of what `init=` does to torchvision's keys."""
+    import torchvision
+
+    with torch.device("meta"):
+        theirs = torchvision.models.get_model(
+            f"deeplabv3_{spec.backbone}", weights_backbone=None, aux_loss=spec.aux
+        ).state_dict()
+    ours = translate(theirs, weights).state
+    return {key: state[our_key] for key, our_key in zip(theirs, ours, strict=True)}
+
+
+def _save(state: State, path: Path, what: str) -> None:
     with atomic_file(path) as file:
         torch.save(state, file)
     print(printable(f"Wrote {path}, {what}"))

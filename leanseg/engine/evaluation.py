@@ -41,7 +41,7 @@ class Evaluation:
 
 
 def model_ids(data_classes: Sequence[str], model_classes: Sequence[str], by_name: bool) -> Mask:
-    """For each mask value of the data, the model's id. Two exports may order classes differently."""
+    """The model's id for each mask value of the data. Exports may order classes differently."""
     table = np.full(256, IGNORE, np.uint8)
     if not by_name or tuple(data_classes) == tuple(model_classes):
         if len(data_classes) > len(model_classes):

@@ -96,7 +96,7 @@ def to_onnx(deployed: Deployed, info: ModelInfo) -> bytes:
 
 @torch.no_grad()
 def largest_error(content: bytes, deployed: Deployed) -> float:
-    """Between onnxruntime's logits and PyTorch's, relative to the largest. Raises if it is large."""
+    """Between onnxruntime's logits and PyTorch's, relative to the largest. Raises if too big."""
     import onnxruntime
 
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])

@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 
 def spans(length: int, tile: int, overlap: float, stride: int, mirrored: bool) -> list[Span]:
-    """As few tiles as cover `length`, evenly spread. `mirrored` counts the grid from the far end."""
+    """The fewest tiles that cover `length`, evenly spread. `mirrored` starts at the far end."""
     tile = math.ceil(tile / GRID) * GRID
     last = max(0, math.ceil((length - tile) / GRID))  # in units of GRID, as is `reach`
     reach = max(1, int(tile * (1 - overlap)) // GRID)
