@@ -1,0 +1,134 @@
+"""The converted norm: the same module object, whose class gains a lean path."""
+
+import copy
+from functools import cache
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from leanseg.ops.conversion.hooks import Scope, Watch
+from leanseg.ops.conversion.pending import Pending, Work, settled
+from leanseg.ops.conversion.report import Pattern
+from leanseg.ops.exchange import Group, group_to_join
+from leanseg.ops.modules import InPlaceABN, InPlaceABNSync
+
+# With fewer values a channel, the layer's table of statistics outweighs the input it drops.
+MIN_VALUES = 8
+
+
+class Fusion:
+    """All the state that conversion adds to a norm, under one name that no subclass uses."""
+
+    def __init__(self, pattern: Pattern, scope: Scope, watch: Watch, float16: bool) -> None:
+        self.pattern, self.scope, self.watch, self.float16 = pattern, scope, watch, float16
+        # Holds no tensors: each call passes in the norm's own.
+        self.layer = InPlaceABN(0, 0, None, False, False, *pattern[:2])
+        self._was_allowed = False
+
+    def is_allowed(self, synchronised: bool) -> bool:
+        """Whether this call's readers are the ones that conversion checked."""
+        if torch.compiler.is_compiling():
+            return self.scope.depth > 0 and self.watch.is_clear()
+        # In backward this is a checkpoint's second run, which must repeat the first.
+        if torch._C._current_graph_task_id() == -1:
+            self._was_allowed = self.scope.depth > 0 and self.watch.is_clear()
+        if synchronised and not self.watch.is_clear():  # other ranks may have no such hook
+            raise RuntimeError(
+                "a hook was added next to a converted SyncBatchNorm: add it before calling "
+                "convert(model), on every rank"
+            )
+        return self._was_allowed
+
+
+class ConvertedNorm(nn.Module):
+    """Comes first among the bases of a converted norm, before the norm's own class."""
+
+    _original: type[_BatchNorm]
+    _fusion: Fusion
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        fusion, group = self._fusion, self._ranks()
+        allowed = fusion.is_allowed(group is not None)
+        if not (allowed and args and self._suits(args[0], group)):
+            return super().forward(*args, **kwargs)
+        # The norm's own forward still runs, so a subclass keeps whatever it does.
+        x = Pending.of(Work(fusion.layer, fusion.pattern, group, settled(args[0])))
+        return super().forward(x, *args[1:], **kwargs)
+
+    def _suits(self, x: Any, group: Group | None) -> bool:
+        if not torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return False
+        if type(x) is not Tensor or x.dim() < 2 or not x.is_floating_point():
+            return False
+        if x.dtype == torch.float16 and not self._fusion.float16:
+            return False
+        return group is not None or x.numel() >= MIN_VALUES * max(x.shape[1], 1)
+
+    def _ranks(self) -> Group | None:
+        if self.training and isinstance(self, nn.SyncBatchNorm):
+            return group_to_join(self.process_group)
+        return None
+
+    def __getattr__(self, name: str) -> Any:
+        # InPlaceABN's attributes, unless the norm's class has its own of that name.
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name in ("activation", "activation_param", "budget", "inplace", "exact_zeros"):
+                return getattr(self._fusion.layer, name)
+            if name == "group" and isinstance(self, nn.SyncBatchNorm):
+                return self.process_group
+            raise
+
+    def extra_repr(self) -> str:
+        own = super().extra_repr().partition(", activation=")[0]
+        return f"{own}, fused={self._fusion.pattern}"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (self._original,), self.__getstate__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        group = getattr(self, "process_group", None)
+        memo[id(group)] = group  # a process group cannot be copied, so share it
+        memo[id(self)] = twin = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+
+class _SyncEntry(nn.SyncBatchNorm):
+    """Sends a Pending input to F.batch_norm, where the fused layer does the synchronising."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return (
+            _BatchNorm.forward(self, input)
+            if isinstance(input, Pending)
+            else super().forward(input)
+        )
+
+
+@cache
+def _converted_class(original: type[_BatchNorm]) -> type[ConvertedNorm]:
+    """Still an `original`, so that code which looks for BatchNorms to freeze finds it."""
+    bases: tuple[type, ...] = (original, InPlaceABN)
+    if original is nn.SyncBatchNorm:
+        bases = (_SyncEntry, InPlaceABNSync)
+    elif issubclass(original, nn.SyncBatchNorm):
+        bases = (original, _SyncEntry, InPlaceABNSync)
+    members = {"_original": original, "__module__": __name__}
+    return type(f"InPlace{original.__name__}", (ConvertedNorm, *bases), members)
+
+
+def _blank(original: type[_BatchNorm]) -> ConvertedNorm:
+    return object.__new__(_converted_class(original))
+
+
+def convert_norm(norm: nn.Module, fusion: Fusion) -> None:
+    norm.__class__ = _converted_class(type(norm))
+    norm.__dict__["_fusion"] = fusion
+
+
+def restore_norm(norm: ConvertedNorm) -> None:
+    del norm.__dict__["_fusion"]
+    norm.__class__ = norm._original  # type: ignore[assignment]

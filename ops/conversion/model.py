@@ -1,0 +1,79 @@
+"""`convert`, `revert` and `conversion_report`."""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from leanseg.ops.conversion.hooks import Scope, Watch, remove_scopes
+from leanseg.ops.conversion.layer import ConvertedNorm, Fusion, convert_norm, restore_norm
+from leanseg.ops.conversion.planner import Plan, plan_model
+from leanseg.ops.conversion.report import ConversionReport
+from leanseg.ops.conversion.stock import make_stock
+from leanseg.ops.modules import ABN
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def convert(model: Model, /, *example: Any, **keywords: Any) -> Model:
+    """Make the model's BatchNorms keep less for backward, in place, and return the model.
+
+    Its class, code, state-dict keys and parameter objects stay the same. `conversion_report` says
+    what was left alone, and why. Example arguments are needed only by a model that takes lists,
+    dicts or optional arguments; their tensors' sizes and values are not used.
+    """
+    _check_is_module(model, "convert")
+    _undo_conversion(model)
+    outcomes = plan_model(model, (example, keywords) if example or keywords else None)
+    plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, Plan)}
+    scopes = {module: Scope(module) for module in {plan.callers[-1] for plan in plans.values()}}
+    for norm, plan in plans.items():
+        scope = scopes[plan.callers[-1]]
+        convert_norm(norm, Fusion(plan.pattern, scope, Watch(plan.watched), plan.float16))
+    for norm, outcome in outcomes.items():
+        if isinstance(outcome, str):
+            norm.__dict__["_left_alone"] = outcome
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undo `convert` and make hand-placed ABN layers stock, in place, and return the model."""
+    _check_is_module(model, "revert")
+    for name, module in model.named_modules():
+        if _is_hand_placed(module) and type(module).forward is not ABN.forward:
+            raise ValueError(
+                f"{name or 'the model'} is a {type(module).__name__}, a subclass of ABN with its "
+                "own forward, which revert would lose: wrap the layer instead of subclassing it"
+            )
+    _undo_conversion(model)
+    for module in model.modules():
+        if isinstance(module, ABN):
+            make_stock(module)
+    return model
+
+
+def conversion_report(model: nn.Module) -> ConversionReport:
+    """What `convert` did to each of the model's BatchNorms. Print it for a summary."""
+    converted, left_alone = {}, {}
+    for name, module in model.named_modules():
+        if isinstance(module, ConvertedNorm):
+            converted[name] = str(module._fusion.pattern)
+        elif isinstance(module, nn.modules.batchnorm._BatchNorm):
+            left_alone[name] = vars(module).get("_left_alone", "convert has not seen it")
+    return ConversionReport(converted, left_alone)
+
+
+def _is_hand_placed(module: nn.Module) -> bool:
+    return isinstance(module, ABN) and not isinstance(module, ConvertedNorm)
+
+
+def _check_is_module(model: object, function: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function} takes a torch.nn.Module, got {type(model).__name__}")
+
+
+def _undo_conversion(model: nn.Module) -> None:
+    for module in model.modules():
+        remove_scopes(module)
+        vars(module).pop("_left_alone", None)
+        if isinstance(module, ConvertedNorm):
+            restore_norm(module)

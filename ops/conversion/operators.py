@@ -1,0 +1,99 @@
+"""What conversion knows about PyTorch's operators. One that is not listed counts as unsafe."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+NORMS = _names("batch_norm group_norm instance_norm layer_norm")
+VIEWS = _names(
+    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim "
+    "contiguous expand expand_as narrow select getitem chunk split unbind"
+)
+_MAX_POOLS = _names(
+    "max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d"
+)
+
+# These cannot be inverted, and backward needs their input. In place, they save a copy of it.
+KEEP_INPUT_IN_PLACE = _names("silu hardswish relu6 hardtanh mish hardsigmoid")
+_ACTIVATIONS = KEEP_INPUT_IN_PLACE | _names("relu leaky_relu elu")
+
+# Backward holds on to the first argument, or to the result, whatever the norms around them do.
+KEEP_INPUT = (
+    CONVOLUTIONS
+    | _MAX_POOLS
+    | KEEP_INPUT_IN_PLACE
+    | _names("linear gelu prelu avg_pool2d avg_pool3d group_norm layer_norm")
+)
+KEEP_OUTPUT = _names("relu sigmoid tanh softmax")
+
+# ReLU's tiny negatives vanish in the rounding of these, or come out of them still tiny.
+ABSORB_TINY = CONVOLUTIONS | NORMS | _names("linear relu relu6 sigmoid")
+PASS_TINY = (
+    VIEWS
+    | _MAX_POOLS
+    | _names(
+        "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "
+        "adaptive_avg_pool3d mean sum amax add sub mul cat concat stack pad interpolate clone "
+        "pixel_shuffle pixel_unshuffle channel_shuffle dropout dropout1d dropout2d dropout3d "
+        "silu hardswish gelu mish"
+    )
+)
+
+# These never return a view of an argument. Dropout does, when it has nothing to drop.
+FRESH = (ABSORB_TINY | PASS_TINY | KEEP_INPUT | KEEP_OUTPUT | _names("leaky_relu elu div")) - (
+    VIEWS | _names("dropout dropout1d dropout2d dropout3d")
+)
+
+
+# Every spelling of the steps that a layer can take over, and of the questions that a pending
+# tensor can answer. Looked up by object at run time: torch.compile cannot read a function's name.
+FUSABLE = {
+    getattr(owner, name): name
+    for owner in (torch, F, torch.Tensor)
+    for stem in ("add", *_ACTIVATIONS)
+    for name in (stem, f"{stem}_", f"__{stem}__", f"__i{stem}__", f"__r{stem}__")
+    if hasattr(owner, name)
+}
+METADATA = (
+    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel")),
+    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+)
+
+
+def identify(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, bool]:
+    """The operator's name, the same for all its spellings, and whether it works in place."""
+    if name.startswith("__"):
+        name = name.strip("_")
+        if name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior", "ixor"):
+            return name[1:], True
+        return {"radd": "add", "rmul": "mul"}.get(name, name), name == "setitem"
+    asked = kwargs.get("inplace") or (name in _ACTIVATIONS and bool(args) and args[-1] is True)
+    return name.removesuffix("_"), name.endswith("_") or bool(asked)
+
+
+def invertible_activation(
+    name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[str, float] | None:
+    """The layer's `activation` and `activation_param` for this call, if it has them."""
+    if name == "relu":
+        return "relu", 0.0
+    if name not in ("leaky_relu", "elu"):
+        return None
+    key, default = ("alpha", 1.0) if name == "elu" else ("negative_slope", 0.01)
+    if any(not isinstance(extra, bool) for extra in args[2:]) or set(kwargs) - {key, "inplace"}:
+        return None
+    param = args[1] if len(args) > 1 else kwargs.get(key, default)
+    if not isinstance(param, int | float) or param < 0:
+        return None
+    return (name, float(param)) if param else ("relu", 0.0)
+
+
+def is_plain_sum(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return name == "add" and len(args) == 2 and not kwargs and args[0] is not args[1]

@@ -1,0 +1,190 @@
+"""How a converted norm takes over the add and activation after it, leaving their code as it is.
+
+The norm returns a `Pending` tensor, which holds its input and no values. When the expected
+activation is applied to that, the fused layer runs. Any other use computes plain BatchNorm, so a
+path that conversion never saw still gets the right answer.
+"""
+
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from leanseg.ops.backends.interface import Norm
+from leanseg.ops.conversion import operators
+from leanseg.ops.conversion.report import Pattern
+from leanseg.ops.exchange import Group
+from leanseg.ops.modules import InPlaceABN
+from leanseg.ops.standard import standard_batch_norm
+
+_CHANGED = (
+    "The model has changed since leanseg.ops.convert saw it, or took a path that convert could "
+    "not see. Call convert(model, example) again, or revert(model)."
+)
+
+
+@dataclass
+class Work:
+    """What a Pending tensor stands for: x, then norm(x), then norm(x) + residual."""
+
+    layer: InPlaceABN
+    pattern: Pattern
+    group: Group | None
+    x: Tensor | None  # None once it has been handed on
+    norm: Norm | None = None
+    residual: Tensor | None = None
+    result: Tensor | None = None
+    versions: tuple[int, ...] = ()
+
+    def advance(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """The call's result if it is the pattern's next step, with this as its first argument."""
+        if self.x is None or not torch.is_grad_enabled():
+            return None
+        if self.norm is None:
+            if func is not F.batch_norm:
+                return None
+            return replace(self, norm=_norm_arguments(*args, **kwargs))._next()
+        name, in_place = operators.identify(operators.FUSABLE.get(func, ""), args, kwargs)
+        if self.pattern.residual and self.residual is None:
+            if not operators.is_plain_sum(name, args, kwargs):
+                return None
+            return self._add(args[0], settled(args[1]), in_place)
+        if name == self.pattern.then and in_place:
+            options = {key: value for key, value in kwargs.items() if key != "inplace"}
+            rest = [arg for arg in args[1:] if arg is not True]
+            self.result = getattr(F, name)(self._fuse(), *rest, **options)
+            return self.result
+        if operators.invertible_activation(name, args, kwargs) != self.pattern[:2]:
+            return None
+        y = self._fuse()
+        self.result = y if in_place else None
+        return y
+
+    def settle(self) -> Tensor:
+        """The value, on stock operators."""
+        if self.result is None:
+            if self.x is None:
+                raise RuntimeError(f"a converted norm's output was read twice. {_CHANGED}")
+            if not torch.is_grad_enabled():  # inside a custom Function, the gradient would be lost
+                raise RuntimeError(f"a converted norm's output was read without grad. {_CHANGED}")
+            if self.norm is None:
+                return self.x
+            self._check_versions()
+            z = standard_batch_norm(self.x, self.norm, self.group)
+            self.result = z if self.residual is None else z + self.residual
+            self.x = None
+        return self.result
+
+    def _add(self, pending: Tensor, other: Any, in_place: bool) -> Tensor | None:
+        assert self.x is not None
+        if type(other) is not Tensor or other.shape != self.x.shape or other.dtype != self.x.dtype:
+            return None  # the layer would have to keep a converted copy
+        self._check_versions()
+        total = self if in_place else replace(self)
+        total.residual = other
+        if total is not self:
+            self.x = None
+        return total._next(pending if in_place else None)
+
+    def _next(self, pending: Tensor | None = None) -> Tensor:
+        """Run the layer if the pattern is complete, and otherwise wait for its next step."""
+        self.versions = self._versions()
+        waits_for_sum = self.pattern.residual and self.residual is None
+        if waits_for_sum or self.pattern.then or self.pattern.activation != "identity":
+            return Pending.of(self) if pending is None else pending
+        self.result = self._fuse()
+        return self.result
+
+    def _fuse(self) -> Tensor:
+        self._check_versions()
+        x, self.x = self.x, None
+        assert x is not None and self.norm is not None
+        if not torch.compiler.is_compiling():
+            # Whoever could still read x holds a reference to it. The layer sees those of autograd
+            # and of views, and this sees Python's. The layer never overwrites a view.
+            held_once = object()
+            if sys.getrefcount(x) > sys.getrefcount(held_once) or x.grad_fn is None:
+                x = x.view_as(x)
+        return self.layer._compute(x, self.residual, self.norm, self.group, None)
+
+    def _versions(self) -> tuple[int, ...]:
+        if torch.compiler.is_compiling():
+            return ()
+        return tuple(tensor._version for tensor in (self.x, self.residual) if tensor is not None)
+
+    def _check_versions(self) -> None:
+        now = self._versions()
+        if now and self.versions and now != self.versions:
+            raise RuntimeError(f"a converted norm's input was changed in place. {_CHANGED}")
+
+
+class Pending(Tensor):
+    work: Work
+
+    @staticmethod
+    def of(work: Work) -> "Pending":
+        x = work.x
+        assert x is not None
+        pending: Pending
+        if torch.compiler.is_compiling():
+            pending = torch.empty_like(x).as_subclass(Pending)  # dead code, once compiled
+        else:
+            pending = Tensor._make_wrapper_subclass(
+                _Hollow, x.shape, dtype=x.dtype, device=x.device
+            )
+        pending.work = work
+        return pending
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in operators.METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        ordered = tuple(args)
+        is_sum = operators.FUSABLE.get(func) in ("add", "__add__")
+        if is_sum and len(args) == 2 and not isinstance(args[0], Pending):
+            ordered = args[1], args[0]
+        if ordered and isinstance(ordered[0], Pending):
+            result = ordered[0].work.advance(func, ordered, kwargs)
+            if result is not None:
+                return result
+        return func(*settled(args), **settled(kwargs))
+
+
+class _Hollow(Pending):
+    """Has no memory, so that code which goes round __torch_function__ fails and reads nothing."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError(f"a converted norm's output went to compiled code ({func}). {_CHANGED}")
+
+
+def settled(thing: Any) -> Any:
+    """`thing`, with an ordinary tensor in place of each Pending one."""
+    if isinstance(thing, Tensor):
+        return thing.work.settle() if isinstance(thing, Pending) else thing
+    if not any(isinstance(leaf, Pending) for leaf in pytree.tree_leaves(thing)):
+        return thing
+    return pytree.tree_map(settled, thing)
+
+
+def _norm_arguments(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Norm:
+    """From those of F.batch_norm. The norm has counted the batch, so it gets a spare counter."""
+    spare = None
+    if training and running_mean is not None:
+        spare = running_mean.new_zeros((), dtype=torch.int64)
+    return Norm(weight, bias, running_mean, running_var, spare, momentum, eps, training)

@@ -1,0 +1,276 @@
+"""Decides, from the data flow, which norms to convert and into what."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.parametrize import is_parametrized
+
+from leanseg.ops.conversion import operators
+from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Graph, Step, Value
+from leanseg.ops.conversion.hooks import has_hooks
+from leanseg.ops.conversion.report import Pattern
+from leanseg.ops.conversion.tracer import Arguments, Tracer
+
+
+@dataclass
+class Plan:
+    pattern: Pattern
+    callers: list[nn.Module]  # those that hold every step involved, outermost first
+    watched: set[nn.Module] = field(default_factory=set)  # their hooks would see a fused value
+    needs: set[nn.Module] = field(default_factory=set)  # norms without which nothing is saved
+    float16: bool = True  # whether the readers are safe in float16 too
+
+
+class _LeaveAlone(Exception):
+    """Carries the reason."""
+
+
+def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, Plan | str]:
+    """For each BatchNorm, a plan or the reason why there is none."""
+    names = {module: name or "the model" for name, module in model.named_modules()}
+    sites: dict[nn.Module, list[Plan | str]] = defaultdict(list)
+    failures: dict[nn.Module, str] = {}
+    for module in names:  # outermost first, then whatever that did not reach
+        if all(norm in sites for norm in _norms(module)) or module in failures:
+            continue
+        is_container = type(module).forward is nn.Module.forward and "forward" not in vars(module)
+        if is_container or (isinstance(module, _BatchNorm) and module is not model):
+            continue
+        tracer = Tracer(module, is_model=module is model)
+        graphs = [
+            tracer.trace(mode, example if module is model else None) for mode in (True, False)
+        ]
+        failures |= tracer.failures
+        new = names.keys() - sites.keys()
+        for graph in graphs:
+            for step in graph.steps:
+                if (norm := _norm_of(step)) is not None and norm in new:
+                    sites[norm].append(_Site(graph, step, names).outcome())
+
+    outcomes = {norm: _combine(norm, sites[norm], failures) for norm in _norms(model)}
+    _drop_unsupported(outcomes)
+    for module, failure in reversed(failures.items()):
+        for norm in _norms(module):
+            if isinstance(reason := outcomes[norm], str) and reason.endswith("not followed"):
+                outcomes[norm] = f"{reason} ({names[module]}: {failure})"
+    return outcomes
+
+
+def _norms(module: nn.Module) -> list[nn.Module]:
+    return [part for part in module.modules() if isinstance(part, _BatchNorm)]
+
+
+def _norm_of(step: Step | None) -> nn.Module | None:
+    if step is None or step.name != "batch_norm":
+        return None
+    return step.calls[-1].module if isinstance(step.calls[-1].module, _BatchNorm) else None
+
+
+def _shared_start(lists: list[list[nn.Module]]) -> list[nn.Module]:
+    levels = takewhile(lambda level: len(set(level)) == 1, zip(*lists, strict=False))
+    return [level[0] for level in levels]
+
+
+def _combine(
+    norm: nn.Module, sites: list[Plan | str], failures: dict[nn.Module, str]
+) -> Plan | str:
+    if isinstance(norm, LazyModuleMixin):
+        return "it is lazy: run the model once before converting it"
+    if is_parametrized(norm) or "forward" in vars(norm):
+        return "it has a parametrization or a patched forward"
+    if not sites:
+        return "it is unused, runs without gradients, or is in code that was not followed"
+    if reason := next((site for site in sites if isinstance(site, str)), None):
+        return reason
+    plans = [site for site in sites if isinstance(site, Plan)]
+    callers = _shared_start([plan.callers for plan in plans])
+    if len({plan.pattern for plan in plans}) > 1 or not callers:
+        return "it is used in several places or modes that differ"
+    for module in failures:
+        parts = set(module.modules())
+        if norm in parts and (callers[-1] is module or callers[-1] not in parts):
+            return "it may also be called by code that was not followed"
+    return Plan(
+        plans[0].pattern,
+        callers,
+        watched=set().union(*(plan.watched for plan in plans)),
+        needs=set().union(*(plan.needs for plan in plans)),
+        float16=all(plan.float16 for plan in plans),
+    )
+
+
+def _drop_unsupported(outcomes: dict[nn.Module, Plan | str]) -> None:
+    changed = True
+    while changed:
+        changed = False
+        for norm, plan in outcomes.items():
+            needs = plan.needs if isinstance(plan, Plan) else ()
+            if not all(isinstance(outcomes.get(other), Plan) for other in needs):
+                outcomes[norm] = (
+                    "nothing to save: a norm that shares its sum or input is left alone"
+                )
+                changed = True
+
+
+class _Site:
+    """One call of one norm."""
+
+    def __init__(self, graph: Graph, norm: Step, names: dict[nn.Module, str]) -> None:
+        self.graph, self.norm, self.names = graph, norm, names
+        self.plan = Plan(Pattern(), [])
+        self.chain = [norm]  # the steps that become one
+        self.readers: list[Step] = []  # of the result
+
+    def outcome(self) -> Plan | str:
+        try:
+            self._find_pattern()
+            self._check_result()
+            self._check_input()
+            self._check_hooks()
+        except _LeaveAlone as reason:
+            return str(reason)
+        # The model's output is the one step outside every call.
+        stacks = [step.calls or self.norm.calls[:1] for step in self.chain + self.readers]
+        self.plan.callers = _shared_start([[call.module for call in stack] for stack in stacks])
+        return self.plan
+
+    def _find_pattern(self) -> None:
+        reader, residual = self.graph.only_reader(self.norm), False
+        if reader is not None and self._fused_operand(reader) is self.norm:
+            self.chain.append(reader)
+            reader, residual = self.graph.only_reader(reader), True
+        self.plan.pattern = Pattern(residual=residual)
+        if reader is None or not reader.args or reader.args[0] is not self.chain[-1].output:
+            return
+        if fused := operators.invertible_activation(reader.name, reader.args, reader.kwargs):
+            self.plan.pattern = Pattern(*fused, residual)
+            self.chain.append(reader)
+        elif reader.in_place and reader.name in operators.KEEP_INPUT_IN_PLACE:
+            self.plan.pattern = Pattern(residual=residual, then=reader.name)
+            self.chain.append(reader)
+
+    def _fused_operand(self, step: Step) -> Step | None:
+        """The norm that takes this sum over. Where two norms are added, the first does."""
+        if not operators.is_plain_sum(step.name, step.args, step.kwargs):
+            return None
+        if not all(isinstance(arg, Value) for arg in step.args):
+            return None
+        operands = step.args[:1] if step.in_place else step.args
+        return next(filter(None, (self._norm_feeding(arg, step) for arg in operands)), None)
+
+    def _norm_feeding(self, value: Value, reader: Step) -> Step | None:
+        maker = self.graph.maker(value, reader.time)
+        if maker and _norm_of(maker) and self.graph.only_reader(maker) is reader:
+            return maker
+        return None
+
+    def _check_result(self) -> None:
+        pattern, last = self.plan.pattern, self.chain[-1]
+        assert last.output is not None
+        if pattern.activation == "relu":
+            self._follow_tiny_negatives(last)
+        if not pattern.then:  # with `then`, only that activation ever sees the result
+            self.readers += self.graph.readers(last.output, last.time)
+            self._check_unchanged(last.output, last, "output")
+        if pattern.activation == "identity" and not pattern.then:
+            self._check_result_is_kept(last)
+        if pattern.residual:
+            total = self.chain[1]
+            residual = next(arg for arg in total.args if arg is not self.norm.output)
+            self._check_unchanged(residual, total, "residual")
+            if shortcut := _norm_of(self._norm_feeding(residual, total)):
+                self.plan.needs.add(shortcut)
+            elif not self._is_kept(residual, total.time):
+                raise _LeaveAlone("nothing to save: it would keep the sum's other term instead")
+
+    def _check_result_is_kept(self, last: Step) -> None:
+        assert last.output is not None
+        reader = self.graph.only_reader(last)
+        owner = _norm_of(self._fused_operand(reader)) if reader and last is self.norm else None
+        if owner:
+            self.plan.needs.add(owner)  # which keeps this as its residual
+        elif not self._is_kept(last.output, last.time + 1):
+            raise _LeaveAlone("nothing to save: no later layer keeps its output")
+
+    def _is_kept(self, value: Value, time: int, depth: int = 4) -> bool:
+        """Whether backward holds the value, as it is at that time, whatever this norm does."""
+        maker = self.graph.maker(value, time)
+        if maker is not None and maker.name in operators.KEEP_OUTPUT:
+            return True
+        for step in self.graph.readers(value, maker.time if maker else -1):
+            if step.in_place and step.output is value:
+                return False
+            if step.name in operators.KEEP_INPUT and step.inputs[0] is value:
+                return True
+            if step.name == MERGE and depth and step.output is not None:
+                return self._is_kept(step.output, step.time + 1, depth - 1)
+        return False
+
+    def _check_unchanged(self, value: Value, since: Step, role: str) -> None:
+        for step in self.graph.writes(value, since.time):
+            if step.name == UNKNOWN:
+                raise _LeaveAlone(f"its {role} is stored, or goes to code that was not followed")
+            raise _LeaveAlone(f"its {role} is changed in place later, by {step.name}")
+
+    def _follow_tiny_negatives(self, last: Step) -> None:
+        makers, seen = [last], {last}
+        while makers:
+            maker = makers.pop()
+            assert maker.output is not None
+            for step in self.graph.uses(maker.output, maker.time):
+                if step in seen:
+                    continue
+                seen.add(step)
+                if step.name == BOUNDARY:
+                    assert step.module is not None
+                    self.plan.watched.add(step.module)
+                elif self._passes_tiny_negatives(step):
+                    makers.append(step)
+
+    def _passes_tiny_negatives(self, step: Step) -> bool:
+        self.readers.append(step)
+        if step.name == OUTPUT:
+            raise _LeaveAlone("its ReLU reaches the model's output, which needs true zeros")
+        if step.name == UNKNOWN:
+            raise _LeaveAlone("its ReLU is stored, or goes to code that was not followed")
+        if step.name in operators.ABSORB_TINY:
+            # Float16's negatives are larger, and a norm magnifies a channel of only those.
+            groups = step.kwargs.get("groups", step.args[6] if len(step.args) > 6 else 1)
+            if step.name in operators.NORMS or (
+                step.name in operators.CONVOLUTIONS and groups != 1
+            ):
+                self.plan.float16 = False
+            return False
+        assert step.output is not None
+        into_view = step.in_place and len(step.output.memory) > 1
+        if step.name == MERGE or (step.name in operators.PASS_TINY and not into_view):
+            return True
+        raise _LeaveAlone(f"its ReLU is read by {step.name}, which may need true zeros")
+
+    def _check_input(self) -> None:
+        call, x = self.norm.calls[-1], self.norm.inputs[0]
+        if call.inputs != [x]:
+            raise _LeaveAlone("its own forward changes the input before normalising it")
+        if self._is_kept(x, self.norm.time):
+            raise _LeaveAlone("nothing to save: another layer keeps its input")
+        self.plan.needs.update(filter(None, map(_norm_of, self.graph.readers(x))))
+        # The norm is computed at the chain's last step, so nothing may depend on it before that.
+        end = self.chain[-1].time
+        waiting = self.graph.steps[self.norm.time + 1 : end]
+        if any(_norm_of(step) is call.module for step in waiting):
+            raise _LeaveAlone("it is called again before its activation")
+        if any(step.time < end for step in self.graph.writes(x, self.norm.time)):
+            raise _LeaveAlone("its input is changed in place before its activation")
+
+    def _check_hooks(self) -> None:
+        for maker, reader in zip(self.chain, self.chain[1:], strict=False):
+            assert maker.output is not None
+            for step in self.graph.uses(maker.output, maker.time):
+                if step.module is not None and step.time < reader.time:
+                    self.plan.watched.add(step.module)
+        if hooked := [self.names[module] for module in self.plan.watched if has_hooks(module)]:
+            raise _LeaveAlone(f"a hook on {min(hooked)} must see its true output")

@@ -1,0 +1,290 @@
+"""Runs a model's own code on stand-ins, down every branch, and records the data flow.
+
+torch.fx stops at the first test on a shape or a value, and most segmentation models have one. Here
+the module is run again until it has gone both ways. One that still cannot be followed becomes a
+single unknown step, and the rest of the model is followed as usual.
+"""
+
+import dis
+import gc
+import inspect
+import random
+import sys
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree as pytree
+
+from leanseg.ops.conversion import operators
+from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Call, Graph, Step, Value
+from leanseg.ops.conversion.hooks import HOOK_TABLES
+from leanseg.ops.conversion.symbols import CannotFollow, Symbol, Unknown, find
+from leanseg.ops.modules import ABN
+
+MAX_PATHS = 64  # through one module's own code
+MAX_STEPS = 200_000  # in one trace: nested branches multiply
+_NEVER_ENTERED = (ABN, torch.jit.ScriptModule, nn.DataParallel, DistributedDataParallel)
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class _Path:
+    """The choices made in one run of a module: first those of the script, then always 0."""
+
+    script: list[int]
+    options: list[int] = field(default_factory=list)
+    steps_at_choice: int = -1
+
+    def following(self) -> "_Path | None":
+        made = self.script + [0] * (len(self.options) - len(self.script))
+        for index in reversed(range(len(self.options))):
+            if made[index] + 1 < self.options[index]:
+                return _Path([*made[:index], made[index] + 1])
+        return None
+
+
+class Tracer:
+    def __init__(self, root: nn.Module, is_model: bool) -> None:
+        """`is_model` is false for a part whose caller could not be followed."""
+        self.root, self.is_model = root, is_model
+        self.failures: dict[nn.Module, str] = {}
+        self._steps: list[Step] = []
+        self._calls: list[Call] = []
+        self._paths: list[_Path] = []
+        self._alive: weakref.WeakValueDictionary[Value, Symbol] = weakref.WeakValueDictionary()
+        self._work = 0
+
+    def trace(self, training: bool, example: Arguments | None) -> Graph:
+        """The model is left as it was found."""
+        self._steps, self._work = [], 0
+        with _undisturbed(), ExitStack() as restore:
+            for module in self.root.modules():
+                restore.callback(object.__setattr__, module, "__dict__", module.__dict__)
+                object.__setattr__(module, "__dict__", self._stand_in_state(module, training))
+            self._run_root(example)
+            self._note_stored_values()
+        return Graph(self._steps)
+
+    def record(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        self._work += 1
+        if self._work > MAX_STEPS:
+            raise CannotFollow("it has too many branches")
+        name, in_place = operators.identify(getattr(function, "__name__", ""), args, kwargs)
+        inputs = _values((args, kwargs))
+        if not inputs and name == "_assert":
+            return None
+        if name.endswith("_like") or name.startswith("new_"):
+            return self._symbol(Value())  # only the shape is read
+        lost_target = in_place and not (args and isinstance(args[0], Symbol))
+        # Another library's function may have an operator's name and do something else.
+        foreign = (getattr(function, "__module__", None) or "torch").partition(".")[0] != "torch"
+        unclear = lost_target or foreign or kwargs.get("out") is not None
+        if unclear or not torch.is_grad_enabled():  # as in a custom Function, with its own backward
+            name, in_place = UNKNOWN, False
+        fresh = name in operators.FRESH
+        result = args[0] if in_place else self._symbol(Value(() if fresh else tuple(inputs)))
+        step = self._add(name, inputs, result._value)
+        step.in_place = in_place
+        step.args = tuple(_value_of(arg) for arg in args)
+        step.kwargs = {key: _value_of(arg) for key, arg in kwargs.items()}
+        if name == "chunk" and len(args) > 1 and isinstance(args[1], int):
+            return tuple(result[index] for index in range(args[1]))
+        return result
+
+    def choose(self, options: int) -> int:
+        path = self._paths[-1]
+        if len(path.options) >= MAX_PATHS:
+            raise CannotFollow("it loops on a size or a value")
+        path.options.append(options)
+        path.steps_at_choice = len(self._steps)
+        return path.script[len(path.options) - 1] if len(path.options) <= len(path.script) else 0
+
+    def _symbol(self, value: Value) -> Symbol:
+        symbol = self._alive[value] = Symbol(self, value)
+        return symbol
+
+    def _add(
+        self,
+        name: str,
+        inputs: list[Value],
+        output: Value | None = None,
+        module: nn.Module | None = None,
+    ) -> Step:
+        self._steps.append(Step(name, inputs, tuple(self._calls), output, module=module))
+        return self._steps[-1]
+
+    def _stand_in(self, thing: Any) -> Any:
+        """Containers are copied, so that nothing that `forward` stores outlives the trace."""
+        if isinstance(thing, Tensor):
+            return Symbol(self, Value(), thing)
+        if isinstance(thing, dict):
+            copy = thing.copy()
+            copy.update({key: self._stand_in(part) for key, part in thing.items()})
+            return copy
+        if type(thing) in (list, set, tuple):
+            return type(thing)(self._stand_in(part) for part in thing)
+        return thing
+
+    def _stand_in_state(self, module: nn.Module, training: bool) -> dict[str, Any]:
+        state: dict[str, Any] = self._stand_in(module.__dict__)
+        state.update({table: {} for table in HOOK_TABLES}, _compiled_call_impl=None)
+        # A synchronising norm has one data flow in both modes, and must not start a collective.
+        state["training"] = training and not isinstance(module, nn.SyncBatchNorm)
+        if isinstance(module, _BatchNorm):
+            state["momentum"] = 0.1  # None would need the batch counter's value
+            state["_check_input_dim"] = lambda _: None  # each rank would be a path of its own
+        forward = _not_entered if isinstance(module, _NEVER_ENTERED) else module.forward
+        state["forward"] = partial(self._call, module, forward)
+        return state
+
+    def _run_root(self, example: Arguments | None) -> None:
+        if example is None:
+            forward = self.root.__dict__["forward"].args[1]
+            example = self._required_arguments(forward)
+        args, kwargs = pytree.tree_map_only(Tensor, lambda _: Symbol(self, Value()), example)
+        path: _Path | None = _Path([])
+        while path is not None:  # once for each kind of result
+            self._paths = [path]
+            result = self.root.forward(*args, **kwargs)
+            self._add(OUTPUT if self.is_model else UNKNOWN, _values(result))
+            path = path.following()
+
+    @staticmethod
+    def _required_arguments(forward: Callable[..., Any]) -> Arguments:
+        try:
+            parameters = list(inspect.signature(forward).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        required = [p for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+        named = {p.name: torch.empty(0) for p in required if p.kind == p.KEYWORD_ONLY}
+        count = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in required)
+        return (torch.empty(0),) * (count or int(not named)), named
+
+    def _note_stored_values(self) -> None:
+        """A value that outlives the call was put somewhere, to be read by code out of sight."""
+        if self._alive:
+            gc.collect()
+        self._add(UNKNOWN, list(self._alive))
+
+    def _call(
+        self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        inputs = _values((args, kwargs))
+        self._add(BOUNDARY, inputs, module=module)
+        start = len(self._steps)
+        self._calls.append(Call(module, inputs))
+        try:
+            kinds = self._explore(forward, args, kwargs)
+        except (Exception, CannotFollow) as error:
+            reason = str(error).partition("\n")[0]
+            if not isinstance(error, CannotFollow):
+                reason = f"{type(error).__name__}: {reason}"
+            self.failures[module] = reason
+            del self._steps[start:]
+            result = self._symbol(Value(tuple(inputs)))
+            self._add(UNKNOWN, [*inputs, result._value], module=module)
+            return result
+        finally:
+            self._calls.pop()
+        # Results of different structure cannot be merged, so the caller goes on with each in turn.
+        runs = kinds[self.choose(len(kinds)) if len(kinds) > 1 else 0]
+        for steps, _ in runs:
+            self._steps += steps
+        results = [result for _, result in runs]
+        result = pytree.tree_map(self._merge, *results) if len(runs) > 1 else results[0]
+        self._add(BOUNDARY, _values(result), module=module)
+        return result
+
+    def _explore(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[list[tuple[list[Step], Any]]]:
+        """The steps and the result of every path that returns, grouped by the result's form."""
+        kinds: dict[Any, list[tuple[list[Step], Any]]] = defaultdict(list)
+        start, given = len(self._steps), _values((args, kwargs))
+        path: _Path | None = _Path([])
+        for _ in range(MAX_PATHS):
+            assert path is not None
+            self._paths.append(path)
+            try:
+                result = forward(*args, **kwargs)
+                kinds[_form(result)].append((self._steps[start:], result))
+            except Exception as error:
+                # A `raise` straight after a test is a check of the input: that path has no flow.
+                if path.steps_at_choice != len(self._steps) or not _raised_on_purpose(error):
+                    raise
+            finally:
+                self._paths.pop()
+            del self._steps[start:]
+            if (path := path.following()) is None:
+                if not kinds:
+                    raise CannotFollow("every path through it raises")
+                return list(kinds.values())
+            if _values((args, kwargs)) != given:
+                raise CannotFollow("it both branches and changes a list that it was given")
+        raise CannotFollow("it has too many branches")
+
+    def _merge(self, *alternatives: Any) -> Any:
+        first = alternatives[0]
+        if not isinstance(first, Symbol) or all(other is first for other in alternatives):
+            return first
+        values = _values(alternatives)
+        result = self._symbol(Value(tuple(values)))
+        self._add(MERGE, values, result._value)
+        return result
+
+
+def _values(thing: Any) -> list[Value]:
+    return [symbol._value for symbol in find(Symbol, thing)]
+
+
+def _value_of(arg: Any) -> Any:
+    """Steps hold no Symbol, since a Symbol that stays alive counts as stored."""
+    if isinstance(arg, Symbol):
+        return arg._value
+    return arg if isinstance(arg, int | float | str) else None
+
+
+def _form(result: Any) -> Any:
+    if isinstance(result, Symbol):
+        return Symbol
+    leaves, structure = pytree.tree_flatten(result)
+    return str(structure), *(type(x) if isinstance(x, Symbol | Unknown) else id(x) for x in leaves)
+
+
+def _raised_on_purpose(error: Exception) -> bool:
+    last = error.__traceback__
+    assert last is not None
+    while last.tb_next is not None:
+        last = last.tb_next
+    by_statement = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return by_statement and not isinstance(error, AttributeError)
+
+
+def _not_entered(*_: Any, **__: Any) -> None:
+    raise CannotFollow("it is a scripted module, a parallel wrapper or a hand-placed ABN")
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keeps the random generators as they were, and the model's warnings to itself."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(random.setstate, random.getstate())
+        if "torch._dynamo" in sys.modules:  # importing it takes seconds
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield

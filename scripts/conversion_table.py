@@ -1,0 +1,117 @@
+"""Prints the table in docs/convert.md: what `convert` saves on other people's networks."""
+
+import argparse
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import segmentation_models_pytorch as smp
+import timm
+import torch
+import torchvision
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from leanseg.engine.memory import PeakMemory
+from leanseg.ops.conversion import conversion_report, convert
+
+NETWORKS: dict[str, Callable[[], nn.Module]] = {
+    **{
+        f"torchvision {name}": partial(torchvision.models.get_model, name)
+        for name in ("resnet50", "resnext50_32x4d", "densenet121", "mobilenet_v3_large")
+    },
+    "torchvision deeplabv3_resnet50": partial(
+        torchvision.models.get_model, "deeplabv3_resnet50", weights_backbone=None, aux_loss=True
+    ),
+    **{
+        f"timm {name}": partial(timm.create_model, name)
+        for name in (
+            "resnet26d",
+            "regnetx_004",
+            "tf_efficientnet_b0",
+            "hrnet_w18_small",
+            "cs3darknet_m",
+            "repvgg_a0",
+        )
+    },
+    **{
+        f"smp {head}, {encoder}": partial(smp.create_model, head, encoder, encoder_weights=None)
+        for head, encoder in (
+            ("Unet", "resnet18"),
+            ("FPN", "tu-regnetx_002"),
+            ("DeepLabV3Plus", "mobilenet_v2"),
+        )
+    },
+}
+
+
+def run(model: nn.Module, *inputs: Any) -> tuple[list[Tensor], int]:
+    """One seeded forward and backward pass: the outputs, and the bytes kept between the two."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    torch.manual_seed(0)
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        outputs = [leaf for leaf in tree_leaves(model(*inputs)) if isinstance(leaf, Tensor)]
+    for tensor in (*model.parameters(), *model.buffers()):
+        storages.pop(tensor.untyped_storage().data_ptr(), None)
+    torch.autograd.backward(outputs, [torch.randn(y.shape, dtype=y.dtype) for y in outputs])
+    return [y.detach() for y in outputs], sum(storages.values())
+
+
+def gradient_error(stock: nn.Module, converted: nn.Module) -> float:
+    """By relative norm, over all the parameters."""
+    expected, actual = (
+        torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        for model in (stock, converted)
+    )
+    return float((actual - expected).norm() / expected.norm())
+
+
+def peak_bytes(model: nn.Module, images: Tensor) -> int:
+    """Above the weights and their gradients, which exist already."""
+    with PeakMemory(images.device) as memory:
+        torch.stack([y.mean() for y in tree_leaves(model(images))]).sum().backward()
+    return memory.added_bytes
+
+
+def row(name: str, batch: int, side: int) -> str:
+    torch.manual_seed(0)
+    stock = NETWORKS[name]()
+    for module in stock.modules():
+        if isinstance(module, nn.BatchNorm2d):  # timm starts some at 0, and those are kept whole
+            nn.init.ones_(module.weight)
+    models = stock, convert(copy.deepcopy(stock))
+    images = torch.randn(batch, 3, side, side)
+    kept = [run(model, images)[1] for model in models]
+    peak = [peak_bytes(model, images) for model in models]
+    for model in models:
+        model.zero_grad()
+        run(model.double(), images[:2, :, :64, :64].double())
+    report = conversion_report(models[1])
+    count = f"{len(report.converted)} of {len(report.converted) + len(report.left_alone)}"
+    return (
+        f"| {name} | {count} | {kept[0] / 2**20:.0f} | {kept[1] / kept[0]:.2f} "
+        f"| {peak[1] / peak[0]:.2f} | {gradient_error(*models):.0e} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--side", type=int, default=224)
+    parser.add_argument("--only", default="", help="measure the networks with this in their name")
+    options = parser.parse_args()
+    print("| Network | Norms converted | Stock keeps, MiB | Kept | Peak | Gradient error |")
+    print("|---|---|---|---|---|---|")
+    for name in NETWORKS:
+        if options.only in name:
+            print(row(name, options.batch, options.side), flush=True)
+
+
+if __name__ == "__main__":
+    main()
