@@ -83,5 +83,5 @@ def self_check(backend: Backend, device: torch.device) -> None:
                 if not error <= case.tolerance:
                     raise RuntimeError(
                         f"self-check failed: the {name} differs from plain PyTorch's by "
-                        f"{error:.2g} of its size, in {case.dtype} with shape {tuple(case.geometry)}"
+                        f"{error:.2g} of its size ({case.dtype}, shape {tuple(case.geometry)})"
                     )

@@ -8,28 +8,28 @@ from leanseg.ops.backends import triton_plan
 from leanseg.ops.backends.interface import Norm, Partial, Table, statistics_dtype
 from leanseg.ops.backends.triton_capacity import Capacity, capacity_for
 from leanseg.ops.backends.triton_launch import Launcher
-from leanseg.ops.backends.triton_plan import WARPS, Plan
+from leanseg.ops.backends.triton_plan import CHANNEL_OPTIONS, TENSOR_OPTIONS, Plan, depth_for
 from leanseg.ops.kept import Kept, KeptBudget
 from leanseg.ops.kernels import abn_triton_backward, abn_triton_channels, abn_triton_forward
 from leanseg.ops.layout import Geometry
 
-_statistics = Launcher(abn_triton_forward.statistics, WARPS)
-_channel_table = Launcher(abn_triton_channels.channel_table, WARPS)
-_apply = Launcher(abn_triton_forward.apply, WARPS)
-_gradient_sums = Launcher(abn_triton_backward.gradient_sums, WARPS)
-_merge_sums = Launcher(abn_triton_channels.merge_sums, WARPS)
-_input_gradient = Launcher(abn_triton_backward.input_gradient, WARPS)
+_statistics = Launcher(abn_triton_forward.statistics, **TENSOR_OPTIONS)
+_channel_table = Launcher(abn_triton_channels.channel_table, **CHANNEL_OPTIONS)
+_apply = Launcher(abn_triton_forward.apply, **TENSOR_OPTIONS)
+_gradient_sums = Launcher(abn_triton_backward.gradient_sums, **TENSOR_OPTIONS)
+_merge_sums = Launcher(abn_triton_channels.merge_sums, **CHANNEL_OPTIONS)
+_input_gradient = Launcher(abn_triton_backward.input_gradient, **TENSOR_OPTIONS)
 
 
 def _plan(
-    geometry: Geometry, device: int, inputs: int, first: Tensor, *others: Tensor | None
+    geometry: Geometry, device: int, depth: int, first: Tensor, *others: Tensor | None
 ) -> Plan:
     addresses = first.data_ptr()
     for tensor in others:
         if tensor is not None:
             addresses |= tensor.data_ptr()
     machine = triton_plan.machine_of(device)
-    return triton_plan.plan(geometry, first.element_size(), addresses % 16 == 0, inputs, machine)
+    return triton_plan.plan(geometry, first.element_size(), addresses % 16 == 0, depth, machine)
 
 
 def _slopes(activation: Activation) -> tuple[float, float]:
@@ -41,7 +41,7 @@ def statistics(
     x: Tensor, residual: Tensor | None, geometry: Geometry, activation: Activation
 ) -> Tensor:
     device = x.get_device()
-    plan = _plan(geometry, device, 1 if residual is None else 2, x, residual)
+    plan = _plan(geometry, device, depth_for(residual is None, activation.elu), x, residual)
     shape = plan.parts, Partial.ROWS, geometry.channels
     partials = x.new_empty(shape, dtype=statistics_dtype(x.dtype))
     constants = plan.tile, activation.elu
@@ -87,24 +87,24 @@ def apply(
     budget: KeptBudget | None,
 ) -> Kept | None:
     device = x.get_device()
-    plan = _plan(geometry, device, 1 if residual is None else 2, x, residual, y)
+    plan = _plan(geometry, device, depth_for(residual is None, activation.elu), x, residual, y)
     kept = None
-    keeping: tuple[Tensor | None, ...] = (None, None, None)
-    slots, watch = 0, 1.0
+    keeping: tuple[Tensor | None, ...] = (None, None, None, None)
+    slots, watch = 0, 0.0
     if budget is not None:
         capacity = capacity_for(budget, table, geometry, activation)
-        slots, watch = capacity.slots, capacity.watch
+        slots, watch = capacity.slots, capacity.watch if capacity.reports else 0.0
         kept = Kept(
             x.new_empty((geometry.outer, slots, geometry.inner)),
             x.new_empty(geometry.channels, dtype=torch.int32),
         )
-        keeping = (*kept, capacity.report)
+        keeping = (*kept, capacity.last_risk, capacity.report)
     _apply(
         device,
         plan.programs,
         (x, residual, y, table, *keeping),
         (slots, watch, activation.stored_slope, *plan.sizes),
-        (plan.tile, activation.elu),
+        (plan.tile, activation.elu, plan.keeping_tile),
     )
     return kept
 
@@ -120,7 +120,7 @@ def gradient_sums(
 ) -> Tensor:
     Capacity.backward_calls += 1
     device = y.get_device()
-    plan = _plan(geometry, device, 2, dy, y, residual)
+    plan = _plan(geometry, device, depth_for(False, activation.elu), dy, y, residual)
     values, slots = kept or (None, None)
     partials = table.new_empty((plan.parts, 2, geometry.channels))
     _gradient_sums(
@@ -152,7 +152,7 @@ def input_gradient(
 ) -> None:
     Capacity.backward_calls += 1
     device = y.get_device()
-    plan = _plan(geometry, device, 2, dy, y, residual, dx, dz)
+    plan = _plan(geometry, device, depth_for(False, activation.elu), dy, y, residual, dx, dz)
     values, slots = kept or (None, None)
     _input_gradient(
         device,

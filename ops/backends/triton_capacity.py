@@ -18,6 +18,7 @@ from leanseg.ops.backends.interface import Table
 from leanseg.ops.kept import KeptBudget
 from leanseg.ops.kernels.abn_triton_channels import DEMAND, OVERFLOW_DEMAND
 from leanseg.ops.layout import Geometry
+from leanseg.ops.ownership import hooks_active
 
 # With so few values a channel, as after global pooling, the variance and so the risk can jump
 # from one batch to the next. Room for every channel costs next to nothing there.
@@ -58,6 +59,8 @@ class Capacity:
         self.keeps_all = keeps_all
         self.channels = table.shape[1]
         self.report = _reports.take(pinned=table.is_cuda)
+        self.reports = not keeps_all  # whether the current call is to write a report
+        self.last_risk = table[Table.RISK].clone()
         if keeps_all:
             self.watch, self.demand = 1.0, self.channels
         else:
@@ -76,10 +79,13 @@ class Capacity:
     def update(self) -> None:
         """Follow the latest report, except where a checkpoint may have to repeat a call.
 
-        A repeated call must save tensors of the first one's shapes. So the size holds during
-        backward, and between the forward calls that one backward will serve.
+        A repeated call must save tensors of the first one's shapes. So the size holds in it, and
+        between the forward calls that one backward will serve. A reentrant checkpoint has no
+        hooks and repeats nothing: its only call with a budget is the one during backward.
         """
-        if self.keeps_all or torch._C._current_graph_task_id() != -1:
+        repeated = torch._C._current_graph_task_id() != -1 and hooks_active()
+        self.reports = not (self.keeps_all or repeated)
+        if not self.reports:
             return
         report = self.report.tolist()
         demand, overflow = report[DEMAND.value], report[OVERFLOW_DEMAND.value]

@@ -18,9 +18,9 @@ class Launcher:
     dtypes and the constants alone decide which compiled variant a call needs.
     """
 
-    def __init__(self, kernel: Any, warps: int) -> None:
+    def __init__(self, kernel: Any, **options: int) -> None:
         self.kernel = kernel
-        self.warps = warps
+        self.options = options
         self.compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(
@@ -47,7 +47,7 @@ class Launcher:
             key = (device, constants, *[None if t is None else t.dtype for t in tensors])
             compiled = self.compiled.get(key)
             if compiled is None:
-                compiled = self.kernel.warmup(*arguments, grid=grid, num_warps=self.warps)
+                compiled = self.kernel.warmup(*arguments, grid=grid, **self.options)
                 self.compiled[key] = compiled
             compiled[grid](*arguments, stream=cuda.get_current_stream(device))
         finally:

@@ -1,4 +1,4 @@
-"""Chooses the tile and the grid of a launch, by formula: autotuning would rerun in-place kernels."""
+"""Chooses a launch's tile and grid by formula: autotuning would rerun in-place kernels."""
 
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -14,7 +14,10 @@ THREADS = 32 * WARPS
 # Programs that an SM holds at once if each thread has 128 registers or fewer. With four 16-byte
 # loads a thread, that puts 32 KiB in flight on each SM.
 RESIDENT = 4
+TENSOR_OPTIONS = {"num_warps": WARPS, "maxnreg": 128}
+CHANNEL_OPTIONS = {"num_warps": 8}
 PLANE_WAVES = 8  # planes have few partial sums, so they can afford short programs and a short tail
+MAX_CHANNELS = 2**22  # offsets within a tile and within a channel table have 32 bits
 ROW_BYTES = 256  # of a pixel, read by one channels_last program
 
 
@@ -34,6 +37,7 @@ class Plan(NamedTuple):
     parts: int  # programs for each block of channels
     sizes: tuple[int, int, int, int, int]  # the last five numbers that each tensor kernel takes
     tile: Tile
+    keeping_tile: Tile
 
 
 @cache
@@ -52,13 +56,12 @@ def _power_of_two(at_least: int) -> int:
 
 
 def _tile(
-    channels: int, inner: int, item_size: int, aligned: bool, inputs: int, machine: Machine
+    channels: int, inner: int, item_size: int, aligned: bool, depth: int, machine: Machine
 ) -> Tile:
     planes = inner > 1
     vector = 16 // item_size
     if not aligned or (not planes and channels % vector):
-        vector = 1
-    depth = 8 if vector == 1 else 4 if inputs == 1 else 2
+        vector, depth = 1, 2 * depth
     elements = THREADS * depth * vector
     if planes:
         block = min(_power_of_two(channels), 128) if machine.coarse else 1
@@ -72,21 +75,35 @@ def _tile(
     return Tile(False, block, elements // block, vector, depth, 0, machine.interpreted)
 
 
+def depth_for(one_input: bool, elu: bool) -> int:
+    """Vectors that a thread loads from each input: four in all, or fewer to leave ELU room."""
+    return (4 if one_input else 2) // (2 if elu else 1)
+
+
 @lru_cache(maxsize=4096)
-def plan(geometry: Geometry, item_size: int, aligned: bool, inputs: int, machine: Machine) -> Plan:
-    """`inputs` is the number of full-size tensors read; `aligned`, that all start on 16 bytes."""
+def plan(geometry: Geometry, item_size: int, aligned: bool, depth: int, machine: Machine) -> Plan:
+    """`aligned` says that every full-size tensor starts on a multiple of 16 bytes."""
     outer, channels, inner = geometry
+    if channels > MAX_CHANNELS:
+        raise ValueError(
+            f"{channels} channels are too many for the Triton kernels: set LEANSEG_BACKEND=torch"
+        )
     if channels == 1:  # one long plane, which can be read in vectors
         outer, inner = 1, outer * inner
-    tile = _tile(channels, inner, item_size, aligned, inputs, machine)
+    tile = _tile(channels, inner, item_size, aligned, depth, machine)
     blocks = _ceil_div(channels, tile.channels)
     # channels_last programs all run in one wave: each writes a whole block of partial sums.
     programs = machine.multiprocessors * RESIDENT * (PLANE_WAVES if tile.planes else 1)
     most = 2 if machine.coarse else max(programs // blocks, 1)
-    tiles = _ceil_div(outer * (inner // tile.vector) if tile.planes else outer, tile.rows)
+    edges = tile.planes and inner % tile.vector > 0
+    vectors = max(inner - (tile.vector - 1 if edges else 0), 0) // tile.vector  # `bulk_vectors`
+    tiles = _ceil_div(outer * vectors if tile.planes else outer, tile.rows)
     if tile.planes and not machine.coarse:  # two tiles a program at least, to pay for its set-up
         most = min(most, max(tiles // 2, _ceil_div(programs // PLANE_WAVES, blocks)))
     parts = bulk_parts = min(tiles, most)
-    if tile.edge_rows and inner % tile.vector:
+    if edges:
         parts += min(_ceil_div(2 * outer, tile.edge_rows), most)
-    return Plan(blocks * parts, parts, (outer, channels, inner, parts, bulk_parts), tile)
+    keeping = (
+        tile._replace(rows=tile.rows // tile.depth) if tile.planes and not machine.coarse else tile
+    )
+    return Plan(blocks * parts, parts, (outer, channels, inner, parts, bulk_parts), tile, keeping)

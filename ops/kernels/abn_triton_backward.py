@@ -16,6 +16,7 @@ from leanseg.ops.kernels.abn_triton_channels import (
 )
 from leanseg.ops.kernels.abn_triton_math import invert, normalise
 from leanseg.ops.kernels.abn_triton_tiles import (
+    after_loads,
     channel_sum,
     find_work,
     inline,
@@ -34,11 +35,12 @@ from leanseg.ops.kernels.abn_triton_tiles import (
 
 @inline
 def read_channels(
-    table: tl.tensor, slots: tl.tensor, channel: tl.tensor, channels: tl.tensor, TILE: tl.constexpr
+    table: tl.tensor, slots: tl.tensor, channel: tl.tensor, channels: tl.tensor
 ) -> Any:
-    """What `recover` needs of each channel, and γ/σ.
+    """What `recover` needs of each channel, the factor that x̂ still lacks, and a poison.
 
     x̂ = (source − centre)·factor, where the source is x if it was kept, and act⁻¹(y) − r if not.
+    The poison is NaN in a channel that overflowed, and 0 in the others.
     """
     slot = tl.full(channel.shape, NO_SLOT, tl.int32)
     if slots is not None:
@@ -47,51 +49,57 @@ def read_channels(
     invstd = row_of(table, INVSTD, channel, channels)
     centre = tl.where(slot >= 0, row_of(table, MEAN, channel, channels), bias)
     factor = tl.where(slot >= 0, invstd, tl.where(weight == 0, 0, 1 / weight))
-    special = tl.max((slot != NO_SLOT).to(tl.int32), 0) > 0
-    scale = spread(invstd * weight, TILE)
-    return (special, slot, spread(centre, TILE), spread(factor, TILE), spread(bias, TILE)), scale
+    poison = tl.where(slot == OVERFLOWED, float("nan"), 0.0).to(weight.dtype)
+    return (slot, centre, invstd * weight, bias), factor, poison
+
+
+@inline
+def fetch(
+    tile: tl.tensor,
+    inputs: tl.tuple,
+    residual: tl.tensor,
+    kept: tl.tensor,
+    slot: tl.tensor,
+    TILE: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> Any:
+    """A tile's place, and its dy, y, r and kept x as stored. A missing one is zeros."""
+    dy, y, channel, outer, channels, inner, capacity = inputs
+    place = locate(tile, channel, outer, channels, inner, TILE, EDGE)
+    offset, mask = place[0], place[1]
+    gradient, output = load(dy, offset, mask, TILE, EDGE), load(y, offset, mask, TILE, EDGE)
+    r = tl.full(output.shape, 0, output.dtype)
+    x = r
+    if residual is not None:
+        r = load(residual, offset, mask, TILE, EDGE)
+    if kept is not None:  # noqa: SIM102 (the first test is made at compile time)
+        # A block of channels_last seldom has no kept channel, so it does not ask.
+        if not TILE.planes or tl.max(slot, 0) >= 0:
+            at, readable = locate_kept(
+                kept, place, channel, slot, (channels, inner, capacity), TILE
+            )
+            x = tl.load(at, readable, other=0.0)
+    return place, (gradient, output, r, x)
 
 
 @inline
 def recover(
-    tensors: tl.tuple,
-    slopes: tl.tuple,
+    loaded: tl.tuple,
     per_channel: tl.tuple,
-    scale: tl.tensor,
-    place: tl.tuple,
-    sizes: tl.tuple,
-    residual: tl.tensor,
-    kept: tl.tensor,
+    slopes: tl.tuple,
     TILE: tl.constexpr,
-    EDGE: tl.constexpr,
     ELU: tl.constexpr,
 ) -> Any:
-    """dz and x̂ of one tile. dz is 0 outside the mask, and NaN in a channel that overflowed."""
-    dy, y = tensors
-    negative_slope, inverse_slope = slopes
-    special, slot, centre, factor, bias = per_channel
-    offset, mask, index, channel = place
-    channels, capacity, inner = sizes
-    gradient = load(dy, offset, mask, TILE, EDGE)
-    output = load(y, offset, mask, TILE, EDGE)
-    source = invert(output, inverse_slope, ELU)
-    if residual is not None:
-        r = load(residual, offset, mask, TILE, EDGE)
-        source -= r
-    derivative = tl.where(output > 0, 1, output + negative_slope if ELU else negative_slope)
-    if kept is not None:  # noqa: SIM102 (the first test is made at compile time)
-        if special:
-            is_kept = spread(slot >= 0, TILE)
-            at = locate_kept(offset, index, channel, slot, channels, capacity, inner, TILE)
-            x = widen(tl.load(kept + at, mask & is_kept, other=0.0), TILE)
-            z = normalise(x, centre, scale, bias)
-            if residual is not None:
-                z += r
-            exact = tl.where(z > 0, 1, negative_slope * tl.exp(z) if ELU else negative_slope)
-            source = tl.where(is_kept, x, source)
-            derivative = tl.where(is_kept, exact, derivative)
-            derivative = tl.where(spread(slot == OVERFLOWED, TILE), float("nan"), derivative)
-    return gradient * derivative, (source - centre) * factor
+    """A tile's dz, which is 0 outside its mask, and its x̂ without the factor."""
+    gradient, y, r = widen(loaded[0], TILE), widen(loaded[1], TILE), widen(loaded[2], TILE)
+    slot, centre, scale, bias = per_channel
+    slope, inverse_slope = slopes
+    is_kept, centre = spread(slot, TILE) >= 0, spread(centre, TILE)
+    source = tl.where(is_kept, widen(loaded[3], TILE), invert(y, inverse_slope, ELU) - r)
+    if ELU:  # in a kept channel, y may have saturated
+        z = normalise(source, centre, spread(scale, TILE), spread(bias, TILE)) + r
+        slope = tl.where(is_kept, slope * tl.exp(tl.minimum(z, 0)), y + slope)
+    return tl.where(y > 0, gradient, gradient * slope), source - centre
 
 
 @kernel
@@ -118,8 +126,8 @@ def gradient_sums(
     slopes = tl.full((), negative_slope, REAL), tl.full((), inverse_slope, REAL)
     part, first = find_work(channels, parts, TILE, False)
     channel = first + tl.arange(0, TILE.channels)
-    per_channel, scale = read_channels(table, slots, channel, channels, TILE)
-    sizes = channels, capacity, inner
+    per_channel, factor, poison = read_channels(table, slots, channel, channels)
+    inputs = dy, y, channel, outer, channels, inner, capacity
     out = partials + part.to(tl.int64) * 2 * channels + channel
     for EDGE in tl.static_range(2 if TILE.edge_rows else 1):
         start, stop, step = share(part, outer, inner, parts, bulk_parts, TILE, EDGE)
@@ -128,26 +136,15 @@ def gradient_sums(
             products = sums
             tile = start
             while tile < stop:
-                offset, mask, index = locate(tile, channel, outer, channels, inner, TILE, EDGE)
-                place = offset, mask, index, channel
-                dz, normalised = recover(
-                    (dy, y),
-                    slopes,
-                    per_channel,
-                    scale,
-                    place,
-                    sizes,
-                    residual,
-                    kept,
-                    TILE,
-                    EDGE,
-                    ELU,
-                )
-                sums += tl.sum(stack(dz, TILE), 1)
-                products += tl.sum(stack(dz * normalised, TILE), 1)
+                place, loaded = fetch(tile, inputs, residual, kept, per_channel[0], TILE, EDGE)
+                if after_loads(place):
+                    dz, centred = recover(loaded, per_channel, slopes, TILE, ELU)
+                    sums += tl.sum(stack(dz, TILE), 1)
+                    products += tl.sum(stack(dz * centred, TILE), 1)
                 tile += step
-            tl.store(out, channel_sum(sums, TILE), channel < channels)
-            tl.store(out + channels, channel_sum(products, TILE), channel < channels)
+            exists = channel < channels
+            tl.store(out, channel_sum(sums, TILE) + poison, exists)
+            tl.store(out + channels, channel_sum(products, TILE) * factor + poison, exists)
 
 
 @kernel
@@ -177,24 +174,24 @@ def input_gradient(
     slopes = tl.full((), negative_slope, REAL), tl.full((), inverse_slope, REAL)
     part, first = find_work(channels, parts, TILE, True)
     channel = first + tl.arange(0, TILE.channels)
-    per_channel, scale = read_channels(table, slots, channel, channels, TILE)
-    sizes = channels, capacity, inner
+    per_channel, factor, poison = read_channels(table, slots, channel, channels)
+    inputs = dy, y, channel, outer, channels, inner, capacity
+    scale = spread(per_channel[2] + poison, TILE)
     if sums is not None:
         count = tl.maximum(row_of(table, TOTAL, channel, channels), 1)
         mean_dz = spread(row_of(sums, 0, channel, channels) / count, TILE)
-        mean_product = spread(row_of(sums, 1, channel, channels) / count, TILE)
+        pull = spread(row_of(sums, 1, channel, channels) / count * factor, TILE)
     for EDGE in tl.static_range(2 if TILE.edge_rows else 1):
         tile, stop, step = share(part, outer, inner, parts, bulk_parts, TILE, EDGE)
         while tile < stop:
             mirrored = stop - 1 - tile
-            offset, mask, index = locate(mirrored, channel, outer, channels, inner, TILE, EDGE)
-            place = offset, mask, index, channel
-            dz, normalised = recover(
-                (dy, y), slopes, per_channel, scale, place, sizes, residual, kept, TILE, EDGE, ELU
-            )
-            if residual_gradient is not None:
-                store(residual_gradient, offset, mask, dz, TILE, EDGE)
-            if sums is not None:
-                dz = dz - mean_dz - normalised * mean_product
-            store(dx, offset, mask, scale * dz, TILE, EDGE)
+            place, loaded = fetch(mirrored, inputs, residual, kept, per_channel[0], TILE, EDGE)
+            if after_loads(place):
+                offset, mask = place[0], place[1]
+                dz, centred = recover(loaded, per_channel, slopes, TILE, ELU)
+                if residual_gradient is not None:
+                    store(residual_gradient, offset, mask, dz + spread(poison, TILE), TILE, EDGE)
+                if sums is not None:
+                    dz = dz - mean_dz - centred * pull
+                store(dx, offset, mask, scale * dz, TILE, EDGE)
             tile += step

@@ -17,6 +17,7 @@ OVERFLOWED = tl.constexpr(-2)  # the channel had to be kept, and there was no ro
 URGENT = tl.constexpr(1.5)  # from this risk on, a recovered x̂ would be out of tolerance
 # Entries of the report to the host: channels near risk, and the same at the latest overflow.
 DEMAND, OVERFLOW_DEMAND = tl.constexpr(0), tl.constexpr(1)
+CHUNK = tl.constexpr(512)  # risks read at once
 INF = tl.constexpr(float("inf"))
 
 
@@ -26,46 +27,60 @@ def row_of(table: tl.tensor, row: tl.constexpr, channel: tl.tensor, channels: tl
 
 
 @inline
-def assign_slots(
+def report_demand(
     table: tl.tensor,
-    report: tl.tensor,
-    first: tl.tensor,
-    channel: tl.tensor,
+    last_risk: tl.tensor,
+    report: tl.tensor,  # in the host's memory
     channels: tl.tensor,
     capacity: tl.tensor,
     watch: tl.tensor,
+) -> None:
+    """Counts the channels that are near risk, or would be urgent in two steps at their pace."""
+    watched = tl.full((CHUNK,), 0, tl.int32)
+    urgent = watched
+    start = 0
+    while start < channels:
+        channel = start + tl.arange(0, CHUNK)
+        risk = row_of(table, RISK, channel, channels)
+        # The pace is capped: a β that starts at 0 multiplies its tiny risk by any factor.
+        pace = tl.minimum(risk / row_of(last_risk, 0, channel, channels), 4)
+        tl.debug_barrier()
+        tl.store(last_risk + channel, risk, channel < channels)
+        watched += ((risk >= watch) | (risk * pace * pace >= URGENT)).to(tl.int32)
+        urgent += (risk >= URGENT).to(tl.int32)
+        start += CHUNK
+    demand = tl.sum(watched, 0)
+    tl.store(report + DEMAND, demand)
+    tl.store(report + OVERFLOW_DEMAND, demand, tl.sum(urgent, 0) > capacity)
+
+
+@inline
+def assign_slots(
+    table: tl.tensor, first: tl.tensor, channel: tl.tensor, channels: tl.tensor, capacity: tl.tensor
 ) -> Any:
     """Slots for a block of channels: the urgent ones in order, then the others at risk.
 
     Each program that needs them counts the whole row of risks for itself, so all agree without
-    a launch in between. Program 0 also reports to the host.
+    a launch in between.
     """
-    CHUNK: tl.constexpr = 512
     risk = row_of(table, RISK, channel, channels)
     urgent = (risk >= URGENT).to(tl.int32)
     mild = (risk >= 1).to(tl.int32) - urgent
     slot = tl.full(channel.shape, NO_SLOT, tl.int32)
-    reports = tl.program_id(0) == 0
-    if reports | (tl.max(urgent + mild, 0) > 0):
-        all_urgent = tl.full((CHUNK,), 0, tl.int32)
-        urgent_before, mild_before, watched = all_urgent, all_urgent, all_urgent
+    if tl.max(urgent + mild, 0) > 0:
+        ahead_of_urgent = tl.full((CHUNK,), 0, tl.int32)
+        ahead_of_mild = ahead_of_urgent
         start = 0
         while start < channels:
             other = start + tl.arange(0, CHUNK)
             risks = row_of(table, RISK, other, channels)
-            all_urgent += (risks >= URGENT).to(tl.int32)
-            urgent_before += ((risks >= URGENT) & (other < first)).to(tl.int32)
-            mild_before += ((risks >= 1) & (risks < URGENT) & (other < first)).to(tl.int32)
-            watched += (risks >= watch).to(tl.int32)
+            ahead_of_urgent += ((risks >= URGENT) & (other < first)).to(tl.int32)
+            ahead_of_mild += ((risks >= URGENT) | ((risks >= 1) & (other < first))).to(tl.int32)
             start += CHUNK
-        needed = tl.sum(all_urgent, 0)
-        urgent_rank = tl.sum(urgent_before, 0) + tl.cumsum(urgent, 0) - 1
-        mild_rank = needed + tl.sum(mild_before, 0) + tl.cumsum(mild, 0) - 1
+        urgent_rank = tl.sum(ahead_of_urgent, 0) + tl.cumsum(urgent, 0) - 1
+        mild_rank = tl.sum(ahead_of_mild, 0) + tl.cumsum(mild, 0) - 1
         slot = tl.where((mild > 0) & (mild_rank < capacity), mild_rank, slot)
         slot = tl.where(urgent > 0, tl.where(urgent_rank < capacity, urgent_rank, OVERFLOWED), slot)
-        demand = tl.sum(watched, 0)
-        tl.store(report + DEMAND, demand, reports)
-        tl.store(report + OVERFLOW_DEMAND, demand, reports & (needed > capacity))
     return slot
 
 

@@ -17,14 +17,16 @@ from leanseg.ops.kernels.abn_triton_channels import (
     RESIDUAL_SQUARES,
     WEIGHT,
     assign_slots,
+    report_demand,
     row_of,
 )
 from leanseg.ops.kernels.abn_triton_math import activate, normalise
 from leanseg.ops.kernels.abn_triton_tiles import (
-    address,
+    after_loads,
     channel_min,
     channel_sum,
     find_work,
+    inline,
     kernel,
     lanes,
     load,
@@ -61,37 +63,36 @@ def statistics(
         if start < stop:
             # Sums are taken about the first tile's mean. That tile is part of the data, so the
             # cancellation in M2 is bounded by the number of tiles, however large the mean is.
-            sample_at, sampled, _ = locate(start, channel, outer, channels, inner, TILE, EDGE)
-            sample = channel_sum(load(x, sample_at, sampled, TILE, EDGE), TILE)
-            pivot = sample / tl.maximum(channel_sum(sampled.to(REAL), TILE), 1)
-            counts = lanes(0, tl.int32, TILE, EDGE)
+            offset, mask, _, n = locate(start, channel, outer, channels, inner, TILE, EDGE)
+            pivot = channel_sum(widen(load(x, offset, mask, TILE, EDGE), TILE), TILE) / n.to(REAL)
+            seen = tl.full((), 0, tl.int64)
             sums = lanes(0, REAL, TILE, EDGE)
             squares, residual_squares = sums, sums
             low = lanes(INF, REAL, TILE, EDGE)
             negated_high, residual_low = low, low
             tile = start
             while tile < stop:
-                offset, mask, _index = locate(tile, channel, outer, channels, inner, TILE, EDGE)
-                value = load(x, offset, mask, TILE, EDGE)
+                at, live, _index, count = locate(tile, channel, outer, channels, inner, TILE, EDGE)
+                value = widen(load(x, at, live, TILE, EDGE), TILE)
                 if residual is not None:
-                    r = load(residual, offset, mask, TILE, EDGE)
+                    r = widen(load(residual, at, live, TILE, EDGE), TILE)
                     residual_squares += tl.sum(stack(r * r, TILE), 1)
                     if ELU:
-                        least = tl.min(stack(tl.where(mask, r, INF), TILE), 1)
+                        least = tl.min(stack(tl.where(live, r, INF), TILE), 1)
                         residual_low = tl.minimum(residual_low, least)
-                centred = tl.where(mask, value - spread(pivot, TILE), 0)
-                counts += tl.sum(stack(mask.to(tl.int32), TILE), 1)
+                centred = tl.where(live, value - spread(pivot, TILE), 0)
+                seen += count
                 sums += tl.sum(stack(centred, TILE), 1)
                 squares += tl.sum(stack(centred * centred, TILE), 1)
                 if ELU:
-                    low = tl.minimum(low, tl.min(stack(tl.where(mask, value, INF), TILE), 1))
-                    least = tl.min(stack(tl.where(mask, -value, INF), TILE), 1)
+                    low = tl.minimum(low, tl.min(stack(tl.where(live, value, INF), TILE), 1))
+                    least = tl.min(stack(tl.where(live, -value, INF), TILE), 1)
                     negated_high = tl.minimum(negated_high, least)
                 tile += step
-            count = channel_sum(counts.to(REAL), TILE)
-            shift = channel_sum(sums, TILE) / tl.maximum(count, 1)
-            m2 = channel_sum(squares, TILE) - shift * shift * count
-            tl.store(out + COUNT * channels, count, exists)
+            total = seen.to(REAL)
+            shift = channel_sum(sums, TILE) / total
+            m2 = channel_sum(squares, TILE) - shift * shift * total
+            tl.store(out + COUNT * channels, total, exists)
             tl.store(out + PART_MEAN * channels, pivot + shift, exists)
             tl.store(out + M2 * channels, tl.where(m2 < 0, 0, m2), exists)
             tl.store(out + RESIDUAL_SQUARES * channels, channel_sum(residual_squares, TILE), exists)
@@ -102,17 +103,54 @@ def statistics(
                 tl.store(out + RESIDUAL_LOW * channels, lowest, exists)
 
 
+@inline
+def apply_part(
+    inputs: tl.tuple,
+    residual: tl.tensor,
+    kept: tl.tensor,
+    slot: tl.tensor,
+    TILE: tl.constexpr,
+    ELU: tl.constexpr,
+) -> None:
+    """Goes through the tensor backwards, since its end is what `statistics` left in the cache."""
+    x, y, table, slope, part, channel, outer, channels, inner, parts, bulk_parts, capacity = inputs
+    mean = spread(row_of(table, MEAN, channel, channels), TILE)
+    scale = row_of(table, INVSTD, channel, channels) * row_of(table, WEIGHT, channel, channels)
+    scale = spread(scale, TILE)
+    bias = spread(row_of(table, BIAS, channel, channels), TILE)
+    for EDGE in tl.static_range(2 if TILE.edge_rows else 1):
+        tile, stop, step = share(part, outer, inner, parts, bulk_parts, TILE, EDGE)
+        while tile < stop:
+            place = locate(stop - 1 - tile, channel, outer, channels, inner, TILE, EDGE)
+            offset, mask = place[0], place[1]
+            stored = load(x, offset, mask, TILE, EDGE)
+            if residual is not None:
+                r = load(residual, offset, mask, TILE, EDGE)
+            if after_loads(place):
+                if kept is not None:
+                    at, wanted = locate_kept(
+                        kept, place, channel, slot, (channels, inner, capacity), TILE
+                    )
+                    tl.store(at, stored, mask & wanted)
+                z = normalise(widen(stored, TILE), mean, scale, bias)
+                if residual is not None:
+                    z += widen(r, TILE)
+                store(y, offset, mask, activate(z, slope, y.dtype.element_ty, ELU), TILE, EDGE)
+            tile += step
+
+
 @kernel
 def apply(
     x: tl.tensor,
     residual: tl.tensor,  # or None
     y: tl.tensor,  # may be x
     table: tl.tensor,
-    kept: tl.tensor,  # outer × capacity × inner; None, with the next two, to keep nothing
+    kept: tl.tensor,  # outer × capacity × inner; None, with the next three, to keep nothing
     slots: tl.tensor,
+    last_risk: tl.tensor,
     report: tl.tensor,
     capacity: tl.int32,
-    watch: tl.float32,
+    watch: tl.float32,  # 0: make no report
     stored_slope: tl.float64,
     outer: tl.int64,
     channels: tl.int32,
@@ -121,31 +159,20 @@ def apply(
     bulk_parts: tl.int32,
     TILE: tl.constexpr,
     ELU: tl.constexpr,
+    KEEPING_TILE: tl.constexpr,  # for blocks with kept channels, whose stores need registers
 ) -> None:
-    """Goes through the tensor backwards, since its end is what `statistics` left in the cache."""
     slope = tl.full((), stored_slope, table.dtype.element_ty)
     part, first = find_work(channels, parts, TILE, True)
     channel = first + tl.arange(0, TILE.channels)
-    mean = spread(row_of(table, MEAN, channel, channels), TILE)
-    scale = row_of(table, INVSTD, channel, channels) * row_of(table, WEIGHT, channel, channels)
-    scale = spread(scale, TILE)
-    bias = spread(row_of(table, BIAS, channel, channels), TILE)
-    if kept is not None:
-        slot = assign_slots(table, report, first, channel, channels, capacity, watch)
+    inputs = x, y, table, slope, part, channel, outer, channels, inner, parts, bulk_parts, capacity
+    if kept is None:
+        apply_part(inputs, residual, None, None, TILE, ELU)
+    else:
+        if (tl.program_id(0) == 0) & (watch > 0):
+            report_demand(table, last_risk, report, channels, capacity, watch)
+        slot = assign_slots(table, first, channel, channels, capacity)
         tl.store(slots + channel, slot, (channel < channels) & (part == 0))
-        keeps = tl.max(slot, 0) >= 0
-    for EDGE in tl.static_range(2 if TILE.edge_rows else 1):
-        tile, stop, step = share(part, outer, inner, parts, bulk_parts, TILE, EDGE)
-        while tile < stop:
-            mirrored = stop - 1 - tile
-            offset, mask, index = locate(mirrored, channel, outer, channels, inner, TILE, EDGE)
-            stored = tl.load(address(x, offset, TILE, EDGE), mask, other=0.0)
-            z = normalise(widen(stored, TILE), mean, scale, bias)
-            if residual is not None:
-                z += load(residual, offset, mask, TILE, EDGE)
-            store(y, offset, mask, activate(z, slope, ELU), TILE, EDGE)
-            if kept is not None:  # noqa: SIM102 (the first test is made at compile time)
-                if keeps:
-                    at = locate_kept(offset, index, channel, slot, channels, capacity, inner, TILE)
-                    tl.store(kept + at, stored, mask & spread(slot >= 0, TILE))
-            tile += step
+        if tl.max(slot, 0) >= 0:  # all the programs of a block agree, and so tile it alike
+            apply_part(inputs, residual, kept, slot, KEEPING_TILE, ELU)
+        else:
+            apply_part(inputs, residual, None, None, TILE, ELU)

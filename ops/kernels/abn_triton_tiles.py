@@ -6,7 +6,8 @@ of that block. A tile has three axes, of which the last is contiguous in memory:
     channels_last   1 × rows × channels        a row is one pixel
     planes (NCHW)   channels × rows × vector   a row is one aligned vector inside a plane
 
-A plane of odd size starts and ends inside a vector. Programs of their own take these edges, one
+A plane of odd size starts and ends inside a vector. Its bulk is then the number of whole vectors
+that fit wherever it starts. Programs of their own take the edges before and after the bulk, one
 element at a time. No element belongs to two programs, so nothing needs an atomic.
 """
 
@@ -57,6 +58,12 @@ def find_work(
 
 
 @inline
+def bulk_vectors(inner: tl.tensor, TILE: tl.constexpr) -> Any:
+    slack = tl.where(inner % TILE.vector == 0, 0, TILE.vector - 1)
+    return tl.maximum(inner.to(tl.int64) - slack, 0) // TILE.vector
+
+
+@inline
 def share(
     part: tl.tensor,
     outer: tl.tensor,
@@ -73,7 +80,7 @@ def share(
     else:
         rows = outer.to(tl.int64)
         if TILE.planes:
-            rows *= inner // TILE.vector
+            rows *= bulk_vectors(inner, TILE)
         tiles = (rows + TILE.rows - 1) // TILE.rows
         start, step = tl.where(part < bulk_parts, part, tiles), bulk_parts
     return start, tiles, step
@@ -95,59 +102,71 @@ def locate(
     TILE: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> Any:
-    """A tile's 64-bit offsets, its mask, and each row's index along `outer`."""
+    """A tile's 64-bit offsets, its mask, where it is along `outer`, and its values a channel.
+
+    What needs 64 bits is done once a tile where it can be: the instructions must keep up with
+    the memory.
+    """
     VECTOR: tl.constexpr = TILE.vector
+    ROWS: tl.constexpr = TILE.edge_rows if EDGE else TILE.rows
     channel = spread(channel, TILE)
+    row, lane = tl.arange(0, ROWS)[None, :, None], tl.arange(0, VECTOR)[None, None, :]
     if not TILE.planes:
         width = channels // VECTOR * VECTOR  # equal to `channels`, but visibly a multiple
-        index = tile * TILE.rows + tl.arange(0, TILE.rows)[None, :, None]
-        offset = index * width + channel
-        mask = (index < outer) & (channel < width)
-    elif EDGE:  # even rows are a plane's head, odd rows its tail
-        row = tile * TILE.edge_rows + tl.arange(0, TILE.edge_rows)[None, :, None]
-        index, is_tail = row >> 1, (row & 1) == 1
+        index = tile * ROWS
+        offset = tile * ROWS * width + (row * width + channel)
+        count = tl.minimum(outer - tile * ROWS, ROWS).to(tl.int32)
+        mask = (row < count) & (channel < width)
+    elif EDGE:  # two rows a plane hold its edges, end to end
+        bulk = bulk_vectors(inner, TILE) * VECTOR
+        index, position = tile * (ROWS // 2) + (row >> 1), (row & 1) * VECTOR + lane
         start = (index * channels + channel) * inner
-        end = start + inner
-        head_end = tl.minimum((start + VECTOR - 1) & -VECTOR, end)
-        tail_start = tl.maximum(end & -VECTOR, head_end)
-        offset = tl.where(is_tail, tail_start, start) + tl.arange(0, VECTOR)[None, None, :]
-        mask = (offset < tl.where(is_tail, end, head_end)) & (index < outer) & (channel < channels)
+        offset = start + position + tl.where(position < (-start & (VECTOR - 1)), 0, bulk)
+        count = (tl.minimum(outer - tile * (ROWS // 2), ROWS // 2) * (inner - bulk)).to(tl.int32)
+        mask = (position < inner - bulk) & (index < outer) & (channel < channels)
     else:
-        vectors = inner.to(tl.int64) // VECTOR  # room for each plane; the last may not fit
-        first = tile * TILE.rows // vectors
-        done = tile * TILE.rows - first * vectors
-        row = tl.arange(0, TILE.rows)[None, :, None]
+        vectors = bulk_vectors(inner, TILE)
+        first = tile * ROWS // vectors
+        done = tile * ROWS - first * vectors
         # (done + row) // vectors in 32 bits: a plane longer than a tile ends once in it at most.
-        period = tl.minimum(vectors, TILE.rows)
+        period = tl.minimum(vectors, ROWS)
         phase = period - tl.minimum(vectors - done, period)
         ahead = ((phase.to(tl.uint32) + row.to(tl.uint32)) // period.to(tl.uint32)).to(tl.int64)
         index = first + ahead
-        start = (index * channels + channel) * inner
-        base = ((start + VECTOR - 1) & -VECTOR) + (done + row - ahead * vectors) * VECTOR
-        offset = base + tl.arange(0, VECTOR)[None, None, :]
-        mask = (base + VECTOR <= start + inner) & (index < outer) & (channel < channels)
-    return offset, tl.broadcast_to(mask, offset.shape), index
+        start = (first * channels + channel) * inner + done * VECTOR + (VECTOR - 1)
+        jump = inner.to(tl.int64) * channels - vectors * VECTOR
+        offset = ((start + ahead * jump + row * VECTOR) & -VECTOR) + lane
+        live = tl.minimum(outer * vectors - tile * ROWS, ROWS).to(tl.int32)
+        count = live * VECTOR
+        mask = (row < live) & (channel < channels)
+    return offset, mask, index, count
 
 
 @inline
 def locate_kept(
-    offset: tl.tensor,
-    index: tl.tensor,
+    kept: tl.tensor,
+    place: tl.tuple,
     channel: tl.tensor,
     slot: tl.tensor,
-    channels: tl.tensor,
-    capacity: tl.tensor,
-    inner: tl.tensor,
+    sizes: tl.tuple,
     TILE: tl.constexpr,
 ) -> Any:
-    """The same elements' offsets in the kept values, which are outer × capacity × inner."""
+    """Addresses for what `locate` found, in the kept values: outer × capacity × inner.
+
+    The mask that comes with them is enough for a load. A store needs the tile's mask too.
+    """
+    offset, mask, index, count = place
+    channels, inner, capacity = sizes
+    slot = spread(slot, TILE)
     if TILE.planes:
-        kept_offset = (
-            offset + (index * (capacity - channels) + spread(slot - channel, TILE)) * inner
-        )
+        moved = index * (capacity - channels) + (slot - spread(channel, TILE))
+        pointer, readable = kept + moved * inner + offset, mask & (slot >= 0)
     else:
-        kept_offset = index * capacity + spread(slot, TILE)
-    return kept_offset
+        # Clamping the row does a mask's job. It also stops the compiler from working out every
+        # element's offset ahead of the loop, which would take half of the registers.
+        row = tl.minimum(tl.arange(0, TILE.rows)[None, :, None], count - 1)
+        pointer, readable = kept + index * capacity + (row * capacity + slot), slot >= 0
+    return pointer, readable
 
 
 @inline
@@ -174,7 +193,17 @@ def widen(stored: tl.tensor, TILE: tl.constexpr) -> Any:
 def load(
     tensor: tl.tensor, offset: tl.tensor, mask: tl.tensor, TILE: tl.constexpr, EDGE: tl.constexpr
 ) -> Any:
-    return widen(tl.load(address(tensor, offset, TILE, EDGE), mask, other=0.0), TILE)
+    return tl.load(address(tensor, offset, TILE, EDGE), mask, other=0.0)
+
+
+@inline
+def after_loads(place: tl.tuple) -> Any:
+    """Always true. What uses a tile's loads goes under it, so that they are all in flight at once.
+
+    Within straight code, the assembler saves registers by waiting for some loads before it
+    issues the rest.
+    """
+    return place[3] > 0
 
 
 @inline

@@ -1,0 +1,178 @@
+"""Runs the real launch code and the real compiler against a mock CUDA driver.
+
+Tensors are on the meta device, so any size is free. Triton cannot compile in a process that has
+used its interpreter, so the tests run this file: `python -m tests.ops.triton_mock_gpu JOB ARG...`
+prints the job's result as JSON.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from leanseg.ops.activation import resolve_activation
+from leanseg.ops.backends import triton_backend, triton_capacity, triton_plan
+from leanseg.ops.backends.interface import Norm, statistics_dtype
+from leanseg.ops.kept import KeptBudget
+from leanseg.ops.layout import Geometry
+
+H100 = triton_plan.Machine(multiprocessors=132)
+
+
+class MockDriver:
+    """GPU number n has the n-th architecture, and its current stream is 100 + n."""
+
+    def __init__(self, architectures):
+        self.architectures = architectures
+        self.current = 0
+        self.launches = []
+        self.binaries = []
+        self.utils = SimpleNamespace(
+            load_binary=self.load_binary,
+            unload_module=lambda module: None,
+            get_device_properties=lambda device: {"max_shared_mem": 48 * 1024},
+        )
+
+    def get_current_device(self):
+        return self.current
+
+    def set_current_device(self, device):
+        self.current = device
+
+    def get_current_stream(self, device):
+        return 100 + device
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architectures[self.current], 32)
+
+    def load_binary(self, name, binary, shared, device):
+        self.binaries.append((device, binary))
+        handle = len(self.binaries) - 1
+        return handle, handle, 0, 0, 1024
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, function, _packed, _about, _enter, _exit, *arguments):
+            assert len(arguments) == len(source.signature)
+            numbers = {
+                name: [kind, value]
+                for (name, kind), value in zip(source.signature.items(), arguments, strict=True)
+                if kind[0] in "if"
+            }
+            self.launches.append(
+                {
+                    "kernel": metadata.name,
+                    "grid": [x, y, z],
+                    "device": self.current,
+                    "loaded_on": self.binaries[function][0],
+                    "stream": stream,
+                    "binary": function,
+                    "numbers": numbers,
+                }
+            )
+
+        return launch
+
+
+def install(architectures):
+    driver = MockDriver(architectures)
+    triton.runtime.driver.set_active(driver)
+    triton_plan.machine_of = lambda device: H100
+    return driver
+
+
+def run_layer(driver, geometry, dtype, name="relu", residual=False, device=0, **options):
+    """One forward and backward pass on mock GPU `device`. Returns its launches."""
+    torch.Tensor.get_device = lambda _: device
+    geometry, dtype = Geometry(*geometry), getattr(torch, dtype)
+    training, recording = options.get("training", True), options.get("recording", True)
+    offset = int(options.get("misaligned", False))
+    size = geometry.outer * geometry.channels * geometry.inner
+    x = torch.empty(size + offset, dtype=dtype, device="meta")[offset:]
+    r = x if residual else None
+    state = torch.empty(geometry.channels, dtype=statistics_dtype(dtype), device="meta")
+    batches = torch.empty((), dtype=torch.int64, device="meta") if training else None
+    norm = Norm(state, state, state, state, batches, 0.1, 1e-5, training)
+    activation = resolve_activation(name, 0.01, dtype, training and recording)
+    budget = None
+    if recording:  # a layer that has run: its first call would read values, and meta has none
+        budget, risks = KeptBudget(), torch.zeros(6, geometry.channels, dtype=state.dtype)
+        triton_capacity.capacity_for(budget, risks, geometry, activation)
+        budget.device_state = {(x.device, *k[1:]): v for k, v in budget.device_state.items()}
+
+    driver.launches = []
+    partials = None
+    if training or recording:
+        partials = triton_backend.statistics(x, r, geometry, activation)
+    table = triton_backend.channel_table(partials, norm, activation)
+    kept = triton_backend.apply(x, r, x, table, geometry, activation, budget)
+    if recording:
+        saved = x, x, r, kept, table, geometry, activation
+        sums = triton_backend.gradient_sums(*saved)
+        triton_backend.input_gradient(*saved, sums if training else None, x, r)
+    return driver.launches
+
+
+def read_binary(cubin):
+    """The resources and the instructions of the machine code."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
+        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return {key.lower(): int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
+
+
+def accesses(ptx):
+    """How many global loads and stores there are of each width, such as {"ld128": 4}."""
+    found = {}
+    pattern = r"\b(ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfus](\d+)\s"
+    for kind, vector, bits in re.findall(pattern, ptx):
+        key = f"{kind}{int(vector or 1) * int(bits)}"
+        found[key] = found.get(key, 0) + 1
+    return found
+
+
+def compile_cases(architectures, cases):
+    """For each architecture and case, what each of its kernels compiled to."""
+    driver = install(architectures)
+    launchers = [each for each in vars(triton_backend).values() if hasattr(each, "compiled")]
+    results = []
+    for device, architecture in enumerate(architectures):
+        for case in cases[device]:
+            for launch in run_layer(driver, device=device, **case):
+                kernel = next(
+                    compiled
+                    for launcher in launchers
+                    for compiled in launcher.compiled.values()
+                    if compiled.function == launch["binary"]
+                )
+                ptx = kernel.asm["ptx"]
+                results.append(
+                    {
+                        "architecture": architecture,
+                        "case": case,
+                        "kernel": launch["kernel"],
+                        "accesses": accesses(ptx),
+                        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
+                        **read_binary(kernel.asm["cubin"]),
+                    }
+                )
+    return results
+
+
+def launch_cases(cases):
+    """Each case's launches on a machine with two GPUs, and the current device afterwards."""
+    driver = install([90, 90])
+    return [{"launches": run_layer(driver, **case), "after": driver.current} for case in cases]
+
+
+if __name__ == "__main__":
+    job = {"compile": compile_cases, "launch": launch_cases}[sys.argv[1]]
+    print(json.dumps(job(*map(json.loads, sys.argv[2:]))))
