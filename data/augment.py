@@ -95,7 +95,7 @@ def _transform(step: Step) -> Any:
     library = _library()
     arguments = dict(step)
     name = str(arguments.pop("name"))
-    known = {
+    known: dict[str, Any] = {
         key: value
         for key, value in vars(library).items()
         if isinstance(value, type)

@@ -90,7 +90,7 @@ def _wait(command: list[str], stop: StopRequest) -> int:
     with subprocess.Popen(command, env=python_environment()) as child:
         while not stop:
             with suppress(subprocess.TimeoutExpired):
-                return child.wait(0.2)
+                return child.wait(0.05)
         if os.name != "nt":  # there it would kill, and the console has sent Ctrl-C already
             child.terminate()
         return child.wait()

@@ -71,8 +71,8 @@ def read_run(folder: Path, seed: int) -> Run:
             losses={r["step"]: r["loss"] for r in records if r.get("loss") is not None},
             validations={r["val_step"]: 100 * r["val_miou"] for r in records if "val_step" in r},
         )
-    except (UserError, OSError, ValueError, KeyError, TypeError) as error:
+    except (UserError, OSError, ValueError, KeyError, TypeError):
         raise UserError(
-            f"The results in {folder} cannot be read ({type(error).__name__}). Delete that folder, and the "
+            f"The results in {folder} cannot be read. Delete that folder, and the "
             "comparison trains the run again."
         ) from None

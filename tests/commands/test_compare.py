@@ -29,7 +29,14 @@ def arms_of(*overrides):
 def tiny(tmp_path):
     save_camvid(tmp_path / "data")
     data = ["data=camvid", f"data.root={tmp_path / 'data'}", "data.workers=0", "data.augment=[]"]
-    return [*SMALL, *data, "data.crop=32", "data.batch=2", f"out={tmp_path / 'out'}"]
+    return [
+        *SMALL,
+        *data,
+        "model.head_channels=16",
+        "data.crop=32",
+        "data.batch=2",
+        f"out={tmp_path / 'out'}",
+    ]
 
 
 def test_the_papers_experiment_has_four_arms():

@@ -4,6 +4,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import scipy.io
+import scipy.sparse
 from pycocotools.coco import COCO
 
 from leanseg.data.official.ade20k import open_ade20k
@@ -124,7 +125,8 @@ def test_sbd_adds_images_but_no_val_image_and_yields_to_vocs_masks(tmp_path, for
     for stem in "abc":
         if form == "mat":
             save(sbd / f"img/{stem}.jpg", np.zeros((2, 3, 3)))
-            record = {"Segmentation": labels, "CategoriesPresent": [2, 3]}
+            edges = np.array([scipy.sparse.csc_array(labels > 4)] * 20, object)
+            record = {"Boundaries": edges, "Segmentation": labels, "CategoriesPresent": [2, 3]}
             scipy.io.savemat(sbd / f"cls/{stem}.mat", {"GTcls": record})
         else:
             save(base / f"SegmentationClassAug/{stem}.png", labels)
