@@ -65,12 +65,18 @@ keys:
   out                  the folder for the report""",
     "fit": """\
 Find the largest batch and crop that fit in memory, and print a command to paste.
+It estimates from shapes, and then proves the answer with real steps where it can.
 
-example:
-  leanseg fit memory.budget=11GiB backbone=resnet101 data.crop=768
+examples:
+  leanseg fit backbone=resnet101 data.crop=768               on this machine
+  leanseg fit memory.budget=11GiB train.device=cuda          on a card, here or not
 
 keys:
   memory.budget        a size such as 11GiB; the device's free memory by default
+  data.batch           the batch at which to find the largest crop
+  data.crop            the crop at which to find the largest batch
+  fit.prove            true or false; by default real steps run on a GPU, and on a CPU if small
+  fit.reserve          how much of the budget to leave for what is not a tensor
   and the keys of `leanseg train` that describe the run""",
     "compare": """\
 Train several arms over several seeds, each in its own process, and write a report.

@@ -30,7 +30,8 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
         _follow_initial_model(cfg, cfg.init)
     cfg = resolve_auto(cfg, data_set)
     train = cfg.train
-    if train.steps == "auto":
+    by_epochs = train.epochs and not cfg.resume and "train.steps" not in _typed(cfg)
+    if train.steps == "auto" or by_epochs:  # epochs also beat the steps of a preset or a recipe
         train.steps = run_length(cfg, data_set, cfg.data.batch * train.accumulate * ranks)
     if train.validate_every == "auto":
         train.validate_every = max(100, math.ceil(train.steps / 10))
@@ -77,9 +78,13 @@ def balanced_weights(data_set: DataSet) -> list[float]:
     return [round(float(weight), 3) for weight in weights / (weights @ shares)]
 
 
+def _typed(cfg: Config) -> set[str]:
+    return {split_override(item)[0].lstrip("+") for item in cfg.overrides}
+
+
 def _follow_initial_model(cfg: Config, path: str) -> None:
     """A leanseg model knows its own network, which then stands in for the defaults."""
-    given = {split_override(item)[0].lstrip("+") for item in cfg.overrides}
+    given = _typed(cfg)
     if "experiment" in given or not is_leanseg_model(Path(path)):
         return
     spec = read_info(path).spec

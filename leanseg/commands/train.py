@@ -112,6 +112,8 @@ def _train_ours(
     cfg: Config, data_set: DataSet, folder: Path, world: World, stop: StopRequest
 ) -> Summary:
     print(_describe(cfg, data_set, folder, world))
+    if cfg.train.compile and cfg.memory.recompute != "none":
+        print(f"With memory.recompute={cfg.memory.recompute}, the network runs without compiling.")
     trainer = make_trainer(cfg, data_set, folder, world, stop, print)
     with stop.listening():
         world.first(lambda: _save_config(cfg, folder))  # only now: every refusal comes before it

@@ -7,18 +7,18 @@ override, and so that a path needs no quoting beyond the shell's.
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, StringNode
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+import leanseg.configs
 from leanseg.config.custom import CustomDataConfig
 from leanseg.config.data import DataConfig
 from leanseg.config.schema import Config
@@ -38,6 +38,8 @@ def load_config(overrides: Sequence[str]) -> Config:
 def compose_tree(overrides: Sequence[str]) -> DictConfig:
     """The typed tree, before the checks of its values."""
     pairs = [split_override(override) for override in overrides]
+    names = {f"{group}.name": group for group in GROUPS}  # a name alone would skip its file
+    pairs = [(names.get(key, key), text) for key, text in pairs]
     tree = _compose_groups({key.lstrip("+"): text for key, text in pairs})
     OmegaConf.set_struct(tree, None)  # typed nodes stay closed; plain dicts take new entries
     for key, text in pairs:
@@ -99,27 +101,23 @@ def _compose_groups(given: dict[str, str]) -> DictConfig:
     store.store(group="data", name="base_custom", node=CustomDataConfig)
     search = [f"{SEARCH_PATH}={given[SEARCH_PATH]}"] if SEARCH_PATH in given else []
     chosen = {group: given[group] for group in GROUPS if group in given}
+    folders = [Path(leanseg.configs.__file__).parent]
+    if search:
+        sources = parse_value(SEARCH_PATH, given[SEARCH_PATH], is_text=False)
+        folders += [Path(str(source).removeprefix("file://")) for source in sources]
+    for group, name in chosen.items():
+        one_of(group, name.removesuffix(".yaml"), _choices(group, folders))
     with initialize_config_module("leanseg.configs", version_base="1.3"):
         try:
-            if search:
-                compose("config", search)  # adds the user's folder to what `_choices` sees
-            for group, name in chosen.items():
-                one_of(group, name.removesuffix(".yaml"), _choices(group))
             return compose("config", search + [f"{g}='{name}'" for g, name in chosen.items()])
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             message = " ".join(str(error).split())
             raise UserError(f"The config files do not compose: {message}") from None
 
 
-def _choices(group: str) -> list[str]:
-    loader = GlobalHydra.instance().config_loader()
-    names: set[str] = set()
-    for source in loader.get_sources():
-        if source.is_group(group):
-            names.update(source.list(group, ObjectType.CONFIG))
-            for folder in set(source.list(group, ObjectType.GROUP)) - {"__pycache__"}:
-                names.update(f"{folder}/{name}" for name in _choices(f"{group}/{folder}"))
-    return sorted(name for name in names if not name.startswith(("base_", "_")))
+def _choices(group: str, folders: list[Path]) -> list[str]:
+    files = [p.relative_to(f / group) for f in folders for p in (f / group).rglob("*.yaml")]
+    return sorted({file.with_suffix("").as_posix() for file in files if file.name[0] != "_"})
 
 
 def _set_value(tree: DictConfig, key: str, text: str) -> None:
@@ -136,7 +134,7 @@ def _set_value(tree: DictConfig, key: str, text: str) -> None:
             del holder[name if OmegaConf.is_dict(holder) else int(name)]
             return
         node = holder._get_node(name) if typed else None
-        value = _parse_value(path, text, is_text=isinstance(node, StringNode))
+        value = parse_value(path, text, is_text=isinstance(node, StringNode))
         is_section = OmegaConf.is_dict(node) and OmegaConf.get_type(node) not in (dict, None)
         if is_section and not isinstance(value, dict):
             raise _unknown_key(tree, f"{path}.{text}")
@@ -147,7 +145,7 @@ def _set_value(tree: DictConfig, key: str, text: str) -> None:
         raise UserError(f"{key}={text} is refused: {_wanted(tree, path, error)}") from None
 
 
-def _parse_value(key: str, text: str, *, is_text: bool) -> Any:
+def parse_value(key: str, text: str, *, is_text: bool) -> Any:
     if is_text and text != "null" and text[0] not in "'\"" and "${" not in text:
         # Hydra's grammar would make a number of out=2024_01, and refuses accents and brackets.
         return os.path.expanduser(text)

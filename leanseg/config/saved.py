@@ -10,7 +10,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from leanseg.config.custom import CustomDataConfig
 from leanseg.config.data import DataConfig
-from leanseg.config.load import checked, compose_tree, leaves, literal, load_config, split_override
+from leanseg.config.load import (
+    checked,
+    compose_tree,
+    leaves,
+    literal,
+    load_config,
+    parse_value,
+    split_override,
+)
 from leanseg.config.schema import Config
 from leanseg.errors import UserError
 
@@ -64,11 +72,10 @@ def from_values(values: dict[str, Any]) -> Config:
 
 def config_for(overrides: list[str]) -> Config:
     """The config of a command line: a new one, or with `resume=` the one that the run saved."""
-    resume = [item for item in overrides if split_override(item)[0] == "resume"]
-    folder = compose_tree(resume).resume if resume else None
+    typed = dict(map(split_override, overrides))
+    folder, out = (parse_value(k, typed.get(k, "null"), is_text=True) for k in ("resume", "out"))
     if folder is None:
         return load_config(overrides)
-    out = compose_tree([item for item in overrides if item.startswith("out=")]).out
     if out and Path(out).resolve() != Path(folder).resolve():
         raise UserError(
             f"A resumed run goes on in its own folder: leave out out={out}, or copy {folder} "

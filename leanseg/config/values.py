@@ -20,9 +20,8 @@ def one_of(key: str, value: object, choices: Iterable[object]) -> None:
         closest = min(names, key=lambda name: abs(int(name) - value))
     else:
         closest = nearest(str(value), names)
-    raise UserError(
-        f"{key}={value} is not a choice. Did you mean {key}={closest}? Choices: {', '.join(names)}."
-    )
+    listed = f" Choices: {', '.join(names)}." if len(names) <= 16 else ""
+    raise UserError(f"{key}={value} is not a choice. Did you mean {key}={closest}?{listed}")
 
 
 def at_least(key: str, value: float, lowest: float) -> None:

@@ -1,6 +1,5 @@
 """The checkpoints of a run: the newest and the one before, each whole or absent."""
 
-import pickle
 import re
 import zipfile
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from leanseg.engine.budget import is_out_of_memory
 from leanseg.engine.files import PARTIAL, atomic_file
 from leanseg.errors import UserError
 
@@ -41,14 +41,16 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
     """None if the file is damaged, foreign or carries code. Nothing in it is run."""
     try:
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load ignores the checksums, and would take flipped bits
+            # torch.load ignores the checksums, so it would take flipped bits. And for an entry
+            # whose attributes have come to say "folder", it returns uninitialised memory.
+            if archive.testzip() or any(entry.external_attr & 0x10 for entry in archive.filelist):
                 return None
         content = torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, EOFError):
-        return None
-    except OSError as error:
-        if isinstance(error, PermissionError):
-            raise UserError(f"Cannot read {path}: make it readable.") from None
+    except PermissionError:
+        raise UserError(f"Cannot read {path}: make it readable.") from None
+    except Exception as error:  # damage takes many forms, in zip, zlib, pickle and torch
+        if is_out_of_memory(error):
+            raise
         return None
     if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
         return None

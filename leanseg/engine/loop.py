@@ -28,7 +28,7 @@ from leanseg.engine.weights import FILE_NAME, ModelInfo, save_weights
 from leanseg.engine.world import World
 from leanseg.errors import Stopped, UserError
 
-READ_EVERY = 5  # steps between waits for a GPU
+READ_EVERY = {"cpu": 1, "cuda": 5}  # steps between two waits for the device
 MOST_FAILURES = 10  # steps in a row that may be skipped
 TIMES_KEPT = 1000
 
@@ -81,14 +81,14 @@ class Trainer:
         self._start = self._saved = history.done
         self._pending: list[Pending] = []
         self._failures: deque[list[int]] = deque(maxlen=MOST_FAILURES)
-        on_gpu = self.step.device.type == "cuda"
+        kind = self.step.device.type
         with ExitStack() as stack:
             self._log = None
             self.world.first(lambda: self._open_log(stack))
             self._bar = stack.enter_context(
                 ProgressBar(self.label, history.done, self._end, visible=self.world.is_first)
             )
-            batches = self.feed.batches(history.done, self._end, pinned=on_gpu)
+            batches = self.feed.batches(history.done, self._end, pinned=kind == "cuda")
             stack.enter_context(closing(batches))
             try:
                 while True:
@@ -97,7 +97,7 @@ class Trainer:
                     if history.done == self._end:
                         return history
                     self._train_step(batches)
-                    if not on_gpu or history.done % READ_EVERY == 0 or history.done == self._end:
+                    if history.done % READ_EVERY[kind] == 0 or history.done == self._end:
                         self._record()
             except _Halt as halt:
                 self._record()
@@ -198,11 +198,13 @@ class Trainer:
         if due and not (latest and latest["val_step"] == done):
             self._record()
             self._validate()
-            self._save()
         elif self.checkpoint_every and done % self.checkpoint_every == 0 and done > self._saved:
             self._record()
-            if not self._failures:  # a diverged run must not push out its good checkpoints
-                self._save()
+        else:
+            return
+        # One skipped step is chance. More may mean divergence: keep the checkpoints from before.
+        if len(self._failures) < 2 or done == self._end:
+            self._save()
 
     def _validate(self) -> None:
         history, outcome, problem = self.history, None, None

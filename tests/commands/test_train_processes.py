@@ -1,0 +1,138 @@
+"""`python train.py` as a process that gets signalled and killed, with its workers and its twin."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from leanseg.cli import main
+from leanseg.engine.checkpoints import checkpoint_files
+from leanseg.engine.summary import SHARED_KEYS, read_summary
+from tests.commands.training import (
+    ended,
+    has_steps,
+    losses,
+    posix_only,
+    small,
+    started,
+    wait_for,
+    write_export,
+)
+
+pytestmark = posix_only
+LONG = ("train.steps=16", "model.dropout=0.1")
+
+# Every Python process of a run imports this, the twin too. It notes and stops any use of the net.
+WATCHMAN = """
+import os, sys
+
+def watch(event, arguments):
+    looks_up = event.startswith(("socket.getaddrinfo", "socket.gethostby"))
+    sends = event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple)
+    if looks_up or sends:
+        with open(os.environ["NETWORK_LOG"], "a") as log:
+            print(event, arguments, file=log)
+        raise OSError("no network in this test")
+
+sys.addaudithook(watch)
+"""
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_export(tmp_path_factory.mktemp("export"))
+
+
+@pytest.fixture(scope="module")
+def alone(data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("alone")
+    assert main(["train", *small(data, out, *LONG)]) == 0
+    return losses(out)
+
+
+@pytest.fixture
+def out(tmp_path):
+    yield tmp_path / "a run"
+    shutil.rmtree(tmp_path)  # a run is 200 MB
+
+
+@pytest.fixture
+def offline(tmp_path):
+    """The environment of a watched process."""
+    (tmp_path / "sitecustomize.py").write_text(WATCHMAN)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    return {"PYTHONPATH": path, "NETWORK_LOG": str(tmp_path / "network.log")}
+
+
+def test_the_watchman_notices_a_connection(offline):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        code = f"import socket; socket.socket().connect({server.getsockname()})"
+        done = subprocess.run([sys.executable, "-c", code], env=os.environ | offline)
+    assert done.returncode and os.path.exists(offline["NETWORK_LOG"])
+
+
+def test_a_kill_in_the_middle_of_a_save_resumes_from_the_last_whole_one(data, alone, out):
+    def is_saving():
+        return checkpoint_files(out) and list(out.glob("checkpoints/*.partial"))
+
+    with started(small(data, out, *LONG, "train.checkpoint_every=2", "data.workers=2")) as process:
+        while True:
+            wait_for(process, is_saving)
+            process.suspend()
+            wait_for(process, lambda: process.status() == psutil.STATUS_STOPPED)
+            if is_saving():
+                break
+            process.resume()
+        workers = process.children()
+        process.kill()  # the main process alone: its orphans must not keep the folder locked
+        process.wait()
+        assert workers and len(losses(out)) > max(checkpoint_files(out))
+        assert main(["train", f"resume={out}", "train.checkpoint_every=0"]) == 0
+        ended(process)
+    assert losses(out) == alone
+    assert not list(out.rglob("*.partial"))
+
+
+def test_signals_stop_the_run_and_then_its_twin_and_both_resume_offline(data, alone, out, offline):
+    overrides = small(data, out, *LONG, "data.workers=2", "baseline=train")
+    for arguments, number, watched in (
+        (overrides, signal.SIGTERM, out),
+        ([f"resume={out}"], signal.SIGINT, out / "baseline"),
+    ):
+        with started(arguments, environment=offline) as process:
+            wait_for(process, has_steps(watched, 1))
+            family = process.children(recursive=True)
+            os.killpg(process.pid, number)  # as a terminal or a scheduler does
+            status, output = ended(process)
+        assert status == 128 + number, output
+        assert f"train.py 'resume={out}'" in output and "Traceback" not in output
+        assert family and not any(member.is_running() for member in family)
+        assert list(checkpoint_files(watched)) == [len(losses(watched))] != [16]
+    assert not os.path.exists(offline["NETWORK_LOG"])
+
+    assert main(["train", f"resume={out}"]) == 0
+    assert losses(out) == alone
+    # The same first weights, samples, augmentations and dropout.
+    twin = losses(out / "baseline")
+    assert len(twin) == 16 and twin[:2] == pytest.approx(alone[:2], rel=1e-3)
+    summary = json.loads((out / "summary.json").read_text())
+    assert all(summary["baseline"][key] is not None for key in SHARED_KEYS)
+    assert summary["baseline"]["bn"] == "standard"
+    assert len(list(out.glob("**/tensorboard/*"))) == 2
+
+
+def test_the_demo_measures_its_twins_step_offline(out, offline):
+    overrides = ["data.crop=32", "data.batch=2", "train.steps=2", "model.head_channels=8"]
+    with started([*overrides, "baseline=memory", f"out={out}"], environment=offline) as process:
+        status, output = ended(process)
+    assert status == 0 and "activation memory" in output and "back end" in output, output
+    assert "Warning" not in output and not os.path.exists(offline["NETWORK_LOG"])
+    twin = read_summary(out)["baseline"]
+    assert twin["miou"] is None and twin["peak_bytes"] > 0 and not twin["estimated"]
+    assert not (out / "baseline_step" / "checkpoints").exists()

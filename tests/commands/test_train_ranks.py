@@ -1,0 +1,36 @@
+"""`torchrun train.py` on gloo."""
+
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+from leanseg.cli import main
+from leanseg.engine.checkpoints import checkpoint_files
+from leanseg.engine.summary import read_summary
+from tests.commands.training import ended, losses, posix_only, small, started, write_export
+
+pytestmark = posix_only
+
+
+def test_two_ranks_and_their_twins_give_the_losses_of_one_process(tmp_path):
+    data, one, two = write_export(tmp_path / "data"), tmp_path / "one", tmp_path / "two"
+    common = ("bn=inplace_sync", "train.steps=3", "data.crop=64", "optim.lr=1e-4")
+    assert main(["train", *small(data, one, *common, "data.batch=4")]) == 0
+    with started(small(data, two, *common, "baseline=train"), ranks=2) as process:
+        status, output = ended(process)
+    assert status == 0, output
+    assert output.count("Plan:") == output.count("inplace_sync 3/3: loss") == 1
+    assert losses(two) == pytest.approx(losses(one), rel=1e-4)
+    assert losses(two / "baseline") == pytest.approx(losses(one), rel=1e-4)
+    assert read_summary(two)["class_iou"] == pytest.approx(read_summary(one)["class_iou"], abs=2e-3)
+    assert read_summary(two)["baseline"]["ranks"] == 2
+    ours, joint = (safetensors.torch.load_file(run / "model.safetensors") for run in (two, one))
+    torch.testing.assert_close(ours, joint, atol=1e-3, rtol=1e-3)
+
+    # A run may go on with another number of ranks, if a step's batch stays the same.
+    assert main(["train", f"resume={two}", "train.steps=4", "baseline=none"]) == 2
+    assert main(["train", f"resume={two}", "train.steps=4", "baseline=none", "data.batch=4"]) == 0
+    assert max(checkpoint_files(two)) == 4
+    shutil.rmtree(tmp_path)

@@ -1,0 +1,148 @@
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+import leanseg.configs
+from leanseg.config.load import GROUPS, expand_sweeps, leaves, load_config
+from leanseg.config.saved import as_yaml, changed_keys, config_for, read_config
+from leanseg.errors import UserError
+from leanseg.models.build import NORMS
+from leanseg.models.spec import BACKBONES, HEADS
+
+CONFIGS = Path(leanseg.configs.__file__).parent
+
+
+def choices(group):
+    return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
+
+
+def test_the_groups_offer_what_the_code_builds():
+    assert choices("backbone") == sorted(BACKBONES)
+    assert choices("model") == sorted(HEADS)
+    assert choices("bn") == sorted(NORMS)
+    for name in BACKBONES:
+        assert (CONFIGS / "backbone" / f"{name}.yaml").read_text().endswith(f"name: {name}\n")
+
+
+@pytest.mark.parametrize("group", ["model", "bn", "data", "optim"])
+def test_every_choice_composes_and_survives_saving(group, tmp_path):
+    for name in choices(group):
+        cfg = load_config([f"{group}={name}"])
+        assert getattr(cfg, group).name == name
+        (tmp_path / "config.yaml").write_text(as_yaml(cfg), "utf-8")
+        assert read_config(tmp_path / "config.yaml") == cfg
+
+
+def test_the_demo_is_offline_and_real_data_starts_from_a_pretrained_resnet50():
+    def essentials(*overrides):
+        cfg = load_config(overrides)
+        return cfg.backbone.name, cfg.model.pretrained, cfg.baseline
+
+    assert essentials() == ("resnet18", False, "train")
+    assert essentials("backbone=resnet50") == ("resnet50", False, "train")
+    assert essentials("data=camvid") == ("resnet50", True, "memory")
+    assert essentials("experiment=camvid_cpu") == ("resnet18", True, "train")
+    assert essentials("backbone=resnet34", "experiment=camvid_cpu")[0] == "resnet34"
+
+
+def test_camvid_cpu_keeps_to_its_budget_of_pixels():
+    cfg = load_config(["experiment=camvid_cpu"])
+    pixels = cfg.train.steps * cfg.train.accumulate * cfg.data.batch * cfg.data.crop**2
+    assert cfg.model.name == "deeplab_plus" and pixels <= 500 * 8 * 256**2
+
+
+def test_bn_changes_nothing_but_the_norm():
+    ours, twin = load_config([]), load_config(["bn=standard"])
+    assert list(changed_keys(ours, twin)) == ["bn.name"]
+    assert twin.memory.lean and not load_config(["loss.fused=false"]).memory.lean
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("bn=inplce", "bn=inplace?"),
+        ("backbone=resnet5", "backbone=resnet50?"),
+        ("backbone.name=resnet5", "backbone=resnet50?"),
+        ("experiment=camvid", "experiment=camvid_cpu?"),
+        ("data.btch=2", "data.batch?"),
+        ("+data.btch=2", "data.batch?"),
+        ("trian.steps=2", "train.steps?"),
+        ("steps=2", "train.steps?"),
+        ("batch_size=2", "data.batch?"),
+        ("train.precision=bfloat16", "train.precision=bf16?"),
+        ("model.output_stride=32", "model.output_stride=16?"),
+        ("baseline=trian", "baseline=train?"),
+        ("memory.budget=11", "11GiB"),
+        ("data.batch=0", "from 1 up"),
+        ("data.crop=-5", "data.crop=512"),
+        ("data.crop=512,1024", "data.crop=[512,1024]"),
+        ("data.crop=[512,", "[1,2]"),
+        ("train.steps=1.5", "whole number"),
+        ("train.compile=maybe", "true or false"),
+        ("optim.lr=fast", "a number"),
+        ("optim.lr=nan", "optim.lr=0 or more"),
+        ("loss.class_weights=[1,-1]", "none negative"),
+        ("camvid", "key=value"),
+    ],
+)
+def test_a_mistake_is_one_line_with_the_nearest_right_choice(override, advice):
+    with pytest.raises(UserError) as error:
+        load_config([override])
+    assert advice in str(error.value) and "\n" not in str(error.value)
+    assert override.partition("=")[0].lstrip("+").removesuffix(".name") in str(error.value)
+
+
+@pytest.mark.parametrize("path", ["2024_01", "1e3", "true", "my runs/café (1), a=b", r"C:\runs\a"])
+def test_paths_are_taken_as_typed(path):
+    assert load_config([f"out={path}"]).out == path
+
+
+def test_a_folder_of_the_users_adds_experiments(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    mine, search = tmp_path / "experiment" / "mine.yaml", f"hydra.searchpath=['file://{tmp_path}']"
+    mine.write_text("# @package _global_\ndefaults:\n  - override /bn: standard\nseed: 7\n")
+    cfg = load_config([search, "experiment=mine"])
+    assert (cfg.seed, cfg.bn.name) == (7, "standard")
+    mine.write_text("# @package _global_\nsed: 7\n")
+    with pytest.raises(UserError, match="sed"):
+        load_config([search, "experiment=mine"])
+
+
+def test_sweeps_expand_but_lists_do_not():
+    assert expand_sweeps(["seed=range(2)", "data.crop=[32,64]", "bn=inplace,standard"]) == [
+        [f"seed={seed}", "data.crop=[32,64]", f"bn={bn}"]
+        for seed in (0, 1)
+        for bn in ("inplace", "standard")
+    ]
+
+
+def test_resuming_applies_only_what_is_new(tmp_path):
+    first = ["data=camvid", "data.root=here", "data.batch=auto", "optim=sgd", "optim.lr=0.1"]
+    saved = load_config(first)
+    saved.data.batch, saved.data.root, saved.train.steps = 6, "/abs/here", 300
+    (tmp_path / "config.yaml").write_text(as_yaml(saved))
+
+    def changes(*overrides):
+        return changed_keys(saved, config_for([f"resume={tmp_path}", *overrides]))
+
+    assert changes() == changes(*first) == changes("train.steps=300", f"out={tmp_path}") == {}
+    assert changes("bn=standard", "data.root=there") == {
+        "data.root": ("/abs/here", "there"),
+        "bn.name": ("inplace", "standard"),
+    }
+    assert changes("train.epochs=9")["train.steps"] == (300, "auto")
+    for refused in ("seed=1", "data.crop=64", "backbone=resnet18", "optim=adamw", "data=voc"):
+        with pytest.raises(UserError, match="cannot change"):
+            changes(refused)
+    with pytest.raises(UserError, match="its own folder"):
+        changes("out=elsewhere")
+    with pytest.raises(UserError, match="not a run's folder"):
+        config_for([f"resume={tmp_path / 'missing'}"])
+
+
+def test_the_manual_lists_every_key_of_training():
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text("utf-8")
+    sections = (*GROUPS[:3], "optim", "loss", "memory", "train")
+    keys = [key for key, _ in leaves(asdict(load_config([]))) if key.partition(".")[0] in sections]
+    assert [key for key in keys if f"`{key.removesuffix('.name')}`" not in manual] == []

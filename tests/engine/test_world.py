@@ -1,0 +1,108 @@
+"""The loop on three gloo ranks: with two, the order of a sum could not matter."""
+
+import json
+import os
+import signal
+import socket
+
+import pytest
+import torch
+import torch.multiprocessing as mp
+from safetensors.torch import load_file
+
+from leanseg.engine.checkpoints import newest_checkpoint
+from leanseg.engine.log import read_records
+from leanseg.engine.weights import FILE_NAME
+from leanseg.engine.world import World, is_lost_rank, join_world
+from leanseg.errors import Stopped, UserError
+from leanseg.ops import InPlaceABNSync
+from tests.engine.toy import Samples, Toy, toy_trainer
+
+RANKS = 3
+
+
+def synchronised(folder, world, batch, accumulate=1, frozen=False):
+    torch.manual_seed(0)
+    model = Toy(InPlaceABNSync)
+    if frozen:
+        model.backbone[1].eval().train = lambda mode=True: None
+    trainer = toy_trainer(folder, world=world, model=model, batch=batch, accumulate=accumulate)
+    return trainer.run()
+
+
+def scenarios(rank, port, folder):
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    os.environ.update(address, RANK=str(rank), WORLD_SIZE=str(RANKS))
+    torch.set_num_threads(1)
+    world, seen = join_world(torch.device("cpu")), {}
+
+    def resumed(name, **options):
+        trainer = toy_trainer(folder / name, world=world, **options)
+        if checkpoint := world.first(lambda: newest_checkpoint(folder / name, print)):
+            trainer.restore(checkpoint)
+        return trainer
+
+    def at_step(trainer, number, on_rank, action):
+        def hook(*_):
+            if rank == on_rank and trainer.history.done + 1 == number:
+                action(trainer)
+
+        trainer.step.optimiser.register_step_post_hook(hook)
+        return trainer
+
+    synchronised(folder / "sync", world, batch=1)
+    synchronised(folder / "accumulated", world, batch=1, accumulate=2, frozen=True)
+    resumed("alone").run()
+    with pytest.raises(Stopped, match="after step 3"):  # one rank alone hears the signal
+        at_step(resumed("broken"), 3, 2, lambda trainer: trainer.stop.ask(signal.SIGTERM)).run()
+    with pytest.raises(UserError, match=r"sample-33.png: cut off(.|\n)*after step 5"):
+        resumed("broken", samples=Samples(unreadable=(33,))).run()  # and one meets the bad file
+    resumed("broken").run()
+
+    poisoned = resumed("poisoned", samples=Samples(poisoned=(9,)))
+    seen["skipped"] = poisoned.run().skipped
+    seen["weights"] = poisoned.step.model.head.weight.tolist()
+    try:
+        at_step(resumed("killed"), 3, 1, lambda _: os._exit(9)).run()
+    except RuntimeError as error:
+        seen["lost"] = is_lost_rank(error)
+    (folder / f"{rank}.json").write_text(json.dumps(seen))
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    context = mp.get_context("spawn")
+    ranks = [context.Process(target=scenarios, args=(rank, port, folder)) for rank in range(RANKS)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(300)
+        process.kill()
+    assert [process.exitcode for process in ranks] == [0, 9, 0]
+    return folder
+
+
+def column(run, key):
+    return [record[key] for record in read_records(run) if key in record]
+
+
+@pytest.mark.parametrize(("name", "batch"), [("sync", 3), ("accumulated", 6)])
+def test_ranks_equal_one_process_and_count_each_validation_image_once(job, tmp_path, name, batch):
+    synchronised(tmp_path, World(), batch, frozen=name == "accumulated")
+    for key in ("loss", "gradient_norm", "val_miou", "val_pixel_accuracy"):  # 5 images on 3 ranks
+        assert column(job / name, key) == pytest.approx(column(tmp_path, key), rel=1e-4)
+
+
+def test_ranks_stop_together_and_resume_bit_for_bit(job):
+    for key in ("step", "loss", "val_miou"):
+        assert column(job / "broken", key) == column(job / "alone", key)
+    ours, theirs = (load_file(job / name / FILE_NAME) for name in ("broken", "alone"))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_all_ranks_skip_the_step_of_one_and_notice_its_death(job):
+    first, last = (json.loads((job / f"{rank}.json").read_text()) for rank in (0, 2))
+    assert first == last and first["skipped"] == 1 and first["lost"]

@@ -1,0 +1,121 @@
+"""A network of a few hundred weights, and a trainer around it, for tests of the engine alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from leanseg.engine.feed import Feed
+from leanseg.engine.loop import Trainer
+from leanseg.engine.normalise import Normalise
+from leanseg.engine.objective import Objective
+from leanseg.engine.optimiser import Schedule, build_optimiser
+from leanseg.engine.signals import StopRequest
+from leanseg.engine.step import TrainStep
+from leanseg.engine.weights import ModelInfo
+from leanseg.engine.world import World
+from leanseg.errors import UserError
+from leanseg.models.segmenter import Logits
+from leanseg.models.spec import ModelSpec
+from leanseg.ops import InPlaceABN
+
+MEAN, STD = (120.0, 110.0, 100.0), (60.0, 50.0, 40.0)
+INFO = ModelInfo(
+    ModelSpec(backbone="resnet18", classes=3, head_channels=8),
+    classes=("a", "b", "c"),
+    colours=((255, 0, 0), (0, 255, 0), (0, 0, 255)),
+    mean=MEAN,
+    std=STD,
+    crop=(16, 16),
+)
+
+
+class Toy(nn.Module):
+    def __init__(self, norm=InPlaceABN, dropout=0.0, aux=False):
+        super().__init__()
+        conv = nn.Conv2d(3, 8, 3, stride=2, padding=1, bias=False)
+        self.backbone = nn.Sequential(conv, norm(8), nn.Dropout(dropout))
+        self.head = nn.Conv2d(8, 3, 1)
+        self.aux_head = nn.Conv2d(8, 3, 1) if aux else None
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, images):
+        features = self.backbone(images)
+        return Logits(self.head(features), self.aux_head and self.aux_head(features))
+
+
+def sample(k):
+    """The label is the brightest band, and each sample ignores a different number of rows."""
+    rng = np.random.default_rng(k)
+    image = rng.integers(0, 256, (4, 4, 3), dtype=np.uint8).repeat(4, 0).repeat(4, 1)
+    mask = image.argmax(2).astype(np.uint8)
+    mask[: k * 5 % 16] = 255
+    return image, mask
+
+
+def batch(numbers):
+    images, masks = zip(*map(sample, numbers), strict=True)
+    return torch.from_numpy(np.stack(images)), torch.from_numpy(np.stack(masks))
+
+
+@dataclass
+class Samples:
+    """Both the training samples and a validation split."""
+
+    poisoned: tuple = ()
+    unreadable: tuple = ()
+
+    def __len__(self):
+        return 5
+
+    def name(self, index):
+        return f"sample-{index}.png"
+
+    def load(self, index):
+        if index in self.unreadable:
+            raise UserError(f"{self.name(index)}: cut off")
+        return sample(index)
+
+    def __getitem__(self, k):
+        image, mask = self.load(k)
+        return image * np.float32("nan" if k in self.poisoned else 1), mask, k
+
+
+def toy_step(model=None, optimiser="adamw", objective=None, **options):
+    torch.manual_seed(0)
+    model = model or Toy()
+    rates = {"lr": 0.02, "head_multiplier": 3, "weight_decay": 0.01}
+    built = build_optimiser(optimiser, model, **rates)
+    return TrainStep(model, built, objective or Objective(), Normalise(MEAN, STD), **options)
+
+
+def toy_trainer(
+    folder,
+    *,
+    steps=8,
+    samples=None,
+    world=None,
+    workers=0,
+    model=None,
+    batch=2,
+    accumulate=1,
+    **fields,
+):
+    torch.manual_seed(0)
+    samples, world = samples or Samples(), world or World()
+    defaults = {"validate_every": 4, "checkpoint_every": 2, "val": Samples()}
+    return Trainer(
+        step=toy_step(model or Toy(dropout=0.2), distributed=world.size > 1),
+        feed=Feed(samples, samples.name, batch, accumulate, workers, world.rank, world.size),
+        info=INFO,
+        schedule=Schedule(steps, 2, 0.9),
+        lr=0.02,
+        seed=0,
+        folder=folder,
+        label="toy",
+        world=world,
+        stop=StopRequest(),
+        setting={},
+        **defaults | fields,
+    )
