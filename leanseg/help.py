@@ -106,7 +106,7 @@ keys:
   weights              a model.safetensors, or its run's folder
   data, data.root      the kind of data set, and its folder
   out                  the folder for the report; evaluation/ beside the weights by default
-  evaluate.split       val or train
+  evaluate.split       val, train, or all: for a folder that is held out as a whole
   evaluate.worst       how many of the worst images to draw (8)
   evaluate.match       names or ids: how the data's classes are paired with the model's
   evaluate.scales      such as [0.75,1,1.25]; the probabilities are averaged

@@ -85,6 +85,8 @@ def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
     }
     keys = [key for key, value in values.items() if value == "auto"]
     if not keys:
+        if cfg.memory.budget:
+            _warn_if_over(Planner(cfg, data_set, with_weights=False))
         return cfg
     planner = Planner(cfg, data_set)
     budget, asked = budget_of(planner), asked_plan(cfg)
@@ -105,6 +107,15 @@ def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
         ),
         memory=replace(cfg.memory, recompute=plan.arm.recompute),
     )
+
+
+def _warn_if_over(planner: Planner) -> None:
+    budget, needed = budget_of(planner), planner.peak(asked_plan(planner.cfg))
+    if needed > budget.tensors:
+        print(
+            f"warning: this run needs about {format_size(needed)}, more than memory.budget "
+            f"({budget}). memory.recompute=auto, data.batch=auto or data.crop=auto would keep to it."
+        )
 
 
 def _auto_search(planner: Planner, asked: Plan) -> Search:
@@ -144,10 +155,11 @@ def _nothing_fits(planner: Planner, asked: Plan, budget: Budget) -> str:
         (SMALLEST_CROP, SMALLEST_CROP) if cfg.data.crop == "auto" else asked.crop,
     )
     fixed, validation = planner.estimator(least.arm).fixed_bytes, planner.validation(least.arm)
+    needed = planner.step(least).peak_bytes
     text = (
         f"Nothing fits in {budget}. By estimate, {describe(least)} with "
-        f"memory.recompute={least.arm.recompute} needs {format_size(planner.step(least).peak_bytes)}"
-        f", of which weights, gradients and optimiser state are {format_size(fixed)}."
+        f"memory.recompute={least.arm.recompute} needs {format_size(needed)}, "
+        f"of which weights, gradients and optimiser state are {format_size(fixed)}."
     )
     if validation > budget.tensors:
         text += f" Validation on whole images needs {format_size(validation)}."

@@ -145,8 +145,8 @@ def _table(planner: Planner, rows: list[Row]) -> list[str]:
 def _counted(planner: Planner) -> list[str]:
     arm, size = ARMS["in-place"], planner.validation_size
     lines = [
-        "These peaks are estimated from shapes. They include kept channels, and "
-        f"{format_size(planner.estimator(arm).fixed_bytes)} of weights, gradients and optimiser state."
+        "These peaks are estimated from shapes. They include kept channels, and weights, "
+        f"gradients and optimiser state of {format_size(planner.estimator(arm).fixed_bytes)}."
     ]
     if size:
         lines.append(

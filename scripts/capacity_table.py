@@ -1,0 +1,97 @@
+"""The largest batch and crop for the paper's networks on one 12 GB card, by estimate.
+
+    python -m scripts.capacity_table            # from shapes
+    python -m scripts.capacity_table --check    # and estimates against real steps, at a small size
+
+The paper's settings: its head, stride 8, leaky ReLU, float32, SGD, and Cityscapes' 19 classes.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+
+from leanseg.commands.auto import budget_of
+from leanseg.commands.planner import ARMS, Arm, Plan, Planner
+from leanseg.config.load import load_config
+from leanseg.data.demo import open_demo
+from leanseg.data.official.cityscapes import CLASSES
+from leanseg.engine.sizes import MIB
+from scripts.step_arms import markdown
+
+PAPER = (
+    "model=deeplab_mapillary model.output_stride=8 model.pretrained=false "
+    "bn.activation=leaky_relu train.precision=fp32 optim=sgd"
+)
+CITYSCAPES_IMAGE = (1024, 2048)
+COMPARED = {
+    "stock": ARMS["stock"],
+    "standard": Arm(inplace=False, fused=True, lean=True, recompute="none"),
+    "in-place": ARMS["in-place"],
+    "max": ARMS["max"],
+}
+
+
+def make_planner(backbone: str, *overrides: str, with_weights: bool = True) -> Planner:
+    cfg = load_config([*PAPER.split(), f"backbone={backbone}", *overrides])
+    planner = Planner(cfg, replace(open_demo((32, 32)), classes=CLASSES), with_weights=with_weights)
+    planner.validation_size = CITYSCAPES_IMAGE
+    return planner
+
+
+def capacity_rows(backbone: str, budget: str, batch: int, crop: int) -> list[list[str]]:
+    planner = make_planner(backbone, "train.device=cuda", f"memory.budget={budget}")
+    room = budget_of(planner).tensors
+    plans = {name: Plan(arm, batch, (crop, crop)) for name, arm in COMPARED.items()}
+    by_batch = {name: planner.largest_batch(plan, room) for name, plan in plans.items()}
+    rows = []
+    for name, plan in plans.items():
+        found, standard = by_batch[name], by_batch["standard"]
+        by_crop = planner.largest_crop(plan, room)
+        ratio = f"{found.batch / standard.batch:.2f}" if found and standard else ""
+        sizes = str(found.batch if found else "none"), str(by_crop.crop[0] if by_crop else "none")
+        rows.append([backbone, name, sizes[0], ratio, sizes[1]])
+    return rows
+
+
+def check_rows(backbone: str, batch: int, crop: int) -> list[list[str]]:
+    planner = make_planner(backbone)
+    rows = []
+    for name, arm in COMPARED.items():
+        plan = Plan(arm, batch, (crop, crop))
+        measured = planner.measure(plan)
+        cells = ["out of memory", "", "", ""]
+        if measured:
+            pairs = zip(measured, planner.step(plan), strict=True)
+            cells = [c for m, e in pairs for c in (f"{m / MIB:,.0f}", f"{e / m - 1:+.1%}")]
+        rows.append([backbone, name, *cells])
+    return rows
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--backbones", nargs="+", default=("resnext101", "wide_resnet38"))
+    parser.add_argument("--budget", default="12GiB", help="the card's size (%(default)s)")
+    parser.add_argument("--batch", type=int, default=4, help="for the largest crop")
+    parser.add_argument("--crop", type=int, default=512, help="for the largest batch")
+    parser.add_argument("--check", action="store_true", help="also run real steps")
+    parser.add_argument("--check-size", type=int, nargs=2, default=(2, 192), metavar=("N", "SIDE"))
+    flags = parser.parse_args(arguments)
+
+    titles = f"largest batch at {flags.crop}", "of standard", f"largest crop at batch {flags.batch}"
+    rows = [["backbone", "", *titles]]
+    for backbone in flags.backbones:
+        rows += capacity_rows(backbone, flags.budget, flags.batch, flags.crop)
+    print(f"Estimates for a GPU of {flags.budget}\n\n{markdown(rows)}")
+    if flags.check:
+        batch, side = flags.check_size
+        error = "error of the estimate"
+        rows = [["backbone", "", "peak, MiB", error, "activations, MiB", error]]
+        for backbone in flags.backbones:
+            rows += check_rows(backbone, batch, side)
+        print(f"\nReal steps of {batch}×{side}×{side}\n\n{markdown(rows)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Estimates from shapes, against what the allocator measures in real steps."""
+
+import gc
+
+import pytest
+import torch
+
+from leanseg.engine.estimate import Estimator, count_kept
+from leanseg.engine.memory import StepMemory
+from leanseg.engine.shapes import META
+from leanseg.engine.trial import measure_step, noise_batch
+from scripts.memory_creep import readings
+from scripts.step_arms import RIVALS, Setting, build_estimator, build_step
+from tests.engine.toy import Toy, batch, toy_step
+
+CPU = torch.device("cpu")
+SMALL = Setting(backbone="resnet18", stride=16)
+PLUS = Setting(model="deeplab_plus", backbone="resnet18", stride=16, classes=60)
+LOW = Setting(backbone="resnet18", stride=16, precision="bf16")
+NEEDS_BF16 = pytest.mark.skipif(
+    not torch.cpu._is_avx512_bf16_supported(), reason="this processor emulates bfloat16"
+)
+
+
+@pytest.mark.parametrize(
+    ("setting", "arm"),
+    [
+        (SMALL, "stock"),
+        (SMALL, "inplace"),
+        (PLUS, "twin"),
+        (PLUS, "max"),
+        pytest.param(LOW, "stock", marks=NEEDS_BF16),
+        pytest.param(LOW, "light", marks=NEEDS_BF16),
+    ],
+)
+def test_the_estimate_is_within_five_percent(setting, arm):
+    size = 3, (208, 240)
+    step = build_step(setting, RIVALS[arm], CPU)
+    measured = measure_step(step, [noise_batch(*size, setting.classes)])
+    estimate = build_estimator(setting, RIVALS[arm], "cpu").step(*size)
+    assert estimate.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.05)
+
+
+def test_kept_channels_are_counted():
+    step = build_step(SMALL, RIVALS["inplace"], CPU)
+    stem = step.model.backbone.bn1
+    with torch.no_grad():
+        stem.weight[:48], stem.bias[:48] = 0, 1
+    kept = count_kept(step.model, 3, torch.float32)
+    assert kept["backbone.bn1"] == 48
+
+    def peak(kept):
+        estimator = Estimator(build_step(SMALL, RIVALS["inplace"], META), "cuda", kept=kept)
+        return estimator.step(64, (512, 512)).peak_bytes
+
+    none = dict.fromkeys(kept, 0)
+    extra = peak(none | {"backbone.bn1": 48}) - peak(none)
+    assert extra == pytest.approx(64 * 48 * 256 * 256 * 4, rel=1e-4)
+
+
+def test_remembered_layouts_change_no_figure():
+    batches = [tuple(t.to(META) for t in noise_batch(2, (97, 129), PLUS.classes))]
+    step = build_step(PLUS, RIVALS["stock"], META)
+    with StepMemory(step.model, step.optimiser, batches[0]) as plain:
+        step.forward_backward(batches)
+    layouts = {}
+    for _ in range(2):
+        estimator = Estimator(build_step(PLUS, RIVALS["stock"], META), "cuda", layouts=layouts)
+        assert estimator.step(2, (97, 129)) == (plain.peak_bytes, plain.activation_bytes)
+
+
+def test_accumulation_keeps_the_gradients_through_the_peak():
+    batches = [noise_batch(2, (160, 160), SMALL.classes) for _ in range(2)]
+    measured = measure_step(build_step(SMALL, RIVALS["inplace"], CPU), batches)
+    estimator = Estimator(build_step(SMALL, RIVALS["inplace"], META), "cpu", accumulate=2)
+    assert estimator.step(2, (160, 160)) == pytest.approx(measured, rel=0.05)
+
+
+def test_memory_is_flat_over_a_thousand_steps():
+    step = toy_step(Toy(dropout=0.1))
+    first, *later = readings(step, [batch(range(2))], 1000, 500)
+    assert [(r.peak, r.live <= first.live) for r in later] == [(first.peak, True)]
+
+
+@pytest.mark.parametrize("arm", ["inplace", "max"])
+def test_a_whole_network_leaves_nothing_for_the_garbage_collector(arm):
+    step = build_step(SMALL, RIVALS[arm], CPU)
+    gc.disable()
+    try:
+        first, second = readings(step, [noise_batch(2, (64, 64), SMALL.classes)], 4, 2)
+    finally:
+        gc.enable()
+    assert second.live == first.live
