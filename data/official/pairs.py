@@ -1,6 +1,5 @@
 """A split that is a list of image files and mask files, with a table from mask values to ids."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from leanseg.data.check.sweep import stamp
 from leanseg.data.images import is_litter, open_picture, read_image, reading
 from leanseg.data.source import IGNORE, Image, Mask
 from leanseg.data.window import resize, resize_mask
@@ -76,7 +76,7 @@ class FilePairs:
         return str(self.pairs[index][0])
 
     def fingerprint(self, index: int) -> str:
-        files = " ".join(_stamp(path) for path in self.pairs[index])
+        files = " ".join(stamp(path.absolute()) for path in self.pairs[index])
         return f"{files} {self.table.hex()} {self.longer_side}"
 
     def load(self, index: int) -> tuple[Image, Mask]:
@@ -126,14 +126,6 @@ def _read_values(path: Path) -> Mask:
             "Use the original masks, or data=custom for colour masks."
         )
     return np.ascontiguousarray(values)
-
-
-def _stamp(path: Path) -> str:
-    try:
-        status = path.stat()
-    except OSError:
-        return f"{path} missing"
-    return f"{os.path.abspath(path)} {status.st_size} {status.st_mtime_ns}"
 
 
 def first_folder(root: Path, *choices: str) -> Path:
