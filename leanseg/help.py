@@ -62,7 +62,17 @@ example:
 keys:
   data, data.root      the kind of data set, and its folder
   data.skip_bad        true leaves out the pairs that are rejected
-  out                  the folder for the report""",
+  out                  the folder for the report; runs/check by default
+
+data=custom works these out, says what it found, and takes an override for each:
+  data.layout          masks, coco, labelme or yolo
+  data.images          the images' folder, or a pattern
+  data.masks           the same for masks or annotation files; data.mask_suffix ends their names
+  data.classes         a table's file, or a list such as [background,road]
+  data.ignore          class names, mask values or colours to leave out
+  data.mask_values     indices, colours or binary
+  data.train, data.val a split's name, a folder or a list's file
+  and others, in docs/custom-data.md""",
     "fit": """\
 Find the largest batch and crop that fit in memory, and print a command to paste.
 It estimates from shapes, and then proves the answer with real steps where it can.

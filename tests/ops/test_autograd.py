@@ -144,6 +144,26 @@ def test_checkpointing_frees_the_output(device):
     assert bytes_left_by(segment) < x.nbytes / 2
 
 
+def test_a_reentrant_checkpoint_keeps_an_input_that_needs_no_gradient(device):
+    layer, x = make_layer(4, device=device), torch.randn(3, 4, 5, device=device)
+    reference, gain = Reference(layer), torch.ones_like(x, requires_grad=True)
+    reference(x.double().cpu()).square().sum().backward()
+    y = checkpoint(lambda gain, h: layer(h) * gain, gain, x.clone(), use_reentrant=True)
+    y.square().sum().backward()
+    assert error(layer.weight.grad, reference.bn.weight.grad) < 1e-5
+
+
+def test_a_zero_gradient_that_has_no_memory(device):
+    x = torch.randn(3, 4, 5, device=device, requires_grad=True)
+    make_layer(4, device=device)(x).sgn().sum().backward()
+    assert torch.equal(x.grad, torch.zeros_like(x))
+
+
+def test_function_transforms_are_an_error():
+    with pytest.raises(RuntimeError, match=r"leanseg\.ops\.ABN"):
+        torch.func.grad(lambda x: InPlaceABN(4).eval()(x).sum())(torch.randn(3, 4))
+
+
 def test_retain_graph(device):
     x = torch.randn(3, 4, 5, device=device, requires_grad=True)
     loss = make_layer(4, device=device)(x * 2).square().sum()

@@ -95,6 +95,17 @@ def test_small_gamma_under_a_large_residual(device, dtype, layout, training):
 
 
 @each_dtype
+@each_layout
+@pytest.mark.parametrize(("gamma", "beta"), [(-0.7, 3.5), (0.15, 1.0), (0.1, 2.0)])
+def test_flat_regions_under_a_one_sided_gradient(device, dtype, layout, gamma, beta):
+    layer = make_layer(4, ("leaky_relu", 0.01), device, dtype)
+    nn.init.constant_(layer.weight, gamma)
+    nn.init.constant_(layer.bias, beta)
+    x, dy = (sample((2, 4, 48, 48), device, dtype, layout) for _ in range(2))
+    assert_matches(layer, x.masked_fill(torch.rand_like(x) < 0.7, 0.3), dy=dy + 1)
+
+
+@each_dtype
 def test_gamma_drifting_to_zero(device, dtype):
     layer = make_layer(40, device=device, dtype=dtype)
     x = sample((2, 40, 4, 4), device, dtype)
@@ -159,6 +170,7 @@ STRIDED = {
     "batch_slice": lambda t: torch.cat([t, t])[1:4],
     "expanded": lambda t: t[:1].expand_as(t),
     "channels_last": channels_last,
+    "lazily_negated": torch._neg_view,
 }
 
 
