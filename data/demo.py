@@ -93,4 +93,4 @@ def _surface(label: int, inside: NDArray[np.bool_], rng: np.random.Generator) ->
         wave += np.sin(phase.imag)
     # Both textures are a third light, so the shades' shares give no class away either.
     light = wave > (0.5 if label == STRIPES else 0.39)
-    return np.where(light[:, None], shades[1], shades[0])
+    return np.asarray(shades[light.view(np.uint8)], np.float32)
