@@ -44,7 +44,7 @@ def read_image(path: Path | str, bands: int | None = None) -> Image:
     """
     path = Path(path)
     with reading(path):
-        pixels, alpha = _read_tiff(path) if is_tiff(path) else _read_picture(path)
+        pixels, alpha = _read_tiff(path, bands) if is_tiff(path) else _read_picture(path)
         if pixels.ndim == 2:
             pixels = pixels[..., None]
         if alpha and pixels.shape[2] != bands:
@@ -71,6 +71,8 @@ def image_header(path: Path | str) -> tuple[int, int, int]:
             with tifffile.TiffFile(path) as tiff:
                 page = tiff.pages.first
                 height, width, tag = page.imagelength, page.imagewidth, _tiff_tag(page)
+                if _page_for_each_row(tiff.series[0]):
+                    height, width = tiff.series[0].shape[:2]
             refuse_if_huge(path, height, width)
         else:
             with open_picture(path) as picture:
@@ -146,22 +148,28 @@ def rotation_tag(picture: PIL.Image.Image) -> int:
     return int(tag) if tag in range(1, 9) else 1
 
 
-def deep_png(path: Path, picture: PIL.Image.Image) -> NDArray[Any] | None:
-    """The pixels of a 16-bit PNG with several bands, which Pillow would cut to 8 bits."""
+def direct_png(path: Path, picture: PIL.Image.Image) -> NDArray[Any] | None:
+    """The pixels of those PNGs that libpng reads better than Pillow does.
+
+    Pillow cuts 16-bit colour to 8 bits, and takes longer over plain RGB.
+    """
     if picture.format != "PNG" or picture.mode not in ("RGB", "RGBA", "LA"):
         return None
-    with path.open("rb") as file:
-        if file.read(25)[24] != 16:  # the header's bit depth
-            return None
+    raw = path.read_bytes()
+    plain = picture.mode == "RGB" and not {"transparency", "interlace"} & picture.info.keys()
+    if raw[24] != 16 and not (plain and raw[-8:-4] == b"IEND"):  # 24: the header's bit depth
+        return None
     import imagecodecs
 
-    return np.asarray(imagecodecs.png_decode(path.read_bytes()))
+    return np.asarray(imagecodecs.png_decode(raw))
 
 
 def tiff_pixels(path: Path, tiff: tifffile.TiffFile) -> NDArray[Any]:
     """Upright height × width × bands, whether bands are interleaved, planes or pages."""
     series, page = tiff.series[0], tiff.pages.first
     height, width = page.imagelength, page.imagewidth
+    if _page_for_each_row(series):
+        height, width = series.shape[:2]
     refuse_if_huge(path, height, width, series.size // max(height * width, 1))
     ends = (start + size for start, size in zip(page.dataoffsets, page.databytecounts, strict=True))
     if max(ends, default=0) > tiff.filehandle.size:
@@ -169,9 +177,7 @@ def tiff_pixels(path: Path, tiff: tifffile.TiffFile) -> NDArray[Any]:
     pixels, axes = series.asarray(), series.axes
     if "Y" in axes and "X" in axes:
         pixels = np.moveaxis(pixels, (axes.index("Y"), axes.index("X")), (0, 1))
-    # An array of height × width × bands saved as it is, with no word on its axes, comes out as
-    # `height` pages of width × bands.
-    if axes == "QYX" and width < min(height, series.shape[0]) and width <= 32:
+    if _page_for_each_row(series):
         pixels = np.moveaxis(pixels, 2, 0)
     if sum(size > 1 for size in pixels.shape[2:]) > 1:
         raise UserError(
@@ -181,7 +187,12 @@ def tiff_pixels(path: Path, tiff: tifffile.TiffFile) -> NDArray[Any]:
     return upright(pixels.reshape(*pixels.shape[:2], -1), _tiff_tag(page))
 
 
-def tiff_no_data(page: tifffile.TiffPage) -> float | None:
+def _page_for_each_row(series: tifffile.TiffPageSeries) -> bool:
+    """What tifffile makes of an array of height × width × bands, unless told about its axes."""
+    return series.axes == "QYX" and series.shape[2] < min(*series.shape[:2], 33)
+
+
+def _no_data(page: tifffile.TiffPage) -> float | None:
     try:
         return float(page.tags.valueof(_GDAL_NODATA))
     except (TypeError, ValueError):
@@ -197,8 +208,8 @@ def _read_picture(path: Path) -> tuple[NDArray[Any], bool]:
     """The pixels, and whether their last band is alpha."""
     with open_picture(path) as picture:
         tag = rotation_tag(picture)
-        if (deep := deep_png(path, picture)) is not None:
-            return upright(deep, tag), deep.shape[2] in (2, 4)
+        if (pixels := direct_png(path, picture)) is not None:
+            return upright(pixels, tag), pixels.shape[2] in (2, 4)
         if picture.mode in ("P", "PA"):
             picture = picture.convert("RGBA")
         elif picture.mode not in ("1", "L", "LA", "RGB", "RGBA", "F") and picture.mode[0] != "I":
@@ -206,7 +217,7 @@ def _read_picture(path: Path) -> tuple[NDArray[Any], bool]:
         return upright(np.array(picture), tag), picture.mode in ("LA", "RGBA")
 
 
-def _read_tiff(path: Path) -> tuple[NDArray[Any], bool]:
+def _read_tiff(path: Path, bands: int | None) -> tuple[NDArray[Any], bool]:
     kinds = tifffile.PHOTOMETRIC
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
@@ -222,10 +233,10 @@ def _read_tiff(path: Path) -> tuple[NDArray[Any], bool]:
         # GDAL and tifffile call any fourth band alpha, near infrared included. So it counts as
         # alpha only if it is all opaque or clear.
         alpha = pixels.shape[2] in (2, 4) and tuple(page.extrasamples) in ((1,), (2,))
-        if alpha:
+        if alpha and bands is None:
             top = np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1
             alpha = bool(((pixels[..., -1] == top) | (pixels[..., -1] == 0)).all())
-        if pixels.dtype != np.uint8 and (no_data := tiff_no_data(page)) is not None:
+        if pixels.dtype != np.uint8 and (no_data := _no_data(page)) is not None:
             with np.errstate(over="ignore"):
                 missing, pixels = pixels == no_data, pixels.astype(np.float32)
             pixels[missing] = np.nan

@@ -59,7 +59,7 @@ def _read_picture(path: Path) -> tuple[NDArray[Any], NDArray[np.uint8] | None, b
         if picture.format == "WEBP":
             lossy = b"VP8L" not in path.read_bytes()[:4096]
         palette = None
-        values = images.deep_png(path, picture)
+        values = images.direct_png(path, picture)
         if values is None:
             values = np.array(picture.convert("RGB") if picture.mode == "CMYK" else picture)
         if picture.mode == "P":

@@ -54,7 +54,8 @@ def read_json(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> Any:
 def read_yaml(path: Path) -> Any:
     """Every scalar stays text, so that a class called `no` or `007` keeps its name."""
     try:
-        return yaml.load(read_text(path, MAX_TABLE_BYTES).expandtabs(2), yaml.BaseLoader)
+        text = read_text(path, MAX_TABLE_BYTES).replace("\xa0", " ").expandtabs(2)
+        return yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"{path}: is not valid YAML ({reason}). Correct that line.") from None

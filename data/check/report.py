@@ -172,7 +172,7 @@ def _doubtful_rotations(splits: dict[str, Split]) -> Iterator[Problem]:
                     split.source.name(index),
                     f"has an EXIF rotation tag ({sample.rotation}), and its size cannot show "
                     "whether the mask was drawn on the upright picture, as is assumed. If masks "
-                    "lie wrongly in the contact sheet, pass data.rotate_masks=true.",
+                    "lie wrongly in the contact sheet, data=custom takes data.rotate_masks=true.",
                     error=False,
                 )
 

@@ -98,10 +98,15 @@ class Seen:
         return 2 * holders > len(self.files) or holders > max(2, len(self.files) / 10)
 
     def peaks(self, radius: int, least: int = 1) -> list[int]:
-        """The commonest codes, each standing for the rarer ones within `radius` of it."""
-        common = [code for code, count in self.pixels().most_common() if count >= least]
-        left, peaks = np.array(common, np.int64), []
+        """The commonest codes, each standing for the rarer ones within `radius` of it.
+
+        A group of under `least` pixels gives none.
+        """
+        left = np.array(self.pixels().most_common(), np.int64).reshape(-1, 2)  # code, pixels
+        peaks: list[int] = []
         while len(left) and len(peaks) < MOST_CODES:
-            peaks.append(int(left[0]))
-            left = left[distances(left, peaks[-1], self.view == "colour") > radius]
+            near = distances(left[:, 0], left[0, 0], self.view == "colour") <= radius
+            if left[near, 1].sum() >= least:
+                peaks.append(int(left[0, 0]))
+            left = left[~near]
         return sorted(peaks)

@@ -71,6 +71,8 @@ def _may_be_table(file: File) -> bool:
     if file.suffix not in _TABLE_SUFFIXES or names.split_of([file.stem]) or "readme" in name:
         return False
     if file.suffix in (".yaml", ".yml", ".json") and not _TABLE_NAME.search(name):
+        if file.suffix == ".json" and not name.startswith(("config", "meta", "dataset")):
+            return False
         try:  # data.yaml, Vistas' config.json, Supervisely's meta.json
             with file.path.open("rb") as stream:
                 head = stream.read(2**14).replace(b"\0", b"")
@@ -78,8 +80,7 @@ def _may_be_table(file: File) -> bool:
             return False
         if file.suffix != ".json":
             return bool(re.search(rb"(?im)^\W*(names|classes)\W*:", head))
-        wanted = name.startswith(("config", "meta", "dataset"))
-        return wanted and bool(re.search(rb'"(labels|classes)"\s*:', head))
+        return bool(re.search(rb'"(labels|classes)"\s*:', head))
     return bool(_TABLE_NAME.search(name))
 
 
@@ -104,7 +105,8 @@ def _agreed(tables: list[Table], root: Path, pairs: int = 0) -> Table:
             raise Ambiguous(
                 table.origin,
                 f"lists other classes than {fullest.origin}. If one table fits all the masks, "
-                f"choose it with data.classes={first} or data.classes={second}.",
+                f"choose it with data.classes={first} or data.classes={second}. "
+                "data.classes=none does without.",
                 pairs,
             )
     return fullest

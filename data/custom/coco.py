@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from leanseg.data.custom.classes import find_table, number_shapes
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.custom.shapes import Runs, encoded_runs, paint, polygon_runs
-from leanseg.data.custom.table import parse_value
+from leanseg.data.custom.table import parse_value, tidy_name
 from leanseg.data.custom.tree import File, Finder, Tree, shared_depth
 from leanseg.data.images import refuse_if_huge
 from leanseg.data.source import MAX_CLASSES, Mask
@@ -87,9 +87,11 @@ def read_coco(tree: Tree, files: list[File], images: list[File], options: Option
         if document.outlined
         or (document.shapes and all(document.split != other.split for other in outlined))
     ]
-    if any(document.split for document in documents):  # the whole, beside its parts
-        documents = [d for d in documents if d.split or not _overlaps(d, documents, any_split=True)]
-    rivals = [document for document in documents if _overlaps(document, documents)]
+    in_splits = {image for document in documents if document.split for image in _listed(document)}
+    # A file of the whole set may lie beside its parts.
+    documents = [d for d in documents if d.split or in_splits.isdisjoint(_listed(d))]
+    times = Counter((d.split, image) for d in documents for image in _listed(d))
+    rivals = [d for d in documents if any(times[d.split, image] > 1 for image in _listed(d))]
     if rivals and options.masks is None:
         patterns = dict.fromkeys(_pattern(document.file) for document in rivals)
         raise Ambiguous(
@@ -164,7 +166,7 @@ def _read(file: File) -> _Document | None:
             one.get("supercategory") for one in document["categories"] if _id(one["id"]) != "0"
         }
         categories = {
-            _id(one["id"]): " ".join(str(one["name"]).split())
+            _id(one["id"]): tidy_name(one["name"]) or _id(one["id"])
             for one in sorted(document["categories"], key=lambda one: parse_value(one["id"]) or 0)
             if _id(one["id"]) in used or _id(one["id"]) != "0" or one["name"] not in parents
         }
@@ -184,17 +186,9 @@ def _id(given: object) -> str:
     return str(int(given) if isinstance(given, float) and given.is_integer() else given).strip()
 
 
-def _overlaps(one: _Document, documents: list[_Document], any_split: bool = False) -> bool:
-    def files(document: _Document) -> set[object]:
-        return {record.get("file_name") for record in document.images.values()}
-
-    return any(
-        other is not one
-        and other.file.folders == one.file.folders
-        and (bool(other.split) if any_split else other.split == one.split)
-        and not files(one).isdisjoint(files(other))
-        for other in documents
-    )
+def _listed(document: _Document) -> set[tuple[tuple[str, ...], str]]:
+    """Its images. Files in different folders may use one name for different images."""
+    return {(document.file.folders, str(one.get("file_name"))) for one in document.images.values()}
 
 
 def _pattern(file: File) -> str:

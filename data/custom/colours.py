@@ -60,14 +60,16 @@ def _from_table(
 ) -> Named:
     named: Named = {}
     for entry in table.entries:
-        if entry.colour and (other := named.setdefault(pack(entry.colour), entry)):
-            if other.name != entry.name and pack(entry.colour) in codes:
-                raise Ambiguous(
-                    table.origin,
-                    f'gives "{other.name}" and "{entry.name}" the same colour {entry.colour}. '
-                    "Keep one, or name another table with data.classes.",
-                    len(seen.files),
-                )
+        if entry.colour is None:
+            continue
+        other = named.setdefault(pack(entry.colour), entry)
+        if other and other.name != entry.name and pack(entry.colour) in codes:
+            raise Ambiguous(
+                table.origin,
+                f'gives "{other.name}" and "{entry.name}" the same colour {entry.colour}. '
+                "Keep one, or name another table with data.classes.",
+                len(seen.files),
+            )
     listed = np.array(list(named))
     gaps = {code: distances(listed, code, colours=True).min() for code in codes[:5000]}
     if gaps.get(0, 0) > (NOISE if soft else options.tolerance):

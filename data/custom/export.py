@@ -91,6 +91,9 @@ def _read_layout(tree: Tree, options: Options) -> Found:
     images = own_images or matches.images
     kinds = {file: _json_kind(file.path) for file in files if file.suffix == ".json"}
     coco, labelme = ([f for f in kinds if kinds[f] == kind] for kind in ("coco", "labelme"))
+    if labelme:  # an empty file among them is a damaged one of them
+        stems = {(image.folders, image.stem) for image in images}
+        labelme += [f for f in kinds if kinds[f] is None and (f.folders, f.stem) in stems]
     texts = match(images, [file for file in files if file.suffix == ".txt"], exact=True)
     yolo = looks_like_yolo([file for file, own in texts.candidates.items() if own])
 
@@ -157,7 +160,7 @@ def _json_kind(path: Path) -> str | None:
 
 def _nothing_found(tree: Tree, options: Options, present: list[str]) -> str:
     if present:
-        return f"{tree.root}: has no labels for data.layout={options.layout}. Try data.layout={present[0]}."
+        return f"{tree.root}: has no {options.layout} labels. Try data.layout={present[0]}."
     kinds = Counter(("/".join(file.folders) or ".", file.suffix or "other") for file in tree.files)
     held = some(f"{count} {kind} in {folder}/" for (folder, kind), count in kinds.most_common())
     suffix = f" with a mask ending in {options.mask_suffix}" if options.mask_suffix else ""

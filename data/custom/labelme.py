@@ -21,7 +21,7 @@ from leanseg.data.custom.classes import find_table, number_shapes
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairing import match
 from leanseg.data.custom.pairs import Found, Pair
-from leanseg.data.custom.table import parse_value
+from leanseg.data.custom.table import parse_value, tidy_name
 from leanseg.data.custom.tree import File, Finder, Tree
 from leanseg.data.images import refuse_if_huge
 from leanseg.data.source import Mask
@@ -45,7 +45,7 @@ class LabelMeShapes:
         refuse_if_huge(self.file, height, width)
         canvas = PIL.Image.new("L", (width, height), self.outside)
         for number, shape in enumerate(document["shapes"], 1):
-            label = str(shape["label"])
+            label = tidy_name(shape["label"])
             if fold(label) not in self.ids:
                 raise UserError(
                     f'{self.file}: unknown label "{label}". Correct it, add it to the classes, '
@@ -102,7 +102,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _summary(path: Path) -> dict[str, Any]:
     document = _read(path)
     return {
-        "labels": sorted({" ".join(str(shape["label"]).split()) for shape in document["shapes"]}),
+        "labels": sorted({tidy_name(shape["label"]) for shape in document["shapes"]}),
         "image": str(document.get("imagePath") or ""),
         "embedded": bool(document.get("imageData")),
     }

@@ -40,10 +40,11 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
         for image, mask in mask_of.items()
     ]
     matched = {image for images in matches.candidates.values() for image in images}
-    image, mask = next(iter(mask_of.items()))
+    first, its_mask = next(iter(mask_of.items()))
+    homes = {image.folders for image in mask_of}
     found = (
         f"Layout: {counted(len(pairs), 'image')} in {_folders(list(mask_of))}, with masks in "
-        f"{_folders(masks)}. For example, {image.path.name} goes with {mask.path.name}."
+        f"{_folders(masks)}. For example, {first.path.name} goes with {its_mask.path.name}."
     )
     return Found(
         pairs,
@@ -51,8 +52,14 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
         meaning.colours,
         [found, *notes, *meaning.notes],
         problems,
-        lone_images=[image for image in matches.images if image not in matched],
-        lone_labels=[m for m, own in matches.candidates.items() if not own and not is_decoy(m)],
+        lone_images=[
+            image
+            for image in matches.images
+            if image not in matched and (image.folders in homes or not is_decoy(image, first))
+        ],
+        lone_labels=[
+            m for m, own in matches.candidates.items() if not own and not is_decoy(m, its_mask)
+        ],
     )
 
 

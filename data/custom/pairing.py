@@ -61,6 +61,7 @@ def match(
             places[key].setdefault(contexts[image.folders], []).append(image)
     with_images = {contexts[image.folders] for image in images}
     with_masks = {contexts[mask.folders] for mask in masks}
+    mirrored = bool(with_images & with_masks)
 
     def look_up(key: tuple[int, str], own: Context) -> list[File]:
         found = places.get(key, {})
@@ -69,11 +70,15 @@ def match(
         for length in range(len(own) - 1, -1, -1):  # "val/v2/masks" goes with "val/images"
             if own[:length] in found:
                 return found[own[:length]]
+        # Where folders mirror each other, case4's mask must not go to case5's image.
+        if mirrored or not key[1]:
+            below = [other for other in found if other[: len(own)] == own] if key[1] else []
+            return [image for other in below if other not in with_masks for image in found[other]]
         split = names.split_of(own)
         scores = {
             other: len(set(own) & set(other))
-            for other in (found if key[1] else ())
-            if other not in with_masks and (not split or names.split_of(other) in (None, split))
+            for other in found
+            if not split or names.split_of(other) in (None, split)
         }
         top = max(scores.values(), default=0)
         return [image for other, score in scores.items() if score == top for image in found[other]]
@@ -98,7 +103,7 @@ def _guesses(files: list[File], suffix: str | None, chosen: bool) -> Iterator[se
         {file for file in files if "mask" in roles[file.folders]},
         {file for file in files if roles[file.folders][-1:] == ["mask"]},
         _named_after_others(files),
-        {file for file in files if names.role(file.stem) == "mask"},
+        {file for file in files if names.role(file.stem) == "mask" or _glued(file.stem)},
         {file for file in files if suffix and _without_suffix(file, suffix) is not None},
     ]
     # A mask whose image is missing is named after no other file, but still a mask.
@@ -156,9 +161,7 @@ def _mask_keys(mask: File, suffix: str | None, several: bool) -> Iterator[tuple[
     cuts = list(_cuts(stem))
     yield from ((0, head) for head, _ in cuts)
     yield 2, bare
-    yield from (
-        (2, head) for head, tail in cuts if several or _GLUED.search(f" {tail}") or "label" in tail
-    )
+    yield from ((2, head) for head, tail in cuts if several or _glued(tail) or "label" in tail)
 
 
 def _cuts(stem: str) -> Iterator[tuple[str, str]]:
@@ -168,6 +171,10 @@ def _cuts(stem: str) -> Iterator[tuple[str, str]]:
         head, tail = stem[: separator.start()], stem[separator.end() :]
         if head and any(letter.isalpha() for letter in _SEPARATOR.split(tail)[0]):
             yield head, tail
+
+
+def _glued(stem: str) -> bool:
+    return bool(_GLUED.search(f" {fold(stem)}"))
 
 
 def _last_part(stem: str) -> str:

@@ -1,6 +1,5 @@
 """Settles, or refuses to settle, an image with several masks and a mask with several images."""
 
-import os
 import shlex
 from collections import defaultdict
 
@@ -11,7 +10,7 @@ from leanseg.data.custom.tree import File, shared_depth
 
 
 def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[str]]:
-    """Each image's mask, the problems and notes. Where rivals are the rule, an option must choose."""
+    """Each image's mask, problems and notes. Where rivals are the rule, an option must choose."""
     masks_of: dict[File, list[File]] = defaultdict(list)
     shared = {mask: images for mask, images in matches.candidates.items() if len(images) > 1}
     for mask, images in matches.candidates.items():
@@ -24,14 +23,14 @@ def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[
         masks[:] = plain or masks
     crowded = {image: masks for image, masks in masks_of.items() if len(masks) > 1}
 
-    problems = []
+    problems, pairs = [], matches.count()
     for rivals, kind, key in ((shared, "image", "images"), (crowded, "mask", "masks")):
         for file, others in rivals.items():
             listed = some("/".join(other.parts) for other in others)
             message = f"has {counted(len(others), kind)}: {listed}."
             choice = f"Choose with {' or '.join(_choices(file, others[:6], key))}."
-            if 2 * len(rivals) >= matches.count():
-                raise Ambiguous(file.path, f"{message} {choice}", matches.count())
+            if 2 * len(rivals) >= pairs:
+                raise Ambiguous(file.path, f"{message} {choice}", pairs)
             problems.append(Problem(str(file.path), f"{message} Remove all but one. Or: {choice}"))
     notes = [
         f"Instance masks and previews are passed over: {counted(passed_over, 'file')}."
@@ -43,9 +42,10 @@ def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[
     )
 
 
-def is_decoy(mask: File, image: File | None = None) -> bool:
+def is_decoy(mask: File, other: File) -> bool:
+    """Whether its path has a word such as "instances" that the other file's path lacks."""
     own = {word for part in mask.parts for word in names.words(part)}
-    shared = {word for part in (image.parts if image else ()) for word in names.words(part)}
+    shared = {word for part in other.parts for word in names.words(part)}
     return bool((own - shared) & names.DECOY_WORDS)
 
 
@@ -56,9 +56,11 @@ def _choices(file: File, rivals: list[File], key: str) -> list[str]:
     choices = []
     for rival, below in zip(rivals, folders, strict=True):
         if below and folders.count(below) == 1:
-            value = "/".join("*" if names.context([n]) in _SPLITS else n for n in below)
+            value = "/".join(
+                "*" if names.split_of([n]) and len(names.words(n)) == 1 else n for n in below
+            )
         else:
-            start = len(os.path.commonprefix([file.stem.lower(), rival.stem.lower()]))
+            start = shared_depth(tuple(file.stem.lower()), tuple(rival.stem.lower()))
             end = rival.stem[start:]
             if [other.stem for other in rivals].count(rival.stem) > 1:
                 end += rival.path.suffix
@@ -68,6 +70,3 @@ def _choices(file: File, rivals: list[File], key: str) -> list[str]:
             value = f"*{rival.stem[start:]}{rival.path.suffix}"
         choices.append(f"data.{key}={shlex.quote(value)}")
     return choices
-
-
-_SPLITS = (("train",), ("val",), ("test",))

@@ -18,7 +18,9 @@ from leanseg.errors import UserError
 SPLITS = ("train", "val", "test")
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _LIST_WORDS = {"list", "set", "split", "files", "ids", "names"}
-_TITLES = re.compile(r"(?i)\W*(sep=|(image|img|file|name|id|path|mask|label|stem)s?(?![^\W\d_]))")
+_TITLES = re.compile(
+    r"(?i)\W*(sep=|((image|img|file|name|id|path|mask|label|stem)s?)+(?![^\W\d_]))"
+)
 
 
 @dataclass
@@ -169,7 +171,8 @@ def _listed(file: File, found: Found, strict: bool) -> set[File]:
                 f'lists "{line[:200]}", which is no image here. Restore it or remove the line.'
             )
             # Words above the first entry may be a title.
-            title = not listed and len(line.split()) > 2 and not re.search(r"[/\\]|\.\w{3}\b", line)
+            wordy = len(line.split()) > 2 or not re.search(r"\d", line)
+            title = not listed and wordy and not re.search(r"[/\\]|\.\w{3}\b", line)
             found.problems.append(Problem(str(file.path), message, error=not title))
     return listed
 

@@ -20,6 +20,7 @@ _VALUE += ("id", "idx", "index", "classid", "labelid", "classindex", "code", "nu
 _VALUE += ("label", "class")
 _COLOUR = ("color", "colour", "rgb", "colorrgb", "colourrgb", "rgbcolor", "rgbvalues", "hex")
 _TITLES = {*_NAME, *_VALUE, *_COLOUR, "r", "g", "b", "red", "green", "blue"}
+_LIST_TITLES = {*_NAME, "pixelvalue"} - {"title", "description"}  # those two are likelier classes
 
 _NUMBER = r"[+-]?\d{1,10}(?:[.,]0+)?"
 _GAP = r"[\s,;:|=\"']"
@@ -83,6 +84,11 @@ def parse_table(text: str, origin: str) -> Table:
         for number, line in enumerate(lines, 1)
         if line.strip('\t ,;|"') and not re.match(r'"?sep=', line, re.IGNORECASE)
     }
+    for number, row in rows.items():
+        if row.count('"') % 2 and re.search(r'(^|[,;\t]) ?"', row):
+            raise UserError(
+                f"{origin}: line {number} leaves a quote open. Keep a name on one line."
+            )
     entries = _by_header(rows, origin)
     if entries is None:
         rows = {n: row for n, row in rows.items() if not re.match(r"//|#(?![\da-fA-F]{6}\b)", row)}
@@ -104,7 +110,15 @@ def parse_colour(given: object) -> Colour | None:
 
 def parse_value(given: object) -> int | None:
     text = str(given).strip().lstrip("'").replace("−", "-")
-    return int(re.split("[.,]", text)[0]) if re.fullmatch(_NUMBER, text) else None
+    if not re.fullmatch(r"[+-]?\d{1,10}([.,]0+|([.,]\d+)?E[+-]0\d)?", text, re.IGNORECASE):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
+
+
+def tidy_name(name: object) -> str:
+    text = "" if name is None else unicodedata.normalize("NFC", str(name))
+    return " ".join(text.replace("\u200b", "").split())
 
 
 def _title(cell: object) -> str:
@@ -122,14 +136,16 @@ def _by_header(rows: dict[int, str], origin: str) -> list[Entry] | None:
                 for above in [n for n in rows if n <= number and all(t in _TITLES for t in titles)]:
                     del rows[above]
                 return None
-            body = {n: _cells(row, mark) for n, row in rows.items() if n > number}
+            body = {n: _cells(row, mark, len(titles)) for n, row in rows.items() if n > number}
             return _columns(titles, body, mark, origin)
     return None
 
 
-def _cells(row: str, mark: str) -> list[str]:
-    row = re.sub(r"\t+", "\t", row) if mark == "\t" and row[0] != "\t" else row
-    return [cell.strip() for cell in next(csv.reader([row], delimiter=mark, skipinitialspace=True))]
+def _cells(row: str, mark: str, most: int = 0) -> list[str]:
+    cells = next(csv.reader([row], delimiter=mark, skipinitialspace=True))
+    if mark == "\t" and len(cells) > most:  # extra tabs that only line the columns up
+        cells = cells[:1] + [cell for cell in cells[1:] if cell.strip()]
+    return [cell.strip() for cell in cells]
 
 
 def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: str) -> list[Entry]:
@@ -143,12 +159,12 @@ def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: s
         elif len(cells) > len(titles) and titles[-1] in _NAME:
             cells[len(titles) - 1 :] = [f"{mark} ".join(filter(None, cells[len(titles) - 1 :]))]
         entries[number] = _from_record(dict(zip(titles, cells, strict=False)))
-    return _alike(entries, {n: mark.join(cells) for n, cells in body.items()}, origin)
+    return _alike(entries, {n: mark.join(cells) for n, cells in body.items()}, origin, True)
 
 
 def _from_record(record: dict[str, Any]) -> Entry | None:
     values = {key: parse_value(record[key]) for key in _VALUE if key in record}
-    named = [key for key in _NAME if str(record.get(key, "")).strip()]
+    named = [key for key in _NAME if tidy_name(record.get(key))]
     # A column called "class" or "label" holds the names in some tables and the values in others.
     name = next((key for key in named if values.get(key) is None), next(iter(named), None))
     if name is None:
@@ -158,18 +174,26 @@ def _from_record(record: dict[str, Any]) -> Entry | None:
     for keys in (("r", "g", "b"), ("red", "green", "blue")):
         if all(key in record for key in keys):
             colour = parse_colour([parse_value(record[key]) for key in keys])
+    # A value or colour that is there but unreadable must not pass for a table without any.
+    bad_value = value is None and any(key in record for key in _VALUE if key not in _NAME)
+    bad_colour = colour is None and any(record.get(key) for key in (*_COLOUR, "r", "red"))
+    if (bad_value or bad_colour) and value is None and colour is None:
+        return None
     return Entry(str(record[name]), value, colour)
 
 
 def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
     if not rows:
         return []
+    cells = [cell for cell in re.split("[,;\t]", next(iter(rows.values()))) if cell.strip()]
+    if len(rows) == 1 and len(cells) > 1 and all(re.match(r"\s*[^\W\d]", cell) for cell in cells):
+        return [Entry(cell) for cell in cells]
     forms = [_CVAT, *_FORMS]
     fits = [[form.fullmatch(row) for row in rows.values()] for form in forms]
-    best = max(fits, key=lambda found: sum(map(bool, found)))
+    best = next((found for found in fits if 2 * sum(map(bool, found)) > len(rows)), [])
     # "zone 1" and "zone 2" are names. Only a stronger mark than a space sets a last number apart.
     spaced = best is fits[-1] and not any(re.search(r"[\t,;:|=]", row) for row in rows.values())
-    if 2 * sum(map(bool, best)) > len(rows) and not (spaced and not _counts_from_zero(best)):
+    if best and not (spaced and not _counts_from_zero(best)):
         entries = {
             number: found
             and Entry(
@@ -182,10 +206,10 @@ def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
         return _alike(entries, rows, origin)
     numbers = list(rows)
     first = rows[numbers[0]]
-    if len(rows) == 1 and re.search("[,;\t]", first):
-        return [Entry(name) for name in re.split("[,;\t]", first) if name.strip()]
     set_apart = len(rows) > 2 and numbers[1] - numbers[0] > 1 == numbers[2] - numbers[1]
-    title = _title(first) in _NAME or first.endswith(":") or (set_apart and " " in first)
+    if any(re.fullmatch(r"[\d.]+([\s,;]+[\d.]+)+", row) for row in rows.values()):
+        raise UserError(f"{origin}: has rows of numbers without a name. Add a column of names.")
+    title = _title(first) in _LIST_TITLES or first.endswith(":") or (set_apart and " " in first)
     return [Entry(rows[number].strip("\t ,;")) for number in numbers[title:]]
 
 
@@ -195,20 +219,27 @@ def _counts_from_zero(rows: list[re.Match[str] | None]) -> bool:
     return distinct and any(parse_value(row["value"]) == 0 for row in found)
 
 
-def _alike(entries: dict[int, Entry | None], rows: dict[int, str], origin: str) -> list[Entry]:
+def _alike(
+    entries: dict[int, Entry | None], rows: dict[int, str], origin: str, columns: bool = False
+) -> list[Entry]:
     """Rows without a number may stand above and below the table. Any other odd row is an error."""
 
     def form(entry: Entry | None) -> tuple[bool, bool] | None:
         return entry and (entry.value is not None, entry.colour is not None)
 
     forms = Counter(form(entry) for entry in entries.values() if entry)
-    if not forms:
-        return []
-    usual = max(forms, key=lambda one: (forms[one], one))
+    if not forms and entries:
+        raise UserError(
+            f"{origin}: line {min(entries)} lacks a name, or has a value or colour that cannot be "
+            "read. Write values as whole numbers, and colours as r,g,b or #rrggbb."
+        )
+    usual = max(forms, key=lambda one: (forms[one], one), default=None)
     good = [number for number, entry in entries.items() if form(entry) == usual]
     for number in sorted(entries.keys() - set(good)):
-        row = rows[number]
-        prose = not re.search(r"(^|[,;:|=\t])\s*[#(\[]?\d+\s*($|[,;:|=\t])|\d+ \d+ \d+", row)
+        row = rows[number].strip("\t ,;|")
+        numbers = re.search(r"(^|[,;:|=\t])\s*[#(\[]?\d+\s*($|[,;:|=\t])|\d+ \d+ \d+", row)
+        cells = columns and re.search(r"[,;|\t]", rows[number].rstrip("\t ,;|"))
+        prose = not (numbers or cells) or re.match(r"(?i)total\b", row)
         if not row.startswith("# ") and (good[0] < number < good[-1] or not prose):
             raise UserError(
                 f"{origin}: line {number} ({row[:60]!r}) is not like line {good[0]} "
@@ -248,7 +279,7 @@ def _from_document(document: Any, origin: str) -> list[Entry]:
 
 def _checked(entries: list[Entry], origin: str) -> Table:
     def tidy(name: str) -> str:
-        name = " ".join(unicodedata.normalize("NFC", name).replace("\u200b", "").split())
+        name = tidy_name(name)
         return name[1:-1].strip() if len(name) > 2 and name[0] == name[-1] in "\"'" else name
 
     entries = [Entry(tidy(entry.name), entry.value, entry.colour) for entry in entries]

@@ -91,7 +91,7 @@ def rasters(files: Iterable[File]) -> list[File]:
 
 
 def shared_depth(one: tuple[str, ...], other: tuple[str, ...]) -> int:
-    """How many leading folders two paths share."""
+    """How many leading items, such as folders, the two share."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((depth for depth, (a, b) in pairs if a != b), min(len(one), len(other)))
 

@@ -89,8 +89,10 @@ def _black_and_white(seen: Seen, values: list[int], table: Table | None, options
         return False
     # One odd file must not turn every other file's foreground into "ignore".
     holders = seen.holders(white)
-    plain = [path for path in holders if seen.files[path].keys() <= {0, white}]
-    if values == [0, 1, white] and len(plain) == len(holders):
+    plain = [path for path in holders if seen.files[path].keys() == {0, white}]
+    odd = [path for path, counts in seen.files.items() if not counts.keys() <= {0, white}]
+    mostly = len(plain) >= 2 * len(odd)
+    if values == [0, 1, white] and plain and (mostly or not set(holders) & set(odd)):
         raise Ambiguous(
             plain[0],
             f"holds 0 and {white}, but {seen.holders(1)[0].name} holds 0 and 1. If both mean the "
@@ -98,8 +100,7 @@ def _black_and_white(seen: Seen, values: list[int], table: Table | None, options
             "data.mask_values=indices.",
             len(seen.files),
         )
-    odd = [path for path, counts in seen.files.items() if not counts.keys() <= {0, white}]
-    return len(plain) >= 2 * len(odd) and not _grey_levels(values)
+    return mostly and not _grey_levels(values)
 
 
 def _grey_levels(values: list[int]) -> bool:

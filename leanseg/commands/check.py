@@ -95,7 +95,11 @@ def _check(data: DataConfig, crop: tuple[int, int], fresh: bool) -> Report:
         raise UserError("data=custom needs the folder of your export: add data.root=my_export.")
     root = Path(data.root).expanduser().absolute()
     options = Options(**{field.name: getattr(data, field.name) for field in fields(Options)})
-    report = check_export(root, options, fresh)
+    try:
+        report = check_export(root, options, fresh)
+    except UserError as error:
+        error.args = (printable(str(error)),)  # it may quote names from the export
+        raise
     data_set = report.data_set
     for key, given in (("mean", data.mean), ("std", data.std)):
         if given is not None and len(given) != len(data_set.mean):

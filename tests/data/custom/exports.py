@@ -1,0 +1,76 @@
+"""Small exports, written as tools write them."""
+
+import json
+
+import numpy as np
+import PIL.Image
+
+from leanseg.data.custom.export import check_export
+from leanseg.data.custom.options import Options
+
+HEIGHT, WIDTH = 48, 64
+COLOURS = np.array([(0, 0, 0), (200, 30, 30), (30, 200, 60)], np.uint8)
+
+
+def photo(seed, bands=3):
+    return np.random.default_rng(seed).integers(0, 256, (HEIGHT, WIDTH, bands), np.uint8)
+
+
+def truth(seed):
+    """Classes 0, 1 and 2, in another place for each seed."""
+    mask = np.zeros((HEIGHT, WIDTH), np.uint8)
+    mask[4 : 20 + seed, 3:30] = 1
+    mask[30:44, 34 + seed : 60] = 2
+    return mask
+
+
+def save(path, content, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, np.ndarray):
+        content = PIL.Image.fromarray(content)
+    if isinstance(content, PIL.Image.Image):
+        content.save(path, **options)
+    else:
+        path.write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
+    return path
+
+
+def palette_picture(indices, colours):
+    picture = PIL.Image.fromarray(indices)
+    picture.putpalette(np.asarray(colours, np.uint8).tobytes())
+    return picture
+
+
+def write_pairs(root, image="images/{}.png", mask="masks/{}.png", seeds=range(4), encode=truth):
+    for seed in seeds:
+        save(root / image.format(seed), photo(seed))
+        save(root / mask.format(seed), encode(seed))
+    return root
+
+
+def read(root, **options):
+    return check_export(root, Options(**options))
+
+
+def masks_by_name(report, root):
+    """Every good pair's mask, by its image's path below the root."""
+    return {
+        split.source.name(index)[len(str(root)) + 1 :].replace("\\", "/"): split.source.load(index)[
+            1
+        ]
+        for split in report.splits.values()
+        for index in split.good
+    }
+
+
+def names_in(report, split):
+    source = report.splits[split].source
+    return {source.pairs[index].image.stem for index in range(len(source))}
+
+
+def assert_masks(report, root, expected=truth, image="images/{}.png", seeds=range(4)):
+    assert report.errors == []
+    masks = masks_by_name(report, root)
+    assert masks.keys() == {image.format(seed) for seed in seeds}
+    for seed in seeds:
+        np.testing.assert_array_equal(masks[image.format(seed)], expected(seed))

@@ -1,0 +1,266 @@
+import cv2
+import numpy as np
+import PIL.Image
+import pytest
+import tifffile
+
+from leanseg.errors import UserError
+from tests.data.custom.exports import (
+    COLOURS,
+    HEIGHT,
+    WIDTH,
+    assert_masks,
+    masks_by_name,
+    palette_picture,
+    read,
+    save,
+    truth,
+    write_pairs,
+)
+
+NAMES = ("background", "cat", "dog")
+COLOUR_TABLE = "name,r,g,b\nbackground,0,0,0\ncat,200,30,30\ndog,30,200,60\n"
+
+
+def binary(seed):
+    return (truth(seed) > 0).astype(np.uint8)
+
+
+def coded(*values, dtype=np.uint8):
+    return lambda seed: np.array(values, dtype)[truth(seed)]
+
+
+def shuffled_palette(seed):
+    order = np.roll(np.arange(3), seed)
+    return palette_picture(np.argsort(order).astype(np.uint8)[truth(seed)], COLOURS[order])
+
+
+def slightly_off(seed):
+    return (COLOURS[truth(seed)] + np.uint8(seed)).astype(np.uint8)
+
+
+def on_clear_sheet(seed):
+    return np.dstack([coded((9, 90, 9), *COLOURS[1:])(seed), binary(seed) * 255])
+
+
+@pytest.mark.parametrize(
+    ("encode", "table"),
+    [
+        (truth, "background\ncat\ndog"),
+        (truth, COLOUR_TABLE),
+        (lambda seed: np.dstack([truth(seed)] * 3), "background\ncat\ndog"),
+        (lambda seed: palette_picture(truth(seed), COLOURS[::-1] // 2), COLOUR_TABLE),
+        (lambda seed: palette_picture(truth(seed), np.zeros((3, 3))), "background\ncat\ndog"),
+        (lambda seed: palette_picture(2 - truth(seed), COLOURS[::-1]), COLOUR_TABLE),
+        (shuffled_palette, COLOUR_TABLE),
+        (coded(*COLOURS), COLOUR_TABLE),
+        (coded((0, 0, 0), (128, 0, 0), (0, 128, 0)), "background\ncat\ndog"),
+        (slightly_off, COLOUR_TABLE),
+        (on_clear_sheet, COLOUR_TABLE),
+        (coded(1, 2, 3), "background\ncat\ndog"),
+        (coded(0, 128, 255), "background\ncat\ndog"),
+        (coded(0, 127, 255), "background,0\ncat,128\ndog,255"),
+        (coded(0, 100, 200), "0 0 0 background\n100 100 100 cat\n200 200 200 dog"),
+        (coded(0, 1000, 7100, dtype=np.uint16), "0: background\n1000: cat\n7100: dog"),
+    ],
+)
+def test_three_classes_with_a_table(tmp_path, encode, table):
+    save(write_pairs(tmp_path, encode=encode) / "classes.txt", table)
+    report = read(tmp_path)
+    assert report.data_set.classes == NAMES
+    assert_masks(report, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("encode", "mask"),
+    [
+        (truth, "masks/{}.png"),
+        (coded(0, 128, 255), "masks/{}.png"),
+        (coded(0, 128, 255), "masks/{}.gif"),
+        (coded(0, 38, 75), "masks/{}.bmp"),
+        (coded(0, 300, 60000, dtype=np.uint16), "masks/{}.png"),
+        (coded(0, 1, 2, dtype=np.float32), "masks/{}.tif"),
+        (coded((0, 0, 0), (0, 0, 255), (0, 255, 0)), "masks/{}.png"),
+        (coded((0, 0, 0), (1, 0, 0), (2, 0, 0)), "masks/{}.png"),
+        (lambda seed: palette_picture(truth(seed), COLOURS), "masks/{}.png"),
+    ],
+)
+def test_three_classes_without_a_table(tmp_path, encode, mask):
+    assert_masks(read(write_pairs(tmp_path, mask=mask, encode=encode)), tmp_path)
+
+
+@pytest.mark.parametrize("encode", [shuffled_palette, slightly_off])
+def test_without_a_table_a_colour_is_one_class_in_every_file(tmp_path, encode):
+    report = read(write_pairs(tmp_path, encode=encode))
+    assert_masks(report, tmp_path, coded(0, 2, 1))  # in the order of their hex codes
+
+
+@pytest.mark.parametrize(
+    ("encode", "mask"),
+    [
+        (binary, "masks/{}.png"),
+        (coded(0, 255, 255), "masks/{}.png"),
+        (coded(0, 255, 255), "masks/{}.gif"),
+        (coded(0, 255, 255), "masks/{}.jpg"),
+        (coded((0, 0, 0), (255,) * 3, (255,) * 3), "masks/{}.jpg"),
+        (coded(0, 65535, 65535, dtype=np.uint16), "masks/{}.png"),
+        (coded(0, 1, 1, dtype=bool), "masks/{}.png"),
+        (coded(0, 1, 1, dtype=bool), "masks/{}.tif"),
+        (coded((0, 0, 0, 0), (0, 0, 0, 255), (0, 0, 0, 255)), "masks/{}.png"),
+        (lambda seed: palette_picture(1 - binary(seed), [(255,) * 3, (0,) * 3]), "masks/{}.png"),
+        (
+            lambda seed: cv2.GaussianBlur(binary(seed) * 255, (3, 3), 0.4 + seed / 20),
+            "masks/{}.png",
+        ),
+    ],
+)
+def test_white_is_the_foreground(tmp_path, encode, mask):
+    report = read(write_pairs(tmp_path, mask=mask, encode=encode))
+    assert report.data_set.classes == ("background", "foreground")
+    assert_masks(report, tmp_path, binary)
+
+
+@pytest.mark.parametrize("table", ["crack", "background\ncrack", "0,background\n1,crack"])
+def test_a_table_names_the_foreground(tmp_path, table):
+    save(write_pairs(tmp_path, encode=coded(0, 255, 255)) / "classes.txt", table)
+    report = read(tmp_path)
+    assert report.data_set.classes == ("background", "crack")
+    assert_masks(report, tmp_path, binary)
+
+
+@pytest.mark.parametrize(
+    ("values", "table"),
+    [(COLOURS, COLOUR_TABLE), (COLOURS[[0, 2, 1]], None), ((0, 128, 255), None)],
+)
+def test_jpeg_blends_are_ignored_and_not_given_to_a_class(tmp_path, values, table):
+    write_pairs(tmp_path, mask="masks/{}.jpg", encode=coded(*values))
+    if table:
+        save(tmp_path / "classes.csv", table)
+    report = read(tmp_path)
+    assert len(report.data_set.classes) == 3 and report.errors == []
+    mask = masks_by_name(report, tmp_path)["images/1.png"]
+    assert (mask == truth(1)).mean() > 0.85
+    assert ((mask != truth(1)) & (mask != 255)).mean() < 0.002
+
+
+def test_255_beside_ids_and_negative_values_are_ignored(tmp_path):
+    write_pairs(tmp_path / "a", encode=coded(0, 1, 255))
+    write_pairs(tmp_path / "b", mask="masks/{}.tif")
+    for seed in range(4):
+        tifffile.imwrite(tmp_path / f"b/masks/{seed}.tif", coded(0, 1, -1, dtype=np.int16)(seed))
+    for name in "ab":
+        assert_masks(read(tmp_path / name), tmp_path / name, coded(0, 1, 255))
+
+
+@pytest.mark.parametrize(
+    ("encode", "table", "stray", "word"),
+    [
+        (truth, "background\ncat\ndog", 3, "value 3"),
+        (truth, "sky\ncat\ndog", 3, "value 3"),
+        (truth, None, 77, "value 77"),
+        (coded(0, 255, 255), None, 37, "value 37"),
+        (coded(0, 255, 255), "background\ncrack", 128, "value 128"),
+        (coded(*COLOURS), COLOUR_TABLE, (9, 9, 250), "colour #0909fa"),
+    ],
+)
+def test_a_stray_value_is_that_files_error(tmp_path, encode, table, stray, word):
+    write_pairs(tmp_path, encode=encode)
+    if table:
+        save(tmp_path / "classes.txt", table)
+    mask = encode(2)
+    mask[0, :5] = stray
+    odd = save(tmp_path / "masks/2.png", mask)
+    (error,) = read(tmp_path).errors
+    assert error.file == str(odd)
+    assert f"unknown {word}" in error.message and "5 pixels" in error.message
+
+
+def test_a_mask_that_is_all_255_among_ids_is_ignored(tmp_path):
+    def encode(seed):
+        return binary(seed) if seed else np.full((HEIGHT, WIDTH), 255, np.uint8)
+
+    assert_masks(read(write_pairs(tmp_path, encode=encode)), tmp_path, encode)
+
+
+def blobs(seed):
+    mask = np.zeros((HEIGHT, WIDTH), np.uint8)
+    for number in range(1, seed + 2):
+        mask[5:15, 10 * number : 10 * number + 8] = number
+    return mask
+
+
+def mixed_whites(seed):
+    return binary(seed) * (255 if seed % 2 else 1)
+
+
+@pytest.mark.parametrize(
+    ("encode", "table", "options", "expected"),
+    [
+        (blobs, None, {"mask_values": "binary"}, lambda seed: blobs(seed) > 0),
+        (blobs, None, {"mask_values": "indices"}, blobs),
+        (mixed_whites, None, {"mask_values": "binary"}, binary),
+        (truth, "cat\ndog", {"first_value": 1, "unlabelled": "background"}, truth),
+        (truth, "cat\ndog", {"ignore": [2]}, coded(0, 1, 255)),
+        (truth, "1,cat\n2,dog", {"unlabelled": "ignore"}, coded(255, 0, 1)),
+        (coded(0, 1, 255), "0: void\n1: cat\n2: dog", {"first_value": -1}, coded(0, 1, 255)),
+        (coded(*COLOURS), "cat #c81e1e\ndog #1ec83c", {"unlabelled": "background"}, truth),
+        (coded(*COLOURS), "sky\ncat\ndog", {"classes": "none"}, coded(0, 2, 1)),
+    ],
+)
+def test_doubt_stops_with_the_option_that_settles_it(tmp_path, encode, table, options, expected):
+    write_pairs(tmp_path, encode=encode)
+    if table:
+        save(tmp_path / "classes.txt", table)
+    with pytest.raises(UserError) as stop:
+        read(tmp_path)
+    for key, value in options.items():
+        assert f"data.{key}={str(value).strip('[]')}" in str(stop.value)
+    assert_masks(read(tmp_path, **options), tmp_path, expected)
+
+
+def test_smoothed_colours_need_the_option(tmp_path):
+    def smoothed(seed):
+        return np.array(PIL.Image.fromarray(COLOURS[truth(seed)]).rotate(7, PIL.Image.BILINEAR))
+
+    write_pairs(tmp_path, encode=smoothed)
+    with pytest.raises(UserError, match=r"data\.soft_edges=true"):
+        read(tmp_path)
+    report = read(tmp_path, soft_edges=True)
+    assert report.data_set.classes == ("#000000", "#1ec83c", "#c81e1e") and report.errors == []
+
+
+def test_small_ids_in_a_jpeg_are_refused(tmp_path):
+    with pytest.raises(UserError, match="Export the masks as PNG"):
+        read(write_pairs(tmp_path, mask="masks/{}.jpg"))
+
+
+@pytest.mark.parametrize("ignore", ["CAT", "#c81e1e", [200, 30, 30]])
+def test_a_class_is_ignored_by_name_or_colour(tmp_path, ignore):
+    save(write_pairs(tmp_path, encode=coded(*COLOURS)) / "classes.csv", COLOUR_TABLE)
+    report = read(tmp_path, ignore=[ignore])
+    assert report.data_set.classes == ("background", "dog")
+    assert_masks(report, tmp_path, coded(0, 255, 1))
+    with pytest.raises(UserError, match='"cow" is no class'):
+        read(tmp_path, ignore=["cow"])
+
+
+def test_classes_can_be_given_and_merged_in_the_option(tmp_path):
+    write_pairs(tmp_path, encode=coded(7, 3, 9))
+    report = read(tmp_path, classes=["pet:3", "floor:7", "pet:9"])
+    assert report.data_set.classes == ("pet", "floor")
+    assert_masks(report, tmp_path, coded(1, 0, 0))
+
+
+def test_tables_that_disagree_stop(tmp_path):
+    save(write_pairs(tmp_path) / "classes.txt", "background\ncat\ndog")
+    save(tmp_path / "labels.txt", "background\ndog\ncat")
+    with pytest.raises(UserError, match=r"data\.classes=classes\.txt or data\.classes=labels\.txt"):
+        read(tmp_path)
+    assert read(tmp_path, classes="labels.txt").data_set.classes == ("background", "dog", "cat")
+
+
+def test_the_class_limit(tmp_path):
+    write_pairs(tmp_path)
+    assert len(read(tmp_path, classes=[f"c{n}" for n in range(255)]).data_set.classes) == 255
+    with pytest.raises(UserError, match="256 classes, over the limit of 255"):
+        read(tmp_path, classes=[f"c{n}" for n in range(256)])

@@ -1,0 +1,104 @@
+import pytest
+
+from leanseg.data.custom.table import Entry, read_table
+from leanseg.errors import UserError
+
+NAMES = ("background", "café table", "zone 2")
+VALUES = (0, 1, 7)
+COLOURS = ((0, 0, 0), (200, 30, 31), (4, 5, 255))
+PLAIN = tuple(Entry(name) for name in NAMES)
+VALUED = tuple(Entry(name, value) for name, value in zip(NAMES, VALUES, strict=True))
+COLOURED = tuple(Entry(name, None, colour) for name, colour in zip(NAMES, COLOURS, strict=True))
+FULL = tuple(Entry(*row) for row in zip(NAMES, VALUES, COLOURS, strict=True))
+
+
+def text(head, row, foot=""):
+    rows = (
+        row.format(n=name, v=value, r=r, g=g, b=b)
+        for name, value, (r, g, b) in zip(NAMES, VALUES, COLOURS, strict=True)
+    )
+    return head + "\n".join(rows) + "\n" + foot
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (text("", "{n}"), PLAIN),
+        (text("Classes\n", "  {n} \n"), PLAIN),
+        (text("Classes of my project\n\n", "{n}"), PLAIN),
+        (text("# a remark\n", '"{n}";;'), PLAIN),
+        (", ".join(NAMES), PLAIN),
+        (text("Pixel Value, Class\n", "{v}, {n}"), VALUED),
+        (text("sep=;\nExport of 2024;\n;\nNAME;ID\n", "{n};{v},0", "Checked twice;\n"), VALUED),
+        (text("label,name\n", '"{v}","{n}"'), VALUED),
+        (text("id,label\n", "{v:.1E},{n}"), VALUED),
+        (text("Idx\tRatio\tName\n", "{v}\t\t{n}"), VALUED),
+        (text("id name\n", "{v} {n}"), VALUED),
+        (text("Wert;Klasse\n", "{v};{n}"), VALUED),
+        (text("", "{v}: {n}"), VALUED),
+        (text("", "{n} = {v}"), VALUED),
+        (text("", "{n} {v}"), VALUED),
+        (text("name,r,g,b\n", "{n},{r}, {g},{b}"), COLOURED),
+        (text("Colours\n", "{r} {g} {b}\t\t{n}"), COLOURED),
+        (text("# label:color_rgb:parts:actions\n", "{n}:{r},{g},{b}::"), COLOURED),
+        (text("", "#{r:02X}{g:02X}{b:02X} {n}"), COLOURED),
+        (text("class,color\n", "{n},{r},{g},{b}"), COLOURED),
+        (text("Class;Colour\n", "{n};({r}, {g}, {b})"), COLOURED),
+        (text("", "{v},{n},{r},{g},{b}"), FULL),
+        (text("| id | name | hex |\n|--|--|--|\n", "| {v} | {n} | #{r:02x}{g:02x}{b:02x} |"), FULL),
+    ],
+)
+def test_forms(tmp_path, content, expected):
+    path = tmp_path / "classes.txt"
+    path.write_text(content, "utf-8")
+    assert read_table(path).entries == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_encodings_and_line_ends(tmp_path, encoding, end):
+    path = tmp_path / "classes.csv"
+    path.write_bytes(text("value,name\n", "{v},{n}").replace("\n", end).encode(encoding))
+    assert read_table(path).entries == VALUED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("data.yaml", "nc: 2\nnames: [no, 007]", (Entry("no"), Entry("007"))),
+        ("data.yaml", "names:\n\t3:\xa0cat", (Entry("cat", 3),)),
+        ("a.json", '{"cat": 3}', (Entry("cat", 3),)),
+        ("a.json", '{"3": "cat"}', (Entry("cat", 3),)),
+        ("a.json", '{"cat": [1, 2, 3]}', (Entry("cat", None, (1, 2, 3)),)),
+        (
+            "a.json",
+            '{"classes": [{"title": "a", "color": "#010203"}]}',
+            (Entry("a", None, (1, 2, 3)),),
+        ),
+        ("a.txt", "title\nzone 1\nzone 2", (Entry("title"), Entry("zone 1"), Entry("zone 2"))),
+    ],
+)
+def test_documents_and_names_that_look_like_something_else(tmp_path, name, content, expected):
+    (tmp_path / name).write_text(content, "utf-8")
+    assert read_table(tmp_path / name).entries == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("", "there is none"),
+        ("id,name\nn/a,sky\n1,cat\n2,dog", "line 2"),
+        ("id,name\nx,sky\ny,cat", "line 2"),
+        ("0 sky\ncat\n2 dog\n3 cow", "line 2"),
+        ("name,r,g,b\nsky,0,0,0\ncat,1,2,300\ndog,5,5,5", "line 3"),
+        ('id,name\n0,"sky\nblue"', "quote open"),
+        ("r,g,b\n0,0,0\n1,2,3", "without a name"),
+        ("1,cat\n1,dog", "both have the value 1"),
+        ("cat\n" * 400_000, "over the limit of 1 MiB"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_what_cannot_be_read_is_refused(tmp_path, content, words):
+    (tmp_path / "classes.csv").write_text(content)
+    with pytest.raises(UserError, match=words):
+        read_table(tmp_path / "classes.csv")
