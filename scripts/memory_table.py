@@ -1,7 +1,7 @@
 """Activation memory for each added image, against stock: from shapes, or measured.
 
     python -m scripts.memory_table                    # from shapes
-    python -m scripts.memory_table --measure --crop 256 --batches 2 4 --json memory.json
+    python -m scripts.memory_table --measure --crop 320 --batches 2 3 --json memory.json
 
 The difference between two batch sizes leaves out all that does not grow with the batch.
 """
@@ -9,7 +9,7 @@ The difference between two batch sizes leaves out all that does not grow with th
 import argparse
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--arms", nargs="+", choices=tuple(RIVALS), default=DEFAULT_ARMS)
     parser.add_argument("--crop", type=int, default=768)
     parser.add_argument("--batches", type=int, nargs=2, default=(4, 8))
-    parser.add_argument("--segment", type=int, default=Setting.segment, help="blocks a checkpoint")
     parser.add_argument("--measure", action="store_true", help="run real steps")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
@@ -84,7 +83,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     how = flags.crop, flags.batches, torch.device(flags.device), flags.measure
     results = []
     for name in flags.settings:
-        setting = replace(SETTINGS[name], segment=flags.segment)
+        setting = SETTINGS[name]
         about = {"crop": flags.crop, "batches": flags.batches, "measured": flags.measure}
         arms = {arm: cell(setting, arm, *how) for arm in flags.arms}
         results.append({**asdict(setting), **about, "arms": arms})

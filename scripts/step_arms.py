@@ -1,6 +1,7 @@
 """The rivals that the step benchmark and the memory tables compare, as training steps."""
 
 import argparse
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -59,7 +60,6 @@ class Setting:
     stride: int = 8
     precision: str = "fp32"
     pretrained: bool = False
-    segment: int = 3  # blocks in each of torch.utils.checkpoint's segments
 
     @staticmethod
     def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -69,9 +69,6 @@ class Setting:
         parser.add_argument("--stride", type=int, choices=(8, 16), default=Setting.stride)
         parser.add_argument("--precision", choices=tuple(DTYPES), default=Setting.precision)
         parser.add_argument("--pretrained", action="store_true", help="start from ImageNet weights")
-        parser.add_argument(
-            "--segment", type=int, default=Setting.segment, help="blocks a checkpoint (%(default)s)"
-        )
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Setting":
@@ -100,8 +97,7 @@ def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainSte
     if setting.pretrained and device != META:
         load_pretrained(model, True)
     if rival.checkpointed:
-        forward = partial(_checkpointed_forward, model.backbone, setting.segment)
-        vars(model.backbone)["forward"] = forward
+        vars(model.backbone)["forward"] = partial(_checkpointed_forward, model.backbone)
     model.to(device).train()
     return TrainStep(
         model,
@@ -131,7 +127,7 @@ def _build_model(setting: Setting, rival: Rival) -> Segmenter:
     return build_model(spec, norm=rival.norm, lean=rival.lean, recompute=rival.recompute)
 
 
-def _checkpointed_forward(backbone: Backbone, segment: int, x: Tensor, _: Any = None) -> Features:
+def _checkpointed_forward(backbone: Backbone, x: Tensor, _: Any = None) -> Features:
     """The backbone as a PyTorch user would checkpoint it: every few blocks."""
 
     def run(steps: Sequence[Step], x: Tensor) -> Tensor:
@@ -140,6 +136,7 @@ def _checkpointed_forward(backbone: Backbone, segment: int, x: Tensor, _: Any = 
         return x
 
     steps = backbone.steps()
+    segment = math.isqrt(len(steps) // 2)  # 2 and 4: the best of 2 to 5 for ResNet-50 and 101
     # The stem is a segment of its own. V3+ reads the low tap, which ends the next.
     first = backbone.low.position + 1
     ends = [1, *range(first, len(steps), segment), len(steps)]

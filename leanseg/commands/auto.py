@@ -114,7 +114,7 @@ def _warn_if_over(planner: Planner) -> None:
     if needed > budget.tensors:
         print(
             f"warning: this run needs about {format_size(needed)}, more than memory.budget "
-            f"({budget}). memory.recompute=auto, data.batch=auto or data.crop=auto would keep to it."
+            f"({budget}). To keep to it, set memory.recompute, data.batch or data.crop to auto."
         )
 
 
