@@ -5,6 +5,8 @@ backbone:
 model:
   pretrained: false
 train:
-  steps: 200
-  validate_every: 50
+  steps: 120
+  validate_every: 40
 baseline: train
+data:
+  batch: 16 # with fewer pixels, copies of the weights would hide what the layer saves

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from leanseg.commands.assemble import pick_precision
-from leanseg.commands.fit import resolve_auto
+from leanseg.commands.auto import resolve_auto
 from leanseg.commands.planner import image_sizes
 from leanseg.config.data import crop_size
 from leanseg.config.load import split_override
@@ -27,7 +27,7 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
     cfg = deepcopy(cfg)
     cfg.train.precision = pick_precision(cfg, device)
     if cfg.init and not cfg.resume:
-        _follow_initial_model(cfg, cfg.init)
+        follow_initial_model(cfg, cfg.init)
     cfg = resolve_auto(cfg, data_set)
     train = cfg.train
     by_epochs = train.epochs and not cfg.resume and "train.steps" not in _typed(cfg)
@@ -82,7 +82,7 @@ def _typed(cfg: Config) -> set[str]:
     return {split_override(item)[0].lstrip("+") for item in cfg.overrides}
 
 
-def _follow_initial_model(cfg: Config, path: str) -> None:
+def follow_initial_model(cfg: Config, path: str) -> None:
     """A leanseg model knows its own network, which then stands in for the defaults."""
     given = _typed(cfg)
     if "experiment" in given or not is_leanseg_model(Path(path)):
