@@ -51,7 +51,7 @@ def _forward_and_backward(backend: Backend, case: _Case, device: torch.device) -
     )
     kept = backend.apply(x, residual, x, table, geometry, activation, KeptBudget())
     saved = dy, x, residual, kept, table, geometry, activation
-    sums = backend.gradient_sums(*saved)
+    sums = backend.gradient_sums(*saved, True)
     dx, dz = torch.empty_like(x), torch.empty_like(x)
     backend.input_gradient(*saved, sums, dx, dz if case.residual else None)
     return {

@@ -8,28 +8,36 @@ from leanseg.ops.backends import triton_plan
 from leanseg.ops.backends.interface import Norm, Partial, Table, statistics_dtype
 from leanseg.ops.backends.triton_capacity import Capacity, capacity_for
 from leanseg.ops.backends.triton_launch import Launcher
-from leanseg.ops.backends.triton_plan import CHANNEL_OPTIONS, TENSOR_OPTIONS, Plan, depth_for
+from leanseg.ops.backends.triton_plan import CHANNEL_WARPS, WARPS, Plan
 from leanseg.ops.kept import Kept, KeptBudget
 from leanseg.ops.kernels import abn_triton_backward, abn_triton_channels, abn_triton_forward
 from leanseg.ops.layout import Geometry
 
-_statistics = Launcher(abn_triton_forward.statistics, **TENSOR_OPTIONS)
-_channel_table = Launcher(abn_triton_channels.channel_table, **CHANNEL_OPTIONS)
-_apply = Launcher(abn_triton_forward.apply, **TENSOR_OPTIONS)
-_gradient_sums = Launcher(abn_triton_backward.gradient_sums, **TENSOR_OPTIONS)
-_merge_sums = Launcher(abn_triton_channels.merge_sums, **CHANNEL_OPTIONS)
-_input_gradient = Launcher(abn_triton_backward.input_gradient, **TENSOR_OPTIONS)
+_statistics = Launcher(abn_triton_forward.statistics, WARPS)
+_channel_table = Launcher(abn_triton_channels.channel_table, CHANNEL_WARPS)
+_apply = Launcher(abn_triton_forward.apply, WARPS)
+_gradient_sums = Launcher(abn_triton_backward.gradient_sums, WARPS)
+_merge_sums = Launcher(abn_triton_channels.merge_sums, CHANNEL_WARPS)
+_input_gradient = Launcher(abn_triton_backward.input_gradient, WARPS)
 
 
 def _plan(
-    geometry: Geometry, device: int, depth: int, first: Tensor, *others: Tensor | None
+    geometry: Geometry,
+    device: int,
+    inputs: int,
+    activation: Activation,
+    first: Tensor,
+    *others: Tensor | None,
 ) -> Plan:
     addresses = first.data_ptr()
     for tensor in others:
         if tensor is not None:
             addresses |= tensor.data_ptr()
     machine = triton_plan.machine_of(device)
-    return triton_plan.plan(geometry, first.element_size(), addresses % 16 == 0, depth, machine)
+    aligned = addresses % 16 == 0
+    return triton_plan.plan(
+        geometry, first.element_size(), aligned, inputs, activation.elu, machine
+    )
 
 
 def _slopes(activation: Activation) -> tuple[float, float]:
@@ -41,11 +49,13 @@ def statistics(
     x: Tensor, residual: Tensor | None, geometry: Geometry, activation: Activation
 ) -> Tensor:
     device = x.get_device()
-    plan = _plan(geometry, device, depth_for(residual is None, activation.elu), x, residual)
+    plan = _plan(geometry, device, 1 + (residual is not None), activation, x, residual)
     shape = plan.parts, Partial.ROWS, geometry.channels
     partials = x.new_empty(shape, dtype=statistics_dtype(x.dtype))
     constants = plan.tile, activation.elu
-    _statistics(device, plan.programs, (x, residual, partials), plan.sizes, constants)
+    _statistics(
+        device, plan.programs, (x, residual, partials), plan.sizes, constants, plan.registers
+    )
     return partials
 
 
@@ -87,7 +97,7 @@ def apply(
     budget: KeptBudget | None,
 ) -> Kept | None:
     device = x.get_device()
-    plan = _plan(geometry, device, depth_for(residual is None, activation.elu), x, residual, y)
+    plan = _plan(geometry, device, 1 + (residual is not None), activation, x, residual, y)
     kept = None
     keeping: tuple[Tensor | None, ...] = (None, None, None, None)
     slots, watch = 0, 0.0
@@ -105,6 +115,7 @@ def apply(
         (x, residual, y, table, *keeping),
         (slots, watch, activation.stored_slope, *plan.sizes),
         (plan.tile, activation.elu, plan.keeping_tile),
+        plan.registers,
     )
     return kept
 
@@ -117,24 +128,25 @@ def gradient_sums(
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
+    centre: bool,
 ) -> Tensor:
     Capacity.backward_calls += 1
     device = y.get_device()
-    plan = _plan(geometry, device, depth_for(False, activation.elu), dy, y, residual)
+    plan = _plan(geometry, device, 2 + (residual is not None), activation, dy, y, residual)
     values, slots = kept or (None, None)
-    partials = table.new_empty((plan.parts, 2, geometry.channels))
+    partials = table.new_empty((plan.parts, 3, geometry.channels))
     _gradient_sums(
         device,
         plan.programs,
         (dy, y, residual, values, slots, table, partials),
         (0 if values is None else values.shape[1], *_slopes(activation), *plan.sizes),
         (plan.tile, activation.elu),
+        plan.registers,
     )
-    if plan.parts == 1:
-        return partials[0]
-    sums = table.new_empty((2, geometry.channels))
-    width, block = 2 * geometry.channels, triton_plan.machine_of(device).merge_block
-    _merge_sums(device, -(-width // block[1]), (partials, sums), (plan.parts, width), block)
+    sums = table.new_empty((3, geometry.channels))
+    block = triton_plan.machine_of(device).merge_block
+    numbers = plan.parts, geometry.channels, int(centre)
+    _merge_sums(device, -(-geometry.channels // block[1]), (partials, table, sums), numbers, block)
     return sums
 
 
@@ -152,7 +164,7 @@ def input_gradient(
 ) -> None:
     Capacity.backward_calls += 1
     device = y.get_device()
-    plan = _plan(geometry, device, depth_for(False, activation.elu), dy, y, residual, dx, dz)
+    plan = _plan(geometry, device, 2 + (residual is not None), activation, dy, y, residual, dx, dz)
     values, slots = kept or (None, None)
     _input_gradient(
         device,
@@ -160,4 +172,5 @@ def input_gradient(
         (dy, y, residual, values, slots, table, sums, dx, dz),
         (0 if values is None else values.shape[1], *_slopes(activation), *plan.sizes),
         (plan.tile, activation.elu),
+        plan.registers,
     )

@@ -18,9 +18,9 @@ class Launcher:
     dtypes and the constants alone decide which compiled variant a call needs.
     """
 
-    def __init__(self, kernel: Any, **options: int) -> None:
+    def __init__(self, kernel: Any, warps: int = 4) -> None:
         self.kernel = kernel
-        self.options = options
+        self.warps = warps
         self.compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(
@@ -30,6 +30,7 @@ class Launcher:
         tensors: tuple[Tensor | None, ...],
         numbers: tuple[float, ...],
         constants: tuple[object, ...],
+        registers: int | None = None,  # the most that a thread may use
     ) -> None:
         if not 0 < programs <= MAX_PROGRAMS:
             raise ValueError(f"cannot launch {programs} programs: CUDA allows 1 to {MAX_PROGRAMS}")
@@ -44,10 +45,12 @@ class Launcher:
         if previous != device:
             cuda.set_current_device(device)
         try:
-            key = (device, constants, *[None if t is None else t.dtype for t in tensors])
+            key = (device, constants, registers, *[None if t is None else t.dtype for t in tensors])
             compiled = self.compiled.get(key)
             if compiled is None:
-                compiled = self.kernel.warmup(*arguments, grid=grid, **self.options)
+                compiled = self.kernel.warmup(
+                    *arguments, grid=grid, num_warps=self.warps, maxnreg=registers
+                )
                 self.compiled[key] = compiled
             compiled[grid](*arguments, stream=cuda.get_current_stream(device))
         finally:

@@ -9,13 +9,12 @@ from leanseg.ops.backends.triton_launch import INTERPRETED
 from leanseg.ops.kernels.abn_triton_tiles import Tile
 from leanseg.ops.layout import Geometry
 
-WARPS = 4
+WARPS, CHANNEL_WARPS = 4, 8  # of a program that reads a tensor, and of one that merges parts
 THREADS = 32 * WARPS
-# Programs that an SM holds at once if each thread has 128 registers or fewer. With four 16-byte
-# loads a thread, that puts 32 KiB in flight on each SM.
-RESIDENT = 4
-TENSOR_OPTIONS = {"num_warps": WARPS, "maxnreg": 128}
-CHANNEL_OPTIONS = {"num_warps": 8}
+# By the number of tensors that a kernel reads: the vectors that a thread loads from each, the
+# programs that an SM holds at once, and the registers that this leaves a thread. Each choice has
+# at least 32 KiB in flight on an SM.
+_LOADS = {1: (4, 4, 128), 2: (2, 4, 128), 3: (2, 3, 168)}
 PLANE_WAVES = 8  # planes have few partial sums, so they can afford short programs and a short tail
 MAX_CHANNELS = 2**22  # offsets within a tile and within a channel table have 32 bits
 ROW_BYTES = 256  # of a pixel, read by one channels_last program
@@ -38,6 +37,7 @@ class Plan(NamedTuple):
     sizes: tuple[int, int, int, int, int]  # the last five numbers that each tensor kernel takes
     tile: Tile
     keeping_tile: Tile
+    registers: int
 
 
 @cache
@@ -75,14 +75,11 @@ def _tile(
     return Tile(False, block, elements // block, vector, depth, 0, machine.interpreted)
 
 
-def depth_for(one_input: bool, elu: bool) -> int:
-    """Vectors that a thread loads from each input: four in all, or fewer to leave ELU room."""
-    return (4 if one_input else 2) // (2 if elu else 1)
-
-
 @lru_cache(maxsize=4096)
-def plan(geometry: Geometry, item_size: int, aligned: bool, depth: int, machine: Machine) -> Plan:
-    """`aligned` says that every full-size tensor starts on a multiple of 16 bytes."""
+def plan(
+    geometry: Geometry, item_size: int, aligned: bool, inputs: int, elu: bool, machine: Machine
+) -> Plan:
+    """For a kernel that reads `inputs` tensors. `aligned`: all its tensors start on 16 bytes."""
     outer, channels, inner = geometry
     if channels > MAX_CHANNELS:
         raise ValueError(
@@ -90,10 +87,13 @@ def plan(geometry: Geometry, item_size: int, aligned: bool, depth: int, machine:
         )
     if channels == 1:  # one long plane, which can be read in vectors
         outer, inner = 1, outer * inner
+    depth, resident, registers = _LOADS[inputs]
+    if elu:  # its arithmetic needs the registers
+        depth //= 2
     tile = _tile(channels, inner, item_size, aligned, depth, machine)
     blocks = _ceil_div(channels, tile.channels)
     # channels_last programs all run in one wave: each writes a whole block of partial sums.
-    programs = machine.multiprocessors * RESIDENT * (PLANE_WAVES if tile.planes else 1)
+    programs = machine.multiprocessors * resident * (PLANE_WAVES if tile.planes else 1)
     most = 2 if machine.coarse else max(programs // blocks, 1)
     edges = tile.planes and inner % tile.vector > 0
     vectors = max(inner - (tile.vector - 1 if edges else 0), 0) // tile.vector  # `bulk_vectors`
@@ -106,4 +106,6 @@ def plan(geometry: Geometry, item_size: int, aligned: bool, depth: int, machine:
     keeping = (
         tile._replace(rows=tile.rows // tile.depth) if tile.planes and not machine.coarse else tile
     )
-    return Plan(blocks * parts, parts, (outer, channels, inner, parts, bulk_parts), tile, keeping)
+    return Plan(
+        blocks * parts, parts, (outer, channels, inner, parts, bulk_parts), tile, keeping, registers
+    )

@@ -110,7 +110,7 @@ def gradient_sums(
     kept: tl.tensor,  # None, with `slots`, if nothing was kept
     slots: tl.tensor,
     table: tl.tensor,
-    partials: tl.tensor,  # [parts, 2, channels]
+    partials: tl.tensor,  # [parts, 3, channels]
     capacity: tl.int32,
     negative_slope: tl.float64,  # dy/dz just below 0
     inverse_slope: tl.float64,
@@ -128,12 +128,12 @@ def gradient_sums(
     channel = first + tl.arange(0, TILE.channels)
     per_channel, factor, poison = read_channels(table, slots, channel, channels)
     inputs = dy, y, channel, outer, channels, inner, capacity
-    out = partials + part.to(tl.int64) * 2 * channels + channel
+    out = partials + part.to(tl.int64) * 3 * channels + channel
     for EDGE in tl.static_range(2 if TILE.edge_rows else 1):
         start, stop, step = share(part, outer, inner, parts, bulk_parts, TILE, EDGE)
         if start < stop:
             sums = lanes(0, REAL, TILE, EDGE)
-            products = sums
+            products, recovered = sums, sums
             tile = start
             while tile < stop:
                 place, loaded = fetch(tile, inputs, residual, kept, per_channel[0], TILE, EDGE)
@@ -141,10 +141,12 @@ def gradient_sums(
                     dz, centred = recover(loaded, per_channel, slopes, TILE, ELU)
                     sums += tl.sum(stack(dz, TILE), 1)
                     products += tl.sum(stack(dz * centred, TILE), 1)
+                    recovered += tl.sum(stack(tl.where(place[1], centred, 0), TILE), 1)
                 tile += step
             exists = channel < channels
             tl.store(out, channel_sum(sums, TILE) + poison, exists)
             tl.store(out + channels, channel_sum(products, TILE) * factor + poison, exists)
+            tl.store(out + 2 * channels, channel_sum(recovered, TILE) * factor, exists)
 
 
 @kernel
@@ -155,7 +157,7 @@ def input_gradient(
     kept: tl.tensor,  # None, with `slots`, if nothing was kept
     slots: tl.tensor,
     table: tl.tensor,
-    sums: tl.tensor,  # [2, channels], or None with frozen statistics
+    sums: tl.tensor,  # [3, channels], or None with frozen statistics
     dx: tl.tensor,
     residual_gradient: tl.tensor,  # or None
     capacity: tl.int32,

@@ -226,19 +226,30 @@ def channel_table(
 
 @kernel
 def merge_sums(
-    partials: tl.tensor,  # [parts, width]
-    sums: tl.tensor,  # [width]
+    partials: tl.tensor,  # [parts, 3, channels]
+    table: tl.tensor,
+    sums: tl.tensor,  # [3, channels]: Σ dz, Σ dz·x̂ and Σ x̂
     parts: tl.int32,
-    width: tl.int32,
+    channels: tl.int32,
+    centre: tl.int32,  # 1: take x̂'s mean, which is only rounding error, out of Σ dz·x̂
     PARTS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    column = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
-    total = tl.full((PARTS, CHANNELS), 0, sums.dtype.element_ty)
+    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
+    exists = channel < channels
+    gradients = tl.full((PARTS, CHANNELS), 0, sums.dtype.element_ty)
+    products, recovered = gradients, gradients
     start = 0
     while start < parts:
         part = start + tl.arange(0, PARTS)[:, None]
-        mask = (part < parts) & (column[None, :] < width)
-        total += tl.load(partials + part.to(tl.int64) * width + column[None, :], mask, other=0.0)
+        at = partials + part.to(tl.int64) * 3 * channels + channel[None, :]
+        mask = (part < parts) & exists[None, :]
+        gradients += tl.load(at, mask, other=0.0)
+        products += tl.load(at + channels, mask, other=0.0)
+        recovered += tl.load(at + 2 * channels, mask, other=0.0)
         start += PARTS
-    tl.store(sums + column, tl.sum(total, 0), column < width)
+    gradient, product, total = tl.sum(gradients, 0), tl.sum(products, 0), tl.sum(recovered, 0)
+    drift = total / tl.maximum(row_of(table, TOTAL, channel, channels), 1)
+    tl.store(sums + channel, gradient, exists)
+    tl.store(sums + channels + channel, product - tl.where(centre > 0, gradient * drift, 0), exists)
+    tl.store(sums + 2 * channels + channel, total, exists)

@@ -6,6 +6,7 @@ prints the job's result as JSON.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -114,7 +115,7 @@ def run_layer(driver, geometry, dtype, name="relu", residual=False, device=0, **
     kept = triton_backend.apply(x, r, x, table, geometry, activation, budget)
     if recording:
         saved = x, x, r, kept, table, geometry, activation
-        sums = triton_backend.gradient_sums(*saved)
+        sums = triton_backend.gradient_sums(*saved, training)
         triton_backend.input_gradient(*saved, sums if training else None, x, r)
     return driver.launches
 
@@ -127,6 +128,27 @@ def read_binary(cubin):
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
         usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return {key.lower(): int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
+
+
+def waits_between_loads(cubin):
+    """Whether some loop uses a 128-bit load's result before it has issued its last such load."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", path]
+        sass = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    loops = re.findall(r"^(?=(\.L_x_\d+):(.*?)BRA `\(\1\))", sass, re.DOTALL | re.MULTILINE)
+    bodies = [body for _, body in loops if "LDG.E.128" in body]
+    assert bodies, "no loop with a 128-bit load"
+    for body in bodies:
+        loading = set()
+        for line in body[: body.rindex("LDG.E.128")].splitlines():
+            registers = [int(number) for number in re.findall(r"\bR(\d+)", line)]
+            if loading & set(registers):
+                return True
+            if "LDG.E.128" in line:
+                loading |= set(range(registers[0], registers[0] + 4))
+    return False
 
 
 def accesses(ptx):
@@ -153,7 +175,8 @@ def compile_cases(architectures, cases):
                     for compiled in launcher.compiled.values()
                     if compiled.function == launch["binary"]
                 )
-                ptx = kernel.asm["ptx"]
+                ptx, cubin = kernel.asm["ptx"], kernel.asm["cubin"]
+                scheduled = case.get("check_schedule") and "ld128" in accesses(ptx)
                 results.append(
                     {
                         "architecture": architecture,
@@ -161,7 +184,8 @@ def compile_cases(architectures, cases):
                         "kernel": launch["kernel"],
                         "accesses": accesses(ptx),
                         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
-                        **read_binary(kernel.asm["cubin"]),
+                        "waits": waits_between_loads(cubin) if scheduled else None,
+                        **read_binary(cubin),
                     }
                 )
     return results
@@ -171,6 +195,16 @@ def launch_cases(cases):
     """Each case's launches on a machine with two GPUs, and the current device afterwards."""
     driver = install([90, 90])
     return [{"launches": run_layer(driver, **case), "after": driver.current} for case in cases]
+
+
+def in_subprocess(job, *arguments):
+    cache = Path(os.environ["LEANSEG_CACHE"], "triton")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-m", "tests.ops.triton_mock_gpu", job, *map(json.dumps, arguments)]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, env=environment, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 if __name__ == "__main__":
