@@ -53,7 +53,7 @@ def build_model(
         lean=lean,
         recompute=recompute,
     )
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     return model
 
 

@@ -64,11 +64,6 @@ def translate(state: State, path: Path) -> Imported:
     )
 
 
-def to_torchvision(state: State) -> State:
-    """A `deeplab` model's weights, under the keys of torchvision's DeepLabV3."""
-    return _renamed(state, {ours: theirs for theirs, ours in _TORCHVISION_PREFIXES.items()})
-
-
 def _as_backbone(state: State, classifier: str) -> State:
     return {f"backbone.{k}": v for k, v in state.items() if not k.startswith(classifier)}
 

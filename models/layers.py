@@ -28,11 +28,12 @@ class Conv(nn.Conv2d):
 
     def forward(self, input: Tensor, lean_weight: Tensor | None = None) -> Tensor:
         """A lean model passes the layer's weight, already in the dtype to compute in."""
-        if lean_weight is None:
-            return super().forward(input)
-        if self.atrous and input.is_cpu:
+        on_cpu = input.is_cpu or input.is_meta  # meta stands in for a CPU
+        if lean_weight is not None and self.atrous and on_cpu:
             return atrous_conv(input, lean_weight, self.dilation[0])
-        return self._conv_forward(input, lean_weight, self.bias)
+        weight = self.weight if lean_weight is None else lean_weight
+        output: Tensor = self._conv_forward(input, weight, self.bias)
+        return output
 
 
 @dataclass(frozen=True)

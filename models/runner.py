@@ -5,7 +5,7 @@ until backward is up to the step's schedule (see plan.py).
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -83,17 +83,14 @@ class Runner:
         return self.call(torch.mul, x, mask)
 
     def _convolve(self, conv: Conv, x: Tensor) -> Tensor:
-        y: Tensor
         if self.tape is None:
-            y = conv(x)
-            return y
+            return cast(Tensor, conv(x))
         weight: Tensor = conv.weight
         dtype = self.tape.autocast_dtype
         if dtype is not None and weight.dtype != torch.float64:
             # Make autocast's copies here, so that the tape knows where they come from.
             x, weight = self._cast(x, dtype), self._cast(weight, dtype)
-        y = conv(x, lean_weight=weight)
-        return y
+        return cast(Tensor, conv(x, lean_weight=weight))
 
     def _cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         assert self.tape is not None

@@ -38,7 +38,7 @@ class _AtrousConv(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         dilation = ctx.dilation
         dx = dweight = None
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast("cpu", enabled=False):
             if ctx.needs_input_grad[1]:  # first, so that its copies are gone before dx is made
                 dweight = torch.zeros_like(weight)
                 for row, column in itertools.product(range(3), repeat=2):

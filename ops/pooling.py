@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 SIZE, STRIDE, PADDING = 3, 2, 1
+_WINDOW = (SIZE, SIZE), (STRIDE, STRIDE), (PADDING, PADDING)
 
 
 def max_pool(x: Tensor) -> Tensor:
@@ -53,7 +54,7 @@ def _window(pooled: Tensor, width: int) -> tuple[Tensor, Tensor]:
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        pooled, indices = F.max_pool2d_with_indices(x, SIZE, STRIDE, PADDING)
+        pooled, indices = F.max_pool2d_with_indices(x, *_WINDOW)
         ctx.shape, width = x.shape, x.shape[3]
         ctx.layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
         corners, offsets = _window(pooled, width)
@@ -70,7 +71,7 @@ class _MaxPool(torch.autograd.Function):
         indices = offsets[taps.long()].add_(corners)
         dx = torch.empty(ctx.shape, dtype=dy.dtype, device=dy.device, memory_format=ctx.layout)
         # The operator reads only the input's shape and layout, so dx stands in for it.
-        settings = [SIZE] * 2, [STRIDE] * 2, [PADDING] * 2, [1, 1], False
+        settings = *_WINDOW, (1, 1), False
         backward = torch.ops.aten.max_pool2d_with_indices_backward
         if torch.is_grad_enabled():  # for a second derivative, which out= does not have
             return torch.as_tensor(backward(dy, dx, *settings, indices))

@@ -64,8 +64,9 @@ class Tape:
 
     def __init__(self, device: torch.device) -> None:
         self.position = 0
-        self._device_type = device.type
-        self.autocast_dtype = autocast_dtype(device.type)
+        # The meta device has no autocast of its own. Estimates from shapes use the CPU's.
+        self._device_type = "cpu" if device.type == "meta" else device.type
+        self.autocast_dtype = autocast_dtype(self._device_type)
         self._slots: dict[Hashable, _Slot] = {}
         self._serials = itertools.count(1)
 

@@ -1,6 +1,6 @@
 """Activation memory and arithmetic of each recompute mode against stock, from shapes alone.
 
-python scripts/count_model_memory.py prints the table in docs/models.md.
+`python -m scripts.count_model_memory` prints the table in docs/models.md.
 """
 
 from collections.abc import Iterable
@@ -43,6 +43,10 @@ def count(model: Segmenter) -> Cost:
     def note(conv: Any, _: object, output: Tensor) -> None:
         passes = 3 if torch.is_grad_enabled() else 1  # a rebuilt output has no gradients of its own
         products.append(passes * output.numel() * conv.weight[0].numel())
+        # A meta convolution forgets channels_last, which would cost copies that no device makes.
+        _, channels, height, width = output.shape
+        strides = channels * height * width, 1, channels * width, channels
+        output.data = output.data.as_strided(output.shape, strides)
 
     hooks = [m.register_forward_hook(note) for m in model.modules() if isinstance(m, Conv)]
     for parameter in model.parameters():

@@ -7,7 +7,6 @@ import torchvision
 
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
-from leanseg.models.foreign import to_torchvision
 from leanseg.models.pretrained import load_initial, load_pretrained
 from leanseg.models.resnet import DESIGNS
 from leanseg.models.spec import RESNETS, ModelSpec
@@ -88,7 +87,6 @@ def test_logits_are_torchvisions(torchvision_deeplab, norm):
     message = load_initial(model, path, same_classes=True)
     assert "torchvision" in message
     assert "new:" not in message
-    assert to_torchvision(model.state_dict()).keys() == torch.load(path, mmap=True).keys()
     for training in (False, True):
         for logits, key in zip(model.train(training)(images), ("out", "aux"), strict=True):
             full = torch.nn.functional.interpolate(logits, images.shape[2:], mode="bilinear")
