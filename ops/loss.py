@@ -39,7 +39,7 @@ def upsample_cross_entropy(
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     if weight is not None:
         _check_weight(logits, weight)
-    run = _cross_entropy_op if _traced(logits) else _cross_entropy
+    run = _cross_entropy if _plain(logits, target) else _cross_entropy_op
     options = ignore_index, float(label_smoothing), reduction == "mean", _recording(logits)
     loss: Tensor = _KnownGradient.apply(logits, *run(logits.detach(), target, weight, *options))
     return loss
@@ -52,7 +52,7 @@ def upsample_dice(logits: Tensor, target: Tensor, ignore_index: int = 255) -> Te
     whole batch, without its ignored pixels. Where no pixel counts, the loss is 0.
     """
     target = _checked_target(logits, target)
-    run = _dice_op if _traced(logits) else _dice
+    run = _dice if _plain(logits, target) else _dice_op
     result = run(logits.detach(), target, ignore_index, _recording(logits))
     loss: Tensor = _KnownGradient.apply(logits, *result)
     return loss
@@ -67,7 +67,7 @@ def upsample_argmax(
         raise ValueError(f"size must be (height, width), not {tuple(size)}")
     if dtype not in _LABELS or (dtype == torch.uint8 and logits.shape[1] > 256):
         raise ValueError(f"dtype must be int64, or uint8 for up to 256 classes, not {dtype}")
-    run = _argmax_op if _traced(logits) else _argmax
+    run = _argmax if _plain(logits) else _argmax_op
     labels: Tensor = run(logits.detach(), size[0], size[1], dtype)
     return labels
 
@@ -110,9 +110,14 @@ def _recording(x: Tensor) -> bool:
     return torch.is_grad_enabled() and x.requires_grad
 
 
-def _traced(logits: Tensor) -> bool:
-    """Whether there are only shapes. Real work skips the custom ops, which import Dynamo."""
-    return torch.compiler.is_compiling() or logits.is_meta or type(logits) is not Tensor
+def _plain(*tensors: Tensor) -> bool:
+    """Whether their values lie at their addresses. Others go through the custom ops.
+
+    Plain tensors skip those, because the first call of one imports Dynamo, which takes seconds.
+    """
+    return not torch.compiler.is_compiling() and not any(
+        type(x) is not Tensor or x.is_meta or x.is_neg() or x._is_zerotensor() for x in tensors
+    )
 
 
 class _KnownGradient(torch.autograd.Function):

@@ -22,12 +22,14 @@ def run(cfg: Config) -> None:
     ids = model_ids(data_set.classes, info.classes, by_name=options.match == "names")
     out = made_folder(Path(cfg.out) if cfg.out else weights.parent / "evaluation")
 
-    source = data_set.val if options.split == "val" else data_set.train
-    evaluation = evaluate(predictor, source, ids, len(info.classes), options.worst)
+    splits = {"val": data_set.val, "train": data_set.train}
+    sources = [source for name, source in splits.items() if options.split in (name, "all")]
+    evaluation = evaluate(predictor, sources, ids, len(info.classes), options.worst)
     print(score_table(evaluation.confusion, info.classes), flush=True)
     settings = {"weights": str(weights), "data": data.name, "root": data.root, **asdict(options)}
     write_report(out, evaluation, info.classes, info.colours, settings)
-    print(printable(f"Scored {counted(len(source), 'image')} of {options.split}. Report: {out}"))
+    scored = counted(len(evaluation.images), "image")
+    print(printable(f"Scored {scored} (evaluate.split={options.split}). Report: {out}"))
 
 
 def _data(cfg: Config, saved: Path) -> DataConfig:

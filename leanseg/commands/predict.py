@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from leanseg.commands.trained import load_predictor, made_folder
+from leanseg.commands.trained import Predict, load_predictor, made_folder
 from leanseg.config.predict import PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
@@ -20,7 +20,6 @@ from leanseg.engine.predictions import (
     write_mask,
     write_overlay,
 )
-from leanseg.engine.predictor import Predictor
 from leanseg.engine.weights import ModelInfo
 from leanseg.errors import UserError
 
@@ -79,7 +78,7 @@ def _protect(files: list[Path], inputs: set[Path], overwrite: bool) -> None:
             )
 
 
-def _predict(predictor: Predictor, path: Path, bands: int) -> tuple[Image, Mask]:
+def _predict(predictor: Predict, path: Path, bands: int) -> tuple[Image, Mask]:
     try:
         image = read_image(path, bands)
     except MemoryError:

@@ -1,5 +1,6 @@
 """What `evaluate`, `predict` and `export` share: from `weights=` to a model that is ready."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -7,13 +8,17 @@ import torch
 from leanseg.commands.assemble import pick_device
 from leanseg.config.schema import Config
 from leanseg.config.views import ViewsConfig
+from leanseg.data.source import Image, Mask
+from leanseg.engine.budget import is_out_of_memory
 from leanseg.engine.files import writing
 from leanseg.engine.normalise import Normalise
-from leanseg.engine.predictor import Predictor
+from leanseg.engine.predictor import TILE, Predictor
 from leanseg.engine.weights import ModelInfo, load_weights, weights_file
 from leanseg.errors import UserError
 
-# `auto` is float32 here, so that masks do not depend on the machine.
+Predict = Callable[[Image], Mask]
+
+# `auto` is float32 here, as in training's validation, so that the scores agree.
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -32,8 +37,8 @@ def made_folder(out: Path) -> Path:
     return out
 
 
-def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predictor, ModelInfo]:
-    # Nothing is kept for backward here, so stock operators do as well, and need no compiler.
+def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predict, ModelInfo]:
+    # Nothing is kept for backward here, so stock operators do as well.
     model, info = load_weights(weights_path(cfg), norm="standard")
     predictor = Predictor(
         model.to(pick_device(cfg)),
@@ -45,4 +50,17 @@ def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predictor, ModelInf
         tile=views.tile,
         overlap=views.overlap,
     )
-    return predictor, info
+
+    def predict(image: Image) -> Mask:
+        try:
+            return predictor(image)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        section = "predict" if views is cfg.predict else "evaluate"
+        raise UserError(
+            f"out of memory. Use smaller tiles, as in {section}.tile={(views.tile or TILE) // 2}, "
+            "or fewer scales."
+        )
+
+    return predict, info

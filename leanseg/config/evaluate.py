@@ -14,6 +14,6 @@ class EvaluateConfig(ViewsConfig):
 
     def __post_init__(self) -> None:
         self.check("evaluate")
-        one_of("evaluate.split", self.split, ("val", "train"))
+        one_of("evaluate.split", self.split, ("val", "train", "all"))
         between("evaluate.worst", self.worst, 0, 999)
         one_of("evaluate.match", self.match, ("names", "ids"))

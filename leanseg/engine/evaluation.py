@@ -65,28 +65,33 @@ def model_ids(data_classes: Sequence[str], model_classes: Sequence[str], by_name
 
 
 def evaluate(
-    predict: Callable[[Image], Mask], source: Source, ids: Mask, classes: int, worst: int
+    predict: Callable[[Image], Mask], sources: list[Source], ids: Mask, classes: int, worst: int
 ) -> Evaluation:
     total = Confusion(classes)
     scores = []
     kept: list[tuple[float, int, Example]] = []  # a heap, with the least wrong on top
-    for index in tqdm(range(len(source)), "Evaluating", unit="image", disable=None):
+    samples: list[tuple[str, Source, int]] = []
+    for source in sources:
+        earlier = {name for name, *_ in samples}  # an image that two splits list counts once
+        named = ((source.name(index), source, index) for index in range(len(source)))
+        samples += [sample for sample in named if sample[0] not in earlier]
+    for name, source, index in tqdm(samples, "Evaluating", unit="image", disable=None):
         image, mask = source.load(index)
         try:
             truth, predicted = ids[mask], predict(image)
         except UserError as error:
-            raise UserError(printable(f"{source.name(index)}: {error}")) from None
+            raise UserError(printable(f"{name}: {error}")) from None
         own = Confusion(classes)
         own.add(torch.from_numpy(predicted), torch.from_numpy(truth))
         total.counts += own.counts
         pixels = int(own.counts.sum())
         wrong = 1 - own.pixel_accuracy() if pixels else 0.0
-        score = ImageScore(source.name(index), pixels, wrong, own.miou())
+        score = ImageScore(name, pixels, wrong, own.miou())
         scores.append(score)
         if wrong:
             step = math.ceil(max(mask.shape) / EXAMPLE_SIDE)
             small = (array[::step, ::step].copy() for array in (image, truth, predicted))
-            heapq.heappush(kept, (wrong, -index, Example(score, *small)))
+            heapq.heappush(kept, (wrong, -len(scores), Example(score, *small)))
             if len(kept) > worst:
                 heapq.heappop(kept)
     if not total.counts.any():

@@ -74,7 +74,7 @@ def write_report(
         "pixel_accuracy": confusion.pixel_accuracy(),
         "images": len(evaluation.images),
         "classes": list(classes),
-        "class_iou": confusion.class_iou(),
+        "class_iou": dict(zip(classes, confusion.class_iou(), strict=True)),
         "confusion": counts,
         "settings": settings,
     }
@@ -114,7 +114,7 @@ def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:
     figure = Figure((side, side), layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
-    names, size = [_short(classes[i], 24) for i in shown], 9 if roomy else 6
+    names, size = [_short(classes[i], 24) for i in shown.tolist()], 9 if roomy else 6
     axes.set_xticks(range(len(shown)), names, rotation=90, fontsize=size)
     axes.set_yticks(range(len(shown)), names, fontsize=size)
     axes.set(xlabel="predicted", ylabel="labelled", title="% of each class's pixels")

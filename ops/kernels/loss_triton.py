@@ -6,8 +6,12 @@ corner. The gradient therefore takes four launches, one for each parity of row a
 needs no atomics.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
+
+from leanseg.ops.kernels.abn_triton_tiles import inline
 
 CROSS_ENTROPY = tl.constexpr(0)
 DICE_SUMS = tl.constexpr(1)
@@ -24,13 +28,13 @@ RUN_TIME = (
 )
 
 
-@triton.jit
-def _first_pixel(cell, size, full):
+@inline
+def _first_pixel(cell: tl.tensor, size: tl.tensor, full: tl.tensor) -> Any:
     return tl.minimum(tl.maximum(full * (2 * cell + 1) + size - 1, 0) // (2 * size), full)
 
 
-@triton.jit
-def _axis(cell, size, full, FLOAT: tl.constexpr):
+@inline
+def _axis(cell: tl.tensor, size: tl.tensor, full: tl.tensor, FLOAT: tl.constexpr) -> Any:
     """A cell's logits and pixels. At its pixel k, the second logit weighs start + k·step."""
     first = _first_pixel(cell, size, full)
     count = (_first_pixel(cell + 1, size, full) - first).to(tl.int32)
@@ -41,43 +45,43 @@ def _axis(cell, size, full, FLOAT: tl.constexpr):
     return low, inner, first, count, tl.where(inner, start, 0.0), tl.where(inner, step, 0.0)
 
 
-@triton.jit
-def _add(pointer, value, mask):
+@inline
+def _add(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointer, tl.load(pointer, mask=mask, other=0.0) + value, mask=mask)
 
 
-@triton.jit(do_not_specialize=RUN_TIME)
+@triton.jit(do_not_specialize=RUN_TIME)  # type: ignore[untyped-decorator]
 def loss_kernel(
-    logits,  # [batch, classes, height, width], by the strides
-    labels,  # [batch, full_height, full_width]; written by ARGMAX
-    table,  # CROSS_ENTROPY: weights [classes, 3]. DICE_GRADIENT: slopes [classes, 2]
-    gradient,  # as logits, by the d_ strides
-    sums,  # a row a program. CROSS_ENTROPY: [3]. DICE_SUMS: [classes, 3], then bad labels
-    ignore,
-    batch,
-    classes,
-    height,
-    width,
-    full_height,
-    full_width,
-    image_stride,
-    class_stride,
-    row_stride,
-    column_stride,
-    d_image_stride,
-    d_class_stride,
-    d_row_stride,
-    d_column_stride,
-    first_row,  # this launch takes rows × columns cells of each image, from this one
-    first_column,
-    rows,
-    columns,
+    logits: tl.tensor,  # [batch, classes, height, width], by the strides
+    labels: tl.tensor,  # [batch, full_height, full_width]; written by ARGMAX
+    table: tl.tensor,  # CROSS_ENTROPY: weights [classes, 3]. DICE_GRADIENT: slopes [classes, 2]
+    gradient: tl.tensor,  # as logits, by the d_ strides
+    sums: tl.tensor,  # by program. CROSS_ENTROPY: [3]. DICE_SUMS: [classes, 3], then bad labels
+    ignore: tl.tensor,
+    batch: tl.tensor,
+    classes: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    full_height: tl.tensor,
+    full_width: tl.tensor,
+    image_stride: tl.tensor,
+    class_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    d_image_stride: tl.tensor,
+    d_class_stride: tl.tensor,
+    d_row_stride: tl.tensor,
+    d_column_stride: tl.tensor,
+    first_row: tl.tensor,  # this launch takes rows × columns cells of each image, from this one
+    first_column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     TASK: tl.constexpr,
     GRADIENT: tl.constexpr,  # if so, every second cell
     FLOAT: tl.constexpr,
     CELLS: tl.constexpr,
     CLASSES: tl.constexpr,
-):
+) -> None:
     # Tiles are CLASSES × CELLS. Triton spreads the last axis over a warp's threads, so a thread has
     # one cell and several of its classes, and a softmax takes few shuffles.
     program = tl.program_id(0).to(tl.int64)

@@ -20,6 +20,7 @@ from leanseg.data.official import cityscapes
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
 from leanseg.engine import onnx_export
+from leanseg.engine.predictor import Predictor
 from leanseg.engine.weights import ModelInfo, load_weights, save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
@@ -133,6 +134,25 @@ def test_predict_replaces_neither_labels_nor_inputs(weights, tmp_path, capsys):
     assert names(tmp_path / "masks", "*") == {"a.png"}
 
 
+def test_an_image_that_does_not_fit_gets_advice(weights, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Predictor, "__call__", lambda *_: torch.empty(2**55))
+    photo(tmp_path / "a.png")
+    assert predict(weights, tmp_path / "a.png", tmp_path / "out") == 2
+    assert (
+        "a.png: out of memory. Use smaller tiles, as in predict.tile=512" in capsys.readouterr().err
+    )
+
+
+def test_evaluate_alone_repeats_the_runs_validation(tmp_path, capsys):
+    quick = "experiment=debug", "model.head_channels=8", "train.steps=1", "data.workers=0"
+    assert main(["train", *quick, "data.crop=48", f"out={tmp_path}"]) == 0
+    assert main(["evaluate", f"weights={tmp_path}", "evaluate.worst=0"]) == 0
+    assert "the run's own data" in capsys.readouterr().out
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    report = json.loads((tmp_path / "evaluation" / "evaluation.json").read_text())
+    assert report["miou"] == pytest.approx(summary["miou"], abs=1e-4)
+
+
 def test_predict_cityscapes_label_ids(tmp_path):
     weights = save_model(tmp_path, cityscapes.CLASSES)
     photo(tmp_path / "a.png")
@@ -217,7 +237,7 @@ def test_evaluate_scores_and_reports(weights, plain_logits, tmp_path, capsys):
     report = json.loads((out / "evaluation.json").read_text())
     iou = counts.diagonal() / (counts.sum(0) + counts.sum(1) - counts.diagonal())
     assert np.abs(report["confusion"] - counts).sum() <= 4  # near ties
-    assert report["class_iou"] == pytest.approx(iou, abs=2e-3)
+    assert [report["class_iou"][name] for name in CLASSES] == pytest.approx(iou, abs=2e-3)
     assert f"mIoU {100 * report['miou']:.2f}" in capsys.readouterr().out
     assert names(out / "worst", "*") == {"001.jpg"}
     assert read(out / "confusion.png").std() > 0
@@ -229,6 +249,8 @@ def test_evaluate_scores_and_reports(weights, plain_logits, tmp_path, capsys):
     assert float(table("images.csv")[0]["wrong"]) == pytest.approx(30 / 45, abs=1e-3)
     assert [row["name"] for row in table("class_iou.csv")] == [CLASSES[0], "'=1+1", CLASSES[2]]
 
+    assert main([*words, "evaluate.split=all", "evaluate.worst=0"]) == 0
+    assert len(table("images.csv")) == 4
     assert main([*words, "data.classes=[x,y,z]"]) == 2
     assert "evaluate.match=ids" in capsys.readouterr().err
     assert main([*words, "data.classes=[x,y,z]", "evaluate.match=ids", "evaluate.worst=0"]) == 0

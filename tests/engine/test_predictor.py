@@ -12,9 +12,11 @@ from leanseg.engine import predictor
 from leanseg.engine.memory import PeakMemory
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.predictor import Predictor
-from leanseg.engine.tiles import spans
+from leanseg.engine.tiles import GRID, spans
 from leanseg.errors import UserError
+from leanseg.models.build import build_model
 from leanseg.models.segmenter import Logits
+from leanseg.models.spec import ModelSpec
 
 
 class Local(nn.Module):
@@ -102,6 +104,18 @@ def test_memory_does_not_grow_with_the_longer_side(turned, monkeypatch):
             predict(image)
         added.append(memory.added_bytes - 128 * length)  # less the mask
     assert added[1] < 1.2 * added[0]
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet50c", "wide_resnet38", "resnext101"])
+def test_every_kind_of_network_has_the_grid_that_tiles_assume(backbone):
+    for head, stride in (("deeplab_plus", 8), ("deeplab_mapillary", 16)):
+        spec = ModelSpec(head=head, backbone=backbone, classes=2, output_stride=stride)
+        with torch.device("meta"), torch.no_grad():
+            model = build_model(spec, norm="standard").eval()
+            size = model(torch.empty(1, 3, 33, 64)).main.shape[2:]
+        cell = 64 // size[1]
+        assert size == (-(-33 // cell), 64 / cell)
+        assert GRID % cell == 0
 
 
 def test_wrong_bands_and_damaged_weights_are_refused():

@@ -7,10 +7,12 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torchvision.tv_tensors import Mask
 
 from leanseg.engine.memory import PeakMemory
 from leanseg.ops import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.backends import loss_torch
+from scripts import benchmark_loss
 
 # Of the gradient, by relative norm: little more than one rounding to the dtype.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 6e-4, torch.bfloat16: 4e-3}
@@ -252,6 +254,15 @@ def test_compiles_whole(compiler):
         with_gradient(compiled, arguments[0], target + 1, arguments[2])
 
 
+def test_tensors_that_are_not_what_their_memory_says():
+    logits, target = example("cpu")
+    for function in LOSSES:
+        assert_as_stock(function, torch._neg_view(logits), target)
+        assert_as_stock(function, logits, torch._efficientzerotensor(2, 3, 7, dtype=torch.int64))
+        assert function(torch.nn.Parameter(logits), Mask(target)) == function(logits, target)
+    assert_argmax(torch._neg_view(logits), (3, 7))
+
+
 def test_meta_tensors():
     logits, target = (x.to("meta") for x in example("cpu", dtype=torch.bfloat16))
     for function in LOSSES:
@@ -303,3 +314,12 @@ def test_wrong_arguments_are_refused():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("task", benchmark_loss.TASKS)
+def test_the_benchmark_compares_equal_things(task):
+    logits, target = example("cpu", size=(9, 11))
+    torch.testing.assert_close(*(run(logits, target) for run in benchmark_loss.TASKS[task]))
+    words = f"--task {task} --cases 1x7x32/8 --repeats 1 --device cpu"
+    (row,) = benchmark_loss.main(words.split())
+    assert row["stock"]["bytes"] >= 4 * 7 * 32 * 32
