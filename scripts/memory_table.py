@@ -37,7 +37,7 @@ def cell(
     """With `real`, the estimate's worst error is given too."""
     estimator = build_estimator(setting, RIVALS[arm], device.type)
     estimates = footprints = [estimator.step(batch, (crop, crop)) for batch in batches]
-    result = {}
+    result: dict[str, Any] = {}
     if real:
         step = build_step(setting, RIVALS[arm], device)
         noise = (noise_batch(batch, (crop, crop), setting.classes) for batch in batches)
@@ -45,6 +45,7 @@ def cell(
         errors = [
             e.peak_bytes / m.peak_bytes - 1 for e, m in zip(estimates, footprints, strict=True)
         ]
+        result["peak_bytes"] = [footprint.peak_bytes for footprint in footprints]
         result["estimate_error"] = max(errors, key=abs)
     added = footprints[1].activation_bytes - footprints[0].activation_bytes
     return {"image_bytes": added // (batches[1] - batches[0]), **result}

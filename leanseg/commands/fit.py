@@ -3,32 +3,39 @@
 import os
 import shlex
 import subprocess
+from dataclasses import replace
 from typing import NamedTuple
 
-from leanseg.commands.auto import asked_plan, budget_of, crop_value, describe, prove, resolve_auto
+from leanseg.commands.auto import asked_plan, budget_of, crop_value, describe, prove
 from leanseg.commands.check import checked_data
+from leanseg.commands.datasets import open_data
 from leanseg.commands.planner import ARMS, Arm, Plan, Planner
+from leanseg.commands.settle import follow_initial_model
 from leanseg.config.schema import Config
+from leanseg.data.demo import Scenes, open_demo
 from leanseg.data.source import DataSet
-from leanseg.engine.budget import Budget, choose_budget, free_bytes, is_out_of_memory, own_bytes
-from leanseg.engine.estimate import Footprint
+from leanseg.engine.budget import Budget, choose_budget, free_bytes, own_bytes
+from leanseg.engine.estimate import Footprint, Size
 from leanseg.engine.sizes import GIB, format_size
+from leanseg.engine.weights import weights_file
 from leanseg.errors import UserError
-
-__all__ = [
-    "estimate_memory",
-    "is_out_of_memory",
-    "out_of_memory_advice",
-    "resolve_auto",
-    "run",
-    "surely_too_large",
-]
 
 QUICK_ON_CPU = GIB  # of activations: a step of this size takes seconds
 SMALL_CHECK = (2, 256)  # the batch and the longest side of a check that is always quick
 # No network here needs as much, so a run below these sums can skip the estimate.
 MOST_FIXED, MOST_PER_PIXEL = 4 * GIB, 32 * 1024
 AFTER_SURPRISE = 0.85  # of an estimate that should have fitted, and did not
+# To plan before a download: the number of classes, and the largest image that validation would
+# take in one piece.
+STAND_INS = {
+    "camvid": (11, (360, 480)),
+    "cityscapes": (19, (1024, 2048)),
+    "voc": (21, (500, 500)),
+    "ade20k": (150, (2048, 2048)),
+    "coco_stuff": (92, (640, 640)),
+    "coco_stuff_things": (171, (640, 640)),
+    "vistas": (65, (2048, 2048)),
+}
 
 
 class Row(NamedTuple):
@@ -39,8 +46,11 @@ class Row(NamedTuple):
 
 
 def run(cfg: Config) -> None:
+    if cfg.init:
+        cfg.init = str(weights_file(cfg.init))
+        follow_initial_model(cfg, cfg.init)
     asked = asked_plan(cfg)
-    planner = Planner(cfg, checked_data(cfg.data, asked.crop))
+    planner = Planner(cfg, _open(cfg, asked.crop))
     budget, spec = budget_of(planner), planner.spec
     device = str(planner.device) if planner.present else "a GPU that is not here"
     print(
@@ -101,6 +111,19 @@ def out_of_memory_advice(cfg: Config, data_set: DataSet) -> str:
     else:
         lines += _commands(cfg, best)
     return "\n".join([*lines, "`leanseg fit` with the same keys proves a size with real steps."])
+
+
+def _open(cfg: Config, crop: Size) -> DataSet:
+    data = cfg.data
+    if data.name == "custom" or data.skip_bad:  # the check finds the classes and the good pairs
+        return checked_data(data, crop)
+    is_default_root = not any(word.startswith("data.root=") for word in cfg.overrides)
+    if data.name not in STAND_INS or not is_default_root or os.path.exists(str(data.root)):
+        return open_data(data, crop)
+    classes, size = STAND_INS[f"{data.name}_things" if data.things else data.name]
+    print(f"{data.root} is not here, so validation images are taken to be {size[0]}×{size[1]}.")
+    scenes = Scenes("val", 1, size)
+    return replace(open_demo(crop), val=scenes, classes=tuple(map(str, range(classes))))
 
 
 def _rows(planner: Planner, asked: Plan, budget: int) -> list[Row]:

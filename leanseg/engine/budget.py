@@ -1,5 +1,6 @@
 """How much memory a run's tensors may take, and how to tell that it has run out."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +66,9 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return min([psutil.virtual_memory().available, *container_room(_CGROUP), *_ulimit_room()])
+    machine = min([psutil.virtual_memory().available, *container_room(_CGROUP)])
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # which share it
+    return min([machine // ranks, *_ulimit_room()])
 
 
 def own_bytes(device: torch.device) -> int:

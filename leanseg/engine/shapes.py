@@ -14,7 +14,7 @@ _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 
 
 class ShapeCounter(StorageCounter):
-    """Adds what convolutions use inside themselves, where `target` is the CPU."""
+    """For channels_last models. If `target` is the CPU, it adds convolutions' workspaces."""
 
     def __init__(self, target: str, held: Iterable[Tensor], known: dict[Hashable, Any]) -> None:
         super().__init__(META, held)
@@ -24,9 +24,13 @@ class ShapeCounter(StorageCounter):
         self.known = known
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
+        if operator is _aten.add.Tensor and _sums_gradients(*args[:2]):
+            return args[0], 0
         result = self._call(operator, args, kwargs)
-        if self.target == "cpu" and operator is _aten.convolution.default:
-            return result, args[1].nbytes  # the weight, reordered
+        if operator is _aten.convolution.default:
+            # The meta kernel forgets the layout, which would make later layers copy.
+            result = torch.empty_like(result, memory_format=torch.channels_last)
+            return result, args[1].nbytes if self.target == "cpu" else 0  # the weight, reordered
         if self.target == "cpu" and operator is _aten.convolution_backward.default:
             dy, x, weight, _, stride, _, dilation = args[:7]
             return result, _onednn_backward_bytes(dy, x, weight, stride, dilation, args[-1][1])
@@ -44,6 +48,16 @@ class ShapeCounter(StorageCounter):
         if key[1] == _describe(args) and _is_plain(result, args, inputs):
             self.known[key] = _record(result, args)
         return result
+
+
+def _sums_gradients(total: Tensor, part: object) -> bool:
+    """Autograd adds a tensor's gradients in place, except when it is being watched, as here."""
+    return (
+        torch._C._current_graph_task_id() != -1
+        and isinstance(part, Tensor)
+        and (part.shape, part.dtype) == (total.shape, total.dtype)
+        and total.untyped_storage().nbytes() == total.nbytes
+    )
 
 
 def _describe(value: Any) -> Hashable:
@@ -97,5 +111,5 @@ def _onednn_backward_bytes(
         copies = threads if batch > 1 and dy.shape[2] * dy.shape[3] < 256 * threads else 1
         return copies * ((rows * columns + 1) * image + 4 * wide_weight)
     if weight.element_size() == 2:  # each thread transposes an image
-        return 2 * wide_weight + threads * (image + image_dy)
+        return min(threads, 2) * wide_weight + threads * (image + image_dy)
     return max(2 * wide_weight, threads * image_dy if max(stride) > 1 else 0)

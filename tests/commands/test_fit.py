@@ -61,8 +61,10 @@ def test_whole_validation_images_must_fit_too():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_a_card_that_is_not_there(capsys):
+def test_a_card_that_is_not_there(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     words = ["memory.budget=11GiB", "train.device=cuda", "data.crop=512", "bn=standard_sync"]
+    words += ["data=cityscapes", "model.pretrained=false"]  # nor is the data
     assert main(["fit", *SMALL, *words, "out=my run"]) == 0
     text = capsys.readouterr().out
     rows = re.findall(r"^(stock|in-place|light|max) .*? (\d+) \(.*? (\d+)×", text, re.MULTILINE)
@@ -70,6 +72,7 @@ def test_a_card_that_is_not_there(capsys):
     assert names == tuple(ARMS)
     for sizes in (batches, crops):
         assert int(sizes[0]) < int(sizes[1]) < int(sizes[2]) <= int(sizes[3])
+    assert "19 classes" in text and "Validation of a 1024×2048 image" in text
     assert "estimated from shapes" in text and "No real step was run" in text
     by_batch, by_crop = commands(text)
     assert (by_batch.data.batch, by_batch.data.crop) == (int(batches[1]), 512)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from leanseg.engine.estimate import Estimator, count_kept
-from leanseg.engine.memory import StepMemory
 from leanseg.engine.shapes import META
 from leanseg.engine.trial import measure_step, noise_batch
 from scripts.memory_creep import readings
@@ -39,6 +38,7 @@ def test_the_estimate_is_within_five_percent(setting, arm):
     measured = measure_step(step, [noise_batch(*size, setting.classes)])
     estimate = build_estimator(setting, RIVALS[arm], "cpu").step(*size)
     assert estimate.peak_bytes == pytest.approx(measured.peak_bytes, rel=0.05)
+    assert estimate.activation_bytes == pytest.approx(measured.activation_bytes, rel=0.1)
 
 
 def test_kept_channels_are_counted():
@@ -58,15 +58,19 @@ def test_kept_channels_are_counted():
     assert extra == pytest.approx(64 * 48 * 256 * 256 * 4, rel=1e-4)
 
 
+class Forgetful(dict):
+    def __setitem__(self, key, value):
+        pass
+
+
 def test_remembered_layouts_change_no_figure():
-    batches = [tuple(t.to(META) for t in noise_batch(2, (97, 129), PLUS.classes))]
-    step = build_step(PLUS, RIVALS["stock"], META)
-    with StepMemory(step.model, step.optimiser, batches[0]) as plain:
-        step.forward_backward(batches)
+    def estimate(layouts):
+        step = build_step(PLUS, RIVALS["stock"], META)
+        return Estimator(step, "cpu", layouts=layouts).step(2, (97, 129))
+
     layouts = {}
-    for _ in range(2):
-        estimator = Estimator(build_step(PLUS, RIVALS["stock"], META), "cuda", layouts=layouts)
-        assert estimator.step(2, (97, 129)) == (plain.peak_bytes, plain.activation_bytes)
+    assert estimate(Forgetful()) == estimate(layouts) == estimate(layouts)
+    assert layouts
 
 
 def test_accumulation_keeps_the_gradients_through_the_peak():
