@@ -8,12 +8,15 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from leanseg import __version__
 from leanseg.config.values import nearest
 from leanseg.errors import Stopped, UserError
 from leanseg.help import COMMANDS, OVERVIEW, command_help
+
+if TYPE_CHECKING:
+    from leanseg.config.schema import Config
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -73,10 +76,17 @@ def _dispatch(words: list[str]) -> int:
     return _run(command, overrides, options.cfg)
 
 
-def _run(command: str, overrides: list[str], only_print: bool) -> int:
-    from leanseg.config.saved import as_yaml, config_for
+def _config(command: str, overrides: list[str]) -> "Config":
+    from leanseg.config.load import load_config
+    from leanseg.config.saved import config_for
 
-    cfg = config_for(overrides)
+    return config_for(overrides) if command == "train" else load_config(overrides)
+
+
+def _run(command: str, overrides: list[str], only_print: bool) -> int:
+    from leanseg.config.saved import as_yaml
+
+    cfg = _config(command, overrides)
     if only_print:
         print(as_yaml(cfg), end="")
     else:
@@ -87,10 +97,9 @@ def _run(command: str, overrides: list[str], only_print: bool) -> int:
 def _sweep(command: str, overrides: list[str], only_print: bool) -> int:
     from leanseg.commands.processes import python_command, python_environment
     from leanseg.config.load import expand_sweeps
-    from leanseg.config.saved import config_for
 
     jobs = expand_sweeps(overrides)
-    configs = [config_for(job) for job in jobs]  # a typo in the last job stops the first
+    configs = [_config(command, job) for job in jobs]  # a typo in the last job stops the first
     for number, (job, cfg) in enumerate(zip(jobs, configs, strict=True)):
         if cfg.out and not cfg.resume:
             job.append(f"out={Path(cfg.out, str(number))}")

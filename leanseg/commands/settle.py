@@ -16,6 +16,7 @@ from leanseg.config.load import split_override
 from leanseg.config.schema import BASELINES, Config
 from leanseg.data.source import IGNORE, DataSet
 from leanseg.engine.weights import is_leanseg_model, read_info, weights_file
+from leanseg.errors import UserError
 
 # Without train.steps or train.epochs, the crops cover each image about PASSES times.
 PASSES, MOST_CROPS_AN_IMAGE = 30, 8
@@ -29,6 +30,7 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
     if cfg.init and not cfg.resume:
         follow_initial_model(cfg, cfg.init)
     cfg = resolve_auto(cfg, data_set)
+    _require_a_variance(cfg, ranks)
     train = cfg.train
     by_epochs = train.epochs and not cfg.resume and "train.steps" not in _typed(cfg)
     if train.steps == "auto" or by_epochs:  # epochs also beat the steps of a preset or a recipe
@@ -76,6 +78,16 @@ def balanced_weights(data_set: DataSet) -> list[float]:
     shares = counts / counts.sum()
     weights = 1 / np.log(1.02 + shares)
     return [round(float(weight), 3) for weight in weights / (weights @ shares)]
+
+
+def _require_a_variance(cfg: Config, ranks: int) -> None:
+    stride = cfg.model.output_stride
+    images = cfg.data.batch * (ranks if cfg.bn.name.endswith("_sync") else 1)
+    if images == 1 and max(crop_size(cfg.data.crop)) <= stride and not cfg.bn.frozen:
+        raise UserError(
+            f"data.crop={cfg.data.crop} with data.batch=1 leaves batch norm one value a channel. "
+            f"Use data.crop={2 * stride} or more, data.batch=2, or bn.frozen=true."
+        )
 
 
 def _typed(cfg: Config) -> set[str]:

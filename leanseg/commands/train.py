@@ -128,8 +128,13 @@ def _open_data(cfg: Config, world: World) -> DataSet:
 
 def _save_config(cfg: Config, folder: Path) -> None:
     if cfg.resume:
-        for key, (old, new) in changed_keys(read_config(folder / CONFIG_FILE), cfg).items():
+        changes = changed_keys(read_config(folder / CONFIG_FILE), cfg)
+        for key, (old, new) in changes.items():
             print(f"{key} changes from {old} to {new}.")
+        if cfg.baseline == "train" and any(
+            k.startswith(("optim.", "train.steps")) for k in changes
+        ):
+            print("The twin changes where it stands itself, which may be at another step.")
         with writing(folder / SUMMARY):
             (folder / SUMMARY).unlink(missing_ok=True)
     write_text(folder / CONFIG_FILE, as_yaml(cfg))

@@ -83,7 +83,7 @@ class Trainer:
         self._failures: deque[list[int]] = deque(maxlen=MOST_FAILURES)
         kind = self.step.device.type
         with ExitStack() as stack:
-            self._log = None
+            self._log: RunLog | None = None  # rank 0's alone
             self.world.first(lambda: self._open_log(stack))
             self._bar = stack.enter_context(
                 ProgressBar(self.label, history.done, self._end, visible=self.world.is_first)

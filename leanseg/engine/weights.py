@@ -11,7 +11,8 @@ from torch import nn
 from leanseg.data.source import Colour
 from leanseg.engine.files import atomic_file
 from leanseg.errors import UserError
-from leanseg.models.build import Segmenter, build_model
+from leanseg.models.build import build_model
+from leanseg.models.segmenter import Segmenter
 from leanseg.models.spec import ModelSpec
 
 FORMAT_VERSION = 1

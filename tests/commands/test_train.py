@@ -87,8 +87,13 @@ def test_an_out_that_cannot_be_written_is_a_clear_error(data, tmp_path, capsys):
 
 
 def test_a_run_refused_before_it_starts_leaves_nothing(data, tmp_path, capsys):
-    for mistake in (f"init={tmp_path}/no.pt", "loss.class_weights=[1,2]", f"baseline={tmp_path}"):
-        assert main(["train", *small(data, tmp_path / "run", mistake)]) == 2
+    for mistake in (
+        [f"init={tmp_path}/no.pt"],
+        ["loss.class_weights=[1,2]"],
+        [f"baseline={tmp_path}"],
+        ["data.batch=1", "data.crop=16"],
+    ):
+        assert main(["train", *small(data, tmp_path / "run", *mistake)]) == 2
         assert not (tmp_path / "run").exists() and "To continue" not in capsys.readouterr().err
 
 

@@ -26,7 +26,7 @@ from tests.commands.training import (
 )
 
 pytestmark = posix_only
-LONG = ("train.steps=16", "model.dropout=0.1")
+LONG = ("train.steps=10", "model.dropout=0.1")
 
 # Every Python process of a run imports this, the twin too. It notes and stops any use of the net.
 WATCHMAN = """
@@ -113,14 +113,14 @@ def test_signals_stop_the_run_and_then_its_twin_and_both_resume_offline(data, al
         assert status == 128 + number, output
         assert f"train.py 'resume={out}'" in output and "Traceback" not in output
         assert family and not any(member.is_running() for member in family)
-        assert list(checkpoint_files(watched)) == [len(losses(watched))] != [16]
+        assert list(checkpoint_files(watched)) == [len(losses(watched))] != [10]
     assert not os.path.exists(offline["NETWORK_LOG"])
 
     assert main(["train", f"resume={out}"]) == 0
     assert losses(out) == alone
     # The same first weights, samples, augmentations and dropout.
     twin = losses(out / "baseline")
-    assert len(twin) == 16 and twin[:2] == pytest.approx(alone[:2], rel=1e-3)
+    assert len(twin) == 10 and twin[:2] == pytest.approx(alone[:2], rel=1e-3)
     summary = json.loads((out / "summary.json").read_text())
     assert all(summary["baseline"][key] is not None for key in SHARED_KEYS)
     assert summary["baseline"]["bn"] == "standard"

@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -153,6 +154,16 @@ def test_the_step_reads_nothing_back_from_the_device():
     real = toy_step(Toy(ABN), objective=Objective(fused=False))
     with Reads():  # the optimiser too, which does not run on meta
         real([batch([0, 1])])
+
+
+def test_a_compiled_step_equals_the_eager_one(monkeypatch):
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True)
+    )
+    compiled, eager = toy_step(compiled=True), toy_step()
+    for data in ([batch([0, 1])], [poisoned()], [batch([2, 3])]):
+        torch.testing.assert_close(compiled(data).loss, eager(data).loss, equal_nan=True)
+    torch.testing.assert_close(snapshot(compiled), snapshot(eager))
 
 
 def test_normalise_is_channels_last_and_leaves_its_input_alone():
