@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import shutil
 import sys
 
@@ -6,6 +7,11 @@ import pytest
 import torch
 
 from leanseg.ops.backends import backend_name
+
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    from tests.ops.triton_interpreter import skip_repeated_patching
+
+    skip_repeated_patching()
 
 
 @pytest.fixture(params=["cpu", "torch", "triton"])

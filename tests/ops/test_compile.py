@@ -71,6 +71,15 @@ def test_a_hook_that_loses_kept_channels_is_an_error():
         y.sum().backward()
 
 
+def test_a_hook_may_change_the_outputs_layout(device):
+    layer = make_layer(6, device=device)
+    nn.init.zeros_(layer.weight[:2])
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    x = channels_last(torch.randn(3, 6, 4, 5, device=device))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
+        assert_matches(layer, x, call=compiled)
+
+
 @pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
 def test_opcheck(device, layout):
     layer = make_layer(4, device=device)
@@ -82,7 +91,18 @@ def test_opcheck(device, layout):
     nn.init.ones_(layer.weight)  # opcheck copies its inputs, which would lose kept channels
     with torch.no_grad():
         y, table, handle, slots, _ = abn_forward(*inputs)
-    inputs = torch.randn_like(y), y, residual.detach(), table, handle, slots, *settings, True, True
+    inputs = (
+        torch.randn_like(y),
+        y,
+        residual.detach(),
+        table,
+        handle,
+        slots,
+        *settings,
+        True,
+        layout is channels_last,
+        True,
+    )
     assert set(torch.library.opcheck(abn_backward, inputs).values()) == {"SUCCESS"}
 
 

@@ -108,7 +108,7 @@ def test_flat_regions_under_a_one_sided_gradient(device, dtype, layout, gamma, b
 @each_dtype
 def test_gamma_drifting_to_zero(device, dtype):
     layer = make_layer(40, device=device, dtype=dtype)
-    x = sample((2, 40, 4, 4), device, dtype)
+    x = sample((2, 40, 5, 5), device, dtype)
     for _ in range(18):
         assert_matches(layer, x)
         with torch.no_grad():
