@@ -96,7 +96,7 @@ def _merge_bands(path: Path, values: NDArray[Any]) -> NDArray[Any]:
     if all(np.array_equal(first, values[..., band]) for band in range(1, values.shape[2])):
         return first
     if values.dtype == np.uint16:
-        return (values >> (8 if values.max() > 255 else 0)).astype(np.uint8)
+        return np.asarray(values >> (8 if values.max() > 255 else 0), np.uint8)
     if values.dtype != np.uint8:
         raise UserError(f"{path}: a colour mask of type {values.dtype}. Save it with 8 bits.")
     return values

@@ -237,8 +237,12 @@ def _missing_classes(
         (~train & ~val, "in neither train nor val", "Label some, or drop them from the classes"),
     )
     for absent, where, advice in cases:
-        if names := [f'"{classes[label]}"' for label in np.flatnonzero(absent)]:
+        if names := [f'"{classes[label]}"' for label in np.flatnonzero(absent).tolist()]:
             yield Problem(root, f"classes {where}: {some(names, 20)}. {advice}.", error=False)
+    pixels = splits["train"].pixels()
+    if (share := pixels[IGNORE] / pixels.sum()) > 0.9:
+        message = f"{share:.0%} of the training pixels are ignored. Check that this is meant."
+        yield Problem(root, message, error=False)
     if train.sum() < 2:
         message = "the training masks hold fewer than two classes. Check the masks and classes."
         yield Problem(root, message, error=False)

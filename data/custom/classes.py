@@ -15,7 +15,7 @@ from leanseg.data.source import IGNORE, MAX_CLASSES, Colour
 from leanseg.data.text import fold
 from leanseg.errors import UserError
 
-_TABLE_NAME = re.compile(r"class|label|colou?r|categor|palette|legend|names|objectinfo")
+_TABLE_NAME = re.compile(r"class|label|colou?r|categor|palette|legend|names|mapping|objectinfo")
 _TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names", ".labels")
 _BACKGROUND = ("background", "bg", "back ground")
 _VOID = ("void", "unlabeled", "unlabelled", "unknown", "ignore", "ignored", "nodata", "no data")

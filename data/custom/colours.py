@@ -59,7 +59,7 @@ def _from_table(
     seen: Seen, codes: list[int], table: Table, options: Options, soft: bool, notes: list[str]
 ) -> Named:
     named: Named = {}
-    for entry in table.entries:
+    for entry in sorted(table.entries, key=lambda entry: entry.value or 0):
         if entry.colour is None:
             continue
         other = named.setdefault(pack(entry.colour), entry)

@@ -88,7 +88,14 @@ def _read_layout(tree: Tree, options: Options) -> Found:
     matches = Matches(every, {})
     if not chosen or rasters(chosen):
         matches = _match_masks(every, own_images, rasters(chosen or ()) or None, options)
-    images = own_images or matches.images
+    # a_flipped.png beside a.png only looks like a mask, and may have polygons of its own.
+    masks = {mask: own[0] for mask, own in matches.candidates.items() if own}
+    images = own_images or [
+        file
+        for file in every
+        if file not in masks
+        or (file.folders == masks[file].folders and file.stem != masks[file].stem)
+    ]
     kinds = {file: _json_kind(file.path) for file in files if file.suffix == ".json"}
     coco, labelme = ([f for f in kinds if kinds[f] == kind] for kind in ("coco", "labelme"))
     if labelme:  # an empty file among them is a damaged one of them
@@ -121,6 +128,7 @@ def _read_layout(tree: Tree, options: Options) -> Found:
             raise
         problem = Problem.from_error(error, str(tree.root))
         raise Ambiguous(problem.file, problem.message, size) from None
+    found.lone_images = [image for image in found.lone_images if image not in masks]
     if options.layout == "auto" and (others := sizes.keys() - likely):
         found.notes.append(f"A few labels in another format are not used: {some(sorted(others))}.")
     return found

@@ -31,10 +31,14 @@ class Meaning:
 
 def work_out(census: Sequence[Census], table: Table | None, options: Options) -> Meaning:
     notes: list[str] = []
+    exact = [one for one in census if not one.lossy]
+    black_and_white = all({*one.colours} <= {0, 0xFFFFFF} for one in exact)
+    lossy = 2 * len(exact) <= len(census) or (black_and_white and len(exact) < len(census))
+    if not lossy:  # the noise in the odd JPEG must not become classes
+        census = exact
     view = _choose_view(census, table, options, notes)
     seen = Seen.of([one for one in census if view != "stored" or one.kind != "colour"], view)
     ignored = _ignored_codes(options, view)
-    lossy = 2 * sum(one.lossy for one in census) >= len(census)
     smoothed = view != "colour" and options.mask_values != "indices" and _smoothed(seen, table)
     soft = options.soft_edges or smoothed or (lossy and options.mask_values != "indices")
     if lossy and soft and 0 < max(one.top for one in census) < NOISE:
@@ -153,12 +157,14 @@ def _palette(census: Sequence[Census]) -> dict[int, Colour]:
 
 
 def _smoothed(seen: Seen, table: Table | None) -> bool:
-    """Black and white, with a thin ramp of many greys between them."""
+    """Black and white with a thin ramp of many greys between, or with the noise of a past JPEG."""
     pixels = seen.pixels()
-    ramp = [code for code in pixels if 0 < code < 255]
-    many = sum(code >= 128 for code in ramp) >= 8 and sum(code < 128 for code in ramp) >= 8
-    few_names = table is None or len(table.entries) <= 2
-    return many and few_names and sum(pixels[code] for code in ramp) < min(pixels[0], pixels[255])
+    if not pixels[0] or not pixels[255] or (table and len(table.entries) > 2):
+        return False
+    near_white = [code for code in pixels if 255 - NOISE < code <= 255]
+    between = sum(count for code, count in pixels.items() if NOISE <= code <= 255 - NOISE)
+    noisy = len(near_white) > 3 and min(set(pixels) - {0}) < NOISE
+    return noisy and between < sum(pixels[code] for code in near_white)
 
 
 def _spaced(named: dict[int, Entry | None], view: str, gap: int) -> bool:

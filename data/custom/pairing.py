@@ -85,8 +85,8 @@ def match(
 
     candidates = {}
     for mask in masks:
-        keys = _mask_keys(mask, suffix, len(masks) > 1) if not exact else [(0, fold(mask.stem))]
-        found = (look_up(key, contexts[mask.folders]) for key in keys)
+        tries = [(0, fold(mask.stem))] if exact else _mask_keys(mask, suffix, len(masks) > 1)
+        found = (look_up(key, contexts[mask.folders]) for key in tries)
         candidates[mask] = next((images for images in found if images), [])
     return Matches(images, candidates)
 

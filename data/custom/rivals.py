@@ -28,10 +28,10 @@ def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[
         for file, others in rivals.items():
             listed = some("/".join(other.parts) for other in others)
             message = f"has {counted(len(others), kind)}: {listed}."
-            choice = f"Choose with {' or '.join(_choices(file, others[:6], key))}."
+            choice = " or ".join(_choices(file, others[:6], key))
             if 2 * len(rivals) >= pairs:
-                raise Ambiguous(file.path, f"{message} {choice}", pairs)
-            problems.append(Problem(str(file.path), f"{message} Remove all but one. Or: {choice}"))
+                raise Ambiguous(file.path, f"{message} Choose with {choice}.", pairs)
+            problems.append(Problem(str(file.path), f"{message} Keep one, or pass {choice}."))
     notes = [
         f"Instance masks and previews are passed over: {counted(passed_over, 'file')}."
     ] * bool(passed_over)

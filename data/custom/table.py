@@ -13,25 +13,28 @@ from leanseg.data.text import MAX_TABLE_BYTES, fold, read_json, read_text, read_
 from leanseg.errors import UserError
 
 # Column titles, the likelier first.
-_NAME = ("readable", "name", "classname", "labelname", "names", "classnames", "title", "class")
-_NAME += ("label", "category", "classes", "labels", "categories", "description")
-_VALUE = ("pixelvalue", "value", "maskvalue", "greyvalue", "grayvalue", "pixel", "grey", "gray")
-_VALUE += ("id", "idx", "index", "classid", "labelid", "classindex", "code", "number", "no")
-_VALUE += ("label", "class")
+_NAME = (
+    *("readable", "name", "classname", "labelname", "names", "classnames", "title", "class"),
+    *("label", "category", "classes", "labels", "categories", "description"),
+)
+_VALUE = (
+    *("pixelvalue", "value", "maskvalue", "greyvalue", "grayvalue", "pixel", "grey", "gray", "id"),
+    *("idx", "index", "classid", "labelid", "classindex", "code", "number", "no", "label", "class"),
+)
 _COLOUR = ("color", "colour", "rgb", "colorrgb", "colourrgb", "rgbcolor", "rgbvalues", "hex")
 _TITLES = {*_NAME, *_VALUE, *_COLOUR, "r", "g", "b", "red", "green", "blue"}
 _LIST_TITLES = {*_NAME, "pixelvalue"} - {"title", "description"}  # those two are likelier classes
 
 _NUMBER = r"[+-]?\d{1,10}(?:[.,]0+)?"
-_GAP = r"[\s,;:|=\"']"
+_GAP = r"[\s,;:|\"']"
 _LEVEL = r"(\d{1,3})(?:\.0+)?"
 _TRIPLE = rf"(?:rgb)?[(\[]?\s*{_LEVEL}{_GAP}+{_LEVEL}{_GAP}+{_LEVEL}\s*[)\]]?"
 _HEX = r"#([0-9a-fA-F]{2})([0-9a-fA-F]{2})([0-9a-fA-F]{2})"
 _FORMS = [  # of a row without a header, the fuller first
-    re.compile(f"{_GAP}*" + f"{_GAP}+".join(parts) + f"{_GAP}*")
+    re.compile(f"{_GAP}*" + f"(?: *= *|{_GAP}+)".join(parts) + f"{_GAP}*")
     for value in [rf"(?P<value>{_NUMBER})[.)]?"]
     for colour in [f"(?P<colour>{_TRIPLE}|{_HEX})"]
-    for name in [r"(?P<name>(?=.*[^\W\d_])[^\s,;:|=].*?)"]
+    for name in [r"(?P<name>(?=.*[^\d\s.,;:|=\"])[^\s,;:|].*?)"]
     for parts in (
         (value, colour, name),
         (value, name, colour),
@@ -127,7 +130,8 @@ def _title(cell: object) -> str:
 
 def _by_header(rows: dict[int, str], origin: str) -> list[Entry] | None:
     for number in list(rows)[:10]:
-        for mark in "\t;,| ":
+        numbers_follow = any(re.search(r"[\d#]", rows[n]) for n in rows if n > number)
+        for mark in "\t;,|" + " " * numbers_follow:  # "class b" may be a name
             titles = [_title(cell) for cell in _cells(rows[number], mark)]
             known = [title for title in titles if title in _TITLES]
             if len(known) < 2 or not set(known) & set(_NAME):
@@ -204,13 +208,23 @@ def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
             for number, found in zip(rows, best, strict=True)
         }
         return _alike(entries, rows, origin)
-    numbers = list(rows)
-    first = rows[numbers[0]]
-    set_apart = len(rows) > 2 and numbers[1] - numbers[0] > 1 == numbers[2] - numbers[1]
     if any(re.fullmatch(r"[\d.]+([\s,;]+[\d.]+)+", row) for row in rows.values()):
         raise UserError(f"{origin}: has rows of numbers without a name. Add a column of names.")
-    title = _title(first) in _LIST_TITLES or first.endswith(":") or (set_apart and " " in first)
-    return [Entry(rows[number].strip("\t ,;")) for number in numbers[title:]]
+    names = [row.strip("\t ,;") for row in rows.values()]
+    return [Entry(name) for name in names[_title_rows(names, list(rows)) :]]
+
+
+def _title_rows(names: list[str], numbers: list[int]) -> int:
+    """How many rows head a bare list. One too few would shift every class's name."""
+    wordy = " " in names[0] and len(names) > 2
+    if wordy and _title(names[1]) in _LIST_TITLES:
+        return 2
+    about = re.search(r"(?i)\b(class|classes|labels|categories|names|list|legend)\b", names[0])
+    set_apart = wordy and numbers[1] - numbers[0] > 1 == numbers[2] - numbers[1]
+    above_background = wordy and _title(names[1]) == "background" and not names[0].islower()
+    described = wordy and about and not re.search(r"(?i)\bclass \w{1,3}$", names[0])
+    plain = _title(names[0]) in _LIST_TITLES or names[0].endswith(":")
+    return int(bool(plain or set_apart or above_background or described))
 
 
 def _counts_from_zero(rows: list[re.Match[str] | None]) -> bool:
@@ -225,7 +239,7 @@ def _alike(
     """Rows without a number may stand above and below the table. Any other odd row is an error."""
 
     def form(entry: Entry | None) -> tuple[bool, bool] | None:
-        return entry and (entry.value is not None, entry.colour is not None)
+        return (entry.value is not None, entry.colour is not None) if entry else None
 
     forms = Counter(form(entry) for entry in entries.values() if entry)
     if not forms and entries:

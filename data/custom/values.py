@@ -166,6 +166,23 @@ def _from_masks(
     seen: Seen, values: list[int], options: Options, shown: dict[int, Colour], notes: list[str]
 ) -> Named:
     levels = _grey_levels(values) and options.mask_values != "indices"
+    if options.mask_values == "auto" and (path := _blended_mask(seen, values)):
+        raise Ambiguous(
+            path,
+            "holds greys only in thin lines, as smoothing leaves between black and white. If it "
+            "has two classes, pass data.soft_edges=true. If each grey is a class, pass "
+            "data.mask_values=colours.",
+            len(seen.files),
+        )
+    fullest = max(seen.files, key=lambda path: len(seen.files[path]))
+    if options.mask_values == "auto" and len(seen.files[fullest]) > 200:
+        raise Ambiguous(
+            fullest,
+            "holds over 200 values, as a picture or a mask of instance ids does. Name the masks "
+            "with data.masks, or pass data.mask_values=binary for objects against a background, "
+            "or data.mask_values=indices if they are classes.",
+            len(seen.files),
+        )
     if not levels:
         values = [value for value in values if value not in WHITES]
     if options.mask_values == "auto" and (path := _instance_mask(seen, values)):
@@ -192,6 +209,18 @@ def _from_masks(
         "classes (data.classes gives names, and data.ignore leaves values out)."
     )
     return {value: Entry(str(value), colour=shown.get(value)) for value in values}
+
+
+def _blended_mask(seen: Seen, values: list[int]) -> Path | None:
+    if len(values) < 4 or values[0] != 0 or values[-1] != 255 or values[-2] < 128:
+        return None
+    path = max(seen.files, key=lambda path: len(seen.files[path]))
+    raw = read_mask(path)
+    if raw.palette is not None or raw.values.dtype != np.uint8:
+        return None
+    flat = cv2.morphologyEx(raw.values, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) == 0
+    greys = (raw.values > 0) & (raw.values < 255)
+    return path if flat.mean() > 0.25 and 10 * flat[greys].sum() < greys.sum() else None
 
 
 def _instance_mask(seen: Seen, values: list[int]) -> Path | None:

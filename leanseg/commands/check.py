@@ -10,7 +10,7 @@ from leanseg.cache import cache_folder
 from leanseg.config.custom import CustomDataConfig
 from leanseg.config.data import DataConfig, crop_size
 from leanseg.data.check.problems import Ambiguous, Problem, counted
-from leanseg.data.check.report import Report, check
+from leanseg.data.check.report import Report, Subset, check
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
 from leanseg.data.source import IGNORE, DataSet
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from leanseg.config.schema import Config
 
 SHEET_SAMPLES = 12
+DEMO_SAMPLES = 100
 SHEET_CROP = (512, 512)  # for data.crop=auto
 LISTED = 10  # problems of each severity, when training starts
 LISTED_BY_CHECK = 200
@@ -61,8 +62,7 @@ def run(cfg: "Config") -> None:
             _write(out, {"pairs": stop.pairs, **nothing, "problems": [asdict(stop.problem)]})
         raise
     _write(out, report.as_json())
-    print("\n".join(printable(note) for note in report.data_set.notes))
-    print("\n".join(["", *_shares(report), ""]))
+    print("\n".join([*map(printable, report.data_set.notes), "", *_shares(report), ""]))
     errors = report.errors
     for problems in (report.problems[len(errors) :], errors):
         for line in _lines(problems, LISTED_BY_CHECK, "check.json"):
@@ -90,7 +90,12 @@ def _check(data: DataConfig, crop: tuple[int, int], fresh: bool) -> Report:
     if not isinstance(data, CustomDataConfig):
         from leanseg.commands.datasets import open_data
 
-        return check(open_data(data, crop), data.root or data.name, fresh=fresh)
+        data_set = open_data(data, crop)
+        if data.name == "demo":
+            few = Subset(data_set.train, tuple(range(DEMO_SAMPLES)))
+            note = f"The demo is generated, so only {DEMO_SAMPLES} training scenes are checked."
+            data_set = replace(data_set, train=few, notes=(*data_set.notes, note))
+        return check(data_set, data.root or data.name, fresh=fresh)
     if data.root is None:
         raise UserError("data=custom needs the folder of your export: add data.root=my_export.")
     root = Path(data.root).expanduser().absolute()

@@ -12,6 +12,7 @@ from tests.data.custom.exports import (
     assert_masks,
     masks_by_name,
     palette_picture,
+    photo,
     read,
     save,
     truth,
@@ -55,6 +56,7 @@ def on_clear_sheet(seed):
         (shuffled_palette, COLOUR_TABLE),
         (coded(*COLOURS), COLOUR_TABLE),
         (coded((0, 0, 0), (128, 0, 0), (0, 128, 0)), "background\ncat\ndog"),
+        (coded(*COLOURS), "2,dog,30,200,60\n0,background,0,0,0\n1,cat,200,30,30"),
         (slightly_off, COLOUR_TABLE),
         (on_clear_sheet, COLOUR_TABLE),
         (coded(1, 2, 3), "background\ncat\ndog"),
@@ -227,6 +229,33 @@ def test_smoothed_colours_need_the_option(tmp_path):
         read(tmp_path)
     report = read(tmp_path, soft_edges=True)
     assert report.data_set.classes == ("#000000", "#1ec83c", "#c81e1e") and report.errors == []
+
+
+def test_the_noise_of_jpeg_is_no_class_in_a_png_or_beside_one(tmp_path):
+    def once_a_jpeg(seed):
+        return cv2.imdecode(cv2.imencode(".jpg", binary(seed) * 255)[1], cv2.IMREAD_GRAYSCALE)
+
+    assert_masks(read(write_pairs(tmp_path / "a", encode=once_a_jpeg)), tmp_path / "a", binary)
+    write_pairs(tmp_path / "b", seeds=range(3), encode=coded(0, 255, 255))
+    write_pairs(tmp_path / "b", mask="masks/{}.jpg", seeds=[3], encode=coded(0, 255, 255))
+    assert_masks(read(tmp_path / "b"), tmp_path / "b", binary)
+
+
+def test_a_few_greys_along_the_edges_are_not_taken_for_classes(tmp_path):
+    def smoothed(seed):
+        return cv2.blur(binary(seed) * 255, (3, 1))
+
+    write_pairs(tmp_path, encode=smoothed)
+    with pytest.raises(UserError, match=r"data\.soft_edges=true"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, soft_edges=True), tmp_path, binary)
+    assert len(read(tmp_path, mask_values="colours").data_set.classes) == 4
+
+
+@pytest.mark.parametrize("bands", [0, slice(None)])
+def test_pictures_are_not_taken_for_masks(tmp_path, bands):
+    with pytest.raises(UserError, match=r"data\.masks"):
+        read(write_pairs(tmp_path, encode=lambda seed: photo(seed)[..., bands]))
 
 
 def test_small_ids_in_a_jpeg_are_refused(tmp_path):

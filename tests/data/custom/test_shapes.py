@@ -181,6 +181,16 @@ def test_labelme_round_shapes_and_an_image_inside_the_file(tmp_path):
     assert [mask[20, x] for x in (20, 29, 32, 53, 57)] == [255, 1, 0, 2, 0]
 
 
+def test_an_image_named_like_a_mask_keeps_its_polygons(tmp_path):
+    for seed in range(2):
+        document = labelme(tmp_path, seed)
+        save(tmp_path / f"images/{seed}_dark.png", photo(seed) // 2)
+        save(tmp_path / f"images/{seed}.json", document)
+        save(tmp_path / f"images/{seed}_dark.json", document)
+    report = read(tmp_path, layout="labelme")
+    assert (report.pairs, report.errors) == (4, [])
+
+
 def test_labelme_faults(tmp_path):
     documents = [labelme(tmp_path, seed) for seed in range(6)]
     documents[0]["shapes"][0]["label"] = "cta"

@@ -26,6 +26,9 @@ def text(head, row, foot=""):
         (text("", "{n}"), PLAIN),
         (text("Classes\n", "  {n} \n"), PLAIN),
         (text("Classes of my project\n\n", "{n}"), PLAIN),
+        (text("Road survey classes\n", "{n}"), PLAIN),
+        (text("Road survey\n", "{n}"), PLAIN),
+        (text("road survey\nName\n", "{n}"), PLAIN),
         (text("# a remark\n", '"{n}";;'), PLAIN),
         (", ".join(NAMES), PLAIN),
         (text("Pixel Value, Class\n", "{v}, {n}"), VALUED),
@@ -75,6 +78,8 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
             '{"classes": [{"title": "a", "color": "#010203"}]}',
             (Entry("a", None, (1, 2, 3)),),
         ),
+        ("a.txt", "class a\nclass b\nc", (Entry("class a"), Entry("class b"), Entry("c"))),
+        ("a.txt", "0,=SUM(A1)\n1,-2+3", (Entry("=SUM(A1)", 0), Entry("-2+3", 1))),
         ("a.txt", "title\nzone 1\nzone 2", (Entry("title"), Entry("zone 1"), Entry("zone 2"))),
     ],
 )
