@@ -1,0 +1,14 @@
+# Your own export, read as it is: see docs/custom-data.md. The values suit a few hundred images.
+defaults:
+  - base_custom
+  - _self_
+
+name: custom
+crop: 512
+batch: 8
+workers: 4
+scale: [0.6, 1.5]
+class_uniform: 0.5 # half of the crops are aimed at a class, so the rare ones are seen
+augment:
+  - {name: HorizontalFlip, p: 0.5}
+  - {name: RandomBrightnessContrast, brightness_limit: 0.2, contrast_limit: 0.2, p: 0.5}
