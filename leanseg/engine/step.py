@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -57,9 +58,12 @@ class TrainStep:
 
         self.ddp: DistributedDataParallel | None = None
         if self.ranks > 1:
-            self.ddp = DistributedDataParallel(
-                model, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            # Buffers are shared before validation and not at every step. The option was renamed.
+            renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
+            off: dict[str, Any] = {
+                "forward_sync_buffers" if renamed else "broadcast_buffers": False
+            }
+            self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **off)
         network = self.ddp or model
         self.network = torch.compile(network) if compiled else network
 
