@@ -102,7 +102,7 @@ def row(name: str, batch: int, side: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--side", type=int, default=224)
     parser.add_argument("--only", default="", help="measure the networks with this in their name")
     options = parser.parse_args()

@@ -35,8 +35,10 @@ class Step:
     output: Value | None = None
     args: tuple[Any, ...] = ()  # with a Value in place of each tensor
     kwargs: dict[str, Any] = field(default_factory=dict)
+    function: object = None
     in_place: bool = False
     module: nn.Module | None = None  # of BOUNDARY, and of UNKNOWN where a whole module is unknown
+    region: object = None  # stands for the checkpoint, or other saved-tensor hook, that it ran in
     time: int = 0
 
 

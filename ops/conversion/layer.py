@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from leanseg.ops.conversion.hooks import Scope, Watch
 from leanseg.ops.conversion.pending import Pending, Work, settled
-from leanseg.ops.conversion.report import Pattern
+from leanseg.ops.conversion.planner import Plan
 from leanseg.ops.exchange import Group, group_to_join
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync
 
@@ -21,16 +21,17 @@ MIN_VALUES = 8
 class Fusion:
     """All the state that conversion adds to a norm, under one name that no subclass uses."""
 
-    def __init__(self, pattern: Pattern, scope: Scope, watch: Watch, float16: bool) -> None:
-        self.pattern, self.scope, self.watch, self.float16 = pattern, scope, watch, float16
+    def __init__(self, plan: Plan, scope: Scope) -> None:
+        self.pattern, self.float16, self.compiles = plan.pattern, plan.float16, plan.compiles
+        self.scope, self.watch = scope, Watch(plan.watched)
         # Holds no tensors: each call passes in the norm's own.
-        self.layer = InPlaceABN(0, 0, None, False, False, *pattern[:2])
+        self.layer = InPlaceABN(0, 0, None, False, False, *plan.pattern[:2])
         self._was_allowed = False
 
     def is_allowed(self, synchronised: bool) -> bool:
         """Whether this call's readers are the ones that conversion checked."""
         if torch.compiler.is_compiling():
-            return self.scope.depth > 0 and self.watch.is_clear()
+            return self.compiles and self.scope.depth > 0 and self.watch.is_clear()
         # In backward this is a checkpoint's second run, which must repeat the first.
         if torch._C._current_graph_task_id() == -1:
             self._was_allowed = self.scope.depth > 0 and self.watch.is_clear()
@@ -58,7 +59,9 @@ class ConvertedNorm(nn.Module):
         return super().forward(x, *args[1:], **kwargs)
 
     def _suits(self, x: Any, group: Group | None) -> bool:
-        if not torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+            return False
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return False
         if type(x) is not Tensor or x.dim() < 2 or not x.is_floating_point():
             return False
@@ -87,13 +90,13 @@ class ConvertedNorm(nn.Module):
         return f"{own}, fused={self._fusion.pattern}"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (self._original,), self.__getstate__()
+        return _blank, (self._original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         group = getattr(self, "process_group", None)
         memo[id(group)] = group  # a process group cannot be copied, so share it
         memo[id(self)] = twin = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
         return twin
 
 
@@ -109,7 +112,7 @@ class _SyncEntry(nn.SyncBatchNorm):
 
 
 @cache
-def _converted_class(original: type[_BatchNorm]) -> type[ConvertedNorm]:
+def _converted_class(original: Any) -> type[ConvertedNorm]:
     """Still an `original`, so that code which looks for BatchNorms to freeze finds it."""
     bases: tuple[type, ...] = (original, InPlaceABN)
     if original is nn.SyncBatchNorm:
@@ -120,12 +123,13 @@ def _converted_class(original: type[_BatchNorm]) -> type[ConvertedNorm]:
     return type(f"InPlace{original.__name__}", (ConvertedNorm, *bases), members)
 
 
-def _blank(original: type[_BatchNorm]) -> ConvertedNorm:
+def _blank(original: Any) -> ConvertedNorm:
     return object.__new__(_converted_class(original))
 
 
 def convert_norm(norm: nn.Module, fusion: Fusion) -> None:
-    norm.__class__ = _converted_class(type(norm))
+    original: Any = type(norm)
+    norm.__class__ = _converted_class(original)
     norm.__dict__["_fusion"] = fusion
 
 

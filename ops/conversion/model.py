@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from leanseg.ops.conversion.hooks import Scope, Watch, remove_scopes
+from leanseg.ops.conversion.hooks import Scope, remove_scopes
 from leanseg.ops.conversion.layer import ConvertedNorm, Fusion, convert_norm, restore_norm
 from leanseg.ops.conversion.planner import Plan, plan_model
 from leanseg.ops.conversion.report import ConversionReport
@@ -27,8 +27,7 @@ def convert(model: Model, /, *example: Any, **keywords: Any) -> Model:
     plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, Plan)}
     scopes = {module: Scope(module) for module in {plan.callers[-1] for plan in plans.values()}}
     for norm, plan in plans.items():
-        scope = scopes[plan.callers[-1]]
-        convert_norm(norm, Fusion(plan.pattern, scope, Watch(plan.watched), plan.float16))
+        convert_norm(norm, Fusion(plan, scopes[plan.callers[-1]]))
     for norm, outcome in outcomes.items():
         if isinstance(outcome, str):
             norm.__dict__["_left_alone"] = outcome

@@ -1,5 +1,6 @@
 """What conversion knows about PyTorch's operators. One that is not listed counts as unsafe."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d co
 NORMS = _names("batch_norm group_norm instance_norm layer_norm")
 VIEWS = _names(
     "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose movedim "
-    "contiguous expand expand_as narrow select getitem chunk split unbind"
+    "contiguous expand expand_as narrow select getitem chunk split unbind "
+    "float double half bfloat16"  # views when the dtype is that already
 )
 _MAX_POOLS = _names(
     "max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d"
@@ -65,6 +67,13 @@ METADATA = (
     *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel")),
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
 )
+
+
+@cache
+def overridable() -> frozenset[object]:
+    """torch.compile lets a Pending tensor intercept only these: not F.relu_ or F.hardswish."""
+    groups = torch.overrides.get_overridable_functions().values()
+    return frozenset(function for group in groups for function in group)
 
 
 def identify(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, bool]:

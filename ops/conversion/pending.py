@@ -22,8 +22,8 @@ from leanseg.ops.modules import InPlaceABN
 from leanseg.ops.standard import standard_batch_norm
 
 _CHANGED = (
-    "The model has changed since leanseg.ops.convert saw it, or took a path that convert could "
-    "not see. Call convert(model, example) again, or revert(model)."
+    "The model has changed since leanseg.ops.convert saw it (was checkpointing switched on?), or "
+    "took a path that it could not see. Call convert(model, *arguments) again, or revert(model)."
 )
 
 
@@ -56,8 +56,9 @@ class Work:
         if name == self.pattern.then and in_place:
             options = {key: value for key, value in kwargs.items() if key != "inplace"}
             rest = [arg for arg in args[1:] if arg is not True]
-            self.result = getattr(F, name)(self._fuse(), *rest, **options)
-            return self.result
+            activated: Tensor = getattr(F, name)(self._fuse(), *rest, **options)
+            self.result = activated
+            return activated
         if operators.invertible_activation(name, args, kwargs) != self.pattern[:2]:
             return None
         y = self._fuse()
@@ -131,7 +132,8 @@ class Pending(Tensor):
         assert x is not None
         pending: Pending
         if torch.compiler.is_compiling():
-            pending = torch.empty_like(x).as_subclass(Pending)  # dead code, once compiled
+            # Dead code, unless the compiler goes round __torch_function__. Then NaN shows it.
+            pending = torch.full_like(x, torch.nan).as_subclass(Pending)
         else:
             pending = Tensor._make_wrapper_subclass(
                 _Hollow, x.shape, dtype=x.dtype, device=x.device

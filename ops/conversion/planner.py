@@ -23,6 +23,7 @@ class Plan:
     watched: set[nn.Module] = field(default_factory=set)  # their hooks would see a fused value
     needs: set[nn.Module] = field(default_factory=set)  # norms without which nothing is saved
     float16: bool = True  # whether the readers are safe in float16 too
+    compiles: bool = True  # whether the steps can be taken over under torch.compile too
 
 
 class _LeaveAlone(Exception):
@@ -100,6 +101,7 @@ def _combine(
         watched=set().union(*(plan.watched for plan in plans)),
         needs=set().union(*(plan.needs for plan in plans)),
         float16=all(plan.float16 for plan in plans),
+        compiles=all(plan.compiles for plan in plans),
     )
 
 
@@ -133,6 +135,12 @@ class _Site:
             self._check_hooks()
         except _LeaveAlone as reason:
             return str(reason)
+        last = self.chain[-1]
+        assert last.output is not None
+        # After an in-place step, the code may go on using the Pending tensor for the result.
+        later = self.graph.readers(last.output, last.time) if last.in_place else []
+        functions = {step.function for step in self.chain + later} - {None}
+        self.plan.compiles = functions <= operators.overridable()
         # The model's output is the one step outside every call.
         stacks = [step.calls or self.norm.calls[:1] for step in self.chain + self.readers]
         self.plan.callers = _shared_start([[call.module for call in stack] for stack in stacks])
@@ -258,6 +266,8 @@ class _Site:
         if self._is_kept(x, self.norm.time):
             raise _LeaveAlone("nothing to save: another layer keeps its input")
         self.plan.needs.update(filter(None, map(_norm_of, self.graph.readers(x))))
+        if any(step.region is not self.norm.region for step in self.chain):
+            raise _LeaveAlone("a checkpoint starts or ends between it and its activation")
         # The norm is computed at the chain's last step, so nothing may depend on it before that.
         end = self.chain[-1].time
         waiting = self.graph.steps[self.norm.time + 1 : end]

@@ -6,6 +6,7 @@ It is no BatchNorm2d, or tools that replace or fold BatchNorms would drop its ac
 """
 
 import operator
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -38,7 +39,7 @@ def _add_and_activate(activation: str, param: float) -> fx.GraphModule:
 def make_stock(layer: ABN) -> None:
     """In place, so that the parameters, the hooks and every reference to the layer stay."""
     state, description = vars(layer), layer.extra_repr()
-    normalise = _BatchNorm.forward
+    normalise: Callable[..., torch.Tensor] = _BatchNorm.forward
     if isinstance(layer, ABNSync | InPlaceABNSync):
         normalise = nn.SyncBatchNorm.forward
         state["process_group"] = layer.group

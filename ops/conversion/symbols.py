@@ -1,10 +1,13 @@
 """Stand-ins for tensors and sizes, on which a model's own code runs without any data."""
 
+import copy
 import dis
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
 from functools import partial
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -14,6 +17,7 @@ from leanseg.ops.conversion.graph import Value
 
 _SIZE_ATTRIBUTES = ("shape", "ndim", "requires_grad", "is_cuda", "is_cpu", "is_nested", "is_leaf")
 _SIZE_METHODS = ("size", "dim", "ndimension", "numel", "stride", "is_contiguous")
+_CONTAINERS = (list, deque, set, dict)
 _ASSUMED = {"dtype": torch.float32, "device": torch.device("cpu"), "layout": torch.strided}
 
 
@@ -40,7 +44,7 @@ class Symbol(Tensor):
 
     @staticmethod
     def __new__(cls, recorder: Recorder, value: Value, real: Tensor | None = None) -> "Symbol":
-        symbol = Tensor._make_wrapper_subclass(cls, (0,), device="meta")
+        symbol = Tensor._make_wrapper_subclass(cls, (0,), device=torch.device("meta"))
         symbol._recorder, symbol._value, symbol._real = recorder, value, real
         return symbol
 
@@ -83,7 +87,7 @@ class Symbol(Tensor):
 
     __int__ = __float__ = __index__
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return "Symbol"
 
 
@@ -132,7 +136,7 @@ def find(kind: Any, thing: Any, depth: int = 6) -> Iterator[Any]:
         return
     if isinstance(thing, dict):
         parts = list(thing.values())
-    elif isinstance(thing, list | tuple | set):
+    elif isinstance(thing, list | tuple | set | deque):
         parts = list(thing)
     elif isinstance(thing, slice):
         parts = [thing.start, thing.stop, thing.step]
@@ -143,6 +147,29 @@ def find(kind: Any, thing: Any, depth: int = 6) -> Iterator[Any]:
         parts += [getattr(thing, slot, None) for slot in getattr(thing, "__slots__", ())]
     for part in parts:
         yield from find(kind, part, depth - 1)
+
+
+def stand_in(thing: Any, recorder: Recorder, copies: dict[int, Any]) -> Any:
+    """A module's state with Symbols for tensors, in containers that `forward` is free to change."""
+    if id(thing) in copies:
+        return copies[id(thing)]
+    if isinstance(thing, Tensor):
+        return Symbol(recorder, Value(), thing)
+    if type(thing) is tuple:
+        return tuple(stand_in(part, recorder, copies) for part in thing)
+    is_record = isinstance(thing, SimpleNamespace) or is_dataclass(type(thing))
+    if isinstance(thing, nn.Module) or not (is_record or isinstance(thing, _CONTAINERS)):
+        return thing
+    twin = copies[id(thing)] = copy.copy(thing)
+    if isinstance(thing, list | deque):
+        for index, part in enumerate(thing):
+            twin[index] = stand_in(part, recorder, copies)
+    elif not isinstance(thing, set):
+        entries = twin if isinstance(thing, dict) else getattr(twin, "__dict__", {})
+        for key, part in list(entries.items()):
+            if (replacement := stand_in(part, recorder, copies)) is not part:
+                entries[key] = replacement
+    return twin
 
 
 def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

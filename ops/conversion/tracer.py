@@ -28,7 +28,7 @@ from torch.utils import _pytree as pytree
 from leanseg.ops.conversion import operators
 from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Call, Graph, Step, Value
 from leanseg.ops.conversion.hooks import HOOK_TABLES
-from leanseg.ops.conversion.symbols import CannotFollow, Symbol, Unknown, find
+from leanseg.ops.conversion.symbols import CannotFollow, Symbol, Unknown, find, stand_in
 from leanseg.ops.modules import ABN
 
 MAX_PATHS = 64  # through one module's own code
@@ -68,10 +68,12 @@ class Tracer:
     def trace(self, training: bool, example: Arguments | None) -> Graph:
         """The model is left as it was found."""
         self._steps, self._work = [], 0
+        copies: dict[int, Any] = {}
         with _undisturbed(), ExitStack() as restore:
             for module in self.root.modules():
                 restore.callback(object.__setattr__, module, "__dict__", module.__dict__)
-                object.__setattr__(module, "__dict__", self._stand_in_state(module, training))
+                state = self._stand_in_state(module, training, copies)
+                object.__setattr__(module, "__dict__", state)
             self._run_root(example)
             self._note_stored_values()
         return Graph(self._steps)
@@ -97,7 +99,9 @@ class Tracer:
         fresh = name in operators.FRESH
         result = args[0] if in_place else self._symbol(Value(() if fresh else tuple(inputs)))
         step = self._add(name, inputs, result._value)
-        step.in_place = in_place
+        step.function, step.in_place = function, in_place
+        if hooks := torch._C._autograd._top_saved_tensors_default_hooks(False):
+            step.region = weakref.ref(hooks[0])  # a checkpoint's hook holds its inputs
         step.args = tuple(_value_of(arg) for arg in args)
         step.kwargs = {key: _value_of(arg) for key, arg in kwargs.items()}
         if name == "chunk" and len(args) > 1 and isinstance(args[1], int):
@@ -126,20 +130,10 @@ class Tracer:
         self._steps.append(Step(name, inputs, tuple(self._calls), output, module=module))
         return self._steps[-1]
 
-    def _stand_in(self, thing: Any) -> Any:
-        """Containers are copied, so that nothing that `forward` stores outlives the trace."""
-        if isinstance(thing, Tensor):
-            return Symbol(self, Value(), thing)
-        if isinstance(thing, dict):
-            copy = thing.copy()
-            copy.update({key: self._stand_in(part) for key, part in thing.items()})
-            return copy
-        if type(thing) in (list, set, tuple):
-            return type(thing)(self._stand_in(part) for part in thing)
-        return thing
-
-    def _stand_in_state(self, module: nn.Module, training: bool) -> dict[str, Any]:
-        state: dict[str, Any] = self._stand_in(module.__dict__)
+    def _stand_in_state(
+        self, module: nn.Module, training: bool, copies: dict[int, Any]
+    ) -> dict[str, Any]:
+        state: dict[str, Any] = stand_in(module.__dict__, self, copies)
         state.update({table: {} for table in HOOK_TABLES}, _compiled_call_impl=None)
         # A synchronising norm has one data flow in both modes, and must not start a collective.
         state["training"] = training and not isinstance(module, nn.SyncBatchNorm)

@@ -6,14 +6,15 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import deque
+from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
-from timm.layers.norm_act import convert_sync_batchnorm
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from leanseg.ops import ABN, InPlaceABN, InPlaceABNSync
 from leanseg.ops.conversion import conversion_report, convert, revert
@@ -146,6 +147,13 @@ def test_a_second_reader_that_conversion_never_saw_is_an_error():
         model(images().float())
 
 
+def test_a_checkpoint_added_between_norm_and_activation_is_an_error():
+    model = convert(Net(basic))
+    model.code = lambda m, x: m.b(checkpoint(F.relu, m.bn(m.a(x)), use_reentrant=False))
+    with pytest.raises(RuntimeError, match="checkpointing"):
+        model(images().float()).sum().backward()
+
+
 def test_an_error_in_forward_closes_the_scope():
     model = convert(plain())
     with pytest.raises(RuntimeError):
@@ -189,22 +197,25 @@ def test_export_gives_plain_batch_norm():
     torch.testing.assert_close(program.module()(x), stock(x))
 
 
-def _one_rank(rank, folder):
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
-    torch.manual_seed(0)
-    stock, _ = pair(nn.Sequential(Net(residual), BatchNormAct2d(CHANNELS), conv()))
-    converted = convert(convert_sync_batchnorm(copy.deepcopy(stock)))
-    x = images().requires_grad_()
-    own = x.detach()[rank : rank + 1].requires_grad_()
-    stock(x).square().sum().backward()
-    converted(own).square().sum().backward()
-    torch.testing.assert_close(own.grad, x.grad[rank : rank + 1])
-    torch.testing.assert_close(dict(converted.named_buffers()), dict(stock.named_buffers()))
-    dist.destroy_process_group()
+def test_functional_transforms_run_on_stock_operators():
+    x = images()
+    stock, converted = (model.eval() for model in pair(Net(residual)))
+    expected = torch.func.grad(lambda x: stock(x).sum())(x)
+    torch.testing.assert_close(torch.func.grad(lambda x: converted(x).sum())(x), expected)
 
 
-def test_sync_batch_norm_stays_synchronised(tmp_path):
-    torch.multiprocessing.spawn(_one_rank, (tmp_path,), nprocs=2)
+def test_tracing_leaves_nothing_in_the_models_containers():
+    def logging(m, x):
+        y = basic(m, x)
+        m.log.latest = y
+        m.log.history.append(y)
+        return y
+
+    log = SimpleNamespace(latest=None, history=deque())
+    log.itself = log
+    model = convert(Net(logging, log=log))
+    assert model.log is log and log.latest is None and not log.history
+    assert "bn" in conversion_report(model).converted
 
 
 def test_revert_undoes_convert_exactly():

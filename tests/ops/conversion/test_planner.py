@@ -51,6 +51,10 @@ CONVERTED = [
     ("norm + relu", basic),
     ("norm + relu", lambda m, x: m.b(torch.relu(normed(m, x)))),
     ("norm + relu", lambda m, x: m.b(normed(m, x).relu_())),
+    ("norm + relu", lambda m, x: m.b(torch.relu_(normed(m, x)))),
+    ("norm + leaky_relu", lambda m, x: m.b(F.leaky_relu_(normed(m, x)))),
+    ("norm + elu", lambda m, x: m.b(F.elu_(normed(m, x)))),
+    ("norm + add + relu", lambda m, x: m.b(normed(m, x).add_(x).relu())),
     ("norm + relu", lambda m, x: m.b(nn.ReLU()(normed(m, x)))),
     ("norm + relu", lambda m, x: m.b(F.leaky_relu(normed(m, x), 0))),
     ("norm + relu", lambda m, x: m.b(F.max_pool2d(F.dropout(F.relu(normed(m, x))), 2))),
@@ -82,6 +86,14 @@ def test_converted(pattern, code):
     assert conversion_report(converted).converted["bn"] == pattern
     assert agree(stock, converted) < 0.9
     assert agree(stock.eval(), converted.eval()) < 0.9
+
+
+@pytest.mark.parametrize("code", [code for _, code in CONVERTED if code is not branches])
+def test_every_spelling_survives_the_compilers_tracing(code):
+    torch._dynamo.reset()
+    stock, converted = pair(Net(code))
+    converted.compile(backend="eager")
+    agree(stock, converted)
 
 
 def output_changed(m, x):
@@ -159,6 +171,8 @@ LEFT_ALONE = [
     ("output is changed in place", output_changed),
     ("residual is changed in place", residual_changed),
     ("input is changed in place", input_changed),
+    ("a checkpoint", lambda m, x: m.b(checkpoint(F.relu, normed(m, x), use_reentrant=False))),
+    ("a checkpoint", lambda m, x: m.b(F.relu(checkpoint(normed, m, x, use_reentrant=False)))),
     ("called again", shared_and_interleaved),
     ("several places", lambda m, x: m.c(F.elu(m.bn(basic(m, x))))),
     ("no later layer keeps", normed),
@@ -273,6 +287,15 @@ def test_a_hook_that_would_see_a_fused_value():
 def test_a_hand_placed_layer_may_overwrite_what_it_is_given():
     model = Net(lambda m, x: m.abn(F.elu(normed(m, x))), abn=InPlaceABN(CHANNELS))
     assert "not followed" in conversion_report(convert(model)).left_alone["bn"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part_is_not_entered_and_still_runs():
+    part = torch.jit.script(nn.Sequential(nn.Conv2d(CHANNELS, CHANNELS, 1), nn.BatchNorm2d(4)))
+    model, x = Net(lambda m, x: m.part(basic(m, x)), part=part), images().float()
+    expected = model(x)
+    assert list(conversion_report(convert(model)).converted) == ["bn"]
+    torch.testing.assert_close(model(x), expected)
 
 
 def test_lazy_norm():

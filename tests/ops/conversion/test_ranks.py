@@ -1,0 +1,41 @@
+"""Converted SyncBatchNorms on two ranks, against plain BatchNorm on the whole batch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from leanseg.ops.conversion import convert
+
+
+class SyncWithActivation(nn.SyncBatchNorm):
+    def forward(self, x):
+        return super().forward(x).relu_()
+
+
+def network(first, *second):
+    torch.manual_seed(0)
+    convs = [nn.Conv2d(4, 4, 1) for _ in range(3)]
+    return nn.Sequential(convs[0], first, nn.ELU(), convs[1], *second, convs[2]).double()
+
+
+def one_rank(rank, store):
+    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
+    stock = network(nn.BatchNorm2d(4), nn.BatchNorm2d(4), nn.ReLU())
+    converted = convert(network(nn.SyncBatchNorm(4), SyncWithActivation(4)))
+    x = torch.randn(3, 4, 2, 2, dtype=torch.float64, requires_grad=True)
+    share = slice(0, 1) if rank else slice(1, 3)
+    own = x.detach()[share].requires_grad_()
+    stock(x).square().sum().backward()
+    converted(own).square().sum().backward()
+    torch.testing.assert_close(own.grad, x.grad[share])
+    torch.testing.assert_close(list(converted.buffers()), list(stock.buffers()))
+
+    converted[2].register_forward_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match="on every rank"):
+        converted(own)
+    dist.destroy_process_group()
+
+
+def test_sync_batch_norm_stays_synchronised(tmp_path):
+    torch.multiprocessing.spawn(one_rank, ((tmp_path / "store").as_uri(),), nprocs=2)
