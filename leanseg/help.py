@@ -147,7 +147,7 @@ keys:
   train.device         auto, cpu, cuda; train.precision=bf16 or fp16 lowers the precision""",
     "export": """\
 Write one ONNX file, checked against onnxruntime, and a plain BatchNorm state dict.
-ONNX needs: pip install 'leanseg[export]'
+ONNX needs: pip install onnx onnxruntime onnxscript
 
 example:
   leanseg export weights=runs/my_run/model.safetensors

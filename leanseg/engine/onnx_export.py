@@ -51,7 +51,7 @@ class Deployed(nn.Module):
 def require_packages() -> None:
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
         raise UserError(
-            f"ONNX export needs {', '.join(missing)}: run pip install 'leanseg[export]'. "
+            f"ONNX export needs {', '.join(missing)}: run pip install onnx onnxruntime onnxscript. "
             "Or add export.onnx=false, for the state dict alone."
         )
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when onnxruntime is imported

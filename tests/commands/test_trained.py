@@ -309,4 +309,6 @@ def test_the_state_dict_runs_in_torchvision(tmp_path):
 def test_export_without_its_extra_says_how_to_get_it(weights, monkeypatch, capsys):
     monkeypatch.setattr(onnx_export, "find_spec", lambda name: name != "onnxscript")
     assert main(["export", f"weights={weights}"]) == 2
-    assert "needs onnxscript: run pip install 'leanseg[export]'" in capsys.readouterr().err
+    assert (
+        "needs onnxscript: run pip install onnx onnxruntime onnxscript" in capsys.readouterr().err
+    )
