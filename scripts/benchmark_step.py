@@ -123,7 +123,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     Setting.add_flags(parser)
     parser.add_argument("--arms", nargs="+", choices=tuple(RIVALS), default=DEFAULT_ARMS)
     parser.add_argument("--batch", type=int, default=2)
-    parser.add_argument("--crop", type=int, default=320)
+    parser.add_argument("--crop", type=int, default=384)
     parser.add_argument("--repeats", type=int, default=3, help="timed steps an arm; 0 for none")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
