@@ -75,6 +75,15 @@ def _tile(
     return Tile(False, block, elements // block, vector, depth, 0, machine.interpreted)
 
 
+def _keeping_tile(tile: Tile) -> Tile:
+    """Fewer rows where the addresses of the kept values would not fit in the registers."""
+    if tile.planes:
+        return tile._replace(rows=tile.rows // tile.depth)
+    if tile.depth * tile.vector > 16 and tile.channels < THREADS:
+        return tile._replace(rows=tile.rows // 2)
+    return tile
+
+
 @lru_cache(maxsize=4096)
 def plan(
     geometry: Geometry, item_size: int, aligned: bool, inputs: int, elu: bool, machine: Machine
@@ -103,9 +112,7 @@ def plan(
     parts = bulk_parts = min(tiles, most)
     if edges:
         parts += min(_ceil_div(2 * outer, tile.edge_rows), most)
-    keeping = (
-        tile._replace(rows=tile.rows // tile.depth) if tile.planes and not machine.coarse else tile
-    )
+    keeping = tile if machine.coarse else _keeping_tile(tile)
     return Plan(
         blocks * parts, parts, (outer, channels, inner, parts, bulk_parts), tile, keeping, registers
     )

@@ -1,5 +1,7 @@
 """The two forward passes over the tensor: partial statistics, then normalise and activate."""
 
+from typing import Any
+
 import triton.language as tl
 
 from leanseg.ops.kernels.abn_triton_channels import (
@@ -40,6 +42,11 @@ from leanseg.ops.kernels.abn_triton_tiles import (
 )
 
 
+@inline
+def lower(least: tl.tensor, tile: tl.tensor, mask: tl.tensor, TILE: tl.constexpr) -> Any:
+    return tl.minimum(least, tl.min(stack(tl.where(mask, tile, INF), TILE), 1))
+
+
 @kernel
 def statistics(
     x: tl.tensor,
@@ -72,22 +79,25 @@ def statistics(
             negated_high, residual_low = low, low
             tile = start
             while tile < stop:
-                at, live, _index, count = locate(tile, channel, outer, channels, inner, TILE, EDGE)
-                value = widen(load(x, at, live, TILE, EDGE), TILE)
+                place = locate(tile, channel, outer, channels, inner, TILE, EDGE)
+                live = place[1]
+                stored = load(x, place[0], live, TILE, EDGE)
                 if residual is not None:
-                    r = widen(load(residual, at, live, TILE, EDGE), TILE)
-                    residual_squares += tl.sum(stack(r * r, TILE), 1)
+                    shortcut = load(residual, place[0], live, TILE, EDGE)
+                if after_loads(place):
+                    value = widen(stored, TILE)
+                    centred = tl.where(live, value - spread(pivot, TILE), 0)
+                    sums += tl.sum(stack(centred, TILE), 1)
+                    squares += tl.sum(stack(centred * centred, TILE), 1)
                     if ELU:
-                        least = tl.min(stack(tl.where(live, r, INF), TILE), 1)
-                        residual_low = tl.minimum(residual_low, least)
-                centred = tl.where(live, value - spread(pivot, TILE), 0)
-                seen += count
-                sums += tl.sum(stack(centred, TILE), 1)
-                squares += tl.sum(stack(centred * centred, TILE), 1)
-                if ELU:
-                    low = tl.minimum(low, tl.min(stack(tl.where(live, value, INF), TILE), 1))
-                    least = tl.min(stack(tl.where(live, -value, INF), TILE), 1)
-                    negated_high = tl.minimum(negated_high, least)
+                        low = lower(low, value, live, TILE)
+                        negated_high = lower(negated_high, -value, live, TILE)
+                    if residual is not None:
+                        r = widen(shortcut, TILE)
+                        residual_squares += tl.sum(stack(r * r, TILE), 1)
+                        if ELU:
+                            residual_low = lower(residual_low, r, live, TILE)
+                seen += place[3]
                 tile += step
             total = seen.to(REAL)
             shift = channel_sum(sums, TILE) / total

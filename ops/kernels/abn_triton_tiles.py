@@ -166,6 +166,9 @@ def locate_kept(
         # element's offset ahead of the loop, which would take half of the registers.
         row = tl.minimum(tl.arange(0, TILE.rows)[None, :, None], count - 1)
         pointer, readable = kept + index * capacity + (row * capacity + slot), slot >= 0
+        # Only steers the layout: Triton 3.6 would lay this access out across rows, unlike the
+        # tile. It cannot merge accesses, since the alignment is unknown and each has its own mask.
+        pointer = tl.max_contiguous(pointer, [1, 1, 2])
     return pointer, readable
 
 

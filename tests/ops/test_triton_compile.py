@@ -45,6 +45,10 @@ def check(results):
         # A tile is `depth` vectors a thread, so these cover all of it, in every tensor.
         assert result["accesses"].get("ld128", 0) >= reads * depth, about
         assert result["accesses"].get("st128", 0) >= writes * depth, about
+        if result["kernel"] != "statistics" and "16" in result["case"]["dtype"]:
+            # Kept values lie anywhere, so each of a thread's is moved alone.
+            fewest = 8 if forward else 8 * depth
+            assert result["accesses"]["st16" if forward else "ld16"] >= fewest, about
 
 
 @pytest.fixture(scope="module")

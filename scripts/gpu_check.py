@@ -1,0 +1,209 @@
+"""The whole check of the layer on a CUDA GPU, in under 8 minutes. It writes one results file.
+
+    python scripts/gpu_check.py [--out gpu-check.json] [--parts tests layer steps]
+
+tests   the layer's tests, on the device
+layer   its forward and backward against cuDNN, torch.compile and plain copies
+steps   peak memory and step time of DeepLabV3 ResNet-50 and 101 at 768×768
+
+The first two need only torch, Triton and pytest. The exit status is 1 if any part fails.
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from leanseg.ops.backends import backend_name  # noqa: E402
+
+# Seconds for each part, 450 in all. What one leaves over goes to the next.
+LIMITS = {"tests": 190, "layer": 130, "steps": 130}
+TESTS = [
+    f"tests/ops/test_{name}.py"
+    for name in (
+        *("triton_self_check", "triton_kernels", "triton_capacity"),
+        *("layer", "reports", "autograd", "compile", "loss_backends"),
+    )
+]
+Result = dict[str, Any]
+
+
+class Sizes(NamedTuple):
+    device: str
+    selection: str  # of the tests, for pytest's -k
+    workers: int  # the tests' time goes into compiling, which several cores can share
+    layer_runs: dict[str, str]  # flags of benchmark_layer
+    step_runs: dict[str, str]  # flags of benchmark_step
+
+
+def real_sizes() -> Sizes:
+    shapes = "8x64x512x512 8x256x192x192 8x1024x97x97 16x2048x33x33 2x512x17x17 8x256x1x1"
+    half = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    step = (
+        f"--stride 8 --precision {half} --batch 4 --crop 768 --repeats 5 --arms stock twin inplace"
+    )
+    return Sizes(
+        "cuda",
+        "triton",
+        min(os.cpu_count() or 1, 8),
+        {
+            "cudnn": f"--shapes {shapes} --rivals stock floor --seconds 0.2",
+            "compiled": f"--shapes 8x256x192x192 --dtypes {half} --layouts nhwc --rivals compiled",
+        },
+        {name: f"--backbone {name} {step}" for name in ("resnet50", "resnet101")},
+    )
+
+
+REHEARSAL = Sizes(
+    "cpu",
+    "triton and (three_launches or few_values)",
+    2,
+    {"cudnn": "--shapes 2x8x3x3 --dtypes bf16 --layouts nhwc --residual yes --rivals stock floor"},
+    {"resnet18": "--backbone resnet18 --batch 2 --crop 32 --repeats 1 --arms stock inplace"},
+)
+
+
+def run_together(commands: Sequence[Sequence[str]], deadline: float) -> list[Result]:
+    """Runs Python with each list of arguments. A crash costs only its own process."""
+    with tempfile.TemporaryDirectory() as folder:
+        logs = [Path(folder, f"{index}.log") for index in range(len(commands))]
+        processes = []
+        for command, log in zip(commands, logs, strict=True):
+            with log.open("wb") as output:
+                line = [sys.executable, "-u", "-X", "utf8", *command]
+                processes.append(subprocess.Popen(line, cwd=ROOT, stdout=output, stderr=output))
+        results = []
+        for process, log in zip(processes, logs, strict=True):
+            try:
+                status = "failed" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+                status = "out of time"
+            results.append({"status": status, "output": log.read_text("utf-8", "replace")})
+    return results
+
+
+def worst(results: Sequence[Result]) -> str:
+    return next((str(each["status"]) for each in results if each["status"] != "passed"), "passed")
+
+
+def run_tests(sizes: Sizes, deadline: float, folder: Path) -> Result:
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # whatever else is installed has no say
+    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    [listing] = run_together([[*pytest, "--collect-only", "-k", sizes.selection, *TESTS]], deadline)
+    if listing["status"] != "passed":
+        print(listing["output"])
+        return listing
+    names = [line for line in listing["output"].splitlines() if line.startswith("tests/")]
+    names = [name for name in names if "::" in name]
+    workers = min(sizes.workers, len(names))
+    reports = [folder / f"tests-{worker}.xml" for worker in range(workers)]
+    shards = run_together(
+        [[*pytest, f"--junitxml={path}", *names[n::workers]] for n, path in enumerate(reports)],
+        deadline,
+    )
+    counts = {"collected": len(names), "passed": 0, "failed": 0, "skipped": 0}
+    for report in filter(Path.exists, reports):
+        for case in ElementTree.parse(report).iter("testcase"):
+            tags = {child.tag for child in case}
+            outcome = "skipped" if "skipped" in tags else "passed"
+            counts["failed" if tags & {"failure", "error"} else outcome] += 1
+    output = "\n".join(shard["output"] for shard in shards if shard["status"] != "passed")
+    print(output + ", ".join(f"{count} {name}" for name, count in counts.items()))
+    return {"status": worst(shards), **counts, "output": output}
+
+
+def run_benchmarks(
+    module: str, runs: dict[str, str], device: str, deadline: float, folder: Path
+) -> Result:
+    results = {}
+    for name, flags in runs.items():
+        path = folder / f"{name}.json"
+        command = ["-m", f"scripts.{module}", *flags.split(), "--device", device]
+        [result] = run_together([[*command, "--json", str(path)]], deadline)
+        print(result["output"])
+        measured = json.loads(path.read_text()) if path.exists() else None
+        results[name] = {"command": " ".join(["python", *command]), **result, "measured": measured}
+    return {"status": worst(list(results.values())), "runs": results}
+
+
+def describe_machine(device: str) -> Result:
+    """Choosing the back end runs its self-check."""
+    try:
+        triton = version("triton")
+    except PackageNotFoundError:
+        triton = None
+    about: Result = {"python": platform.python_version(), "torch": torch.__version__}
+    about |= {"triton": triton, "device": "cpu", "backend": backend_name(device)}
+    if device == "cuda":
+        gpu = torch.cuda.get_device_properties()
+        about |= {"device": gpu.name, "architecture": f"sm_{gpu.major}{gpu.minor}"}
+        about |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+    return about
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
+    parser.add_argument("--parts", nargs="+", choices=LIMITS, default=list(LIMITS))
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on the CPU")
+    parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits")
+    options = parser.parse_args(arguments)
+    if options.rehearse:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", LEANSEG_BACKEND="triton")
+    elif not torch.cuda.is_available():
+        parser.error("torch sees no CUDA GPU. To try the script without one, pass --rehearse")
+    elif os.environ.get("TRITON_INTERPRET", "0") != "0":
+        parser.error("TRITON_INTERPRET is set, so no kernel would run on the GPU: unset it")
+
+    deadline = time.monotonic()
+    sizes = REHEARSAL if options.rehearse else real_sizes()
+    machine = describe_machine(sizes.device)
+    parts = {"self-check": {"status": "passed" if machine["backend"] == "triton" else "failed"}}
+    results = {"rehearsal": options.rehearse, "machine": machine, "parts": parts}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for name in options.parts:
+        print(f"== {name}", flush=True)
+        start = time.monotonic()
+        deadline += LIMITS[name] * options.patience
+        if options.rehearse and name == "steps":  # a whole network is too slow to interpret
+            os.environ.pop("LEANSEG_BACKEND")
+        with tempfile.TemporaryDirectory() as folder:
+            if name == "tests":
+                result = run_tests(sizes, deadline, Path(folder))
+            elif name == "layer":
+                runs = sizes.layer_runs
+                result = run_benchmarks(
+                    "benchmark_layer", runs, sizes.device, deadline, Path(folder)
+                )
+            else:
+                runs = sizes.step_runs
+                result = run_benchmarks(
+                    "benchmark_step", runs, sizes.device, deadline, Path(folder)
+                )
+        parts[name] = result | {"seconds": round(time.monotonic() - start, 1)}
+        options.out.write_text(json.dumps(results, indent=1) + "\n")  # so far, in case of Ctrl-C
+    print("; ".join(f"{name}: {part['status']}" for name, part in parts.items()))
+    print(f"Results: {options.out}")
+    return 0 if worst(list(parts.values())) == "passed" else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,91 @@
+"""Rehearses the GPU check on the CPU, so that it still works when a GPU comes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from scripts import benchmark_layer, benchmark_step, gpu_check
+
+OTHER_DEPENDENCIES = "albumentations cv2 hydra omegaconf onnx PIL safetensors timm torchvision tqdm"
+
+
+def rehearse(out, *parts, **environment):
+    script = gpu_check.ROOT / "scripts" / "gpu_check.py"
+    command = [
+        sys.executable,
+        script,
+        "--rehearse",
+        "--patience",
+        "10",
+        "--out",
+        out,
+        "--parts",
+        *parts,
+    ]
+    done = subprocess.run(
+        command, env=os.environ | environment, cwd=out.parent, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(out.read_text())
+
+
+def test_the_first_two_parts_need_only_torch_triton_and_pytest(tmp_path):
+    for name in OTHER_DEPENDENCIES.split():
+        (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    results = rehearse(tmp_path / "out.json", "tests", "layer", PYTHONPATH=str(tmp_path))
+    assert results["rehearsal"] and results["machine"]["backend"] == "triton"
+    tests, layer = results["parts"]["tests"], results["parts"]["layer"]
+    assert tests["passed"] == tests["collected"] == 2
+    [case] = layer["runs"]["cudnn"]["measured"]
+    assert case["seconds"].keys() == {"ours", "stock", "floor"}
+
+
+def test_the_steps(tmp_path):
+    steps = rehearse(tmp_path / "out.json", "steps")["parts"]["steps"]
+    arms = steps["runs"]["resnet18"]["measured"]["arms"]
+    assert all(
+        arms[name]["peak_bytes"] * arms[name]["step_seconds"] > 0 for name in ("stock", "inplace")
+    )
+
+
+def test_the_benchmarks_accept_the_real_flags(monkeypatch):
+    class Parsed(Exception):
+        pass
+
+    def parsed(*arguments):
+        raise Parsed(*arguments)
+
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    monkeypatch.setattr(benchmark_step, "benchmark", parsed)
+    sizes = gpu_check.real_sizes()
+    assert "stock" in benchmark_layer.parse_arguments(sizes.layer_runs["cudnn"].split()).rivals
+    assert benchmark_layer.parse_arguments(sizes.layer_runs["compiled"].split()).rivals == [
+        "compiled"
+    ]
+    for name in ("resnet50", "resnet101"):
+        with pytest.raises(Parsed) as caught:
+            benchmark_step.main(sizes.step_runs[name].split())
+        assert (caught.value.args[0].backbone, caught.value.args[3]) == (name, 768)
+    assert sum(gpu_check.LIMITS.values()) < 8 * 60
+
+
+def test_a_failure_and_a_hang_are_reported():
+    [failed] = gpu_check.run_together([["-c", "raise SystemExit('why')"]], time.monotonic() + 600)
+    [hung] = gpu_check.run_together([["-c", "import time; time.sleep(600)"]], time.monotonic())
+    assert (failed["status"], failed["output"].strip()) == ("failed", "why")
+    assert gpu_check.worst([{"status": "passed"}, hung]) == "out of time"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_it_says_so(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        gpu_check.main([])
+    assert "--rehearse" in capsys.readouterr().err
