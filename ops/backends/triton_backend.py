@@ -13,6 +13,10 @@ from leanseg.ops.kept import Kept, KeptBudget
 from leanseg.ops.kernels import abn_triton_backward, abn_triton_channels, abn_triton_forward
 from leanseg.ops.layout import Geometry
 
+# Partial statistics have a hidden last row, which keeps a large mean exact between the two
+# launches. Parts that come from other ranks lack it.
+_OWN_ROWS: int = abn_triton_channels.OWN_ROWS.value
+
 _statistics = Launcher(abn_triton_forward.statistics, WARPS)
 _channel_table = Launcher(abn_triton_channels.channel_table, CHANNEL_WARPS)
 _apply = Launcher(abn_triton_forward.apply, WARPS)
@@ -50,13 +54,13 @@ def statistics(
 ) -> Tensor:
     device = x.get_device()
     plan = _plan(geometry, device, 1 + (residual is not None), activation, x, residual)
-    shape = plan.parts, Partial.ROWS, geometry.channels
+    shape = plan.parts, _OWN_ROWS, geometry.channels
     partials = x.new_empty(shape, dtype=statistics_dtype(x.dtype))
     constants = plan.tile, activation.elu
     _statistics(
         device, plan.programs, (x, residual, partials), plan.sizes, constants, plan.registers
     )
-    return partials
+    return partials[:, : Partial.ROWS]
 
 
 def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
@@ -64,6 +68,13 @@ def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -
     assert model is not None
     device, channels = model.get_device(), model.shape[-1]
     table = model.new_empty((Table.ROWS, channels))
+    parts = rows = 0
+    if partials is not None:
+        parts, rows = partials.shape[0], partials.stride(0) // channels
+        if rows == _OWN_ROWS:
+            partials = partials.as_strided((parts, rows, channels), partials.stride())
+        else:
+            partials, rows = partials.contiguous(), Partial.ROWS
     updates = norm.batch_statistics and norm.running_mean is not None
     batches = norm.batches if updates else None
     block = triton_plan.machine_of(device).merge_block
@@ -74,7 +85,8 @@ def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -
         programs,
         (partials, norm.weight, norm.bias, norm.running_mean, norm.running_var, batches, table),
         (
-            0 if partials is None else partials.shape[0],
+            parts,
+            rows,
             channels,
             -1.0 if norm.momentum is None else float(norm.momentum),
             float(norm.eps),

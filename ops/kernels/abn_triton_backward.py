@@ -99,7 +99,10 @@ def recover(
     if ELU:  # in a kept channel, y may have saturated
         z = normalise(source, centre, spread(scale, TILE), spread(bias, TILE)) + r
         slope = tl.where(is_kept, slope * tl.exp(tl.minimum(z, 0)), y + slope)
-    return tl.where(y > 0, gradient, gradient * slope), source - centre
+    negative = gradient * slope
+    if not ELU:  # ReLU stops even an infinite gradient
+        negative = tl.where(slope == 0, 0, negative)
+    return tl.where(y > 0, gradient, negative), source - centre
 
 
 @kernel

@@ -12,6 +12,9 @@ COUNT, PART_MEAN, M2, RESIDUAL_SQUARES, LOW, HIGH, RESIDUAL_LOW, PART_ROWS = map
 )
 MEAN, INVSTD, WEIGHT, BIAS, RISK, TOTAL = map(tl.constexpr, range(6))
 
+# `statistics` adds a row of its own: what rounding took off the part's mean.
+MEAN_REST, OWN_ROWS = tl.constexpr(7), tl.constexpr(8)
+
 NO_SLOT = tl.constexpr(-1)
 OVERFLOWED = tl.constexpr(-2)  # the channel had to be kept, and there was no room
 URGENT = tl.constexpr(1.5)  # from this risk on, a recovered x̂ would be out of tolerance
@@ -88,6 +91,7 @@ def assign_slots(
 def merge_statistics(
     partials: tl.tensor,
     parts: tl.tensor,
+    rows: tl.tensor,
     channel: tl.tensor,
     channels: tl.tensor,
     PARTS: tl.constexpr,
@@ -99,7 +103,7 @@ def merge_statistics(
     start = 0
     while start < parts:
         part = start + tl.arange(0, PARTS)[:, None]
-        at = partials + part.to(tl.int64) * PART_ROWS * channels + channel[None, :]
+        at = partials + part.to(tl.int64) * rows * channels + channel[None, :]
         mask = (part < parts) & (channel[None, :] < channels)
         n = tl.load(at + COUNT * channels, mask, other=0.0)
         counts += n
@@ -112,10 +116,11 @@ def merge_statistics(
     start = 0
     while start < parts:
         part = start + tl.arange(0, PARTS)[:, None]
-        at = partials + part.to(tl.int64) * PART_ROWS * channels + channel[None, :]
+        at = partials + part.to(tl.int64) * rows * channels + channel[None, :]
         mask = (part < parts) & (channel[None, :] < channels)
         n = tl.load(at + COUNT * channels, mask, other=0.0)
         away = tl.load(at + PART_MEAN * channels, mask, other=0.0) - pivot[None, :]
+        away += tl.load(at + MEAN_REST * channels, mask & (rows > PART_ROWS), other=0.0)
         own = tl.load(at + M2 * channels, mask, other=0.0)
         r = tl.load(at + RESIDUAL_SQUARES * channels, mask, other=0.0)
         sums += tl.where(n > 0, n * away, 0)
@@ -166,6 +171,7 @@ def channel_table(
     batches: tl.tensor,  # None: the running statistics stay as they are
     table: tl.tensor,
     parts: tl.int32,
+    rows: tl.int32,  # of a part
     channels: tl.int32,
     momentum: tl.float64,  # negative: 1 / batches, and the grid must be a single program
     eps: tl.float64,
@@ -197,7 +203,7 @@ def channel_table(
         if bias is not None:
             beta = row_of(bias, 0, channel, channels)
         if partials is not None:
-            merged = merge_statistics(partials, parts, channel, channels, PARTS, ELU)
+            merged = merge_statistics(partials, parts, rows, channel, channels, PARTS, ELU)
             count, mean, m2 = merged[0], merged[1], merged[2]
             variance = m2 / tl.maximum(count, 1)
         if not BATCH_STATISTICS:

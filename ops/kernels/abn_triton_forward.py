@@ -13,8 +13,9 @@ from leanseg.ops.kernels.abn_triton_channels import (
     LOW,
     M2,
     MEAN,
+    MEAN_REST,
+    OWN_ROWS,
     PART_MEAN,
-    PART_ROWS,
     RESIDUAL_LOW,
     RESIDUAL_SQUARES,
     WEIGHT,
@@ -51,7 +52,7 @@ def lower(least: tl.tensor, tile: tl.tensor, mask: tl.tensor, TILE: tl.constexpr
 def statistics(
     x: tl.tensor,
     residual: tl.tensor,  # or None
-    partials: tl.tensor,  # [parts, PART_ROWS, channels]
+    partials: tl.tensor,  # [parts, OWN_ROWS, channels]
     outer: tl.int64,
     channels: tl.int32,
     inner: tl.int64,
@@ -64,7 +65,7 @@ def statistics(
     part, first = find_work(channels, parts, TILE, False)
     channel = first + tl.arange(0, TILE.channels)
     exists = channel < channels
-    out = partials + part.to(tl.int64) * PART_ROWS * channels + channel
+    out = partials + part.to(tl.int64) * OWN_ROWS * channels + channel
     for EDGE in tl.static_range(2 if TILE.edge_rows else 1):
         start, stop, step = share(part, outer, inner, parts, bulk_parts, TILE, EDGE)
         if start < stop:
@@ -104,6 +105,7 @@ def statistics(
             m2 = channel_sum(squares, TILE) - shift * shift * total
             tl.store(out + COUNT * channels, total, exists)
             tl.store(out + PART_MEAN * channels, pivot + shift, exists)
+            tl.store(out + MEAN_REST * channels, (pivot - (pivot + shift)) + shift, exists)
             tl.store(out + M2 * channels, tl.where(m2 < 0, 0, m2), exists)
             tl.store(out + RESIDUAL_SQUARES * channels, channel_sum(residual_squares, TILE), exists)
             if ELU:
