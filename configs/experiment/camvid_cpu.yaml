@@ -7,10 +7,13 @@ defaults:
 data:
   crop: 256
   batch: 8
+  class_uniform: 0.5 # with this and Dice, a short run learns poles, people and cyclists too
+loss:
+  dice: 1.0
 optim:
-  lr: 0.0007
-  head_multiplier: 3
+  lr: 0.001
+  head_multiplier: 2
 train:
   steps: 500
-  validate_every: 100
+  validate_every: 125
 baseline: train
