@@ -4,7 +4,6 @@ import argparse
 import importlib
 import io
 import os
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -40,6 +39,18 @@ def exit_status(job: Callable[[], int | None]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+    except (RuntimeError, MemoryError) as error:
+        from leanseg.engine.budget import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        print(
+            f"error: Out of memory ({cause}). End other programs that use the memory, or choose "
+            "a smaller size or backbone: `leanseg fit` lists what fits.",
+            file=sys.stderr,
+        )
+        return 2
 
 
 class _Parser(argparse.ArgumentParser):
@@ -95,8 +106,9 @@ def _run(command: str, overrides: list[str], only_print: bool) -> int:
 
 
 def _sweep(command: str, overrides: list[str], only_print: bool) -> int:
-    from leanseg.commands.processes import python_command, python_environment
+    from leanseg.commands.processes import python_command, run_child
     from leanseg.config.load import expand_sweeps
+    from leanseg.engine.signals import StopRequest
 
     jobs = expand_sweeps(overrides)
     configs = [_config(command, job) for job in jobs]  # a typo in the last job stops the first
@@ -110,7 +122,9 @@ def _sweep(command: str, overrides: list[str], only_print: bool) -> int:
         if only_print or "RANK" in os.environ:
             _run(command, job, only_print)
             continue
-        child = subprocess.run(python_command("leanseg", command, *job), env=python_environment())
-        if child.returncode:
-            return child.returncode
+        stop = StopRequest()
+        with stop.listening():
+            status = run_child(python_command("leanseg", command, *job), stop)
+        if stop or status:
+            return 128 + stop.signal if stop else status
     return 0

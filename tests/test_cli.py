@@ -58,11 +58,11 @@ def test_cfg_prints_the_config(capsys):
 def test_a_multirun_gives_each_job_a_process_and_a_folder(monkeypatch):
     started = []
 
-    def run(command, env):
+    def run(command, stop):
         started.append(command[command.index("leanseg") :])
-        return subprocess.CompletedProcess(command, 0)
+        return 0
 
-    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr("leanseg.commands.processes.run_child", run)
     assert main(["train", "-m", "seed=4,5", "out=sweep"]) == 0
     assert [(job[2], job[-1]) for job in started] == [
         ("seed=4", f"out={Path('sweep', '0')}"),

@@ -25,6 +25,7 @@ from leanseg.engine.world import World
 from leanseg.errors import Stopped, UserError
 
 KILLED = -9  # as the kernel ends a process when the machine is out of memory
+GRACE_SECONDS = 30.0  # for a twin to end by itself, once another rank's has failed or stopped
 
 
 def check_baseline(cfg: Config) -> None:
@@ -81,11 +82,17 @@ def _run_twin(twin: Config, trial: bool, world: World, stop: StopRequest) -> int
     with child:
         try:
             tell(json.dumps(job))
-            while child.poll() is None and not stop:
+            # Under NCCL a twin would wait on for a dead peer, so the parents watch together.
+            statuses: list[int | None] = [None]
+            while None in statuses and not any(statuses):
+                if stop:
+                    tell("stop")
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(0.1)
-            tell("stop")
-            return child.wait()
+                statuses = world.gather(child.poll())
+            return child.wait(GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            return 1
         finally:
             child.kill()
 

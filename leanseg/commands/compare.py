@@ -1,13 +1,11 @@
 """`leanseg compare`: several arms over several seeds, a process each, and one report."""
 
 import os
-import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 from leanseg.commands.check import checked_data
-from leanseg.commands.compare_arms import Arm, asked_arms, settled_arms
-from leanseg.commands.processes import python_command, python_environment
+from leanseg.commands.compare_arms import PLAN_FILE, Arm, asked_arms, settled_arms
+from leanseg.commands.processes import python_command, run_child
 from leanseg.commands.trained import load_predictor
 from leanseg.config.data import crop_size
 from leanseg.config.load import load_config
@@ -35,7 +33,7 @@ def run(cfg: Config) -> None:
         checked_data(first.data, crop_size(first.data.crop))
     folder = Path(cfg.out) if cfg.out else new_folder("compare")
     again = f"Run the same command with out={folder} to pick up from here."
-    with claimed(folder, resuming=False):
+    with claimed(folder, resuming=os.path.exists(folder / PLAN_FILE)):
         arms = settled_arms(arms, ranks, folder)
         for arm in arms:
             print(f"{arm.name}: {' '.join([*arm.own, *arm.size])}")
@@ -64,7 +62,7 @@ def _train_all(
                 print(f"{title}, is done already.")
             elif arm.name not in failures:  # its other seeds would fail alike
                 print(f"\n{title}", flush=True)
-                status = _wait(_command(arm, seed, ranks, out), stop)
+                status = run_child(_command(arm, seed, ranks, out), stop)
                 if stop:
                     raise Stopped(f"The comparison is stopped. {again}", 128 + stop.signal)
                 if status:
@@ -83,17 +81,6 @@ def _command(arm: Arm, seed: int, ranks: int, out: Path) -> list[str]:
         return python_command("leanseg", *words)
     launcher = ["--standalone", f"--nproc-per-node={ranks}", "--module", "leanseg"]
     return python_command("torch.distributed.run", *launcher, *words)
-
-
-def _wait(command: list[str], stop: StopRequest) -> int:
-    """A stop is passed on to the run, which then has the time that it needs to save."""
-    with subprocess.Popen(command, env=python_environment()) as child:
-        while not stop:
-            with suppress(subprocess.TimeoutExpired):
-                return child.wait(0.05)
-        if os.name != "nt":  # there it would kill, and the console has sent Ctrl-C already
-            child.terminate()
-        return child.wait()
 
 
 def _result(arm: Arm, seeds: list[int], ranks: int, folder: Path) -> ArmResult | None:

@@ -11,6 +11,7 @@ from typing import Any
 from leanseg.commands.auto import asked_plan, crop_value
 from leanseg.commands.check import checked_data
 from leanseg.commands.planner import Planner
+from leanseg.commands.settle import follow_initial_model
 from leanseg.config.load import leaves, load_config, split_override
 from leanseg.config.schema import Config
 from leanseg.engine.files import write_json
@@ -94,6 +95,7 @@ def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
     for arm in (first, *arms):
         if arm.own not in planners:
             cfg = load_config(arm.overrides)
+            follow_initial_model(cfg)
             planners[arm.own] = Planner(cfg, checked_data(cfg.data, asked_plan(cfg).crop))
     budget = planners[first.own].peak(asked_plan(planners[first.own].cfg))
     sizes = {}

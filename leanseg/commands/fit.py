@@ -1,8 +1,6 @@
 """`leanseg fit`, and the same answer as advice for a run that does not fit."""
 
 import os
-import shlex
-import subprocess
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +8,7 @@ from leanseg.commands.auto import asked_plan, budget_of, crop_value, describe, p
 from leanseg.commands.check import checked_data
 from leanseg.commands.datasets import open_data
 from leanseg.commands.planner import ARMS, Arm, Plan, Planner
+from leanseg.commands.processes import train_line
 from leanseg.commands.settle import follow_initial_model
 from leanseg.config.schema import Config
 from leanseg.data.demo import Scenes, open_demo
@@ -17,7 +16,6 @@ from leanseg.data.source import DataSet
 from leanseg.engine.budget import Budget, choose_budget, free_bytes, own_bytes
 from leanseg.engine.estimate import Footprint, Size
 from leanseg.engine.sizes import GIB, format_size
-from leanseg.engine.weights import weights_file
 from leanseg.errors import UserError
 
 QUICK_ON_CPU = GIB  # of activations: a step of this size takes seconds
@@ -46,9 +44,7 @@ class Row(NamedTuple):
 
 
 def run(cfg: Config) -> None:
-    if cfg.init:
-        cfg.init = str(weights_file(cfg.init))
-        follow_initial_model(cfg, cfg.init)
+    follow_initial_model(cfg)
     asked = asked_plan(cfg)
     planner = Planner(cfg, _open(cfg, asked.crop))
     budget, spec = budget_of(planner), planner.spec
@@ -218,8 +214,7 @@ def _command(cfg: Config, plan: Plan) -> str:
     dropped = {*keys, "memory.budget", "fit.prove", "fit.reserve"}
     words = [word for word in cfg.overrides if word.partition("=")[0].lstrip("+") not in dropped]
     words += [f"{key}={value}".lower().replace(" ", "") for key, value in keys.items()]
-    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return "  " + join(["leanseg", "train", *words])
+    return "  " + train_line(*words)
 
 
 def _prove(planner: Planner, rows: list[Row], best: Row, budget: Budget) -> Row:

@@ -3,7 +3,6 @@
 import math
 import os
 from copy import deepcopy
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -27,8 +26,8 @@ WEIGHT_SAMPLES = 500  # masks read for loss.class_weights=balanced
 def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) -> Config:
     cfg = deepcopy(cfg)
     cfg.train.precision = pick_precision(cfg, device)
-    if cfg.init and not cfg.resume:
-        follow_initial_model(cfg, cfg.init)
+    if not cfg.resume:
+        follow_initial_model(cfg)
     cfg = resolve_auto(cfg, data_set)
     _require_a_variance(cfg, ranks)
     train = cfg.train
@@ -48,7 +47,8 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
 def anchor_paths(cfg: Config) -> None:
     """Makes them absolute, so that a resume works from any folder."""
     if cfg.data.name != "demo" and (cfg.data.root or cfg.data.name != "custom"):
-        cfg.data.root = os.path.abspath(cfg.data.root or f"datasets/{cfg.data.name}")
+        root = cfg.data.root or f"datasets/{cfg.data.name}"
+        cfg.data.root = os.path.abspath(os.path.expanduser(root))  # a config file may say ~/
     if cfg.init:
         cfg.init = os.path.abspath(weights_file(cfg.init))
     if isinstance(cfg.model.pretrained, str) and os.path.exists(cfg.model.pretrained):
@@ -94,10 +94,13 @@ def _typed(cfg: Config) -> set[str]:
     return {split_override(item)[0].lstrip("+") for item in cfg.overrides}
 
 
-def follow_initial_model(cfg: Config, path: str) -> None:
+def follow_initial_model(cfg: Config) -> None:
     """A leanseg model knows its own network, which then stands in for the defaults."""
-    given = _typed(cfg)
-    if "experiment" in given or not is_leanseg_model(Path(path)):
+    if not cfg.init:
+        return
+    given, path = _typed(cfg), weights_file(cfg.init)
+    cfg.init = str(path)
+    if "experiment" in given or not is_leanseg_model(path):
         return
     spec = read_info(path).spec
     for key, value in {

@@ -2,9 +2,8 @@
 
 import gc
 import os
-import shlex
-import sys
 from contextlib import ExitStack, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ from leanseg.commands.assemble import pick_device
 from leanseg.commands.baseline import baseline_summary, check_baseline
 from leanseg.commands.check import checked_data
 from leanseg.commands.fit import out_of_memory_advice, surely_too_large
+from leanseg.commands.processes import program, shell_line, train_line
 from leanseg.commands.settle import anchor_paths, settled
 from leanseg.commands.trainer import layer_backend, make_trainer, summary_of
 from leanseg.config.data import crop_size
@@ -21,11 +21,11 @@ from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.budget import is_out_of_memory
 from leanseg.engine.files import write_json, write_text, writing
-from leanseg.engine.run_folder import claimed, new_folder
+from leanseg.engine.run_folder import claimed, discard_if_unsaved, new_folder
 from leanseg.engine.signals import StopRequest
 from leanseg.engine.summary import SUMMARY, Summary, read_summary, report
 from leanseg.engine.weights import FILE_NAME
-from leanseg.engine.world import World, is_lost_rank, join_world
+from leanseg.engine.world import World, failing_alone, is_lost_rank, join_world
 from leanseg.errors import Stopped, UserError
 
 UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
@@ -41,21 +41,22 @@ def run(cfg: Config) -> None:
             stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
         folder = world.first(lambda: _claim(cfg, stack))
         try:
-            summary = world.first(lambda: _finished(cfg, folder)) or _train(cfg, folder, world)
+            with failing_alone():
+                summary = world.first(lambda: _finished(cfg, folder)) or _train(cfg, folder, world)
         except UserError as error:
-            raise UserError(f"{error}{_how_to_resume(folder, world)}") from None
+            raise UserError(f"{error}{_how_to_resume(folder)}") from None
         except Stopped as stop:
-            message = f"{stop}{_how_to_resume(folder, world)}" if world.is_first else ""
+            message = f"{stop}{_how_to_resume(folder)}" if world.is_first else ""
             raise Stopped(message, stop.status) from None
         except KeyboardInterrupt:
-            raise Stopped(f"Interrupted.{_how_to_resume(folder, world)}", 130) from None
+            raise Stopped(f"Interrupted.{_how_to_resume(folder)}", 130) from None
         except RuntimeError as error:
             if not (cause := _outside_cause(error, world)):
                 raise
-            raise Stopped(f"error: {cause}{_how_to_resume(folder, world)}", 1) from None
+            raise Stopped(f"error: {cause}{_how_to_resume(folder)}", 1) from None
         print(f"\n{report(summary)}\n")
         print(f"Weights: {folder / FILE_NAME} (step {summary['best_step']})")
-        print(f"Charts:  tensorboard --logdir {shlex.quote(str(folder))}")
+        print(f"Charts:  {shell_line(program('tensorboard'), '--logdir', str(folder))}")
 
 
 def _claim(cfg: Config, stack: ExitStack) -> Path:
@@ -77,6 +78,7 @@ def _finished(cfg: Config, folder: Path) -> Summary | None:
 
 def _train(cfg: Config, folder: Path, world: World) -> Summary:
     world.first(lambda: check_baseline(cfg))
+    layer_backend(cfg)  # a wrong LEANSEG_BACKEND is refused before any work
     data_set = _open_data(cfg, world)
     for note in data_set.notes:
         print(note)
@@ -96,7 +98,9 @@ def _train(cfg: Config, folder: Path, world: World) -> Summary:
     gc.collect()
     torch.cuda.empty_cache()
     if summary is None:
-        raise UserError(out_of_memory_advice(cfg, data_set))
+        if world.is_first and not cfg.resume:
+            discard_if_unsaved(folder)  # so that a smaller size can have the same out=
+        raise UserError(_memory_advice(cfg, data_set, folder))
 
     # Written twice, so that whatever happens to the twin, the run's own result is safe.
     with stop.listening():
@@ -118,6 +122,17 @@ def _train_ours(
     with stop.listening():
         world.first(lambda: _save_config(cfg, folder))  # only now: every refusal comes before it
         return summary_of(cfg, trainer.run(), world)
+
+
+def _memory_advice(cfg: Config, data_set: DataSet, folder: Path) -> str:
+    if not (folder / CONFIG_FILE).exists():
+        return out_of_memory_advice(cfg, data_set)
+    elsewhere = [item for item in cfg.overrides if not item.startswith("out=")]
+    return (
+        f"{out_of_memory_advice(replace(cfg, overrides=elsewhere), data_set)}\n"
+        "Those commands start a new run. To keep this one, resume it with memory.recompute=max, "
+        "or with data.batch halved and train.accumulate doubled."
+    )
 
 
 def _open_data(cfg: Config, world: World) -> DataSet:
@@ -166,17 +181,12 @@ def _outside_cause(error: RuntimeError, world: World) -> str | None:
             "A loader worker died, most likely for lack of memory or of shared memory "
             "(Docker's --shm-size). Lower data.workers."
         )
+    if "</torch_" in str(error):  # the name of a worker's batch in shared memory
+        return "Shared memory is full. Raise Docker's --shm-size, or lower data.workers."
     return None
 
 
-def _how_to_resume(folder: Path, world: World) -> str:
+def _how_to_resume(folder: Path) -> str:
     if not (folder / CONFIG_FILE).exists():
         return ""
-    program = f"python {sys.argv[0]}" if Path(sys.argv[0]).name == "train.py" else "leanseg train"
-    if world.size > 1:
-        here = int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-        launch = f"--nproc-per-node {here}" if here == world.size else "<the same options>"
-        program = f"torchrun {launch} " + (
-            sys.argv[0] if program.startswith("python") else "-m leanseg train"
-        )
-    return f"\nTo continue: {program} {shlex.quote(f'resume={folder}')}"
+    return f"\nTo continue: {train_line(f'resume={folder}')}"

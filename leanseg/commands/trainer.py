@@ -1,5 +1,6 @@
 """From a settled config to a trainer: with its first weights, or those of its last checkpoint."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from leanseg.engine.feed import Feed
 from leanseg.engine.loop import History, Trainer
 from leanseg.engine.optimiser import Schedule
 from leanseg.engine.signals import StopRequest
-from leanseg.engine.summary import Summary, summarise
+from leanseg.engine.summary import SUMMARY, Summary, summarise
 from leanseg.engine.weights import ModelInfo, is_leanseg_model, read_info
 from leanseg.engine.world import World
 from leanseg.errors import UserError
@@ -74,6 +75,11 @@ def make_trainer(
         setting |= {"mean": list(mean), "std": list(std)}
     else:
         if cfg.resume:
+            if world.first(lambda: (folder / SUMMARY).exists()):
+                raise UserError(
+                    f"{folder} has finished, and its checkpoints are gone. Restore them, or start "
+                    f"a new run from its weights with init={folder}."
+                )
             say("The run had saved no checkpoint yet, so it starts again from step 0.")
         world.first(lambda: say(_load_first_weights(cfg, model, data_set)))
 
@@ -98,15 +104,23 @@ def make_trainer(
     if checkpoint:
         trainer.restore(checkpoint)
         history = trainer.history
-        if checkpoint["setting"]["costs"] != setting["costs"] and history.done < schedule.steps:
-            history.forget_costs()
+        if checkpoint["setting"]["costs"] != setting["costs"]:
+            if history.done < schedule.steps:
+                history.forget_costs()
+            else:
+                say("No step is left, so the run's memory and time are those of its old settings.")
         say(f"Resuming after step {history.done} of {schedule.steps}.")
     return trainer
 
 
 def layer_backend(cfg: Config) -> str:
     """Standard BN runs on PyTorch's own operators, and on none of the layer's back ends."""
-    return backend_name(pick_device(cfg)) if cfg.bn.name.startswith("inplace") else "standard"
+    try:
+        return backend_name(pick_device(cfg)) if cfg.bn.name.startswith("inplace") else "standard"
+    except (ValueError, RuntimeError) as error:
+        if not os.environ.get("LEANSEG_BACKEND"):
+            raise
+        raise UserError(str(error)) from None
 
 
 def summary_of(cfg: Config, history: History, world: World) -> Summary:

@@ -54,7 +54,7 @@ def _train(job: dict[str, Any], stop: Any) -> int:
     from leanseg.engine.budget import is_out_of_memory
     from leanseg.engine.files import write_json, write_text
     from leanseg.engine.summary import SUMMARY
-    from leanseg.engine.world import is_lost_rank, join_world
+    from leanseg.engine.world import failing_alone, is_lost_rank, join_world
 
     cfg, folder = from_values(job["config"]), Path(job["config"]["out"])
     torch.set_num_threads(job["threads"])
@@ -68,10 +68,9 @@ def _train(job: dict[str, Any], stop: Any) -> int:
             if world.is_first and (folder / "checkpoints").exists():
                 print(f"Twin: {line}")
 
-        trainer = make_trainer(cfg, data_set, folder, world, stop, say)
-        history = trainer.run(
-            min(cfg.train.steps, TRIAL_STEPS[device.type]) if job["trial"] else None
-        )
+        trial = min(cfg.train.steps, TRIAL_STEPS[device.type]) if job["trial"] else None
+        with failing_alone():
+            history = make_trainer(cfg, data_set, folder, world, stop, say).run(trial)
         summary = summary_of(cfg, history, world) | {"baseline": None, "finished": True}
         world.first(lambda: write_json(folder / SUMMARY, summary))
     except Stopped as stopped:

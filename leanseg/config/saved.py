@@ -30,9 +30,11 @@ MAY_CHANGE = (
     "bn.name",
     "data.batch",  # if the batch of a whole step stays the same
     "data.cache",
+    "data.download",
     "data.root",
     "data.skip_bad",
     "data.workers",
+    "fit.",
     "loss.fused",
     "memory.",
     "optim.clip",
@@ -72,10 +74,14 @@ def from_values(values: dict[str, Any]) -> Config:
 
 def config_for(overrides: list[str]) -> Config:
     """The config of a command line: a new one, or with `resume=` the one that the run saved."""
+    overrides = [item.lstrip("+") for item in overrides]  # Hydra's mark means nothing here
     typed = dict(map(split_override, overrides))
     folder, out = (parse_value(k, typed.get(k, "null"), is_text=True) for k in ("resume", "out"))
     if folder is None:
-        return load_config(overrides)
+        cfg = load_config(overrides)
+        if cfg.resume:
+            raise UserError(f"Give resume={cfg.resume} on the command line, not in a config file.")
+        return cfg
     if out and Path(out).resolve() != Path(folder).resolve():
         raise UserError(
             f"A resumed run goes on in its own folder: leave out out={out}, or copy {folder} "

@@ -1,6 +1,7 @@
 """Claiming a run's folder, so that no run overwrites another."""
 
 import itertools
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,6 +36,16 @@ def new_folder(label: str) -> Path:
             path.mkdir(parents=True)
             break
     return path
+
+
+def discard_if_unsaved(run: Path) -> None:
+    """Frees a folder that this process claimed as new, unless weights have been saved in it."""
+    if (run / "checkpoints").exists() or (run / "model.safetensors").exists():
+        return
+    shutil.rmtree(run / "tensorboard", ignore_errors=True)
+    for name in ("metrics.jsonl", "config.yaml"):
+        with suppress(OSError):
+            (run / name).unlink()
 
 
 @contextmanager

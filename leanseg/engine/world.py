@@ -3,7 +3,8 @@
 import atexit
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -11,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from leanseg.errors import UserError
+from leanseg.errors import Stopped, UserError
 
 T = TypeVar("T")
 
@@ -77,6 +78,22 @@ def join_world(device: torch.device) -> World:
     patient = dist.new_group(backend="gloo", timeout=WAIT_TIMEOUT)
     atexit.register(dist.destroy_process_group)
     return World(dist.get_rank(), dist.get_world_size(), control, patient)
+
+
+@contextmanager
+def failing_alone() -> Iterator[None]:
+    """After a failure in this block, the process ends without waiting for the other ranks.
+
+    NCCL's orderly end needs them all, and they may be in a collective, waiting for this one.
+    """
+    try:
+        yield
+    except Stopped:  # all ranks stop together
+        raise
+    except BaseException:
+        if dist.is_available() and dist.is_initialized() and dist.get_backend() == "nccl":
+            atexit.unregister(dist.destroy_process_group)
+        raise
 
 
 def is_lost_rank(error: BaseException) -> bool:

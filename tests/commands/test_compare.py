@@ -15,8 +15,11 @@ from leanseg.config.load import load_config
 from leanseg.config.saved import changed_keys, read_config
 from leanseg.data.demo import open_demo
 from leanseg.engine.log import read_records
+from leanseg.engine.weights import save_weights
 from leanseg.errors import UserError
+from leanseg.models.build import build_model
 from tests.data.sources import save_camvid
+from tests.engine.toy import INFO
 
 SMALL = ["backbone=resnet18", "model.pretrained=false", "train.precision=fp32", "train.device=cpu"]
 
@@ -91,6 +94,26 @@ def test_the_grown_arms_fill_the_first_arms_memory():
         assert low <= budget < high
 
 
+def test_the_sizes_are_planned_for_the_network_of_init(tmp_path, monkeypatch):
+    def planner(cfg, data_set):
+        raise LookupError(f"{cfg.model.head_channels} channels")
+
+    save_weights(tmp_path / "model.safetensors", build_model(INFO.spec).head, INFO)
+    monkeypatch.setattr("leanseg.commands.compare_arms.Planner", planner)
+    first, _, *grown = arms_of(f"init={tmp_path}", "compare.mode=same_memory")
+    with pytest.raises(LookupError, match=r"^8 channels"):
+        same_memory_sizes(first, grown)
+
+
+def test_an_arm_named_baseline_can_be_picked_up(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(compare, "run_child", lambda command, stop: 1)
+    words = ["compare", "compare.arms.baseline=bn=standard", "compare.arms.ours=bn=inplace"]
+    for _ in range(2):
+        assert main([*words, f"out={tmp_path}"]) == 2
+        assert "baseline failed on seed 0" in capsys.readouterr().err
+        (tmp_path / "baseline").mkdir(exist_ok=True)
+
+
 def test_a_changed_setting_is_refused_once_the_arm_has_runs(tmp_path):
     settled_arms(arms_of("train.steps=5"), 1, tmp_path)
     settled_arms(arms_of("train.steps=6"), 1, tmp_path)
@@ -127,7 +150,7 @@ def test_it_stops_on_a_signal_picks_up_and_reports(tiny, tmp_path, monkeypatch):
 
     # Finished runs are left alone, and a new arm that fails costs the others nothing.
     started = []
-    monkeypatch.setattr(compare, "_wait", lambda command, stop: started.append(command) or 1)
+    monkeypatch.setattr(compare, "run_child", lambda command, stop: started.append(command) or 1)
     arms = [f"compare.arms.{name}=bn={name}" for name in ("standard", "inplace", "inplace_sync")]
     assert main([*words, *arms]) == 2
     assert len(started) == 1 and "bn=inplace_sync" in started[0]

@@ -3,15 +3,18 @@
 import json
 import os
 import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
 from leanseg.cli import main
-from leanseg.commands import baseline
+from leanseg.commands import baseline, train
 from leanseg.commands.assemble import pick_precision
-from leanseg.commands.settle import balanced_weights, run_length, settled
+from leanseg.commands.settle import anchor_paths, balanced_weights, run_length, settled
 from leanseg.commands.twin import DOES_NOT_FIT
 from leanseg.config.load import load_config
 from leanseg.config.saved import read_config
@@ -21,7 +24,8 @@ from leanseg.engine.log import read_records
 from leanseg.engine.run_folder import claimed
 from leanseg.engine.step import TrainStep
 from leanseg.engine.summary import SHARED_KEYS, read_summary
-from tests.commands.training import losses, small, write_export
+from leanseg.errors import UserError
+from tests.commands.training import losses, posix_only, small, write_export
 
 
 @pytest.fixture(scope="module")
@@ -77,13 +81,66 @@ def test_a_folder_with_another_run_or_a_live_one_is_refused(data, finished, caps
 
 def test_an_out_that_cannot_be_written_is_a_clear_error(data, tmp_path, capsys):
     (tmp_path / "file").touch()
-    (tmp_path / "locked").mkdir(0o555)
-    places = [tmp_path / "file", tmp_path / "file" / "run"]
-    if not os.access(tmp_path / "locked", os.W_OK):  # root may write anywhere
-        places += [tmp_path / "locked", tmp_path / "locked" / "run"]
-    for out in places:
+    for out in (tmp_path / "file", tmp_path / "file" / "run"):
         assert main(["train", *small(data, out)]) == 2
         assert f"Cannot write {out}" in capsys.readouterr().err
+
+
+@contextmanager
+def as_a_user():
+    """Root may write anywhere."""
+    before = os.geteuid()
+    os.seteuid(before or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(before)
+
+
+@posix_only
+def test_a_read_only_out_is_a_clear_error(data):
+    with tempfile.TemporaryDirectory() as name:  # pytest's own folders are closed to other users
+        locked = Path(name)
+        locked.chmod(0o555)
+        for out in (locked, locked / "run"):
+            cfg = load_config(small(data, out))
+            with pytest.raises(UserError, match=r"Cannot write .*: Permission denied"), as_a_user():
+                train.run(cfg)
+        assert not list(locked.iterdir())
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_trained_over(finished, tmp_path, capsys):
+    run = shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    before = contents(run)
+    assert main(["train", f"resume={run}", "train.steps=5"]) == 2
+    assert f"init={run}" in capsys.readouterr().err and contents(run) == before
+
+
+def test_a_finished_run_says_that_new_settings_were_not_measured(finished, tmp_path, capsys):
+    run = shutil.copytree(finished, tmp_path / "run")
+    assert main(["train", f"resume={run}", "memory.recompute=max"]) == 0
+    assert "those of its old settings" in capsys.readouterr().out
+
+
+def test_a_wrong_back_end_is_one_line(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("LEANSEG_BACKEND", "cuda")
+    assert main(["train", *small(data, tmp_path / "run")]) == 2
+    assert capsys.readouterr().err.startswith("error: LEANSEG_BACKEND=cuda: choose")
+
+
+def test_a_root_from_a_config_file_may_start_at_home():
+    cfg = load_config(["data=camvid", "data.root='~/camvid'"])
+    anchor_paths(cfg)
+    assert Path(cfg.data.root) == Path.home() / "camvid"
+
+
+def test_full_shared_memory_is_a_message(data, tmp_path, monkeypatch, capsys):
+    def fail(*_):
+        raise RuntimeError("unable to allocate shared memory(shm) for file </torch_7_1_0>")
+
+    monkeypatch.setattr(train, "_train", fail)
+    assert main(["train", *small(data, tmp_path / "run")]) == 1
+    assert "--shm-size" in capsys.readouterr().err
 
 
 def test_a_run_refused_before_it_starts_leaves_nothing(data, tmp_path, capsys):
@@ -167,11 +224,23 @@ def test_a_twin_that_does_not_fit_is_a_result_with_an_estimate(
         assert reason in (out := capsys.readouterr().out) and " ~" in out
 
 
-def test_running_out_of_memory_ends_with_advice(data, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("leanseg.commands.train.out_of_memory_advice", lambda *_: "the advice")
-    monkeypatch.setattr(TrainStep, "__call__", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    assert main(["train", *small(data, tmp_path)]) == 2
-    assert "the advice" in capsys.readouterr().err
+def test_advice_after_running_out_of_memory_names_no_folder_that_is_taken(
+    data, halfway, tmp_path, monkeypatch, capsys
+):
+    def exhaust(*_):
+        torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr(train, "out_of_memory_advice", lambda cfg, _: " ".join(cfg.overrides))
+    monkeypatch.setattr(TrainStep, "__call__", exhaust)
+    assert main(["train", *small(data, tmp_path / "new")]) == 2
+    assert f"out={tmp_path / 'new'}" in capsys.readouterr().err and not (tmp_path / "new").exists()
+    assert main(["train", f"resume={halfway}"]) == 2
+    err = capsys.readouterr().err
+    assert "out=" not in err and f"resume={halfway}" in err and checkpoint_files(halfway)
+
+    monkeypatch.setattr(train, "settled", exhaust)  # before there is a size to advise on
+    assert main(["train", *small(data, tmp_path / "new")]) == 2
+    assert "Out of memory" in capsys.readouterr().err
 
 
 def test_the_run_length_follows_the_data():

@@ -53,7 +53,7 @@ def test_a_job_survives_sigterm_and_a_dead_rank_with_the_same_losses(tmp_path):
         wait_for(process, has_steps(out, 2))
         process.terminate()
         output = ended(process)[1]
-    assert output.count("To continue: torchrun --nproc-per-node 2") == 1, output
+    assert output.count("To continue:") == output.count("torchrun --nproc-per-node 2") == 1, output
     (saved,) = checkpoint_files(out)
 
     with started([f"resume={out}"], ranks=2) as process:

@@ -107,6 +107,9 @@ def test_a_folder_of_the_users_adds_experiments(tmp_path):
     mine.write_text("# @package _global_\nsed: 7\n")
     with pytest.raises(UserError, match="sed"):
         load_config([search, "experiment=mine"])
+    mine.write_text("# @package _global_\nresume: runs/a\n")
+    with pytest.raises(UserError, match="on the command line"):
+        config_for([search, "experiment=mine"])
 
 
 def test_sweeps_expand_but_lists_do_not():
@@ -132,6 +135,8 @@ def test_resuming_applies_only_what_is_new(tmp_path):
         "bn.name": ("inplace", "standard"),
     }
     assert changes("train.epochs=9")["train.steps"] == (300, "auto")
+    assert changes("data.download=true") == {"data.download": (False, True)}
+    assert config_for([f"+resume={tmp_path}"]) == config_for([f"resume={tmp_path}"])
     for refused in ("seed=1", "data.crop=64", "backbone=resnet18", "optim=adamw", "data=voc"):
         with pytest.raises(UserError, match="cannot change"):
             changes(refused)
