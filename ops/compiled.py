@@ -28,17 +28,22 @@ def _pack(kept: Kept | None, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _unpack(handle: Tensor, slots: Tensor, y: Tensor) -> Kept | None:
     outer, _, inner = dense(y)[1]
-    capacity = handle.untyped_storage().nbytes() // (handle.element_size() * outer * inner)
-    if capacity:
-        return Kept(
-            handle.as_strided((outer, capacity, inner), (capacity * inner, inner, 1)), slots
+    stored = handle.untyped_storage().nbytes() // handle.element_size()
+    capacity = stored // (outer * inner)
+    if stored == 1:  # nothing was kept, or this is a copy of the view alone
+        torch._assert_async(
+            (slots < capacity).all(),
+            "a saved-tensor hook copied the kept channels of a compiled InPlaceABN and lost them: "
+            "run the layer without torch.compile, or without the hook",
         )
-    torch._assert_async(
-        (slots < 0).all(),
-        "a saved-tensor hook copied the kept channels of a compiled InPlaceABN and lost them: "
-        "run the layer without torch.compile, or without the hook",
-    )
-    return None
+    if not capacity:
+        return None
+    return Kept(handle.as_strided((outer, capacity, inner), (capacity * inner, inner, 1)), slots)
+
+
+def _in_forward_layout(y: Tensor, channels_last: bool) -> Tensor:
+    """A saved-tensor hook may have changed y's layout, which the kept values follow."""
+    return y.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else y.contiguous()
 
 
 @torch.library.custom_op("leanseg::abn_forward", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
@@ -95,10 +100,12 @@ def abn_backward(
     param: float,
     exact_zeros: bool,
     batch_statistics: bool,
+    channels_last: bool,
     wants_dz: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """dx, dz (empty unless wanted), and [dβ, dγ]."""
+    """dx, dz (empty unless wanted), and the sums that start with dβ and dγ."""
     activation = resolve_activation(name, param, y.dtype, batch_statistics, exact_zeros)
+    y = _in_forward_layout(y, channels_last)
     saved = Saved(y, residual, table, _unpack(handle, slots, y))
     dx, dz, sums = backward_pass(dy, saved, activation, batch_statistics, wants_dz, None)
     if dz is not None and activation.is_identity:  # an operator may not return its input
@@ -108,8 +115,10 @@ def abn_backward(
 
 @abn_backward.register_fake
 def _(dy: Tensor, y: Tensor, residual: Tensor | None, table: Tensor, *rest: object) -> Any:
-    dz = torch.empty_like(y) if rest[-1] else y.new_empty(0)
-    return torch.empty_like(y), dz, table.new_empty((2, y.shape[1]))
+    *_, channels_last, wants_dz = rest
+    y = _in_forward_layout(y, bool(channels_last))
+    dz = torch.empty_like(y) if wants_dz else y.new_empty(0)
+    return torch.empty_like(y), dz, table.new_empty((3, y.shape[1]))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -117,7 +126,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     y, table, handle, slots, moments = output
     ctx.mark_non_differentiable(table, handle, slots, moments)
     ctx.save_for_backward(y, residual, table, handle, slots)
-    ctx.settings = name, param, exact_zeros, running_mean is None
+    ctx.settings = name, param, exact_zeros, running_mean is None, bool(y.stride(1) == 1)
 
 
 def _backward(ctx: Any, dy: Tensor, *_: object) -> tuple[Tensor | None, ...]:

@@ -13,14 +13,13 @@ from leanseg.ops.kept import Kept, KeptBudget
 from leanseg.ops.ownership import Witness, hooks_active, may_overwrite
 from leanseg.ops.passes import Repeat, Saved, backward_pass, forward_pass, repeat_pass
 
+_USE_STOCK = "Use leanseg.ops.ABN there, or leanseg.ops.revert(model)."
+
 
 def refuse_double_backward() -> None:
     # once_differentiable would drop a gradient penalty in silence when dy is a constant.
     if torch.is_grad_enabled():
-        raise RuntimeError(
-            "this layer has no double backward (create_graph=True). Use leanseg.ops.ABN there, "
-            "or leanseg.ops.revert(model)."
-        )
+        raise RuntimeError(f"this layer has no double backward (create_graph=True). {_USE_STOCK}")
 
 
 class InPlaceABNFunction(torch.autograd.Function):
@@ -42,7 +41,7 @@ class InPlaceABNFunction(torch.autograd.Function):
             ctx.mark_dirty(x)
         if budget is not None:
             ctx.save_for_backward(y, residual, table, *(kept or ()))
-            ctx.settings = activation, norm.batch_statistics, group
+            ctx.settings = activation, norm.batch_statistics, group, y.stride()
             ctx.witnesses = ()
         return y
 
@@ -52,11 +51,13 @@ class InPlaceABNFunction(torch.autograd.Function):
         for witness in ctx.witnesses:
             witness.check()
         y, residual, table, *kept = ctx.saved_tensors
+        activation, batch_statistics, group, strides = ctx.settings
+        if y.stride() != strides:  # a hook changed the layout, which the kept values follow
+            y = y.new_empty_strided(y.shape, strides).copy_(y)
         saved = Saved(y, residual, table, Kept(kept[0].contiguous(), kept[1]) if kept else None)
-        activation, batch_statistics, group = ctx.settings
         _, wants_dz, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
         dx, dz, sums = backward_pass(dy, saved, activation, batch_statistics, wants_dz, group)
-        dbias, dweight = sums.unbind()
+        dbias, dweight, _ = sums.unbind()
         return dx, dz, dweight if wants_weight else None, dbias if wants_bias else None, None, None
 
 
@@ -80,6 +81,8 @@ def in_place_abn(
     repeats: list[Repeat] | None,
 ) -> Tensor:
     """The residual has x's shape, dtype and device."""
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(f"this layer does not work under torch.func. {_USE_STOCK}")
     recording = is_recording(x, residual, norm)
     activation = resolve_activation(
         name, param, x.dtype, recording and norm.batch_statistics, exact_zeros

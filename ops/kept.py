@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -16,7 +16,9 @@ class KeptBudget:
     """What one layer remembers between calls about the number of channels that it keeps."""
 
     _tokens = itertools.count()
-    _by_token: "weakref.WeakValueDictionary[int, KeptBudget]" = weakref.WeakValueDictionary()
+    _by_token: ClassVar[weakref.WeakValueDictionary[int, "KeptBudget"]] = (
+        weakref.WeakValueDictionary()
+    )
 
     def __init__(self) -> None:
         self.token = next(self._tokens)  # stands for this object in compiled graphs

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 
 class Geometry(NamedTuple):
@@ -26,8 +27,27 @@ def _channels_innermost(x: Tensor) -> bool:
     return x.movedim(1, -1).is_contiguous()
 
 
+def without_memory(tensor: Tensor) -> TypeError:
+    return TypeError(
+        f"the kernels cannot read a {type(tensor).__name__}, which has no memory of its own: "
+        "pass its local tensor, or use leanseg.ops.ABN"
+    )
+
+
+def _materialised(tensor: Tensor) -> Tensor:
+    """Autograd makes lazy tensors, whose memory is missing or does not hold their values."""
+    if tensor.is_neg() or tensor._is_zerotensor():
+        return torch.empty_like(tensor).copy_(tensor)
+    if type(tensor) is Tensor or isinstance(tensor, FakeTensor):
+        return tensor
+    if tensor.numel() and not (tensor.is_meta or tensor.data_ptr()):
+        raise without_memory(tensor)
+    return tensor
+
+
 def dense(x: Tensor) -> tuple[Tensor, Geometry]:
     """x itself if a kernel can read it, or else a copy in the nearer of the two layouts."""
+    x = _materialised(x)
     batch, channels = x.shape[:2]
     values = x.numel() // channels
     if _channels_innermost(x):
@@ -46,7 +66,7 @@ def laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:
         size == 1 or have == want
         for size, have, want in zip(model.shape, strides, wanted, strict=True)
     ):
-        return tensor
+        return _materialised(tensor)
     return torch.empty_like(model).copy_(tensor)
 
 
@@ -54,6 +74,8 @@ def matched(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """The two with one shape and one dtype, as `+` would make them."""
     if residual is None:
         return x, None
+    if not isinstance(residual, Tensor):
+        raise TypeError(f"the residual must be a tensor, got {type(residual).__name__}")
     if residual.device != x.device:
         raise RuntimeError(f"the residual is on {residual.device}: move it to {x.device}, with x")
     if residual.dtype != x.dtype:

@@ -22,6 +22,11 @@ from leanseg.ops.standard import standard_batch_norm
 _in_place_abn_outside_graph = torch._disable_dynamo(in_place_abn)
 
 
+def is_exporting() -> bool:
+    """torch.compiler.is_exporting() is true under torch.compile too, in torch 2.11."""
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
 # Not a _BatchNorm: convert_sync_batchnorm would replace it and drop its activation.
 class ABN(_NormBase):
     """Batch norm, an optional residual add and an activation, on stock operators.
@@ -52,7 +57,7 @@ class ABN(_NormBase):
     def forward(
         self, x: Tensor, residual: Tensor | None = None, repeats: list[Repeat] | None = None
     ) -> Tensor:
-        """For recomputation, pass a list as `repeats`: it gains a function that repeats the call."""
+        """A list passed as `repeats` gains a function that recomputes this call's output."""
         norm = self._norm()
         group = self._group()
         if not torch.jit.is_tracing():
@@ -81,9 +86,10 @@ class ABN(_NormBase):
         return None
 
     def _norm(self) -> Norm:
-        mean, variance, batches = self.running_mean, self.running_var, None
+        buffers = self._buffers  # Module.__getattr__ is slow enough to show on small tensors
+        mean, variance, batches = buffers["running_mean"], buffers["running_var"], None
         if self.training and self.track_running_stats and mean is not None:
-            batches = self.num_batches_tracked
+            batches = buffers["num_batches_tracked"]
         elif self.training:
             mean = variance = None
         from_batch = self.training or mean is None
@@ -148,7 +154,7 @@ class InPlaceABN(ABN):
         group: Group | None,
         repeats: list[Repeat] | None,
     ) -> Tensor:
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        if is_exporting():
             return super()._compute(x, residual, norm, group, repeats)
         if group is None and x.numel() == 0:
             return super()._compute(x, residual, norm, group, repeats)

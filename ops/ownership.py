@@ -32,7 +32,11 @@ def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
         return False
     if x.requires_grad and (x.is_leaf or x.retains_grad or not torch.is_grad_enabled()):
         return False
-    if x.is_inference() and not torch.is_inference_mode_enabled():
+    # Outside inference mode, forward gradients are off only inside an autograd function's forward.
+    # That may be a reentrant checkpoint, which will run again from the same x.
+    if not torch.is_inference_mode_enabled() and (
+        x.is_inference() or not torch._C._is_fwd_grad_enabled()
+    ):
         return False
     if hooks_active() and not getattr(_local, "trusted", False):
         return False

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from leanseg.ops.activation import Activation
 from leanseg.ops.backends import backend_for, torch_backend
-from leanseg.ops.backends.interface import Norm, Partial, statistics_dtype
+from leanseg.ops.backends.interface import Norm, Partial, Table, statistics_dtype
 from leanseg.ops.exchange import Group, gather_statistics, total_sums
 from leanseg.ops.kept import Kept, KeptBudget
-from leanseg.ops.layout import Geometry, dense, laid_out_as, matched
+from leanseg.ops.layout import Geometry, dense, laid_out_as, matched, without_memory
 
 # again(x, residual) gives an earlier call's output bit for bit, and changes no statistics.
 Repeat = Callable[[Tensor, Tensor | None], Tensor]
@@ -26,18 +26,30 @@ class Saved(NamedTuple):
     kept: Kept | None
 
 
-def _readable(tensor: Tensor | None, x: Tensor, dtype: torch.dtype) -> Tensor | None:
-    """A per-channel tensor as the kernels read it: they trust its address and length."""
-    if tensor is None:
-        return None
-    if tensor.device != x.device or tensor.numel() != x.shape[1]:
+def _readable(norm: Norm, device: torch.device, channels: int, dtype: torch.dtype) -> Norm:
+    """`norm`, or a copy that the kernels can read: they trust each tensor's address and length."""
+    if norm.batches is not None and (
+        norm.batches.dtype is not torch.int64 or norm.batches.device != device
+    ):
         raise RuntimeError(
-            f"the input has {x.shape[1]} channels on {x.device}, but the layer holds "
-            f"{tensor.numel()} values on {tensor.device}: match the two"
+            f"num_batches_tracked is {norm.batches.dtype} on {norm.batches.device}: it must be "
+            f"torch.int64 on {device}, with the input"
         )
-    if tensor.dtype is dtype and tensor.is_contiguous():
-        return tensor
-    return tensor.to(dtype).contiguous()
+    ready = True
+    for tensor in norm[:4]:
+        if tensor is not None:
+            if tensor.device != device or tensor.numel() != channels:
+                raise RuntimeError(
+                    f"the input has {channels} channels on {device}, but the layer holds "
+                    f"{tensor.numel()} values on {tensor.device}: match the two"
+                )
+            if not (tensor.data_ptr() or tensor.is_meta):
+                raise without_memory(tensor)
+            ready = ready and tensor.dtype is dtype and tensor.is_contiguous()
+    if ready:
+        return norm
+    copies = [None if tensor is None else tensor.to(dtype).contiguous() for tensor in norm[:4]]
+    return Norm._make([*copies, *norm[4:]])
 
 
 def _operands(
@@ -59,10 +71,11 @@ def forward_pass(
     group: Group | None,
 ) -> Saved:
     """`budget` is None when no backward will follow. x may be empty only with a `group`."""
-    backend = backend_for(x.device)
+    device = x.device
+    backend = backend_for(device)
     source, shortcut, y, geometry = _operands(x, residual, overwrite)
     dtype = statistics_dtype(x.dtype)
-    given, norm = norm, Norm._make([*[_readable(t, x, dtype) for t in norm[:4]], *norm[4:]])
+    given, norm = norm, _readable(norm, device, geometry.channels, dtype)
 
     partials = kept = None
     empty = not geometry.outer * geometry.inner
@@ -77,7 +90,7 @@ def forward_pass(
     if not empty:
         kept = backend.apply(source, shortcut, y, table, geometry, activation, budget)
 
-    if norm.batches is not None:
+    if norm is not given and norm.batches is not None:
         for buffer, updated in zip(given[2:4], norm[2:4], strict=True):
             if buffer is not updated and buffer is not None and updated is not None:
                 buffer.copy_(updated)
@@ -102,7 +115,7 @@ def backward_pass(
     wants_dz: bool,
     group: Group | None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """dx, dz (which is dy itself for the identity) and the local [dβ, dγ]."""
+    """dx, dz (which is dy itself for the identity) and the local sums: dβ, dγ and one more."""
     y, residual, table, kept = saved
     backend = backend_for(y.device)
     y, geometry = dense(y)
@@ -111,10 +124,16 @@ def backward_pass(
     empty = not geometry.outer * geometry.inner
 
     if empty:
-        sums = table.new_zeros((2, geometry.channels))
+        sums = table.new_zeros((3, geometry.channels))
     else:
-        sums = backend.gradient_sums(dy, y, shortcut, kept, table, geometry, activation)
-    totals = sums if group is None else total_sums(sums, group)
+        centre = batch_statistics and group is None
+        sums = backend.gradient_sums(dy, y, shortcut, kept, table, geometry, activation, centre)
+    totals = sums
+    if group is not None:  # centring has to wait for Σ x̂ over all ranks
+        totals = total_sums(sums, group)
+        offset = totals[2] / table[Table.COUNT].clamp(min=1)
+        for rows in (sums, totals):
+            rows[1] -= rows[0] * offset
 
     dx = torch.empty_like(y)
     dz = torch.empty_like(y) if wants_dz and not activation.is_identity else None

@@ -69,7 +69,7 @@ def _choose(device: torch.device, forced: str | None) -> str:
         if forced:
             raise RuntimeError(f"{reason}. Unset LEANSEG_BACKEND to fall back.") from error
         warnings.warn(
-            f"leanseg: {reason}. Using the torch back end, which saves as much memory but is slower.",
+            f"leanseg: {reason}. Using the torch back end, which is slower but as lean.",
             RuntimeWarning,
             stacklevel=1,
         )

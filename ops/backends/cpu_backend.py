@@ -30,7 +30,7 @@ def library() -> ctypes.CDLL:
     kernels.abn_assign_slots.argtypes = pointer * 3
     kernels.abn_assign_slots.restype = c_int64
     kernels.abn_apply.argtypes = pointer * 8
-    kernels.abn_gradient_sums.argtypes = pointer * 9
+    kernels.abn_gradient_sums.argtypes = [*pointer * 9, c_bool]
     kernels.abn_input_gradient.argtypes = pointer * 11
     return kernels
 
@@ -40,7 +40,7 @@ def _shape(geometry: Geometry, dtype: torch.dtype) -> "ctypes.Array[c_int64]":
     """The kernels' `Shape`. Its parts follow from the geometry, never from the thread count."""
     outer, _, inner = geometry
     if inner > 1:  # channels run in parallel too
-        parts = min(outer, 8, max(outer * inner // 2048, 1))
+        parts = min(outer, 8, max(outer * inner // 512, 1))
     else:  # a power of two, so that it divides evenly among threads
         parts = 1 << min(max(outer // 256, 1).bit_length() - 1, 6)
     return (c_int64 * 5)(DTYPE_CODES[dtype], *geometry, parts)
@@ -128,8 +128,9 @@ def gradient_sums(
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
+    centre: bool,
 ) -> Tensor:
-    sums = table.new_empty((2, geometry.channels))
+    sums = table.new_empty((3, geometry.channels))
     library().abn_gradient_sums(
         _shape(geometry, y.dtype),
         _activation(activation),
@@ -137,6 +138,7 @@ def gradient_sums(
         y.data_ptr(),
         *_operands(residual, table, kept),
         sums.data_ptr(),
+        centre,
     )
     return sums
 

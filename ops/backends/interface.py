@@ -87,8 +87,13 @@ class Backend(Protocol):
         table: Tensor,
         geometry: Geometry,
         activation: Activation,
+        centre: bool,
     ) -> Tensor:
-        """[2, C]: Σ dz and Σ dz·x̂. In a kept channel, x̂ and act′ both come from the kept x."""
+        """[3, C]: Σ dz, Σ dz·x̂ and Σ x̂. In a kept channel, x̂ and dz both come from the kept x.
+
+        Under batch statistics the true x̂ sums to 0, so Σ x̂ measures the bias of its recovery:
+        equal pixels all round the same way. `centre` takes Σ dz·Σ x̂ / COUNT off the second row.
+        """
 
     def input_gradient(
         self,

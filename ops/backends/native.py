@@ -20,7 +20,15 @@ KERNELS = Path(__file__).resolve().parent.parent / "kernels"
 # The order of `with_dtype` in simd.h.
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 # No fast-math: NaN and infinity must come through, and sums must keep their order.
-FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fno-trapping-math", "-fno-math-errno", "-Wno-psabi")
+FLAGS = (
+    "-std=c++17",
+    "-O2",
+    "-ftree-vectorize",
+    "-fPIC",
+    "-fno-trapping-math",
+    "-fno-math-errno",
+    "-Wno-psabi",
+)
 
 
 def _compiler() -> list[str]:

@@ -42,7 +42,7 @@ def apply(
 def gradient_sums(
     dy: Tensor, y: Tensor, residual: Tensor | None, kept: Kept | None, table: Tensor, *_: object
 ) -> Tensor:
-    return table.new_empty((2, table.shape[1]))
+    return table.new_empty((3, table.shape[1]))
 
 
 def input_gradient(*_: object) -> None:

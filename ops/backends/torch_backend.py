@@ -220,12 +220,17 @@ def gradient_sums(
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
+    centre: bool,
 ) -> Tensor:
-    parts = [
-        torch.stack([dz.sum(_PER_CHANNEL), normalised.mul_(dz).sum(_PER_CHANNEL)])
-        for _, dz, normalised in _recover(dy, y, residual, kept, table, geometry, activation)
-    ]
-    return torch.stack(parts).sum(0)
+    parts = []
+    for _, dz, normalised in _recover(dy, y, residual, kept, table, geometry, activation):
+        bias = normalised.sum(_PER_CHANNEL)
+        dot = normalised.mul_(dz).sum(_PER_CHANNEL)
+        parts.append(torch.stack([dz.sum(_PER_CHANNEL), dot, bias]))
+    sums = torch.stack(parts).sum(0)
+    if centre:
+        sums[1] -= sums[0] * sums[2] / table[Table.COUNT]
+    return sums
 
 
 def input_gradient(
@@ -242,7 +247,7 @@ def input_gradient(
 ) -> None:
     scale = (table[Table.WEIGHT] * table[Table.INVSTD])[:, None]
     if sums is not None:
-        shift, slope = (-sums / table[Table.COUNT])[:, :, None]
+        shift, slope = (-sums[:2] / table[Table.COUNT])[:, :, None]
     for chunk, part, normalised in _recover(dy, y, residual, kept, table, geometry, activation):
         if dz is not None:
             geometry.view(dz)[chunk] = part

@@ -69,12 +69,12 @@ void plane_statistics(const T* x, const T* residual, const Shape& shape, const T
   for_plane_blocks(shape, task, [&](int64_t, int64_t start, int64_t length) INLINE_LAMBDA {
     V pivot = splat(load(x + start, 1)[0]), sum{}, squares{}, shortcut_squares{};
     for_vectors<T>(length, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-      V value = pad(load(x + start + i, lanes), pivot, lanes), centred = value - pivot;
+      V value = pad(stream(x + start + i, lanes), pivot, lanes), centred = value - pivot;
       sum += centred;
       squares += centred * centred;
       if (extremes) low = minimum(low, value), high = maximum(high, value);
       if (!residual) return;
-      V shortcut = load(residual + start + i, lanes);
+      V shortcut = stream(residual + start + i, lanes);
       shortcut_squares += shortcut * shortcut;
       if (extremes) residual_low = minimum(residual_low, shortcut);
     });
@@ -111,13 +111,13 @@ void row_statistics(const T* x, const T* residual, const Shape& shape, const Tas
     const auto sums = block.view();
     for (int64_t start = first * channels; start < (first + size) * channels; start += channels) {
       for_vectors<T>(channels, [=](int64_t c, auto lanes) INLINE_LAMBDA {
-        V value = load(x + start + c, lanes), centred = value - sums.get(kPivot, c);
+        V value = stream(x + start + c, lanes), centred = value - sums.get(kPivot, c);
         sums.add(kSum, c, centred);
         sums.add(kSquares, c, centred * centred);
         if (extremes) sums.set(kMin, c, minimum(sums.get(kMin, c), value));
         if (extremes) sums.set(kMax, c, maximum(sums.get(kMax, c), value));
         if (!residual) return;
-        V shortcut = load(residual + start + c, lanes);
+        V shortcut = stream(residual + start + c, lanes);
         sums.add(kShortcutSquares, c, shortcut * shortcut);
         if (extremes) sums.set(kShortcutMin, c, minimum(sums.get(kShortcutMin, c), shortcut));
       });
@@ -140,39 +140,56 @@ void row_statistics(const T* x, const T* residual, const Shape& shape, const Tas
 
 // The channel table
 
-struct Totals {
-  Moments moments;
-  double residual_squares = 0, low = kInfinity, high = -kInfinity, residual_low = kInfinity;
-};
-
+// All parts merged: one `Partial` in double precision, [kPartialRows, C].
 template <class R>
-std::vector<Totals> merge_parts(const R* partials, int64_t parts, int64_t channels, bool extremes) {
-  std::vector<Totals> totals(channels);
-  for (const R* part = partials; parts--; part += kPartialRows * channels) {
+std::vector<double> merge_parts(const R* part, int64_t parts, int64_t channels, bool extremes) {
+  std::vector<double> totals(kPartialRows * channels);
+  auto total = [&](int row) { return totals.data() + row * channels; };
+  double count = 0;
+  for (; parts--; part += kPartialRows * channels) {
+    auto own = [&](int row) { return part + row * channels; };
     if (part[kCount] == 0) continue;
-    for (int64_t c = 0; c < channels; ++c) {
-      auto at = [&](int row) -> double { return part[row * channels + c]; };
-      totals[c].moments.merge(at(kCount), at(kBatchMean), at(kM2));
-      totals[c].residual_squares += at(kResidualSquares);
-      if (!extremes) continue;
-      totals[c].low = std::min(totals[c].low, at(kLow));
-      totals[c].high = std::max(totals[c].high, at(kHigh));
-      totals[c].residual_low = std::min(totals[c].residual_low, at(kResidualLow));
+    if (count == 0) {
+      std::copy_n(part, kPartialRows * channels, totals.data());
+    } else {
+      for (int64_t c = 0; c < channels; ++c) {
+        Moments moments{count, total(kBatchMean)[c], total(kM2)[c]};
+        moments.merge(part[kCount], own(kBatchMean)[c], own(kM2)[c]);
+        total(kBatchMean)[c] = moments.mean;
+        total(kM2)[c] = moments.m2;
+        total(kResidualSquares)[c] += own(kResidualSquares)[c];
+      }
+      for (int64_t c = 0; extremes && c < channels; ++c) {
+        total(kHigh)[c] = std::max<double>(total(kHigh)[c], own(kHigh)[c]);
+        for (int row : {kLow, kResidualLow}) total(row)[c] = std::min<double>(total(row)[c], own(row)[c]);
+      }
     }
+    count += part[kCount];
   }
+  std::fill_n(total(kCount), channels, count);
   return totals;
 }
 
-double risk(const Totals& total, double mean, double scale, double bias, const Activation& act) {
-  const Moments& batch = total.moments;
-  double gap = batch.mean - mean;
-  double signal = std::abs(scale) * std::sqrt(batch.m2 / batch.count + gap * gap);
-  double noise = std::max(std::sqrt(bias * bias + total.residual_squares / batch.count), act.floor);
-  double risk = noise / (signal * act.reach);
-  if (!act.elu) return risk;
-  double lowest = std::min(scale * (total.low - mean), scale * (total.high - mean));
-  double magnified = std::exp(-(lowest + bias + total.residual_low));
-  return std::max(risk, magnified / (std::min(signal, 1.0) * act.elu_reach));
+// The formula is `_risk` in torch_backend.py.
+template <class R>
+void assess_risk(const double* totals, int64_t channels, const Activation act, R* table) {
+  auto total = [=](int row, int64_t c) { return totals[row * channels + c]; };
+  auto at = [=](int row, int64_t c) -> double { return table[row * channels + c]; };
+  const double per_value = 1 / totals[kCount];
+  auto signal = [=](int64_t c) {
+    double gap = total(kBatchMean, c) - at(kMean, c);
+    return std::abs(at(kWeight, c) * at(kInvstd, c)) * std::sqrt(total(kM2, c) * per_value + gap * gap);
+  };
+  R* __restrict risk = table + kRisk * channels;
+  for (int64_t c = 0; c < channels; ++c) {
+    double noise = std::sqrt(at(kBias, c) * at(kBias, c) + total(kResidualSquares, c) * per_value);
+    risk[c] = std::max(noise, act.floor) / (signal(c) * act.reach);
+  }
+  for (int64_t c = 0; act.elu && c < channels; ++c) {
+    auto scaled = [=](int row) { return at(kWeight, c) * at(kInvstd, c) * (total(row, c) - at(kMean, c)); };
+    double lowest = std::min(scaled(kLow), scaled(kHigh)) + at(kBias, c) + total(kResidualLow, c);
+    risk[c] = std::max<R>(risk[c], std::exp(-lowest) / (std::min(signal(c), 1.0) * act.elu_reach));
+  }
 }
 
 // Apply, and its inverse
@@ -191,49 +208,60 @@ Rows<T> coefficients_from(const Real<T>* table, int64_t channels, const int32_t*
   return rows;
 }
 
-template <class T>
+// Calls body(T{}, rare), where `rare` is a constant. The common case, with neither ELU nor kept
+// channels, gets loops of its own that fit in the registers.
+template <class Body>
+void with_variant(const Shape& shape, bool rare, Body body) {
+  with_dtype(shape.dtype, [&](auto type) {
+    if constexpr (std::is_same_v<decltype(type), double>) body(type, std::true_type{});
+    else rare ? body(type, std::true_type{}) : body(type, std::false_type{});
+  });
+}
+
+template <class T, bool kRare>
 struct Nonlinearity {
   using V = Vector<T>;
-  bool elu, flat;  // flat: no gradient where z ≤ 0
+  bool elu, flat, zeros;  // where z ≤ 0: flat has no gradient, and zeros stores nothing
   V stored_slope, inverse_slope, gradient_slope;
 
   explicit Nonlinearity(const Activation& act)
-      : elu(act.elu), flat(act.gradient_slope == 0), stored_slope(splat(Real<T>(act.stored_slope))),
+      : elu(act.elu), flat(act.gradient_slope == 0), zeros(act.stored_slope == 0),
+        stored_slope(splat(Real<T>(act.stored_slope))),
         inverse_slope(splat(Real<T>(act.inverse_slope))),
         gradient_slope(splat(Real<T>(act.gradient_slope))) {}
 
   INLINE V apply(V z) const {
-    if (elu) return z > 0 ? z : expm1(minimum(z, V{})) * stored_slope;
-    if (stored_slope[0] == 0) return maximum(z, V{});
+    if (kRare && elu) return z > 0 ? z : expm1(minimum(z, V{})) * stored_slope;
+    if (zeros) return maximum(z, V{});
     return z > 0 ? z : z * stored_slope;
   }
 
   INLINE V invert(V y) const {
     V scaled = y * inverse_slope;
-    return y > 0 ? y : elu ? log(scaled + 1) : scaled;
+    return y > 0 ? y : kRare && elu ? log(scaled + 1) : scaled;
   }
 
   // dz. `elu_slope` is α·exp(z).
   INLINE V gradient(V dy, V sign, V elu_slope) const {
     if (flat) return sign > 0 ? dy : V{};  // 0 even where dy is infinite, as for stock ReLU
-    return sign > 0 ? dy : dy * (elu ? elu_slope : gradient_slope);
+    return sign > 0 ? dy : dy * (kRare && elu ? elu_slope : gradient_slope);
   }
 };
 
-template <class T>
+template <class T, bool kRare>
 struct Backward {
   using V = Vector<T>;
   const T *dy, *y, *residual;
-  Nonlinearity<T> act;
+  Nonlinearity<T, kRare> act;
 
   // dz and x̂ for one vector of a run. `kept` is the run's x, valid in its kept channels, or null.
   template <class Coefficients, class Lanes>
   INLINE void recover(int64_t start, int64_t i, Lanes lanes, const Coefficients& by, const T* kept,
                       V& dz, V& normalised) const {
-    V output = load(y + start + i, lanes), sign = output, elu_slope = output + act.stored_slope;
-    V shortcut = residual ? load(residual + start + i, lanes) : V{};
+    V output = stream(y + start + i, lanes), sign = output, elu_slope = output + act.stored_slope;
+    V shortcut = residual ? stream(residual + start + i, lanes) : V{};
     normalised = (act.invert(output) - shortcut - by.get(kBias, i)) * by.get(kInverseWeight, i);
-    if (kept) {
+    if (kRare && kept) {
       auto is_kept = by.get(kIsKept, i) > 0;
       V centred = load(kept + i, lanes) - by.get(kMean, i);
       V z = centred * by.get(kScale, i) + by.get(kBias, i) + shortcut;
@@ -241,13 +269,13 @@ struct Backward {
       sign = is_kept ? z : sign;
       if (act.elu) elu_slope = is_kept ? exp(minimum(z, V{})) * act.stored_slope : elu_slope;
     }
-    dz = act.gradient(load(dy + start + i, lanes), sign, elu_slope);
+    dz = act.gradient(stream(dy + start + i, lanes), sign, elu_slope);
   }
 };
 
-// Adds to `sums`, which is [2, C] and belongs to the task's part.
-template <class T>
-void sum_gradients(const Backward<T> pass, const Rows<T>& coefficients, const Kept<T>& kept,
+// Adds to `sums`, which is [3, C] and belongs to the task's part.
+template <class T, bool kRare>
+void sum_gradients(const Backward<T, kRare> pass, const Rows<T>& coefficients, const Kept<T>& kept,
                    const Shape& shape, const Task& task, double* sums) {
   using V = Vector<T>;
   const int64_t channels = shape.channels;
@@ -256,32 +284,36 @@ void sum_gradients(const Backward<T> pass, const Rows<T>& coefficients, const Ke
     for_plane_blocks(shape, task, [&](int64_t outer, int64_t start, int64_t length) INLINE_LAMBDA {
       const T* x = kept.plane(outer, task.channel);
       if (x) x += start - shape.start(outer, task.channel);
-      V sum{}, dot{};
+      V sum{}, dot{}, bias{};
       for_vectors<T>(length, [&](int64_t i, auto lanes) INLINE_LAMBDA {
         V dz, normalised;
         pass.recover(start, i, lanes, by, x, dz, normalised);
         sum += dz;
-        dot += dz * pad(normalised, V{}, lanes);
+        normalised = pad(normalised, V{}, lanes);
+        dot += dz * normalised;
+        bias += normalised;
       });
       sums[task.channel] += sum_lanes(sum);
       sums[channels + task.channel] += sum_lanes(dot);
+      sums[2 * channels + task.channel] += sum_lanes(bias);
     });
     return;
   }
-  Rows<T> block(2, channels);
+  Rows<T> block(3, channels);
   std::vector<T> scratch = kept.scratch();
   const auto by = coefficients.view(), partial = block.view();
   for (int64_t first = task.begin; first < task.end; first += kBlockRows) {
     for (int64_t row = first; row < std::min(first + kBlockRows, task.end); ++row) {
       const T* x = kept.row(row, scratch.data());
-      for_vectors<T>(channels, [=, &pass](int64_t c, auto lanes) INLINE_LAMBDA {
+      for_vectors<T>(channels, [=](int64_t c, auto lanes) INLINE_LAMBDA {
         V dz, normalised;
         pass.recover(row * channels, c, lanes, by, x, dz, normalised);
         partial.add(0, c, dz);
         partial.add(1, c, dz * normalised);
+        partial.add(2, c, normalised);
       });
     }
-    for (int row : {0, 1}) {
+    for (int row : {0, 1, 2}) {
       for (int64_t c = 0; c < channels; ++c) sums[row * channels + c] += block[row][c];
       std::fill_n(block[row], channels, 0);
     }
@@ -317,22 +349,31 @@ void abn_channel_table(const Activation* act, bool is_double, int64_t channels, 
   auto fill = [&](auto* rows) {
     using R = std::remove_pointer_t<decltype(rows)>;
     const auto totals = merge_parts(static_cast<const R*>(partials), parts, channels, act->elu);
+    const double *batch_mean = &totals[kBatchMean * channels], *m2 = &totals[kM2 * channels];
+    const double count = totals[kCount];
+    const double biased = 1 / std::max(count, 1.0), unbiased = 1 / std::max(count - 1, 1.0);
     R *means = static_cast<R*>(running_mean), *variances = static_cast<R*>(running_var);
-    for (int64_t c = 0; c < channels; ++c) {
-      const Moments& batch = totals[c].moments;
-      double mean = batch_statistics ? batch.mean : means[c];
-      double variance = batch_statistics ? batch.m2 / std::max(batch.count, 1.0) : variances[c];
-      if (batches && batch.count) {
-        means[c] += share * (mean - means[c]);
-        variances[c] += share * (batch.m2 / std::max(batch.count - 1, 1.0) - variances[c]);
-      }
-      double invstd = 1 / std::sqrt(variance + eps);
-      double gamma = weight ? static_cast<const R*>(weight)[c] : 1;
-      double beta = bias ? static_cast<const R*>(bias)[c] : 0;
-      double at_risk = parts ? risk(totals[c], mean, gamma * invstd, beta, *act) : 0;
-      double column[] = {mean, invstd, gamma, beta, at_risk, batch.count};
-      for (int row = kMean; row <= kTotalCount; ++row) rows[row * channels + c] = column[row];
+    auto row = [=](int index) { return rows + index * channels; };
+    auto copy_or_fill = [=](int index, const void* from, R otherwise) {
+      if (from) std::copy_n(static_cast<const R*>(from), channels, row(index));
+      else std::fill_n(row(index), channels, otherwise);
+    };
+    if (batch_statistics) {
+      std::copy_n(batch_mean, channels, row(kMean));
+      for (int64_t c = 0; c < channels; ++c) row(kInvstd)[c] = 1 / std::sqrt(m2[c] * biased + eps);
+    } else {
+      std::copy_n(means, channels, row(kMean));
+      for (int64_t c = 0; c < channels; ++c) row(kInvstd)[c] = 1 / std::sqrt(variances[c] + eps);
     }
+    for (int64_t c = 0; batches && count && c < channels; ++c) {
+      means[c] += share * (batch_mean[c] - means[c]);
+      variances[c] += share * (m2[c] * unbiased - variances[c]);
+    }
+    copy_or_fill(kWeight, weight, 1);
+    copy_or_fill(kBias, bias, 0);
+    std::fill_n(row(kRisk), channels, 0);
+    std::fill_n(row(kTotalCount), channels, count);
+    if (count) assess_risk(totals.data(), channels, *act, rows);
   };
   is_double ? fill(static_cast<double*>(table)) : fill(static_cast<float*>(table));
 }
@@ -353,22 +394,23 @@ int64_t abn_assign_slots(const Shape* shape, const void* table, int32_t* slots) 
 void abn_apply(const Shape* shape, const Activation* activation, const void* input,
                const void* residual_input, const void* table, void* kept_values,
                const int32_t* slots, void* output) {
-  with_dtype(shape->dtype, [&](auto type) {
+  with_variant(*shape, activation->elu, [&](auto type, auto rare) {
     using T = decltype(type);
+    constexpr bool kRare = decltype(rare)::value;
     const T *x = static_cast<const T*>(input), *residual = static_cast<const T*>(residual_input);
     T* y = static_cast<T*>(output);
     if (y != x) expect_to_fill(y, *shape);
     const auto rows = coefficients_from<T>(static_cast<const Real<T>*>(table), shape->channels, slots);
     const Kept<T> kept(static_cast<T*>(kept_values), slots, *shape);
     for_tasks(*shape, Order::kBackwards, [&](const Task& task) {
-      const Nonlinearity<T> act(*activation);
+      const Nonlinearity<T, kRare> act(*activation);
       for_runs<kCoefficientRows>(*shape, task, rows, [=, &kept, &task](
           int64_t outer, int64_t start, int64_t length, const auto& by) INLINE_LAMBDA {
         kept.save(outer, task.channel, x + start);
-        for_vectors<T>(length, [&](int64_t i, auto lanes) INLINE_LAMBDA {
-          auto centred = load(x + start + i, lanes) - by.get(kMean, i);
+        for_vectors<T>(length, [=](int64_t i, auto lanes) INLINE_LAMBDA {
+          auto centred = stream(x + start + i, lanes) - by.get(kMean, i);
           auto z = centred * by.get(kScale, i) + by.get(kBias, i);
-          if (residual) z += load(residual + start + i, lanes);
+          if (residual) z += stream(residual + start + i, lanes);
           store(y + start + i, act.apply(z), lanes);
         });
       });
@@ -378,20 +420,24 @@ void abn_apply(const Shape* shape, const Activation* activation, const void* inp
 
 void abn_gradient_sums(const Shape* shape, const Activation* act, const void* dy, const void* y,
                        const void* residual, const void* table, void* kept_values,
-                       const int32_t* slots, void* sums) {
-  with_dtype(shape->dtype, [&](auto type) {
+                       const int32_t* slots, void* sums, bool centre) {
+  with_variant(*shape, act->elu || slots, [&](auto type, auto rare) {
     using T = decltype(type);
-    const int64_t size = 2 * shape->channels;
+    constexpr bool kRare = decltype(rare)::value;
+    const int64_t channels = shape->channels, size = 3 * channels;
     const auto rows = coefficients_from<T>(static_cast<const Real<T>*>(table), shape->channels, slots);
     const Kept<T> kept(static_cast<T*>(kept_values), slots, *shape);
-    const Backward<T> pass{static_cast<const T*>(dy), static_cast<const T*>(y),
-                           static_cast<const T*>(residual), Nonlinearity<T>(*act)};
+    const Backward<T, kRare> pass{static_cast<const T*>(dy), static_cast<const T*>(y),
+                           static_cast<const T*>(residual), Nonlinearity<T, kRare>(*act)};
     std::vector<double> parts(shape->parts * size);
     for_tasks(*shape, Order::kForwards, [&](const Task& task) {
       sum_gradients(pass, rows, kept, *shape, task, &parts[task.part * size]);
     });
     for (int64_t part = 1; part < shape->parts; ++part)
       for (int64_t i = 0; i < size; ++i) parts[i] += parts[part * size + i];
+    const double count = static_cast<const Real<T>*>(table)[kTotalCount * channels];
+    for (int64_t c = 0; centre && c < channels; ++c)
+      parts[channels + c] -= parts[c] * parts[2 * channels + c] / count;
     std::copy_n(parts.data(), size, static_cast<Real<T>*>(sums));
   });
 }
@@ -399,8 +445,9 @@ void abn_gradient_sums(const Shape* shape, const Activation* act, const void* dy
 void abn_input_gradient(const Shape* shape, const Activation* act, const void* dy, const void* y,
                         const void* residual, const void* table_rows, void* kept_values,
                         const int32_t* slots, const void* sum_rows, void* dx_out, void* dz_out) {
-  with_dtype(shape->dtype, [&](auto type) {
+  with_variant(*shape, act->elu || slots, [&](auto type, auto rare) {
     using T = decltype(type);
+    constexpr bool kRare = decltype(rare)::value;
     const int64_t channels = shape->channels;
     auto *table = static_cast<const Real<T>*>(table_rows), *sums = static_cast<const Real<T>*>(sum_rows);
     T *dx = static_cast<T*>(dx_out), *residual_gradient = static_cast<T*>(dz_out);
@@ -413,13 +460,13 @@ void abn_input_gradient(const Shape* shape, const Activation* act, const void* d
     }
     const Kept<T> kept(static_cast<T*>(kept_values), slots, *shape);
     for_tasks(*shape, Order::kBackwards, [&](const Task& task) {
-      const Backward<T> pass{static_cast<const T*>(dy), static_cast<const T*>(y),
-                             static_cast<const T*>(residual), Nonlinearity<T>(*act)};
+      const Backward<T, kRare> pass{static_cast<const T*>(dy), static_cast<const T*>(y),
+                             static_cast<const T*>(residual), Nonlinearity<T, kRare>(*act)};
       std::vector<T> scratch = kept.scratch();
       for_runs<kCoefficientRows>(*shape, task, rows, [=, &kept, &task, &scratch](
           int64_t outer, int64_t start, int64_t length, const auto& by) INLINE_LAMBDA {
         const T* x = shape->planar() ? kept.plane(outer, task.channel) : kept.row(outer, scratch.data());
-        for_vectors<T>(length, [&](int64_t i, auto lanes) INLINE_LAMBDA {
+        for_vectors<T>(length, [=](int64_t i, auto lanes) INLINE_LAMBDA {
           Vector<T> dz, normalised;
           pass.recover(start, i, lanes, by, x, dz, normalised);
           if (residual_gradient) store(residual_gradient + start + i, dz, lanes);

@@ -31,6 +31,7 @@ struct Task {
 };
 
 // A second pass runs backwards, so that it starts on what the first pass left in the cache.
+// It steps back by long stretches and reads each one forwards, which prefetching needs.
 enum class Order { kForwards, kBackwards };
 
 template <class Body>
@@ -38,13 +39,23 @@ void for_tasks(const Shape& shape, Order order, Body body) {
   const int64_t per_part = shape.planar() ? shape.channels : 1, count = shape.parts * per_part;
   const int64_t grain = std::max<int64_t>(kValuesWorthAThread * count / shape.size(), 1);
   parallel_for(count, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t step = 0; step < end - begin; ++step) {
-      int64_t index = order == Order::kForwards ? begin + step : end - 1 - step;
-      int64_t part = index / per_part;
-      body(Task{part, shape.outer * part / shape.parts, shape.outer * (part + 1) / shape.parts,
-                index % per_part});
+    const int64_t stretch = 4 * grain, stretches = (end - begin + stretch - 1) / stretch;
+    for (int64_t step = 0; step < stretches; ++step) {
+      int64_t first = begin + stretch * (order == Order::kForwards ? step : stretches - 1 - step);
+      for (int64_t index = first; index < std::min(first + stretch, end); ++index) {
+        int64_t part = index / per_part;
+        body(Task{part, shape.outer * part / shape.parts, shape.outer * (part + 1) / shape.parts,
+                  index % per_part});
+      }
     }
   });
+}
+
+// Loads from a full-size tensor. The hardware's own prefetching stops at every page boundary.
+template <class T, class Lanes>
+INLINE Vector<T> stream(const T* from, Lanes lanes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + 2048));
+  return load(from, lanes);
 }
 
 // Calls body(outer index, start, length) on each block of a planar task.

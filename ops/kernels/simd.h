@@ -165,10 +165,12 @@ template <class V> INLINE V maximum(V a, V b) { return b > a ? b : a; }
 
 template <class V>
 INLINE double sum_lanes(V value) {
-  constexpr int lanes = sizeof(V) / sizeof(value[0]);
-  double even = 0, odd = 0;
-  for (int lane = 0; lane < lanes; lane += 2) even += value[lane], odd += value[lane + 1];
-  return even + odd;
+  typedef std::decay_t<decltype(value[0])> Quarter __attribute__((vector_size(16)));
+  Quarter quarters[sizeof(V) / 16], sum{};
+  std::memcpy(quarters, &value, sizeof value);
+  for (Quarter quarter : quarters) sum += quarter;
+  if constexpr (sizeof(sum[0]) == 8) return sum[0] + sum[1];
+  else return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
 // exp(x) = power·(1 + excess), for x up to 88. Below -87 it is exp(-87).
