@@ -33,6 +33,8 @@ def read_mask(path: Path | str) -> RawMask:
         values = _merge_bands(path, values)
     if values.dtype == np.bool_:
         values = np.where(values, np.uint8(1), np.uint8(0))  # Pillow's True is the byte 255
+        if palette is None:  # among masks of greys or colours, its 1 is white
+            palette = np.array([(0, 0, 0), (255, 255, 255)], np.uint8)
     elif values.dtype.kind == "f":
         values = np.where(np.isfinite(values) & (np.abs(values) < 2**31), values, NO_DATA)
         if (values != np.rint(values)).any():
@@ -66,7 +68,22 @@ def _read_picture(path: Path) -> tuple[NDArray[Any], NDArray[np.uint8] | None, b
             entries = np.array(picture.getpalette("RGB") or [], np.uint8).reshape(-1, 3)
             palette = np.zeros((256, 3), np.uint8)
             palette[: len(entries)] = entries
+            _blacken_clear(palette, values, picture.info.get("transparency"))
     return images.upright(values, tag), palette, lossy
+
+
+def _blacken_clear(palette: NDArray[np.uint8], values: NDArray[Any], alpha: object) -> None:
+    """`alpha` is the clear index, or each entry's opacity. 255 is left: it means "ignore"."""
+    if isinstance(alpha, bytes):
+        clear = [index for index, opacity in enumerate(alpha[:255]) if not opacity]
+    else:
+        clear = [alpha] if isinstance(alpha, int) and alpha < 255 else []
+    if not clear or not (is_clear := np.isin(values, clear)).any():
+        return
+    paint = np.unique(values[~is_clear])
+    if len(paint) == 1 and not palette[paint].any():  # black paint on a clear sheet
+        palette[paint] = 255
+    palette[clear] = 0
 
 
 def _read_tiff(path: Path) -> tuple[NDArray[Any], NDArray[np.uint8] | None, bool]:
@@ -86,7 +103,8 @@ def _merge_bands(path: Path, values: NDArray[Any]) -> NDArray[Any]:
         raise UserError(f"{path}: a mask with {bands} bands. Save one band of class ids.")
     if bands in (2, 4):
         values, alpha = values[..., :-1], values[..., -1]
-        if not alpha.any():  # ids written without a thought for alpha
+        # A sheet that nothing was drawn on is often white under its transparency.
+        if not alpha.any() and (values != 255).any():  # ids written without a thought for alpha
             pass
         elif not values.any() and not alpha.all():  # black paint on a clear sheet
             return alpha

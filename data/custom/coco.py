@@ -112,13 +112,12 @@ def read_coco(tree: Tree, files: list[File], images: list[File], options: Option
                 numbering.add(name)
     classes, colours = numbering.finish(files[0].path, sum(len(d.images) for d in documents))
 
-    finder = Finder(images)
     gathered: dict[tuple[File, str | None], tuple[_Document, Any, list[Any]]] = {}
-    for document in documents:
+    for document, located in zip(documents, _locate(documents, images), strict=True):
         ids = {key: numbering.ids.get(fold(name)) for key, name in document.categories.items()}
         for key, record in document.images.items():
             name = str(record.get("file_name"))
-            found = _nearest(finder.find(name), document)
+            found = located[key]
             if len(found) != 1:
                 fault = "is missing. Restore it" if not found else "fits several files. Keep one"
                 problems.append(Problem(name, f"is listed in {document.file.path}, but {fault}."))
@@ -204,10 +203,43 @@ def _labels(documents: list[_Document]) -> list[str]:
     return [name for name in listed if name in used]
 
 
-def _nearest(found: list[File], document: _Document) -> list[File]:
-    def closeness(image: File) -> tuple[bool, int, int]:
-        same_split = names.split_of(image.folders) == document.split
-        return same_split, shared_depth(image.folders, document.file.folders), -len(image.folders)
+def _locate(documents: list[_Document], images: list[File]) -> list[dict[str, list[File]]]:
+    """For each file, by image id, the images that fit best."""
+    finder = Finder(images)
+    located = [
+        {key: _nearest(finder.find(str(one.get("file_name"))), d) for key, one in d.images.items()}
+        for d in documents
+    ]
+    claims: dict[File, list[_Document]] = defaultdict(list)
+    for document, own in zip(documents, located, strict=True):
+        for found in own.values():
+            if len(found) == 1:
+                claims[found[0]].append(document)
+    # If train/1.jpg is missing, the nearest 1.jpg is val's, which shows something else.
+    for document, own in zip(documents, located, strict=True):
+        borrowed = [
+            key
+            for key, found in own.items()
+            if len(found) == 1
+            and not _names_folder(document.images[key], found[0])
+            and _closeness(found[0], document)
+            < max(_closeness(found[0], other) for other in claims[found[0]])
+        ]
+        if len(borrowed) < len(own):  # else it is a second file about the same images
+            own.update({key: [] for key in borrowed})
+    return located
 
-    best = max(map(closeness, found), default=None)
-    return [image for image in found if closeness(image) == best]
+
+def _names_folder(record: dict[str, Any], image: File) -> bool:
+    written = re.split(r"[\\/]+", fold(str(record.get("file_name"))))[:-1]
+    return written[-len(image.folders) :] == [fold(folder) for folder in image.folders]
+
+
+def _closeness(image: File, document: _Document) -> tuple[bool, int, int]:
+    same_split = names.split_of(image.folders) == document.split
+    return same_split, shared_depth(image.folders, document.file.folders), -len(image.folders)
+
+
+def _nearest(found: list[File], document: _Document) -> list[File]:
+    best = max((_closeness(image, document) for image in found), default=None)
+    return [image for image in found if _closeness(image, document) == best]

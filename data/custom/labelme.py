@@ -124,12 +124,14 @@ def read_labelme(tree: Tree, files: list[File], images: list[File], options: Opt
 
     # Files are renamed in pairs, which leaves imagePath stale. So the file's own name comes first.
     by_name, finder = match(images, files, exact=True).candidates, Finder(images)
+    # Another folder's image of the same name must not stand in for a missing one.
+    taken = {own[0] for own in by_name.values() if len(own) == 1}
     pairs, lone = [], []
     for file, answer in zip(files, answers, strict=True):
         found = by_name[file]
         if len(found) != 1 and isinstance(answer, dict):
             written = finder.find("/".join((*file.folders, answer["image"])))
-            found = [image for image in written if not found or image in found]
+            found = [i for i in written if i not in taken and (not found or i in found)]
             if not found and answer["embedded"]:
                 found = _unpack(file)
         if len(found) == 1:

@@ -123,7 +123,8 @@ class Legend:
             return codes
         if self.rest == _UNKNOWN and not self.soft and (codes != (codes & 255) * _GREY).any():
             raise UserError(
-                f"{path}: holds colours, but the other masks hold values. Save it as they are."
+                f"{path}: holds colours, but the other masks hold values. Save it as they are. "
+                "If their greys are colours too, pass data.mask_values=colours."
             )
         return distances(codes, 0, colours=True)  # the brightest channel
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.census import Census, Seen
-from leanseg.data.custom.classes import Numbering, is_void
+from leanseg.data.custom.classes import Numbering, is_background, is_void
 from leanseg.data.custom.colours import name_colours
 from leanseg.data.custom.legend import NOISE, Legend, distances, pack, unpack
 from leanseg.data.custom.options import Options
@@ -18,7 +18,7 @@ from leanseg.data.custom.values import name_values, two_classes
 from leanseg.data.source import IGNORE, Colour
 
 LEAST_PATCH = 16  # flat pixels that make a class, in masks with noise
-_GREY = 0x010101
+_GREY, _WHITE = 0x010101, 0xFFFFFF
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,16 @@ class Meaning:
 def work_out(census: Sequence[Census], table: Table | None, options: Options) -> Meaning:
     notes: list[str] = []
     exact = [one for one in census if not one.lossy]
-    black_and_white = all({*one.colours} <= {0, 0xFFFFFF} for one in exact)
+    black_and_white = all({*one.colours} <= {0, _WHITE} for one in exact)
     lossy = 2 * len(exact) <= len(census) or (black_and_white and len(exact) < len(census))
     if not lossy:  # the noise in the odd JPEG must not become classes
         census = exact
     view = _choose_view(census, table, options, notes)
     seen = Seen.of([one for one in census if view != "stored" or one.kind != "colour"], view)
     ignored = _ignored_codes(options, view)
+    if view == "colour" and (border := _void_colour(census, table, options)) is not None:
+        ignored.add(border)
+        notes.append(f"The palettes' entry 255 (#{border:06x}) is not in the table, so is ignored.")
     smoothed = view != "colour" and options.mask_values != "indices" and _smoothed(seen, table)
     soft = options.soft_edges or smoothed or (lossy and options.mask_values != "indices")
     if lossy and soft and 0 < max(one.top for one in census) < NOISE:
@@ -88,6 +91,13 @@ def work_out(census: Sequence[Census], table: Table | None, options: Options) ->
         notes.append(f'"{void[0]}" is trained as a class. data.ignore={void[0]} leaves it out.')
     source = Path(table.origin).name if table else "the classes (data.classes)"
     advice = f"Correct the mask, add it to {source}, or list it in data.ignore."
+    bare = table and view != "colour" and not table.has_values and options.first_value is None
+    past_the_end = table and len(table.entries) in set(codes) - named.keys()
+    if bare and past_the_end and not is_background(classes[0]):
+        advice += (
+            " If the list leaves out a background of 0, every name is off by one: pass "
+            "data.first_value=1 data.unlabelled=background."
+        )
     return Meaning(Legend(view, ids, tolerance, soft, rest, advice), classes, colours, notes)
 
 
@@ -112,14 +122,15 @@ def _choose_view(
     shuffled = _palettes_differ(indexed)
     if shuffled:
         notes.append("The masks' palettes differ from file to file, so their colours are read.")
+    # A program that makes its own palette may put the black background anywhere in it.
+    palette = _palette(indexed)
+    blacks = {index for index, colour in palette.items() if not any(colour)} - {IGNORE}
+    black_moved = bool(blacks) and 0 in palette.keys() - blacks
     if options.mask_values == "binary":
-        return "grey" if shuffled or (indexed and shown <= {0, 0xFFFFFF}) else "stored"
+        return "grey" if shuffled or black_moved or (indexed and shown <= {0, _WHITE}) else "stored"
     if table and table.has_colours:
-        listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
-        gaps = [distances(listed, colour, colours=True).min() for colour in shown - {0}]
-        # Small ids are greys close to black, and must not be taken for it.
-        slack = options.tolerance if max(shown, default=0) > NOISE * _GREY or not all_grey else 0
-        if shuffled or 2 * sum(gap <= slack for gap in gaps) > len(gaps):
+        lossy = any(one.lossy for one in census)
+        if shuffled or _shows_table(shown, table, options.tolerance, all_grey and not lossy):
             return "colour"
     if shuffled:
         return "grey" if all_grey else "colour"
@@ -127,9 +138,45 @@ def _choose_view(
         # GIF writers renumber grey levels, and the levels are what the user saved.
         levels = {colour & 255 for colour in shown}
         known = {entry.value for entry in table.entries} if table else set()
-        if levels <= {0, 255} or levels <= known or all(_is_gif(one) for one in indexed):
+        # So do PNG optimisers, in just those files that it makes smaller.
+        plain = {code for one in grey for code in one.codes}
+        mixed = not palette.keys() <= plain and any(c[0] in plain - {0} for c in palette.values())
+        if levels <= {0, 255} or levels <= known or mixed or all(_is_gif(one) for one in indexed):
             return "grey"
+    if black_moved and table is None and len(shown) == 2:
+        return "colour"
+    if black_moved and table and (len(table.entries) == 1 or is_background(table.entries[0].name)):
+        raise Ambiguous(
+            indexed[0].path,
+            f"has black as index {min(blacks)} of its palette, where the classes start with the "
+            "background. If the indices are the classes, pass data.mask_values=indices. If black "
+            "is the background, pass data.mask_values=colours, with each class's colour in the "
+            "table.",
+            len(census),
+        )
     return "stored"
+
+
+def _shows_table(shown: set[int], table: Table, tolerance: int, may_be_ids: bool) -> bool:
+    """Whether most colours in the masks are the table's."""
+    listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
+    gaps = {colour: distances(listed, colour, colours=True).min() for colour in shown - {0}}
+    # Small ids are greys close to black, and must not be taken for it. 255 may be their "ignore".
+    is_class = len(listed) == 2 and gaps.get(_WHITE, 255) <= tolerance
+    others = gaps.keys() if is_class else gaps.keys() - {_WHITE}
+    if may_be_ids and others and max(others) <= NOISE * _GREY:
+        tolerance = 0
+    return 2 * sum(gap <= tolerance for gap in gaps.values()) > len(gaps)
+
+
+def _void_colour(census: Sequence[Census], table: Table | None, options: Options) -> int | None:
+    """VOC's masks show 255, "not labelled", in a colour that tables of the classes leave out."""
+    colour = _palette(census).get(IGNORE)
+    if not (colour and any(colour) and table and table.has_colours):
+        return None
+    listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
+    known = distances(listed, pack(colour), colours=True).min() <= options.tolerance
+    return None if known else pack(colour)
 
 
 def _is_gif(one: Census) -> bool:
@@ -157,14 +204,15 @@ def _palette(census: Sequence[Census]) -> dict[int, Colour]:
 
 
 def _smoothed(seen: Seen, table: Table | None) -> bool:
-    """Black and white with a thin ramp of many greys between, or with the noise of a past JPEG."""
+    """Black and white with a thin ramp of greys between, a past JPEG's noise, or 254 for 255."""
     pixels = seen.pixels()
     if not pixels[0] or not pixels[255] or (table and len(table.entries) > 2):
         return False
     near_white = [code for code in pixels if 255 - NOISE < code <= 255]
     between = sum(count for code, count in pixels.items() if NOISE <= code <= 255 - NOISE)
     noisy = len(near_white) > 3 and min(set(pixels) - {0}) < NOISE
-    return noisy and between < sum(pixels[code] for code in near_white)
+    rounded = pixels[254] > 0 and min(set(pixels) - {0}) == 254 and not (table and table.has_values)
+    return rounded or (noisy and between < sum(pixels[code] for code in near_white))
 
 
 def _spaced(named: dict[int, Entry | None], view: str, gap: int) -> bool:

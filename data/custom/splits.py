@@ -34,12 +34,16 @@ def divide(tree: Tree, found: Found, options: Options, bad: Collection[str] = ()
     division = Division()
     pairs = division.pairs
     by_folder = {pair.split for pair in found.pairs} - {None}
-    lists = {} if "train" in by_folder and "val" in by_folder else _find_lists(tree)
+    lists = {} if "train" in by_folder and "val" in by_folder else _find_lists(tree, found)
     overridden = all(key and key not in SPLITS for key in (options.train, options.val))
     if lists and not overridden and len(by_folder) < 2:
         _by_lists(lists, found, division)
     else:
         declared = _declared_val(tree, found) if "val" not in by_folder else set()
+        if "val" not in by_folder and options.val is None:  # val.txt beside train/ and test/
+            own = [_listed(file, found, strict=True) for file in lists if lists[file] == "val"]
+            listed = set().union(*own)
+            declared |= listed - {p.image for p in found.pairs if p.split == "test"} or listed
         for pair in found.pairs:
             pairs["val" if pair.image in declared else pair.split or "train"].append(pair)
         if by_folder and (loose := sum(pair.split is None for pair in found.pairs)):
@@ -100,11 +104,14 @@ def _hold_out(pairs: dict[str, list[Pair]], found: Found, share: float) -> None:
     )
 
 
-def _find_lists(tree: Tree) -> dict[File, str]:
+def _find_lists(tree: Tree, found: Found) -> dict[File, str]:
     """Files such as train.txt and val_list.csv, with their splits."""
     lists = {}
+    # YOLO's train_07.txt holds the polygons of train_07.jpg.
+    labels = {pair.labels.file for pair in found.pairs} | {file.path for file in found.lone_labels}
     for file in tree.files:
-        if file.suffix in _LIST_SUFFIXES and (split := names.split_of([file.stem])):
+        may_be_list = file.suffix in _LIST_SUFFIXES and file.path not in labels
+        if may_be_list and (split := names.split_of([file.stem])):
             rest = set(names.context([file.stem])) - {*SPLITS, *_LIST_WORDS}
             other_task = [fold(folder) for folder in file.folders[-2:]] in (
                 ["imagesets", task] for task in ("main", "action", "layout")

@@ -18,10 +18,15 @@ _NAME = (
     *("label", "category", "classes", "labels", "categories", "description"),
 )
 _VALUE = (
-    *("pixelvalue", "value", "maskvalue", "greyvalue", "grayvalue", "pixel", "grey", "gray", "id"),
-    *("idx", "index", "classid", "labelid", "classindex", "code", "number", "no", "label", "class"),
+    *("pixelvalue", "pixelvalues", "value", "maskvalue", "labelvalue", "classvalue", "greyvalue"),
+    *("grayvalue", "greylevel", "graylevel", "intensity", "pixel", "grey", "gray", "maskid", "id"),
+    *("idx", "index", "classid", "labelid", "categoryid", "classindex", "labelindex", "code"),
+    *("number", "no", "label", "class"),
 )
-_COLOUR = ("color", "colour", "rgb", "colorrgb", "colourrgb", "rgbcolor", "rgbvalues", "hex")
+_COLOUR = (
+    *("color", "colour", "rgb", "colorrgb", "colourrgb", "rgbcolor", "rgbcolour", "rgbvalue"),
+    *("rgbvalues", "rgbcode", "colorcode", "colourcode", "hex", "hexcode", "hexcolor", "hexcolour"),
+)
 _TITLES = {*_NAME, *_VALUE, *_COLOUR, "r", "g", "b", "red", "green", "blue"}
 _LIST_TITLES = {*_NAME, "pixelvalue"} - {"title", "description"}  # those two are likelier classes
 
@@ -282,6 +287,8 @@ def _from_document(document: Any, origin: str) -> list[Entry]:
             entry = Entry(key, value=parse_value(item))
         elif key is not None and parse_colour(item):
             entry = Entry(key, colour=parse_colour(item))
+        elif isinstance(item, str) and not str(key).isalpha() and parse_colour(key):
+            entry = Entry(item, colour=parse_colour(key))
         if entry is None:
             raise UserError(
                 f"{origin}: {str(item if key is None else {key: item})[:60]} is not a class. "

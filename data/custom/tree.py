@@ -36,8 +36,8 @@ class Tree:
         if not root.is_dir():
             fix = "Unpack it, or name its folder" if root.exists() else "Correct the path"
             raise UserError(f"data.root={root} is not a folder. {fix}.")
-        self.root = root
-        self.files = list(_walk(root, ()))
+        self.root = root.resolve() if ".." in root.parts else root  # `select` compares paths
+        self.files = list(_walk(self.root, ()))
 
     def select(self, key: str, text: str) -> list[File]:
         """The files that a folder, a file or a pattern names. `key` is the option, for errors."""

@@ -55,6 +55,8 @@ def two_classes(top: int, table: Table | None) -> Named:
             f"{table.origin}: lists {len(entries)} classes, but the masks have two. "
             "Name those with data.classes=[background,object], or pass data.classes=none."
         )
+    if {entry.value for entry in entries} == {0, top}:  # the background may be the white one
+        return {entry.value or 0: entry for entry in sorted(entries, key=lambda e: e.value or 0)}
     entries.sort(key=lambda e: (not is_background(e.name), e.value or 0, max(e.colour or (0,))))
     if not entries or (len(entries) == 1 and is_background(entries[0].name)):
         entries = [Entry("background"), Entry("foreground")]
@@ -68,10 +70,14 @@ def unlisted_zero(seen: Seen, table: Table, options: Options, notes: list[str]) 
     if choice == "auto" and not seen.is_usual(0):
         return {}
     if choice == "auto" and len(table.entries) > 1:
+        last = max(entry.value or 0 for entry in table.entries)
+        shifted = seen.view != "colour" and last == len(table.entries) and not seen.holders(last)
         raise Ambiguous(
             table.origin,
             f"does not list {what}, which the masks use. Make it a class with "
-            "data.unlabelled=background, or leave it out with data.unlabelled=ignore.",
+            "data.unlabelled=background, or leave it out with data.unlabelled=ignore."
+            + f" No mask holds {last}: if the first row is 0, pass data.first_value=0."
+            * shifted,
             len(seen.files),
         )
     ignore = choice == "ignore"
@@ -139,6 +145,13 @@ def _from_table(
         if 0 not in ids or count == 1:
             listed = [value + 1 for value in listed]
             notes.append("The listed classes count from 1, as the masks do.")
+    elif _may_have_title(table) and ids == list(range(count - 1)):
+        raise Ambiguous(
+            table.origin,
+            f'has one row more than the masks have values, so "{entries[0].name}" may be a title. '
+            "If it is, pass data.first_value=-1. If it is class 0, pass data.first_value=0.",
+            pairs,
+        )
     elif counts_up and is_void(entries[0].name) and count < 255 and seen.is_usual(255):
         raise Ambiguous(
             table.origin,
@@ -155,6 +168,14 @@ def _from_table(
         named[value] = None if no_label else entry
     notes.append(f"Masks hold class values, named by {table.origin}.")
     return named
+
+
+def _may_have_title(table: Table) -> bool:
+    """A file of bare names, of which the first has more words than any other."""
+    if table.has_values or table.has_colours or table.origin == "data.classes":
+        return False
+    first, *others = (len(entry.name.split()) for entry in table.entries)
+    return len(others) > 1 and first > max(others) and not is_background(table.entries[0].name)
 
 
 def _even(values: list[int]) -> bool:

@@ -75,6 +75,7 @@ def _read(path: Path) -> list[tuple[int, NDArray[np.float64]]]:
 def looks_like_yolo(files: list[File]) -> bool:
     """Other text beside images, such as captions, does not start with numbers."""
     starts = []
+    files = [file for file in files if _has_content(file.path)]  # most images may show no object
     for file in files[:: max(1, len(files) // 20)]:
         try:
             if text := read_text(file.path, 2**24).strip():
@@ -84,6 +85,13 @@ def looks_like_yolo(files: list[File]) -> bool:
         except UserError:
             starts.append(False)
     return 2 * sum(starts) >= len(starts) > 0
+
+
+def _has_content(path: Path) -> bool:
+    try:
+        return path.stat().st_size > 4  # more than a byte-order mark or a line end
+    except OSError:
+        return False
 
 
 def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:

@@ -50,7 +50,7 @@ def on_clear_sheet(seed):
         (truth, "background\ncat\ndog"),
         (truth, COLOUR_TABLE),
         (lambda seed: np.dstack([truth(seed)] * 3), "background\ncat\ndog"),
-        (lambda seed: palette_picture(truth(seed), COLOURS[::-1] // 2), COLOUR_TABLE),
+        (lambda seed: palette_picture(truth(seed), COLOURS[::-1] // 2 + 40), COLOUR_TABLE),
         (lambda seed: palette_picture(truth(seed), np.zeros((3, 3))), "background\ncat\ndog"),
         (lambda seed: palette_picture(2 - truth(seed), COLOURS[::-1]), COLOUR_TABLE),
         (shuffled_palette, COLOUR_TABLE),
@@ -101,6 +101,8 @@ def test_without_a_table_a_colour_is_one_class_in_every_file(tmp_path, encode):
     ("encode", "mask"),
     [
         (binary, "masks/{}.png"),
+        (lambda seed: binary(seed) * (254 + seed % 2), "masks/{}.png"),
+        (lambda seed: binary(seed) * 255 if seed % 2 else binary(seed) > 0, "masks/{}.png"),
         (coded(0, 255, 255), "masks/{}.png"),
         (coded(0, 255, 255), "masks/{}.gif"),
         (coded(0, 255, 255), "masks/{}.jpg"),
@@ -203,6 +205,7 @@ def mixed_whites(seed):
         (mixed_whites, None, {"mask_values": "binary"}, binary),
         (truth, "cat\ndog", {"first_value": 1, "unlabelled": "background"}, truth),
         (truth, "cat\ndog", {"ignore": [2]}, coded(0, 1, 255)),
+        (truth, "Pet survey\nsky\ncat\ndog", {"first_value": -1}, truth),
         (truth, "1,cat\n2,dog", {"unlabelled": "ignore"}, coded(255, 0, 1)),
         (coded(0, 1, 255), "0: void\n1: cat\n2: dog", {"first_value": -1}, coded(0, 1, 255)),
         (coded(*COLOURS), "cat #c81e1e\ndog #1ec83c", {"unlabelled": "background"}, truth),
@@ -293,3 +296,93 @@ def test_the_class_limit(tmp_path):
     assert len(read(tmp_path, classes=[f"c{n}" for n in range(255)]).data_set.classes) == 255
     with pytest.raises(UserError, match="256 classes, over the limit of 255"):
         read(tmp_path, classes=[f"c{n}" for n in range(256)])
+
+
+def with_void(seed):
+    mask = truth(seed)
+    mask[0] = 255
+    return mask
+
+
+@pytest.mark.parametrize("table", [COLOUR_TABLE, COLOUR_TABLE.replace("30,200,60", "255,255,255")])
+def test_ids_beside_255_are_not_taken_for_a_tables_black(tmp_path, table):
+    save(write_pairs(tmp_path, encode=with_void) / "classes.csv", table)
+    assert_masks(read(tmp_path), tmp_path, with_void)
+
+
+def test_a_palettes_entry_255_is_ignored_when_its_colours_are_read(tmp_path):
+    palette = np.concatenate([COLOURS, np.full((253, 3), (224, 224, 192))])
+    write_pairs(tmp_path, encode=lambda seed: palette_picture(with_void(seed), palette))
+    save(tmp_path / "classes.csv", COLOUR_TABLE)
+    assert_masks(read(tmp_path), tmp_path, with_void)
+
+
+def black_last(seed):
+    return palette_picture(1 - binary(seed), [(255, 0, 0), (0, 0, 0)])
+
+
+def black_on_a_clear_palette(seed):
+    picture = palette_picture(binary(seed), [(255,) * 3, (0,) * 3])
+    picture.info["transparency"] = 0
+    return picture
+
+
+@pytest.mark.parametrize("mask_values", ["auto", "binary"])
+@pytest.mark.parametrize("encode", [black_last, black_on_a_clear_palette])
+def test_a_palettes_order_does_not_invert_two_classes(tmp_path, encode, mask_values):
+    write_pairs(tmp_path, encode=encode)
+    assert_masks(read(tmp_path, mask_values=mask_values), tmp_path, binary)
+
+
+def test_a_gif_of_red_on_black_is_not_inverted(tmp_path):
+    write_pairs(tmp_path, mask="masks/{}.gif", encode=coded((0, 0, 0), (255, 0, 0), (255, 0, 0)))
+    assert_masks(read(tmp_path), tmp_path, binary)
+
+
+def test_black_out_of_place_in_a_palette_stops_a_list_of_names(tmp_path):
+    save(write_pairs(tmp_path, encode=black_last) / "classes.txt", "background\ncat")
+    with pytest.raises(UserError, match=r"mask_values=indices.*mask_values=colours"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, mask_values="colours"), tmp_path, binary)
+    assert_masks(read(tmp_path, mask_values="indices"), tmp_path, coded(1, 0, 0))
+
+
+def test_grey_levels_of_which_some_files_have_a_palette(tmp_path):
+    def encode(seed):
+        greys = np.repeat([[0], [128], [255]], 3, axis=1)
+        return coded(0, 128, 255)(seed) if seed % 2 else palette_picture(truth(seed), greys)
+
+    assert_masks(read(write_pairs(tmp_path, encode=encode)), tmp_path)
+
+
+@pytest.mark.parametrize("values", [(0, 128, 255), ((0, 0, 0), (200, 30, 30), (255, 255, 255))])
+def test_a_one_bit_file_among_deeper_ones_is_black_and_white(tmp_path, values):
+    write_pairs(tmp_path, encode=lambda seed: coded(*values)(seed) if seed else truth(0) == 2)
+    assert_masks(read(tmp_path), tmp_path, lambda seed: truth(seed) if seed else coded(0, 0, 2)(0))
+
+
+def test_a_clear_white_sheet_without_paint_is_background(tmp_path):
+    def painted(seed):
+        return binary(seed) * (seed > 0)
+
+    white = np.full((HEIGHT, WIDTH, 3), 255, np.uint8)
+    write_pairs(tmp_path, encode=lambda seed: np.dstack([white, painted(seed) * 255]))
+    assert_masks(read(tmp_path), tmp_path, painted)
+
+
+@pytest.mark.parametrize("mask", ["masks/{}.png", "masks/{}.jpg"])
+def test_a_table_may_make_white_the_background(tmp_path, mask):
+    write_pairs(tmp_path, mask=mask, encode=coded(255, 0, 0))
+    report = read(tmp_path, classes=["background:255", "crack:0"])
+    assert report.data_set.classes == ("crack", "background")
+    assert_masks(report, tmp_path, coded(1, 0, 0))
+
+
+def test_a_table_that_may_be_off_by_one_is_offered_first_value(tmp_path):
+    save(write_pairs(tmp_path / "a") / "classes.txt", "1,sky\n2,cat\n3,dog")
+    with pytest.raises(UserError, match=r"data\.first_value=0"):
+        read(tmp_path / "a")
+    assert_masks(read(tmp_path / "a", first_value=0), tmp_path / "a")
+    write_pairs(tmp_path / "b", encode=lambda seed: binary(seed) if seed else truth(seed))
+    (error,) = read(tmp_path / "b", classes=["cat", "dog"]).errors
+    assert "data.first_value=1" in error.message

@@ -134,6 +134,13 @@ def test_masks_may_lie_outside_the_root(tmp_path):
     assert_masks(read(root, masks="../elsewhere"), root, image="{}.png")
 
 
+def test_options_work_under_a_root_with_two_dots(tmp_path):
+    root = write_pairs(tmp_path / "export")
+    report = read(root / "images" / "..", masks="masks", val="images/1.png")
+    assert_masks(report, root.resolve())
+    assert len(report.data_set.val) == 1
+
+
 def test_a_wrong_root_or_folder_is_named(tmp_path):
     with pytest.raises(UserError, match="is not a folder"):
         read(tmp_path / "nowhere")

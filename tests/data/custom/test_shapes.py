@@ -258,3 +258,29 @@ def test_yolo_faults(tmp_path, line, words):
     file = save(tmp_path / "labels/1.txt", line)
     (error,) = read(tmp_path, classes=["cat", "dog"]).errors
     assert error.file == str(file) and words in error.message
+
+
+@pytest.mark.parametrize("folders", [("train", "valid"), ("north", "south")])
+def test_a_missing_coco_image_is_not_taken_from_another_folder(tmp_path, folders):
+    for name in folders:
+        save(tmp_path / name / "result.json", coco(tmp_path, folder=name))
+    (tmp_path / folders[0] / "1.png").unlink()
+    report = read(tmp_path)
+    (error,) = report.errors
+    assert "is missing" in error.message and report.pairs == 7
+
+
+def test_a_missing_labelme_image_is_not_taken_from_another_folder(tmp_path):
+    for name in ("train/0", "train/1", "val/1"):
+        save(tmp_path / f"{name}.png", photo(0))
+        save(tmp_path / f"{name}.json", {"shapes": [], "imagePath": f"{name[-1]}.png"})
+    (tmp_path / "train/1.png").unlink()
+    assert [error.file for error in read(tmp_path).errors] == [str(tmp_path / "train/1.json")]
+
+
+def test_yolo_files_that_are_mostly_empty_and_named_like_lists(tmp_path):
+    for number in range(40):
+        save(tmp_path / f"images/train_{number:02}.png", photo(number)[:4, :4])
+        save(tmp_path / f"labels/train_{number:02}.txt", "0 0.0 0.0 1 0 1 1 0 1" * (number == 1))
+    report = read(tmp_path)
+    assert (report.errors, report.pairs, report.pixels()[1]) == ([], 40, 16)

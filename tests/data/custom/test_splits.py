@@ -52,6 +52,13 @@ def test_lists_give_the_splits(tmp_path, row):
     assert "1 pair in no list" in problem.message and not problem.error
 
 
+def test_a_list_takes_val_out_of_the_training_folder(tmp_path):
+    write_pairs(tmp_path, "train/{}.png", "train/{}_mask.png", range(5))
+    write_pairs(tmp_path, "test/{}.png", "test/{}_mask.png", [3])
+    save(tmp_path / "val.txt", "2\n3\n4")
+    assert splits(read(tmp_path)) == {"train": "01", "val": "234", "test": "3"}
+
+
 def test_a_listed_image_must_exist_and_have_a_mask(tmp_path):
     write_pairs(tmp_path)
     save(tmp_path / "images/7.png", photo(7))

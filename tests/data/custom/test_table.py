@@ -33,6 +33,7 @@ def text(head, row, foot=""):
         (", ".join(NAMES), PLAIN),
         (text("Pixel Value, Class\n", "{v}, {n}"), VALUED),
         (text("sep=;\nExport of 2024;\n;\nNAME;ID\n", "{n};{v},0", "Checked twice;\n"), VALUED),
+        (text("No,Name,Label value\n", "9{v},{n},{v}"), VALUED),
         (text("label,name\n", '"{v}","{n}"'), VALUED),
         (text("id,label\n", "{v:.1E},{n}"), VALUED),
         (text("Idx\tRatio\tName\n", "{v}\t\t{n}"), VALUED),
@@ -72,6 +73,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         ("data.yaml", "names:\n\t3:\xa0cat", (Entry("cat", 3),)),
         ("a.json", '{"cat": 3}', (Entry("cat", 3),)),
         ("a.json", '{"3": "cat"}', (Entry("cat", 3),)),
+        ("a.json", '{"#010203": "cat"}', (Entry("cat", None, (1, 2, 3)),)),
         ("a.json", '{"cat": [1, 2, 3]}', (Entry("cat", None, (1, 2, 3)),)),
         (
             "a.json",
