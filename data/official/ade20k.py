@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from leanseg.data.custom.table import read_table
 from leanseg.data.official.download import Archive, MissingData
 from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
 from leanseg.data.palette import default_colours
@@ -37,9 +38,9 @@ def open_ade20k(root: Path) -> DataSet:
 
 def _names(listing: Path) -> tuple[str, ...]:
     """Each class's first synonym, or all of them where two classes start with the same one."""
-    rows = listing.read_text(encoding="utf-8", errors="replace").strip().splitlines()[1:]
-    synonyms = [row.split("\t")[-1].strip() for row in rows]
-    if len(synonyms) != COUNT:
-        raise UserError(f"{listing} lists {len(synonyms)} classes, not {COUNT}. Get it again.")
-    firsts = [names.split(",")[0].strip() for names in synonyms]
+    names = {entry.value: entry.name for entry in read_table(listing).entries}
+    if names.keys() != set(range(1, COUNT + 1)):
+        raise UserError(f"{listing} does not list the classes 1 to {COUNT}. Get it again.")
+    synonyms = [names[value] for value in range(1, COUNT + 1)]
+    firsts = [own.replace(";", ",").split(",")[0].strip() for own in synonyms]
     return tuple(a if firsts.count(a) == 1 else b for a, b in zip(firsts, synonyms, strict=True))

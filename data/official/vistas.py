@@ -1,11 +1,11 @@
 """Mapillary Vistas, with the 65 classes of version 1 that the paper uses."""
 
-import json
 from pathlib import Path
 
 from leanseg.data.official.download import MissingData
 from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
 from leanseg.data.source import DataSet
+from leanseg.data.text import read_json
 from leanseg.errors import UserError
 
 # The authors' statistics, which their Vistas model expects.
@@ -29,7 +29,7 @@ def open_vistas(root: Path, longer_side: int | None = None) -> DataSet:
         raise MissingData("whole Mapillary Vistas", root, LAYOUT, advice=ADVICE)
 
     try:
-        labels = json.loads(listing.read_bytes())["labels"]
+        labels = read_json(listing)["labels"]
         scored = {value: label for value, label in enumerate(labels) if label["evaluate"]}
         classes = tuple(label["readable"] for label in scored.values())
         colours = tuple(tuple(label["color"]) for label in scored.values())

@@ -1,11 +1,14 @@
 """PASCAL VOC 2012, with the extra training labels of the Semantic Boundaries Dataset (SBD)."""
 
+import re
 from pathlib import Path
 
+from leanseg.data.check.problems import some
 from leanseg.data.official.download import Archive, MissingData
 from leanseg.data.official.pairs import FilePairs, Pair, find_pairs, first_folder, label_table
 from leanseg.data.palette import default_colours
 from leanseg.data.source import DataSet
+from leanseg.data.text import printable, read_lines
 from leanseg.errors import UserError
 
 CLASSES = (
@@ -24,6 +27,7 @@ SBD = Archive(
     "md5:82b4d87ceb2ed10f6038a1cba92111cb",
     {"benchmark_RELEASE": "benchmark_RELEASE"},
 )
+_STEM = re.compile(r"20\d\d_\d{6}")
 VOC_LAYOUT = """\
 VOCdevkit/VOC2012/JPEGImages/*.jpg
 VOCdevkit/VOC2012/SegmentationClass/*.png
@@ -36,8 +40,8 @@ benchmark_RELEASE/dataset/{img/*.jpg,cls/*.mat} (or VOCdevkit/VOC2012/Segmentati
 def open_voc(root: Path, sbd: bool | None = None) -> DataSet:
     """With `sbd=None`, the SBD labels are used if they are there. A note says which it was."""
     base = first_folder(root, "VOCdevkit/VOC2012", "VOC2012", ".")
-    train, val = _listed(root, base, "train"), _listed(root, base, "val")
-    notes = []
+    notes: list[str] = []
+    train, val = _listed(root, base, "train", notes), _listed(root, base, "val", notes)
     extra = {} if sbd is False else _sbd_pairs(root, base)
     if extra:
         notes.append(f"SBD adds {len(extra.keys() - train.keys() - val.keys())} training images.")
@@ -59,15 +63,29 @@ def open_voc(root: Path, sbd: bool | None = None) -> DataSet:
     return DataSet(*splits, CLASSES, default_colours(len(CLASSES)), notes=tuple(notes))
 
 
-def _listed(root: Path, base: Path, split: str) -> dict[str, Pair]:
+def _listed(root: Path, base: Path, split: str, notes: list[str]) -> dict[str, Pair]:
     listing = base / "ImageSets" / "Segmentation" / f"{split}.txt"
-    stems = listing.read_text("utf-8-sig", "replace").split() if listing.is_file() else []
-    if not (stems and (base / "JPEGImages").is_dir() and (base / "SegmentationClass").is_dir()):
+    images, masks = base / "JPEGImages", base / "SegmentationClass"
+    rows = (
+        [row for line in read_lines(listing) if (row := _cells(line))] if listing.is_file() else []
+    )
+    if not (rows and images.is_dir() and masks.is_dir()):
         raise MissingData("VOC 2012", root, VOC_LAYOUT, [VOC])
-    return {
-        stem: (base / "JPEGImages" / f"{stem}.jpg", base / "SegmentationClass" / f"{stem}.png")
-        for stem in stems
-    }
+    known = {file.stem for file in masks.iterdir()}
+    named = [[cell for cell in row if cell in known or _STEM.fullmatch(cell)] for row in rows]
+    places = [place for place, own in enumerate(named) if own] or [0, len(rows) - 1]
+    first, end = places[0], places[-1] + 1
+    if around := [" ".join(row) for row in rows[:first] + rows[end:]]:
+        notes.append(printable(f"Lines of {listing.name} that name no image: {some(around)}."))
+    # An odd line among the others stays, so that the check reports it.
+    stems = (stem for place in range(first, end) for stem in named[place] or rows[place][:1])
+    return {stem: (images / f"{stem}.jpg", masks / f"{stem}.png") for stem in stems}
+
+
+def _cells(line: str) -> list[str]:
+    """Less their folders and endings, which other toolkits' lists have."""
+    cells = re.findall(r"[^\s,;|\"'\0\u200b]+", line)
+    return [re.sub(r"(?i)^.*[\\/]|\.(jpg|png)$", "", cell) for cell in cells]
 
 
 def _sbd_pairs(root: Path, base: Path) -> dict[str, Pair]:

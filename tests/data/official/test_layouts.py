@@ -135,3 +135,38 @@ def test_sbd_adds_images_but_no_val_image_and_yields_to_vocs_masks(tmp_path, for
     assert (voc.train.load(0)[1] == 1).all()
     np.testing.assert_array_equal(voc.train.load(1)[1], labels)
     assert len(open_voc(tmp_path, sbd=False).train) == 1
+
+
+@pytest.mark.parametrize(
+    ("head", "row", "encoding"),
+    [
+        ("", "{}", "utf-16"),
+        ("\r\n", " {}\xa0\r\n", "cp1252"),
+        ("sep=;\rExport of 2024;\rImage;\r", '"{}";', "utf-8-sig"),
+        (",name\n", "7,{}.JPG", "utf-8"),
+        ("", "/JPEGImages/{0}.jpg /SegmentationClassAug/{0}.png", "utf-8"),
+    ],
+)
+def test_vocs_lists_as_people_save_them(tmp_path, head, row, encoding):
+    lists = {"train": ["2007_000032", "2008_000001"], "val": ["2007_000033"]}
+    (tmp_path / "ImageSets/Segmentation").mkdir(parents=True)
+    for split, stems in lists.items():
+        text = head + "\r\n".join(row.format(stem) for stem in stems)
+        (tmp_path / f"ImageSets/Segmentation/{split}.txt").write_bytes(text.encode(encoding))
+    save_pair(tmp_path / "JPEGImages/a.jpg", tmp_path / "SegmentationClass/a.png", np.ones((2, 3)))
+    voc = open_voc(tmp_path)
+    found = [[image.stem for image, _ in split.pairs] for split in (voc.train, voc.val)]
+    assert found == list(lists.values())
+
+
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("\t", "utf-16"), (";", "utf-8-sig"), (",", "ascii")]
+)
+def test_ade20ks_names_as_people_save_them(tmp_path, mark, encoding):
+    for split in ("training", "validation"):
+        files = tmp_path / f"images/{split}/a.jpg", tmp_path / f"annotations/{split}/a.png"
+        save_pair(*files, np.ones((2, 3)))
+    rows = [f'{n}\t0.1\t7\t7\t"kind {n}, other"' for n in range(150, 0, -1)]
+    text = "\r\n".join(["ADE20K", "", "Idx\tRatio\tTrain\tVal\tName", *rows, ""])
+    (tmp_path / "objectInfo150.txt").write_bytes(text.replace("\t", mark).encode(encoding))
+    assert open_ade20k(tmp_path).classes == tuple(f"kind {n}" for n in range(1, 151))
