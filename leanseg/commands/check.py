@@ -40,10 +40,8 @@ def checked_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
     _require_pairs(report)
     notes = [printable(note) for note in report.data_set.notes]
     if errors:
-        notes.append(
-            f"data.skip_bad=true leaves out the pairs with {counted(len(errors), 'error')}:"
-        )
-        notes += _lines(errors, LISTED, "leanseg check")
+        notes.append(f"data.skip_bad=true passes over {counted(len(errors), 'fault')} in the data:")
+        notes += _lines(errors, LISTED, "leanseg check", label="left out")
     warnings = [problem for problem in report.problems if not problem.error]
     return replace(report.data_set, notes=(*notes, *_lines(warnings, LISTED, "leanseg check")))
 
@@ -65,7 +63,8 @@ def run(cfg: "Config") -> None:
     print("\n".join([*map(printable, report.data_set.notes), "", *_shares(report), ""]))
     errors = report.errors
     for problems in (report.problems[len(errors) :], errors):
-        for line in _lines(problems, LISTED_BY_CHECK, "check.json"):
+        label = "left out" if data.skip_bad else "error"
+        for line in _lines(problems, LISTED_BY_CHECK, "check.json", label):
             print(line)
     warnings = len(report.problems) - len(errors)
     print(
@@ -131,9 +130,9 @@ def _verdict(errors: list[Problem]) -> str:
     )
 
 
-def _lines(problems: list[Problem], most: int, where: str) -> list[str]:
+def _lines(problems: list[Problem], most: int, where: str, label: str = "error") -> list[str]:
     lines = [
-        printable(f"{'error' if problem.error else 'warning'}: {problem.file}: {problem.message}")
+        printable(f"{label if problem.error else 'warning'}: {problem.file}: {problem.message}")
         for problem in problems[:most]
     ]
     if len(problems) > most:

@@ -19,6 +19,8 @@ def run(cfg: Config) -> None:
     predictor, info = load_predictor(cfg, options)
     data = _data(cfg, weights.with_name("config.yaml"))
     data_set = checked_data(data, info.crop)
+    for note in data_set.notes:  # how the labels were read, and which pairs are left out
+        print(note)
     ids = model_ids(data_set.classes, info.classes, by_name=options.match == "names")
     out = made_folder(Path(cfg.out) if cfg.out else weights.parent / "evaluation")
 

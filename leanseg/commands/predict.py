@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from leanseg.commands.trained import Predict, load_predictor, made_folder
@@ -11,7 +12,7 @@ from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
 from leanseg.data.images import read_image
 from leanseg.data.official import cityscapes
-from leanseg.data.source import Image, Mask
+from leanseg.data.source import IMAGENET_MEAN, Image, Mask
 from leanseg.data.text import printable
 from leanseg.engine.predictions import (
     find_images,
@@ -54,6 +55,8 @@ def run(cfg: Config) -> None:
             failed += 1
             tqdm.write(printable(f"error: {error}"), file=sys.stderr)
             continue
+        if doubt := _other_units(image, info):
+            tqdm.write(printable(f"warning: {path}: {doubt}"), file=sys.stderr)
         _write(files, image, mask, info, cfg.predict)  # a full disk does stop the rest
         del image, mask  # before the next one is read
         if files[0].stem != path.stem:
@@ -87,6 +90,22 @@ def _predict(predictor: Predict, path: Path, bands: int) -> tuple[Image, Mask]:
         return image, predictor(image)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+
+
+def _other_units(image: Image, info: ModelInfo) -> str | None:
+    """The model's file has no bit depth, but its normalisation shows the training images' range."""
+    if image.dtype == np.uint8:
+        if 1 < max(info.mean) <= 255 or max(info.std) > 1 >= max(info.mean):
+            return None
+        found, trained = "has 8 bits", f"values around {max(info.mean):.4g}"
+    else:
+        if tuple(info.mean) != IMAGENET_MEAN or 1 < (top := image.max()) <= 255:
+            return None
+        found, trained = f"has values up to {top:.5g}", "8-bit images"
+    return (
+        f"{found}, but the model was trained on {trained}, so its mask is likely wrong. "
+        "Save it as the training images were."
+    )
 
 
 def _write(

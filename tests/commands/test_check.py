@@ -84,7 +84,8 @@ def test_every_problem_is_listed_with_its_file(export):
     cfg.data.skip_bad = True
     data_set = check.checked_data(cfg.data, (32, 32))
     assert [data_set.train.name(n)[-5:] for n in range(len(data_set.train))] == ["4.png", "5.png"]
-    assert any("4 errors" in note for note in data_set.notes)
+    assert sum(note.startswith("left out: ") for note in data_set.notes) == 4
+    assert not any(note.startswith("error") for note in data_set.notes)
     check.run(cfg)
 
 

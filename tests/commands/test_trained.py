@@ -90,6 +90,15 @@ def predict(weights, source, out, *more):
     return main(["predict", f"weights={weights}", f"input={source}", f"out={out}", *more])
 
 
+def test_predict_warns_of_an_image_in_other_units(weights, tmp_path, capsys):
+    pixels = photo(tmp_path / "in/usual.png")
+    for name, scale in (("deep", 257), ("fractions", 1 / 255), ("same", 1)):
+        tifffile.imwrite(tmp_path / f"in/{name}.tif", pixels * np.float32(scale), photometric="rgb")
+    assert predict(weights, tmp_path / "in", tmp_path / "out") == 0
+    deep, fractions = (line for line in capsys.readouterr().err.split("\n") if "8-bit" in line)
+    assert "deep.tif" in deep and "fractions.tif" in fractions
+
+
 def test_predict_a_folder_with_bad_files(weights, plain_logits, tmp_path, capsys):
     source, out = tmp_path / "my photos", tmp_path / "my photos" / "masks"
     pixels = photo(source / "sub" / "été.v2.PNG")
