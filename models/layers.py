@@ -27,7 +27,7 @@ class Conv(nn.Conv2d):
         self.atrous = size == 3 and dilation >= 6 and stride == groups == 1 and not bias
 
     def forward(self, input: Tensor, lean_weight: Tensor | None = None) -> Tensor:
-        """A lean model passes the layer's weight, already in the dtype to compute in."""
+        """A lean model passes the weight itself, so that it can track autocast's copy."""
         on_cpu = input.is_cpu or input.is_meta  # meta stands in for a CPU
         if lean_weight is not None and self.atrous and on_cpu:
             return atrous_conv(input, lean_weight, self.dilation[0])

@@ -5,7 +5,8 @@ until backward is up to the step's schedule (see plan.py).
 """
 
 from dataclasses import dataclass
-from typing import Literal, cast
+from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -38,19 +39,22 @@ class Runner:
         return self._release(recipe(*inputs), recipe, inputs, kind)
 
     def conv(self, conv: Conv, x: Tensor, kind: Kind = "held") -> Tensor:
-        return self._release(self._convolve(conv, x), conv, (x,), kind)
+        y, convolve = self._convolve(conv, x)
+        return self._release(y, convolve, (x,), kind)
 
     def conv_add(self, conv: Conv, x: Tensor, shortcut: Tensor, kind: Kind) -> Tensor:
-        total = self._convolve(conv, x).add_(shortcut)
-        return self._release(total, lambda x, r: conv(x).add_(r), (x, shortcut), kind)
+        y, convolve = self._convolve(conv, x)
+        total = y.add_(shortcut)
+        return self._release(total, lambda x, r: convolve(x).add_(r), (x, shortcut), kind)
 
     def conv_norm(
         self, conv: Conv, norm: ABN, x: Tensor, kind: Kind = "held", residual: Tensor | None = None
     ) -> Tensor:
         residuals = () if residual is None else (residual,)
         if not saves_input(norm):
-            y, again = self._normalise(norm, self._convolve(conv, x), residual)
-            return self._release(y, lambda x, *r: again(conv(x), *r), (x, *residuals), kind)
+            y, convolve = self._convolve(conv, x)
+            y, again = self._normalise(norm, y, residual)
+            return self._release(y, lambda x, *r: again(convolve(x), *r), (x, *residuals), kind)
         # A standard norm saves the convolution's output, so that is the tensor to schedule.
         if kind == "output":
             return self.norm(norm, self.conv(conv, x, "wide"), "output", residual)
@@ -82,15 +86,20 @@ class Runner:
         self.tape.release(mask, draw_again, hold_from=self.schedule.position)
         return self.call(torch.mul, x, mask)
 
-    def _convolve(self, conv: Conv, x: Tensor) -> Tensor:
+    def _convolve(self, conv: Conv, x: Tensor) -> tuple[Tensor, Recipe]:
+        """The recipe holds this call's weight: by backward, the layer may have another."""
         if self.tape is None:
-            return cast(Tensor, conv(x))
+            return conv(x), conv
+        if conv._forward_pre_hooks:  # one may set the weight, as pruning does
+            y = conv(x)
+            return y, partial(conv, lean_weight=conv.weight)
         weight: Tensor = conv.weight
+        again = partial(conv, lean_weight=weight)
         dtype = self.tape.autocast_dtype
         if dtype is not None and weight.dtype != torch.float64:
             # Make autocast's copies here, so that the tape knows where they come from.
             x, weight = self._cast(x, dtype), self._cast(weight, dtype)
-        return cast(Tensor, conv(x, lean_weight=weight))
+        return conv(x, lean_weight=weight), again
 
     def _cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         assert self.tape is not None

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.models.plan import RECOMPUTE
@@ -94,6 +95,33 @@ def test_a_weight_changed_before_backward_is_still_an_error():
         model.backbone.layer1[0].conv2.weight.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an in-place operation"):
         loss.backward()
+
+
+def call_with_other_weights(model, images):
+    weights = {name: weight * 1.5 for name, weight in model.named_parameters()}
+    loss_of(torch.func.functional_call(model, weights, images)).backward()
+
+
+def step_twice_after_pruning(model, images):
+    for conv in model.modules():
+        if isinstance(conv, torch.nn.Conv2d):
+            prune.custom_from_mask(conv, "weight", torch.rand_like(conv.weight) > 0.3)
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        optimiser.zero_grad()
+        loss_of(model(images)).backward()
+        optimiser.step()
+
+
+@pytest.mark.parametrize("use", [call_with_other_weights, step_twice_after_pruning])
+def test_rebuilding_uses_the_weights_that_forward_used(use):
+    images = torch.randn(3, 3, 16, 16, dtype=torch.float64)
+    results = []
+    for options in ({"norm": "standard", "lean": False}, {}, {"recompute": "max"}):
+        model = small_model(**options).double()
+        use(model, images)
+        results.append({name: weight.grad for name, weight in model.named_parameters()})
+        assert_same(results[-1], results[0], 1e-6)
 
 
 @pytest.mark.parametrize("backward", [True, False])
