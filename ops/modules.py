@@ -24,7 +24,7 @@ _in_place_abn_outside_graph = torch._disable_dynamo(in_place_abn)
 
 def is_exporting() -> bool:
     """torch.compiler.is_exporting() is true under torch.compile too, in torch 2.11."""
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 # Not a _BatchNorm: convert_sync_batchnorm would replace it and drop its activation.

@@ -12,7 +12,7 @@ from leanseg.ops.conversion.hooks import Scope, Watch
 from leanseg.ops.conversion.pending import Pending, Work, settled
 from leanseg.ops.conversion.planner import Plan
 from leanseg.ops.exchange import Group, group_to_join
-from leanseg.ops.modules import InPlaceABN, InPlaceABNSync
+from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
 
 # With fewer values a channel, the layer's table of statistics outweighs the input it drops.
 MIN_VALUES = 8
@@ -61,7 +61,7 @@ class ConvertedNorm(nn.Module):
     def _suits(self, x: Any, group: Group | None) -> bool:
         if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             return False
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        if is_exporting():
             return False
         if type(x) is not Tensor or x.dim() < 2 or not x.is_floating_point():
             return False

@@ -63,6 +63,13 @@ def test_inductor_keeps_the_gradients_and_the_saving(dynamic):
     assert saved_bytes(compiled, x) < 0.56 * saved_bytes(Block(ABN), x)
 
 
+def test_the_saving_survives_a_compiler_that_claims_to_be_exporting(monkeypatch):
+    compiled = torch.compile(Block(InPlaceABN), fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)  # as torch 2.11's answers
+    x = torch.randn(4, 32, 20, 24)
+    assert saved_bytes(compiled, x) < 0.56 * saved_bytes(Block(ABN), x)
+
+
 def test_a_hook_that_loses_kept_channels_is_an_error():
     compiled = torch.compile(Block(InPlaceABN), fullgraph=True, backend="aot_eager")
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
