@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.modules._functions import SyncBatchNorm
 
 from leanseg.ops.activation import resolve_activation
-from leanseg.ops.backends.interface import Norm, Table
+from leanseg.ops.backends.interface import Norm, Table, statistics_dtype
 from leanseg.ops.exchange import Group, total_sums
 from leanseg.ops.function import refuse_double_backward
 from leanseg.ops.passes import forward_pass
@@ -57,6 +57,8 @@ def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
         return F.batch_norm(
             x, mean, variance, norm.weight, norm.bias, norm.batch_statistics, share, norm.eps
         )
+    if mean is None:  # the CUDA operator would take its dtype from x, and refuse a half one
+        mean, variance = x.new_zeros((2, x.shape[1]), dtype=statistics_dtype(x.dtype)).unbind()
     ranks = dist.get_world_size(group)
     z = SyncBatchNorm.apply(
         x, norm.weight, norm.bias, mean, variance, norm.eps, share, group, ranks

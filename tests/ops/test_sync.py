@@ -69,3 +69,19 @@ def test_two_ranks_equal_one_batch_norm(tmp_path):
 
 def test_alone_it_is_the_plain_layer():
     assert_matches(make_layer(5, kind=InPlaceABNSync), torch.randn(3, 5, 4))
+
+
+def test_a_repeat_gives_the_cuda_operator_spare_float32_statistics():
+    """Without running statistics, that operator refuses half-precision input."""
+    layer, x, repeats = ABNSync(5), torch.randn(3, 5, 4).bfloat16(), []
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(layer, "_group", return_value=object()),
+        mock.patch.object(dist, "get_world_size", return_value=2),
+        mock.patch("leanseg.ops.standard.SyncBatchNorm.apply", return_value=x) as operator,
+    ):
+        layer(x, None, repeats)
+        repeats[0](x, None)
+    first, second = (call.args[3:5] for call in operator.call_args_list)
+    for own, spare in zip(first, second, strict=True):
+        assert spare is not own and (spare.dtype, spare.shape) == (torch.float32, (5,))
