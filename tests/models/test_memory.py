@@ -7,34 +7,49 @@ from leanseg.models.layers import Norms
 from leanseg.models.preactivation import PreactivationBlock
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.modules import ABN, InPlaceABN
-from scripts.count_model_memory import count_modes
+from scripts.count_arithmetic import added_arithmetic
+from scripts.step_arms import RIVALS, Setting, build_estimator
+
+
+def shares_of_stock(setting, arms):
+    stock, *others = (
+        build_estimator(setting, RIVALS[arm], "cpu").step(16, (768, 768)).activation_bytes
+        for arm in ("stock", *arms)
+    )
+    return [size / stock for size in others]
 
 
 @pytest.mark.parametrize(
     ("backbone", "classes", "limits"),
     [
-        ("resnet50", 19, {"none": 0.55, "max": 0.22}),
-        ("resnet101", 19, {"none": 0.53, "light": 0.33, "max": 0.16}),
-        ("resnet50", 150, {"none": 0.42, "max": 0.16}),
+        ("resnet50", 19, {"inplace": 0.55, "max": 0.22}),
+        ("resnet101", 19, {"inplace": 0.53, "light": 0.33, "max": 0.16}),
+        ("resnet50", 150, {"inplace": 0.42, "max": 0.16}),
     ],
 )
-def test_memory_and_arithmetic_against_stock(backbone, classes, limits):
-    spec = ModelSpec(backbone=backbone, classes=classes, output_stride=8)
-    ratios = count_modes(spec, "inplace", limits)
-    for mode, limit in limits.items():
-        assert ratios[mode].memory <= limit
-        assert 1 < ratios[mode].arithmetic <= {"none": 1.03, "light": 1.1, "max": 1.3}[mode]
+def test_memory_against_stock(backbone, classes, limits):
+    shares = shares_of_stock(Setting(backbone=backbone, classes=classes), limits)
+    for share, (arm, limit) in zip(shares, limits.items(), strict=True):
+        assert share <= limit, arm
+
+
+def test_added_arithmetic():
+    spec = ModelSpec(backbone="resnet101", classes=19, output_stride=8)
+    added = added_arithmetic(spec, "inplace")
+    assert 0 < added["none"] <= 0.03 < added["light"] <= 0.1 < added["max"] <= 0.3
 
 
 @pytest.mark.parametrize(
-    ("backbone", "head", "norm"),
-    [("resnet18", "deeplab_plus", "standard"), ("wide_resnet38", "deeplab_mapillary", "inplace")],
+    ("setting", "arms"),
+    [
+        (Setting("deeplab_plus", "resnet18", stride=16), ("twin", "twin_light", "twin_max")),
+        (Setting("deeplab_mapillary", "wide_resnet38"), ("inplace", "light", "max")),
+    ],
 )
-def test_each_mode_needs_less_than_the_one_before(backbone, head, norm):
-    spec = ModelSpec(backbone=backbone, head=head, classes=19, aux=True)
-    none, light, most = count_modes(spec, norm, ["none", "light", "max"]).values()
-    assert 1 > none.memory > light.memory > most.memory
-    assert most.memory < 0.4
+def test_each_mode_needs_less_than_the_one_before(setting, arms):
+    none, light, most = shares_of_stock(setting, arms)
+    assert 1 > none > light > most
+    assert most < 0.4
 
 
 @pytest.mark.parametrize(

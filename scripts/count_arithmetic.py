@@ -1,0 +1,62 @@
+"""The convolution arithmetic that each recompute mode adds to a step, from shapes alone.
+
+`python -m scripts.count_arithmetic` prints the table in docs/models.md.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanseg.models.build import build_model
+from leanseg.models.layers import Conv
+from leanseg.models.plan import RECOMPUTE
+from leanseg.models.spec import ModelSpec
+
+SPECS = [
+    ModelSpec(backbone="resnet50", classes=19, output_stride=8),
+    ModelSpec(backbone="resnet101", classes=19, output_stride=8),
+    ModelSpec(head="deeplab_plus", backbone="resnet18", classes=19),
+    ModelSpec(head="deeplab_plus", backbone="resnet50", classes=19),
+    ModelSpec(head="deeplab_mapillary", backbone="resnext101", classes=19, output_stride=8),
+    ModelSpec(head="deeplab_mapillary", backbone="wide_resnet38", classes=19, output_stride=8),
+]
+
+
+def added_arithmetic(spec: ModelSpec, norm: str) -> dict[str, float]:
+    """By mode: the multiplications that rebuild tensors, as a share of a plain step's."""
+    with torch.device("meta"):
+        model = build_model(spec, norm=norm)
+        images = torch.empty(2, spec.bands, 512, 512)
+    products: list[int] = []
+
+    def note(conv: Any, _: object, output: Tensor) -> None:
+        products.append(output.numel() * conv.weight[0].numel())
+
+    for module in model.modules():
+        if isinstance(module, Conv):
+            module.register_forward_hook(note)
+    shares = {}
+    for mode in RECOMPUTE:
+        model.recompute = mode
+        products.clear()
+        loss = model(images).main.sum()
+        plain = 3 * sum(products)  # each convolution, and its two gradients
+        products.clear()
+        loss.backward()
+        shares[mode] = sum(products) / plain
+    return shares
+
+
+def main() -> None:
+    print(f"| Head | Backbone | Stride | {' | '.join(f'`{mode}`' for mode in RECOMPUTE)} |")
+    print("|---" * (3 + len(RECOMPUTE)) + "|")
+    for spec in SPECS:
+        ours, standard = (added_arithmetic(spec, norm) for norm in ("inplace", "standard"))
+        cells = [f"{ours[mode]:+.0%} ({standard[mode]:+.0%})" for mode in RECOMPUTE]
+        row = spec.head, spec.backbone, str(spec.output_stride), *cells
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
