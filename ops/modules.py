@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.batchnorm import _NormBase
 
@@ -19,7 +20,7 @@ from leanseg.ops.passes import Repeat
 from leanseg.ops.standard import standard_batch_norm
 
 # Its wrapper imports the compiler on first call, which torch.compiler.disable would do here.
-_in_place_abn_outside_graph = torch._disable_dynamo(in_place_abn)
+_in_place_abn_outside_graph = _disable_dynamo(in_place_abn)
 
 
 def is_exporting() -> bool:
@@ -60,7 +61,7 @@ class ABN(_NormBase):
         """A list passed as `repeats` gains a function that recomputes this call's output."""
         norm = self._norm()
         group = self._group()
-        if not torch.jit.is_tracing():
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             self._check_input(x, norm.batch_statistics and group is None)
         return self._compute(x, residual, norm, group, repeats)
 
@@ -112,7 +113,7 @@ class ABN(_NormBase):
             )
 
     def extra_repr(self) -> str:
-        text = f"{super().extra_repr()}, activation={self.activation}"
+        text = f"{super().extra_repr()}, activation={self.activation}"  # type: ignore[no-untyped-call]
         if self.activation in ("leaky_relu", "elu"):
             text += f"({self.activation_param})"
         return text
@@ -192,7 +193,7 @@ class _AcrossRanks(ABN):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self.group)] = self.group  # a process group cannot be copied, so share it
         memo[id(self)] = twin = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__dict__, memo))
+        twin.__setstate__(copy.deepcopy(self.__dict__, memo))  # type: ignore[no-untyped-call]
         return twin
 
 

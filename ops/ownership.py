@@ -43,7 +43,8 @@ def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
     # Autograd holds a saved input itself, and a saved output or a view holds its storage.
     # The storage's two rightful holders are x and the handle made here.
     storage = x.untyped_storage()
-    return bool(x._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) == 2)
+    holders: int = x._use_count()  # type: ignore[attr-defined]
+    return holders == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
 
 
 class Witness:

@@ -1,6 +1,6 @@
 """Standard batch norm, which keeps its input. Across CPU ranks it is ours: torch refuses them."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ class _SyncBatchNorm(torch.autograd.Function):
         return saved.y
 
     @staticmethod
-    def backward(ctx: Any, dz: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dz: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, table = ctx.saved_tensors
         spread = (-1, x.shape[1], *[1] * (x.dim() - 2))
@@ -44,10 +44,8 @@ class _SyncBatchNorm(torch.autograd.Function):
 
 def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
     """Batch norm on stock operators, across `group` if there is one."""
-    z: Tensor
     if group is not None and not x.is_cuda:
-        z = _SyncBatchNorm.apply(x, norm.weight, norm.bias, norm, group)
-        return z
+        return cast(Tensor, _SyncBatchNorm.apply(x, norm.weight, norm.bias, norm, group))
     share = 0.0
     if norm.batches is not None:
         norm.batches.add_(1)
@@ -63,4 +61,4 @@ def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
     z = SyncBatchNorm.apply(
         x, norm.weight, norm.bias, mean, variance, norm.eps, share, group, ranks
     )
-    return z
+    return cast(Tensor, z)

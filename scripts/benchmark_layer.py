@@ -75,9 +75,9 @@ def layer_timer(
 
     def timed() -> float:
         h = x.clone()  # a convolution's fresh output; making it is not timed
-        edge = torch.autograd.graph.get_gradient_edge(h)
+        inputs: list[Any] = [torch.autograd.graph.get_gradient_edge(h), *parameters]
         return seconds(
-            x.device, lambda: torch.autograd.grad(layer(h, residual), [edge, *parameters], dy)
+            x.device, lambda: torch.autograd.grad(layer(h, residual), inputs, dy)
         )
 
     return timed
@@ -94,7 +94,7 @@ def floor_timer(x: Tensor, dy: Tensor, passes: int) -> Callable[[], float]:
 
 
 def on_torch_backend(timer: Callable[[], float]) -> Callable[[], float]:
-    return mock.patch.dict(os.environ, LEANSEG_BACKEND="torch")(timer)  # type: ignore[no-any-return]
+    return mock.patch.dict(os.environ, LEANSEG_BACKEND="torch")(timer)
 
 
 def measure(

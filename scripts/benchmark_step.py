@@ -3,13 +3,13 @@
     python -m scripts.benchmark_step --backbone resnet50 --batch 4 --crop 512 --json steps.json
 
 Each rival's first step is measured for memory and is its warm-up. Then the rivals take turns,
-so that a change in the machine's load falls on all of them.
+so that a change in the machine's load falls on all of them. A rival's fastest step counts: the
+first timed one can still be growing the heap, which would flatter the leaner rivals.
 """
 
 import argparse
 import json
 import platform
-import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def benchmark(
             results[name]["times"].append(_seconds(steps[name], batches))
     for name in steps:
         times = results[name]["times"]
-        results[name]["step_seconds"] = statistics.median(times) if times else None
+        results[name]["step_seconds"] = min(times, default=None)
     return {
         **asdict(setting),
         "batch": batch,

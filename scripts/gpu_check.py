@@ -198,7 +198,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 result = run_benchmarks(
                     "benchmark_step", runs, sizes.device, deadline, Path(folder)
                 )
-        parts[name] = result | {"seconds": round(time.monotonic() - start, 1)}
+        parts[name] = {**result, "seconds": round(time.monotonic() - start, 1)}
         options.out.write_text(json.dumps(results, indent=1) + "\n")  # so far, in case of Ctrl-C
     print("; ".join(f"{name}: {part['status']}" for name, part in parts.items()))
     print(f"Results: {options.out}")

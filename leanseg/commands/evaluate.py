@@ -12,6 +12,7 @@ from leanseg.data.check.problems import counted
 from leanseg.data.text import printable
 from leanseg.engine.evaluation import evaluate, model_ids
 from leanseg.engine.evaluation_report import score_table, write_report
+from leanseg.errors import UserError
 
 
 def run(cfg: Config) -> None:
@@ -36,10 +37,15 @@ def run(cfg: Config) -> None:
 
 def _data(cfg: Config, saved: Path) -> DataConfig:
     """The data on the command line, or else the data of the run that the weights are in."""
-    keys = {override.lstrip("+~").partition("=")[0].partition(".")[0] for override in cfg.overrides}
+    keys = {override.lstrip("+~").partition("=")[0] for override in cfg.overrides}
     if keys & {"data", "experiment"} or not saved.is_file():
         return cfg.data
     data = read_config(saved).data
     root = f" data.root={data.root}" if data.root else ""
+    if changed := sorted(key for key in keys if key.startswith("data.")):
+        raise UserError(
+            f"With {', '.join(changed)}, name the data set too. The run's own was "
+            f"data={data.name}{root}."
+        )
     print(printable(f"Using the run's own data: data={data.name}{root}"))
     return data

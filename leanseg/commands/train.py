@@ -60,6 +60,12 @@ def run(cfg: Config) -> None:
 
 
 def _claim(cfg: Config, stack: ExitStack) -> Path:
+    root = cfg.data.root and Path(cfg.data.root).resolve()
+    if not cfg.out and root and Path("runs").resolve().is_relative_to(root):
+        raise UserError(
+            f"The run would go into runs/ inside your data, {root}. Name a folder with out=, or "
+            "start from outside the data."
+        )
     folder = Path(cfg.out) if cfg.out else new_folder(f"{cfg.data.name}_{cfg.bn.name}")
     stack.enter_context(claimed(folder, resuming=bool(cfg.resume)))
     return folder

@@ -69,7 +69,8 @@ class Estimator:
             logits = model(self._step.normalise(self._batch(1, size)[0])).main
             upsample_argmax(logits, size, dtype=torch.uint8)
         model.train()
-        return (self.fixed_bytes if self._distributed else self._state_bytes) + counter.peaks[0]
+        held: int = self.fixed_bytes if self._distributed else self._state_bytes
+        return held + int(counter.peaks[0])
 
     def _counter(self, held: Iterable[Tensor]) -> ShapeCounter:
         return ShapeCounter(self._target, held, self._layouts)
@@ -99,7 +100,8 @@ def _imitate_autocast(conv: Conv, dtype: torch.dtype) -> None:
     convolve = conv._conv_forward
 
     def cast_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return convolve(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        y: Tensor = convolve(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        return y
 
     if dtype != torch.float32:
         vars(conv)["_conv_forward"] = cast_and_convolve

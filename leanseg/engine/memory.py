@@ -83,7 +83,7 @@ class _CpuMeter:
             pass
 
     def start(self) -> None:
-        if torch.autograd._profiler_enabled():
+        if torch._C._autograd._profiler_enabled():
             raise RuntimeError("CPU memory cannot be measured while another profiler is running")
         older = torch.empty(1)
         with _without_native_logs():

@@ -65,7 +65,7 @@ def _describe(value: Any) -> Hashable:
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
         return tuple(map(_describe, value))
-    return type(value), value  # 1 == 1.0, but they promote differently
+    return type(value).__name__, value  # 1 == 1.0, but they promote differently
 
 
 def _is_plain(result: Any, args: Any, inputs: list[Tensor]) -> bool:

@@ -30,7 +30,7 @@ class StorageCounter(TorchDispatchMode):
     """A meter that is blind to what an operator allocates and frees inside itself."""
 
     def __init__(self, device: torch.device, held: Iterable[Tensor] = ()) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.device = device
         self.watchers: dict[int, weakref.ref[UntypedStorage]] = {}
         self.used = 0
@@ -39,13 +39,13 @@ class StorageCounter(TorchDispatchMode):
             self._watch(storage)
 
     def start(self) -> None:
-        self.__enter__()
+        self.__enter__()  # type: ignore[no-untyped-call]
 
     def mark(self) -> None:
         self.peaks.append(self.used)
 
     def stop(self) -> list[int]:
-        self.__exit__(None, None, None)
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         self.watchers.clear()
         return self.peaks
 

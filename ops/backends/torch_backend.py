@@ -94,7 +94,7 @@ def _risk(total: Tensor, table: Tensor, activation: Activation) -> Tensor:
     scale = table[Table.WEIGHT] * table[Table.INVSTD]
     signal = scale.abs() * (m2 / count + (batch_mean - mean).square()).sqrt()  # rms(γ·x̂)
     noise = (bias.square() + squares / count).sqrt().clamp(min=activation.floor)
-    risk = noise / (signal * activation.reach)
+    risk: Tensor = noise / (signal * activation.reach)
     if activation.elu:
         lowest = torch.minimum(scale * (low - mean), scale * (high - mean)) + bias + residual_low
         risk = risk.maximum((-lowest).exp() / (signal.clamp(max=1) * activation.elu_reach))

@@ -79,6 +79,12 @@ def test_a_folder_with_another_run_or_a_live_one_is_refused(data, finished, caps
     assert contents(finished) == before
 
 
+def test_a_run_started_inside_the_data_writes_nothing_there(data, monkeypatch, capsys):
+    monkeypatch.chdir(data)
+    assert main(["train", "data=custom", "data.root=."]) == 2
+    assert "out=" in capsys.readouterr().err and not (data / "runs").exists()
+
+
 def test_an_out_that_cannot_be_written_is_a_clear_error(data, tmp_path, capsys):
     (tmp_path / "file").touch()
     for out in (tmp_path / "file", tmp_path / "file" / "run"):

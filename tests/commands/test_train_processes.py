@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from leanseg.cli import main
+from leanseg.commands.processes import python_environment
 from leanseg.engine.checkpoints import checkpoint_files
 from leanseg.engine.summary import SHARED_KEYS, read_summary
 from tests.commands.training import (
@@ -41,6 +43,20 @@ def watch(event, arguments):
         raise OSError("no network in this test")
 
 sys.addaudithook(watch)
+"""
+
+# `ulimit -v`, set to what the imports took and a little more. Each line of input is a command.
+LIMITED = """
+import json, resource, sys, psutil
+from leanseg.cli import main
+from leanseg.commands import train
+
+limit = psutil.Process().memory_info().vms + 1100 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+train.surely_too_large = lambda *_: False  # so that the allocator itself fails
+sys.stderr = sys.stdout
+for line in sys.stdin:
+    print("status", main(json.loads(line)), flush=True)
 """
 
 
@@ -125,6 +141,29 @@ def test_signals_stop_the_run_and_then_its_twin_and_both_resume_offline(data, al
     assert all(summary["baseline"][key] is not None for key in SHARED_KEYS)
     assert summary["baseline"]["bn"] == "standard"
     assert len(list(out.glob("**/tensorboard/*"))) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_the_advice_under_a_real_limit_runs_as_pasted(data, out):
+    def answer(words):
+        print(json.dumps(words), file=process.stdin, flush=True)
+        lines = []
+        for line in process.stdout:
+            lines.append(line.rstrip())
+            if line.startswith("status"):
+                break
+        print("\n".join(lines))
+        return lines
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
+    environment = python_environment() | {"OMP_NUM_THREADS": "1", "PYTHONUTF8": "1"}
+    with subprocess.Popen([sys.executable, "-c", LIMITED], env=environment, **pipes) as process:
+        large = ("data.batch=512", "data.crop=128", "train.steps=1")
+        lines = answer(["train", *small(data, out, *large)])
+        assert lines[-1] == "status 2" and any("Out of memory on cpu" in line for line in lines)
+        pasted = next(line for line in lines if line.startswith("  leanseg train"))
+        assert answer(shlex.split(pasted)[1:])[-1] == "status 0"
+    assert len(losses(out)) == 1
 
 
 def test_the_demo_measures_its_twins_step_offline(out, offline):

@@ -160,6 +160,8 @@ def test_evaluate_alone_repeats_the_runs_validation(tmp_path, capsys):
     summary = json.loads((tmp_path / "summary.json").read_text())
     report = json.loads((tmp_path / "evaluation" / "evaluation.json").read_text())
     assert report["miou"] == pytest.approx(summary["miou"], abs=1e-4)
+    assert main(["evaluate", f"weights={tmp_path}", "data.workers=1"]) == 2
+    assert "name the data set too" in capsys.readouterr().err
 
 
 def test_predict_cityscapes_label_ids(tmp_path):

@@ -9,12 +9,15 @@ data:
   batch: 4
   crop: 192
   workers: 0 # the cores are better spent on the network
+  class_uniform: 0.5
+loss:
+  dice: 1.0
 optim:
-  lr: 0.0004
-  head_multiplier: 5
+  lr: 0.0007
+  head_multiplier: 3
 train:
-  steps: 200
-  validate_every: 100
+  steps: 150
+  validate_every: 0
 compare:
   mode: same_memory
   seeds: [0, 1, 2]
