@@ -76,9 +76,7 @@ def layer_timer(
     def timed() -> float:
         h = x.clone()  # a convolution's fresh output; making it is not timed
         inputs: list[Any] = [torch.autograd.graph.get_gradient_edge(h), *parameters]
-        return seconds(
-            x.device, lambda: torch.autograd.grad(layer(h, residual), inputs, dy)
-        )
+        return seconds(x.device, lambda: torch.autograd.grad(layer(h, residual), inputs, dy))
 
     return timed
 

@@ -12,7 +12,8 @@ from leanseg.engine.sizes import GIB, format_size
 # Allowances, not measurements: `fit.reserve` replaces them.
 CUDA_CONTEXT = GIB // 2  # the driver's own share of a card, outside PyTorch's allocator
 CUDA_SLACK = 0.05  # fragmentation, and cuDNN's workspaces
-HOST_SLACK = 0.2  # loader workers, the heap's own waste and other programs
+HOST_SLACK = 0.2  # loader workers and other programs
+HOST_HEAP = 512 * 2**20  # freed blocks that malloc holds on to, however small the run
 
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (  # version 2, then 1: limit, use, statistics, and the cache that can be dropped
@@ -58,7 +59,7 @@ def choose_budget(
         if device.type == "cuda":  # free memory is read with the context in place
             reserve = int(total * CUDA_SLACK) + (CUDA_CONTEXT if given else 0)
         else:
-            reserve = 0 if given else int(total * HOST_SLACK)
+            reserve = 0 if given else min(int(total * HOST_SLACK) + HOST_HEAP, total)
     return Budget(total, reserve, is_free_memory=not given)
 
 

@@ -100,7 +100,9 @@ def _imitate_autocast(conv: Conv, dtype: torch.dtype) -> None:
     convolve = conv._conv_forward
 
     def cast_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = convolve(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        y: Tensor = convolve(
+            x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        )
         return y
 
     if dtype != torch.float32:

@@ -51,7 +51,7 @@ import json, resource, sys, psutil
 from leanseg.cli import main
 from leanseg.commands import train
 
-limit = psutil.Process().memory_info().vms + 1100 * 2**20
+limit = psutil.Process().memory_info().vms + 1700 * 2**20
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
 train.surely_too_large = lambda *_: False  # so that the allocator itself fails
 sys.stderr = sys.stdout
