@@ -187,7 +187,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.environ.pop("LEANSEG_BACKEND")
         with tempfile.TemporaryDirectory() as folder:
             if name == "tests":
-                result = run_tests(sizes, deadline, Path(folder))
+                result: dict[str, Any] = run_tests(sizes, deadline, Path(folder))
             elif name == "layer":
                 runs = sizes.layer_runs
                 result = run_benchmarks(

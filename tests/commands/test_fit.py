@@ -149,7 +149,7 @@ def test_running_out_of_memory_ends_with_advice(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
         TrainStep, "__call__", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
     )
-    monkeypatch.setattr(fit, "free_bytes", lambda device: 400 * MIB)
+    monkeypatch.setattr(fit, "free_bytes", lambda device: 1040 * MIB)  # 320 MiB for tensors
     monkeypatch.setattr("leanseg.commands.train.surely_too_large", lambda *_: False)
     keys = ["data.batch=8", "data.crop=384", "train.device=cpu", f"out={tmp_path}"]
     assert main(["train", *SMALL, *keys]) == 2
