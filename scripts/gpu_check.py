@@ -176,7 +176,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     deadline = time.monotonic()
     sizes = REHEARSAL if options.rehearse else real_sizes()
     machine = describe_machine(sizes.device)
-    parts = {"self-check": {"status": "passed" if machine["backend"] == "triton" else "failed"}}
+    parts: dict[str, Any] = {
+        "self-check": {"status": "passed" if machine["backend"] == "triton" else "failed"}
+    }
     results = {"rehearsal": options.rehearse, "machine": machine, "parts": parts}
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for name in options.parts:
@@ -187,7 +189,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.environ.pop("LEANSEG_BACKEND")
         with tempfile.TemporaryDirectory() as folder:
             if name == "tests":
-                result: dict[str, Any] = run_tests(sizes, deadline, Path(folder))
+                result = run_tests(sizes, deadline, Path(folder))
             elif name == "layer":
                 runs = sizes.layer_runs
                 result = run_benchmarks(
