@@ -2,12 +2,12 @@
 
 import importlib
 import os
-import warnings
 from functools import cache
 from typing import cast
 
 import torch
 
+from leanseg.ops.backends.fallback import falling_back
 from leanseg.ops.backends.interface import Backend
 
 BACKENDS = ("triton", "cpu", "torch")
@@ -60,18 +60,7 @@ def _choose(device: torch.device, forced: str | None) -> str:
     if device.type == "meta":
         return "torch"
     name = forced or _TUNED.get(device.type, "torch")
-    try:
+    with falling_back(f"the {name} back end cannot run on {device}", forced):
         _start(name, device)
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the back end
-    except Exception as error:  # compilers and drivers fail in many ways
-        reason = f"the {name} back end cannot run on {device} ({type(error).__name__}: {error})"
-        if forced:
-            raise RuntimeError(f"{reason}. Unset LEANSEG_BACKEND to fall back.") from error
-        warnings.warn(
-            f"leanseg: {reason}. Using the torch back end, which is slower but as lean.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return "torch"
-    return name
+        return name
+    return "torch"

@@ -5,6 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
+from leanseg.ops.backends.loss_interface import working_dtype
 from leanseg.ops.backends.native import DTYPE_CODES, load_library
 
 
@@ -40,7 +41,7 @@ def _call(
     )
     if not getattr(load_library("loss"), name)(ctypes.byref(call)):
         raise torch.OutOfMemoryError("out of memory for the fused loss's work space")
-    return totals.to(torch.promote_types(logits.dtype, torch.float32))
+    return totals.to(working_dtype(logits))
 
 
 def cross_entropy(

@@ -12,7 +12,7 @@ import torch
 
 from leanseg.ops import upsample_cross_entropy
 from leanseg.ops.backends import loss_choice, loss_cpu, loss_torch, native
-from leanseg.ops.backends.loss_choice import Variant, self_check
+from leanseg.ops.backends.loss_self_check import Variant, self_check
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VARIANT = Variant(torch.device("cpu"), torch.bfloat16, torch.uint8, 3)
