@@ -4,6 +4,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
+from triton import cdiv, next_power_of_2
 
 from leanseg.ops.backends.triton_launch import INTERPRETED
 from leanseg.ops.kernels.abn_triton_tiles import Tile
@@ -47,14 +48,6 @@ def machine_of(device: int) -> Machine:
     return Machine(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def _tile(
     channels: int, inner: int, item_size: int, aligned: bool, depth: int, machine: Machine
 ) -> Tile:
@@ -64,14 +57,14 @@ def _tile(
         vector, depth = 1, 2 * depth
     elements = THREADS * depth * vector
     if planes:
-        block = min(_power_of_two(channels), 128) if machine.coarse else 1
+        block = min(next_power_of_2(channels), 128) if machine.coarse else 1
         edge_rows = 0 if vector == 1 else THREADS * depth // vector
         return Tile(True, block, elements // vector, vector, depth, edge_rows, machine.interpreted)
     block = 32
     while vector > 1 and block * item_size < ROW_BYTES and -channels % (2 * block) <= channels // 3:
         block *= 2
     if machine.coarse:
-        block, elements = min(_power_of_two(channels), 512), 2**15
+        block, elements = min(next_power_of_2(channels), 512), 2**15
     return Tile(False, block, elements // block, vector, depth, 0, machine.interpreted)
 
 
@@ -100,18 +93,18 @@ def plan(
     if elu:  # its arithmetic needs the registers
         depth //= 2
     tile = _tile(channels, inner, item_size, aligned, depth, machine)
-    blocks = _ceil_div(channels, tile.channels)
+    blocks = cdiv(channels, tile.channels)
     # channels_last programs all run in one wave: each writes a whole block of partial sums.
     programs = machine.multiprocessors * resident * (PLANE_WAVES if tile.planes else 1)
     most = 2 if machine.coarse else max(programs // blocks, 1)
     edges = tile.planes and inner % tile.vector > 0
     vectors = max(inner - (tile.vector - 1 if edges else 0), 0) // tile.vector  # `bulk_vectors`
-    tiles = _ceil_div(outer * vectors if tile.planes else outer, tile.rows)
+    tiles = cdiv(outer * vectors if tile.planes else outer, tile.rows)
     if tile.planes and not machine.coarse:  # two tiles a program at least, to pay for its set-up
-        most = min(most, max(tiles // 2, _ceil_div(programs // PLANE_WAVES, blocks)))
+        most = min(most, max(tiles // 2, cdiv(programs // PLANE_WAVES, blocks)))
     parts = bulk_parts = min(tiles, most)
     if edges:
-        parts += min(_ceil_div(2 * outer, tile.edge_rows), most)
+        parts += min(cdiv(2 * outer, tile.edge_rows), most)
     keeping = tile if machine.coarse else _keeping_tile(tile)
     return Plan(
         blocks * parts, parts, (outer, channels, inner, parts, bulk_parts), tile, keeping, registers

@@ -19,8 +19,6 @@ from leanseg.ops.kernels.abn_triton_tiles import (
     after_loads,
     channel_sum,
     find_work,
-    inline,
-    kernel,
     lanes,
     load,
     locate,
@@ -31,6 +29,7 @@ from leanseg.ops.kernels.abn_triton_tiles import (
     store,
     widen,
 )
+from leanseg.ops.kernels.triton_jit import inline, kernel
 
 
 @inline

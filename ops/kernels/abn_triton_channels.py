@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from leanseg.ops.kernels.abn_triton_tiles import inline, kernel
+from leanseg.ops.kernels.triton_jit import inline, kernel
 
 # Rows of `Partial` and of `Table` in backends/interface.py. Kernels can read only constexprs.
 COUNT, PART_MEAN, M2, RESIDUAL_SQUARES, LOW, HIGH, RESIDUAL_LOW, PART_ROWS = map(

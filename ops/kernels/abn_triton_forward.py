@@ -29,8 +29,6 @@ from leanseg.ops.kernels.abn_triton_tiles import (
     channel_min,
     channel_sum,
     find_work,
-    inline,
-    kernel,
     lanes,
     load,
     locate,
@@ -41,6 +39,7 @@ from leanseg.ops.kernels.abn_triton_tiles import (
     store,
     widen,
 )
+from leanseg.ops.kernels.triton_jit import inline, kernel
 
 
 @inline

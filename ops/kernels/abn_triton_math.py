@@ -8,7 +8,7 @@ from typing import Any
 
 import triton.language as tl
 
-from leanseg.ops.kernels.abn_triton_tiles import inline
+from leanseg.ops.kernels.triton_jit import inline
 
 
 @inline

@@ -11,12 +11,11 @@ that fit wherever it starts. Programs of their own take the edges before and aft
 element at a time. No element belongs to two programs, so nothing needs an atomic.
 """
 
-import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
+
+from leanseg.ops.kernels.triton_jit import inline
 
 
 class Tile(NamedTuple):
@@ -29,16 +28,6 @@ class Tile(NamedTuple):
     depth: int  # vectors that a thread loads at once
     edge_rows: int  # 0 where there can be no edges
     interpreted: bool
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, without recompiling for the value or the alignment of any argument."""
-    parameters = inspect.signature(function).parameters.values()
-    names = [each.name for each in parameters if each.annotation is not tl.constexpr]
-    return triton.jit(function, do_not_specialize=names)
-
-
-inline: Callable[[Callable[..., Any]], Any] = triton.jit
 
 
 @inline

@@ -8,24 +8,14 @@ needs no atomics.
 
 from typing import Any
 
-import triton
 import triton.language as tl
 
-from leanseg.ops.kernels.abn_triton_tiles import inline
+from leanseg.ops.kernels.triton_jit import inline, kernel
 
 CROSS_ENTROPY = tl.constexpr(0)
 DICE_SUMS = tl.constexpr(1)
 DICE_GRADIENT = tl.constexpr(2)
 ARGMAX = tl.constexpr(3)
-
-# One binary serves every size and layout, so the self-check tests the very code that later runs.
-RUN_TIME = (
-    *("logits", "labels", "table", "gradient", "sums", "ignore"),
-    *("batch", "classes", "height", "width", "full_height", "full_width"),
-    *("image_stride", "class_stride", "row_stride", "column_stride"),
-    *("d_image_stride", "d_class_stride", "d_row_stride", "d_column_stride"),
-    *("first_row", "first_column", "rows", "columns"),
-)
 
 
 @inline
@@ -50,7 +40,8 @@ def _add(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointer, tl.load(pointer, mask=mask, other=0.0) + value, mask=mask)
 
 
-@triton.jit(do_not_specialize=RUN_TIME)  # type: ignore[untyped-decorator]
+# One binary serves every size and layout, so the self-check tests the very code that later runs.
+@kernel
 def loss_kernel(
     logits: tl.tensor,  # [batch, classes, height, width], by the strides
     labels: tl.tensor,  # [batch, full_height, full_width]; written by ARGMAX

@@ -12,7 +12,8 @@ from leanseg.ops.backends import torch_backend, triton_backend, triton_plan
 from leanseg.ops.backends.interface import Norm, Partial, Table
 from leanseg.ops.backends.triton_launch import INTERPRETED, Launcher
 from leanseg.ops.kernels import abn_triton_channels
-from leanseg.ops.kernels.abn_triton_tiles import kernel, locate, locate_kept
+from leanseg.ops.kernels.abn_triton_tiles import locate, locate_kept
+from leanseg.ops.kernels.triton_jit import kernel
 from leanseg.ops.layout import Geometry
 from tests.ops.reference import assert_matches, channels_last, make_layer, run
 

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -120,23 +121,22 @@ def run_layer(driver, geometry, dtype, name="relu", residual=False, device=0, **
     return driver.launches
 
 
-def read_binary(cubin):
-    """The resources and the instructions of the machine code."""
+def dump(tool, option, cubin):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
-        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        return subprocess.check_output([tool.path, option, path], text=True)
+
+
+def read_binary(cubin):
+    """The registers, stack and local memory that the machine code uses."""
+    usage = dump(triton.knobs.nvidia.cuobjdump, "--dump-resource-usage", cubin)
     return {key.lower(): int(value) for key, value in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
 
 
 def waits_between_loads(cubin):
     """Whether some loop uses a 128-bit load's result before it has issued its last such load."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", path]
-        sass = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    sass = dump(triton.knobs.nvidia.nvdisasm, "--print-code", cubin)
     loops = re.findall(r"^(?=(\.L_x_\d+):(.*?)BRA `\(\1\))", sass, re.DOTALL | re.MULTILINE)
     bodies = [body for _, body in loops if "LDG.E.128" in body]
     assert bodies, "no loop with a 128-bit load"
@@ -153,12 +153,8 @@ def waits_between_loads(cubin):
 
 def accesses(ptx):
     """How many global loads and stores there are of each width, such as {"ld128": 4}."""
-    found = {}
-    pattern = r"\b(ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfus](\d+)\s"
-    for kind, vector, bits in re.findall(pattern, ptx):
-        key = f"{kind}{int(vector or 1) * int(bits)}"
-        found[key] = found.get(key, 0) + 1
-    return found
+    found = re.findall(r"\b(ld|st)\.global(?:\.[\w:]+)*?(?:\.v(\d))?\.[bfus](\d+)\s", ptx)
+    return Counter(f"{kind}{int(vector or 1) * int(bits)}" for kind, vector, bits in found)
 
 
 def compile_cases(architectures, cases):
