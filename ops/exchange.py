@@ -1,14 +1,16 @@
 """The exchange between ranks: one collective forward, one backward."""
 
-from typing import Any
+import copy
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from leanseg.ops.backends.torch_backend import merge
 
 Group = Any  # dist.ProcessGroup, which builds without distributed support lack
+Layer = TypeVar("Layer", bound=nn.Module)
 
 
 def group_to_join(group: Group | None) -> Group | None:
@@ -17,6 +19,14 @@ def group_to_join(group: Group | None) -> Group | None:
         return None
     group = dist.group.WORLD if group is None else group
     return group if dist.get_world_size(group) > 1 else None
+
+
+def copy_sharing_group(layer: Layer, group: Group | None, memo: dict[int, Any]) -> Layer:
+    """A `__deepcopy__` for a layer that holds a process group, which cannot be copied."""
+    memo[id(group)] = group
+    memo[id(layer)] = twin = type(layer).__new__(type(layer))
+    twin.__setstate__(copy.deepcopy(layer.__getstate__(), memo))  # type: ignore[no-untyped-call]
+    return twin
 
 
 def gather_statistics(partials: Tensor, group: Group) -> Tensor:

@@ -1,6 +1,5 @@
 """The layers: act(bn(x) + residual), on stock operators or in place, alone or across ranks."""
 
-import copy
 from typing import Any, Self
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from leanseg.ops.activation import PRECISIONS, activate_, check_activation
 from leanseg.ops.backends.interface import Norm
 from leanseg.ops.compiled import compiled_abn
-from leanseg.ops.exchange import Group, group_to_join
+from leanseg.ops.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.function import in_place_abn, is_recording
 from leanseg.ops.kept import KeptBudget
 from leanseg.ops.layout import matched
@@ -155,9 +154,7 @@ class InPlaceABN(ABN):
         group: Group | None,
         repeats: list[Repeat] | None,
     ) -> Tensor:
-        if is_exporting():
-            return super()._compute(x, residual, norm, group, repeats)
-        if group is None and x.numel() == 0:
+        if is_exporting() or (group is None and x.numel() == 0):
             return super()._compute(x, residual, norm, group, repeats)
         x, residual = matched(x, residual)
         activation = self.activation, self.activation_param, self.exact_zeros
@@ -171,9 +168,8 @@ class InPlaceABN(ABN):
             )
         if is_recording(x, residual, norm):
             return compiled_abn(x, residual, norm, *activation, self.budget)
-        return super()._compute(
-            x, residual, norm, group, repeats
-        )  # nothing to save; this way it fuses
+        # There is nothing to save, and the compiler can fuse stock operators.
+        return super()._compute(x, residual, norm, group, repeats)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -191,10 +187,7 @@ class _AcrossRanks(ABN):
         return group_to_join(self.group) if self.training else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        memo[id(self.group)] = self.group  # a process group cannot be copied, so share it
-        memo[id(self)] = twin = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__dict__, memo))  # type: ignore[no-untyped-call]
-        return twin
+        return copy_sharing_group(self, self.group, memo)
 
 
 class ABNSync(_AcrossRanks):

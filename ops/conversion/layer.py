@@ -1,6 +1,5 @@
 """The converted norm: the same module object, whose class gains a lean path."""
 
-import copy
 from functools import cache
 from typing import Any, Self
 
@@ -11,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from leanseg.ops.conversion.hooks import Scope, Watch
 from leanseg.ops.conversion.pending import Pending, Work, settled
 from leanseg.ops.conversion.planner import Plan
-from leanseg.ops.exchange import Group, group_to_join
+from leanseg.ops.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
 
 # With fewer values a channel, the layer's table of statistics outweighs the input it drops.
@@ -93,22 +92,16 @@ class ConvertedNorm(nn.Module):
         return _blank, (self._original,), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        group = getattr(self, "process_group", None)
-        memo[id(group)] = group  # a process group cannot be copied, so share it
-        memo[id(self)] = twin = type(self).__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
-        return twin
+        return copy_sharing_group(self, getattr(self, "process_group", None), memo)
 
 
 class _SyncEntry(nn.SyncBatchNorm):
     """Sends a Pending input to F.batch_norm, where the fused layer does the synchronising."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return (
-            _BatchNorm.forward(self, input)
-            if isinstance(input, Pending)
-            else super().forward(input)
-        )
+        if isinstance(input, Pending):
+            return _BatchNorm.forward(self, input)
+        return super().forward(input)
 
 
 @cache

@@ -71,6 +71,14 @@ def test_alone_it_is_the_plain_layer():
     assert_matches(make_layer(5, kind=InPlaceABNSync), torch.randn(3, 5, 4))
 
 
+def test_a_copy_of_a_compiled_layer_trains_its_own_weights():
+    layer = make_layer(5, kind=InPlaceABNSync)
+    layer.compile(backend="eager")
+    twin = copy.deepcopy(layer)
+    twin(torch.randn(3, 5, 4)).sum().backward()
+    assert layer.weight.grad is None and twin.weight.grad is not None
+
+
 def test_a_repeat_gives_the_cuda_operator_spare_float32_statistics():
     """Without running statistics, that operator refuses half-precision input."""
     layer, x, repeats = ABNSync(5), torch.randn(3, 5, 4).bfloat16(), []
