@@ -3,14 +3,14 @@
 from typing import cast
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg.models.backbone import Features
 from leanseg.models.layers import Conv, ConvNorm, Norms
 from leanseg.models.runner import PLAIN, Runner
-from leanseg.ops.modules import ABN, ABNSync, InPlaceABNSync
+from leanseg.ops.exchange import group_to_join
+from leanseg.ops.modules import ABN
 
 LOW_LEVEL_CHANNELS = 48
 
@@ -42,12 +42,8 @@ def normalise_pooled(conv: Conv, norm: ABN, pooled: Tensor, run: Runner) -> Tens
 
 
 def _spans_ranks(norm: ABN) -> bool:
-    return (
-        isinstance(norm, ABNSync | InPlaceABNSync)
-        and dist.is_available()
-        and dist.is_initialized()
-        and dist.get_world_size(norm.group) > 1
-    )
+    name = "group" if isinstance(norm, ABN) else "process_group"  # `revert` gives it torch's name
+    return hasattr(norm, name) and group_to_join(getattr(norm, name)) is not None
 
 
 class ASPP(nn.Module):
@@ -184,9 +180,8 @@ def sliding_average(x: Tensor, size: int) -> Tensor:
         start = torch.minimum(cells - (size - 1) // 2, length - size).clamp(min=0)
         stop = torch.minimum(start + size, length)
         sums = F.pad(mean.cumsum(dim), padding)
-        mean = (sums.index_select(dim, stop) - sums.index_select(dim, start)) / length.clamp(
-            max=size
-        )
+        windows = sums.index_select(dim, stop) - sums.index_select(dim, start)
+        mean = windows / length.clamp(max=size)
     return mean.to(x.dtype).contiguous(memory_format=torch.channels_last)
 
 

@@ -64,6 +64,8 @@ class Runner:
     def norm(
         self, norm: ABN, x: Tensor, kind: Kind = "normalised", residual: Tensor | None = None
     ) -> Tensor:
+        if not isinstance(norm, ABN):  # reverted, it cannot repeat a call: its output is held
+            return norm(x, residual)
         y, again = self._normalise(norm, x, residual)
         if norm.inplace and not saves_input(norm):
             return y  # x is gone, so there is nothing to rebuild y from

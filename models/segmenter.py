@@ -5,13 +5,13 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from leanseg.models.backbone import Backbone
 from leanseg.models.heads import DeepLabV3Plus, Head
 from leanseg.models.plan import Schedule, plan
 from leanseg.models.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
-from leanseg.ops.modules import ABN
 from leanseg.ops.ownership import hooks_active
 from leanseg.ops.tape import Tape
 
@@ -49,7 +49,7 @@ class Segmenter(nn.Module):
             self.backbone.eval()
         if self.frozen_statistics:
             for module in self.modules():
-                if isinstance(module, ABN):
+                if isinstance(module, _NormBase):  # an ABN, or what `revert` makes of one
                     module.eval()
         return self
 

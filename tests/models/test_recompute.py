@@ -14,6 +14,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.models.plan import RECOMPUTE
+from leanseg.ops import revert
 from tests.models.networks import assert_same, loss_of, small_model, train_pass
 
 
@@ -44,6 +45,17 @@ def test_both_norms_in_every_mode_equal_plain_pytorch(backbone, head, spec, opti
     for norm in ("inplace", "standard"):
         model = small_model(backbone, head, spec=spec, norm=norm, **options).double()
         assert_same(every_mode(model, images), expected, 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "head", "frozen"),
+    [("resnet50", "deeplab", False), ("resnext101", "deeplab_mapillary", True)],
+)
+def test_a_reverted_model_trains_as_before(backbone, head, frozen):
+    model = small_model(backbone, head, frozen_statistics=frozen).double()
+    images = torch.randn(3, 3, 16, 16, dtype=torch.float64)
+    expected = train_pass(copy.deepcopy(model), images)
+    assert_same(every_mode(revert(model).train(), images), expected, 1e-7)
 
 
 def test_wide_resnet38_repeats_its_channel_dropout():
