@@ -3,25 +3,12 @@
 from dataclasses import dataclass
 
 from leanseg.errors import UserError
+from leanseg.models.preactivation import RESNEXT_DEPTHS
+from leanseg.models.resnet import DESIGNS
 from leanseg.ops.activation import check_activation
 
 HEADS = ("deeplab", "deeplab_plus", "deeplab_mapillary")
-RESNETS = (
-    "resnet18",
-    "resnet34",
-    "resnet50",
-    "resnet101",
-    "resnet152",
-    "resnet50c",
-    "resnet101c",
-    "resnext50_32x4d",
-    "resnext101_32x8d",
-    "resnext101_64x4d",
-    "wide_resnet50_2",
-    "wide_resnet101_2",
-)
-PREACTIVATION_NETWORKS = ("wide_resnet38", "resnext101", "resnext152")  # the paper's
-BACKBONES = RESNETS + PREACTIVATION_NETWORKS
+BACKBONES = (*DESIGNS, "wide_resnet38", *RESNEXT_DEPTHS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.pretrained import load_initial, load_pretrained
 from leanseg.models.resnet import DESIGNS
-from leanseg.models.spec import RESNETS, ModelSpec
+from leanseg.models.spec import ModelSpec
 from tests.models.networks import on_meta, stir_norms
 
 NORMS = ["inplace", "standard"]
@@ -28,9 +28,9 @@ def geometry(network):
     }
 
 
-@pytest.mark.parametrize("name", RESNETS)
+@pytest.mark.parametrize("name", DESIGNS)
 def test_keys_strides_and_dilations_are_timms(name):
-    stride = 8 if RESNETS.index(name) % 2 else 16
+    stride = 8 if list(DESIGNS).index(name) % 2 else 16
     ours = on_meta(ModelSpec(backbone=name, classes=2, output_stride=stride)).backbone
     with torch.device("meta"):
         theirs = timm.create_model(name, num_classes=0, output_stride=stride)
