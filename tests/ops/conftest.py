@@ -9,9 +9,10 @@ import torch
 from leanseg.ops.backends import backend_name
 
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
-    from tests.ops.triton_interpreter import skip_repeated_patching
+    from tests.ops.triton_interpreter import skip_repeated_patching, skip_unused_overflow_checks
 
     skip_repeated_patching()
+    skip_unused_overflow_checks()
 
 
 @pytest.fixture(params=["cpu", "torch", "triton"])

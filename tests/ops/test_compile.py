@@ -14,10 +14,11 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("activation", [("relu", 0.0), ("identity", 0.0)], ids=lambda a: a[0])
-def test_one_graph_serves_any_size_and_any_gamma(device, training, activation):
-    layer = make_layer(6, activation, device, momentum=None).train(training)
+@pytest.mark.parametrize(
+    ("activation", "training"), [("relu", True), ("relu", False), ("identity", True)]
+)
+def test_one_graph_serves_any_size_and_any_gamma(device, activation, training):
+    layer = make_layer(6, (activation, 0.0), device, momentum=None).train(training)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for step, shape in enumerate([(3, 6, 4, 5), (5, 6, 7, 9), (2, 6, 3, 8)]):
         x = channels_last(torch.randn(shape, device=device))

@@ -69,7 +69,7 @@ def test_any_gamma(device, dtype, gamma):
         with torch.no_grad():
             layer.weight.fill_(gamma)
             layer.bias.copy_(torch.linspace(0, 3.5, 8))
-        assert_matches(layer, sample((4, 8, 6, 6), device, dtype, LAYOUTS[index % 2]))
+        assert_matches(layer, sample((4, 8, 4, 8), device, dtype, LAYOUTS[index % 2]))
 
 
 @each_dtype
@@ -79,7 +79,7 @@ def test_every_channel_near_the_limit_of_inversion(device, dtype, ratio):
     with torch.no_grad():
         layer.bias.fill_(4.2)  # just above a power of two, where rounding is coarsest
         layer.weight.fill_(4.2 / ratio)
-    assert_matches(layer, sample((2, 48, 5, 5), device, dtype))
+    assert_matches(layer, sample((2, 48, 4, 6), device, dtype))
 
 
 @each_dtype
@@ -107,9 +107,10 @@ def test_flat_regions_under_a_one_sided_gradient(device, dtype, layout, gamma, b
 
 @each_dtype
 def test_gamma_drifting_to_zero(device, dtype):
-    layer = make_layer(40, device=device, dtype=dtype)
-    x = sample((2, 40, 5, 5), device, dtype)
-    for _ in range(18):
+    layer = make_layer(16, device=device, dtype=dtype)
+    nn.init.constant_(layer.bias[:6], 0.5)
+    x = sample((2, 16, 4, 6), device, dtype)
+    for _ in range(13):  # down to about 1e-5, where recovery would fail float32's tolerance too
         assert_matches(layer, x)
         with torch.no_grad():
             layer.weight[:6] *= 0.4

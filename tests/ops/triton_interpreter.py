@@ -1,4 +1,6 @@
-"""Additions to Triton's interpreter: a speed-up, and a checker for what it would let pass."""
+"""Additions to Triton's interpreter: speed-ups, and a checker for what it would let pass."""
+
+import dataclasses
 
 import numpy as np
 import torch
@@ -23,6 +25,12 @@ def skip_repeated_patching():
         return call(self, *arguments, **options)
 
     function.run, function.__call__ = launch, inner_call
+
+
+def skip_unused_overflow_checks():
+    """A fifth of the rest of its time, for assertions that it drops unless it is debugging."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def check_memory_accesses(monkeypatch):
