@@ -1,17 +1,15 @@
 """Which images show which classes: the index behind class-uniform sampling."""
 
-import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from leanseg.cache import cache_folder
-from leanseg.data.array_cache import digest, read_array, write_array
+from leanseg.data.cache_files import digest, locked, read_array, write_array
 from leanseg.data.source import IGNORE, Source
 
 
@@ -19,11 +17,7 @@ def images_by_class(source: Source) -> dict[int, NDArray[np.intp]]:
     """For each class that occurs, the indices of its images. Cached until a file changes."""
     key = digest(source.name(i) + source.fingerprint(i) for i in range(len(source)))
     path = cache_folder("class-index") / f"{key}.npy"
-    with contextlib.ExitStack() as stack:
-        # One rank reads the masks while the others wait. Without a lock, each reads them itself.
-        with contextlib.suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(path.with_suffix(".lock")))
+    with locked(path):
         present = read_array(path)
         if present is None or present.shape != (len(source), IGNORE):
             present = _scan(source)

@@ -1,18 +1,16 @@
 """Runs one job over many files in parallel, and remembers the answers between runs."""
 
-import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from tqdm import tqdm
 
 from leanseg.cache import cache_folder
+from leanseg.data.cache_files import digest, locked, write_whole
 from leanseg.errors import UserError
 
 VERSION = 1  # raise it when a reader or an answer's form changes
@@ -29,7 +27,7 @@ def sweep(
     Failures are tried again, since their cause may lie outside the file. `scope` names the data
     set, and `fresh` ignores earlier answers.
     """
-    digests = [_digest(key) for key in keys]
+    digests = [digest([key]) for key in keys]
     failures: dict[int, UserError] = {}
 
     def attempt(index: int) -> Answer | UserError:
@@ -38,11 +36,11 @@ def sweep(
         except UserError as error:
             return UserError(str(error))  # without the traceback, which holds the pixels
 
-    file = cache_folder("checks") / f"{_digest(f'{VERSION} {title} {scope}')}.json"
-    with _alone(file):
+    file = cache_folder("checks") / f"{digest([str(VERSION), title, scope])}.json"
+    with locked(file):
         earlier = {} if fresh else _load(file)
-        known = {digest: earlier[digest] for digest in digests if digest in earlier}
-        todo = [index for index, digest in enumerate(digests) if digest not in known]
+        known = {key: earlier[key] for key in digests if key in earlier}
+        todo = [index for index, key in enumerate(digests) if key not in known]
         reused = len(known)
         pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
         try:
@@ -56,31 +54,8 @@ def sweep(
         finally:  # an interrupted sweep keeps what it has read
             pool.shutdown(cancel_futures=True)
             if len(known) > reused or fresh:
-                _save(file, known)
-    return [failures[i] if i in failures else known[digest] for i, digest in enumerate(digests)]
-
-
-def stamp(path: Path) -> str:
-    """Changes when the file does."""
-    try:
-        status = path.stat()
-    except OSError:
-        return f"{path} missing"
-    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def _digest(text: str) -> str:
-    return hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=12).hexdigest()
-
-
-@contextmanager
-def _alone(file: Path) -> Iterator[None]:
-    """Lets one rank do the reading while the others wait for its answers."""
-    with ExitStack() as stack:
-        with suppress(OSError, NotImplementedError):  # a read-only cache, or no locks
-            file.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(file.with_suffix(".lock")))
-        yield
+                write_whole(file, lambda stream: stream.write(json.dumps(known).encode()))
+    return [failures[i] if i in failures else known[key] for i, key in enumerate(digests)]
 
 
 def _load(file: Path) -> dict[str, Answer]:
@@ -88,10 +63,3 @@ def _load(file: Path) -> dict[str, Answer]:
         return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
-
-
-def _save(file: Path, answers: dict[str, Answer]) -> None:
-    with suppress(OSError):
-        partial = file.with_suffix(f".{os.getpid()}.part")
-        partial.write_text(json.dumps(answers), "ascii")
-        partial.replace(file)

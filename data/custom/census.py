@@ -9,7 +9,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from leanseg.data.check.sweep import stamp, sweep
+from leanseg.data.cache_files import stamp
+from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.legend import NOISE, distances, packed, read_plain, runs
 from leanseg.errors import UserError
 

@@ -1,7 +1,6 @@
 """LabelMe: one JSON file of shapes for each image."""
 
 import base64
-import hashlib
 import io
 import math
 import os
@@ -14,8 +13,9 @@ import PIL.Image
 from PIL import ImageDraw
 
 from leanseg.cache import cache_folder
+from leanseg.data.cache_files import digest, stamp, write_whole
 from leanseg.data.check.problems import Problem, counted
-from leanseg.data.check.sweep import stamp, sweep
+from leanseg.data.check.sweep import sweep
 from leanseg.data.custom import names
 from leanseg.data.custom.classes import find_table, number_shapes
 from leanseg.data.custom.options import Options
@@ -148,15 +148,12 @@ def read_labelme(tree: Tree, files: list[File], images: list[File], options: Opt
 
 def _unpack(file: File) -> list[File]:
     """An image that exists only inside its JSON file gets a file in the cache."""
-    key = hashlib.sha256(stamp(file.path).encode(errors="replace")).hexdigest()[:24]
-    path = cache_folder("labelme") / key / file.stem
-    try:
-        if not path.exists():
+    path = cache_folder("labelme") / digest([stamp(file.path)]) / file.stem
+    if not os.path.exists(path):
+        try:
             pixels = base64.b64decode(_read(file.path)["imageData"])
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f"{os.getpid()}.part")
-            partial.write_bytes(pixels)
-            partial.replace(path)
-    except (OSError, ValueError, TypeError):
-        return []
+        except (ValueError, TypeError):
+            return []
+        if not write_whole(path, lambda stream: stream.write(pixels)):
+            return []
     return [File(path, file.folders, file.stem, "")]

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+from leanseg.data.cache_files import stamp
 from leanseg.data.check.problems import Problem
-from leanseg.data.check.sweep import stamp
 from leanseg.data.custom.tree import File
 from leanseg.data.images import IMAGE_SUFFIXES, image_header, read_image, upright
 from leanseg.data.source import Colour, Image, Mask

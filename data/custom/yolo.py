@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from leanseg.data.cache_files import stamp
 from leanseg.data.check.problems import Problem, counted
-from leanseg.data.check.sweep import stamp, sweep
+from leanseg.data.check.sweep import sweep
 from leanseg.data.custom import names
 from leanseg.data.custom.classes import find_table, number_shapes
 from leanseg.data.custom.options import Options

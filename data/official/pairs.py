@@ -7,7 +7,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from leanseg.data.check.sweep import stamp
+from leanseg.data.cache_files import stamp
 from leanseg.data.images import is_litter, open_picture, read_image, reading
 from leanseg.data.source import IGNORE, Image, Mask
 from leanseg.data.window import resize, resize_mask

@@ -1,0 +1,69 @@
+"""Files kept between runs, and their keys. A missing, damaged or unwritable one costs only time."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+
+def digest(parts: Iterable[str]) -> str:
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(part.encode(errors="backslashreplace") + b"\0")
+    return state.hexdigest()[:32]
+
+
+def stamp(path: Path) -> str:
+    """Changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return f"{path} missing"
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Lets one rank make the file while the others wait. Without a lock, each makes it itself."""
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # a read-only cache, or no locks
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock")))
+        yield
+
+
+def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> bool:
+    """Whether it worked. Other processes see the whole file or none."""
+    partial = path.with_name(f"{uuid.uuid4().hex}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())  # or a power cut could leave zeros under the final name
+        partial.replace(path)
+    except OSError:
+        return False
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    return True
+
+
+def read_array(path: Path) -> NDArray[Any] | None:
+    """Mapped and read-only, so that only the parts in use come off the disk."""
+    try:
+        return np.asarray(np.load(path, mmap_mode="r"))
+    except (OSError, ValueError, EOFError):
+        return None
+
+
+def write_array(path: Path, array: NDArray[Any]) -> bool:
+    return write_whole(path, lambda file: np.save(file, array))
