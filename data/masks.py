@@ -43,17 +43,6 @@ def read_mask(path: Path | str) -> RawMask:
     return RawMask(np.ascontiguousarray(values), palette, lossy)
 
 
-def read_indices(path: Path | str) -> NDArray[Any]:
-    """Height × width integers, for data sets whose masks hold ids: grey levels or indices."""
-    values = read_mask(path).values
-    if values.ndim == 3:
-        raise UserError(
-            f"{path}: holds colours where class ids are expected. "
-            "Use the data set's id masks, or data=custom, which reads colours."
-        )
-    return values
-
-
 def _read_picture(path: Path) -> tuple[NDArray[Any], NDArray[np.uint8] | None, bool]:
     with images.open_picture(path) as picture:
         tag = images.rotation_tag(picture)

@@ -31,15 +31,15 @@ def read_text(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> str:
                 f"{path}: {size / 2**20:,.0f} MiB is over the limit of {limit // 2**20:,} MiB "
                 "for such a file. Split it into several."
             )
-        text = decode(path.read_bytes())
+        text = _decode(path.read_bytes())
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
 
 
-def read_lines(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> list[str]:
+def read_lines(path: Path) -> list[str]:
     """The lines that are not blank, without the spaces around them."""
-    return [line for raw in read_text(path, limit).split("\n") if (line := raw.strip())]
+    return [line for raw in read_text(path).split("\n") if (line := raw.strip())]
 
 
 def read_json(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> Any:
@@ -61,7 +61,7 @@ def read_yaml(path: Path) -> Any:
         raise UserError(f"{path}: is not valid YAML ({reason}). Correct that line.") from None
 
 
-def decode(raw: bytes) -> str:
+def _decode(raw: bytes) -> str:
     for mark, encoding in _MARKS:
         if raw.startswith(mark):
             return raw.decode(encoding, "replace")

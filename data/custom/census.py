@@ -11,7 +11,7 @@ import numpy as np
 
 from leanseg.data.cache_files import stamp
 from leanseg.data.check.sweep import sweep
-from leanseg.data.custom.legend import NOISE, distances, packed, read_plain, runs
+from leanseg.data.custom.legend import GREY, NOISE, distances, packed, read_plain, runs
 from leanseg.errors import UserError
 
 MOST_CODES = 600  # kept for a file: over twice the class limit
@@ -52,7 +52,7 @@ def _count(path: Path, soft: bool) -> dict[str, Any]:
     counts = np.bincount(places, lengths).astype(np.int64)
     kept = np.sort(np.argsort(-counts, kind="stable")[:MOST_CODES])
     codes = codes[kept].astype(np.int64)
-    colours = codes if kind == "colour" else codes * 0x010101
+    colours = codes if kind == "colour" else codes * GREY
     return {
         "kind": kind,
         "lossy": raw.lossy,

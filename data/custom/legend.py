@@ -18,7 +18,7 @@ from leanseg.data.source import IGNORE, Colour, Mask
 from leanseg.errors import UserError
 
 NOISE = 40  # levels by which JPEG moves a pixel that is not on an edge
-_GREY = 0x010101
+GREY = 0x010101  # times a level, its packed colour
 _UNKNOWN = -1
 
 
@@ -118,10 +118,10 @@ class Legend:
                 raise UserError(
                     f"{path}: holds values, but the other masks colours. Save it alike."
                 )
-            codes = codes * _GREY if raw.palette is None else packed(raw.palette)[codes]
+            codes = codes * GREY if raw.palette is None else packed(raw.palette)[codes]
         if self.view == "colour":
             return codes
-        if self.rest == _UNKNOWN and not self.soft and (codes != (codes & 255) * _GREY).any():
+        if self.rest == _UNKNOWN and not self.soft and (codes != (codes & 255) * GREY).any():
             raise UserError(
                 f"{path}: holds colours, but the other masks hold values. Save it as they are. "
                 "If their greys are colours too, pass data.mask_values=colours."

@@ -11,14 +11,14 @@ from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.census import Census, Seen
 from leanseg.data.custom.classes import Numbering, is_background, is_void
 from leanseg.data.custom.colours import name_colours
-from leanseg.data.custom.legend import NOISE, Legend, distances, pack, unpack
+from leanseg.data.custom.legend import GREY, NOISE, Legend, distances, pack, unpack
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.table import Entry, Table, parse_colour, parse_value
 from leanseg.data.custom.values import name_values, two_classes
 from leanseg.data.source import IGNORE, Colour
 
 LEAST_PATCH = 16  # flat pixels that make a class, in masks with noise
-_GREY, _WHITE = 0x010101, 0xFFFFFF
+_WHITE = 255 * GREY
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _choose_view(
         return "grey" if options.mask_values == "binary" else "colour"
 
     shown = {colour for one in (*indexed, *grey) for colour in one.colours}
-    all_grey = all(colour == (colour & 255) * _GREY for colour in shown)
+    all_grey = all(colour == (colour & 255) * GREY for colour in shown)
     shuffled = _palettes_differ(indexed)
     if shuffled:
         notes.append("The masks' palettes differ from file to file, so their colours are read.")
@@ -164,7 +164,7 @@ def _shows_table(shown: set[int], table: Table, tolerance: int, may_be_ids: bool
     # Small ids are greys close to black, and must not be taken for it. 255 may be their "ignore".
     is_class = len(listed) == 2 and gaps.get(_WHITE, 255) <= tolerance
     others = gaps.keys() if is_class else gaps.keys() - {_WHITE}
-    if may_be_ids and others and max(others) <= NOISE * _GREY:
+    if may_be_ids and others and max(others) <= NOISE * GREY:
         tolerance = 0
     return 2 * sum(gap <= tolerance for gap in gaps.values()) > len(gaps)
 
@@ -229,5 +229,5 @@ def _ignored_codes(options: Options, view: str) -> set[int]:
         elif view == "colour" and colour:
             codes.add(pack(colour))
         elif view == "colour" and value is not None and 0 <= value <= 255:
-            codes.add(value * _GREY)
+            codes.add(value * GREY)
     return codes

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from leanseg.data.masks import read_indices, read_mask
+from leanseg.data.masks import read_mask
 from leanseg.errors import UserError
 from tests.data.custom.exports import COLOURS, palette_picture, save, truth
 
@@ -23,12 +23,7 @@ def test_lossy_files_are_known(tmp_path, name, lossless):
 
 def test_nan_is_no_data_and_fractions_are_refused(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", np.array([[0, np.nan, 2]], np.float32))
-    assert read_indices(tmp_path / "a.tif").tolist() == [[0, -1, 2]]
+    assert read_mask(tmp_path / "a.tif").values.tolist() == [[0, -1, 2]]
     tifffile.imwrite(tmp_path / "a.tif", np.array([[0, 0.5]], np.float32))
     with pytest.raises(UserError, match="fractions"):
         read_mask(tmp_path / "a.tif")
-
-
-def test_colours_are_not_indices(tmp_path):
-    with pytest.raises(UserError, match="holds colours"):
-        read_indices(save(tmp_path / "a.png", COLOURS[truth(0)]))
