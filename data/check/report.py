@@ -9,56 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.problems import Problem, counted, some
-from leanseg.data.check.sample import THUMBNAIL, Sample, inspect
+from leanseg.data.check.repeats import repeats
+from leanseg.data.check.sample import Sample, inspect
+from leanseg.data.check.split import Split, count_pixels
 from leanseg.data.check.sweep import sweep
-from leanseg.data.source import IGNORE, DataSet, Image, Mask, Source
+from leanseg.data.source import IGNORE, DataSet, Source
 from leanseg.errors import UserError
-
-SAME_LOOK = 2  # grey levels by which the thumbnails of one picture, saved twice, may differ
-
-
-@dataclass(frozen=True)
-class Subset:
-    """Some of a source's samples."""
-
-    source: Source
-    indices: tuple[int, ...]
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def name(self, index: int) -> str:
-        return self.source.name(self.indices[index])
-
-    def load(self, index: int) -> tuple[Image, Mask]:
-        return self.source.load(self.indices[index])
-
-    def load_mask(self, index: int) -> Mask:
-        return self.source.load_mask(self.indices[index])
-
-    def fingerprint(self, index: int) -> str:
-        return self.source.fingerprint(self.indices[index])
-
-
-@dataclass(frozen=True)
-class Split:
-    source: Source
-    good: dict[int, Sample]  # by index
-
-    def pixels(self) -> NDArray[np.int64]:
-        """By label, over the good pairs."""
-        counts = np.zeros(256, np.int64)
-        for sample in self.good.values():
-            counts[sample.labels] += sample.pixels
-        return counts
-
-    def images(self) -> Counter[int]:
-        """By label, how many good pairs show it."""
-        return Counter(label for sample in self.good.values() for label in sample.labels)
-
-    def without_bad(self) -> Source:
-        whole = len(self.good) == len(self.source)
-        return self.source if whole else Subset(self.source, tuple(self.good))
 
 
 @dataclass(frozen=True)
@@ -78,15 +34,12 @@ class Report:
 
     def pixels(self) -> NDArray[np.int64]:
         """By label. A pair that two splits list counts once."""
-        counts = np.zeros(256, np.int64)
         samples = {
             split.source.name(index): sample
             for split in self.splits.values()
             for index, sample in split.good.items()
         }
-        for sample in samples.values():
-            counts[sample.labels] += sample.pixels
-        return counts
+        return count_pixels(samples.values())
 
     def as_json(self) -> dict[str, Any]:
         pixels = self.pixels().tolist()
@@ -119,7 +72,7 @@ def check(
     problems += _drop_odd_images(splits)
     if not rotation_settled:
         problems += _doubtful_rotations(splits)
-    problems += _repeats(splits["train"], splits["val"])
+    problems += repeats(splits["train"], splits["val"])
     problems += _missing_classes(splits, data_set.classes, root)
     usable = replace(data_set, train=splits["train"].without_bad(), val=splits["val"].without_bad())
     problems = sorted(dict.fromkeys(problems), key=lambda problem: not problem.error)
@@ -175,54 +128,6 @@ def _doubtful_rotations(splits: dict[str, Split]) -> Iterator[Problem]:
                     "lie wrongly in the contact sheet, data=custom takes data.rotate_masks=true.",
                     error=False,
                 )
-
-
-def _repeats(train: Split, val: Split) -> Iterator[Problem]:
-    advice = "so validation will flatter the model. Keep it in one split."
-    first = {(s.digest, s.width): index for index, s in reversed(train.good.items())}
-    rest = {}
-    for index, sample in val.good.items():
-        name = val.source.name(index)
-        if (twin := first.get((sample.digest, sample.width))) is None:
-            rest[index] = sample
-            continue
-        other = train.source.name(twin)
-        also = "" if other == name else f" (a duplicate of {other})"
-        yield Problem(name, f"the same image is in train and val{also}, {advice}", error=False)
-    for index, twin in _look_alikes(train.good, rest):
-        yield Problem(
-            val.source.name(index),
-            f"is in val and looks the same as {train.source.name(twin)} in train, {advice}",
-            error=False,
-        )
-
-
-def _look_alikes(train: dict[int, Sample], val: dict[int, Sample]) -> Iterator[tuple[int, int]]:
-    """Pictures saved again at another size or quality. A tree spares comparing all with all."""
-
-    def thumbnails(samples: dict[int, Sample]) -> tuple[list[int], NDArray[Any], NDArray[Any]]:
-        indices = [index for index, sample in samples.items() if sample.thumbnail]
-        raw = bytes.fromhex("".join(samples[index].thumbnail for index in indices))
-        fine = np.frombuffer(raw, np.uint8).reshape(-1, THUMBNAIL**2).astype(np.int16)
-        blocks = fine.reshape(-1, 4, THUMBNAIL // 4, 4, THUMBNAIL // 4)
-        return indices, fine, blocks.mean(axis=(2, 4)).reshape(-1, 16)
-
-    known, known_fine, known_coarse = thumbnails(train)
-    asked, asked_fine, asked_coarse = thumbnails(val)
-    if not known or not asked:
-        return
-    from scipy.spatial import KDTree
-
-    # Nearly flat pictures all look the same, and would put every image in one leaf.
-    telling = np.flatnonzero(asked_fine.std(axis=1) > 5 * SAME_LOOK)
-    _, nearest = KDTree(known_coarse).query(
-        asked_coarse[telling], k=4, p=np.inf, distance_upper_bound=SAME_LOOK
-    )
-    for row, candidates in zip(telling, nearest, strict=True):
-        for other in candidates[candidates < len(known)]:
-            if np.abs(asked_fine[row] - known_fine[other]).max() <= SAME_LOOK:
-                yield asked[row], known[other]
-                break
 
 
 def _missing_classes(

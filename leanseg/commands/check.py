@@ -10,7 +10,8 @@ from leanseg.cache import cache_folder
 from leanseg.config.custom import CustomDataConfig
 from leanseg.config.data import DataConfig, crop_size
 from leanseg.data.check.problems import Ambiguous, Problem, counted
-from leanseg.data.check.report import Report, Subset, check
+from leanseg.data.check.report import Report, check
+from leanseg.data.check.split import Subset
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
 from leanseg.data.source import IGNORE, DataSet
