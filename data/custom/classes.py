@@ -7,8 +7,10 @@ from pathlib import Path
 
 from leanseg.data.check.problems import Ambiguous, Problem, some
 from leanseg.data.custom import names
+from leanseg.data.custom.cells import parse_value
+from leanseg.data.custom.entry import Entry
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.table import Entry, Table, parse_table, parse_value, read_table
+from leanseg.data.custom.table import Table, parse_table, read_table
 from leanseg.data.custom.tree import File, Tree
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IGNORE, MAX_CLASSES, Colour

@@ -11,11 +11,11 @@ from typing import Any
 
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.custom import names
+from leanseg.data.custom.cells import parse_value, tidy_name
 from leanseg.data.custom.classes import find_table, number_shapes
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.custom.shapes import Runs, encoded_runs, paint, polygon_runs
-from leanseg.data.custom.table import parse_value, tidy_name
 from leanseg.data.custom.tree import File, Finder, Tree, shared_depth
 from leanseg.data.images import refuse_if_huge
 from leanseg.data.source import MAX_CLASSES, Mask

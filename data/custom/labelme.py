@@ -17,11 +17,11 @@ from leanseg.data.cache_files import digest, stamp, write_whole
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom import names
+from leanseg.data.custom.cells import parse_value, tidy_name
 from leanseg.data.custom.classes import find_table, number_shapes
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairing import match
 from leanseg.data.custom.pairs import Found, Pair
-from leanseg.data.custom.table import parse_value, tidy_name
 from leanseg.data.custom.tree import File, Finder, Tree
 from leanseg.data.images import refuse_if_huge
 from leanseg.data.source import Mask

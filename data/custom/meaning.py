@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from leanseg.data.check.problems import Ambiguous
+from leanseg.data.custom.cells import parse_colour, parse_value
 from leanseg.data.custom.census import Census, Seen
 from leanseg.data.custom.classes import Numbering, is_background, is_void
 from leanseg.data.custom.colours import name_colours
+from leanseg.data.custom.entry import Entry
 from leanseg.data.custom.legend import GREY, NOISE, Legend, distances, pack, unpack
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.table import Entry, Table, parse_colour, parse_value
+from leanseg.data.custom.table import Table
 from leanseg.data.custom.values import name_values, two_classes
 from leanseg.data.source import IGNORE, Colour
 

@@ -10,8 +10,9 @@ import numpy as np
 from leanseg.data.check.problems import Ambiguous, some
 from leanseg.data.custom.census import Seen
 from leanseg.data.custom.classes import is_background, is_void
+from leanseg.data.custom.entry import Entry
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.table import Entry, Table
+from leanseg.data.custom.table import Table
 from leanseg.data.masks import read_mask
 from leanseg.data.source import MAX_CLASSES, Colour
 from leanseg.errors import UserError

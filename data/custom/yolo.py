@@ -11,13 +11,13 @@ from leanseg.data.cache_files import stamp
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom import names
+from leanseg.data.custom.cells import parse_value
 from leanseg.data.custom.classes import find_table, number_shapes
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairing import Matches
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.custom.rivals import one_to_one
 from leanseg.data.custom.shapes import paint, polygon_runs
-from leanseg.data.custom.table import parse_value
 from leanseg.data.custom.tree import File, Tree
 from leanseg.data.source import Mask
 from leanseg.data.text import fold, read_text

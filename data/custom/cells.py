@@ -1,0 +1,36 @@
+"""One cell of a table or field of a record, as people and spreadsheets write it."""
+
+import re
+import unicodedata
+
+from leanseg.data.source import Colour
+
+GAP = r"[\s,;:|\"']"
+_LEVEL = r"(\d{1,3})(?:\.0+)?"
+TRIPLE = rf"(?:rgb)?[(\[]?\s*{_LEVEL}{GAP}+{_LEVEL}{GAP}+{_LEVEL}\s*[)\]]?"
+HEX = r"#([0-9a-fA-F]{2})([0-9a-fA-F]{2})([0-9a-fA-F]{2})"
+
+
+def parse_colour(given: object) -> Colour | None:
+    """From "#804080", "128,64,128", "(128 64 128)" or a list."""
+    text = ",".join(map(str, given[:3])) if isinstance(given, list | tuple) else str(given).strip()
+    if found := re.fullmatch(HEX.replace("#", "#?"), text):
+        red, green, blue = (int(part, 16) for part in found.groups())
+    elif found := re.fullmatch(TRIPLE, text, re.IGNORECASE):
+        red, green, blue = (int(part) for part in found.groups())
+    else:
+        return None
+    return (red, green, blue) if max(red, green, blue) < 256 else None
+
+
+def parse_value(given: object) -> int | None:
+    text = str(given).strip().lstrip("'").replace("−", "-")
+    if not re.fullmatch(r"[+-]?\d{1,10}([.,]0+|([.,]\d+)?E[+-]0\d)?", text, re.IGNORECASE):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() else None
+
+
+def tidy_name(name: object) -> str:
+    text = "" if name is None else unicodedata.normalize("NFC", str(name))
+    return " ".join(text.replace("\u200b", "").split())

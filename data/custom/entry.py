@@ -1,0 +1,58 @@
+"""One class of a table, from a record whose columns may have any of the usual titles."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from leanseg.data.custom.cells import parse_colour, parse_value, tidy_name
+from leanseg.data.source import Colour
+from leanseg.data.text import fold
+
+# Column titles, the likelier first.
+NAME_TITLES = (
+    *("readable", "name", "classname", "labelname", "names", "classnames", "title", "class"),
+    *("label", "category", "classes", "labels", "categories", "description"),
+)
+VALUE_TITLES = (
+    *("pixelvalue", "pixelvalues", "value", "maskvalue", "labelvalue", "classvalue", "greyvalue"),
+    *("grayvalue", "greylevel", "graylevel", "intensity", "pixel", "grey", "gray", "maskid", "id"),
+    *("idx", "index", "classid", "labelid", "categoryid", "classindex", "labelindex", "code"),
+    *("number", "no", "label", "class"),
+)
+COLOUR_TITLES = (
+    *("color", "colour", "rgb", "colorrgb", "colourrgb", "rgbcolor", "rgbcolour", "rgbvalue"),
+    *("rgbvalues", "rgbcode", "colorcode", "colourcode", "hex", "hexcode", "hexcolor", "hexcolour"),
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    value: int | None = None
+    colour: Colour | None = None
+
+
+def as_title(cell: object) -> str:
+    return re.sub(r"[\W_]+", "", re.sub(r"\(.*\)", "", fold(str(cell))))
+
+
+def from_record(record: dict[str, Any]) -> Entry | None:
+    values = {key: parse_value(record[key]) for key in VALUE_TITLES if key in record}
+    named = [key for key in NAME_TITLES if tidy_name(record.get(key))]
+    # A column called "class" or "label" holds the names in some tables and the values in others.
+    name = next((key for key in named if values.get(key) is None), next(iter(named), None))
+    if name is None:
+        return None
+    value = next((v for key, v in values.items() if v is not None and key != name), None)
+    colour = next((parse_colour(record[key]) for key in COLOUR_TITLES if key in record), None)
+    for keys in (("r", "g", "b"), ("red", "green", "blue")):
+        if all(key in record for key in keys):
+            colour = parse_colour([parse_value(record[key]) for key in keys])
+    # A value or colour that is there but unreadable must not pass for a table without any.
+    bad_value = value is None and any(
+        key in record for key in VALUE_TITLES if key not in NAME_TITLES
+    )
+    bad_colour = colour is None and any(record.get(key) for key in (*COLOUR_TITLES, "r", "red"))
+    if (bad_value or bad_colour) and value is None and colour is None:
+        return None
+    return Entry(str(record[name]), value, colour)

@@ -1,0 +1,174 @@
+"""The classes in a table of plain text: by its header, or else by the form of its rows."""
+
+import csv
+import re
+from collections import Counter
+
+from leanseg.data.custom.cells import GAP, HEX, TRIPLE, parse_colour, parse_value
+from leanseg.data.custom.entry import (
+    COLOUR_TITLES,
+    NAME_TITLES,
+    VALUE_TITLES,
+    Entry,
+    as_title,
+    from_record,
+)
+from leanseg.errors import UserError
+
+_TITLES = {*NAME_TITLES, *VALUE_TITLES, *COLOUR_TITLES, "r", "g", "b", "red", "green", "blue"}
+_LIST_TITLES = {*NAME_TITLES, "pixelvalue"} - {
+    "title",
+    "description",
+}  # those two are likelier classes
+
+_NUMBER = r"[+-]?\d{1,10}(?:[.,]0+)?"
+_FORMS = [  # of a row without a header, the fuller first
+    re.compile(f"{GAP}*" + f"(?: *= *|{GAP}+)".join(parts) + f"{GAP}*")
+    for value in [rf"(?P<value>{_NUMBER})[.)]?"]
+    for colour in [f"(?P<colour>{TRIPLE}|{HEX})"]
+    for name in [r"(?P<name>(?=.*[^\d\s.,;:|=\"])[^\s,;:|].*?)"]
+    for parts in (
+        (value, colour, name),
+        (value, name, colour),
+        (colour, name),
+        (name, f"{colour}(?::.*)?"),  # CVAT adds ":parts:actions"
+        (value, name),
+        (name, value),
+    )
+]
+_CVAT = re.compile(r"(?P<name>[^:]+):\s*(?P<colour>\d+\s*,\s*\d+\s*,\s*\d+)?\s*:[^:]*:[^:]*")
+
+
+def parse_rows(text: str, origin: str) -> list[Entry]:
+    lines = [" ".join(re.split(r"[^\S\t]+", line)).strip(" ") for line in text.split("\n")]
+    if any(len(line) > 2000 for line in lines):
+        raise UserError(f"{origin}: has a line too long for a class. Write one class a line.")
+    rows = {
+        number: line
+        for number, line in enumerate(lines, 1)
+        if line.strip('\t ,;|"') and not re.match(r'"?sep=', line, re.IGNORECASE)
+    }
+    for number, row in rows.items():
+        if row.count('"') % 2 and re.search(r'(^|[,;\t]) ?"', row):
+            raise UserError(
+                f"{origin}: line {number} leaves a quote open. Keep a name on one line."
+            )
+    entries = _by_header(rows, origin)
+    if entries is None:
+        rows = {n: row for n, row in rows.items() if not re.match(r"//|#(?![\da-fA-F]{6}\b)", row)}
+        entries = _by_form(rows, origin)
+    return entries
+
+
+def _by_header(rows: dict[int, str], origin: str) -> list[Entry] | None:
+    for number in list(rows)[:10]:
+        numbers_follow = any(re.search(r"[\d#]", rows[n]) for n in rows if n > number)
+        for mark in "\t;,|" + " " * numbers_follow:  # "class b" may be a name
+            titles = [as_title(cell) for cell in _cells(rows[number], mark)]
+            known = [title for title in titles if title in _TITLES]
+            if len(known) < 2 or not set(known) & set(NAME_TITLES):
+                continue
+            if mark == " " or ":" in rows[number]:  # names may hold spaces; CVAT has its own form
+                for above in [n for n in rows if n <= number and all(t in _TITLES for t in titles)]:
+                    del rows[above]
+                return None
+            body = {n: _cells(row, mark, len(titles)) for n, row in rows.items() if n > number}
+            return _columns(titles, body, mark, origin)
+    return None
+
+
+def _cells(row: str, mark: str, most: int = 0) -> list[str]:
+    cells = next(csv.reader([row], delimiter=mark, skipinitialspace=True))
+    if mark == "\t" and len(cells) > most:  # extra tabs that only line the columns up
+        cells = cells[:1] + [cell for cell in cells[1:] if cell.strip()]
+    return [cell.strip() for cell in cells]
+
+
+def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: str) -> list[Entry]:
+    entries: dict[int, Entry | None] = {}
+    colour_at = next((at for at, title in enumerate(titles) if title in COLOUR_TITLES), None)
+    for number, cells in body.items():
+        if [as_title(cell) for cell in cells] == titles or not re.search(r"\w", "".join(cells)):
+            continue  # the header again, or a rule under it
+        if colour_at is not None and len(cells) == len(titles) + 2:  # r,g,b without quotes
+            cells[colour_at : colour_at + 3] = [",".join(cells[colour_at : colour_at + 3])]
+        elif len(cells) > len(titles) and titles[-1] in NAME_TITLES:
+            cells[len(titles) - 1 :] = [f"{mark} ".join(filter(None, cells[len(titles) - 1 :]))]
+        entries[number] = from_record(dict(zip(titles, cells, strict=False)))
+    return _alike(entries, {n: mark.join(cells) for n, cells in body.items()}, origin, True)
+
+
+def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
+    if not rows:
+        return []
+    cells = [cell for cell in re.split("[,;\t]", next(iter(rows.values()))) if cell.strip()]
+    if len(rows) == 1 and len(cells) > 1 and all(re.match(r"\s*[^\W\d]", cell) for cell in cells):
+        return [Entry(cell) for cell in cells]
+    forms = [_CVAT, *_FORMS]
+    fits = [[form.fullmatch(row) for row in rows.values()] for form in forms]
+    best = next((found for found in fits if 2 * sum(map(bool, found)) > len(rows)), [])
+    # "zone 1" and "zone 2" are names. Only a stronger mark than a space sets a last number apart.
+    spaced = best is fits[-1] and not any(re.search(r"[\t,;:|=]", row) for row in rows.values())
+    if best and not (spaced and not _counts_from_zero(best)):
+        entries = {
+            number: found
+            and Entry(
+                found["name"],
+                parse_value(found.groupdict().get("value")),
+                parse_colour(found.groupdict().get("colour")),
+            )
+            for number, found in zip(rows, best, strict=True)
+        }
+        return _alike(entries, rows, origin)
+    if any(re.fullmatch(r"[\d.]+([\s,;]+[\d.]+)+", row) for row in rows.values()):
+        raise UserError(f"{origin}: has rows of numbers without a name. Add a column of names.")
+    names = [row.strip("\t ,;") for row in rows.values()]
+    return [Entry(name) for name in names[_title_rows(names, list(rows)) :]]
+
+
+def _title_rows(names: list[str], numbers: list[int]) -> int:
+    """How many rows head a bare list. One too few would shift every class's name."""
+    wordy = " " in names[0] and len(names) > 2
+    if wordy and as_title(names[1]) in _LIST_TITLES:
+        return 2
+    about = re.search(r"(?i)\b(class|classes|labels|categories|names|list|legend)\b", names[0])
+    set_apart = wordy and numbers[1] - numbers[0] > 1 == numbers[2] - numbers[1]
+    above_background = wordy and as_title(names[1]) == "background" and not names[0].islower()
+    described = wordy and about and not re.search(r"(?i)\bclass \w{1,3}$", names[0])
+    plain = as_title(names[0]) in _LIST_TITLES or names[0].endswith(":")
+    return int(bool(plain or set_apart or above_background or described))
+
+
+def _counts_from_zero(rows: list[re.Match[str] | None]) -> bool:
+    found = [row for row in rows if row]
+    distinct = len({row["name"] for row in found}) == len(found)
+    return distinct and any(parse_value(row["value"]) == 0 for row in found)
+
+
+def _alike(
+    entries: dict[int, Entry | None], rows: dict[int, str], origin: str, columns: bool = False
+) -> list[Entry]:
+    """Rows without a number may stand above and below the table. Any other odd row is an error."""
+
+    def form(entry: Entry | None) -> tuple[bool, bool] | None:
+        return (entry.value is not None, entry.colour is not None) if entry else None
+
+    forms = Counter(form(entry) for entry in entries.values() if entry)
+    if not forms and entries:
+        raise UserError(
+            f"{origin}: line {min(entries)} lacks a name, or has a value or colour that cannot be "
+            "read. Write values as whole numbers, and colours as r,g,b or #rrggbb."
+        )
+    usual = max(forms, key=lambda one: (forms[one], one), default=None)
+    good = [number for number, entry in entries.items() if form(entry) == usual]
+    for number in sorted(entries.keys() - set(good)):
+        row = rows[number].strip("\t ,;|")
+        numbers = re.search(r"(^|[,;:|=\t])\s*[#(\[]?\d+\s*($|[,;:|=\t])|\d+ \d+ \d+", row)
+        cells = columns and re.search(r"[,;|\t]", rows[number].rstrip("\t ,;|"))
+        prose = not (numbers or cells) or re.match(r"(?i)total\b", row)
+        if not row.startswith("# ") and (good[0] < number < good[-1] or not prose):
+            raise UserError(
+                f"{origin}: line {number} ({row[:60]!r}) is not like line {good[0]} "
+                f"({rows[good[0]][:60]!r}). Give it a name and a whole value or a colour."
+            )
+    return [entry for number in good if (entry := entries[number])]
