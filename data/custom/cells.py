@@ -2,21 +2,23 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 from leanseg.data.source import Colour
 
 GAP = r"[\s,;:|\"']"
 _LEVEL = r"(\d{1,3})(?:\.0+)?"
-TRIPLE = rf"(?:rgb)?[(\[]?\s*{_LEVEL}{GAP}+{_LEVEL}{GAP}+{_LEVEL}\s*[)\]]?"
-HEX = r"#([0-9a-fA-F]{2})([0-9a-fA-F]{2})([0-9a-fA-F]{2})"
+_RGB = rf"(?:rgba?)?[(\[]?\s*{_LEVEL}{GAP}+{_LEVEL}{GAP}+{_LEVEL}"
+TRIPLE = rf"{_RGB}\s*[)\]]?"
+HEX = r"#([0-9a-fA-F]{2})([0-9a-fA-F]{2})([0-9a-fA-F]{2})(?:[0-9a-fA-F]{2})?"
 
 
 def parse_colour(given: object) -> Colour | None:
-    """From "#804080", "128,64,128", "(128 64 128)" or a list."""
+    """From "#804080", "128,64,128", "(128 64 128)" or a list. An alpha after it is dropped."""
     text = ",".join(map(str, given[:3])) if isinstance(given, list | tuple) else str(given).strip()
     if found := re.fullmatch(HEX.replace("#", "#?"), text):
         red, green, blue = (int(part, 16) for part in found.groups())
-    elif found := re.fullmatch(TRIPLE, text, re.IGNORECASE):
+    elif found := re.fullmatch(rf"{_RGB}(?:{GAP}+[\d.]+)?\s*[)\]]?", text, re.IGNORECASE):
         red, green, blue = (int(part) for part in found.groups())
     else:
         return None
@@ -34,3 +36,8 @@ def parse_value(given: object) -> int | None:
 def tidy_name(name: object) -> str:
     text = "" if name is None else unicodedata.normalize("NFC", str(name))
     return " ".join(text.replace("\u200b", "").split())
+
+
+def counts_up(numbers: Sequence[float | None]) -> bool:
+    """Whether they are 0, 1, 2, ... or 1, 2, 3, ... in any order, as ids and row numbers are."""
+    return any(set(numbers) == set(range(first, first + len(numbers))) for first in (0, 1))

@@ -22,6 +22,7 @@ VALUE_TITLES = (
 COLOUR_TITLES = (
     *("color", "colour", "rgb", "colorrgb", "colourrgb", "rgbcolor", "rgbcolour", "rgbvalue"),
     *("rgbvalues", "rgbcode", "colorcode", "colourcode", "hex", "hexcode", "hexcolor", "hexcolour"),
+    "rgba",
 )
 
 

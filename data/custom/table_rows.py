@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 
-from leanseg.data.custom.cells import GAP, HEX, TRIPLE, parse_colour, parse_value
+from leanseg.data.custom.cells import GAP, HEX, TRIPLE, counts_up, parse_colour, parse_value
 from leanseg.data.custom.entry import (
     COLOUR_TITLES,
     NAME_TITLES,
@@ -16,12 +16,16 @@ from leanseg.data.custom.entry import (
 from leanseg.errors import UserError
 
 _TITLES = {*NAME_TITLES, *VALUE_TITLES, *COLOUR_TITLES, "r", "g", "b", "red", "green", "blue"}
-_LIST_TITLES = {*NAME_TITLES, "pixelvalue"} - {
-    "title",
-    "description",
-}  # those two are likelier classes
+# At the head of a bare list, "title" and "description" are likelier classes.
+_LIST_TITLES = {*NAME_TITLES, "pixelvalue"} - {"title", "description"}
 
 _NUMBER = r"[+-]?\d{1,10}(?:[.,]0+)?"
+_MARK = r"[ \"']*[,;:|=\t][\s,;:|\"']*"  # more than a space, which may lie inside a name
+_REAL = r"\d+(?:\.\d+)?"
+_FOUR = re.compile(
+    rf"(?<![\w.#])({_REAL}){GAP}+({_REAL}){GAP}+({_REAL})(?P<last>{GAP}+({_REAL}))"
+    rf"(?![\w.]|{GAP}+{_REAL}(?![\w.]))"
+)
 _FORMS = [  # of a row without a header, the fuller first
     re.compile(f"{GAP}*" + f"(?: *= *|{GAP}+)".join(parts) + f"{GAP}*")
     for value in [rf"(?P<value>{_NUMBER})[.)]?"]
@@ -31,6 +35,7 @@ _FORMS = [  # of a row without a header, the fuller first
         (value, colour, name),
         (value, name, colour),
         (colour, name),
+        (name + _MARK + value, colour),
         (name, f"{colour}(?::.*)?"),  # CVAT adds ":parts:actions"
         (value, name),
         (name, value),
@@ -55,8 +60,8 @@ def parse_rows(text: str, origin: str) -> list[Entry]:
             )
     entries = _by_header(rows, origin)
     if entries is None:
-        rows = {n: row for n, row in rows.items() if not re.match(r"//|#(?![\da-fA-F]{6}\b)", row)}
-        entries = _by_form(rows, origin)
+        rows = {n: row for n, row in rows.items() if not re.match(rf"//|(?!{HEX}\b)#", row)}
+        entries = _by_form(_without_alpha(rows, origin), origin)
     return entries
 
 
@@ -90,12 +95,38 @@ def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: s
     for number, cells in body.items():
         if [as_title(cell) for cell in cells] == titles or not re.search(r"\w", "".join(cells)):
             continue  # the header again, or a rule under it
-        if colour_at is not None and len(cells) == len(titles) + 2:  # r,g,b without quotes
-            cells[colour_at : colour_at + 3] = [",".join(cells[colour_at : colour_at + 3])]
+        if colour_at is not None and len(cells) - len(titles) in (2, 3):  # r,g,b,a without quotes
+            colour = slice(colour_at, colour_at + 1 + len(cells) - len(titles))
+            cells[colour] = [",".join(cells[colour]).rstrip(",")]
         elif len(cells) > len(titles) and titles[-1] in NAME_TITLES:
             cells[len(titles) - 1 :] = [f"{mark} ".join(filter(None, cells[len(titles) - 1 :]))]
         entries[number] = from_record(dict(zip(titles, cells, strict=False)))
     return _alike(entries, {n: mark.join(cells) for n, cells in body.items()}, origin, True)
+
+
+def _without_alpha(rows: dict[int, str], origin: str) -> dict[int, str]:
+    """Four numbers are a value and a colour, or a colour and an alpha that hardly varies."""
+    runs = {number: run for number, row in rows.items() if (run := _FOUR.search(row))}
+    if 2 * len(runs) <= len(rows):
+        return rows
+    fours = [[float(run[group]) for group in (1, 2, 3, 5)] for run in runs.values()]
+    firsts = [four[0] for four in fours]
+    # The background may be clear.
+    alphas = [a for place, (*rgb, a) in enumerate(fours) if a or (place and any(rgb))]
+    steady = len(set(alphas)) == 1 and (alphas[0] in (1, 255) or len(alphas) > 1)
+    greys = all(red == green == blue for red, green, blue, _ in fours)
+    if steady and (greys or not counts_up(firsts)):
+        return rows | {
+            n: rows[n][: run.start("last")] + rows[n][run.end() :] for n, run in runs.items()
+        }
+    set_apart = all(re.search(f"{_MARK}$", rows[n][: run.start()]) for n, run in runs.items())
+    has_value = all(re.match(rf"{GAP}*\d", rows[n][: run.start()]) for n, run in runs.items())
+    if set_apart and (has_value or not (counts_up(firsts) or firsts == sorted(set(firsts)))):
+        raise UserError(
+            f"{origin}: line {min(runs)} has four numbers in a row, and which are its colour is "
+            "not clear. Add a header, such as name,r,g,b,a or name,value,r,g,b."
+        )
+    return rows
 
 
 def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
