@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from leanseg.data.check.problems import Ambiguous, Problem, some
@@ -95,7 +95,7 @@ def _agreed(tables: list[Table], root: Path, pairs: int = 0) -> Table:
             return {entry.colour: fold(entry.name) for entry in rows}
         return {n if e.value is None else e.value: fold(e.name) for n, e in enumerate(rows)}
 
-    fullest = max(tables, key=lambda table: (table.has_colours, len(table.entries)))
+    fullest = max(tables, key=lambda t: (t.has_colours, len(t.entries), not t.plain_text))
     for table in tables:
         by_colour = table.has_colours and fullest.has_colours
         if not meanings(table, by_colour).items() <= meanings(fullest, by_colour).items():
@@ -112,6 +112,33 @@ def _agreed(tables: list[Table], root: Path, pairs: int = 0) -> Table:
                 pairs,
             )
     return fullest
+
+
+def may_have_title(table: Table) -> bool:
+    """Whether it is a file of bare names, of which the first might be no class."""
+    first = table.entries[0].name
+    if not table.plain_text or table.has_values or table.has_colours or len(table.entries) < 2:
+        return False
+    return not (is_background(first) or is_void(first) or first == "__ignore__")
+
+
+def refuse_title(table: Table, used: Collection[int], pairs: int) -> None:
+    """A title taken for class 0 gives every value the wrong name, and leaves the last row over."""
+    last = len(table.entries) - 1
+    if not may_have_title(table) or not used or max(used) >= last:
+        return
+    first, *others = (entry.name for entry in table.entries)
+    stands_out = len(first.split()) > max(len(name.split()) for name in others) or any(
+        any(map(test, first)) and not any(map(test, "".join(others)))
+        for test in (str.isupper, str.isdigit)
+    )
+    if stands_out or is_background(others[0]) or set(used) == set(range(last)):
+        raise Ambiguous(
+            table.origin,
+            f'no label uses its last row, "{others[-1]}", so "{first}" may be a title. If it is, '
+            "remove it or pass data.first_value=-1. If it is class 0, pass data.first_value=0.",
+            pairs,
+        )
 
 
 class Numbering:

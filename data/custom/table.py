@@ -1,6 +1,6 @@
 """Reads a class table: names, with mask values, colours, both or neither."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from leanseg.errors import UserError
 class Table:
     origin: str  # the file, or the option
     entries: tuple[Entry, ...]
+    plain_text: bool = False  # and so may have a title, unlike JSON, YAML or an option
 
     @property
     def has_values(self) -> bool:
@@ -30,7 +31,7 @@ def read_table(path: Path) -> Table:
     if suffix in (".xlsx", ".xls", ".ods"):
         raise UserError(f"{path}: is a spreadsheet. Save it as CSV.")
     if suffix not in (".json", ".yaml", ".yml"):
-        return parse_table(read_text(path, MAX_TABLE_BYTES), str(path))
+        return replace(parse_table(read_text(path, MAX_TABLE_BYTES), str(path)), plain_text=True)
     document = read_json(path, MAX_TABLE_BYTES) if suffix == ".json" else read_yaml(path)
     return _checked(_from_document(document, str(path)), str(path))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from leanseg.data.check.problems import Ambiguous, some
 from leanseg.data.custom.census import Seen
-from leanseg.data.custom.classes import is_background, is_void
+from leanseg.data.custom.classes import is_background, is_void, refuse_title
 from leanseg.data.custom.entry import Entry
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.table import Table
@@ -146,13 +146,6 @@ def _from_table(
         if 0 not in ids or count == 1:
             listed = [value + 1 for value in listed]
             notes.append("The listed classes count from 1, as the masks do.")
-    elif _may_have_title(table) and ids == list(range(count - 1)):
-        raise Ambiguous(
-            table.origin,
-            f'has one row more than the masks have values, so "{entries[0].name}" may be a title. '
-            "If it is, pass data.first_value=-1. If it is class 0, pass data.first_value=0.",
-            pairs,
-        )
     elif counts_up and is_void(entries[0].name) and count < 255 and seen.is_usual(255):
         raise Ambiguous(
             table.origin,
@@ -161,6 +154,8 @@ def _from_table(
             "If not, pass data.first_value=0.",
             pairs,
         )
+    else:
+        refuse_title(table, [v for v in seen.pixels() if v >= 0 and v not in WHITES], pairs)
     named: Named = {}
     if 0 in values and 0 not in listed:
         named |= unlisted_zero(seen, table, options, notes)
@@ -169,14 +164,6 @@ def _from_table(
         named[value] = None if no_label else entry
     notes.append(f"Masks hold class values, named by {table.origin}.")
     return named
-
-
-def _may_have_title(table: Table) -> bool:
-    """A file of bare names, of which the first has more words than any other."""
-    if table.has_values or table.has_colours or table.origin == "data.classes":
-        return False
-    first, *others = (len(entry.name.split()) for entry in table.entries)
-    return len(others) > 1 and first > max(others) and not is_background(table.entries[0].name)
 
 
 def _even(values: list[int]) -> bool:

@@ -12,12 +12,13 @@ from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom import names
 from leanseg.data.custom.cells import parse_value
-from leanseg.data.custom.classes import find_table, number_shapes
+from leanseg.data.custom.classes import find_table, may_have_title, number_shapes, refuse_title
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairing import Matches
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.custom.rivals import one_to_one
 from leanseg.data.custom.shapes import paint, polygon_runs
+from leanseg.data.custom.table import Table
 from leanseg.data.custom.tree import File, Tree
 from leanseg.data.source import Mask
 from leanseg.data.text import fold, read_text
@@ -99,21 +100,7 @@ def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
     file_of, problems, _ = one_to_one(matches)
     files = list(file_of.values())
     table = find_table(tree, options, files, problems)
-    if table:
-        listed = {
-            place if entry.value is None else entry.value: entry.name
-            for place, entry in enumerate(table.entries)
-        }
-    else:
-        keys = [stamp(file.path) for file in files]
-        answers = sweep(
-            "Reading polygons",
-            str(tree.root),
-            keys,
-            lambda index: {"labels": sorted({label for label, _ in _read(files[index].path)})},
-        )
-        used = {label for one in answers if isinstance(one, dict) for label in one["labels"]}
-        listed = {label: str(label) for label in used}
+    listed = _class_names(tree, files, table, options.first_value)
     numbering, outside, note = number_shapes([listed[key] for key in sorted(listed)], options)
     classes, colours = numbering.finish(table.origin if table else tree.root, len(files))
     ids = {key: numbering.ids[fold(name)] for key, name in sorted(listed.items())}
@@ -148,3 +135,26 @@ def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
     return Found(
         pairs, classes, colours, notes, problems, [i for i in lone if i not in paths], strays
     )
+
+
+def _class_names(
+    tree: Tree, files: list[File], table: Table | None, first: int | None
+) -> dict[int, str]:
+    """By the number that the label files give a class."""
+    if table is None:
+        return {label: str(label) for label in _used_labels(tree, files)}
+    if first is None and may_have_title(table):
+        refuse_title(table, _used_labels(tree, files), len(files))
+    listed = {n if e.value is None else e.value: e.name for n, e in enumerate(table.entries)}
+    shift = 0 if first is None else first - min(listed)
+    return {label + shift: name for label, name in listed.items() if label + shift >= 0}
+
+
+def _used_labels(tree: Tree, files: list[File]) -> set[int]:
+    answers = sweep(
+        "Reading polygons",
+        str(tree.root),
+        [stamp(file.path) for file in files],
+        lambda index: {"labels": sorted({label for label, _ in _read(files[index].path)})},
+    )
+    return {label for one in answers if isinstance(one, dict) for label in one["labels"]}

@@ -206,6 +206,7 @@ def mixed_whites(seed):
         (truth, "cat\ndog", {"first_value": 1, "unlabelled": "background"}, truth),
         (truth, "cat\ndog", {"ignore": [2]}, coded(0, 1, 255)),
         (truth, "Pet survey\nsky\ncat\ndog", {"first_value": -1}, truth),
+        (truth, "pets\nbackground\ncat\ndog", {"first_value": -1}, truth),
         (truth, "1,cat\n2,dog", {"unlabelled": "ignore"}, coded(255, 0, 1)),
         (coded(0, 1, 255), "0: void\n1: cat\n2: dog", {"first_value": -1}, coded(0, 1, 255)),
         (coded(*COLOURS), "cat #c81e1e\ndog #1ec83c", {"unlabelled": "background"}, truth),

@@ -232,6 +232,32 @@ def test_yolo(tmp_path, label, name, table):
     assert_masks(report, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("table", "first", "unused"),
+    [
+        ("pets\ncat\ndog", -1, ()),
+        ("Pet survey\ncat\ndog\ncow", -1, ("cow",)),
+        ("pets_v2\ncat\ndog\ncow", -1, ("cow",)),
+        ("cat\ndog\ncow", 0, ("cow",)),
+    ],
+)
+def test_yolo_stops_at_a_row_that_may_be_a_title(tmp_path, table, first, unused):
+    yolo(tmp_path)
+    save(tmp_path / "classes.txt", table)
+    with pytest.raises(UserError, match=f"may be a title.*data.first_value={first}"):
+        read(tmp_path)
+    report = read(tmp_path, first_value=first)
+    assert report.data_set.classes == CLASSES + unused
+    assert_masks(report, tmp_path)
+
+
+def test_yolos_yaml_vouches_for_a_list_with_an_unused_class(tmp_path):
+    yolo(tmp_path)
+    save(tmp_path / "classes.txt", "cat\ndog\ncow")
+    save(tmp_path / "data.yaml", "names: [cat, dog, cow]")
+    assert read(tmp_path).data_set.classes == (*CLASSES, "cow")
+
+
 def test_yolo_takes_val_from_its_yaml_and_no_file_for_no_object(tmp_path):
     yolo(tmp_path, "images/a/{}.png", "labels/a/{}.txt")
     yolo(tmp_path, "images/b/{}.png", "labels/b/{}.txt", (5, 6))
