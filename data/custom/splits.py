@@ -1,7 +1,6 @@
 """Divides the pairs into train, val and test: by options, folders, lists, or else by a hash."""
 
 import hashlib
-import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
@@ -9,18 +8,16 @@ from dataclasses import dataclass, field
 
 from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.custom import names
+from leanseg.data.custom.lists import read_list
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
-from leanseg.data.custom.tree import File, Finder, Tree, rasters
-from leanseg.data.text import fold, read_lines, read_yaml
+from leanseg.data.custom.tree import File, Tree, rasters
+from leanseg.data.text import fold, read_yaml
 from leanseg.errors import UserError
 
 SPLITS = ("train", "val", "test")
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 _LIST_WORDS = {"list", "set", "split", "files", "ids", "names"}
-_TITLES = re.compile(
-    r"(?i)\W*(sep=|((image|img|file|name|id|path|mask|label|stem)s?)+(?![^\W\d_]))"
-)
 
 
 @dataclass
@@ -41,7 +38,7 @@ def divide(tree: Tree, found: Found, options: Options, bad: Collection[str] = ()
     else:
         declared = _declared_val(tree, found) if "val" not in by_folder else set()
         if "val" not in by_folder and options.val is None:  # val.txt beside train/ and test/
-            own = [_listed(file, found, strict=True) for file in lists if lists[file] == "val"]
+            own = [read_list(file, found, strict=True) for file in lists if lists[file] == "val"]
             listed = set().union(*own)
             declared |= listed - {p.image for p in found.pairs if p.split == "test"} or listed
         for pair in found.pairs:
@@ -132,7 +129,7 @@ def _find_lists(tree: Tree, found: Found) -> dict[File, str]:
 def _by_lists(lists: dict[File, str], found: Found, division: Division) -> None:
     listed: dict[str, set[File]] = defaultdict(set)
     for file, split in lists.items():
-        listed[split] |= _listed(file, found, strict=split != "test")
+        listed[split] |= read_list(file, found, strict=split != "test")
     if any({"train", "val"} <= set(names.context([file.stem])) for file in lists):
         listed["train"] -= listed["val"]
     everywhere = set().union(*listed.values())
@@ -151,37 +148,6 @@ def _by_lists(lists: dict[File, str], found: Found, division: Division) -> None:
             f"{some(pair.image.path.name for pair in rest)}. Add them to a list to use them."
         )
         found.problems.append(Problem(str(next(iter(lists)).path), message, error=False))
-
-
-def _listed(file: File, found: Found, strict: bool) -> set[File]:
-    """The images that a list names. It speaks of those nearest to it."""
-    images = [pair.image for pair in found.pairs] + found.lone_images
-    for depth in range(len(file.folders), -1, -1):
-        if near := [image for image in images if image.folders[:depth] == file.folders[:depth]]:
-            break
-    finder = Finder(dict.fromkeys(near))
-    paired = {pair.image for pair in found.pairs}
-    listed: set[File] = set()
-    for line in read_lines(file.path):
-        cells = [line, *re.split(r"\s*[,;\t|]\s*", line), *line.split()]
-        cells += re.findall(r"(?i)^.+?\.(?:jpe?g|png|tiff?|bmp)\b", line)
-        cells = [cell.strip("\"' \u200b") for cell in cells]
-        # A first cell of digits may be a row number, so cells that look like files come first.
-        cells.sort(key=lambda cell: not os.path.splitext(cell)[1][1:2].isalpha())
-        own = next((images for cell in cells if cell and (images := finder.find(cell))), [])
-        listed.update([image for image in own if image in paired] or own)
-        remark = line.startswith("#") or (
-            not listed and (_TITLES.match(line) and not re.search(r"\d", line))
-        )
-        if not own and strict and not remark and re.search(r"\w", line):
-            message = (
-                f'lists "{line[:200]}", which is no image here. Restore it or remove the line.'
-            )
-            # Words above the first entry may be a title.
-            wordy = len(line.split()) > 2 or not re.search(r"\d", line)
-            title = not listed and wordy and not re.search(r"[/\\]|\.\w{3}\b", line)
-            found.problems.append(Problem(str(file.path), message, error=not title))
-    return listed
 
 
 def _declared_val(tree: Tree, found: Found) -> set[File]:
@@ -209,7 +175,7 @@ def _chosen(
     images = set(rasters(files))
     paths = {file.path for file in files}
     if len(files) == 1 and files[0].suffix in _LIST_SUFFIXES:
-        images = _listed(files[0], found, strict=True)
+        images = read_list(files[0], found, strict=True)
     chosen = [pair for pair in found.pairs if pair.image in images or pair.labels.file in paths]
     if not chosen:
         raise UserError(f"{key}={text} names no labelled image. Give a folder or a list of them.")

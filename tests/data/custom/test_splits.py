@@ -52,6 +52,49 @@ def test_lists_give_the_splits(tmp_path, row):
     assert "1 pair in no list" in problem.message and not problem.error
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (",image\n0,5\n1,3", "35"),
+        ("\tfile\n0\t5", "5"),
+        ("id;image_id\n1;5\n2;3", "35"),
+        ("name,class\n5,0\n3,1", "35"),
+        ("0,5\n0,3\n1,4", "345"),
+        ("5 0 1\n3 0 1", "35"),
+        ("5,17\n3,28", "35"),
+        ("# fold 2\n5", "5"),
+        ("Fold 2 of 4\n5\n3", "35"),
+    ],
+)
+def test_other_numbers_in_a_list_are_not_taken_for_images(tmp_path, text, expected):
+    save(write_pairs(tmp_path, seeds=range(6)) / "val.txt", text)
+    report = read(tmp_path)
+    assert (splits(report)["val"], report.errors) == (expected, [])
+
+
+@pytest.mark.parametrize("text", ["0,5", "0 5\n1 3", "0,77\n1,78", "3.png, 4.png, 5.png"])
+def test_a_line_that_may_name_several_images_stops(tmp_path, text):
+    save(write_pairs(tmp_path, seeds=range(6)) / "val.txt", text)
+    with pytest.raises(UserError, match="one image a line, or add a header"):
+        read(tmp_path)
+
+
+def test_a_row_number_does_not_stand_in_for_a_missing_image(tmp_path):
+    save(write_pairs(tmp_path) / "val.txt", "0,3.png\n1,77.png")
+    report = read(tmp_path)
+    (error,) = report.errors
+    assert splits(report)["val"] == "3" and "77.png" in error.message
+
+
+@pytest.mark.parametrize("row", ["b/images/{0} b/masks/{0}", "b/images/{}", '7,"b/images/{}",cat'])
+def test_a_listed_path_picks_one_folders_image(tmp_path, row):
+    for folder in "ab":
+        write_pairs(tmp_path / folder, "images/x, y {}.png", "masks/x, y {}.png", range(2))
+    save(tmp_path / "val.txt", row.format("x, y 1.png"))
+    (pair,) = read(tmp_path).data_set.val.pairs
+    assert pair.image.parts == ("b", "images", "x, y 1.png")
+
+
 def test_a_list_takes_val_out_of_the_training_folder(tmp_path):
     write_pairs(tmp_path, "train/{}.png", "train/{}_mask.png", range(5))
     write_pairs(tmp_path, "test/{}.png", "test/{}_mask.png", [3])
