@@ -4,22 +4,24 @@ import hashlib
 import json
 import re
 import shlex
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.custom import names
-from leanseg.data.custom.cells import parse_value, tidy_name
+from leanseg.data.custom.cells import parse_value
 from leanseg.data.custom.classes import find_table, number_shapes
+from leanseg.data.custom.coco_document import Document, read_document
+from leanseg.data.custom.coco_images import locate
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.custom.shapes import Runs, encoded_runs, paint, polygon_runs
-from leanseg.data.custom.tree import File, Finder, Tree, shared_depth
+from leanseg.data.custom.tree import File, Tree
 from leanseg.data.images import refuse_if_huge
 from leanseg.data.source import MAX_CLASSES, Mask
-from leanseg.data.text import fold, read_json
+from leanseg.data.text import fold
 from leanseg.errors import UserError
 
 
@@ -59,21 +61,8 @@ def _runs(label: int | str, shape: Any, height: int, width: int) -> Runs:
     return polygon_runs(shape if isinstance(shape[0], list) else [shape], height, width)
 
 
-@dataclass(frozen=True)
-class _Document:
-    file: File
-    split: str | None
-    categories: dict[str, str]  # names by id, in order of id
-    images: dict[str, dict[str, Any]]  # by id
-    shapes: dict[str, list[tuple[str, Any]]]  # by image id: category id and segmentation
-
-    @property
-    def outlined(self) -> bool:
-        return any(shape for own in self.shapes.values() for _, shape in own)
-
-
-def read_coco(tree: Tree, files: list[File], images: list[File], options: Options) -> Found:
-    documents = [document for file in files if (document := _read(file))]
+def _choose_documents(files: list[File], options: Options) -> list[Document]:
+    documents = [document for file in files if (document := read_document(file))]
     outlined = [document for document in documents if document.outlined]
     if not outlined:
         raise UserError(
@@ -101,7 +90,11 @@ def read_coco(tree: Tree, files: list[File], images: list[File], options: Option
             "or paint them all with data.masks='*.json'.",
             len(rivals[0].images),
         )
+    return documents
 
+
+def read_coco(tree: Tree, files: list[File], images: list[File], options: Options) -> Found:
+    documents = _choose_documents(files, options)
     problems: list[Problem] = []
     table = None if options.classes is None else find_table(tree, options, files, problems)
     labels = [entry.name for entry in table.entries] if table else _labels(documents)
@@ -112,8 +105,9 @@ def read_coco(tree: Tree, files: list[File], images: list[File], options: Option
                 numbering.add(name)
     classes, colours = numbering.finish(files[0].path, sum(len(d.images) for d in documents))
 
-    gathered: dict[tuple[File, str | None], tuple[_Document, Any, list[Any]]] = {}
-    for document, located in zip(documents, _locate(documents, images), strict=True):
+    gathered: dict[tuple[File, str | None], tuple[Document, Any, list[Any]]] = {}
+    places = locate(documents, images, chosen=options.masks is not None)
+    for document, located in zip(documents, places, strict=True):
         ids = {key: numbering.ids.get(fold(name)) for key, name in document.categories.items()}
         for key, record in document.images.items():
             name = str(record.get("file_name"))
@@ -142,50 +136,17 @@ def read_coco(tree: Tree, files: list[File], images: list[File], options: Option
         f"{some('/'.join(document.file.parts) for document in documents)}.",
         f"{note} Where shapes overlap, the smaller one is on top.",
     ]
+    for document, located in zip(documents, places, strict=True):
+        homes = {names.split_of(found[0].folders) for found in located.values() if found}
+        if document.split and homes and homes.isdisjoint((None, document.split)):
+            notes.append(f"The images of {document.file.path.name} lie in another split's folder.")
     if empty := sum(not shapes for _, _, shapes in gathered.values()):
         notes.append(f"Without any annotation: {counted(empty, 'image')}.")
     paired = {pair.image for pair in pairs}
     return Found(pairs, classes, colours, notes, problems, [i for i in images if i not in paired])
 
 
-def _read(file: File) -> _Document | None:
-    """None for a COCO file of another task."""
-    document = read_json(file.path)
-    if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
-        return None
-    try:
-        if any("category_id" not in one for one in document["annotations"][:1]):
-            return None
-        shapes = defaultdict(list)
-        for one in document["annotations"]:
-            shapes[_id(one["image_id"])].append((_id(one["category_id"]), one.get("segmentation")))
-        used = {category for own in shapes.values() for category, _ in own}
-        # Roboflow lists the project itself, as an empty category above the others.
-        parents = {
-            one.get("supercategory") for one in document["categories"] if _id(one["id"]) != "0"
-        }
-        categories = {
-            _id(one["id"]): tidy_name(one["name"]) or _id(one["id"])
-            for one in sorted(document["categories"], key=lambda one: parse_value(one["id"]) or 0)
-            if _id(one["id"]) in used or _id(one["id"]) != "0" or one["name"] not in parents
-        }
-        images = {_id(one["id"]): one for one in document["images"]}
-        if len(images) < len(document["images"]):
-            raise UserError(f"{file.path}: two images have one id. Give each its own.")
-    except (KeyError, TypeError, AttributeError) as error:
-        fault = f"{error} is missing" if isinstance(error, KeyError) else "a list is malformed"
-        raise UserError(
-            f"{file.path}: is not complete COCO JSON: {fault}. Export it again."
-        ) from None
-    return _Document(file, names.split_of((*file.folders, file.stem)), categories, images, shapes)
-
-
-def _id(given: object) -> str:
-    """7, 7.0 and "7" are one id."""
-    return str(int(given) if isinstance(given, float) and given.is_integer() else given).strip()
-
-
-def _listed(document: _Document) -> set[tuple[tuple[str, ...], str]]:
+def _listed(document: Document) -> set[tuple[tuple[str, ...], str]]:
     """Its images. Files in different folders may use one name for different images."""
     return {(document.file.folders, str(one.get("file_name"))) for one in document.images.values()}
 
@@ -194,52 +155,10 @@ def _pattern(file: File) -> str:
     return re.sub(r"(?i)(train|val|test)[a-z]*\d*", "*", file.path.name)
 
 
-def _labels(documents: list[_Document]) -> list[str]:
+def _labels(documents: list[Document]) -> list[str]:
     """Matched by name, since each file may number its categories in its own way."""
     listed = [name for document in documents for name in document.categories.values()]
     if len(set(listed)) < MAX_CLASSES:
         return listed
     used = {d.categories.get(c) for d in documents for own in d.shapes.values() for c, _ in own}
     return [name for name in listed if name in used]
-
-
-def _locate(documents: list[_Document], images: list[File]) -> list[dict[str, list[File]]]:
-    """For each file, by image id, the images that fit best."""
-    finder = Finder(images)
-    located = [
-        {key: _nearest(finder.find(str(one.get("file_name"))), d) for key, one in d.images.items()}
-        for d in documents
-    ]
-    claims: dict[File, list[_Document]] = defaultdict(list)
-    for document, own in zip(documents, located, strict=True):
-        for found in own.values():
-            if len(found) == 1:
-                claims[found[0]].append(document)
-    # If train/1.jpg is missing, the nearest 1.jpg is val's, which shows something else.
-    for document, own in zip(documents, located, strict=True):
-        borrowed = [
-            key
-            for key, found in own.items()
-            if len(found) == 1
-            and not _names_folder(document.images[key], found[0])
-            and _closeness(found[0], document)
-            < max(_closeness(found[0], other) for other in claims[found[0]])
-        ]
-        if len(borrowed) < len(own):  # else it is a second file about the same images
-            own.update({key: [] for key in borrowed})
-    return located
-
-
-def _names_folder(record: dict[str, Any], image: File) -> bool:
-    written = re.split(r"[\\/]+", fold(str(record.get("file_name"))))[:-1]
-    return written[-len(image.folders) :] == [fold(folder) for folder in image.folders]
-
-
-def _closeness(image: File, document: _Document) -> tuple[bool, int, int]:
-    same_split = names.split_of(image.folders) == document.split
-    return same_split, shared_depth(image.folders, document.file.folders), -len(image.folders)
-
-
-def _nearest(found: list[File], document: _Document) -> list[File]:
-    best = max((_closeness(image, document) for image in found), default=None)
-    return [image for image in found if _closeness(image, document) == best]

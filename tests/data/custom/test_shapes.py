@@ -296,6 +296,34 @@ def test_a_missing_coco_image_is_not_taken_from_another_folder(tmp_path, folders
     assert "is missing" in error.message and report.pairs == 7
 
 
+@pytest.mark.parametrize("file", ["{}/result.json", "annotations/instances_{}.json"])
+def test_a_coco_split_without_images_does_not_take_anothers(tmp_path, file):
+    for name in ("train", "val"):
+        save(tmp_path / file.format(name), coco(tmp_path, folder=name))
+    for image in tmp_path.glob("val/*.png"):
+        image.unlink()
+    report = read(tmp_path)
+    assert ["is missing" in error.message for error in report.errors] == [True] * 4
+    assert names_in(report, "train").isdisjoint(names_in(report, "val"))
+
+
+def test_a_coco_file_in_a_splits_folder_does_not_take_the_unlabelled_test_images(tmp_path):
+    save(tmp_path / "train/result.json", coco(tmp_path, (4, 5), folder="train"))
+    save(tmp_path / "valid/result.json", coco(tmp_path, (0, 1), folder="test"))
+    report = read(tmp_path)
+    assert (report.pairs, len(report.errors)) == (2, 2)
+
+
+def test_a_coco_file_with_only_anothers_images_is_painted_when_asked(tmp_path):
+    for name, label in (("north", 0), ("south", 1)):
+        document = coco(tmp_path, folder="north")
+        document["annotations"] = document["annotations"][label::2]
+        save(tmp_path / name / "result.json", document)
+    with pytest.raises(UserError, match=r"restore them.*data\.masks='\*\.json'"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, masks="*.json"), tmp_path, image="north/{}.png")
+
+
 def test_a_missing_labelme_image_is_not_taken_from_another_folder(tmp_path):
     for name in ("train/0", "train/1", "val/1"):
         save(tmp_path / f"{name}.png", photo(0))
