@@ -5,6 +5,7 @@ from collections import Counter
 from leanseg.data.check.problems import Ambiguous, counted, some
 from leanseg.data.custom import names
 from leanseg.data.custom.census import take_census
+from leanseg.data.custom.class_masks import are_binary, merged_groups
 from leanseg.data.custom.classes import find_table
 from leanseg.data.custom.legend import Legend, MaskFile
 from leanseg.data.custom.meaning import Meaning, work_out
@@ -31,6 +32,8 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
     census = take_census([mask.path for mask in masks], tree.root, options.soft_edges)
     unread = Meaning(Legend("stored", {}), (), (), [])  # the check will say why, file by file
     meaning = work_out(census, table, options) if census else unread
+    if are_binary(census, meaning.legend):
+        notes += merged_groups(mask_of, table, settled=options.mask_values != "auto")
     pairs = [
         Pair(
             image,

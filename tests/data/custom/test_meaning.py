@@ -387,3 +387,37 @@ def test_a_table_that_may_be_off_by_one_is_offered_first_value(tmp_path):
     write_pairs(tmp_path / "b", encode=lambda seed: binary(seed) if seed else truth(seed))
     (error,) = read(tmp_path / "b", classes=["cat", "dog"]).errors
     assert "data.first_value=1" in error.message
+
+
+def write_pets(root, image, mask, top=255):
+    for name, seeds in (("cat", (0, 1)), ("dog", (2, 3))):
+        write_pairs(
+            root, image.replace("*", name), mask.replace("*", name), seeds, coded(0, top, top)
+        )
+
+
+@pytest.mark.parametrize(
+    ("mask", "top", "table"),
+    [
+        ("masks/*/{}.png", 255, None),
+        ("*_masks/{}.jpg", 255, None),
+        ("masks/{}_*.png", 255, None),
+        ("images/{}_*_mask.png", 1, None),
+        ("masks/*/{}.png", 255, "cat\ndog"),
+        ("masks/{}-*.png", 1, "background\ncat\ndog"),
+    ],
+)
+def test_masks_named_by_class_are_merged_only_when_asked(tmp_path, mask, top, table):
+    write_pets(tmp_path, "images/{}.png", mask, top)
+    if table:
+        save(tmp_path / "classes.txt", table)
+    with pytest.raises(UserError, match=r"\(cat, dog\).*data\.mask_values=binary"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, mask_values="binary", classes="none"), tmp_path, binary)
+
+
+def test_folders_that_images_share_are_merged_with_a_note_unless_they_are_the_classes(tmp_path):
+    write_pets(tmp_path, "images/*/{}.png", "masks/*/{}.png")
+    assert any("cat, dog share one foreground" in note for note in read(tmp_path).data_set.notes)
+    with pytest.raises(UserError, match=r"data\.mask_values=binary data\.classes=none"):
+        read(tmp_path, classes=["cat", "dog"])
