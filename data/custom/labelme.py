@@ -14,14 +14,15 @@ from PIL import ImageDraw
 
 from leanseg.cache import cache_folder
 from leanseg.data.cache_files import digest, stamp, write_whole
-from leanseg.data.check.problems import Problem, counted
+from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.check.sweep import sweep
-from leanseg.data.custom import names
+from leanseg.data.custom import instance_labels, names
 from leanseg.data.custom.cells import parse_value, tidy_name
-from leanseg.data.custom.classes import find_table, number_shapes
+from leanseg.data.custom.classes import Numbering, find_table, number_shapes
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairing import match
 from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.table import Table
 from leanseg.data.custom.tree import File, Finder, Tree
 from leanseg.data.images import refuse_if_huge
 from leanseg.data.source import Mask
@@ -113,13 +114,8 @@ def read_labelme(tree: Tree, files: list[File], images: list[File], options: Opt
     answers = sweep("Reading shapes", str(tree.root), keys, lambda n: _summary(files[n].path))
     problems: list[Problem] = []
     table = find_table(tree, options, files, problems)
-    used = {label for one in answers if isinstance(one, dict) for label in one["labels"]}
-    labels = [entry.name for entry in table.entries] if table else sorted(sorted(used), key=fold)
-    ignored = {"__ignore__", *(fold(str(item)) for item in options.ignore)}
-    labels += sorted(label for label in used if fold(label) in ignored)
-    numbering, outside, note = number_shapes(labels, options)
-    if "_background_" in used:  # LabelMe's name for a hole, whatever the table calls it
-        numbering.ids.setdefault("_background_", outside)
+    labels = [set(one["labels"]) for one in answers if isinstance(one, dict)]
+    numbering, outside, notes = _number_labels(labels, table, options, tree.root)
     classes, colours = numbering.finish(table.origin if table else tree.root, len(files))
 
     # Files are renamed in pairs, which leaves imagePath stale. So the file's own name comes first.
@@ -140,10 +136,37 @@ def read_labelme(tree: Tree, files: list[File], images: list[File], options: Opt
         else:
             lone.append(file)
     source = f"named by {table.origin}" if table else "in alphabetical order"
-    notes = [f"Layout: LabelMe, {counted(len(pairs), 'image')}, with classes {source}.", note]
+    notes.insert(0, f"Layout: LabelMe, {counted(len(pairs), 'image')}, with classes {source}.")
     paired = {pair.image for pair in pairs}
     unpaired = [image for image in images if image not in paired]
     return Found(pairs, classes, colours, notes, problems, unpaired, lone)
+
+
+def _number_labels(
+    files: list[set[str]], table: Table | None, options: Options, root: Path
+) -> tuple[Numbering, int, list[str]]:
+    """From each file's labels: the numbering, the id outside all shapes, and notes."""
+    notes: list[str] = []
+    written = {label for own in files for label in own}
+    ignored = {"__ignore__", *(fold(str(item)) for item in options.ignore)}
+    listed = [entry.name for entry in table.entries] if table else []
+    merged = instance_labels.by_list(written, [*listed, *ignored])
+    if table is None:
+        settled = merged.keys() | {label for label in written if fold(label) in ignored}
+        merged |= instance_labels.by_counting([own - settled for own in files], root, notes)
+    used = sorted({merged.get(label, label) for label in written})
+    labels = listed or sorted(used, key=fold)
+    labels += [label for label in used if fold(label) in ignored]
+    numbering, outside, note = number_shapes(labels, options)
+    numbering.ids |= {fold(label): numbering.ids[fold(name)] for label, name in merged.items()}
+    if "_background_" in used:  # LabelMe's name for a hole, whatever the table calls it
+        numbering.ids.setdefault("_background_", outside)
+    if merged:
+        notes.append(
+            f"The numbers in {some(sorted(merged))} count objects, and are dropped. To make each "
+            "a class, list them with their numbers in data.classes."
+        )
+    return numbering, outside, [note, *notes]
 
 
 def _unpack(file: File) -> list[File]:

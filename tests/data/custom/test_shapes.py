@@ -191,6 +191,40 @@ def test_an_image_named_like_a_mask_keeps_its_polygons(tmp_path):
     assert (report.pairs, report.errors) == (4, [])
 
 
+def relabelled(root, *files):
+    for seed, labels in enumerate(files):
+        document = labelme(root, seed)
+        for shape, label in zip(document["shapes"], labels.split(), strict=True):
+            shape["label"] = label
+        save(root / f"images/{seed}.json", document)
+
+
+@pytest.mark.parametrize(
+    ("files", "options", "classes", "ids"),
+    [
+        (("car-1 car-2", "car-1 bus-1"), {}, ("bus", "car"), [2, 2]),
+        (("car-1 car-2", "car covid-19"), {}, ("car", "covid-19"), [1, 1]),
+        (("car-1 car-2", "car-1 bus"), {"ignore": ["car"]}, ("bus",), [255, 255]),
+        (("car-1 car-2",) * 2, {"classes": ["car-1", "car-2"]}, ("car-1", "car-2"), [1, 2]),
+        (("car1 car_2",) * 2, {"classes": ["car"]}, ("car",), [1, 1]),
+        (("car1 car2",) * 2, {}, ("car1", "car2"), [1, 2]),
+    ],
+)
+def test_labelmes_numbered_objects(tmp_path, files, options, classes, ids):
+    relabelled(tmp_path, *files)
+    report = read(tmp_path, **options)
+    assert report.data_set.classes == ("background", *classes)
+    mask = masks_by_name(report, tmp_path)["images/0.png"]
+    np.testing.assert_array_equal(mask, np.array([0, *ids])[truth(0)])
+    assert options or any("numbers in data.classes" in note for note in report.data_set.notes)
+
+
+def test_numbers_that_do_not_count_each_files_objects_may_be_classes(tmp_path):
+    relabelled(tmp_path, "grade-1 grade-2", "grade-3 skin")
+    with pytest.raises(UserError, match=r"data\.classes=\[grade,skin\]"):
+        read(tmp_path)
+
+
 def test_labelme_faults(tmp_path):
     documents = [labelme(tmp_path, seed) for seed in range(6)]
     documents[0]["shapes"][0]["label"] = "cta"

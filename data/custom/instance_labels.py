@@ -1,0 +1,63 @@
+"""LabelMe's car-1 and car-2, which is how its older versions name two objects of one class."""
+
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from leanseg.data.check.problems import Ambiguous, some
+from leanseg.data.custom.cells import counts_up
+from leanseg.data.text import fold
+
+_NUMBERED = re.compile(r"(?P<name>.*[^\d\s_-])(?P<mark>[ _-]?)(?P<number>\d{1,9})")
+
+
+def by_list(labels: Collection[str], listed: Collection[str]) -> dict[str, str]:
+    """The class of each numbered label that is `listed` only without its number."""
+    known = {fold(name) for name in listed}
+    return {
+        label: parts["name"]
+        for label in labels
+        if fold(label) not in known
+        and (parts := _NUMBERED.fullmatch(label))
+        and fold(parts["name"]) in known
+    }
+
+
+def by_counting(files: Sequence[Collection[str]], root: Path, notes: list[str]) -> dict[str, str]:
+    """The same without a list. Objects are counted anew in each file, and grade-2 is not."""
+    labels = sorted({label for own in files for label in own})
+    numbered = {label: parts for label in labels if (parts := _NUMBERED.fullmatch(label))}
+    families = defaultdict(set)
+    for label in labels:
+        families[fold(numbered[label]["name"] if label in numbered else label)].add(fold(label))
+    related = [label for label in numbered if len(families[fold(numbered[label]["name"])]) > 1]
+    if others := [label for label in related if numbered[label]["mark"] != "-"]:
+        notes.append(
+            f"{some(others)} are a class each. If they number the objects of one class, list the "
+            "classes without numbers in data.classes."
+        )
+    dashed = [label for label in related if label not in others]
+    if not dashed:
+        return {}
+    # A class that no image shows twice is person-1 throughout.
+    merged = {
+        label: parts["name"]
+        for label, parts in numbered.items()
+        if label in dashed or (parts["mark"] == "-" and int(parts["number"]) <= 1)
+    }
+    for own in files:
+        numbers = defaultdict(set)
+        for label in merged.keys() & set(own):
+            numbers[fold(merged[label])].add(int(numbered[label]["number"]))
+        if not all(counts_up(list(found)) for found in numbers.values()):
+            classes = {merged.get(label, label) for label in labels} - {"__ignore__"}
+            option = shlex.quote(f"data.classes=[{','.join(sorted(classes))}]")
+            raise Ambiguous(
+                root,
+                f"has labels such as {some(dashed, 3)}. If they number the objects of one class, "
+                f"pass {option}. If each is a class, list them with their numbers instead.",
+                len(files),
+            )
+    return merged
