@@ -1,11 +1,13 @@
 """Mapillary Vistas, with the 65 classes of version 1 that the paper uses."""
 
 from pathlib import Path
+from typing import Any
 
+from leanseg.data.custom.cells import parse_colour, tidy_name
 from leanseg.data.official.download import MissingData
 from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
-from leanseg.data.source import DataSet
-from leanseg.data.text import read_json
+from leanseg.data.source import Colour, DataSet
+from leanseg.data.text import fold, read_json
 from leanseg.errors import UserError
 
 # The authors' statistics, which their Vistas model expects.
@@ -30,11 +32,25 @@ def open_vistas(root: Path, longer_side: int | None = None) -> DataSet:
 
     try:
         labels = read_json(listing)["labels"]
-        scored = {value: label for value, label in enumerate(labels) if label["evaluate"]}
-        classes = tuple(label["readable"] for label in scored.values())
-        colours = tuple(tuple(label["color"]) for label in scored.values())
+        scored = {value: _scored(value, label) for value, label in enumerate(labels)}
+        kept = {value: label for value, label in scored.items() if label}
+        if not kept:
+            raise ValueError("no label is evaluated")
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{listing} is not Vistas' label list ({error!r}). Get it again.") from None
-    table = label_table(list(scored), range(len(labels)))
+        fault = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise UserError(f"{listing} is not Vistas' label list: {fault}. Get it again.") from None
+    classes, colours = zip(*kept.values(), strict=True)
+    table = label_table(list(kept), range(len(labels)))
     splits = FilePairs(train, table, longer_side), FilePairs(val, table, longer_side)
     return DataSet(*splits, classes, colours, MEAN, STD)
+
+
+def _scored(value: int, label: dict[str, Any]) -> tuple[str, Colour] | None:
+    """The name and colour of a label that the benchmark scores."""
+    evaluate = fold(str(label["evaluate"]))  # "false" as text must not pass for true
+    if evaluate in ("false", "0"):
+        return None
+    name, colour = tidy_name(label["readable"]), parse_colour(label["color"])
+    if evaluate not in ("true", "1") or not name or colour is None:
+        raise ValueError(f'label {value} has a bad "readable", "color" or "evaluate"')
+    return name, colour

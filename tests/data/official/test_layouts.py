@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -92,6 +93,23 @@ def test_vistas_with_its_real_label_list(real_data, tmp_path):
     assert len(vistas.classes) == 65 and image.shape == (2, 4, 3)
     assert named(vistas, mask[0]) == ["Bird", "Road", "Ego Vehicle", "ignored"]
     np.testing.assert_array_equal(vistas.val.load_mask(0), mask)
+
+
+def test_vistas_label_list_with_its_values_as_text_or_missing(tmp_path):
+    for split in ("training", "validation"):
+        save_pair(tmp_path / split / "images/a.jpg", tmp_path / split / "labels/a.png", [[0, 1]])
+    labels = [
+        {"readable": "Void", "color": [0, 0, 0], "evaluate": "false"},
+        {"readable": "Bird ", "color": ["165", 42.0, 42], "evaluate": "True"},
+    ]
+    (tmp_path / "config.json").write_text(json.dumps({"labels": labels}))
+    vistas = open_vistas(tmp_path)
+    assert named(vistas, vistas.val.load_mask(0)) == ["ignored", "Bird"]
+    assert vistas.colours == ((165, 42, 42),)
+    labels[1]["color"][0] = None
+    (tmp_path / "config.json").write_text(json.dumps({"labels": labels}))
+    with pytest.raises(UserError, match="label 1 has a bad"):
+        open_vistas(tmp_path)
 
 
 def test_the_second_vistas_download_gives_its_version_1_labels(real_data):
