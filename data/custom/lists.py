@@ -49,6 +49,9 @@ def read_list(file: File, found: Found, strict: bool) -> set[File]:
         listed |= named & paired or named
         if strict and not named and (problem := _no_image(file, line, at_top=not listed)):
             found.problems.append(problem)
+    if strict and not listed:
+        message = "lists no image, so it gives no split. Fill it, or remove it."
+        found.problems.append(Problem(str(file.path), message, error=False))
     return listed
 
 
@@ -78,8 +81,7 @@ def _image_columns(rows: list[list[str]], finder: Finder) -> list[int]:
     body = [rows[n] for n in naming if len(rows[n]) == width]
     columns = {at: [row[at] for row in body] for at in range(width)}
     likely = _likely_names(columns, finder)
-    header = rows[naming[0] - 1] if naming[0] else []
-    if len(header) == width:
+    for header in (row for row in rows[: naming[0]] if len(row) == width):
         titles = {at: " ".join(names.words(header[at])) for at in likely}
         for pattern in _IMAGE_TITLES:
             if titled := [at for at in likely if re.search(pattern, titles[at])]:
@@ -92,7 +94,7 @@ def _likely_names(columns: Columns, finder: Finder) -> list[int]:
     if files := [at for at, own in columns.items() if all(map(_has_image_suffix, own))]:
         return files
     likely = [at for at in columns if 2 * hits[at] >= max(hits.values())]
-    numbers = [at for at, own in columns.items() if "".join(own).isdigit()]
+    numbers = [at for at, own in columns.items() if 2 * sum(map(str.isdigit, own)) >= len(own)]
     if words := [at for at in likely if at not in numbers]:
         return words
     distinct = [at for at in numbers if len(set(columns[at])) == len(columns[at])]

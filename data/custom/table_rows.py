@@ -116,6 +116,12 @@ def _without_alpha(rows: dict[int, str], origin: str) -> dict[int, str]:
     steady = len(set(alphas)) == 1 and (alphas[0] in (1, 255) or len(alphas) > 1)
     greys = all(red == green == blue for red, green, blue, _ in fours)
     if steady and (greys or not counts_up(firsts)):
+        for number in sorted(rows.keys() - runs.keys()):
+            if re.search(TRIPLE, rows[number]):  # or its alpha would be read as its blue
+                raise UserError(
+                    f"{origin}: line {number} ({rows[number][:60]!r}) lacks one of the four "
+                    "numbers that the others have. Give it r, g, b and alpha."
+                )
         return rows | {
             n: rows[n][: run.start("last")] + rows[n][run.end() :] for n, run in runs.items()
         }
@@ -151,9 +157,9 @@ def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
             for number, found in zip(rows, best, strict=True)
         }
         return _alike(entries, rows, origin)
-    if any(re.fullmatch(r"[\d.]+([\s,;]+[\d.]+)+", row) for row in rows.values()):
-        raise UserError(f"{origin}: has rows of numbers without a name. Add a column of names.")
     names = [row.strip("\t ,;") for row in rows.values()]
+    if any(re.fullmatch(r"[\d.]+([\s,;]+[\d.]+)+", name) for name in names):
+        raise UserError(f"{origin}: has rows of numbers without a name. Add a column of names.")
     return [Entry(name) for name in names[_title_rows(names, list(rows)) :]]
 
 

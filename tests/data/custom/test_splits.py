@@ -59,6 +59,7 @@ def test_lists_give_the_splits(tmp_path, row):
         ("\tfile\n0\t5", "5"),
         ("id;image_id\n1;5\n2;3", "35"),
         ("name,class\n5,0\n3,1", "35"),
+        ("row,image\n-,-\nn/a,5\n1,3\n2,4", "345"),
         ("0,5\n0,3\n1,4", "345"),
         ("5 0 1\n3 0 1", "35"),
         ("5,17\n3,28", "35"),
@@ -77,6 +78,11 @@ def test_a_line_that_may_name_several_images_stops(tmp_path, text):
     save(write_pairs(tmp_path, seeds=range(6)) / "val.txt", text)
     with pytest.raises(UserError, match="one image a line, or add a header"):
         read(tmp_path)
+
+
+def test_an_empty_list_is_reported(tmp_path):
+    file = save(write_pairs(tmp_path) / "val.txt", "image\n")
+    assert [problem.file for problem in read(tmp_path).problems] == [str(file)]
 
 
 def test_a_row_number_does_not_stand_in_for_a_missing_image(tmp_path):

@@ -113,6 +113,8 @@ def test_documents_and_names_that_look_like_something_else(tmp_path, name, conte
         ('id,name\n0,"sky\nblue"', "quote open"),
         ("r,g,b\n0,0,0\n1,2,3", "without a name"),
         ("sky,90,0,0,255\ncat,0,9,0,128\ndog,50,0,9,64", "Add a header"),
+        ("sky,n/a,0,0,255\ncat,0,9,0,255\ndog,50,0,9,255", "line 1"),
+        (",0,0,0\n,1,2,3", "without a name"),
         ("1,cat\n1,dog", "both have the value 1"),
         ("cat\n" * 400_000, "over the limit of 1 MiB"),
     ],
