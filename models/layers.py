@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from leanseg.ops.atrous import atrous_conv
+from leanseg.ops.atrous import atrous_conv, is_worthwhile
 from leanseg.ops.modules import ABN, InPlaceABN
 
 
@@ -24,7 +24,7 @@ class Conv(nn.Conv2d):
     ) -> None:
         padding = dilation * (size // 2)
         super().__init__(inputs, outputs, size, stride, padding, dilation, groups, bias)
-        self.atrous = size == 3 and dilation >= 6 and stride == groups == 1 and not bias
+        self.atrous = size == 3 and is_worthwhile(dilation) and stride == groups == 1 and not bias
 
     def forward(self, input: Tensor, lean_weight: Tensor | None = None) -> Tensor:
         """A lean model passes the weight itself, so that it can track autocast's copy."""

@@ -1,8 +1,8 @@
-"""A widely dilated 3×3 convolution with a cheaper weight gradient, for CPUs.
+"""A dilated 3×3 convolution with a cheaper weight gradient, for CPUs.
 
-Most of such a kernel's outer taps fall on padding. oneDNN's weight gradient multiplies them all
-the same, and once the kernel is taller than the map it also unfolds the input, ninefold. One
-matrix product for each tap, over the cells where it meets the map, does neither.
+Most of a wide kernel's outer taps fall on padding. oneDNN's weight gradient multiplies them all
+the same, and often unfolds the input, ninefold. One matrix product for each tap, over the cells
+where it meets the map, does neither.
 """
 
 import itertools
@@ -11,6 +11,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def unfolds_every_dilation() -> bool:
+    """With AVX-512, oneDNN unfolds only for a kernel that is taller than the map."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+def is_worthwhile(dilation: int) -> bool:
+    return dilation >= (2 if unfolds_every_dilation() else 6)
 
 
 def atrous_conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:

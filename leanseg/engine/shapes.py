@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from leanseg.engine.storages import StorageCounter, tensors_in
+from leanseg.ops.atrous import unfolds_every_dilation
 
 META = torch.device("meta")
 _aten = torch.ops.aten
@@ -105,9 +106,9 @@ def _onednn_backward_bytes(
     batch, threads = len(x), torch.get_num_threads()
     rows, columns = weight.shape[2:]
     image, image_dy, wide_weight = x.nbytes // batch, dy.nbytes // batch, 4 * weight.numel()
-    if dilation[0] > 1 and dilation[0] * (rows - 1) >= x.shape[2]:
-        # A kernel taller than the map falls back to im2col, one image at a time. On small maps
-        # each thread takes images of its own.
+    is_taller = dilation[0] * (rows - 1) >= x.shape[2]  # the kernel than the map
+    if dilation[0] > 1 and (is_taller or unfolds_every_dilation()):
+        # im2col, one image at a time. On small maps each thread takes images of its own.
         copies = threads if batch > 1 and dy.shape[2] * dy.shape[3] < 256 * threads else 1
         return copies * ((rows * columns + 1) * image + 4 * wide_weight)
     if weight.element_size() == 2:  # each thread transposes an image

@@ -77,7 +77,7 @@ def test_accumulation_keeps_the_gradients_through_the_peak():
     batches = [noise_batch(2, (160, 160), SMALL.classes) for _ in range(2)]
     measured = measure_step(build_step(SMALL, RIVALS["inplace"], CPU), batches)
     estimator = Estimator(build_step(SMALL, RIVALS["inplace"], META), "cpu", accumulate=2)
-    assert estimator.step(2, (160, 160)) == pytest.approx(measured, rel=0.05)
+    assert estimator.step(2, (160, 160)) == pytest.approx(tuple(measured), rel=0.05)
 
 
 def test_memory_is_flat_over_a_thousand_steps():

@@ -47,6 +47,18 @@ def test_both_norms_in_every_mode_equal_plain_pytorch(backbone, head, spec, opti
         assert_same(every_mode(model, images), expected, 1e-7)
 
 
+@pytest.mark.parametrize(("processor", "by_taps"), [("AVX2", True), ("AVX512", False)])
+def test_either_weight_gradient_of_a_dilated_stage_is_plain_pytorchs(
+    processor, by_taps, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
+    images = torch.randn(2, 3, 41, 58, dtype=torch.float64)
+    plain = small_model("resnet18", norm="standard", lean=False).double()
+    model = small_model("resnet18").double()
+    assert model.backbone.layer4[0].conv2.atrous == by_taps
+    assert_same(train_pass(model, images), train_pass(plain, images), 1e-7)
+
+
 @pytest.mark.parametrize(
     ("backbone", "head", "frozen"),
     [("resnet50", "deeplab", False), ("resnext101", "deeplab_mapillary", True)],
