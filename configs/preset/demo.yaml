@@ -5,7 +5,7 @@ backbone:
 model:
   pretrained: false
 train:
-  steps: 120
+  steps: 80
   validate_every: 40
 baseline: train
 data:
