@@ -45,7 +45,7 @@ def sweep(
         pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
         try:
             answers = pool.map(attempt, todo)
-            bar = tqdm(answers, title, len(todo), unit="file", delay=1, mininterval=1)
+            bar = tqdm(answers, title, len(todo), unit="file", delay=1, leave=False, disable=None)
             for answer, index in zip(bar, todo, strict=True):
                 if isinstance(answer, UserError):
                     failures[index] = answer

@@ -14,9 +14,9 @@ LINE_EVERY = 30.0  # seconds
 
 class ProgressBar:
     def __init__(self, label: str, done: int, steps: int, *, visible: bool) -> None:
-        self.label, self.first, self.steps, self.visible = label, done, steps, visible
-        self.started = time.monotonic()
-        self.next_line = self.started + LINE_EVERY / 10
+        self.label, self.steps, self.visible = label, steps, visible
+        self.first: tuple[int, float] | None = None  # a step, and the time at its end
+        self.next_line = time.monotonic() + LINE_EVERY / 10
         self.bar = tqdm(
             desc=label,
             initial=done,
@@ -40,10 +40,17 @@ class ProgressBar:
         if not self.bar.disable:
             self.bar.set_postfix_str(text, refresh=False)
             self.bar.update(done - self.bar.n)
-        elif (now := time.monotonic()) >= self.next_line or done == self.steps:
-            self.next_line = now + LINE_EVERY
-            left = (now - self.started) / (done - self.first) * (self.steps - done)
-            self.say(f"{self.label} {done}/{self.steps}: {text}, {tqdm.format_interval(left)} left")
+            return
+        now = time.monotonic()
+        # The first step builds kernels and starts workers, so the time left is reckoned without it.
+        first, since = self.first = self.first or (done, now)
+        if first < done < self.steps and now >= self.next_line:
+            left = (now - since) / (done - first) * (self.steps - done)
+            text += f", {tqdm.format_interval(left)} left"
+        elif done < self.steps:
+            return
+        self.next_line = now + LINE_EVERY
+        self.say(f"{self.label} {done}/{self.steps}: {text}")
 
     def say(self, line: str) -> None:
         if self.visible:
