@@ -42,6 +42,7 @@ def main(arguments: list[str]) -> None:
         install("dev")
         os.chdir(ROOT)
         workers = ["-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"]
+        workers.append("--no-loadscope-reorder")  # or the files of a few long tests would come last
         command = [str(PYTHON), "-m", "pytest", *workers, *arguments[1:]]
     else:
         install("export")

@@ -25,8 +25,10 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keeps checks, indices and built kernels out of the user's own cache."""
-    os.environ.setdefault("LEANSEG_CACHE", str(tmp_path_factory.mktemp("cache")))
+    """Keeps checks, indices and built kernels out of the user's own cache. Workers share it."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ.setdefault("LEANSEG_CACHE", str(shared / "cache"))
 
 
 @pytest.fixture(autouse=True)
