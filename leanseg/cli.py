@@ -89,9 +89,10 @@ def _dispatch(words: list[str]) -> int:
 
 def _config(command: str, overrides: list[str]) -> "Config":
     from leanseg.config.load import load_config
-    from leanseg.config.saved import config_for
+    from leanseg.config.saved import config_for, evaluation_config
 
-    return config_for(overrides) if command == "train" else load_config(overrides)
+    loaders = {"train": config_for, "evaluate": evaluation_config}
+    return loaders.get(command, load_config)(overrides)
 
 
 def _run(command: str, overrides: list[str], only_print: bool) -> int:

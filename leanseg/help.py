@@ -110,6 +110,7 @@ Score a trained model: IoU by class, a confusion matrix, and the worst images.
 
 examples:
   leanseg evaluate weights=runs/my_run                 on the run's own validation split
+  leanseg evaluate weights=runs/my_run data.val=test   on the test split of its custom data
   leanseg evaluate weights=model.safetensors data=custom data.root=my_export evaluate.flip=true
 
 keys:

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from leanseg.engine.budget import is_out_of_memory
+from leanseg.engine.budget import suppress_out_of_memory
 from leanseg.engine.sizes import MIB
 from leanseg.engine.step import Batch, TrainStep
 from leanseg.engine.trial import measure_step, noise_batch
@@ -38,16 +38,13 @@ def benchmark(
     results: dict[str, dict[str, Any]] = {}
     for name in arms:
         print(f"{name}: measuring memory", file=sys.stderr)
-        try:
+        results[name] = {"out_of_memory": True}
+        with suppress_out_of_memory():
             step = build_step(setting, RIVALS[name], device)
             if RIVALS[name].compiled:
                 step(batches, rehearsal=True)
             results[name] = {**measure_step(step, batches, alone=False)._asdict(), "times": []}
             steps[name] = step
-        except RuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            results[name] = {"out_of_memory": True}
     for turn in range(repeats):
         print(f"timing: round {turn + 1} of {repeats}", file=sys.stderr)
         for name in list(steps)[:: -1 if turn % 2 else 1]:

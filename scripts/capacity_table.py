@@ -10,8 +10,8 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
-from leanseg.commands.auto import budget_of
-from leanseg.commands.planner import ARMS, Arm, Plan, Planner
+from leanseg.commands.planner import Planner
+from leanseg.commands.plans import ARMS, Arm, Plan
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.data.official.cityscapes import CLASSES
@@ -40,7 +40,7 @@ def make_planner(backbone: str, *overrides: str, with_weights: bool = True) -> P
 
 def capacity_rows(backbone: str, budget: str, batch: int, crop: int) -> list[list[str]]:
     planner = make_planner(backbone, "train.device=cuda", f"memory.budget={budget}")
-    room = budget_of(planner).tensors
+    room = planner.budget().tensors
     plans = {name: Plan(arm, batch, (crop, crop)) for name, arm in COMPARED.items()}
     by_batch = {name: planner.largest_batch(plan, room) for name, plan in plans.items()}
     rows = []

@@ -175,6 +175,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     deadline = time.monotonic()
     sizes = REHEARSAL if options.rehearse else real_sizes()
+    benchmarks = {
+        "layer": ("benchmark_layer", sizes.layer_runs),
+        "steps": ("benchmark_step", sizes.step_runs),
+    }
     machine = describe_machine(sizes.device)
     parts: dict[str, Any] = {
         "self-check": {"status": "passed" if machine["backend"] == "triton" else "failed"}
@@ -190,16 +194,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with tempfile.TemporaryDirectory() as folder:
             if name == "tests":
                 result = run_tests(sizes, deadline, Path(folder))
-            elif name == "layer":
-                runs = sizes.layer_runs
-                result = run_benchmarks(
-                    "benchmark_layer", runs, sizes.device, deadline, Path(folder)
-                )
             else:
-                runs = sizes.step_runs
-                result = run_benchmarks(
-                    "benchmark_step", runs, sizes.device, deadline, Path(folder)
-                )
+                module, runs = benchmarks[name]
+                result = run_benchmarks(module, runs, sizes.device, deadline, Path(folder))
         parts[name] = {**result, "seconds": round(time.monotonic() - start, 1)}
         options.out.write_text(json.dumps(results, indent=1) + "\n")  # so far, in case of Ctrl-C
     print("; ".join(f"{name}: {part['status']}" for name, part in parts.items()))

@@ -1,79 +1,18 @@
-"""Chooses data.batch, data.crop and memory.recompute where they are `auto`, and proves choices."""
+"""Chooses data.batch, data.crop and memory.recompute where they are `auto`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from leanseg.commands.planner import SMALLEST_CROP, Arm, Plan, Planner, image_sizes
-from leanseg.config.data import LARGEST_CROP, DataConfig, crop_size
+from leanseg.commands.planner import SMALLEST_CROP, Planner, image_sizes
+from leanseg.commands.plans import Plan, asked_plan, crop_value, describe
+from leanseg.commands.proof import Search, prove
+from leanseg.config.data import LARGEST_CROP
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
-from leanseg.engine.budget import Budget, choose_budget
-from leanseg.engine.estimate import Size
-from leanseg.engine.sizes import format_size, parse_size
+from leanseg.engine.budget import Budget
+from leanseg.engine.sizes import format_size
 from leanseg.errors import UserError
 
 LEVELS = ("none", "light", "max")
-TRIALS = 8
-AFTER_OUT_OF_MEMORY = 0.93  # of the estimate, for the next trial
-
-# From a plan that gives the starting point and a number of bytes, to the best that fits them.
-Search = Callable[[Plan, int], Plan | None]
-
-
-def budget_of(planner: Planner) -> Budget:
-    cfg = planner.cfg
-    given = parse_size(cfg.memory.budget) if cfg.memory.budget else None
-    if given is None and not planner.present:
-        raise UserError(
-            "train.device=cuda, but PyTorch sees no GPU whose memory it could read. "
-            "Give the card's size, such as memory.budget=11GiB."
-        )
-    budget = choose_budget(planner.device, given, cfg.fit.reserve_bytes())
-    if budget.tensors <= 0:
-        raise UserError(f"{budget} leaves nothing: raise memory.budget, or lower fit.reserve.")
-    return budget
-
-
-def asked_plan(cfg: Config) -> Plan:
-    """The config's own plan, with the defaults in place of `auto`."""
-    arm = Arm.of(cfg)
-    return Plan(
-        arm._replace(recompute="none") if arm.recompute == "auto" else arm,
-        DataConfig.batch if cfg.data.batch == "auto" else cfg.data.batch,
-        crop_size(DataConfig.crop if cfg.data.crop == "auto" else cfg.data.crop),
-    )
-
-
-def crop_value(crop: Size) -> int | list[int]:
-    return crop[0] if crop[0] == crop[1] else list(crop)
-
-
-def describe(plan: Plan) -> str:
-    return f"batch {plan.batch} of {plan.crop[0]}×{plan.crop[1]}"
-
-
-def prove(planner: Planner, name: str, plan: Plan, search: Search, budget: int) -> Plan | None:
-    """Runs real steps, and prints each. After one that does not fit, it searches lower."""
-    found: Plan | None = plan
-    for _ in range(TRIALS):
-        if found is None or not planner.present:
-            return found
-        estimate, measured = planner.step(found).peak_bytes, planner.measure(found)
-        line = f"  {name}, {describe(found)}:"
-        if measured is None:
-            print(f"{line} out of memory")
-            share = AFTER_OUT_OF_MEMORY
-        else:
-            peak = measured.peak_bytes
-            print(
-                f"{line} measured {format_size(peak)}, estimated {format_size(estimate)} "
-                f"({estimate / peak - 1:+.1%}){'' if peak <= budget else ', over the budget'}"
-            )
-            if peak <= budget:
-                return found
-            share = budget / peak
-        found = search(found, min(int(estimate * share), estimate - 1))
-    return None
 
 
 def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
@@ -89,7 +28,7 @@ def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
             _warn_if_over(Planner(cfg, data_set, with_weights=False))
         return cfg
     planner = Planner(cfg, data_set)
-    budget, asked = budget_of(planner), asked_plan(cfg)
+    budget, asked = planner.budget(), asked_plan(cfg)
     search = _auto_search(planner, asked)
     print(f"Choosing {' and '.join(keys)} for {budget}.")
     plan = search(asked, budget.tensors)
@@ -110,7 +49,7 @@ def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
 
 
 def _warn_if_over(planner: Planner) -> None:
-    budget, needed = budget_of(planner), planner.peak(asked_plan(planner.cfg))
+    budget, needed = planner.budget(), planner.peak(asked_plan(planner.cfg))
     if needed > budget.tensors:
         print(
             f"warning: this run needs about {format_size(needed)}, more than memory.budget "

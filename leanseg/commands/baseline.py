@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from leanseg.commands.assemble import pick_device
-from leanseg.commands.fit import estimate_memory, surely_too_large
 from leanseg.commands.processes import python_command, python_environment
+from leanseg.commands.too_large import estimate_memory, surely_too_large
 from leanseg.commands.twin import DOES_NOT_FIT
 from leanseg.config.saved import CONFIG_FILE, changed_keys, read_config
 from leanseg.config.schema import BASELINES, Config

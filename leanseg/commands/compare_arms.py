@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from leanseg.commands.auto import asked_plan, crop_value
 from leanseg.commands.check import checked_data
 from leanseg.commands.planner import Planner
+from leanseg.commands.plans import asked_plan, crop_value
 from leanseg.commands.settle import follow_initial_model
-from leanseg.config.load import leaves, load_config, split_override
+from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
 from leanseg.engine.files import write_json
 from leanseg.engine.signals import ignore_ctrl_c
@@ -41,7 +41,7 @@ class Arm:
 
 def asked_arms(cfg: Config) -> list[Arm]:
     """Checks every arm's settings, so that a typo in the last stops the first."""
-    if cfg.resume or any(_key(item) == "seed" for item in cfg.overrides):
+    if cfg.resume or "seed" in typed_keys(cfg):
         raise UserError(
             "A comparison takes compare.seeds=[0,1,2] in place of seed=, and in place of resume= "
             "it is run again with the same out=."
@@ -113,12 +113,8 @@ def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
     return sizes
 
 
-def _key(override: str) -> str:
-    return split_override(override)[0].lstrip("+~")
-
-
 def _is_ours(override: str) -> bool:
-    return _key(override).partition(".")[0] in (*OURS, "compare")
+    return key_of(override).partition(".")[0] in (*OURS, "compare")
 
 
 def _check(arm: Arm, mode: str) -> None:

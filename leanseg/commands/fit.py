@@ -1,28 +1,33 @@
-"""`leanseg fit`, and the same answer as advice for a run that does not fit."""
+"""`leanseg fit`: the largest batch and crop by estimate, and then by real steps."""
 
 import os
 from dataclasses import replace
-from typing import NamedTuple
 
-from leanseg.commands.auto import asked_plan, budget_of, crop_value, describe, prove
 from leanseg.commands.check import checked_data
 from leanseg.commands.datasets import open_data
-from leanseg.commands.planner import ARMS, Arm, Plan, Planner
-from leanseg.commands.processes import train_line
+from leanseg.commands.fit_table import (
+    Row,
+    best_row,
+    command_lines,
+    fit_rows,
+    table_lines,
+    why_nothing_fits,
+)
+from leanseg.commands.planner import Planner
+from leanseg.commands.plans import ARMS, Plan, asked_plan
+from leanseg.commands.proof import prove
 from leanseg.commands.settle import follow_initial_model
+from leanseg.config.load import typed_keys
 from leanseg.config.schema import Config
 from leanseg.data.demo import Scenes, open_demo
 from leanseg.data.source import DataSet
-from leanseg.engine.budget import Budget, choose_budget, free_bytes, own_bytes
-from leanseg.engine.estimate import Footprint, Size
+from leanseg.engine.budget import Budget, free_bytes
+from leanseg.engine.estimate import Size
 from leanseg.engine.sizes import GIB, format_size
 from leanseg.errors import UserError
 
 QUICK_ON_CPU = GIB  # of activations: a step of this size takes seconds
 SMALL_CHECK = (2, 256)  # the batch and the longest side of a check that is always quick
-# No network here needs as much, so a run below these sums can skip the estimate.
-MOST_FIXED, MOST_PER_PIXEL = 4 * GIB, 32 * 1024
-AFTER_SURPRISE = 0.85  # of an estimate that should have fitted, and did not
 # To plan before a download: the number of classes, and the largest image that validation would
 # take in one piece.
 STAND_INS = {
@@ -36,29 +41,22 @@ STAND_INS = {
 }
 
 
-class Row(NamedTuple):
-    name: str
-    asked: Plan
-    by_batch: Plan | None
-    by_crop: Plan | None
-
-
 def run(cfg: Config) -> None:
     follow_initial_model(cfg)
     asked = asked_plan(cfg)
     planner = Planner(cfg, _open(cfg, asked.crop))
-    budget, spec = budget_of(planner), planner.spec
+    budget, spec = planner.budget(), planner.spec
     device = str(planner.device) if planner.present else "a GPU that is not here"
     print(
         f"{spec.head} on {spec.backbone}, stride {spec.output_stride}, {spec.classes} classes, "
         f"{planner.precision}, {cfg.optim.name}\nBudget on {device}: {budget}\n"
     )
-    rows = _rows(planner, asked, budget.tensors)
-    print("\n".join([*_table(planner, rows), "", *_counted(planner)]))
-    best = _best(rows, planner, budget.tensors)
+    rows = fit_rows(planner, asked, budget.tensors)
+    print("\n".join([*table_lines(planner, rows), "", *_counted(planner)]))
+    best = best_row(rows, planner, budget.tensors)
     if best is None:
-        raise UserError(_no_way(planner, budget))
-    print("\n".join(["", *_commands(cfg, best)]))
+        raise UserError(why_nothing_fits(planner, budget))
+    print("\n".join(["", *command_lines(cfg, best)]))
 
     proved = _prove(planner, rows, best, budget)
     if proved != best:
@@ -66,99 +64,20 @@ def run(cfg: Config) -> None:
             raise UserError(
                 "No real step fitted. Free the device's memory, or lower memory.budget."
             )
-        print("\n".join(["", "The real steps corrected the answer.", *_commands(cfg, proved)]))
-
-
-def estimate_memory(cfg: Config, data_set: DataSet) -> Footprint:
-    """Of a step of this config, from shapes."""
-    plan = asked_plan(cfg)
-    return Planner(cfg, data_set, with_weights=False).step(plan)
-
-
-def surely_too_large(cfg: Config, data_set: DataSet) -> bool:
-    """Ask before training on a CPU, where the system kills a process that takes too much."""
-    planner, plan = Planner(cfg, data_set, with_weights=False), asked_plan(cfg)
-    if planner.device.type != "cpu":  # a GPU's allocator raises an error, which can be caught
-        return False
-    free = free_bytes(planner.device)
-    pixels = plan.batch * plan.crop[0] * plan.crop[1]
-    return MOST_FIXED + pixels * MOST_PER_PIXEL > free and planner.step(plan).peak_bytes > free
-
-
-def out_of_memory_advice(cfg: Config, data_set: DataSet) -> str:
-    """It allocates nothing on the device, which may still be full."""
-    planner, asked = Planner(cfg, data_set, with_weights=False), asked_plan(cfg)
-    room = free_bytes(planner.device) + own_bytes(planner.device)
-    budget, needed = choose_budget(planner.device, None, free=room), planner.peak(asked)
-    lines = [
-        f"Out of memory on {planner.device}: {describe(asked)} needs about {format_size(needed)}, "
-        f"and there is {budget}."
-    ]
-    if needed <= budget.tensors:
-        budget = Budget(int(needed * AFTER_SURPRISE), 0, is_free_memory=False)
-        lines.append(f"That should fit, so something else took memory. This is for {budget}.")
-    rows = _rows(planner, asked, budget.tensors)
-    lines += ["", *_table(planner, rows), ""]
-    best = _best(rows, planner, budget.tensors)
-    if best is None:
-        return "\n".join([*lines, _no_way(planner, budget)])
-    if planner.peak(best.asked) <= budget.tensors:
-        lines += [f"To keep this batch and crop ({best.name}):", _command(cfg, best.asked)]
-    else:
-        lines += _commands(cfg, best)
-    return "\n".join([*lines, "`leanseg fit` with the same keys proves a size with real steps."])
+        print("\n".join(["", "The real steps corrected the answer.", *command_lines(cfg, proved)]))
 
 
 def _open(cfg: Config, crop: Size) -> DataSet:
     data = cfg.data
     if data.name == "custom" or data.skip_bad:  # the check finds the classes and the good pairs
         return checked_data(data, crop)
-    is_default_root = not any(word.startswith("data.root=") for word in cfg.overrides)
-    if data.name not in STAND_INS or not is_default_root or os.path.exists(str(data.root)):
+    is_named = "data.root" in typed_keys(cfg)
+    if data.name not in STAND_INS or is_named or os.path.exists(str(data.root)):
         return open_data(data, crop)
     classes, size = STAND_INS[f"{data.name}_things" if data.things else data.name]
     print(f"{data.root} is not here, so validation images are taken to be {size[0]}×{size[1]}.")
     scenes = Scenes("val", 1, size)
     return replace(open_demo(crop), val=scenes, classes=tuple(map(str, range(classes))))
-
-
-def _rows(planner: Planner, asked: Plan, budget: int) -> list[Row]:
-    plans = {name: asked._replace(arm=arm) for name, arm in ARMS.items()}
-    return [
-        Row(name, plan, planner.largest_batch(plan, budget), planner.largest_crop(plan, budget))
-        for name, plan in plans.items()
-    ]
-
-
-def _best(rows: list[Row], planner: Planner, budget: int) -> Row | None:
-    """The least recomputation, from the config's own up, that fits the batch and crop asked for."""
-    levels = [row.asked.arm.recompute for row in rows[1:]]
-    ours = rows[1 + levels.index(asked_plan(planner.cfg).arm.recompute) :]
-    fitting = (row for row in ours if planner.peak(row.asked) <= budget)
-    best = next(fitting, ours[-1])
-    return best if best.by_batch or best.by_crop else None
-
-
-def _table(planner: Planner, rows: list[Row]) -> list[str]:
-    def peak(plan: Plan) -> str:
-        return format_size(planner.step(plan).peak_bytes)
-
-    asked = rows[0].asked
-    height, width = asked.crop
-    cells = [
-        [
-            "Estimates",
-            describe(asked),
-            f"largest batch of {height}×{width}",
-            f"largest crop at batch {asked.batch}",
-        ]
-    ]
-    for name, plan, by_batch, by_crop in rows:
-        batch = f"{by_batch.batch} ({peak(by_batch)})" if by_batch else "none"
-        crop = f"{by_crop.crop[0]}×{by_crop.crop[1]} ({peak(by_crop)})" if by_crop else "none"
-        cells.append([name, peak(plan), batch, crop])
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["   ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
 
 
 def _counted(planner: Planner) -> list[str]:
@@ -176,45 +95,6 @@ def _counted(planner: Planner) -> list[str]:
     if planner.device.type == "cpu" and planner.cfg.train.device == "auto":
         lines.append("For a GPU that is not here, add train.device=cuda.")
     return lines + planner.notes
-
-
-def _no_way(planner: Planner, budget: Budget) -> str:
-    arm = ARMS["max"]
-    if planner.estimator(arm).fixed_bytes > budget.tensors * 0.9:
-        cause = "the model's own state leaves no room. Try a smaller backbone, or optim=sgd"
-    elif planner.validation(arm) > budget.tensors:
-        cause = (
-            f"validation alone needs {format_size(planner.validation(arm))}. "
-            "Try model.output_stride=16, train.precision=bf16 or a smaller backbone"
-        )
-    else:
-        cause = "neither this crop nor this batch can stay. Lower both data.crop and data.batch"
-    return f"Nothing fits in {budget}: {cause}."
-
-
-def _commands(cfg: Config, row: Row) -> list[str]:
-    lines = []
-    for what, plan in (("batch", row.by_batch), ("crop", row.by_crop)):
-        if plan:
-            lines += [f"The largest {what} ({row.name}):", _command(cfg, plan)]
-    return lines
-
-
-def _command(cfg: Config, plan: Plan) -> str:
-    """What the user typed, with the plan in place of the keys that it settles."""
-    own = Arm.of(cfg)
-    keys: dict[str, object] = {}
-    if plan.arm.inplace != own.inplace:
-        keys["bn"] = cfg.bn.name.replace(own.norm, plan.arm.norm)
-    if plan.arm[1:3] != own[1:3]:
-        keys |= {"loss.fused": plan.arm.fused, "memory.lean": plan.arm.lean}
-    if plan.arm.recompute != own.recompute:
-        keys["memory.recompute"] = plan.arm.recompute
-    keys |= {"data.batch": plan.batch, "data.crop": crop_value(plan.crop)}
-    dropped = {*keys, "memory.budget", "fit.prove", "fit.reserve"}
-    words = [word for word in cfg.overrides if word.partition("=")[0].lstrip("+") not in dropped]
-    words += [f"{key}={value}".lower().replace(" ", "") for key, value in keys.items()]
-    return "  " + train_line(*words)
 
 
 def _prove(planner: Planner, rows: list[Row], best: Row, budget: Budget) -> Row:

@@ -5,21 +5,23 @@ import math
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from leanseg.commands.assemble import make_model, make_step, model_spec, pick_device, pick_precision
+from leanseg.commands.plans import ARMS, Arm, Plan
 from leanseg.config.data import LARGEST_CROP
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet, Source
-from leanseg.engine.budget import is_out_of_memory
+from leanseg.engine.budget import Budget, choose_budget, suppress_out_of_memory
 from leanseg.engine.estimate import Estimator, Footprint, Size, count_kept
 from leanseg.engine.predictor import TILE, WHOLE_PIXELS
 from leanseg.engine.search import largest
 from leanseg.engine.shapes import META
+from leanseg.engine.sizes import parse_size
 from leanseg.engine.step import DTYPES
 from leanseg.engine.trial import measure_step, noise_batch
 from leanseg.errors import UserError
@@ -29,38 +31,6 @@ CROP_STEP = 16  # whole cells at either output stride
 SMALLEST_CROP = 32
 LARGEST_BATCH = 65536
 SIZE_SAMPLES = 12  # masks read from a split to learn how large its images are
-
-
-class Arm(NamedTuple):
-    """The keys that change a step's memory, and not its result."""
-
-    inplace: bool
-    fused: bool
-    lean: bool
-    recompute: str
-
-    @classmethod
-    def of(cls, cfg: Config) -> "Arm":
-        inplace = cfg.bn.name.startswith("inplace")
-        return cls(inplace, cfg.loss.fused, cfg.memory.lean, cfg.memory.recompute)
-
-    @property
-    def norm(self) -> str:
-        return "inplace" if self.inplace else "standard"
-
-
-ARMS = {
-    "stock": Arm(inplace=False, fused=False, lean=False, recompute="none"),
-    "in-place": Arm(inplace=True, fused=True, lean=True, recompute="none"),
-    "light": Arm(inplace=True, fused=True, lean=True, recompute="light"),
-    "max": Arm(inplace=True, fused=True, lean=True, recompute="max"),
-}
-
-
-class Plan(NamedTuple):
-    arm: Arm
-    batch: int
-    crop: Size
 
 
 class Planner:
@@ -84,6 +54,20 @@ class Planner:
         self._estimators: dict[Arm, Estimator] = {}
         self._validations: dict[Arm, int] = {}
         self._layouts: dict[Hashable, Any] = {}
+
+    def budget(self) -> Budget:
+        """memory.budget, or else the memory that is free now."""
+        memory = self.cfg.memory
+        given = parse_size(memory.budget) if memory.budget else None
+        if given is None and not self.present:
+            raise UserError(
+                "train.device=cuda, but PyTorch sees no GPU whose memory it could read. "
+                "Give the card's size, such as memory.budget=11GiB."
+            )
+        budget = choose_budget(self.device, given, self.cfg.fit.reserve_bytes())
+        if budget.tensors <= 0:
+            raise UserError(f"{budget} leaves nothing: raise memory.budget, or lower fit.reserve.")
+        return budget
 
     def estimator(self, arm: Arm) -> Estimator:
         if arm not in self._estimators:
@@ -150,10 +134,8 @@ class Planner:
     def measure(self, plan: Plan) -> Footprint | None:
         """A real step on the device, or None if it ran out of memory."""
         try:
-            return self._measure(plan)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
+            with suppress_out_of_memory():
+                return self._measure(plan)
             return None
         finally:
             gc.collect()

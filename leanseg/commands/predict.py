@@ -1,6 +1,7 @@
 """`leanseg predict`: a mask and an overlay for each image."""
 
 import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +65,8 @@ def run(cfg: Config) -> None:
 
     print(printable(f"Wrote {counted(len(images) - failed, 'mask')} to {out}"))
     if cfg.predict.ids == "classes":
-        print(printable("Ids: " + ", ".join(f"{i} {name}" for i, name in enumerate(info.classes))))
+        ids = ", ".join(f"{i}={name}" for i, name in enumerate(info.classes))
+        print(textwrap.fill(printable(f"Ids: {ids}"), 100, subsequent_indent="     "))
     if failed:
         raise UserError(f"{failed} of {counted(len(images), 'image')} got no mask: see above.")
 

@@ -11,7 +11,7 @@ from leanseg.commands.assemble import pick_precision
 from leanseg.commands.auto import resolve_auto
 from leanseg.commands.planner import image_sizes
 from leanseg.config.data import crop_size
-from leanseg.config.load import split_override
+from leanseg.config.load import typed_keys
 from leanseg.config.schema import BASELINES, Config
 from leanseg.data.source import IGNORE, DataSet
 from leanseg.engine.weights import is_leanseg_model, read_info, weights_file
@@ -31,7 +31,7 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
     cfg = resolve_auto(cfg, data_set)
     _require_a_variance(cfg, ranks)
     train = cfg.train
-    by_epochs = train.epochs and not cfg.resume and "train.steps" not in _typed(cfg)
+    by_epochs = train.epochs and not cfg.resume and "train.steps" not in typed_keys(cfg)
     if train.steps == "auto" or by_epochs:  # epochs also beat the steps of a preset or a recipe
         train.steps = run_length(cfg, data_set, cfg.data.batch * train.accumulate * ranks)
     if train.validate_every == "auto":
@@ -90,15 +90,11 @@ def _require_a_variance(cfg: Config, ranks: int) -> None:
         )
 
 
-def _typed(cfg: Config) -> set[str]:
-    return {split_override(item)[0].lstrip("+") for item in cfg.overrides}
-
-
 def follow_initial_model(cfg: Config) -> None:
     """A leanseg model knows its own network, which then stands in for the defaults."""
     if not cfg.init:
         return
-    given, path = _typed(cfg), weights_file(cfg.init)
+    given, path = typed_keys(cfg), weights_file(cfg.init)
     cfg.init = str(path)
     if "experiment" in given or not is_leanseg_model(path):
         return

@@ -11,15 +11,16 @@ import torch
 from leanseg.commands.assemble import pick_device
 from leanseg.commands.baseline import baseline_summary, check_baseline
 from leanseg.commands.check import checked_data
-from leanseg.commands.fit import out_of_memory_advice, surely_too_large
 from leanseg.commands.processes import program, shell_line, train_line
 from leanseg.commands.settle import anchor_paths, settled
+from leanseg.commands.too_large import out_of_memory_advice, surely_too_large
 from leanseg.commands.trainer import layer_backend, make_trainer, summary_of
 from leanseg.config.data import crop_size
+from leanseg.config.load import key_of
 from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
-from leanseg.engine.budget import is_out_of_memory
+from leanseg.engine.budget import suppress_out_of_memory
 from leanseg.engine.files import write_json, write_text, writing
 from leanseg.engine.run_folder import claimed, discard_if_unsaved, new_folder
 from leanseg.engine.signals import StopRequest
@@ -95,13 +96,9 @@ def _train(cfg: Config, folder: Path, world: World) -> Summary:
 
     stop, summary = StopRequest(), None
     if not world.first(lambda: surely_too_large(cfg, data_set)):
-        try:
+        with suppress_out_of_memory():
             summary = _train_ours(cfg, data_set, folder, world, stop)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-    # Only now is a traceback gone, and with it the model. The twin needs the room too.
-    gc.collect()
+    gc.collect()  # the twin needs the room
     torch.cuda.empty_cache()
     if summary is None:
         if world.is_first and not cfg.resume:
@@ -133,7 +130,7 @@ def _train_ours(
 def _memory_advice(cfg: Config, data_set: DataSet, folder: Path) -> str:
     if not (folder / CONFIG_FILE).exists():
         return out_of_memory_advice(cfg, data_set)
-    elsewhere = [item for item in cfg.overrides if not item.startswith("out=")]
+    elsewhere = [item for item in cfg.overrides if key_of(item) != "out"]
     return (
         f"{out_of_memory_advice(replace(cfg, overrides=elsewhere), data_set)}\n"
         "Those commands start a new run. To keep this one, resume it with memory.recompute=max, "
@@ -152,9 +149,8 @@ def _save_config(cfg: Config, folder: Path) -> None:
         changes = changed_keys(read_config(folder / CONFIG_FILE), cfg)
         for key, (old, new) in changes.items():
             print(f"{key} changes from {old} to {new}.")
-        if cfg.baseline == "train" and any(
-            k.startswith(("optim.", "train.steps")) for k in changes
-        ):
+        moves_the_rate = any(key.startswith(("optim.", "train.steps")) for key in changes)
+        if cfg.baseline == "train" and moves_the_rate:
             print("The twin changes where it stands itself, which may be at another step.")
         with writing(folder / SUMMARY):
             (folder / SUMMARY).unlink(missing_ok=True)

@@ -9,17 +9,15 @@ from leanseg.commands.assemble import pick_device
 from leanseg.config.schema import Config
 from leanseg.config.views import ViewsConfig
 from leanseg.data.source import Image, Mask
-from leanseg.engine.budget import is_out_of_memory
+from leanseg.engine.budget import suppress_out_of_memory
 from leanseg.engine.files import writing
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.predictor import TILE, Predictor
+from leanseg.engine.step import DTYPES
 from leanseg.engine.weights import ModelInfo, load_weights, weights_file
 from leanseg.errors import UserError
 
 Predict = Callable[[Image], Mask]
-
-# `auto` is float32 here, as in training's validation, so that the scores agree.
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def weights_path(cfg: Config) -> Path:
@@ -43,6 +41,7 @@ def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predict, ModelInfo]
     predictor = Predictor(
         model.to(pick_device(cfg)),
         Normalise(info.mean, info.std),
+        # `auto` is float32 here, as in training's validation, so that the scores agree.
         dtype=DTYPES.get(cfg.train.precision, torch.float32),
         scales=views.scales,
         flip=views.flip,
@@ -52,11 +51,8 @@ def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predict, ModelInfo]
     )
 
     def predict(image: Image) -> Mask:
-        try:
+        with suppress_out_of_memory():
             return predictor(image)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
         section = "predict" if views is cfg.predict else "evaluate"
         raise UserError(
             f"out of memory. Use smaller tiles, as in {section}.tile={(views.tile or TILE) // 2}, "

@@ -4,18 +4,19 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from leanseg.commands.assemble import make_model, make_step, model_spec, pick_device
 from leanseg.commands.datasets import training_crops
+from leanseg.commands.resuming import check_changes, setting_of
 from leanseg.config.data import crop_size
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.checkpoints import newest_checkpoint
 from leanseg.engine.feed import Feed
-from leanseg.engine.loop import History, Trainer
+from leanseg.engine.history import History
+from leanseg.engine.loop import Trainer
 from leanseg.engine.optimiser import Schedule
 from leanseg.engine.signals import StopRequest
 from leanseg.engine.summary import SUMMARY, Summary, summarise
@@ -49,27 +50,12 @@ def make_trainer(
         ranks=world.size,
     )
     schedule = Schedule(cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power)
-    setting = {
-        "classes": list(info.classes),
-        "mean": [float(value) for value in info.mean],
-        "std": [float(value) for value in info.std],
-        "images": len(data_set.train),
-        "images_per_step": feed.images_per_step,
-        "ranks": world.size,
-        "threads": torch.get_num_threads(),
-        "lr": cfg.optim.lr,
-        "schedule": [schedule.steps, schedule.warmup, schedule.power],
-        # What a step's memory and time depend on, of the things that a resume may change.
-        "costs": [
-            *(cfg.bn.name, cfg.memory.recompute, cfg.memory.lean, cfg.loss.fused, feed.batch),
-            *(cfg.train.precision, cfg.train.compile, device.type, world.size),
-        ],
-    }
+    setting = setting_of(cfg, data_set, device, world.size)
 
     # Rank 0 alone reads the weights. The others need no files of it, and none can disagree.
     checkpoint = world.first(lambda: newest_checkpoint(folder, say))
     if checkpoint:
-        _compare(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
+        check_changes(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
         mean, std = (tuple(checkpoint["setting"][key]) for key in ("mean", "std"))
         info, data_set = replace(info, mean=mean, std=std), replace(data_set, mean=mean, std=std)
         setting |= {"mean": list(mean), "std": list(std)}
@@ -81,7 +67,7 @@ def make_trainer(
                     f"a new run from its weights with init={folder}."
                 )
             say("The run had saved no checkpoint yet, so it starts again from step 0.")
-        world.first(lambda: say(_load_first_weights(cfg, model, data_set)))
+        world.first(lambda: say(f"Start:   {_load_first_weights(cfg, model, data_set)}"))
 
     step = make_step(cfg, model, data_set, device, distributed=world.size > 1)
     step.share_statistics()  # DDP has shared the weights
@@ -147,30 +133,4 @@ def _load_first_weights(cfg: Config, model: Segmenter, data_set: DataSet) -> str
         return load_initial(model, path, same_classes=same)
     if cfg.model.pretrained:
         return load_pretrained(model, cfg.model.pretrained)
-    return "Random weights, since model.pretrained=false."
-
-
-def _compare(old: dict[str, Any], new: dict[str, Any], done: int, say: Say) -> None:
-    """Refuses or reports what has changed since the checkpoint, in the config or around it."""
-    if old["classes"] != new["classes"]:
-        raise UserError(
-            "The data's classes are no longer those that this run was trained on. Restore the "
-            "data, or start a new run from this one's weights with init=."
-        )
-    if old["images_per_step"] != new["images_per_step"]:
-        raise UserError(
-            f"This run takes {old['images_per_step']} images a step, on {old['ranks']} rank(s), "
-            f"and would now take {new['images_per_step']}. Keep the product of data.batch, "
-            "train.accumulate and the number of ranks the same."
-        )
-    if (steps := new["schedule"][0]) < done:
-        raise UserError(
-            f"train.steps={steps}, but {done} are done: use train.steps={done} or more."
-        )
-    inexact = "so the losses will differ from those of a run left alone."
-    for key, what in (("images", "training images"), ("ranks", "ranks"), ("threads", "threads")):
-        if old[key] != new[key]:
-            say(f"The number of {what} changes from {old[key]} to {new[key]}, {inexact}")
-    if (old["lr"], old["schedule"]) != (new["lr"], new["schedule"]):
-        was, now = (s["lr"] * Schedule(*s["schedule"]).scale(done) for s in (old, new))
-        say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")
+    return "random weights, since model.pretrained=false"

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from leanseg.cli import exit_status
+from leanseg.engine.signals import StopRequest
 from leanseg.errors import Stopped
 
 DOES_NOT_FIT = 3  # exit status
@@ -26,24 +27,18 @@ def main() -> int:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes it on
-    job, started = json.loads(orders.readline()), threading.Event()
-    stops: list[Any] = []
+    job, stop = json.loads(orders.readline()), StopRequest()
 
     def obey() -> None:  # from before the slow imports, so that no orphan lingers through them
-        while orders.readline() and started.is_set():
-            stops[0].signal = signal.SIGTERM
+        while orders.readline():
+            stop.signal = signal.SIGTERM
         os._exit(128 + signal.SIGTERM)
 
     threading.Thread(target=obey, daemon=True).start()
-
-    from leanseg.engine.signals import StopRequest
-
-    stops.append(StopRequest())
-    started.set()
-    return exit_status(lambda: _train(job, stops[0]))
+    return exit_status(lambda: _train(job, stop))
 
 
-def _train(job: dict[str, Any], stop: Any) -> int:
+def _train(job: dict[str, Any], stop: StopRequest) -> int:
     import torch
 
     from leanseg.commands.assemble import pick_device
@@ -52,6 +47,7 @@ def _train(job: dict[str, Any], stop: Any) -> int:
     from leanseg.config.data import crop_size
     from leanseg.config.saved import CONFIG_FILE, as_yaml, from_values
     from leanseg.engine.budget import is_out_of_memory
+    from leanseg.engine.checkpoints import checkpoint_files
     from leanseg.engine.files import write_json, write_text
     from leanseg.engine.summary import SUMMARY
     from leanseg.engine.world import failing_alone, is_lost_rank, join_world
@@ -65,7 +61,7 @@ def _train(job: dict[str, Any], stop: Any) -> int:
         world.first(lambda: write_text(folder / CONFIG_FILE, as_yaml(cfg)))
 
         def say(line: str) -> None:  # of a fresh start, the parent has said it all
-            if world.is_first and (folder / "checkpoints").exists():
+            if world.is_first and checkpoint_files(folder):
                 print(f"Twin: {line}")
 
         trial = min(cfg.train.steps, TRIAL_STEPS[device.type]) if job["trial"] else None

@@ -44,7 +44,7 @@ def compose_tree(overrides: Sequence[str]) -> DictConfig:
     OmegaConf.set_struct(tree, None)  # typed nodes stay closed; plain dicts take new entries
     for key, text in pairs:
         if key.lstrip("+") not in (*GROUPS, SEARCH_PATH):
-            _set_value(tree, key, text)
+            set_value(tree, key, text)
     return tree
 
 
@@ -62,6 +62,16 @@ def split_override(override: str) -> tuple[str, str]:
     if not key.startswith("~") and not (key and equals and text):
         raise UserError(f"'{override}' is not a setting: write key=value, such as train.steps=100.")
     return key, text
+
+
+def key_of(override: str) -> str:
+    """Without Hydra's marks for adding and deleting."""
+    return split_override(override)[0].lstrip("+~")
+
+
+def typed_keys(cfg: Config) -> set[str]:
+    """The keys that the user set on the command line."""
+    return set(map(key_of, cfg.overrides))
 
 
 def expand_sweeps(overrides: Sequence[str]) -> list[list[str]]:
@@ -120,7 +130,7 @@ def _choices(group: str, folders: list[Path]) -> list[str]:
     return sorted({file.with_suffix("").as_posix() for file in files if file.name[0] != "_"})
 
 
-def _set_value(tree: DictConfig, key: str, text: str) -> None:
+def set_value(tree: DictConfig, key: str, text: str) -> None:
     path = key.lstrip("+~")
     parent, _, name = path.rpartition(".")
     try:

@@ -1,4 +1,4 @@
-"""A run's config.yaml, and which of its settings may change when the run is resumed."""
+"""A run's config.yaml, and the configs that build on it: to resume the run, or to evaluate it."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,10 +13,12 @@ from leanseg.config.data import DataConfig
 from leanseg.config.load import (
     checked,
     compose_tree,
+    key_of,
     leaves,
     literal,
     load_config,
     parse_value,
+    set_value,
     split_override,
 )
 from leanseg.config.schema import Config
@@ -64,12 +66,29 @@ def read_config(path: Path) -> Config:
 
 
 def from_values(values: dict[str, Any]) -> Config:
-    data = CustomDataConfig if values["data"]["name"] == "custom" else DataConfig
-    tree = OmegaConf.structured(Config)
-    tree.data = OmegaConf.structured(data)
-    merged = OmegaConf.merge(tree, _escaped(values))
-    assert isinstance(merged, DictConfig)
-    return checked(merged)
+    return checked(_tree_of(values))
+
+
+def evaluation_config(overrides: list[str]) -> Config:
+    """Unless a data set is named, that of the weights' run, with any `data.*` keys on top."""
+    keys = [key_of(item) for item in overrides]
+    if "weights" not in keys or {"data", "data.name", "experiment"} & set(keys):
+        return load_config(overrides)
+    of_data = [item for item in overrides if key_of(item).startswith("data.")]
+    cfg = load_config([item for item in overrides if item not in of_data])
+    weights = Path(str(cfg.weights))
+    path = weights / CONFIG_FILE if weights.is_dir() else weights.with_name(CONFIG_FILE)
+    if not path.is_file():
+        if of_data:
+            raise UserError(
+                f"{weights} is not in a run's folder, so its data is unknown. With {of_data[0]}, "
+                "name the data set too, as in data=custom data.root=my_export."
+            )
+        return cfg
+    tree = _tree_of(asdict(read_config(path)))
+    for item in of_data:
+        set_value(tree, *split_override(item))
+    return replace(cfg, data=checked(tree).data, overrides=overrides)
 
 
 def config_for(overrides: list[str]) -> Config:
@@ -129,6 +148,15 @@ def _overridden(saved: Config, given: list[str]) -> Config:
         section, _, name = key.rpartition(".")
         (values[section] if section else values)[name] = new
     return from_values(values | {"overrides": joint})
+
+
+def _tree_of(values: dict[str, Any]) -> DictConfig:
+    data = CustomDataConfig if values["data"]["name"] == "custom" else DataConfig
+    tree = OmegaConf.structured(Config)
+    tree.data = OmegaConf.structured(data)
+    merged = OmegaConf.merge(tree, _escaped(values))
+    assert isinstance(merged, DictConfig)
+    return merged
 
 
 def _values_of(overrides: list[str]) -> dict[str, Any]:

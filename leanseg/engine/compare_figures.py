@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from leanseg.engine.compare_results import ArmResult
-from leanseg.engine.files import atomic_file
+from leanseg.engine.files import write_figure
 from leanseg.engine.sizes import MIB
 
 Pictures = list[tuple[str, list[NDArray[np.uint8]]]]  # columns: a title, and an RGB picture a row
@@ -31,7 +31,7 @@ def draw_results(arms: Sequence[ArmResult], path: Path) -> None:
     scores.set(xlabel="mIoU: mean, deviation and seeds", ylim=(len(arms) - 0.5, -0.5))
     memory.set(xlabel="peak memory in MiB; activations dark")
     time.set(xlabel="seconds a step")
-    _save(figure, path)
+    write_figure(figure, path)
 
 
 def draw_curves(arms: Sequence[ArmResult], path: Path) -> None:
@@ -43,7 +43,7 @@ def draw_curves(arms: Sequence[ArmResult], path: Path) -> None:
     loss.set(xlabel="step", ylabel="training loss")
     miou.set(xlabel="step", ylabel="validation mIoU")
     loss.legend()
-    _save(figure, path)
+    write_figure(figure, path)
 
 
 def draw_examples(columns: Pictures, path: Path) -> None:
@@ -57,7 +57,7 @@ def draw_examples(columns: Pictures, path: Path) -> None:
             step = max(1, picture.shape[1] // 1000)  # matplotlib would resample it all in floats
             cell.imshow(picture[::step, ::step])
             cell.set_axis_off()
-    _save(figure, path)
+    write_figure(figure, path)
 
 
 def _windowed(values: dict[int, float], steps: int) -> dict[int, float]:
@@ -74,8 +74,3 @@ def _band(axes: Axes, curves: list[dict[int, float]], row: int, name: str, style
     values = np.array([[curve[step] for step in steps] for curve in curves])
     axes.plot(steps, values.mean(axis=0), style, color=f"C{row}", label=name, markersize=4)
     axes.fill_between(steps, values.min(0), values.max(0), color=f"C{row}", alpha=0.15, lw=0)
-
-
-def _save(figure: Figure, path: Path) -> None:
-    with atomic_file(path) as file:
-        figure.savefig(file, format=path.suffix[1:], dpi=110)

@@ -9,7 +9,7 @@ from pathlib import Path
 from leanseg.data.text import printable
 from leanseg.engine.compare_figures import Pictures, draw_curves, draw_examples, draw_results
 from leanseg.engine.compare_results import ArmResult
-from leanseg.engine.files import atomic_file
+from leanseg.engine.files import write_text
 from leanseg.engine.sizes import format_size
 
 
@@ -41,8 +41,7 @@ def write_report(
         _classes_table(arms),
     ]
     path = folder / "report.md"
-    with atomic_file(path) as file:
-        file.write("\n\n".join(filter(None, parts)).encode() + b"\n")
+    write_text(path, "\n\n".join(filter(None, parts)) + "\n")
     return path
 
 

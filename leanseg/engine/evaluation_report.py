@@ -14,7 +14,7 @@ from leanseg.data.palette import overlay, viewable
 from leanseg.data.source import IGNORE, Colour
 from leanseg.data.text import printable
 from leanseg.engine.evaluation import Evaluation, Example
-from leanseg.engine.files import atomic_file, write_json, writing
+from leanseg.engine.files import write_figure, write_json, writing
 from leanseg.engine.metrics import Confusion
 from leanseg.engine.tables import write_csv
 
@@ -89,19 +89,16 @@ def write_report(
     # Names are text: a $ starts no formula. A letter that the font lacks shows as a box.
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        _save(_confusion_figure(confusion, classes), out / "confusion.png")
+        write_figure(_confusion_figure(confusion, classes), out / "confusion.png")
         for rank, example in enumerate(evaluation.examples, 1):
-            _save(_example_figure(example, classes, colours), out / "worst" / f"{rank:03}.jpg")
+            write_figure(
+                _example_figure(example, classes, colours), out / "worst" / f"{rank:03}.jpg"
+            )
 
 
 def _short(name: str, most: int = 40) -> str:
     name = printable(name)
     return name if len(name) <= most else name[: most - 1] + "…"
-
-
-def _save(figure: Figure, path: Path) -> None:
-    with atomic_file(path) as file:
-        figure.savefig(file, format=path.suffix[1:], dpi=100)
 
 
 def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:

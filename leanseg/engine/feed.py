@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate, default_convert, get_worker_info
 
 from leanseg.data.source import Image, Mask
 from leanseg.engine.signals import deaf_children, ignore_ctrl_c
@@ -51,15 +51,20 @@ class _Reader(Dataset[Any]):
 
     def __getitem__(self, number: int) -> Any:
         try:
-            return self.read(number)
+            items = default_convert(self.read(number))
         except UserError as error:  # raised, it would arrive wrapped in the worker's traceback
             return UserError(f"{error}\nMend the file, or leave it out with data.skip_bad=true.")
+        if get_worker_info() is not None:
+            # Left to the queue's own thread, a failure would be lost, and the run would wait on.
+            for tensor in items:
+                tensor.share_memory_()
+        return items
 
 
 def load_ahead(
     read: Callable[[int], Any], numbers: Sequence[int], *, workers: int, pinned: bool = False
 ) -> Generator[Any]:
-    """`read(number)` for each number, in order, as tensors. Closing it ends the workers."""
+    """The arrays of each `read(number)`, in order, as tensors. Closing it ends the workers."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     loader = DataLoader(
         _Reader(read),

@@ -17,6 +17,7 @@ from leanseg.data.text import printable
 from leanseg.engine.checkpoints import save_checkpoint
 from leanseg.engine.feed import Feed
 from leanseg.engine.files import atomic_file
+from leanseg.engine.history import History
 from leanseg.engine.log import RunLog
 from leanseg.engine.optimiser import Schedule
 from leanseg.engine.progress import ProgressBar
@@ -30,25 +31,6 @@ from leanseg.errors import Stopped, UserError
 
 READ_EVERY = {"cpu": 1, "cuda": 5}  # steps between two waits for the device
 MOST_FAILURES = 10  # steps in a row that may be skipped
-TIMES_KEPT = 1000
-
-
-@dataclass
-class History:
-    """What a run carries from one process to the next, beside its tensors."""
-
-    done: int = 0
-    latest: dict[str, Any] | None = None  # the records of two validations
-    best: dict[str, Any] | None = None
-    skipped: int = 0
-    peak_bytes: int | None = None
-    activation_bytes: int | None = None
-    step_seconds: list[float] = field(default_factory=list)
-    wait_seconds: list[float] = field(default_factory=list)
-
-    def forget_costs(self) -> None:
-        self.peak_bytes = self.activation_bytes = None
-        self.step_seconds, self.wait_seconds = [], []
 
 
 @dataclass(kw_only=True)
@@ -125,7 +107,7 @@ class Trainer:
         sizes, result, events = launch(self.step, batches, scale, measure=self._measures(done + 1))
         known = {"step": done + 1, "lr": self.lr * scale, "data_wait_seconds": wait, **sizes}
         indices = [index for *_, column in loaded for index in column.tolist()]
-        self._pending.append(Pending(known, indices, result, events))
+        self._pending.append(Pending(known, indices, asked, result, events))
         self.history.done += 1
 
     def _seed_dropout(self, done: int) -> None:
@@ -153,19 +135,16 @@ class Trainer:
         records = read_back(pending)
         for entry, record in zip(pending, records, strict=True):
             if "peak_bytes" in record:
-                history.peak_bytes = max(history.peak_bytes or 0, record["peak_bytes"])
-                highest = max(history.activation_bytes or 0, record["activation_bytes"])
-                history.activation_bytes = highest
+                history.add_memory(record["peak_bytes"], record["activation_bytes"])
             # Warming up and being measured slow a step. Such steps count only if no others will.
             typical = record["step"] > self._start + 1 and "peak_bytes" not in record
             if typical or (record["step"] == self._end and not history.step_seconds):
-                history.step_seconds.append(record["step_seconds"])
-                history.wait_seconds.append(record["data_wait_seconds"])
+                history.add_times(record["step_seconds"], record["data_wait_seconds"])
             if self._log:
                 self._log.write(record)
             self._count_failure(record, entry.indices)
-        del history.step_seconds[:-TIMES_KEPT], history.wait_seconds[:-TIMES_KEPT]
-        seconds = sum(record["step_seconds"] + record["data_wait_seconds"] for record in records)
+        # By the clock: a GPU works while the host waits for data, so those two times overlap.
+        seconds = time.perf_counter() - pending[0].asked
         rate = self.feed.images_per_step * len(records) / seconds
         loss = records[-1]["loss"]
         self._bar.show(history.done, math.nan if loss is None else loss, rate, history.peak_bytes)
@@ -269,6 +248,5 @@ class _Halt(Exception):
         problem, signal = self.args
         if problem:
             return UserError(f"{problem}\nThe run is saved, and stopped after step {done}.")
-        return Stopped(
-            f"Saved, and stopped after step {done}.", 128 + signal
-        )  # the shells' convention
+        status = 128 + signal  # the shells' convention
+        return Stopped(f"Saved, and stopped after step {done}.", status)

@@ -29,6 +29,7 @@ class Pending:
 
     known: dict[str, Any]  # the part of its record that the host has already
     indices: list[int]  # of its samples in the source
+    asked: float  # perf_counter() when they were asked for
     result: StepResult
     events: tuple[Any, Any]
 

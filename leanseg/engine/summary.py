@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from leanseg.engine.loop import History
+from leanseg.engine.history import History
 from leanseg.engine.sizes import format_size
 from leanseg.errors import UserError
 

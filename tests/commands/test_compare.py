@@ -9,7 +9,8 @@ import pytest
 from leanseg.cli import main
 from leanseg.commands import compare
 from leanseg.commands.compare_arms import asked_arms, same_memory_sizes, settled_arms
-from leanseg.commands.planner import Arm, Plan, Planner
+from leanseg.commands.planner import Planner
+from leanseg.commands.plans import Arm, Plan
 from leanseg.commands.processes import python_command, python_environment
 from leanseg.config.load import load_config
 from leanseg.config.saved import changed_keys, read_config
@@ -138,6 +139,10 @@ def test_it_stops_on_a_signal_picks_up_and_reports(tiny, tmp_path, monkeypatch):
     assert not (standard / "summary.json").exists() and not inplace.exists()
     begun = read_records(standard)
 
+    def run_here(command, stop):  # a process each costs seconds, and the first has shown that
+        return main(command[command.index("train") :])
+
+    monkeypatch.setattr(compare, "run_child", run_here)
     assert main(words) == 0
     records = read_records(standard)
     assert records[: len(begun)] == begun  # with their times: these steps were not made again

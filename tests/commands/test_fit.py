@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from leanseg.cli import main
-from leanseg.commands import fit
-from leanseg.commands.auto import prove, resolve_auto
-from leanseg.commands.planner import ARMS, Plan, Planner
+from leanseg.commands import too_large
+from leanseg.commands.auto import resolve_auto
+from leanseg.commands.planner import Planner
+from leanseg.commands.plans import ARMS, Plan
+from leanseg.commands.proof import prove
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.engine.estimate import Footprint
@@ -149,22 +151,23 @@ def test_running_out_of_memory_ends_with_advice(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(
         TrainStep, "__call__", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
     )
-    monkeypatch.setattr(fit, "free_bytes", lambda device: 1040 * MIB)  # 320 MiB for tensors
+    monkeypatch.setattr(too_large, "free_bytes", lambda device: 1040 * MIB)  # 320 MiB for tensors
     monkeypatch.setattr("leanseg.commands.train.surely_too_large", lambda *_: False)
     keys = ["data.batch=8", "data.crop=384", "train.device=cpu", f"out={tmp_path}"]
     assert main(["train", *SMALL, *keys]) == 2
     advice = capsys.readouterr().err
     assert "Out of memory on cpu" in advice and "Traceback" not in advice
     for cfg in commands(advice):
-        assert fit.estimate_memory(cfg, SCENES).peak_bytes < 400 * MIB
+        assert too_large.estimate_memory(cfg, SCENES).peak_bytes < 400 * MIB
     assert commands(advice)
 
 
 def test_a_run_far_beyond_the_machine_is_stopped_before_the_system_kills_it():
-    assert fit.surely_too_large(
-        config("data.batch=4096", "data.crop=4096", "train.device=cpu"), SCENES
-    )
-    assert not fit.surely_too_large(config("train.device=cpu"), SCENES)
+    huge = "data.batch=4096", "data.crop=4096", "train.device=cpu"
+    assert too_large.surely_too_large(config(*huge), SCENES)
+    assert too_large.surely_too_large(config(*huge, "memory.budget=1GiB"), SCENES)
+    assert not too_large.surely_too_large(config(*huge, "memory.budget=1000TiB"), SCENES)
+    assert not too_large.surely_too_large(config("train.device=cpu"), SCENES)
 
 
 @pytest.mark.parametrize(

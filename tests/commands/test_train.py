@@ -3,8 +3,11 @@
 import json
 import os
 import shutil
+import signal
+import sys
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +22,7 @@ from leanseg.commands.twin import DOES_NOT_FIT
 from leanseg.config.load import load_config
 from leanseg.config.saved import read_config
 from leanseg.data.demo import open_demo
+from leanseg.engine import feed
 from leanseg.engine.checkpoints import checkpoint_files, read_checkpoint
 from leanseg.engine.log import read_records
 from leanseg.engine.run_folder import claimed
@@ -140,13 +144,36 @@ def test_a_root_from_a_config_file_may_start_at_home():
     assert Path(cfg.data.root) == Path.home() / "camvid"
 
 
-def test_full_shared_memory_is_a_message(data, tmp_path, monkeypatch, capsys):
-    def fail(*_):
-        raise RuntimeError("unable to allocate shared memory(shm) for file </torch_7_1_0>")
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
-    monkeypatch.setattr(train, "_train", fail)
-    assert main(["train", *small(data, tmp_path / "run")]) == 1
-    assert "--shm-size" in capsys.readouterr().err
+
+def fill_shared_memory():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (64, 64))  # a block of shared memory is a file
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs workers that are forked")
+@pytest.mark.parametrize("split", ["train", "val"])
+@pytest.mark.parametrize(
+    ("fault", "words"), [(die, "worker died"), (fill_shared_memory, "is full")]
+)
+def test_a_fault_in_a_loader_worker_is_a_message_and_no_hang(
+    data, tmp_path, monkeypatch, capsys, split, fault, words
+):
+    read = feed._Reader.__getitem__
+
+    def read_after_the_fault(reader, number):
+        if isinstance(reader.read.__self__, feed.Feed) == (split == "train"):
+            fault()
+        return read(reader, number)
+
+    monkeypatch.setattr(feed._Reader, "__getitem__", read_after_the_fault)
+    monkeypatch.setattr(feed, "DataLoader", partial(feed.DataLoader, timeout=60))
+    assert main(["train", *small(data, tmp_path, "data.workers=1", "train.steps=1")]) == 1
+    err = capsys.readouterr().err
+    assert words in err and "--shm-size" in err and f"resume={tmp_path}" in err
 
 
 def test_a_run_refused_before_it_starts_leaves_nothing(data, tmp_path, capsys):

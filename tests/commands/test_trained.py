@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -16,6 +17,8 @@ import torchvision
 
 from leanseg.cli import main
 from leanseg.commands.processes import python_command, python_environment
+from leanseg.config.load import load_config
+from leanseg.config.saved import as_yaml
 from leanseg.data.official import cityscapes
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
@@ -152,16 +155,28 @@ def test_an_image_that_does_not_fit_gets_advice(weights, tmp_path, monkeypatch, 
     )
 
 
-def test_evaluate_alone_repeats_the_runs_validation(tmp_path, capsys):
+def test_evaluate_alone_repeats_the_runs_validation(tmp_path):
     quick = "experiment=debug", "model.head_channels=8", "train.steps=1", "data.workers=0"
     assert main(["train", *quick, "data.crop=48", f"out={tmp_path}"]) == 0
     assert main(["evaluate", f"weights={tmp_path}", "evaluate.worst=0"]) == 0
-    assert "the run's own data" in capsys.readouterr().out
     summary = json.loads((tmp_path / "summary.json").read_text())
     report = json.loads((tmp_path / "evaluation" / "evaluation.json").read_text())
     assert report["miou"] == pytest.approx(summary["miou"], abs=1e-4)
-    assert main(["evaluate", f"weights={tmp_path}", "data.workers=1"]) == 2
-    assert "name the data set too" in capsys.readouterr().err
+
+
+def test_data_keys_apply_to_the_runs_own_data(weights, tmp_path):
+    for split, count in (("train", 1), ("val", 2), ("test", 3)):
+        for seed in range(count):
+            pixels = photo(tmp_path / f"data/{split}/images/{split}{seed}.png", seed=count + seed)
+            (tmp_path / f"data/{split}/masks").mkdir(exist_ok=True)
+            mask = PIL.Image.fromarray(pixels.argmax(2).astype(np.uint8))
+            mask.save(tmp_path / f"data/{split}/masks/{split}{seed}.png")
+    saved = load_config(["data=custom", f"data.root={tmp_path / 'data'}", "data.classes=[a,b,c]"])
+    (tmp_path / "config.yaml").write_text(as_yaml(saved))
+    words = ["evaluate", f"weights={shutil.copy(weights, tmp_path)}", "evaluate.match=ids"]
+    for more, images in (([], 2), (["data.val=test"], 3)):
+        assert main([*words, "evaluate.worst=0", *more]) == 0
+        assert json.loads((tmp_path / "evaluation/evaluation.json").read_text())["images"] == images
 
 
 def test_predict_cityscapes_label_ids(tmp_path):
@@ -198,6 +213,7 @@ def test_predict_deep_bands_in_tiles_at_two_scales(tmp_path, capsys):
         ("predict predict.scales=[0]", "from 0.01 to 8"),
         ("evaluate evaluate.tile=8", "from 64"),
         ("evaluate {weights}", "data.root="),
+        ("evaluate {weights} data.val=test", "name the data set too"),
         ("export", "weights=runs"),
     ],
 )

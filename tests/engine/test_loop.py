@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import PIL.Image
 import pytest
@@ -13,7 +15,7 @@ import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from leanseg.engine import loop
+from leanseg.engine import loop, signals
 from leanseg.engine.checkpoints import checkpoint_files, newest_checkpoint, read_checkpoint
 from leanseg.engine.log import read_records
 from leanseg.engine.metrics import Confusion
@@ -118,6 +120,21 @@ def test_a_signal_saves_and_a_validation_cut_short_is_made_up(tmp_path, alone, a
     assert next(iter(checkpoint_files(tmp_path))) == at
     resume(tmp_path)
     assert_same_run(tmp_path, alone)
+
+
+def test_a_second_ctrl_c_stops_at_once_unless_it_is_an_echo_of_the_first(tmp_path, monkeypatch):
+    def press_twice(seconds_apart):
+        times = iter([0, seconds_apart])
+        monkeypatch.setattr(signals, "time", SimpleNamespace(monotonic=lambda: next(times)))
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    for apart, outcome, saved in ((0.01, Stopped, 3), (2, KeyboardInterrupt, 2)):
+        folder = tmp_path / str(apart)
+        trainer = after_steps(toy_trainer(folder, workers=1), 3, partial(press_twice, apart))
+        with pytest.raises(outcome), trainer.stop.listening():
+            trainer.run()
+        assert max(checkpoint_files(folder)) == saved and not multiprocessing.active_children()
 
 
 def flip_a_bit_in_the_weights(path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image
 
-from leanseg.commands.planner import Plan
+from leanseg.commands.plans import Plan
 from leanseg.engine.trial import noise_batch
 from scripts import benchmark_step, capacity_table, memory_chart, memory_table
 from scripts.step_arms import RIVALS, Setting, build_step
