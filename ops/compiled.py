@@ -46,7 +46,7 @@ def _in_forward_layout(y: Tensor, channels_last: bool) -> Tensor:
     return y.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else y.contiguous()
 
 
-@torch.library.custom_op("leanseg::abn_forward", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op("leanseg::abn_forward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def abn_forward(
     x: Tensor,
     residual: Tensor | None,
@@ -88,7 +88,9 @@ def _(x: Tensor, *_: object) -> tuple[Tensor, ...]:
     )
 
 
-@torch.library.custom_op("leanseg::abn_backward", mutates_args=(), tags=torch.Tag.cudagraph_unsafe)
+@torch.library.custom_op(
+    "leanseg::abn_backward", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe]
+)
 def abn_backward(
     dy: Tensor,
     y: Tensor,
