@@ -9,9 +9,12 @@ from leanseg.data.custom.classes import is_background
 from leanseg.data.custom.legend import Legend
 from leanseg.data.custom.table import Table
 from leanseg.data.custom.tree import File
+from leanseg.data.images import IMAGE_SUFFIXES
 from leanseg.data.text import fold
 
 Words = tuple[str, ...]
+
+_BATCH_WORDS = ("batch", "part", "set", "fold", "job", "task", "export", "day", "round")
 
 
 def are_binary(census: Sequence[Census], legend: Legend) -> bool:
@@ -28,7 +31,7 @@ def merged_groups(mask_of: dict[File, File], table: Table | None, settled: bool)
         return []
     classes = [e.name for e in table.entries if not is_background(e.name)] if table else []
     named = {" ".join(names.words(name)) for name in classes}.intersection(groups)
-    if not settled and (named or (own and len(classes) != 1)):
+    if not settled and len(classes) != 1 and (named or own):
         without = " data.classes=none" if len(classes) > 1 else ""
         raise Ambiguous(
             next(iter(mask_of.values())).path,
@@ -52,7 +55,14 @@ def _own_words(mask: File, image: File) -> Words:
 
 
 def _plain(words: Words) -> Words:
-    return tuple(word for word in words if word not in ("train", "val", "test"))
+    """Without splits, batch numbers and the image's own extension, as in a.tif.png."""
+    idle = {"train", "val", "test", *(suffix.lstrip(".") for suffix in IMAGE_SUFFIXES)}
+    batches = {at + 1 for at, word in enumerate(words) if word in _BATCH_WORDS}
+    return tuple(
+        word
+        for at, word in enumerate(words)
+        if word not in idle and not (at in batches and word.isdigit())
+    )
 
 
 def _groups(labels: list[Words]) -> list[str]:

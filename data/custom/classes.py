@@ -122,23 +122,29 @@ def may_have_title(table: Table) -> bool:
     return not (is_background(first) or is_void(first) or first == "__ignore__")
 
 
-def refuse_title(table: Table, used: Collection[int], pairs: int) -> None:
-    """A title taken for class 0 gives every value the wrong name, and leaves the last row over."""
+def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
+    """A title taken for class 0 gives every value the wrong name, and leaves the last row over.
+
+    Stops at a first row that is unlike the others, and gives a note on one that is like them.
+    """
     last = len(table.entries) - 1
     if not may_have_title(table) or not used or max(used) >= last:
-        return
+        return []
     first, *others = (entry.name for entry in table.entries)
-    stands_out = len(first.split()) > max(len(name.split()) for name in others) or any(
-        any(map(test, first)) and not any(map(test, "".join(others)))
-        for test in (str.isupper, str.isdigit)
+    if is_void(others[-1]) or is_background(others[-1]):  # 255, or what no shape covers
+        return []
+    doubt = (
+        f'no label uses its last row, "{others[-1]}", so "{first}" may be a title. If it is, '
+        "remove it or pass data.first_value=-1. If it is class 0, pass data.first_value=0."
     )
-    if stands_out or is_background(others[0]) or set(used) == set(range(last)):
-        raise Ambiguous(
-            table.origin,
-            f'no label uses its last row, "{others[-1]}", so "{first}" may be a title. If it is, '
-            "remove it or pass data.first_value=-1. If it is class 0, pass data.first_value=0.",
-            pairs,
-        )
+    wordy = len(first.split()) > max(len(name.split()) for name in others)
+    marked = any(
+        re.search(mark, first) and not any(re.search(mark, name) for name in others)
+        for mark in ("[A-Z]", r"\d", "[^su]s$")  # a capital, a digit, a plural
+    )
+    if wordy or marked or is_background(others[0]):
+        raise Ambiguous(table.origin, doubt, pairs)
+    return [f"{table.origin}: {doubt}"] if set(used) == set(range(last)) else []
 
 
 class Numbering:

@@ -17,9 +17,10 @@ Located = dict[str, list[File]]  # by image id, the images that fit best
 def locate(documents: list[Document], images: list[File], chosen: bool) -> list[Located]:
     """`chosen` says that the user named these files, so several may label the same images."""
     finder = Finder(images)
+    divided = len({names.split_of(image.folders) for image in images}) > 1  # unlike trainval/ alone
     located = [
-        {key: _nearest(finder, record, document) for key, record in document.images.items()}
-        for document in documents
+        {key: _nearest(finder, record, one, divided) for key, record in one.images.items()}
+        for one in documents
     ]
     claims: dict[File, list[Document]] = defaultdict(list)
     for document, own in zip(documents, located, strict=True):
@@ -57,9 +58,12 @@ def _owners(
     return owners
 
 
-def _nearest(finder: Finder, record: dict[str, Any], document: Document) -> list[File]:
+def _nearest(
+    finder: Finder, record: dict[str, Any], document: Document, divided: bool
+) -> list[File]:
     found = finder.find(str(record.get("file_name")))
-    if home := names.split_of(document.file.folders):  # valid/a.json never means test/1.jpg
+    home = names.split_of(document.file.folders)
+    if home and divided:  # valid/a.json never means test/1.jpg
         allowed = (None, home, document.split)
         found = [
             i for i in found if names.split_of(i.folders) in allowed or _names_folder(record, i)

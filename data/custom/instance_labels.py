@@ -11,6 +11,7 @@ from leanseg.data.custom.cells import counts_up
 from leanseg.data.text import fold
 
 _NUMBERED = re.compile(r"(?P<name>.*[^\d\s_-])(?P<mark>[ _-]?)(?P<number>\d{1,9})")
+_KINDS = {"class", "label", "category", "type", "grade", "level", "stage", "zone"}  # of class-1
 
 
 def by_list(labels: Collection[str], listed: Collection[str]) -> dict[str, str]:
@@ -51,7 +52,7 @@ def by_counting(files: Sequence[Collection[str]], root: Path, notes: list[str]) 
         numbers = defaultdict(set)
         for label in merged.keys() & set(own):
             numbers[fold(merged[label])].add(int(numbered[label]["number"]))
-        if not all(counts_up(list(found)) for found in numbers.values()):
+        if numbers.keys() & _KINDS or not all(counts_up([*seen]) for seen in numbers.values()):
             classes = {merged.get(label, label) for label in labels} - {"__ignore__"}
             option = shlex.quote(f"data.classes=[{','.join(sorted(classes))}]")
             raise Ambiguous(

@@ -91,7 +91,7 @@ def _image_columns(rows: list[list[str]], finder: Finder) -> list[int]:
 
 def _likely_names(columns: Columns, finder: Finder) -> list[int]:
     hits = {at: sum(bool(finder.find(cell)) for cell in own) for at, own in columns.items()}
-    if files := [at for at, own in columns.items() if all(map(_has_image_suffix, own))]:
+    if files := [at for at, own in columns.items() if hits[at] and all(map(_is_file, own))]:
         return files
     likely = [at for at in columns if 2 * hits[at] >= max(hits.values())]
     numbers = [at for at, own in columns.items() if 2 * sum(map(str.isdigit, own)) >= len(own)]
@@ -104,7 +104,7 @@ def _likely_names(columns: Columns, finder: Finder) -> list[int]:
     return likely
 
 
-def _has_image_suffix(cell: str) -> bool:
+def _is_file(cell: str) -> bool:
     return os.path.splitext(fold(cell))[1] in IMAGE_SUFFIXES
 
 

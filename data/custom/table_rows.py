@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from itertools import takewhile
 
 from leanseg.data.custom.cells import GAP, HEX, TRIPLE, counts_up, parse_colour, parse_value
 from leanseg.data.custom.entry import (
@@ -22,6 +23,7 @@ _LIST_TITLES = {*NAME_TITLES, "pixelvalue"} - {"title", "description"}
 _NUMBER = r"[+-]?\d{1,10}(?:[.,]0+)?"
 _MARK = r"[ \"']*[,;:|=\t][\s,;:|\"']*"  # more than a space, which may lie inside a name
 _REAL = r"\d+(?:\.\d+)?"
+_LEVEL = re.compile(rf"(?i)(?:rgba?)?[(\[]? ?{_REAL} ?[)\]]?")
 _FOUR = re.compile(
     rf"(?<![\w.#])({_REAL}){GAP}+({_REAL}){GAP}+({_REAL})(?P<last>{GAP}+({_REAL}))"
     rf"(?![\w.]|{GAP}+{_REAL}(?![\w.]))"
@@ -95,10 +97,11 @@ def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: s
     for number, cells in body.items():
         if [as_title(cell) for cell in cells] == titles or not re.search(r"\w", "".join(cells)):
             continue  # the header again, or a rule under it
-        if colour_at is not None and len(cells) - len(titles) in (2, 3):  # r,g,b,a without quotes
-            colour = slice(colour_at, colour_at + 1 + len(cells) - len(titles))
-            cells[colour] = [",".join(cells[colour]).rstrip(",")]
-        elif len(cells) > len(titles) and titles[-1] in NAME_TITLES:
+        if colour_at is not None:  # r,g,b or r,g,b,a without quotes
+            room = cells[colour_at : colour_at + 1 + len(cells) - len(titles)][:4]
+            if len(levels := list(takewhile(_LEVEL.fullmatch, room))) >= 3:
+                cells[colour_at : colour_at + len(levels)] = [",".join(levels)]
+        if len(cells) > len(titles) and titles[-1] in NAME_TITLES:
             cells[len(titles) - 1 :] = [f"{mark} ".join(filter(None, cells[len(titles) - 1 :]))]
         entries[number] = from_record(dict(zip(titles, cells, strict=False)))
     return _alike(entries, {n: mark.join(cells) for n, cells in body.items()}, origin, True)
@@ -113,9 +116,13 @@ def _without_alpha(rows: dict[int, str], origin: str) -> dict[int, str]:
     firsts = [four[0] for four in fours]
     # The background may be clear.
     alphas = [a for place, (*rgb, a) in enumerate(fours) if a or (place and any(rgb))]
-    steady = len(set(alphas)) == 1 and (alphas[0] in (1, 255) or len(alphas) > 1)
+    opaque = set(alphas) in ({1}, {255})
+    steady = opaque or (len(set(alphas)) == 1 < len(alphas) and alphas[0] > 0)
     greys = all(red == green == blue for red, green, blue, _ in fours)
-    if steady and (greys or not counts_up(firsts)):
+    rising = firsts == sorted(set(firsts))
+    # Values with gaps, beside colours that share their blue, look the same.
+    doubtful = steady and rising and not (greys or (opaque and firsts[-1] >= 64))
+    if steady and (greys or not (doubtful or counts_up(firsts))):
         for number in sorted(rows.keys() - runs.keys()):
             if re.search(TRIPLE, rows[number]):  # or its alpha would be read as its blue
                 raise UserError(
@@ -127,7 +134,9 @@ def _without_alpha(rows: dict[int, str], origin: str) -> dict[int, str]:
         }
     set_apart = all(re.search(f"{_MARK}$", rows[n][: run.start()]) for n, run in runs.items())
     has_value = all(re.match(rf"{GAP}*\d", rows[n][: run.start()]) for n, run in runs.items())
-    if set_apart and (has_value or not (counts_up(firsts) or firsts == sorted(set(firsts)))):
+    if (set_apart and has_value) or (
+        not counts_up(firsts) and (doubtful or (set_apart and not rising))
+    ):
         raise UserError(
             f"{origin}: line {min(runs)} has four numbers in a row, and which are its colour is "
             "not clear. Add a header, such as name,r,g,b,a or name,value,r,g,b."

@@ -9,7 +9,7 @@ import numpy as np
 
 from leanseg.data.check.problems import Ambiguous, some
 from leanseg.data.custom.census import Seen
-from leanseg.data.custom.classes import is_background, is_void, refuse_title
+from leanseg.data.custom.classes import check_title, is_background, is_void
 from leanseg.data.custom.entry import Entry
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.table import Table
@@ -155,7 +155,7 @@ def _from_table(
             pairs,
         )
     else:
-        refuse_title(table, [v for v in seen.pixels() if v >= 0 and v not in WHITES], pairs)
+        notes += check_title(table, [v for v in seen.pixels() if v >= 0 and v not in WHITES], pairs)
     named: Named = {}
     if 0 in values and 0 not in listed:
         named |= unlisted_zero(seen, table, options, notes)

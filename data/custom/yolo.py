@@ -12,7 +12,7 @@ from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom import names
 from leanseg.data.custom.cells import parse_value
-from leanseg.data.custom.classes import find_table, may_have_title, number_shapes, refuse_title
+from leanseg.data.custom.classes import check_title, find_table, may_have_title, number_shapes
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairing import Matches
 from leanseg.data.custom.pairs import Found, Pair
@@ -100,6 +100,9 @@ def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
     file_of, problems, _ = one_to_one(matches)
     files = list(file_of.values())
     table = find_table(tree, options, files, problems)
+    doubts = []
+    if table and options.first_value is None and may_have_title(table):
+        doubts = check_title(table, _used_labels(tree, files), len(files))
     listed = _class_names(tree, files, table, options.first_value)
     numbering, outside, note = number_shapes([listed[key] for key in sorted(listed)], options)
     classes, colours = numbering.finish(table.origin if table else tree.root, len(files))
@@ -125,6 +128,7 @@ def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
     notes = [
         f"Layout: YOLO polygons, {counted(len(pairs), 'image')}, with classes {source}.",
         f"{note} Where shapes overlap, the smaller one is on top.",
+        *doubts,
     ]
     homes = {file.folders for file in files}
     strays = [
@@ -143,8 +147,6 @@ def _class_names(
     """By the number that the label files give a class."""
     if table is None:
         return {label: str(label) for label in _used_labels(tree, files)}
-    if first is None and may_have_title(table):
-        refuse_title(table, _used_labels(tree, files), len(files))
     listed = {n if e.value is None else e.value: e.name for n, e in enumerate(table.entries)}
     shift = 0 if first is None else first - min(listed)
     return {label + shift: name for label, name in listed.items() if label + shift >= 0}

@@ -421,3 +421,19 @@ def test_folders_that_images_share_are_merged_with_a_note_unless_they_are_the_cl
     assert any("cat, dog share one foreground" in note for note in read(tmp_path).data_set.notes)
     with pytest.raises(UserError, match=r"data\.mask_values=binary data\.classes=none"):
         read(tmp_path, classes=["cat", "dog"])
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "groups", "options"),
+    [
+        ("*/images/{}.png", "*/masks/{}.png", ("crack", "clean"), {"classes": ["bg", "crack"]}),
+        ("images/{}.png", "masks/*/{}.png", ("batch1", "batch2"), {}),
+        ("images/{}.*", "masks/{}.*.png", ("tif", "bmp"), {}),
+    ],
+)
+def test_groups_that_are_no_classes_do_not_stop(tmp_path, image, mask, groups, options):
+    for name, seeds in zip(groups, ((0, 1), (2, 3)), strict=True):
+        paths = image.replace("*", name), mask.replace("*", name)
+        write_pairs(tmp_path, *paths, seeds, coded(0, 255, 255))
+    report = read(tmp_path, **options)
+    assert (report.pairs, report.errors, len(report.data_set.classes)) == (4, [], 2)

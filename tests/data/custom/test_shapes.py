@@ -219,9 +219,10 @@ def test_labelmes_numbered_objects(tmp_path, files, options, classes, ids):
     assert options or any("numbers in data.classes" in note for note in report.data_set.notes)
 
 
-def test_numbers_that_do_not_count_each_files_objects_may_be_classes(tmp_path):
-    relabelled(tmp_path, "grade-1 grade-2", "grade-3 skin")
-    with pytest.raises(UserError, match=r"data\.classes=\[grade,skin\]"):
+@pytest.mark.parametrize(("name", "number"), [("burn", 3), ("class", 1), ("Grade", 1)])
+def test_numbers_that_do_not_count_each_files_objects_may_be_classes(tmp_path, name, number):
+    relabelled(tmp_path, f"{name}-1 {name}-2", f"{name}-{number} skin")
+    with pytest.raises(UserError, match=rf"data\.classes=\[{name},skin\]"):
         read(tmp_path)
 
 
@@ -272,7 +273,7 @@ def test_yolo(tmp_path, label, name, table):
         ("pets\ncat\ndog", -1, ()),
         ("Pet survey\ncat\ndog\ncow", -1, ("cow",)),
         ("pets_v2\ncat\ndog\ncow", -1, ("cow",)),
-        ("cat\ndog\ncow", 0, ("cow",)),
+        ("Cat\ndog\ncow", 0, ("cow",)),
     ],
 )
 def test_yolo_stops_at_a_row_that_may_be_a_title(tmp_path, table, first, unused):
@@ -281,8 +282,17 @@ def test_yolo_stops_at_a_row_that_may_be_a_title(tmp_path, table, first, unused)
     with pytest.raises(UserError, match=f"may be a title.*data.first_value={first}"):
         read(tmp_path)
     report = read(tmp_path, first_value=first)
-    assert report.data_set.classes == CLASSES + unused
+    assert tuple(map(str.lower, report.data_set.classes)) == CLASSES + unused
     assert_masks(report, tmp_path)
+
+
+@pytest.mark.parametrize(("last", "doubted"), [("cow", True), ("void", False)])
+def test_an_unused_last_class_is_at_most_a_note(tmp_path, last, doubted):
+    yolo(tmp_path)
+    save(tmp_path / "classes.txt", f"cat\ndog\n{last}")
+    report = read(tmp_path)
+    assert_masks(report, tmp_path)
+    assert any("may be a title" in note for note in report.data_set.notes) == doubted
 
 
 def test_yolos_yaml_vouches_for_a_list_with_an_unused_class(tmp_path):
@@ -346,6 +356,15 @@ def test_a_coco_file_in_a_splits_folder_does_not_take_the_unlabelled_test_images
     save(tmp_path / "valid/result.json", coco(tmp_path, (0, 1), folder="test"))
     report = read(tmp_path)
     assert (report.pairs, len(report.errors)) == (2, 2)
+
+
+@pytest.mark.parametrize("folder", ["trainval", "train_images"])
+def test_coco_splits_may_share_a_folder_of_images(tmp_path, folder):
+    for name, seeds in (("train", (0, 1)), ("val", (2, 3))):
+        save(tmp_path / name / "result.json", coco(tmp_path, seeds, folder=folder))
+    report = read(tmp_path)
+    assert_masks(report, tmp_path, image=folder + "/{}.png")
+    assert names_in(report, "val") == {"2", "3"}
 
 
 def test_a_coco_file_with_only_anothers_images_is_painted_when_asked(tmp_path):

@@ -60,6 +60,7 @@ def test_lists_give_the_splits(tmp_path, row):
         ("id;image_id\n1;5\n2;3", "35"),
         ("name,class\n5,0\n3,1", "35"),
         ("row,image\n-,-\nn/a,5\n1,3\n2,4", "345"),
+        ("image,mask\n5,gt/five.png\n3,gt/three.png", "35"),
         ("0,5\n0,3\n1,4", "345"),
         ("5 0 1\n3 0 1", "35"),
         ("5,17\n3,28", "35"),

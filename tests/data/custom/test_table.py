@@ -70,6 +70,15 @@ def test_forms(tmp_path, content, expected):
     assert read_table(path).entries == expected
 
 
+@pytest.mark.parametrize("values", [(0, 1, 2), (0, 1, 3), (0, 100, 200), (0, 1, 255)])
+@pytest.mark.parametrize("row", ["{0},{2},{1}", "{1},{0},{2}"])
+def test_colours_without_blue_have_no_alpha(tmp_path, values, row):
+    entries = tuple(map(Entry, "abc", values, [(0, 0, 0), (255, 0, 0), (0, 255, 0)]))
+    rows = (row.format(e.value, e.name, ",".join(map(str, e.colour))) for e in entries)
+    (tmp_path / "classes.csv").write_text("\n".join(rows))
+    assert read_table(tmp_path / "classes.csv").entries == entries
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["\r\n", "\r"])
 def test_encodings_and_line_ends(tmp_path, encoding, end):
@@ -94,6 +103,8 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         ),
         ("a.txt", "class a\nclass b\nc", (Entry("class a"), Entry("class b"), Entry("c"))),
         ("a.txt", "0,=SUM(A1)\n1,-2+3", (Entry("=SUM(A1)", 0), Entry("-2+3", 1))),
+        ("a.csv", "id,color,name\n1,#010203,a, b, c", (Entry("a, b, c", 1, (1, 2, 3)),)),
+        ("a.csv", "id,color,name\n1,1,2,3,a, b", (Entry("a, b", 1, (1, 2, 3)),)),
         ("a.txt", "title\nzone 1\nzone 2", (Entry("title"), Entry("zone 1"), Entry("zone 2"))),
     ],
 )
@@ -113,7 +124,9 @@ def test_documents_and_names_that_look_like_something_else(tmp_path, name, conte
         ('id,name\n0,"sky\nblue"', "quote open"),
         ("r,g,b\n0,0,0\n1,2,3", "without a name"),
         ("sky,90,0,0,255\ncat,0,9,0,128\ndog,50,0,9,64", "Add a header"),
-        ("sky,n/a,0,0,255\ncat,0,9,0,255\ndog,50,0,9,255", "line 1"),
+        ("0,0,0,0,sky\n1,255,0,128,cat\n3,0,255,128,dog", "Add a header"),
+        ("0,0,0,0,sky\n1,0,0,255,cat\n3,0,255,255,dog", "Add a header"),
+        ("sky,n/a,0,0,255\ncat,0,9,0,255\ndog,90,0,9,255", "line 1"),
         (",0,0,0\n,1,2,3", "without a name"),
         ("1,cat\n1,dog", "both have the value 1"),
         ("cat\n" * 400_000, "over the limit of 1 MiB"),
