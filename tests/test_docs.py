@@ -47,7 +47,8 @@ def test_every_key_is_in_the_manual():
     for key, _ in leaves(asdict(load_config(["data=custom"]))):
         section, _, name = key.rpartition(".")
         shared = section in ("evaluate", "predict") and f"| `{name}` |" in manual
-        assert name in ("name", "overrides") or shared or key in manual, key
+        whole = re.search(rf"(?<![\w.]){re.escape(key)}(?!\w)", manual)
+        assert name in ("name", "overrides") or shared or whole, key
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

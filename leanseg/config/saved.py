@@ -32,7 +32,10 @@ MAY_CHANGE = (
     "bn.name",
     "data.batch",  # if the batch of a whole step stays the same
     "data.cache",
+    "data.classes",  # like first_value and mask_values: if the classes' names stay the same
     "data.download",
+    "data.first_value",
+    "data.mask_values",
     "data.root",
     "data.skip_bad",
     "data.workers",
@@ -79,7 +82,7 @@ def evaluation_config(overrides: list[str]) -> Config:
     weights = Path(str(cfg.weights))
     path = weights / CONFIG_FILE if weights.is_dir() else weights.with_name(CONFIG_FILE)
     if not path.is_file():
-        if of_data:
+        if of_data and weights.exists():  # or else loading it names the real fault
             raise UserError(
                 f"{weights} is not in a run's folder, so its data is unknown. With {of_data[0]}, "
                 "name the data set too, as in data=custom data.root=my_export."

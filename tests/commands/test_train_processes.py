@@ -93,6 +93,16 @@ def test_the_watchman_notices_a_connection(offline):
     assert done.returncode and os.path.exists(offline["NETWORK_LOG"])
 
 
+def test_a_run_without_a_compiler_or_a_cache_trains_alike(data, alone, out, tmp_path):
+    (tmp_path / "cache").write_text("a file, where the folder should be")
+    broken = {"CXX": "no-such-compiler", "LEANSEG_CACHE": str(tmp_path / "cache")}
+    with started(small(data, out, *LONG), environment=broken) as process:
+        status, output = ended(process)
+    assert status == 0 and "no-such-compiler" in output, output
+    assert read_summary(out)["backend"] == "torch"
+    assert losses(out)[:2] == pytest.approx(alone[:2], rel=1e-3)  # rounding grows from there
+
+
 def test_a_kill_in_the_middle_of_a_save_resumes_from_the_last_whole_one(data, alone, out):
     def is_saving():
         return checkpoint_files(out) and list(out.glob("checkpoints/*.partial"))

@@ -214,6 +214,7 @@ def test_predict_deep_bands_in_tiles_at_two_scales(tmp_path, capsys):
         ("evaluate evaluate.tile=8", "from 64"),
         ("evaluate {weights}", "data.root="),
         ("evaluate {weights} data.val=test", "name the data set too"),
+        ("evaluate weights=nowhere data.val=test", "no file nowhere"),
         ("export", "weights=runs"),
     ],
 )
