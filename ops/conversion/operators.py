@@ -83,7 +83,8 @@ def identify(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
         if name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior", "ixor"):
             return name[1:], True
         return {"radd": "add", "rmul": "mul"}.get(name, name), name == "setitem"
-    asked = kwargs.get("inplace") or (name in _ACTIVATIONS and bool(args) and args[-1] is True)
+    # len(), since torch 2.11's compiler cannot trace bool() of a tuple, and the saving is lost.
+    asked = kwargs.get("inplace") or (name in _ACTIVATIONS and len(args) > 0 and args[-1] is True)
     return name.removesuffix("_"), name.endswith("_") or bool(asked)
 
 
