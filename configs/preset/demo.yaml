@@ -5,8 +5,8 @@ backbone:
 model:
   pretrained: false
 train:
-  steps: 80
-  validate_every: 40
+  steps: 120 # with 80, one run in a few ends before it has learnt the textures
+  validate_every: 60
 baseline: train
 data:
   batch: 16 # with fewer pixels, copies of the weights would hide what the layer saves
