@@ -1,7 +1,5 @@
 """What a checkpoint records of its run's circumstances, and what a resume makes of changes."""
 
-import json
-import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -37,11 +35,9 @@ def setting_of(cfg: Config, data_set: DataSet, device: torch.device, ranks: int)
 def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], None]) -> None:
     """Refuses or reports what has changed since the checkpoint, in the config or around it."""
     if old["classes"] != new["classes"]:
-        option = shlex.quote(f"data.classes={json.dumps(old['classes'], ensure_ascii=False)}")
         raise UserError(
             "The data's classes are no longer those that this run was trained on. Restore the "
-            "data, or start a new run from this one's weights with init=. If these are files of "
-            f"your own and have not changed, pass {option}."
+            "data, or start a new run from this one's weights with init=."
         )
     if old["images_per_step"] != new["images_per_step"]:
         raise UserError(

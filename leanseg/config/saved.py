@@ -27,15 +27,13 @@ from leanseg.errors import UserError
 CONFIG_FILE = "config.yaml"
 
 # Prefixes of the keys that leave the weights' meaning and the order of the samples as they are.
+# Not data.classes and its like: they can give labels other ids while the names stay the same.
 MAY_CHANGE = (
     "baseline",
     "bn.name",
     "data.batch",  # if the batch of a whole step stays the same
     "data.cache",
-    "data.classes",  # like first_value and mask_values: if the classes' names stay the same
     "data.download",
-    "data.first_value",
-    "data.mask_values",
     "data.root",
     "data.skip_bad",
     "data.workers",

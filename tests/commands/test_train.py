@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import shlex
 import shutil
 import signal
 import sys
@@ -211,14 +209,6 @@ def test_the_norm_and_recomputation_may_change_on_resuming(finished, halfway, ca
     assert "bn.name changes from inplace to standard" in capsys.readouterr().out
     assert losses(halfway) == pytest.approx(losses(finished), rel=1e-3)
     assert read_summary(halfway)["backend"] == "standard"
-
-
-def test_a_resume_takes_the_answers_to_the_checks_questions(finished, halfway, capsys):
-    assert main(["train", f"resume={halfway}", "data.classes=[a,b,c]"]) == 2
-    advice = re.search(r"pass (.*)\.$", capsys.readouterr().err, re.MULTILINE)[1]
-    answers = [*shlex.split(advice), "data.first_value=0", "data.mask_values=indices"]
-    assert main(["train", f"resume={halfway}", *answers]) == 0
-    assert losses(halfway) == losses(finished)
 
 
 def test_a_run_goes_on_without_an_image_that_went_bad(tmp_path, monkeypatch, capsys):
