@@ -8,7 +8,7 @@ from leanseg.data.source import Colour
 
 GAP = r"[\s,;:|\"']"
 _LEVEL = r"(\d{1,3})(?:\.0+)?"
-_RGB = rf"(?:rgba?)?[(\[]?\s*{_LEVEL}{GAP}+{_LEVEL}{GAP}+{_LEVEL}"
+_RGB = rf"(?:rgba? ?)?[(\[]?\s*{_LEVEL}{GAP}+{_LEVEL}{GAP}+{_LEVEL}"
 TRIPLE = rf"{_RGB}\s*[)\]]?"
 HEX = r"#([0-9a-fA-F]{2})([0-9a-fA-F]{2})([0-9a-fA-F]{2})(?:[0-9a-fA-F]{2})?"
 

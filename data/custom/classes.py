@@ -131,20 +131,24 @@ def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
     if not may_have_title(table) or not used or max(used) >= last:
         return []
     first, *others = (entry.name for entry in table.entries)
-    if is_void(others[-1]) or is_background(others[-1]):  # 255, or what no shape covers
-        return []
     doubt = (
         f'no label uses its last row, "{others[-1]}", so "{first}" may be a title. If it is, '
         "remove it or pass data.first_value=-1. If it is class 0, pass data.first_value=0."
     )
     wordy = len(first.split()) > max(len(name.split()) for name in others)
-    marked = any(
-        re.search(mark, first) and not any(re.search(mark, name) for name in others)
-        for mark in ("[A-Z]", r"\d", "[^su]s$")  # a capital, a digit, a plural
-    )
-    if wordy or marked or is_background(others[0]):
+    if wordy or _marks(first).difference(*map(_marks, others)) or is_background(others[0]):
         raise Ambiguous(table.origin, doubt, pairs)
-    return [f"{table.origin}: {doubt}"] if set(used) == set(range(last)) else []
+    idle = is_void(others[-1]) or is_background(others[-1])  # 255, or what no shape covers
+    return [f"{table.origin}: {doubt}"] if set(used) == set(range(last)) and not idle else []
+
+
+def _marks(name: str) -> set[str]:
+    found = {
+        "capital": name != name.lower(),
+        "digit": re.search(r"\d", name),
+        "plural": re.search("[^su]s$", name),
+    }
+    return {mark for mark, there in found.items() if there}
 
 
 class Numbering:

@@ -17,9 +17,9 @@ Located = dict[str, list[File]]  # by image id, the images that fit best
 def locate(documents: list[Document], images: list[File], chosen: bool) -> list[Located]:
     """`chosen` says that the user named these files, so several may label the same images."""
     finder = Finder(images)
-    divided = len({names.split_of(image.folders) for image in images}) > 1  # unlike trainval/ alone
+    homes = {names.split_of(image.folders) for image in images}
     located = [
-        {key: _nearest(finder, record, one, divided) for key, record in one.images.items()}
+        {key: _nearest(finder, record, one, homes) for key, record in one.images.items()}
         for one in documents
     ]
     claims: dict[File, list[Document]] = defaultdict(list)
@@ -59,12 +59,13 @@ def _owners(
 
 
 def _nearest(
-    finder: Finder, record: dict[str, Any], document: Document, divided: bool
+    finder: Finder, record: dict[str, Any], document: Document, homes: set[str | None]
 ) -> list[File]:
     found = finder.find(str(record.get("file_name")))
-    home = names.split_of(document.file.folders)
-    if home and divided:  # valid/a.json never means test/1.jpg
-        allowed = (None, home, document.split)
+    if home := names.split_of(document.file.folders):  # valid/a.json never means test/1.jpg
+        allowed = {None, home, document.split}
+        if home not in homes:  # all may lie in trainval/ or train_images/
+            allowed.add("train")
         found = [
             i for i in found if names.split_of(i.folders) in allowed or _names_folder(record, i)
         ]

@@ -1,5 +1,6 @@
 """LabelMe's car-1 and car-2, which is how its older versions name two objects of one class."""
 
+import json
 import re
 import shlex
 from collections import defaultdict
@@ -54,7 +55,8 @@ def by_counting(files: Sequence[Collection[str]], root: Path, notes: list[str]) 
             numbers[fold(merged[label])].add(int(numbered[label]["number"]))
         if numbers.keys() & _KINDS or not all(counts_up([*seen]) for seen in numbers.values()):
             classes = {merged.get(label, label) for label in labels} - {"__ignore__"}
-            option = shlex.quote(f"data.classes=[{','.join(sorted(classes))}]")
+            listed = json.dumps(sorted(classes), ensure_ascii=False, separators=(",", ":"))
+            option = shlex.quote(f"data.classes={listed}")
             raise Ambiguous(
                 root,
                 f"has labels such as {some(dashed, 3)}. If they number the objects of one class, "

@@ -23,7 +23,7 @@ _LIST_TITLES = {*NAME_TITLES, "pixelvalue"} - {"title", "description"}
 _NUMBER = r"[+-]?\d{1,10}(?:[.,]0+)?"
 _MARK = r"[ \"']*[,;:|=\t][\s,;:|\"']*"  # more than a space, which may lie inside a name
 _REAL = r"\d+(?:\.\d+)?"
-_LEVEL = re.compile(rf"(?i)(?:rgba?)?[(\[]? ?{_REAL} ?[)\]]?")
+_LEVEL = re.compile(rf"(?i)'?(?:rgba?)? ?[(\[]? ?\.?{_REAL} ?[)\]]?'?")
 _FOUR = re.compile(
     rf"(?<![\w.#])({_REAL}){GAP}+({_REAL}){GAP}+({_REAL})(?P<last>{GAP}+({_REAL}))"
     rf"(?![\w.]|{GAP}+{_REAL}(?![\w.]))"
@@ -121,7 +121,8 @@ def _without_alpha(rows: dict[int, str], origin: str) -> dict[int, str]:
     greys = all(red == green == blue for red, green, blue, _ in fours)
     rising = firsts == sorted(set(firsts))
     # Values with gaps, beside colours that share their blue, look the same.
-    doubtful = steady and rising and not (greys or (opaque and firsts[-1] >= 64))
+    like_ids = any(0 < first < 32 for first in firsts)
+    doubtful = steady and rising and not greys and (like_ids or not opaque)
     if steady and (greys or not (doubtful or counts_up(firsts))):
         for number in sorted(rows.keys() - runs.keys()):
             if re.search(TRIPLE, rows[number]):  # or its alpha would be read as its blue

@@ -2,11 +2,14 @@
 
 import base64
 import pickle
+import re
+import shlex
 
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
+from leanseg.config.load import load_config
 from leanseg.data.custom.shapes import encoded_runs, paint
 from leanseg.errors import UserError
 from tests.data.custom.exports import (
@@ -221,9 +224,12 @@ def test_labelmes_numbered_objects(tmp_path, files, options, classes, ids):
 
 @pytest.mark.parametrize(("name", "number"), [("burn", 3), ("class", 1), ("Grade", 1)])
 def test_numbers_that_do_not_count_each_files_objects_may_be_classes(tmp_path, name, number):
-    relabelled(tmp_path, f"{name}-1 {name}-2", f"{name}-{number} skin")
-    with pytest.raises(UserError, match=rf"data\.classes=\[{name},skin\]"):
+    relabelled(tmp_path, f"{name}-1 {name}-2", f"{name}-{number} épine")
+    with pytest.raises(UserError) as refusal:
         read(tmp_path)
+    advice = shlex.split(re.search(r"pass (.*)\. If", str(refusal.value))[1])
+    classes = load_config(["data=custom", *advice]).data.classes
+    assert read(tmp_path, classes=classes).data_set.classes == ("background", name, "épine")
 
 
 def test_labelme_faults(tmp_path):
@@ -272,6 +278,8 @@ def test_yolo(tmp_path, label, name, table):
     [
         ("pets\ncat\ndog", -1, ()),
         ("Pet survey\ncat\ndog\ncow", -1, ("cow",)),
+        ("Übersicht\ncat\ndog\ncow", -1, ("cow",)),
+        ("Pet survey\ncat\ndog\nunknown", -1, ("unknown",)),
         ("pets_v2\ncat\ndog\ncow", -1, ("cow",)),
         ("Cat\ndog\ncow", 0, ("cow",)),
     ],
@@ -358,10 +366,18 @@ def test_a_coco_file_in_a_splits_folder_does_not_take_the_unlabelled_test_images
     assert (report.pairs, len(report.errors)) == (2, 2)
 
 
+def test_coco_files_without_images_do_not_take_the_test_images(tmp_path):
+    for name, seeds in (("train", (0, 1)), ("val", (2, 3))):
+        save(tmp_path / name / "result.json", coco(tmp_path, seeds, folder="test"))
+    with pytest.raises(UserError, match="missing"):
+        read(tmp_path)
+
+
 @pytest.mark.parametrize("folder", ["trainval", "train_images"])
 def test_coco_splits_may_share_a_folder_of_images(tmp_path, folder):
     for name, seeds in (("train", (0, 1)), ("val", (2, 3))):
         save(tmp_path / name / "result.json", coco(tmp_path, seeds, folder=folder))
+    save(tmp_path / "test/9.png", photo(9))
     report = read(tmp_path)
     assert_masks(report, tmp_path, image=folder + "/{}.png")
     assert names_in(report, "val") == {"2", "3"}

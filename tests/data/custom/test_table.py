@@ -105,6 +105,7 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         ("a.txt", "0,=SUM(A1)\n1,-2+3", (Entry("=SUM(A1)", 0), Entry("-2+3", 1))),
         ("a.csv", "id,color,name\n1,#010203,a, b, c", (Entry("a, b, c", 1, (1, 2, 3)),)),
         ("a.csv", "id,color,name\n1,1,2,3,a, b", (Entry("a, b", 1, (1, 2, 3)),)),
+        ("a.csv", "id,color,name\n1,rgba (1, 2, 3, .5),a", (Entry("a", 1, (1, 2, 3)),)),
         ("a.txt", "title\nzone 1\nzone 2", (Entry("title"), Entry("zone 1"), Entry("zone 2"))),
     ],
 )
@@ -126,6 +127,7 @@ def test_documents_and_names_that_look_like_something_else(tmp_path, name, conte
         ("sky,90,0,0,255\ncat,0,9,0,128\ndog,50,0,9,64", "Add a header"),
         ("0,0,0,0,sky\n1,255,0,128,cat\n3,0,255,128,dog", "Add a header"),
         ("0,0,0,0,sky\n1,0,0,255,cat\n3,0,255,255,dog", "Add a header"),
+        ("0,0,0,0,sky\n1,0,0,255,cat\n255,255,255,255,void", "Add a header"),
         ("sky,n/a,0,0,255\ncat,0,9,0,255\ndog,90,0,9,255", "line 1"),
         (",0,0,0\n,1,2,3", "without a name"),
         ("1,cat\n1,dog", "both have the value 1"),
