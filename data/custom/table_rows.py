@@ -23,6 +23,8 @@ _LIST_TITLES = {*NAME_TITLES, "pixelvalue"} - {"title", "description"}
 _NUMBER = r"[+-]?\d{1,10}(?:[.,]0+)?"
 _MARK = r"[ \"']*[,;:|=\t][\s,;:|\"']*"  # more than a space, which may lie inside a name
 _REAL = r"\d+(?:\.\d+)?"
+_EXPONENT = re.compile(r"(?<![^,;|\t])\d(\.\d+)?E\+0\d(?![^,;|\t])")  # a spreadsheet's whole cell
+_REMARK = re.compile(rf"//|(?!{HEX}\b|#N/A|#[A-Z/0]+[!?])#")  # but no colour, and no #DIV/0!
 _LEVEL = re.compile(rf"(?i)'?(?:rgba?)? ?[(\[]? ?\.?{_REAL} ?[)\]]?'?")
 _FOUR = re.compile(
     rf"(?<![\w.#])({_REAL}){GAP}+({_REAL}){GAP}+({_REAL})(?P<last>{GAP}+({_REAL}))"
@@ -51,7 +53,7 @@ def parse_rows(text: str, origin: str) -> list[Entry]:
     if any(len(line) > 2000 for line in lines):
         raise UserError(f"{origin}: has a line too long for a class. Write one class a line.")
     rows = {
-        number: line
+        number: _EXPONENT.sub(_written_out, line)
         for number, line in enumerate(lines, 1)
         if line.strip('\t ,;|"') and not re.match(r'"?sep=', line, re.IGNORECASE)
     }
@@ -62,9 +64,13 @@ def parse_rows(text: str, origin: str) -> list[Entry]:
             )
     entries = _by_header(rows, origin)
     if entries is None:
-        rows = {n: row for n, row in rows.items() if not re.match(rf"//|(?!{HEX}\b)#", row)}
+        rows = {n: row for n, row in rows.items() if not _REMARK.match(row)}
         entries = _by_form(_without_alpha(rows, origin), origin)
     return entries
+
+
+def _written_out(number: re.Match[str]) -> str:
+    return f"{float(number[0]):.10g}"
 
 
 def _by_header(rows: dict[int, str], origin: str) -> list[Entry] | None:
