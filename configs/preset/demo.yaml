@@ -5,7 +5,7 @@ backbone:
 model:
   pretrained: false
 train:
-  steps: 120 # with 80, one run in a few ends before it has learnt the textures
+  steps: 120 # a shorter run may end before it has learnt the textures
   validate_every: 60
 baseline: train
 data:

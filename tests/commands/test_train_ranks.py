@@ -23,18 +23,20 @@ from tests.commands.training import (
 pytestmark = posix_only
 
 
-def test_two_ranks_and_their_twins_give_the_losses_of_one_process(tmp_path):
+@pytest.mark.parametrize("baseline", ["none", pytest.param("train", marks=pytest.mark.slow)])
+def test_two_ranks_and_their_twins_give_the_losses_of_one_process(tmp_path, baseline):
     data, one, two = write_export(tmp_path / "data"), tmp_path / "one", tmp_path / "two"
     common = ("bn=inplace_sync", "train.steps=3", "data.crop=64", "optim.lr=1e-4")
     assert main(["train", *small(data, one, *common, "data.batch=4")]) == 0
-    with started(small(data, two, *common, "baseline=train"), ranks=2) as process:
+    with started(small(data, two, *common, f"baseline={baseline}"), ranks=2) as process:
         status, output = ended(process)
     assert status == 0, output
     assert output.count("Plan:") == output.count("inplace_sync 3/3: loss") == 1
     assert losses(two) == pytest.approx(losses(one), rel=1e-4)
-    assert losses(two / "baseline") == pytest.approx(losses(one), rel=1e-4)
     assert read_summary(two)["class_iou"] == pytest.approx(read_summary(one)["class_iou"], abs=2e-3)
-    assert read_summary(two)["baseline"]["ranks"] == 2
+    if baseline == "train":
+        assert losses(two / "baseline") == pytest.approx(losses(one), rel=1e-4)
+        assert read_summary(two)["baseline"]["ranks"] == 2
     ours, joint = (safetensors.torch.load_file(run / "model.safetensors") for run in (two, one))
     torch.testing.assert_close(ours, joint, atol=1e-3, rtol=1e-3)
 

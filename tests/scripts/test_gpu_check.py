@@ -36,6 +36,7 @@ def rehearse(out, *parts, **environment):
     return json.loads(out.read_text())
 
 
+@pytest.mark.slow
 def test_the_first_two_parts_need_only_torch_triton_and_pytest(tmp_path):
     for name in OTHER_DEPENDENCIES.split():
         (tmp_path / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
@@ -47,6 +48,7 @@ def test_the_first_two_parts_need_only_torch_triton_and_pytest(tmp_path):
     assert case["seconds"].keys() == {"ours", "stock", "floor"}
 
 
+@pytest.mark.slow
 def test_the_steps(tmp_path):
     steps = rehearse(tmp_path / "out.json", "steps")["parts"]["steps"]
     arms = steps["runs"]["resnet18"]["measured"]["arms"]

@@ -93,7 +93,8 @@ def test_every_spelling_survives_the_compilers_tracing(code):
     torch._dynamo.reset()
     stock, converted = pair(Net(code))
     converted.compile(backend="eager", fullgraph=True)
-    stock.compile(backend="eager")  # torch 2.11's compiler does not count a checkpoint's repeat
+    if "checkpoint" in code.__code__.co_names:  # torch 2.11's compiler does not count its repeat
+        stock.compile(backend="eager")
     out_of_reach = {"relu_", "leaky_relu_", "elu_", "hardswish"} & set(code.__code__.co_names)
     assert agree(stock, converted) < 0.9 or out_of_reach
 
