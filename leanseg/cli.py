@@ -1,7 +1,6 @@
 """The command line: picks a command, loads its config, and turns mistakes into exit status 2."""
 
 import argparse
-import importlib
 import io
 import os
 import sys
@@ -13,6 +12,7 @@ from leanseg import __version__
 from leanseg.config.values import nearest
 from leanseg.errors import Stopped, UserError
 from leanseg.help import COMMANDS, OVERVIEW, command_help
+from leanseg.startup import import_quickly
 
 if TYPE_CHECKING:
     from leanseg.config.schema import Config
@@ -102,7 +102,7 @@ def _run(command: str, overrides: list[str], only_print: bool) -> int:
     if only_print:
         print(as_yaml(cfg), end="")
     else:
-        importlib.import_module(f"leanseg.commands.{command}").run(cfg)
+        import_quickly(f"leanseg.commands.{command}").run(cfg)
     return 0
 
 

@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -7,8 +8,19 @@ import yaml
 
 from leanseg.cli import main
 from leanseg.help import COMMANDS
+from leanseg.startup import import_quickly
 
 ROOT = Path(__file__).parents[1]
+
+
+def test_only_a_new_process_freezes_its_imports_and_collection_goes_on():
+    code = (
+        "import gc; from leanseg.startup import import_quickly; before = gc.get_freeze_count(); "
+        "import_quickly('json'); assert gc.isenabled() and gc.get_freeze_count() > before"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+    frozen = gc.get_freeze_count()
+    assert import_quickly("json").__name__ == "json" and gc.get_freeze_count() <= frozen
 
 
 def test_help_imports_nothing_heavy():

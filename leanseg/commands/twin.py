@@ -16,6 +16,7 @@ from typing import Any
 from leanseg.cli import exit_status
 from leanseg.engine.signals import StopRequest
 from leanseg.errors import Stopped
+from leanseg.startup import import_quickly
 
 DOES_NOT_FIT = 3  # exit status
 TRIAL_STEPS = {"cpu": 5, "cuda": 20}  # for baseline=memory
@@ -35,6 +36,7 @@ def main() -> int:
         os._exit(128 + signal.SIGTERM)
 
     threading.Thread(target=obey, daemon=True).start()
+    import_quickly("leanseg.commands.trainer")
     return exit_status(lambda: _train(job, stop))
 
 

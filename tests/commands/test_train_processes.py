@@ -153,7 +153,6 @@ def test_signals_stop_the_run_and_then_its_twin_and_both_resume_offline(data, al
     assert len(list(out.glob("**/tensorboard/*"))) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
 def test_the_advice_under_a_real_limit_runs_as_pasted(data, out):
     def answer(words):
