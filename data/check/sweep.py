@@ -40,13 +40,13 @@ def sweep(
     with locked(file):
         earlier = {} if fresh else _load(file)
         known = {key: earlier[key] for key in digests if key in earlier}
-        todo = [index for index, key in enumerate(digests) if key not in known]
+        unread = [index for index, key in enumerate(digests) if key not in known]
         reused = len(known)
         pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
         try:
-            answers = pool.map(attempt, todo)
-            bar = tqdm(answers, title, len(todo), unit="file", delay=1, leave=False, disable=None)
-            for answer, index in zip(bar, todo, strict=True):
+            answers = pool.map(attempt, unread)
+            bar = tqdm(answers, title, len(unread), unit="file", delay=1, leave=False, disable=None)
+            for answer, index in zip(bar, unread, strict=True):
                 if isinstance(answer, UserError):
                     failures[index] = answer
                 else:

@@ -14,6 +14,7 @@ from leanseg.data.text import fold
 
 Words = tuple[str, ...]
 
+_IDLE_WORDS = {"train", "val", "test", *(suffix.lstrip(".") for suffix in IMAGE_SUFFIXES)}
 _BATCH_WORDS = ("batch", "part", "set", "fold", "job", "task", "export", "day", "round")
 
 
@@ -56,12 +57,11 @@ def _own_words(mask: File, image: File) -> Words:
 
 def _plain(words: Words) -> Words:
     """Without splits, batch numbers and the image's own extension, as in a.tif.png."""
-    idle = {"train", "val", "test", *(suffix.lstrip(".") for suffix in IMAGE_SUFFIXES)}
     batches = {at + 1 for at, word in enumerate(words) if word in _BATCH_WORDS}
     return tuple(
         word
         for at, word in enumerate(words)
-        if word not in idle and not (at in batches and word.isdigit())
+        if word not in _IDLE_WORDS and not (at in batches and word.isdigit())
     )
 
 
