@@ -55,7 +55,7 @@ class Backend(Protocol):
     def statistics(
         self, x: Tensor, residual: Tensor | None, geometry: Geometry, activation: Activation
     ) -> Tensor:
-        """Partial statistics, in as many parts as suits the back end."""
+        """Partial statistics, in as many parts as suits the back end, which may add rows."""
 
     def channel_table(self, partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
         """Merge any number of parts in a fixed order, and update the running statistics.

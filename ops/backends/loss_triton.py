@@ -1,5 +1,7 @@
 """Launches the fused loss's Triton kernel. Nothing here waits for the device."""
 
+import itertools
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from leanseg.ops.backends.loss_interface import working_dtype
+from leanseg.ops.backends.triton_launch import Launch
 from leanseg.ops.kernels import loss_triton as kernels
 
 
 class Tile(NamedTuple):
     cells: int
     classes: int
-    warps: int
+    warps: int  # of 32 threads
 
 
 def choose_tile(classes: int, dtype: torch.dtype) -> Tile:
@@ -22,6 +25,35 @@ def choose_tile(classes: int, dtype: torch.dtype) -> Tile:
     padded = max(2, triton.next_power_of_2(classes))
     share = 64 if dtype == torch.float64 else 128  # of a warp; twice this still does not spill
     return Tile(min(32, max(1, share // padded)), padded, max(1, padded // (2 * share)))
+
+
+@lru_cache(maxsize=1024)
+def _launches(
+    task: int,
+    shape: torch.Size,
+    size: torch.Size,
+    strides: tuple[int, ...],
+    gradient_strides: tuple[int, ...] | None,
+    ignore: int,
+    device: int,
+    dtype: torch.dtype,
+    label_dtype: torch.dtype,
+) -> tuple[list[Launch], int]:
+    """The launches of one kind of call, and the number of their programs."""
+    batch, classes, height, width = shape
+    double = dtype == torch.float64
+    tile = choose_tile(classes, dtype)
+    step = 1 if gradient_strides is None else 2
+    sizes = (ignore, *shape, *size[1:], *strides, *(gradient_strides or strides))
+    constants = task, step == 2, tl.float64 if double else tl.float32, tile.cells, tile.classes
+    launches, earlier = [], 0
+    for row, column in itertools.product(range(-1, step - 1), repeat=2):
+        rows, columns = len(range(row, height, step)), len(range(column, width, step))
+        programs = triton.cdiv(batch * rows * columns, tile.cells)
+        last = (*sizes, row, column, rows, columns, earlier, *constants)
+        launches.append(Launch(kernels.loss_kernel, device, programs, last, 32 * tile.warps))
+        earlier += programs
+    return launches, earlier
 
 
 def _launch(
@@ -34,51 +66,35 @@ def _launch(
     gradient: Tensor | None = None,
     sums: int = 0,
 ) -> Tensor:
-    """Returns the `sums` numbers that each program writes, added over the programs."""
-    batch, classes, height, width = logits.shape
-    dtype = working_dtype(logits)
-    tile = choose_tile(classes, dtype)
-    step = 1 if gradient is None else 2
-    launches = [
-        (row, column, len(range(row, height, step)), len(range(column, width, step)))
-        for row in range(-1, step - 1)
-        for column in range(-1, step - 1)
-    ]
-    programs = [triton.cdiv(batch * rows * columns, tile.cells) for *_, rows, columns in launches]
-    partials = logits.new_empty((sum(programs), sums), dtype=dtype)
-    with torch.cuda.device_of(logits):
-        for cells, part in zip(launches, partials.split(programs), strict=True):
-            kernels.loss_kernel[(len(part),)](
-                logits,
-                labels,
-                table,
-                gradient,
-                part if sums else None,
-                ignore,
-                *logits.shape,
-                *labels.shape[1:],
-                *logits.stride(),
-                *(logits if gradient is None else gradient).stride(),
-                *cells,
-                TASK=task.value,
-                GRADIENT=gradient is not None,
-                FLOAT=tl.float64 if dtype == torch.float64 else tl.float32,
-                CELLS=tile.cells,
-                CLASSES=tile.classes,
-                num_warps=tile.warps,
-            )
-    return partials.sum(0)
+    """Returns the `sums` numbers that each program writes."""
+    launches, programs = _launches(
+        task.value,
+        logits.shape,
+        labels.shape,
+        logits.stride(),
+        None if gradient is None else gradient.stride(),
+        ignore,
+        logits.get_device(),
+        logits.dtype,
+        labels.dtype,
+    )
+    partials = torch.empty(programs, sums, dtype=working_dtype(logits), device=logits.device)
+    for launch in launches:
+        launch(logits, labels, table, gradient, partials if sums else None)
+    return partials
 
 
 def cross_entropy(
     logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
 ) -> Tensor:
     task = kernels.CROSS_ENTROPY
-    return _launch(task, logits, target, ignore=ignore, table=weights, gradient=gradient, sums=3)
+    parts = _launch(task, logits, target, ignore=ignore, table=weights, gradient=gradient, sums=3)
+    return parts.sum(0)
 
 
 def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
-    sums = _launch(kernels.DICE_SUMS, logits, target, ignore=ignore, sums=3 * logits.shape[1] + 1)
+    parts = _launch(kernels.DICE_SUMS, logits, target, ignore=ignore, sums=3 * logits.shape[1] + 1)
+    sums = parts.sum(0)
     return sums[:-1].view(-1, 3), sums[-1]
 
 

@@ -58,7 +58,7 @@ def statistics(
 
 def merge(partials: Tensor) -> Tensor:
     """[parts, ROWS, C] to [ROWS, C]. Parts with a count of 0 must have a finite mean."""
-    counts, means, m2, squares, low, high, residual_low = partials.unbind(1)
+    counts, means, m2, squares, low, high, residual_low = partials[:, : Partial.ROWS].unbind(1)
     count = counts.sum(0)
     pivot = means.gather(0, counts.argmax(0, keepdim=True))[0]
     mean = pivot + (counts * (means - pivot)).sum(0) / count.clamp(min=1)

@@ -6,6 +6,7 @@ a step old at most, in practice. The count includes channels that are only appro
 some slots are spare, so the buffer grows before it is needed.
 """
 
+import ctypes
 import math
 import threading
 import warnings
@@ -24,6 +25,7 @@ from leanseg.ops.ownership import hooks_active
 # from one batch to the next. Room for every channel costs next to nothing there.
 FEW_VALUES = 32
 _DECAY = 0.9  # of the remembered demand, each step: the buffer grows at once and shrinks slowly
+_DEMAND, _OVERFLOW_DEMAND = DEMAND.value, OVERFLOW_DEMAND.value
 
 
 class _Reports:
@@ -59,6 +61,7 @@ class Capacity:
         self.keeps_all = keeps_all
         self.channels = table.shape[1]
         self.report = _reports.take(pinned=table.is_cuda)
+        self._reported = (ctypes.c_int32 * 2).from_address(self.report.data_ptr())  # quick to read
         self.reports = not keeps_all  # whether the current call is to write a report
         self.last_risk = table[Table.RISK].clone()
         if keeps_all:
@@ -68,7 +71,7 @@ class Capacity:
             # to get there: so watch from further away. 0.79 in bfloat16, 0.07 in float32.
             self.watch = min(math.sqrt(5 / activation.reach), 0.8)
             self.demand = int((table[Table.RISK] >= self.watch).sum())
-        self.report[DEMAND.value] = self.demand
+        self._reported[_DEMAND] = self.demand
         self.slots = self._with_spares(1.0)
         self.sized_at = Capacity.backward_calls
 
@@ -87,15 +90,16 @@ class Capacity:
         self.reports = not (self.keeps_all or repeated)
         if not self.reports:
             return
-        report = self.report.tolist()
-        demand, overflow = report[DEMAND.value], report[OVERFLOW_DEMAND.value]
+        demand, overflow = self._reported[_DEMAND], self._reported[_OVERFLOW_DEMAND]
         overflowed = overflow > self.slots  # a report from before the last growth is not news
         if self.sized_at == Capacity.backward_calls and not overflowed:
             return
         if overflow:
-            self.report[OVERFLOW_DEMAND.value] = 0
+            self._reported[_OVERFLOW_DEMAND] = 0
         before = self.slots
         self.sized_at = Capacity.backward_calls
+        if demand == self.demand and not overflow:
+            return
         self.demand = max(demand, overflow, int(self.demand * _DECAY))
         if not self._with_spares(0.5) <= self.slots <= self._with_spares(1.5):
             self.slots = self._with_spares(1.0)

@@ -1,17 +1,16 @@
 """Chooses a launch's tile and grid by formula: autotuning would rerun in-place kernels."""
 
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
-import torch
 from triton import cdiv, next_power_of_2
+from triton.runtime import driver
 
 from leanseg.ops.backends.triton_launch import INTERPRETED
 from leanseg.ops.kernels.abn_triton_tiles import Tile
 from leanseg.ops.layout import Geometry
 
-WARPS, CHANNEL_WARPS = 4, 8  # of a program that reads a tensor, and of one that merges parts
-THREADS = 32 * WARPS
+THREADS, CHANNEL_THREADS = 128, 256  # of a program that reads a tensor, and one that merges parts
 # By the number of tensors that a kernel reads: the vectors that a thread loads from each, the
 # programs that an SM holds at once, and the registers that this leaves a thread. Each choice has
 # at least 32 KiB in flight on an SM.
@@ -45,7 +44,7 @@ class Plan(NamedTuple):
 def machine_of(device: int) -> Machine:
     if INTERPRETED:
         return Machine(1, interpreted=True, coarse=True)
-    return Machine(torch.cuda.get_device_properties(device).multi_processor_count)
+    return Machine(driver.active.utils.get_device_properties(device)["multiprocessor_count"])
 
 
 def _tile(
@@ -77,7 +76,6 @@ def _keeping_tile(tile: Tile) -> Tile:
     return tile
 
 
-@lru_cache(maxsize=4096)
 def plan(
     geometry: Geometry, item_size: int, aligned: bool, inputs: int, elu: bool, machine: Machine
 ) -> Plan:

@@ -170,11 +170,11 @@ def channel_table(
     running_var: tl.tensor,
     batches: tl.tensor,  # None: the running statistics stay as they are
     table: tl.tensor,
+    momentum: tl.float64,  # negative: 1 / batches, and the grid must be a single program
+    eps: tl.float64,
     parts: tl.int32,
     rows: tl.int32,  # of a part
     channels: tl.int32,
-    momentum: tl.float64,  # negative: 1 / batches, and the grid must be a single program
-    eps: tl.float64,
     reach: tl.float64,
     elu_reach: tl.float64,
     floor: tl.float64,
@@ -235,9 +235,9 @@ def merge_sums(
     partials: tl.tensor,  # [parts, 3, channels]
     table: tl.tensor,
     sums: tl.tensor,  # [3, channels]: Σ dz, Σ dz·x̂ and Σ x̂
+    centre: tl.int32,  # 1: take x̂'s mean, which is only rounding error, out of Σ dz·x̂
     parts: tl.int32,
     channels: tl.int32,
-    centre: tl.int32,  # 1: take x̂'s mean, which is only rounding error, out of Σ dz·x̂
     PARTS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:

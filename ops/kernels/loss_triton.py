@@ -67,6 +67,7 @@ def loss_kernel(
     first_column: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    earlier: tl.tensor,  # programs in the launches before this one, whose sums come first
     TASK: tl.constexpr,
     GRADIENT: tl.constexpr,  # if so, every second cell
     FLOAT: tl.constexpr,
@@ -169,6 +170,7 @@ def loss_kernel(
         _add(to + d_column_stride, d01, live & two_columns)
         _add(to + d_row_stride, d10, live & two_rows)
         _add(to + d_row_stride + d_column_stride, d11, live & two_rows & two_columns)
+    program += earlier
     if TASK == CROSS_ENTROPY:
         tl.store(sums + 3 * program, tl.sum(losses))
         tl.store(sums + 3 * program + 1, tl.sum(weights))

@@ -16,8 +16,9 @@ from leanseg.ops.kernels.loss_triton import loss_kernel
 from tests.ops.triton_mock_gpu import MockDriver, read_binary
 
 
-def launch(task, classes, dtype, shape=(8, 96, 96), layout=torch.channels_last):
+def launch(task, classes, dtype, shape=(8, 96, 96), layout=torch.channels_last, device=0):
     """The tensors have no values, so any read by the host would raise."""
+    torch.Tensor.get_device = lambda _: device
     batch, height, width = shape
     logits = torch.empty(batch, classes, height, width, dtype=getattr(torch, dtype), device="meta")
     logits = logits.contiguous(memory_format=layout)
@@ -35,8 +36,8 @@ def compile_cases(cases):
     for architecture, *case in cases:
         driver.set_current_device(architectures.index(architecture))
         before = len(driver.binaries)
-        launch(*case)
-        launch(*case, shape=(1, 1, 33), layout=torch.contiguous_format)
+        launch(*case, device=driver.current)
+        launch(*case, shape=(1, 1, 33), layout=torch.contiguous_format, device=driver.current)
         kernel = list(loss_kernel.device_caches[driver.current][0].values())[-1]
         loops = kernel.asm["ttgir"].partition("scf.while")[2].rpartition("scf.yield")[0]
         assert loops

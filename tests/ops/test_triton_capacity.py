@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 pytest.importorskip("triton")
 
 from leanseg.ops.activation import resolve_activation
-from leanseg.ops.backends import triton_backend, triton_plan
+from leanseg.ops.backends import triton_backend
 from leanseg.ops.backends.interface import Table
 from leanseg.ops.backends.triton_launch import INTERPRETED
 from leanseg.ops.kept import KeptBudget
@@ -42,7 +42,9 @@ def settle():
 
 def test_urgent_channels_get_slots_first(monkeypatch):
     if INTERPRETED:  # several programs must agree
-        monkeypatch.setattr(triton_plan, "machine_of", lambda _: triton_plan.Machine(1, True))
+        from tests.ops.triton_interpreter import use_gpu_tiles
+
+        use_gpu_tiles(monkeypatch)
     geometry, budget = Geometry(40, 640, 1), KeptBudget()
     activation = resolve_activation("relu", 0.0, torch.bfloat16, True)
     x = torch.randn(geometry).to(DEVICE, torch.bfloat16)

@@ -70,3 +70,15 @@ def test_the_whole_matrix(architecture, dtype):
     choices = itertools.product([WIDE, NARROW, ODD_PLANES], [False, True], ["relu", "elu"])
     cases = [case(geometry, dtype, residual, name=name) for geometry, residual, name in choices]
     check(in_subprocess("compile", [architecture], [cases]))
+
+
+def test_amd_cards_with_their_wide_warps():
+    targets = ["gfx90a", "gfx942"]
+    cases = [case(ODD_PLANES, "float16"), case(WIDE, "bfloat16", True)]
+    results = in_subprocess("amd", targets, cases)
+    assert [each["target"] for each in results] == [name for name in targets for _ in range(10)]
+    threads = {"channel_table": 256, "merge_sums": 256, "loss_kernel": 64}
+    for result in results:
+        assert result["threads"] == threads.get(result["kernel"], 128), result
+        assert result["spills"] == result["atomics"] == 0, result
+        assert result["wide_loads"] or result["kernel"] in threads, result

@@ -10,7 +10,7 @@ import triton.language as tl
 from leanseg.ops.activation import resolve_activation
 from leanseg.ops.backends import torch_backend, triton_backend, triton_plan
 from leanseg.ops.backends.interface import Norm, Partial, Table
-from leanseg.ops.backends.triton_launch import INTERPRETED, Launcher
+from leanseg.ops.backends.triton_launch import INTERPRETED, Launch
 from leanseg.ops.kernels import abn_triton_channels
 from leanseg.ops.kernels.abn_triton_tiles import locate, locate_kept
 from leanseg.ops.kernels.triton_jit import kernel
@@ -28,9 +28,9 @@ def launches(monkeypatch):
     monkeypatch.setenv("LEANSEG_BACKEND", "triton")
     if not INTERPRETED:
         return None
-    from tests.ops.triton_interpreter import check_memory_accesses
+    from tests.ops.triton_interpreter import check_memory_accesses, use_gpu_tiles
 
-    monkeypatch.setattr(triton_plan, "machine_of", lambda _: triton_plan.Machine(1, True))
+    use_gpu_tiles(monkeypatch)
     monkeypatch.setattr(triton_plan, "PLANE_WAVES", 2)
     return check_memory_accesses(monkeypatch)
 
@@ -122,12 +122,12 @@ def test_three_launches_each_way(launches):
 def test_the_checker_sees_races_and_stray_stores():
     from triton.runtime.errors import InterpreterError
 
-    launch, tensor = Launcher(store_at), torch.zeros(4)
-    launch(0, 4, (tensor,), (1,), ())
+    tensor = torch.zeros(4)
+    Launch(store_at, 0, 4, (1,))(tensor)
     with pytest.raises(AssertionError, match="written twice"):
-        launch(0, 2, (tensor,), (0,), ())
+        Launch(store_at, 0, 2, (0,))(tensor)
     with pytest.raises(InterpreterError, match="outside every tensor"):
-        launch(0, 5, (tensor,), (1,), ())
+        Launch(store_at, 0, 5, (1,))(tensor)
 
 
 @kernel
@@ -176,7 +176,7 @@ def test_offsets_have_64_bits(geometry):
     rows = 2 * outer if edge else outer * inner // 8 if tile.planes else outer
     last = (rows - 1) // (tile.edge_rows if edge else tile.rows)
     out = torch.zeros(2, dtype=torch.int64, device=DEVICE)
-    Launcher(last_offsets)(out.get_device(), 1, (out,), (last, *geometry, 128), (tile, edge))
+    Launch(last_offsets, out.get_device(), 1, (last, *geometry, 128, tile, edge))(out)
     assert out.tolist() == [outer * channels * inner - 1, outer * 128 * inner - 1]
 
 

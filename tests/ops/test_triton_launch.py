@@ -6,7 +6,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from leanseg.ops.backends.triton_launch import MAX_PROGRAMS, Launcher
+from leanseg.ops.backends.triton_launch import MAX_PROGRAMS, Launch
 from leanseg.ops.backends.triton_plan import MAX_CHANNELS, THREADS, plan
 from leanseg.ops.layout import Geometry
 from tests.ops.triton_mock_gpu import H100, in_subprocess
@@ -86,7 +86,7 @@ def test_the_grid_fills_an_h100(channels, side):
 
 def test_what_cannot_be_launched_is_refused():
     with pytest.raises(ValueError, match="CUDA allows"):
-        Launcher(None)(0, MAX_PROGRAMS + 1, (), (), ())
+        Launch(None, 0, MAX_PROGRAMS + 1, ())
     with pytest.raises(ValueError, match="LEANSEG_BACKEND=torch"):
         plan(Geometry(2, MAX_CHANNELS + 1, 1), 4, True, 2, False, H100)
     assert plan(Geometry(2**20, MAX_CHANNELS, 3), 4, True, 2, False, H100).programs <= MAX_PROGRAMS

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from leanseg.ops.backends.triton_launch import Launcher
+from leanseg.ops.backends import triton_backend, triton_plan
+from leanseg.ops.backends.triton_launch import Launch
 
 
 def skip_repeated_patching():
@@ -33,6 +34,13 @@ def skip_unused_overflow_checks():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
+def use_gpu_tiles(monkeypatch):
+    """Those of a single multiprocessor, in place of the interpreter's few large ones."""
+    monkeypatch.setattr(triton_plan, "machine_of", lambda _: triton_plan.Machine(1, True))
+    for name in ("_launches", "_table_launch"):  # which remember their plans
+        monkeypatch.setattr(triton_backend, name, getattr(triton_backend, name).__wrapped__)
+
+
 def check_memory_accesses(monkeypatch):
     """Makes a launch fail on a stray access, a race between programs, or a false alignment hint.
 
@@ -55,12 +63,12 @@ def check_memory_accesses(monkeypatch):
             assert (vectors == wanted)[used].all(), "a vector that is not aligned and contiguous"
         log.append(np.stack(np.broadcast_arrays(addresses[live], builder.grid_idx[0])))
 
-    def launch(self, device, programs, tensors, *rest):
+    def launch(self, *tensors):
         given = [tensor for tensor in tensors if isinstance(tensor, torch.Tensor)]
         spans[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in given]
         loads.clear(), stores.clear()
-        real_launch(self, device, programs, tensors, *rest)
-        launches.append((self.kernel.__name__, programs))
+        real_launch(self, *tensors)
+        launches.append((self.kernel.__name__, self.programs))
         written, writer = np.concatenate(stores, 1)
         read, reader = np.concatenate(loads, 1)
         assert len(np.unique(written)) == len(written), "an address written twice"
@@ -77,9 +85,9 @@ def check_memory_accesses(monkeypatch):
         note(stores, pointers, mask)
         return real_store(pointers, value, mask, *rest)
 
-    real_launch = Launcher.__call__
+    real_launch = Launch.__call__
     real_load, real_store = builder.create_masked_load, builder.create_masked_store
-    monkeypatch.setattr(Launcher, "__call__", launch)
+    monkeypatch.setattr(Launch, "__call__", launch)
     monkeypatch.setattr(builder, "create_masked_load", load)
     monkeypatch.setattr(builder, "create_masked_store", store)
     return launches

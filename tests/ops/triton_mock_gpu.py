@@ -5,6 +5,7 @@ used its interpreter, so the tests run this file: `python -m tests.ops.triton_mo
 prints the job's result as JSON.
 """
 
+import gc
 import json
 import os
 import re
@@ -13,51 +14,40 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 from leanseg.ops.activation import resolve_activation
 from leanseg.ops.backends import triton_backend, triton_capacity, triton_plan
 from leanseg.ops.backends.interface import Norm, statistics_dtype
 from leanseg.ops.kept import KeptBudget
 from leanseg.ops.layout import Geometry
+from scripts.idle_driver import IdleDriver
 
 H100 = triton_plan.Machine(multiprocessors=132)
 
 
-class MockDriver:
-    """GPU number n has the n-th architecture, and its current stream is 100 + n."""
+def target_of(architecture):
+    """A number is NVIDIA's, and a name AMD's."""
+    if isinstance(architecture, int):
+        return GPUTarget("cuda", architecture, 32)
+    return GPUTarget("hip", architecture, 64)
+
+
+class MockDriver(IdleDriver):
+    """Notes each launch."""
 
     def __init__(self, architectures):
-        self.architectures = architectures
-        self.current = 0
+        super().__init__([target_of(each) for each in architectures])
         self.launches = []
-        self.binaries = []
-        self.utils = SimpleNamespace(
-            load_binary=self.load_binary,
-            unload_module=lambda module: None,
-            get_device_properties=lambda device: {"max_shared_mem": 48 * 1024},
-        )
 
-    def get_current_device(self):
-        return self.current
-
-    def set_current_device(self, device):
-        self.current = device
-
-    def get_current_stream(self, device):
-        return 100 + device
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.architectures[self.current], 32)
-
-    def load_binary(self, name, binary, shared, device):
-        self.binaries.append((device, binary))
-        handle = len(self.binaries) - 1
-        return handle, handle, 0, 0, 1024
+    def compiled(self, launch):
+        """The kernel that a noted launch ran."""
+        kernels = (each for each in gc.get_objects() if type(each) is CompiledKernel)
+        return next(each for each in kernels if each.function == launch["binary"])
 
     def launcher_cls(self, source, metadata):
         def launch(x, y, z, stream, function, _packed, _about, _enter, _exit, *arguments):
@@ -85,13 +75,15 @@ class MockDriver:
 def install(architectures):
     driver = MockDriver(architectures)
     triton.runtime.driver.set_active(driver)
-    triton_plan.machine_of = lambda device: H100
+    gc.freeze()  # `compiled` then has few objects to look through
     return driver
 
 
 def run_layer(driver, geometry, dtype, name="relu", residual=False, device=0, **options):
     """One forward and backward pass on mock GPU `device`. Returns its launches."""
-    torch.Tensor.get_device = lambda _: device
+    triton_backend._index = lambda _: device
+    triton_backend._launches.cache_clear()
+    triton_backend._table_launch.cache_clear()
     geometry, dtype = Geometry(*geometry), getattr(torch, dtype)
     training, recording = options.get("training", True), options.get("recording", True)
     offset = int(options.get("misaligned", False))
@@ -160,17 +152,11 @@ def accesses(ptx):
 def compile_cases(architectures, cases):
     """For each architecture and case, what each of its kernels compiled to."""
     driver = install(architectures)
-    launchers = [each for each in vars(triton_backend).values() if hasattr(each, "compiled")]
     results = []
     for device, architecture in enumerate(architectures):
         for case in cases[device]:
             for launch in run_layer(driver, device=device, **case):
-                kernel = next(
-                    compiled
-                    for launcher in launchers
-                    for compiled in launcher.compiled.values()
-                    if compiled.function == launch["binary"]
-                )
+                kernel = driver.compiled(launch)
                 ptx, cubin = kernel.asm["ptx"], kernel.asm["cubin"]
                 scheduled = case.get("check_schedule") and "ld128" in accesses(ptx)
                 results.append(
@@ -184,6 +170,30 @@ def compile_cases(architectures, cases):
                         **read_binary(cubin),
                     }
                 )
+    return results
+
+
+def compile_for_amd(architectures, cases):
+    """The layer's kernels in each case, and the loss's."""
+    from tests.ops.loss_mock_gpu import launch as launch_loss
+
+    driver, results = install(architectures), []
+    for device, case in enumerate(cases):
+        run_layer(driver, device=device, **case)
+        launch_loss("cross_entropy", 19, case["dtype"], device=device)
+        for launch in driver.launches:
+            kernel = driver.compiled(launch)
+            code = kernel.asm["amdgcn"]
+            results.append(
+                {
+                    "kernel": launch["kernel"],
+                    "target": re.search(r'amdgcn_target "[\w-]*-(gfx\w+)', code)[1],
+                    "threads": kernel.metadata.num_warps * kernel.metadata.warp_size,
+                    "spills": int(re.search(r"vgpr_spill_count: (\d+)", code)[1]),
+                    "atomics": code.count("_atomic_"),
+                    "wide_loads": code.count("_load_dwordx4 v"),
+                }
+            )
     return results
 
 
@@ -204,5 +214,5 @@ def in_subprocess(job, *arguments):
 
 
 if __name__ == "__main__":
-    job = {"compile": compile_cases, "launch": launch_cases}[sys.argv[1]]
+    job = {"compile": compile_cases, "amd": compile_for_amd, "launch": launch_cases}[sys.argv[1]]
     print(json.dumps(job(*map(json.loads, sys.argv[2:]))))
