@@ -3,6 +3,8 @@
 Decoding is most of a crop's cost. From the cache, only the crop's own rows are read.
 """
 
+import math
+import os
 import shutil
 import warnings
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from leanseg.data.cache_files import digest, read_array, write_array
 from leanseg.data.source import Image, Mask, Source
 
 RESERVE = 10 * 2**30  # bytes left free: checkpoints may share the disk
+SIZE_SAMPLES = 12
 
 
 @dataclass(frozen=True)
@@ -34,14 +37,13 @@ class DecodedCache:
         return self.source.load_mask(index)
 
     def load(self, index: int) -> tuple[Image, Mask]:
-        key = digest([self.name(index), self.fingerprint(index)])
-        image_file, mask_file = (self.folder / f"{key}.{part}.npy" for part in ("image", "mask"))
+        image_file, mask_file = self._files(index)
         image, mask = read_array(image_file), read_array(mask_file)
         if image is not None and mask is not None:
             return image, mask
         image, mask = self.source.load(index)
         if not (
-            self._free_bytes() > RESERVE + image.nbytes + mask.nbytes
+            self.room() > image.nbytes + mask.nbytes
             and write_array(image_file, image)
             and write_array(mask_file, mask)
         ):
@@ -52,7 +54,24 @@ class DecodedCache:
             )
         return image, mask
 
-    def _free_bytes(self) -> int:
+    def estimated_bytes(self) -> tuple[int, int]:
+        """Of the whole cache, and of the part that is not stored yet. From a few samples."""
+        indices = range(0, len(self), math.ceil(len(self) / SIZE_SAMPLES))
+        pixel = self.source.load(0)[0][0, 0].nbytes + 1
+        sizes = {index: self.load_mask(index).size * pixel for index in indices}
+        missing = [
+            size for index, size in sizes.items() if not os.path.exists(self._files(index)[1])
+        ]
+        return sum(sizes.values()) * len(self) // len(sizes), sum(missing) * len(self) // len(sizes)
+
+    def room(self) -> int:
+        return self.free_bytes() - RESERVE
+
+    def _files(self, index: int) -> tuple[Path, Path]:
+        key = digest([self.name(index), self.fingerprint(index)])
+        return self.folder / f"{key}.image.npy", self.folder / f"{key}.mask.npy"
+
+    def free_bytes(self) -> int:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             return shutil.disk_usage(self.folder).free

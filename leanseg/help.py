@@ -47,7 +47,7 @@ keys:
   data.batch           images for each process, or auto
   optim                adamw or sgd; optim.lr is the backbone's rate
   train.steps          a number, or auto: from train.epochs or the size of the data
-  train.precision      auto, fp32, bf16, fp16
+  train.precision      auto, fp32, tf32, bf16, fp16
   memory.recompute     none, light, max, or auto: the least that fits memory.budget
   baseline             train (the standard-BN twin), memory (its step only), none, or a run's folder
   init                 weights to fine-tune: a leanseg model, or torchvision's DeepLabV3

@@ -11,6 +11,7 @@ from leanseg.models.layers import Conv, ConvNorm, Norms
 from leanseg.models.runner import PLAIN, Runner
 from leanseg.ops.exchange import group_to_join
 from leanseg.ops.modules import ABN
+from leanseg.ops.upsample import upsample
 
 LOW_LEVEL_CHANNELS = 48
 
@@ -102,6 +103,8 @@ class Separable(nn.Module):
 class DeepLabV3Plus(Head):
     """ASPP, then a decoder at stride 4 with two separable convolutions."""
 
+    upsamples_in_float32 = False  # CUDA's autocast does so anyway; its memory estimate sets this
+
     def __init__(
         self, aspp: ASPP, *, low: int, channels: int, classes: int, dropout: float, norms: Norms
     ) -> None:
@@ -118,15 +121,14 @@ class DeepLabV3Plus(Head):
     def forward(self, features: Features, run: Runner = PLAIN) -> Tensor:
         x = run.dropout(self.aspp(features.high, run), self.dropout, self.training)
         low = run.conv_norm(self.reduce.conv, self.reduce.bn, features.low)
-        x = run.call(_upsample_and_join, x, low)
+        x = run.call(self._upsample_and_join, x, low)
         for layer in self.decoder:
             x = layer(x, run)
         return run.conv(self.classifier, x)
 
-
-def _upsample_and_join(x: Tensor, low: Tensor) -> Tensor:
-    x = F.interpolate(x, low.shape[2:], mode="bilinear", align_corners=False)
-    return torch.cat([x.to(low.dtype), low], dim=1)  # CUDA's autocast upsamples in float32
+    def _upsample_and_join(self, x: Tensor, low: Tensor) -> Tensor:
+        x = upsample(x.float() if self.upsamples_in_float32 else x, low.shape[2:])
+        return torch.cat([x.to(low.dtype), low], dim=1)
 
 
 class MapillaryHead(Head):

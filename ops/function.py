@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from leanseg.ops.activation import Activation, resolve_activation
+from leanseg.ops.backends import backend_for
 from leanseg.ops.backends.interface import Norm
 from leanseg.ops.exchange import Group
 from leanseg.ops.kept import Kept, KeptBudget
 from leanseg.ops.ownership import Witness, hooks_active, may_overwrite
-from leanseg.ops.passes import Repeat, Saved, backward_pass, forward_pass, repeat_pass
+from leanseg.ops.passes import Repeat, backward_pass, forward_pass, repeat_pass
 
 _USE_STOCK = "Use leanseg.ops.ABN there, or leanseg.ops.revert(model)."
 
@@ -34,14 +35,15 @@ class InPlaceABNFunction(torch.autograd.Function):
         repeats: tuple[list[Repeat], bool] | None,
     ) -> Tensor:
         norm, activation, _, budget, group = call
-        y, _, table, kept = forward_pass(x, residual, *call)
+        backend = backend_for(x.device)
+        y, _, table, kept = forward_pass(x, residual, *call, backend)
         if repeats is not None:
             repeats[0].append(partial(repeat_pass, table, activation, repeats[1]))
         if y is x:
             ctx.mark_dirty(x)
         if budget is not None:
-            ctx.save_for_backward(y, residual, table, *(kept or ()))
-            ctx.settings = activation, norm.batch_statistics, group, y.stride()
+            ctx.save_for_backward(y, residual, table, *(kept or (None, None)))
+            ctx.settings = activation, norm.batch_statistics, group, backend, y.stride()
             ctx.witnesses = ()
         return y
 
@@ -50,13 +52,15 @@ class InPlaceABNFunction(torch.autograd.Function):
         refuse_double_backward()
         for witness in ctx.witnesses:
             witness.check()
-        y, residual, table, *kept = ctx.saved_tensors
-        activation, batch_statistics, group, strides = ctx.settings
+        y, residual, table, values, slots = ctx.saved_tensors
+        activation, batch_statistics, group, backend, strides = ctx.settings
         if y.stride() != strides:  # a hook changed the layout, which the kept values follow
             y = y.new_empty_strided(y.shape, strides).copy_(y)
-        saved = Saved(y, residual, table, Kept(kept[0].contiguous(), kept[1]) if kept else None)
+        saved = y, residual, table, None if values is None else Kept(values.contiguous(), slots)
         _, wants_dz, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
-        dx, dz, sums = backward_pass(dy, saved, activation, batch_statistics, wants_dz, group)
+        dx, dz, sums = backward_pass(
+            dy, saved, activation, batch_statistics, wants_dz, group, backend
+        )
         dbias, dweight, _ = sums.unbind()
         return dx, dz, dweight if wants_weight else None, dbias if wants_bias else None, None, None
 

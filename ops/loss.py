@@ -4,11 +4,13 @@ A loss and its gradient are worked out in the same pass, so each exponential is 
 gradient has the size of the low-resolution logits, and is all that is kept for backward.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from leanseg.ops.backends.loss_choice import loss_backend
 from leanseg.ops.backends.loss_interface import working_dtype
@@ -41,7 +43,7 @@ def upsample_cross_entropy(
         _check_weight(logits, weight)
     run = _cross_entropy if _plain(logits, target) else _cross_entropy_op
     options = ignore_index, float(label_smoothing), reduction == "mean", _recording(logits)
-    loss: Tensor = _KnownGradient.apply(logits, *run(logits.detach(), target, weight, *options))
+    loss: Tensor = _KnownGradient.apply(logits, run, (target, weight, *options))
     return loss
 
 
@@ -53,8 +55,7 @@ def upsample_dice(logits: Tensor, target: Tensor, ignore_index: int = 255) -> Te
     """
     target = _checked_target(logits, target)
     run = _dice if _plain(logits, target) else _dice_op
-    result = run(logits.detach(), target, ignore_index, _recording(logits))
-    loss: Tensor = _KnownGradient.apply(logits, *result)
+    loss: Tensor = _KnownGradient.apply(logits, run, (target, ignore_index, _recording(logits)))
     return loss
 
 
@@ -115,19 +116,25 @@ def _plain(*tensors: Tensor) -> bool:
 
     Plain tensors skip those, because the first call of one imports Dynamo, which takes seconds.
     """
-    return not torch.compiler.is_compiling() and not any(
-        type(x) is not Tensor or x.is_meta or x.is_neg() or x._is_zerotensor() for x in tensors
-    )
+    if torch.compiler.is_compiling():
+        return False
+    for x in tensors:
+        if type(x) is not Tensor or x.is_meta or x.is_neg() or x._is_zerotensor():
+            return False
+    return True
 
 
 class _KnownGradient(torch.autograd.Function):
-    """Joins a finished loss to the graph of its logits."""
+    """A loss that `run(logits, *rest)` returns together with its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, loss: Tensor, gradient: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, logits: Tensor, run: Callable[..., tuple[Tensor, Tensor]], rest: tuple[Any, ...]
+    ) -> Tensor:
+        loss, gradient = run(logits, *rest)
         ctx.save_for_backward(gradient)
         ctx.dtype = logits.dtype
-        return loss.clone()
+        return loss
 
     @staticmethod
     def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, None, None]:
@@ -142,25 +149,50 @@ class _KnownGradient(torch.autograd.Function):
 
 def _zeros(logits: Tensor, differentiate: bool) -> tuple[Tensor, Tensor]:
     """A loss of 0, and its gradient if one is wanted."""
-    loss = logits.new_zeros((), dtype=working_dtype(logits))
-    return loss, torch.zeros_like(logits, dtype=loss.dtype) if differentiate else loss.new_zeros(0)
+    return logits.new_zeros((), dtype=working_dtype(logits)), _zero_gradient(logits, differentiate)
+
+
+def _zero_gradient(logits: Tensor, wanted: bool) -> Tensor:
+    dtype = working_dtype(logits)
+    return torch.zeros_like(logits, dtype=dtype) if wanted else logits.new_zeros(0, dtype=dtype)
+
+
+def _label_rule(classes: int, ignore: int) -> str:
+    return f"labels must be from 0 to {classes - 1}, or ignore_index ({ignore})"
 
 
 def _refuse_bad_labels(
     loss: Tensor, bad: Tensor, target: Tensor, classes: int, ignore: int
 ) -> Tensor:
-    rule = f"labels must be from 0 to {classes - 1}, or ignore_index ({ignore})"
     if loss.is_cuda:  # reading the count would stall the host
-        torch._assert_async(bad == 0, rule)
-        return loss.where(bad == 0, torch.nan)  # some builds of torch leave assertions out
+        return _refuse_on_device(loss, bad, target, classes, ignore)
     if bad:
         found = [v for v in target.unique().tolist() if v != ignore and not 0 <= v < classes]
-        raise ValueError(f"{rule}, but the target holds {', '.join(map(str, found[:8]))}")
-    return loss
+        held = ", ".join(map(str, found[:8]))
+        raise ValueError(f"{_label_rule(classes, ignore)}, but the target holds {held}")
+    return loss.clone()  # as on a GPU, no view of the sums
+
+
+def _refuse_on_device(loss: Tensor, bad: Tensor, _: Tensor, classes: int, ignore: int) -> Tensor:
+    clean = bad.logical_not()
+    torch._assert_async(clean, _label_rule(classes, ignore))
+    # Some builds of torch leave assertions out.
+    return loss.where(clean, _constant((torch.nan,), (), loss.dtype, loss.device))
+
+
+@cache  # never evicted, since a queued kernel or a CUDA graph may still read one
+def _constant(
+    row: tuple[float, ...], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """`row`, repeated to fill the shape. The copy waits, so it is ready on every stream."""
+    with _disable_current_modes(), torch.inference_mode(False):
+        values = torch.tensor(row, dtype=dtype, device="cpu").squeeze(0)
+        return values.expand(shape).contiguous().to(device)
 
 
 def _reciprocal(x: Tensor) -> Tensor:
-    return x.reciprocal().where(x != 0, 0)
+    """0 where x is 0."""
+    return x.reciprocal().nan_to_num_(torch.nan, 0, 0)
 
 
 def _cross_entropy(
@@ -172,17 +204,22 @@ def _cross_entropy(
     mean: bool,
     differentiate: bool,
 ) -> tuple[Tensor, Tensor]:
-    loss, gradient = _zeros(logits, differentiate)
     if target.numel() == 0:
-        return loss, gradient
-    classes = logits.shape[1]
-    weight = loss.new_ones(classes) if weight is None else weight.to(loss.dtype)
-    weights = torch.stack([weight * (1 - smoothing), weight * (smoothing / classes), weight], 1)
-    loss, total_weight, bad = loss_backend(logits, target).cross_entropy(
+        return _zeros(logits, differentiate)
+    classes, gradient = logits.shape[1], _zero_gradient(logits, differentiate)
+    shares = 1 - smoothing, smoothing / classes, 1.0
+    weights = _constant(shares, (classes, 3), gradient.dtype, gradient.device)
+    if weight is not None:
+        weights = weights * weight.to(gradient.dtype)[:, None]
+    sums = loss_backend(logits, target).cross_entropy(
         logits, target.contiguous(), ignore, weights, gradient if differentiate else None
     )
-    scale = _reciprocal(total_weight) if mean else 1
-    return _refuse_bad_labels(loss * scale, bad, target, classes, ignore), gradient.mul_(scale)
+    loss, total_weight, bad = sums.unbind()
+    if mean:
+        scale = _reciprocal(total_weight)
+        loss.mul_(scale)
+        gradient.mul_(scale)
+    return _refuse_bad_labels(loss, bad, target, classes, ignore), gradient
 
 
 def _dice(

@@ -86,16 +86,18 @@ class ABN(_NormBase):
         return None
 
     def _norm(self) -> Norm:
-        buffers = self._buffers  # Module.__getattr__ is slow enough to show on small tensors
+        # Module.__getattr__ is slow enough to show on small tensors. A parametrization or a
+        # sharding wrapper moves a parameter out of its dict.
+        own, buffers = self._parameters, self._buffers
+        weight = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         mean, variance, batches = buffers["running_mean"], buffers["running_var"], None
         if self.training and self.track_running_stats and mean is not None:
             batches = buffers["num_batches_tracked"]
         elif self.training:
             mean = variance = None
         from_batch = self.training or mean is None
-        return Norm(
-            self.weight, self.bias, mean, variance, batches, self.momentum, self.eps, from_batch
-        )
+        return Norm(weight, bias, mean, variance, batches, self.momentum, self.eps, from_batch)
 
     def _check_input(self, x: Tensor, needs_own_variance: bool) -> None:
         if x.dim() < 2 or x.shape[1] != self.num_features:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leanseg.ops.activation import Activation
 from leanseg.ops.backends import backend_for, torch_backend
-from leanseg.ops.backends.interface import Norm, Partial, Table, statistics_dtype
+from leanseg.ops.backends.interface import Backend, Norm, Partial, Table, statistics_dtype
 from leanseg.ops.exchange import Group, gather_statistics, total_sums
 from leanseg.ops.kept import Kept, KeptBudget
 from leanseg.ops.layout import Geometry, dense, laid_out_as, matched, without_memory
@@ -69,10 +69,11 @@ def forward_pass(
     overwrite: bool,
     budget: KeptBudget | None,
     group: Group | None,
+    backend: Backend | None = None,  # by default, the device's
 ) -> Saved:
     """`budget` is None when no backward will follow. x may be empty only with a `group`."""
     device = x.device
-    backend = backend_for(device)
+    backend = backend or backend_for(device)
     source, shortcut, y, geometry = _operands(x, residual, overwrite)
     dtype = statistics_dtype(x.dtype)
     given, norm = norm, _readable(norm, device, geometry.channels, dtype)
@@ -109,15 +110,16 @@ def repeat_pass(
 
 def backward_pass(
     dy: Tensor,
-    saved: Saved,
+    saved: tuple[Tensor, Tensor | None, Tensor, Kept | None],  # as in `Saved`
     activation: Activation,
     batch_statistics: bool,
     wants_dz: bool,
     group: Group | None,
+    backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """dx, dz (which is dy itself for the identity) and the local sums: dβ, dγ and one more."""
     y, residual, table, kept = saved
-    backend = backend_for(y.device)
+    backend = backend or backend_for(y.device)
     y, geometry = dense(y)
     dy = laid_out_as(dy, y)
     shortcut = None if residual is None else laid_out_as(residual, y)

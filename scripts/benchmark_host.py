@@ -35,14 +35,11 @@ Timer = Callable[[], float]
 def stub_launches(stack: ExitStack) -> None:
     triton.runtime.driver.set_active(IdleDriver([GPUTarget("cuda", 90, 32)], current=-1))
     stack.enter_context(mock.patch.dict("os.environ", LEANSEG_BACKEND="triton"))
-    # These two would read what no kernel has written.
+    # The self-check and the assertion on labels would read what no kernel has written.
     stack.enter_context(mock.patch.object(backends, "_start", lambda *_: None))
-    stack.enter_context(mock.patch.object(loss, "_refuse_bad_labels", _as_on_a_gpu))
-
-
-def _as_on_a_gpu(total: Tensor, bad: Tensor, *_: object) -> Tensor:
-    torch._assert_async(bad.isnan().logical_or_(bad == bad), "")
-    return total
+    stack.enter_context(mock.patch.object(loss, "_refuse_bad_labels", loss._refuse_on_device))
+    check, holds = torch._assert_async, torch.tensor(True)
+    stack.enter_context(mock.patch("torch._assert_async", lambda _, rule: check(holds, rule)))
 
 
 def layer_timer(layer: torch.nn.Module, device: torch.device, with_residual: bool) -> Timer:

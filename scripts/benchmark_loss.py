@@ -33,15 +33,15 @@ CASES = ["4x2x512/4", "4x19x768/8", "4x19x512/4", "2x150x512/8", "2x150x512/4"]
 
 
 def upsampled(logits: Tensor, target: Tensor) -> Tensor:
-    return F.interpolate(logits, target.shape[1:], mode="bilinear", align_corners=False)
+    return F.interpolate(logits.float(), target.shape[1:], mode="bilinear", align_corners=False)
 
 
 def stock_cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(upsampled(logits, target).float(), target, ignore_index=255)
+    return F.cross_entropy(upsampled(logits, target), target, ignore_index=255)
 
 
 def stock_dice(logits: Tensor, target: Tensor) -> Tensor:
-    p = upsampled(logits, target).float().softmax(1) * (target != 255)[:, None]
+    p = upsampled(logits, target).softmax(1) * (target != 255)[:, None]
     t = target[:, None] == torch.arange(p.shape[1], device=p.device).view(-1, 1, 1)
     pixels = (0, 2, 3)
     return 1 - (2 * (p * t).sum(pixels) / (p.sum(pixels) + t.sum(pixels))).mean()

@@ -1,10 +1,11 @@
-"""The whole check of the layer on a CUDA GPU, in under 8 minutes. It writes one results file.
+"""The whole check on a CUDA GPU, in under 8 minutes. It writes one results file.
 
-    python scripts/gpu_check.py [--out gpu-check.json] [--parts tests layer steps]
+    python scripts/gpu_check.py --camvid DIR [--out gpu-check.json] [--parts tests layer ...]
 
-tests   the layer's tests, on the device
-layer   its forward and backward against cuDNN, torch.compile and plain copies
-steps   peak memory and step time of DeepLabV3 ResNet-50 and 101 at 768×768
+tests   the tests of the layer and the loss, on the device
+layer   forward and backward against cuDNN, torch.compile and plain copies; the host's time
+steps   peak memory and step time of DeepLabV3 ResNet-50 and 101 at 8×768×768
+train   on CamVid: a run beside its twin, a run with recomputation, a resume, predict and fit
 
 The first two need only torch, Triton and pytest. The exit status is 1 if any part fails.
 """
@@ -13,14 +14,16 @@ import argparse
 import json
 import os
 import platform
-import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 from xml.etree import ElementTree
 
 import torch
@@ -29,9 +32,10 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from leanseg.ops.backends import backend_name  # noqa: E402
+from scripts.check_runs import Result, run_together, worst  # noqa: E402
 
-# Seconds for each part, 450 in all. What one leaves over goes to the next.
-LIMITS = {"tests": 190, "layer": 130, "steps": 130}
+# Seconds for each part, 465 in all. What one leaves over goes to the next.
+LIMITS = {"tests": 125, "layer": 70, "steps": 80, "train": 190}
 TESTS = [
     f"tests/ops/test_{name}.py"
     for name in (
@@ -39,7 +43,7 @@ TESTS = [
         *("layer", "reports", "autograd", "compile", "loss_backends"),
     )
 ]
-Result = dict[str, Any]
+TRAINER_TESTS = ["tests/engine/test_on_gpu.py"]  # they need all of leanseg's dependencies
 
 
 class Sizes(NamedTuple):
@@ -48,23 +52,25 @@ class Sizes(NamedTuple):
     workers: int  # the tests' time goes into compiling, which several cores can share
     layer_runs: dict[str, str]  # flags of benchmark_layer
     step_runs: dict[str, str]  # flags of benchmark_step
+    host_runs: dict[str, str]  # flags of benchmark_host
 
 
 def real_sizes() -> Sizes:
     shapes = "8x64x512x512 8x256x192x192 8x1024x97x97 16x2048x33x33 2x512x17x17 8x256x1x1"
     half = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    step = (
-        f"--stride 8 --precision {half} --batch 4 --crop 768 --repeats 5 --arms stock twin inplace"
-    )
+    batch = 8 if torch.cuda.get_device_properties(0).total_memory > 30 * 2**30 else 2
+    step = f"--stride 8 --precision {half} --batch {batch} --crop 768 --repeats 5"
+    step += " --arms stock twin inplace"
     return Sizes(
         "cuda",
-        "triton",
-        min(os.cpu_count() or 1, 8),
+        "triton or gpu",
+        min(os.cpu_count() or 1, 16),
         {
             "cudnn": f"--shapes {shapes} --rivals stock floor --seconds 0.2",
             "compiled": f"--shapes 8x256x192x192 --dtypes {half} --layouts nhwc --rivals compiled",
         },
         {name: f"--backbone {name} {step}" for name in ("resnet50", "resnet101")},
+        {"host": "--turns 20"},
     )
 
 
@@ -74,38 +80,15 @@ REHEARSAL = Sizes(
     2,
     {"cudnn": "--shapes 2x8x3x3 --dtypes bf16 --layouts nhwc --residual yes --rivals stock floor"},
     {"resnet18": "--backbone resnet18 --batch 2 --crop 32 --repeats 1 --arms stock inplace"},
+    {},
 )
-
-
-def run_together(commands: Sequence[Sequence[str]], deadline: float) -> list[Result]:
-    """Runs Python with each list of arguments. A crash costs only its own process."""
-    with tempfile.TemporaryDirectory() as folder:
-        logs = [Path(folder, f"{index}.log") for index in range(len(commands))]
-        processes = []
-        for command, log in zip(commands, logs, strict=True):
-            with log.open("wb") as output:
-                line = [sys.executable, "-u", "-X", "utf8", *command]
-                processes.append(subprocess.Popen(line, cwd=ROOT, stdout=output, stderr=output))
-        results = []
-        for process, log in zip(processes, logs, strict=True):
-            try:
-                status = "failed" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-                status = "out of time"
-            results.append({"status": status, "output": log.read_text("utf-8", "replace")})
-    return results
-
-
-def worst(results: Sequence[Result]) -> str:
-    return next((str(each["status"]) for each in results if each["status"] != "passed"), "passed")
 
 
 def run_tests(sizes: Sizes, deadline: float, folder: Path) -> Result:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # whatever else is installed has no say
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    [listing] = run_together([[*pytest, "--collect-only", "-k", sizes.selection, *TESTS]], deadline)
+    files = TESTS + (TRAINER_TESTS if sizes.device == "cuda" and find_spec("hydra") else [])
+    [listing] = run_together([[*pytest, "--collect-only", "-k", sizes.selection, *files]], deadline)
     if listing["status"] != "passed":
         print(listing["output"])
         return listing
@@ -129,10 +112,10 @@ def run_tests(sizes: Sizes, deadline: float, folder: Path) -> Result:
 
 
 def run_benchmarks(
-    module: str, runs: dict[str, str], device: str, deadline: float, folder: Path
+    modules: dict[str, dict[str, str]], device: str, deadline: float, folder: Path
 ) -> Result:
     results = {}
-    for name, flags in runs.items():
+    for module, name, flags in ((m, *run) for m, runs in modules.items() for run in runs.items()):
         path = folder / f"{name}.json"
         command = ["-m", f"scripts.{module}", *flags.split(), "--device", device]
         [result] = run_together([[*command, "--json", str(path)]], deadline)
@@ -140,6 +123,26 @@ def run_benchmarks(
         measured = json.loads(path.read_text()) if path.exists() else None
         results[name] = {"command": " ".join(["python", *command]), **result, "measured": measured}
     return {"status": worst(list(results.values())), "runs": results}
+
+
+def run_part(
+    name: str, sizes: Sizes, options: argparse.Namespace, deadline: float, folder: Path
+) -> Result:
+    if name == "tests":
+        return run_tests(sizes, deadline, folder)
+    if name == "layer":
+        modules = {"benchmark_host": sizes.host_runs, "benchmark_layer": sizes.layer_runs}
+        return run_benchmarks(modules, sizes.device, deadline, folder)
+    if name == "steps":
+        with mock.patch.dict(os.environ):
+            if options.rehearse:  # the benchmark's heads are too slow to interpret
+                del os.environ["LEANSEG_BACKEND"]
+            return run_benchmarks(
+                {"benchmark_step": sizes.step_runs}, sizes.device, deadline, folder
+            )
+    from scripts.check_training import check_training  # it needs all of leanseg's dependencies
+
+    return check_training(options.camvid.resolve(), options.set, options.rehearse, deadline, folder)
 
 
 def describe_machine(device: str) -> Result:
@@ -162,10 +165,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--parts", nargs="+", choices=LIMITS, default=list(LIMITS))
+    parser.add_argument("--parts", nargs="+", choices=LIMITS)
+    parser.add_argument("--camvid", type=Path, help="CamVid's folder, for the train part")
+    parser.add_argument(
+        "--set", nargs="+", default=[], metavar="KEY=VALUE", help="for the train part's runs"
+    )
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, on the CPU")
     parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits")
     options = parser.parse_args(arguments)
+    if options.parts is None:
+        options.parts = [name for name in LIMITS if name != "train" or options.camvid]
+    if "train" in options.parts and not (options.camvid and (options.camvid / "val").is_dir()):
+        parser.error("the train part needs --camvid DIR, the folder with train/ and val/")
     if options.rehearse:
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", LEANSEG_BACKEND="triton")
     elif not torch.cuda.is_available():
@@ -175,10 +186,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     deadline = time.monotonic()
     sizes = REHEARSAL if options.rehearse else real_sizes()
-    benchmarks = {
-        "layer": ("benchmark_layer", sizes.layer_runs),
-        "steps": ("benchmark_step", sizes.step_runs),
-    }
     machine = describe_machine(sizes.device)
     parts: dict[str, Any] = {
         "self-check": {"status": "passed" if machine["backend"] == "triton" else "failed"}
@@ -189,17 +196,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"== {name}", flush=True)
         start = time.monotonic()
         deadline += LIMITS[name] * options.patience
-        if options.rehearse and name == "steps":  # a whole network is too slow to interpret
-            os.environ.pop("LEANSEG_BACKEND")
-        with tempfile.TemporaryDirectory() as folder:
-            if name == "tests":
-                result = run_tests(sizes, deadline, Path(folder))
-            else:
-                module, runs = benchmarks[name]
-                result = run_benchmarks(module, runs, sizes.device, deadline, Path(folder))
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            try:
+                result = run_part(name, sizes, options, deadline, Path(folder))
+            except Exception:  # the other parts still run
+                result = {"status": "failed", "output": traceback.format_exc()}
+                print(result["output"])
         parts[name] = {**result, "seconds": round(time.monotonic() - start, 1)}
         options.out.write_text(json.dumps(results, indent=1) + "\n")  # so far, in case of Ctrl-C
     print("; ".join(f"{name}: {part['status']}" for name, part in parts.items()))
+    if not options.camvid:
+        print("To check training too, pass --camvid DIR.")
     print(f"Results: {options.out}")
     return 0 if worst(list(parts.values())) == "passed" else 1
 

@@ -24,10 +24,25 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        for item in items:
-            if item.get_closest_marker("slow"):
-                item.add_marker(pytest.mark.skip(reason="slow: pass --slow to run it"))
+    for item in items:
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --slow to run it"))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Hides any GPU from a test, its fixtures and its child processes, unless it is marked `gpu`.
+
+    The tests of ops/ name their devices themselves.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        of_ops = item.path.is_relative_to(Path(__file__).parent / "ops")
+        if not (of_ops or item.get_closest_marker("gpu")):
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

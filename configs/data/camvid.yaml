@@ -7,7 +7,6 @@ name: camvid
 root: datasets/camvid
 crop: 352
 batch: 8
-workers: 2
 scale: [0.75, 1.5]
 augment:
   - {name: HorizontalFlip, p: 0.5}

@@ -6,7 +6,6 @@ defaults:
 name: custom
 crop: 512
 batch: 8
-workers: 4
 scale: [0.6, 1.5]
 class_uniform: 0.5 # half of the crops are aimed at a class, so the rare ones are seen
 augment:

@@ -6,6 +6,7 @@ import torch
 
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
+from leanseg.engine.gpu import allow_tf32, require_usable
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.objective import Objective
 from leanseg.engine.optimiser import build_optimiser
@@ -24,7 +25,9 @@ def pick_device(cfg: Config) -> torch.device:
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise UserError(f"There are more ranks than GPUs here: use --nproc-per-node {count}.")
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    require_usable(device)
+    return device
 
 
 def pick_precision(cfg: Config, device: torch.device) -> str:
@@ -75,6 +78,7 @@ def make_step(
     distributed: bool = False,
 ) -> TrainStep:
     """Moves the model to the device, and puts it in training mode."""
+    allow_tf32(cfg.train.precision == "tf32")
     model.to(device).train()
     weights = cfg.loss.class_weights
     if weights == "balanced":  # training has put the numbers here; other commands only need shapes

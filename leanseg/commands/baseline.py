@@ -1,18 +1,20 @@
 """What a run is reported against: its standard-BN twin, or an earlier run."""
 
+import gc
 import json
 import socket
 import subprocess
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from leanseg.commands.assemble import pick_device
 from leanseg.commands.processes import python_command, python_environment
 from leanseg.commands.too_large import estimate_memory, surely_too_large
-from leanseg.commands.twin import DOES_NOT_FIT
+from leanseg.commands.twin import DOES_NOT_FIT, GPU_IS_BUSY, train_twin
 from leanseg.config.saved import CONFIG_FILE, changed_keys, read_config
 from leanseg.config.schema import BASELINES, Config
 from leanseg.data.source import DataSet
@@ -57,6 +59,10 @@ def baseline_summary(
         return beyond
     print(f"Now the twin, with bn={twin.bn.name}" + (": only its step." if trial else "."))
     statuses = world.gather(_run_twin(twin, trial, world, stop))
+    if GPU_IS_BUSY in statuses:
+        print("The GPU takes one process at a time, so the twin runs in this one.")
+        statuses = world.gather(train_twin(_job(twin, trial), stop))
+        gc.collect()
     if signal := max(world.gather(stop.signal)):
         raise Stopped("Stopped in the twin's run. The run itself is complete.", 128 + signal)
     if not any(statuses):
@@ -64,12 +70,15 @@ def baseline_summary(
     return world.first(lambda: _failed(twin, data_set, statuses))
 
 
+def _job(twin: Config, trial: bool) -> dict[str, Any]:
+    return {"config": asdict(twin), "trial": trial, "threads": torch.get_num_threads()}
+
+
 def _run_twin(twin: Config, trial: bool, world: World, stop: StopRequest) -> int:
     environment = python_environment()
     if world.size > 1:  # the twins form a world of their own, which rank 0's twin hosts
         environment["MASTER_PORT"] = str(world.first(_free_port))
         environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-    job = {"config": asdict(twin), "trial": trial, "threads": torch.get_num_threads()}
     with deaf_children():
         command = python_command("leanseg.commands.twin")
         child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, bufsize=0)
@@ -81,7 +90,7 @@ def _run_twin(twin: Config, trial: bool, world: World, stop: StopRequest) -> int
 
     with child:
         try:
-            tell(json.dumps(job))
+            tell(json.dumps(_job(twin, trial)))
             # Under NCCL a twin would wait on for a dead peer, so the parents watch together.
             statuses: list[int | None] = [None]
             while None in statuses and not any(statuses):

@@ -31,7 +31,7 @@ def open_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
 def training_crops(
     data: DataConfig, data_set: DataSet, crop: tuple[int, int], seed: int
 ) -> TrainingCrops:
-    if data.cache:
+    if data.cache is True:  # with auto, the trainer decides once it has timed a step
         data_set = replace(data_set, train=DecodedCache(data_set.train, cache_folder("decoded")))
     return TrainingCrops(
         data_set,

@@ -18,6 +18,7 @@ from leanseg.config.schema import Config
 from leanseg.data.source import DataSet, Source
 from leanseg.engine.budget import Budget, choose_budget, suppress_out_of_memory
 from leanseg.engine.estimate import Estimator, Footprint, Size, count_kept
+from leanseg.engine.gpu import within_the_card
 from leanseg.engine.predictor import TILE, WHOLE_PIXELS
 from leanseg.engine.search import largest
 from leanseg.engine.shapes import META
@@ -134,7 +135,7 @@ class Planner:
     def measure(self, plan: Plan) -> Footprint | None:
         """A real step on the device, or None if it ran out of memory."""
         try:
-            with suppress_out_of_memory():
+            with suppress_out_of_memory(), within_the_card(self.device):
                 return self._measure(plan)
             return None
         finally:

@@ -53,6 +53,11 @@ def out_of_memory_advice(cfg: Config, data_set: DataSet) -> str:
     if needed <= budget.tensors:
         budget = Budget(int(needed * AFTER_SURPRISE), 0, is_free_memory=False)
         lines.append(f"That should fit, so something else took memory. This is for {budget}.")
+        if planner.device.type == "cuda":
+            lines.append(
+                f"If no size fits, cuDNN may have no {planner.precision} convolution for this "
+                "card, which it reports in the same words. Try another train.precision."
+            )
     rows = fit_rows(planner, asked, budget.tensors)
     lines += ["", *table_lines(planner, rows), ""]
     best = best_row(rows, planner, budget.tensors)

@@ -26,7 +26,7 @@ from leanseg.engine.run_folder import claimed, discard_if_unsaved, new_folder
 from leanseg.engine.signals import StopRequest
 from leanseg.engine.summary import SUMMARY, Summary, read_summary, report
 from leanseg.engine.weights import FILE_NAME
-from leanseg.engine.world import World, failing_alone, is_lost_rank, join_world
+from leanseg.engine.world import World, failing_alone, is_lost_rank, join_world, spans_machines
 from leanseg.errors import Stopped, UserError
 
 UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
@@ -191,4 +191,5 @@ def _outside_cause(error: RuntimeError, world: World) -> str | None:
 def _how_to_resume(folder: Path) -> str:
     if not (folder / CONFIG_FILE).exists():
         return ""
-    return f"\nTo continue: {train_line(f'resume={folder}')}"
+    shared = f"\nEvery machine must see {folder / CONFIG_FILE}." if spans_machines() else ""
+    return f"\nTo continue: {train_line(f'resume={folder}')}{shared}"

@@ -11,6 +11,7 @@ from leanseg.config.views import ViewsConfig
 from leanseg.data.source import Image, Mask
 from leanseg.engine.budget import suppress_out_of_memory
 from leanseg.engine.files import writing
+from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.predictor import TILE, Predictor
 from leanseg.engine.step import DTYPES
@@ -38,6 +39,7 @@ def made_folder(out: Path) -> Path:
 def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predict, ModelInfo]:
     # Nothing is kept for backward here, so stock operators do as well.
     model, info = load_weights(weights_path(cfg), norm="standard")
+    allow_tf32(cfg.train.precision == "tf32")
     predictor = Predictor(
         model.to(pick_device(cfg)),
         Normalise(info.mean, info.std),

@@ -8,13 +8,12 @@ from pathlib import Path
 import torch
 
 from leanseg.commands.assemble import make_model, make_step, model_spec, pick_device
-from leanseg.commands.datasets import training_crops
+from leanseg.commands.loading import Loading
 from leanseg.commands.resuming import check_changes, setting_of
 from leanseg.config.data import crop_size
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.checkpoints import newest_checkpoint
-from leanseg.engine.feed import Feed
 from leanseg.engine.history import History
 from leanseg.engine.loop import Trainer
 from leanseg.engine.optimiser import Schedule
@@ -40,15 +39,7 @@ def make_trainer(
     info = ModelInfo(
         model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std, crop
     )
-    feed = Feed(
-        training_crops(cfg.data, data_set, crop, cfg.seed),
-        data_set.train.name,
-        batch=cfg.data.batch,
-        accumulate=cfg.train.accumulate,
-        workers=cfg.data.workers,
-        rank=world.rank,
-        ranks=world.size,
-    )
+    loading = Loading(cfg, data_set, device, world)
     schedule = Schedule(cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power)
     setting = setting_of(cfg, data_set, device, world.size)
 
@@ -73,7 +64,8 @@ def make_trainer(
     step.share_statistics()  # DDP has shared the weights
     trainer = Trainer(
         step=step,
-        feed=feed,
+        feed=loading.feed,
+        supply=loading,
         val=data_set.val,
         info=info,
         schedule=schedule,

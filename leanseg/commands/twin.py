@@ -18,7 +18,7 @@ from leanseg.engine.signals import StopRequest
 from leanseg.errors import Stopped
 from leanseg.startup import import_quickly
 
-DOES_NOT_FIT = 3  # exit status
+DOES_NOT_FIT, GPU_IS_BUSY = 3, 4  # exit statuses
 TRIAL_STEPS = {"cpu": 5, "cuda": 20}  # for baseline=memory
 
 
@@ -37,10 +37,11 @@ def main() -> int:
 
     threading.Thread(target=obey, daemon=True).start()
     import_quickly("leanseg.commands.trainer")
-    return exit_status(lambda: _train(job, stop))
+    return exit_status(lambda: train_twin(job, stop))
 
 
-def _train(job: dict[str, Any], stop: StopRequest) -> int:
+def train_twin(job: dict[str, Any], stop: StopRequest) -> int:
+    """Returns an exit status."""
     import torch
 
     from leanseg.commands.assemble import pick_device
@@ -51,13 +52,14 @@ def _train(job: dict[str, Any], stop: StopRequest) -> int:
     from leanseg.engine.budget import is_out_of_memory
     from leanseg.engine.checkpoints import checkpoint_files
     from leanseg.engine.files import write_json, write_text
+    from leanseg.engine.gpu import GpuBusy, within_the_card
     from leanseg.engine.summary import SUMMARY
     from leanseg.engine.world import failing_alone, is_lost_rank, join_world
 
     cfg, folder = from_values(job["config"]), Path(job["config"]["out"])
     torch.set_num_threads(job["threads"])
-    device = pick_device(cfg)
     try:
+        device = pick_device(cfg)
         world = join_world(device)
         data_set = checked_data(cfg.data, crop_size(cfg.data.crop))
         world.first(lambda: write_text(folder / CONFIG_FILE, as_yaml(cfg)))
@@ -67,10 +69,14 @@ def _train(job: dict[str, Any], stop: StopRequest) -> int:
                 print(f"Twin: {line}")
 
         trial = min(cfg.train.steps, TRIAL_STEPS[device.type]) if job["trial"] else None
-        with failing_alone():
-            history = make_trainer(cfg, data_set, folder, world, stop, say).run(trial)
+        with failing_alone(), within_the_card(device):
+            trainer = make_trainer(cfg, data_set, folder, world, stop, say)
+            trainer.quiet_about_data = True
+            history = trainer.run(trial)
         summary = summary_of(cfg, history, world) | {"baseline": None, "finished": True}
         world.first(lambda: write_json(folder / SUMMARY, summary))
+    except GpuBusy:
+        return GPU_IS_BUSY
     except Stopped as stopped:
         return stopped.status
     except (RuntimeError, MemoryError) as error:

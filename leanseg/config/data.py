@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from leanseg.config.values import at_least, between, count_or_auto, one_of
+from omegaconf import BooleanNode, IntegerNode, ValidationError
+
+from leanseg.config.values import between, count_or_auto, one_of
 from leanseg.errors import UserError
 
 NAMES = ("demo", "camvid", "cityscapes", "voc", "ade20k", "coco_stuff", "vistas", "custom")
@@ -27,8 +29,8 @@ class DataConfig:
 
     crop: Any = 512  # a side, [height, width] or auto
     batch: Any = 8  # per process, or auto
-    workers: int = 4
-    cache: bool = False  # keep decoded images on disk
+    workers: Any = "auto"  # loader processes for each rank
+    cache: Any = "auto"  # keep decoded images on disk; auto: where decoding is the limit
 
     scale: list[float] = field(default_factory=lambda: [0.5, 2.0])
     augment: list[Any] = field(default_factory=list)  # albumentations: {name: Blur, p: 0.1}
@@ -46,7 +48,11 @@ class DataConfig:
         if self.crop != "auto":
             crop_size(self.crop)
         count_or_auto("data.batch", self.batch)
-        at_least("data.workers", self.workers, 0)
+        self.workers = _converted(self.workers, IntegerNode)
+        self.cache = _converted(self.cache, BooleanNode)
+        count_or_auto("data.workers", self.workers, 0)
+        if self.cache not in ("auto", True, False):
+            raise UserError(f"data.cache={self.cache} makes no sense: use auto, true or false.")
         if len(self.scale) != 2 or not 0.01 <= self.scale[0] <= self.scale[1] <= 100:
             raise UserError(
                 f"data.scale={self.scale} makes no sense: give the least and the greatest factor, "
@@ -65,6 +71,14 @@ class DataConfig:
                 "data.root is set, but data=demo is generated and reads no files. "
                 "Add data=custom, or the data set's name, such as data=camvid."
             )
+
+
+def _converted(value: Any, node: type[IntegerNode | BooleanNode]) -> Any:
+    """As a key of that type would take it, such as "4" from the environment. Or else unchanged."""
+    try:
+        return node(value)._value()
+    except ValidationError:
+        return value
 
 
 def crop_size(crop: Any) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """A run's config.yaml, and the configs that build on it: to resume the run, or to evaluate it."""
 
+import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -108,6 +109,11 @@ def config_for(overrides: list[str]) -> Config:
             "there and resume the copy."
         )
     path = Path(folder, CONFIG_FILE)
+    if not path.is_file() and int(os.environ.get("GROUP_RANK", "0")):  # torchrun's machine number
+        raise UserError(
+            f"This machine has no {path}. To resume on several machines, keep the run's folder "
+            f"on a shared disk, or copy its {CONFIG_FILE} to the same path on each."
+        )
     if not path.is_file():
         raise UserError(
             f"resume={folder} is not a run's folder: it has no {CONFIG_FILE}. Give the folder "

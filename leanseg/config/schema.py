@@ -133,7 +133,7 @@ class TrainConfig:
             at_least("train.epochs", self.epochs, 0.001)
         at_least("train.accumulate", self.accumulate, 1)
         at_least("train.checkpoint_every", self.checkpoint_every, 0)
-        one_of("train.precision", self.precision, ("auto", "fp32", "bf16", "fp16"))
+        one_of("train.precision", self.precision, ("auto", "fp32", "tf32", "bf16", "fp16"))
         one_of("train.device", self.device, ("auto", "cpu", "cuda"))
 
 

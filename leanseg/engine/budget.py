@@ -1,14 +1,15 @@
 """How much memory a run's tensors may take, and how to tell that it has run out."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import psutil
 import torch
 
+from leanseg.engine.host import CGROUP, control_groups, local_ranks
 from leanseg.engine.sizes import GIB, format_size
 
 # Allowances, not measurements: `fit.reserve` replaces them.
@@ -17,15 +18,9 @@ CUDA_SLACK = 0.05  # fragmentation, and cuDNN's workspaces
 HOST_SLACK = 0.2  # loader workers and other programs
 HOST_HEAP = 512 * 2**20  # freed blocks that malloc holds on to, however small the run
 
-_CGROUP = Path("/sys/fs/cgroup")
-_CGROUP_FILES = (  # version 2, then 1: limit, use, statistics, and the cache that can be dropped
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    (
-        "memory/memory.limit_in_bytes",
-        "memory/memory.usage_in_bytes",
-        "memory/memory.stat",
-        "total_inactive_file",
-    ),
+_CGROUP_FILES = (  # version 2, then 1: limit, use, and the cache that can be dropped
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
 _OUT_OF_MEMORY = (
     "out of memory",
@@ -34,6 +29,9 @@ _OUT_OF_MEMORY = (
     "std::bad_alloc",
     "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
     "_ALLOCATION_FAILED",
+    "unable to find an engine",  # cuDNN, when no algorithm's workspace fits
+    "Unable to find a valid cuDNN algorithm",
+    "miopenStatusAllocFailed",
 )
 
 
@@ -69,9 +67,8 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    machine = min([psutil.virtual_memory().available, *container_room(_CGROUP)])
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # which share it
-    return min([machine // ranks, *_ulimit_room()])
+    machine = min([psutil.virtual_memory().available, *container_room(CGROUP)])
+    return min([machine // local_ranks(), *_ulimit_room()])
 
 
 def own_bytes(device: torch.device) -> int:
@@ -90,13 +87,13 @@ def _ulimit_room() -> list[int]:
 
 
 def container_room(root: Path) -> list[int]:
-    """What a container's limits leave. Inside one, psutil reports the whole machine."""
+    """What the limits of a container, a SLURM job or a systemd unit leave."""
     rooms = []
-    for limit, use, statistics, cache in _CGROUP_FILES:
+    for group, (limit, use, cache) in product(control_groups(root, "memory"), _CGROUP_FILES):
         try:
-            counts = dict(line.split() for line in (root / statistics).read_text().splitlines())
-            used = int((root / use).read_text()) - int(counts.get(cache, 0))
-            rooms.append(max(0, int((root / limit).read_text()) - used))
+            counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+            used = int((group / use).read_text()) - int(counts.get(cache, 0))
+            rooms.append(max(0, int((group / limit).read_text()) - used))
         except (OSError, ValueError):  # no such controller, or a limit of "max"
             continue
     return rooms

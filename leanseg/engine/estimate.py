@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from leanseg.engine.memory import StepMemory, state_tensors, tensor_bytes
 from leanseg.engine.shapes import META, ShapeCounter
 from leanseg.engine.step import Batch, TrainStep
+from leanseg.models.heads import DeepLabV3Plus
 from leanseg.models.layers import Conv
 from leanseg.ops.loss import upsample_argmax
 from leanseg.ops.modules import InPlaceABN
@@ -53,6 +54,8 @@ class Estimator:
         for name, layer in step.model.named_modules():
             if kept and isinstance(layer, InPlaceABN):
                 layer.budget.capacity = kept[name]
+            if isinstance(layer, DeepLabV3Plus):
+                layer.upsamples_in_float32 = target == "cuda"
             if isinstance(layer, Conv):
                 layer.atrous &= target == "cpu"
                 _imitate_autocast(layer, step.dtype)

@@ -1,7 +1,6 @@
 """Batches for the loop. Which samples a step gets follows from its number and nothing else."""
 
 import multiprocessing
-import os
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +9,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert, get_worker_info
 
 from leanseg.data.source import Image, Mask
+from leanseg.engine.host import allowed_cores
 from leanseg.engine.signals import deaf_children, ignore_ctrl_c
 from leanseg.errors import UserError
 
+PREFETCH = 2  # items that each worker has ready or in the making
 Samples = Dataset[tuple[Image, Mask, int]]  # the run's k-th image and mask, and its source index
 
 
@@ -65,12 +66,13 @@ def load_ahead(
     read: Callable[[int], Any], numbers: Sequence[int], *, workers: int, pinned: bool = False
 ) -> Generator[Any]:
     """The arrays of each `read(number)`, in order, as tensors. Closing it ends the workers."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    workers = min(workers, len(allowed_cores()), len(numbers))
     loader = DataLoader(
         _Reader(read),
         batch_size=None,
         sampler=numbers,
-        num_workers=min(workers, cores or 1, len(numbers)),
+        num_workers=workers,
+        prefetch_factor=PREFETCH if workers else None,
         pin_memory=pinned,
         worker_init_fn=ignore_ctrl_c,
         generator=torch.Generator(),  # or it would draw from the one that dropout uses

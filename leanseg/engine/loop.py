@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -20,6 +20,7 @@ from leanseg.engine.files import atomic_file
 from leanseg.engine.history import History
 from leanseg.engine.log import RunLog
 from leanseg.engine.optimiser import Schedule
+from leanseg.engine.pace import Pace, Supply
 from leanseg.engine.progress import ProgressBar
 from leanseg.engine.readings import Pending, launch, read_back
 from leanseg.engine.signals import StopRequest
@@ -49,6 +50,8 @@ class Trainer:
     world: World
     stop: StopRequest
     setting: dict[str, Any]  # saved with each checkpoint, for a resume to compare
+    supply: Supply | None = None  # what can be done about a slow feed
+    quiet_about_data: bool = False  # a twin's run has said it all
     history: History = field(default_factory=History)
     log_lengths: dict[str, int] = field(default_factory=dict)
 
@@ -63,6 +66,8 @@ class Trainer:
         self._start = self._saved = history.done
         self._pending: list[Pending] = []
         self._failures: deque[list[int]] = deque(maxlen=MOST_FAILURES)
+        self._last_end: Any = None  # the timing event at the end of the latest step that was read
+        self._pace = self.supply and Pace(self.supply, self.world, self._say_about_data)
         kind = self.step.device.type
         with ExitStack() as stack:
             self._log: RunLog | None = None  # rank 0's alone
@@ -70,14 +75,19 @@ class Trainer:
             self._bar = stack.enter_context(
                 ProgressBar(self.label, history.done, self._end, visible=self.world.is_first)
             )
-            batches = self.feed.batches(history.done, self._end, pinned=kind == "cuda")
-            stack.enter_context(closing(batches))
+            batches = self._batches(stack)
             try:
                 while True:
                     if not trial:
                         self._validate_and_save()
                     if history.done == self._end:
+                        if self._pace:
+                            self._pace.advise()
                         return history
+                    if self._pace and (faster := self._pace.faster_feed()):
+                        batches.close()
+                        self.feed = faster
+                        batches = self._batches(stack)
                     self._train_step(batches)
                     if history.done % READ_EVERY[kind] == 0 or history.done == self._end:
                         self._record()
@@ -86,6 +96,15 @@ class Trainer:
                 if not trial and history.done > self._saved:
                     self._save()
                 raise halt.reason(history.done) from None
+
+    def _batches(self, stack: ExitStack) -> Generator[Any]:
+        pinned = self.step.device.type == "cuda"
+        batches = self.feed.batches(self.history.done, self._end, pinned=pinned)
+        return stack.enter_context(closing(batches))
+
+    def _say_about_data(self, line: str) -> None:
+        if not self.quiet_about_data:
+            self._bar.say(line)
 
     def _train_step(self, loader: Iterator[Any]) -> None:
         done, asked = self.history.done, time.perf_counter()
@@ -132,7 +151,8 @@ class Trainer:
         if not self._pending:
             return
         history, pending, self._pending = self.history, self._pending, []
-        records = read_back(pending)
+        records = read_back(pending, self._last_end)
+        self._last_end = pending[-1].events[1]
         for entry, record in zip(pending, records, strict=True):
             if "peak_bytes" in record:
                 history.add_memory(record["peak_bytes"], record["activation_bytes"])
@@ -140,6 +160,8 @@ class Trainer:
             typical = record["step"] > self._start + 1 and "peak_bytes" not in record
             if typical or (record["step"] == self._end and not history.step_seconds):
                 history.add_times(record["step_seconds"], record["data_wait_seconds"])
+            if typical and self._pace:
+                self._pace.add(record["step_seconds"], record["data_wait_seconds"])
             if self._log:
                 self._log.write(record)
             self._count_failure(record, entry.indices)
@@ -190,7 +212,9 @@ class Trainer:
         self.step.share_statistics()
         try:
             outcome = validate(
-                self.step, self.val, self.info, self.world, self.stop, workers=self.feed.workers
+                *(self.step, self.val, self.info, self.world, self.stop),
+                workers=self.feed.workers,
+                room=history.activation_bytes or 0,
             )
         except UserError as error:
             problem = str(error)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from leanseg.data.source import IGNORE
 from leanseg.ops.loss import upsample_cross_entropy, upsample_dice
+from leanseg.ops.upsample import upsample
 
 
 class Objective(nn.Module):
@@ -57,9 +58,11 @@ class Objective(nn.Module):
             return upsample_cross_entropy(
                 logits, masks, IGNORE, self.weights, label_smoothing=self.smoothing, reduction="sum"
             )
-        full = F.interpolate(logits, masks.shape[-2:], mode="bilinear", align_corners=False)
+        # In float32 from the start, as under CUDA's autocast: the backward of upsampling adds with
+        # atomics, which in 16 bits lose a good part of the gradient.
+        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return F.cross_entropy(
-            full.to(torch.promote_types(full.dtype, torch.float32)),
+            upsample(wide, masks.shape[-2:]),
             masks.long(),
             self.weights,
             ignore_index=IGNORE,

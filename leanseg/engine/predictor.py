@@ -45,7 +45,7 @@ class Predictor:
         self.mirrors = (False, True) if flip else (False,)
         self.tile, self.overlap = tile, overlap
         with torch.no_grad():
-            probe = self._logits(normalise.mean.expand(GRID, GRID, -1))
+            probe = self._logits(normalise.mean.expand(1, GRID, GRID, -1))
         self._classes, self._stride = probe.shape[1], GRID // probe.shape[2]
 
     @torch.no_grad()
@@ -59,9 +59,8 @@ class Predictor:
             )
         base = self.longer_side / max(size) if self.longer_side else 1
         copies = [_resized(pixels, base * scale) for scale in self.scales]
-        if len(copies) == len(self.mirrors) == 1 and self._tile(copies[0]) is None:
-            labels = upsample_argmax(self._logits(copies[0]), size, dtype=torch.uint8)
-            return labels[0].cpu().numpy()
+        if len(copies) == len(self.mirrors) == 1 and self.takes_whole(copies[0]):
+            return self.whole(copies[0][None], size)[0].cpu().numpy()
 
         # Bands lie across the shorter side, which bounds their size.
         turned = size[1] > size[0]
@@ -76,6 +75,14 @@ class Predictor:
             target[rows.start : rows.stop] = _vote(bands, (len(rows), width))[0]
         return mask.numpy()
 
+    def takes_whole(self, pixels: Tensor) -> bool:
+        return self._tile(pixels) is None
+
+    @torch.no_grad()
+    def whole(self, batch: Tensor, size: Sequence[int]) -> Tensor:
+        """N×H×W×bands, each in one piece and one view, to masks of `size` on the device."""
+        return upsample_argmax(self._logits(batch), size, dtype=torch.uint8)
+
     def _tile(self, pixels: Tensor) -> int | None:
         """The side of a tile, or None if these pixels go in one piece."""
         height, width = pixels.shape[:2]
@@ -83,10 +90,10 @@ class Predictor:
             return TILE if height * width > WHOLE_PIXELS else None
         return self.tile if max(height, width) > self.tile else None
 
-    def _logits(self, pixels: Tensor) -> Tensor:
+    def _logits(self, batch: Tensor) -> Tensor:
         low = self.dtype != torch.float32
         with torch.autocast(self.device.type, self.dtype) if low else nullcontext():
-            logits: Tensor = self.model(self.normalise(pixels[None].to(self.device))).main
+            logits: Tensor = self.model(self.normalise(batch.to(self.device))).main
         if not logits.isfinite().all():
             fix = "Use train.precision=fp32." if low else "Its weights or the pixels are damaged."
             raise UserError(f"the model's output is not finite. {fix}")
@@ -99,8 +106,8 @@ class Predictor:
         across = spans(width, tile, self.overlap, self._stride, mirrored=mirror)
 
         def run(rows: slice, columns: slice) -> Tensor:
-            piece = pixels[rows, columns]
-            logits = self._logits(piece.flip(1)).flip(3) if mirror else self._logits(piece)
+            piece = pixels[None, rows, columns]
+            logits = self._logits(piece.flip(2)).flip(3) if mirror else self._logits(piece)
             return logits[0].permute(1, 2, 0).float()
 
         if turned:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ def launch(
 ) -> tuple[dict[str, Any], StepResult, tuple[Any, Any]]:
     """Runs the step between two timing events, and if asked under the memory meter."""
     on_gpu = step.device.type == "cuda"
-    start, end = (torch.cuda.Event(enable_timing=True) if on_gpu else _CpuEvent() for _ in "se")
+    event = partial(torch.cuda.Event, enable_timing=True) if on_gpu else _CpuEvent
+    start, end = event(), event()
     held = [tensor for batch in batches for tensor in batch]
     with StepMemory(step.model, step.optimiser, held) if measure else nullcontext() as memory:
         start.record()
@@ -51,8 +53,11 @@ def launch(
     return sizes, result, (start, end)
 
 
-def read_back(pending: Sequence[Pending]) -> list[dict[str, Any]]:
-    """The steps' records for metrics.jsonl. This is the loop's one wait for the device."""
+def read_back(pending: Sequence[Pending], last_end: Any = None) -> list[dict[str, Any]]:
+    """The steps' records for metrics.jsonl. This is the loop's one wait for the device.
+
+    `last_end` is the event that ended the step before them.
+    """
     rows = torch.stack([torch.stack([v.double() for v in p.result]) for p in pending]).tolist()
     records = []
     for entry, (loss, norm, skipped, failed) in zip(pending, rows, strict=True):
@@ -63,6 +68,10 @@ def read_back(pending: Sequence[Pending]) -> list[dict[str, Any]]:
             "gradient_norm": norm if math.isfinite(norm) else None,
             "step_seconds": start.elapsed_time(end) / 1000,
         }
+        if last_end is not None:  # a wait for data costs nothing while a GPU still has work
+            idle = last_end.elapsed_time(start) / 1000
+            record["data_wait_seconds"] = min(record["data_wait_seconds"], idle)
+        last_end = end
         if skipped:
             record["skipped"] = "not finite" if failed else "loss scale"
         records.append(record)

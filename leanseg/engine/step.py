@@ -16,7 +16,12 @@ from leanseg.engine.objective import Objective
 
 Batch = tuple[Tensor, Tensor]  # images N×H×W×bands as loaded; masks N×H×W, uint8
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+}
 FIRST_LOSS_SCALE = 2.0**14
 LOSS_SCALE_PATIENCE = 2000  # good float16 steps before the scale doubles
 
@@ -121,7 +126,12 @@ class TrainStep:
             with self.ddp.no_sync() if self.ddp and number < len(batches) else nullcontext():
                 share = self._loss(images, masks, mass, len(batches) * self.ranks)
                 scaled = share * self.ranks  # DDP takes the mean of what should be summed
-                (scaled * self.loss_scale if self.dtype == torch.float16 else scaled).backward()
+                if self.dtype == torch.float16:
+                    scaled = scaled * self.loss_scale
+                # cuDNN remembers its choice of algorithm for each thread. On autograd's own, a
+                # recomputed convolution would be tuned again, and might round differently.
+                with torch.autograd.set_multithreading_enabled(False):
+                    scaled.backward()
             shares.append(share.detach())
         return torch.stack(shares).sum()
 

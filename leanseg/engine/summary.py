@@ -25,6 +25,7 @@ Summary = dict[str, Any]
 def summarise(history: History, **setting: Any) -> Summary:
     """The scores are those of the best validation, whose weights are the ones that were saved."""
     best, latest = history.best or {}, history.latest or {}
+    waits = history.wait_seconds  # they come in bursts, which a median would hide
     return {
         "miou": best.get("val_miou"),
         "class_iou": best.get("val_class_iou"),
@@ -33,7 +34,7 @@ def summarise(history: History, **setting: Any) -> Summary:
         "peak_bytes": history.peak_bytes,
         "activation_bytes": history.activation_bytes,
         "step_seconds": _median(history.step_seconds),
-        "data_wait_seconds": _median(history.wait_seconds),
+        "data_wait_seconds": statistics.fmean(waits) if waits else None,
         "steps": history.done,
         "skipped_steps": history.skipped,
         **setting,
@@ -70,11 +71,6 @@ def report(summary: Summary) -> str:
     ]
     if other and other.get("note"):
         text.append(other["note"])
-    wait, work = summary["data_wait_seconds"], summary["step_seconds"]
-    if wait and work and wait > work / 4:
-        text.append(
-            f"A step also waited {wait:.3f} s for data: raise data.workers, or try data.cache=true."
-        )
     return "\n".join(text)
 
 

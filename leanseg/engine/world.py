@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from leanseg.engine.route import interface_to_master
 from leanseg.errors import Stopped, UserError
 
 T = TypeVar("T")
@@ -66,12 +67,22 @@ class World:
         return cast(T, result)
 
 
+def spans_machines() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
 @functools.cache  # ranks can meet only once, and a multirun asks once a job
 def join_world(device: torch.device) -> World:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return World()
+    if spans_machines() and "GLOO_SOCKET_IFNAME" not in os.environ:
+        from torch.distributed.rendezvous import rendezvous  # missing in some builds
+
+        store, rank, size = next(rendezvous("env://", timeout=STEP_TIMEOUT))
+        if name := interface_to_master(store, rank, size, os.environ["MASTER_ADDR"]):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, timeout=STEP_TIMEOUT)
     control = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)

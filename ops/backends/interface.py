@@ -33,7 +33,7 @@ class Table:
     """Rows of the channel table, [ROWS, C]: all that backward needs besides y, r and `Kept`."""
 
     MEAN, INVSTD, WEIGHT, BIAS = 0, 1, 2, 3
-    RISK = 4  # 1 or more: x̂ cannot be recovered from y, so the channel is kept
+    RISK = 4  # 1 or more: x̂ cannot be recovered from y, so it is kept. Negative (Triton): x̂ is 0
     COUNT = 5  # values a channel, over all ranks
     ROWS = 6
 

@@ -3,7 +3,7 @@
 import importlib
 import os
 from functools import cache
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -17,12 +17,18 @@ TRITON_CLASSES = 1024  # a pixel's classes must fit in one program's registers
 
 
 def loss_backend(logits: Tensor, labels: Tensor) -> LossBackend:
-    name = backend_name(logits.device)
-    if name == "torch" or (name == "triton" and logits.shape[1] > TRITON_CLASSES):
+    variant = logits.device, logits.dtype, labels.dtype, logits.shape[1]
+    return _chosen(os.environ.get("LEANSEG_BACKEND"), *variant)
+
+
+@cache
+def _chosen(forced: str | None, *fields: Any) -> LossBackend:
+    variant = Variant(*fields)
+    name = backend_name(variant.device)
+    if name == "torch" or (name == "triton" and variant.classes > TRITON_CLASSES):
         return loss_torch
     # Triton's interpreter, on a CPU, is for tests and is not checked.
-    variant = Variant(logits.device, logits.dtype, labels.dtype, logits.shape[1])
-    return _started(name, variant if logits.is_cuda else None, os.environ.get("LEANSEG_BACKEND"))
+    return _started(name, variant if variant.device.type == "cuda" else None, forced)
 
 
 @cache

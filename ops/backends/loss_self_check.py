@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -37,8 +38,7 @@ def _results(backend: LossBackend, variant: Variant) -> dict[str, Tensor]:
     def drawn(high: int, *shape: int) -> Tensor:
         return torch.randint(high, shape, generator=generator, device="cpu").to(device)
 
-    # Eighths, upsampled by 4 and 2, are exact in every dtype, so even ties fall the same way.
-    logits = (drawn(64, 2, classes, 5, 9) / 8).to(dtype)
+    logits = (drawn(64, 2, classes, 5, 9) / 8).to(dtype)  # exact in every dtype
     target = drawn(min(classes + 1, 256), 2, 20, 18).to(label_dtype)  # some labels are bad
     weights = (drawn(8, classes, 3) / 8).to(working_dtype(logits))
     gradient, dice_gradient = (torch.zeros_like(logits, dtype=weights.dtype) for _ in range(2))
@@ -47,6 +47,9 @@ def _results(backend: LossBackend, variant: Variant) -> dict[str, Tensor]:
     backend.dice_gradient(logits, target, 1, weights[:, :2].contiguous(), dice_gradient)
     labels = torch.empty_like(target)
     backend.argmax(logits, labels)
+    # Rounding decides a tie, so what must agree is the chosen class's logit.
+    full = F.interpolate(logits.cpu().double(), target.shape[1:], mode="bilinear")
+    chosen = full.gather(1, labels.cpu().long()[:, None])
     return {
         "loss": loss,
         "loss without a gradient": backend.cross_entropy(logits, target, 1, weights, None)[0],
@@ -55,5 +58,5 @@ def _results(backend: LossBackend, variant: Variant) -> dict[str, Tensor]:
         "gradient": gradient,
         "Dice sum": dice_sums,
         "Dice gradient": dice_gradient,
-        "argmax": labels,
+        "argmax": chosen,
     }

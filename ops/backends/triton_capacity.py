@@ -63,14 +63,14 @@ class Capacity:
         self.report = _reports.take(pinned=table.is_cuda)
         self._reported = (ctypes.c_int32 * 2).from_address(self.report.data_ptr())  # quick to read
         self.reports = not keeps_all  # whether the current call is to write a report
-        self.last_risk = table[Table.RISK].clone()
+        self.last_risk = table[Table.RISK].abs()
         if keeps_all:
             self.watch, self.demand = 1.0, self.channels
         else:
             # The longer the reach, the nearer to 0 the γ at risk, and the fewer steps it takes
             # to get there: so watch from further away. 0.79 in bfloat16, 0.07 in float32.
             self.watch = min(math.sqrt(5 / activation.reach), 0.8)
-            self.demand = int((table[Table.RISK] >= self.watch).sum())
+            self.demand = int((self.last_risk >= self.watch).sum())
         self._reported[_DEMAND] = self.demand
         self.slots = self._with_spares(1.0)
         self.sized_at = Capacity.backward_calls

@@ -49,7 +49,7 @@ class Launch:
             if self.compiled is None:
                 self._compile(first)
             stream = gpu.get_current_stream(device)
-            self._run(self.programs, 1, 1, stream, *(self._handles + first + self.last))
+            self._run(self.programs, 1, 1, stream, *self._handles, *first, *self.last)
 
     def _compile(self, first: tuple[object, ...]) -> None:
         target = self._gpu.get_current_target()

@@ -10,6 +10,7 @@ from leanseg.ops.kernels.abn_triton_channels import (
     MEAN,
     NO_SLOT,
     OVERFLOWED,
+    RISK,
     TOTAL,
     WEIGHT,
     row_of,
@@ -48,6 +49,7 @@ def read_channels(
     invstd = row_of(table, INVSTD, channel, channels)
     centre = tl.where(slot >= 0, row_of(table, MEAN, channel, channels), bias)
     factor = tl.where(slot >= 0, invstd, tl.where(weight == 0, 0, 1 / weight))
+    factor = tl.where(row_of(table, RISK, channel, channels) < 0, 0, factor)  # x̂ is 0 throughout
     poison = tl.where(slot == OVERFLOWED, float("nan"), 0.0).to(weight.dtype)
     return (slot, centre, invstd * weight, bias), factor, poison
 

@@ -44,13 +44,14 @@ def report_demand(
     start = 0
     while start < channels:
         channel = start + tl.arange(0, CHUNK)
-        risk = row_of(table, RISK, channel, channels)
+        signed = row_of(table, RISK, channel, channels)
+        risk = tl.abs(signed)  # a flat channel keeps its room for the next batch
         # The pace is capped: a β that starts at 0 multiplies its tiny risk by any factor.
         pace = tl.minimum(risk / row_of(last_risk, 0, channel, channels), 4)
         tl.debug_barrier()
         tl.store(last_risk + channel, risk, channel < channels)
         watched += ((risk >= watch) | (risk * pace * pace >= URGENT)).to(tl.int32)
-        urgent += (risk >= URGENT).to(tl.int32)
+        urgent += (signed >= URGENT).to(tl.int32)
         start += CHUNK
     demand = tl.sum(watched, 0)
     tl.store(report + DEMAND, demand)
@@ -140,25 +141,45 @@ def merge_statistics(
 
 
 @inline
+def risk_at(
+    signal: tl.tensor, noise: tl.tensor, lowest: tl.tensor, limits: tl.tuple, ELU: tl.constexpr
+) -> Any:
+    """The rounding error of y, as a share of what a γ·x̂ of the size `signal` can bear."""
+    risk = noise / (signal * limits[0])
+    if ELU:
+        risk = tl.maximum(risk, tl.exp(-lowest) / (tl.minimum(signal, 1) * limits[1]))
+    return risk
+
+
+@inline
 def risk_of(
     merged: tl.tuple,
     mean: tl.tensor,
-    scale: tl.tensor,
+    invstd: tl.tensor,
+    gamma: tl.tensor,
     bias: tl.tensor,
     limits: tl.tuple,
     ELU: tl.constexpr,
 ) -> Any:
-    """The rounding error of y, as a share of what x̂ can bear."""
+    """A batch can lose its variance in one step, so that alone must never overflow the buffer.
+
+    Where x̂ is 0 throughout there is nothing to recover. The risk is then minus the usual one,
+    which a batch with variance would have. Where x̂ is merely small, y gives it back with no
+    larger an error than usual, so the channel is at most a mild risk.
+    """
     count, batch_mean, m2, residual_squares, extremes = merged
-    reach, elu_reach, floor = limits
-    signal = tl.abs(scale) * tl.sqrt(m2 / count + (batch_mean - mean) * (batch_mean - mean))
-    noise = tl.maximum(tl.sqrt(bias * bias + residual_squares / count), floor)
-    risk = noise / (signal * reach)
-    if ELU:
-        low, high, residual_low = extremes
-        lowest = tl.minimum(scale * (low - mean), scale * (high - mean)) + bias + residual_low
-        risk = tl.maximum(risk, tl.exp(-lowest) / (tl.minimum(signal, 1) * elu_reach))
-    return tl.where(reach == 0, INF, risk)
+    low, high, residual_low = extremes
+    scale = gamma * invstd
+    spread = tl.sqrt(m2 / count + (batch_mean - mean) * (batch_mean - mean))
+    noise = tl.maximum(tl.sqrt(bias * bias + residual_squares / count), limits[2])
+    lowest = tl.minimum(scale * (low - mean), scale * (high - mean)) + bias + residual_low
+    signal = tl.abs(scale) * spread
+    risk = risk_at(signal, noise, lowest, limits, ELU)
+    usual = risk_at(tl.maximum(signal, tl.abs(gamma)), noise, lowest, limits, ELU)
+    risk = tl.where((risk >= URGENT) & (usual < URGENT), 1, risk)
+    # A sixteenth of the mean's last bit: only the rounding of the sums is that small.
+    flat = spread <= tl.abs(mean) * (2.0**-57 if mean.dtype == tl.float64 else 2.0**-28)
+    return tl.where(limits[0] == 0, INF, tl.where(flat, -tl.maximum(usual, 1e-30), risk))
 
 
 @kernel
@@ -220,7 +241,7 @@ def channel_table(
         # In float64 throughout, so that a GPU's fast square root and division leave no trace.
         invstd = (1 / tl.sqrt(variance.to(tl.float64) + tl.full((), eps, tl.float64))).to(REAL)
         if partials is not None:
-            risk = risk_of(merged, mean, gamma * invstd, beta, limits, ELU)
+            risk = risk_of(merged, mean, invstd, gamma, beta, limits, ELU)
         tl.store(table + MEAN * channels + channel, mean, exists)
         tl.store(table + INVSTD * channels + channel, invstd, exists)
         tl.store(table + WEIGHT * channels + channel, gamma, exists)

@@ -62,7 +62,6 @@ def test_whole_validation_images_must_fit_too():
     assert planner.largest_batch(plan, planner.validation(plan.arm) - 1) is None
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_card_that_is_not_there(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = ["memory.budget=11GiB", "train.device=cuda", "data.crop=512", "bn=standard_sync"]

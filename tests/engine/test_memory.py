@@ -9,7 +9,7 @@ from torch import nn
 from leanseg.commands.processes import python_environment
 from leanseg.engine.memory import PeakMemory, StepMemory, tensor_bytes
 
-DEVICES = ["cpu", "meta", *(["cuda"] if torch.cuda.is_available() else [])]
+DEVICES = ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 KIB = 1024
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from leanseg.ops import backends
-from leanseg.ops.backends import backend_name, cpu_backend, native
+from leanseg.ops.backends import backend_name, cpu_backend, loss_choice, native
 from tests.ops.reference import ACTIVATIONS, DTYPES, assert_matches, channels_last, make_layer, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ com
 def unloaded(monkeypatch):
     """As in a new process."""
     caches = backends._choose, backends._backend_for, cpu_backend.library, native.load_library
+    caches += (loss_choice._chosen,)
     monkeypatch.delenv("LEANSEG_BACKEND", raising=False)
     for cached in caches:
         cached.cache_clear()

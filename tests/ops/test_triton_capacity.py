@@ -114,6 +114,39 @@ def test_a_beta_that_starts_at_zero_takes_no_room():
     assert layer.budget.capacity == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("activation", [("relu", 0.0), ("leaky_relu", 0.01), ("elu", 1.0)])
+@pytest.mark.parametrize(("level", "noise"), [(0, 0), (0.3, 0), (0, 1e-6)])
+def test_a_batch_that_loses_its_variance_has_stocks_gradients(dtype, activation, level, noise):
+    layer, x, dy = (
+        make_layer(16, device=DEVICE, activation=activation),
+        sample(dtype),
+        sample(dtype),
+    )
+    set_gamma(layer, 16, 1.0)
+    assert_matches(layer, x)
+    blank = (level + noise * x.float()).to(dtype)
+    expected, results = expected_from(layer, blank, None, dy), run(layer, blank, None, dy)
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-2
+    assert max(error(results[name], expected[name]) for name in ("dx", "bias")) < tolerance
+    # dγ is next to 0, so its error is held against that of a batch with variance.
+    wrong = (results["weight"].cpu() - expected["weight"]).abs().max()
+    assert wrong <= (tolerance * expected["bias"].abs().max() if noise else 1e-9)
+
+
+def test_blank_batches_neither_take_room_nor_give_it_up():
+    layer, x = make_layer(16, device=DEVICE), sample()
+    set_gamma(layer, 16, 1.0)
+    set_gamma(layer, 8, 0.0)
+    assert_matches(layer, x)
+    room = layer.budget.capacity
+    for _ in range(6):
+        assert run(layer, torch.ones_like(x), None, x)["dx"].isfinite().all()
+        settle()
+    assert_matches(layer, x)
+    assert layer.budget.capacity == room < 16
+
+
 def test_few_values_a_channel_always_have_room():
     layer, x = make_layer(16, device=DEVICE), torch.randn(3, 16, 1, 1, device=DEVICE)
     assert_matches(layer, x)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,13 @@ pytest.importorskip("triton")
 from scripts import benchmark_layer, benchmark_step, gpu_check
 
 OTHER_DEPENDENCIES = "albumentations cv2 hydra omegaconf onnx PIL safetensors timm torchvision tqdm"
+QUICKER_INTERPRETER = """
+import os
+if os.environ.get("LEANSEG_BACKEND") == "triton":
+    from tests.ops import triton_interpreter
+    triton_interpreter.skip_repeated_patching()
+    triton_interpreter.skip_unused_overflow_checks()
+"""
 
 
 def rehearse(out, *parts, **environment):
@@ -57,6 +65,34 @@ def test_the_steps(tmp_path):
     )
 
 
+def test_camvid_trains_through_the_triton_source_with_the_cpu_back_ends_losses(tmp_path, real_data):
+    (tmp_path / "sitecustomize.py").write_text(QUICKER_INTERPRETER)
+    paths = os.pathsep.join([str(tmp_path), str(gpu_check.ROOT), os.environ.get("PYTHONPATH", "")])
+    results = rehearse(
+        tmp_path / "o.json", "train", "--camvid", real_data / "camvid", PYTHONPATH=paths
+    )
+    train = results["parts"]["train"]
+    assert train["commands"].keys() == {"train", "recompute", "resume", "predict", "fit", "cpu"}
+    assert "back end: triton" in train["commands"]["train"]["output"]
+    losses = train["figures"]["losses"]
+    assert len(losses["cpu"]) == 2 and losses["triton"] == pytest.approx(losses["cpu"], rel=1e-5)
+    assert train["figures"]["twin"]["backend"] == "standard"
+
+
+def test_a_part_that_raises_does_not_stop_the_next(tmp_path, monkeypatch):
+    def run_part(name, *_):
+        return {"status": {"layer": "passed"}[name]}
+
+    monkeypatch.setattr(gpu_check, "run_part", run_part)
+    monkeypatch.setattr(gpu_check, "describe_machine", lambda _: {"backend": "triton"})
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    out = tmp_path / "out.json"
+    assert gpu_check.main(["--rehearse", "--parts", "tests", "layer", "--out", str(out)]) == 1
+    parts = json.loads(out.read_text())["parts"]
+    assert (parts["tests"]["status"], parts["layer"]["status"]) == ("failed", "passed")
+    assert "KeyError" in parts["tests"]["output"]
+
+
 def test_the_benchmarks_accept_the_real_flags(monkeypatch):
     class Parsed(Exception):
         pass
@@ -65,6 +101,8 @@ def test_the_benchmarks_accept_the_real_flags(monkeypatch):
         raise Parsed(*arguments)
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    card = SimpleNamespace(total_memory=80 * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
     monkeypatch.setattr(benchmark_step, "benchmark", parsed)
     sizes = gpu_check.real_sizes()
@@ -86,7 +124,6 @@ def test_a_failure_and_a_hang_are_reported():
     assert gpu_check.worst([{"status": "passed"}, hung]) == "out of time"
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_without_a_gpu_it_says_so(capsys):
     with pytest.raises(SystemExit, match="2"):
         gpu_check.main([])
