@@ -93,5 +93,8 @@ def _draw_pixel(wanted: NDArray[np.bool_], rng: np.random.Generator) -> tuple[in
 
 def _top_share(mask: Mask) -> float:
     """The largest class's share of the labelled pixels, or 1 if there are none."""
-    counts = cv2.calcHist([mask], [0], None, [IGNORE], [0, IGNORE])
+    # Labels come in long runs, and finding their ends is far quicker than counting each pixel.
+    pixels = mask.ravel()
+    ends = np.append(np.flatnonzero(pixels[1:] != pixels[:-1]), pixels.size - 1)
+    counts = np.bincount(pixels[ends], np.diff(ends, prepend=-1))[:IGNORE].astype(np.float32)
     return float(counts.max() / counts.sum()) if counts.any() else 1.0

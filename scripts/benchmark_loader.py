@@ -6,26 +6,36 @@ Without `--root` it writes PNGs of smooth noise that compress about as well as s
 """
 
 import argparse
+import math
+import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
 import PIL.Image
+import torch
 
 from leanseg.commands.datasets import training_crops
+from leanseg.commands.loading import Loading
 from leanseg.config.load import load_config
 from leanseg.data.crops import TrainingCrops
 from leanseg.data.decoded import DecodedCache
 from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
 from leanseg.data.official.pairs import FilePairs
 from leanseg.data.window import cut, draw_window, resize
+from leanseg.engine.feed import Feed
+from leanseg.engine.world import World
 
 IMAGES = 4
+GPU_STEP = 0.05  # seconds: what the loader is told that it has to keep up with
 
 
 def write_scenes(root: Path, height: int, width: int) -> None:
@@ -63,9 +73,9 @@ def measure(root: Path, cache: Path, crop: tuple[int, int], count: int) -> None:
     rivals: dict[str, Callable[[int], object]] = {
         "decoding alone": lambda k: source.load(k % len(source)),
         "scale, then crop": lambda k: scale_then_crop(plain, k),
-        "crop, then scale (default)": plain.__getitem__,
+        "crop, then scale": plain.__getitem__,
         "scale, then crop, from the cache": lambda k: scale_then_crop(cached, k),
-        "crop, then scale, from the cache (`data.cache=true`)": cached.__getitem__,
+        "crop, then scale, from the cache": cached.__getitem__,
     }
     for k in range(len(source)):  # fills the cache, and sets OpenCV to one thread
         cached[k]
@@ -84,6 +94,31 @@ def measure(root: Path, cache: Path, crop: tuple[int, int], count: int) -> None:
         print(f"| {name} | {1 / statistics.mean(times):.1f} |")
 
 
+def measure_defaults(root: Path, crop: tuple[int, int], count: int) -> None:
+    """Batches as the trainer gets them, with data.workers and data.cache left at auto."""
+    cfg = load_config(["data=cityscapes", f"data.crop=[{crop[0]},{crop[1]}]"])
+    data_set = open_cityscapes(root)
+    assert isinstance(data_set.train, FilePairs)
+    data_set = replace(data_set, train=replace(data_set.train, pairs=data_set.train.pairs[:IMAGES]))
+    loading = Loading(cfg, data_set, torch.device("cuda"), World())
+
+    def rate(feed: Feed, batches: int) -> float:
+        with closing(feed.batches(0, batches + feed.workers, pinned=False)) as loader:
+            list(islice(loader, feed.workers))  # the workers' start, and the cache's filling
+            start = time.perf_counter()
+            crops = sum(len(images) for images, _, _ in loader)
+            return crops / (time.perf_counter() - start) / max(1, feed.workers)
+
+    batches = math.ceil(count / cfg.data.batch) * max(1, loading.feed.workers)
+    workers = f"through {loading.feed.workers} workers"
+    rates = {f"first epoch, {workers}": rate(loading.feed, batches)}
+    if loading.is_limited_by_decoding(GPU_STEP) and (cached := loading.cached_feed(lambda _: None)):
+        rates[f"later epochs, {workers}"] = rate(cached, 10 * batches)
+        rates["later epochs, in one process"] = rate(replace(cached, workers=0), 5 * batches)
+    for name, value in rates.items():
+        print(f"| the defaults in batches: {name} | {value:.1f} |")
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -98,6 +133,8 @@ def main(arguments: list[str] | None = None) -> None:
             write_scenes(Path(scratch), *options.size)
         crop = options.crop[0], options.crop[1]
         measure(options.root or Path(scratch), Path(scratch, "cache"), crop, options.crops)
+        with mock.patch.dict(os.environ, LEANSEG_CACHE=str(Path(scratch, "defaults"))):
+            measure_defaults(options.root or Path(scratch), crop, options.crops)
 
 
 if __name__ == "__main__":

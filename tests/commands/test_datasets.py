@@ -65,4 +65,4 @@ def test_a_setting_that_makes_no_sense_is_named(override):
 def test_the_loader_benchmark_runs(capsys, monkeypatch):
     monkeypatch.setattr(decoded, "RESERVE", 0)
     benchmark_loader.main(["--size", "64", "128", "--crop", "32", "32", "--crops", "2"])
-    assert len(re.findall(r"\| \d+\.\d \|", capsys.readouterr().out)) == 5
+    assert len(re.findall(r"\| \d+\.\d \|", capsys.readouterr().out)) >= 6

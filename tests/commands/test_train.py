@@ -16,9 +16,9 @@ import torch
 
 from leanseg.cli import main
 from leanseg.commands import baseline, train
-from leanseg.commands.assemble import pick_precision
+from leanseg.commands.assemble import make_step, pick_precision
 from leanseg.commands.settle import anchor_paths, balanced_weights, run_length, settled
-from leanseg.commands.twin import DOES_NOT_FIT
+from leanseg.commands.twin import DOES_NOT_FIT, GPU_IS_BUSY
 from leanseg.config.load import load_config
 from leanseg.config.saved import read_config
 from leanseg.data.demo import open_demo
@@ -255,6 +255,29 @@ def test_a_twin_that_does_not_fit_is_a_result_with_an_estimate(
         assert twin["estimated"] and not twin["fits"] and twin["miou"] is None
         assert twin["peak_bytes"] == pytest.approx(read_summary(finished)["peak_bytes"], rel=0.2)
         assert reason in (out := capsys.readouterr().out) and " ~" in out
+
+
+def test_the_twin_runs_in_this_process_if_the_gpu_takes_only_one(finished, halfway, monkeypatch):
+    monkeypatch.setattr(baseline, "_run_twin", lambda *_: GPU_IS_BUSY)
+    assert main(["train", f"resume={halfway}", "baseline=train"]) == 0
+    twin = read_summary(halfway)["baseline"]
+    assert twin["backend"] == "standard" and not twin["estimated"]
+    assert losses(halfway / "baseline")[0] == pytest.approx(losses(finished)[0], rel=1e-4)
+
+
+def test_a_resume_on_a_machine_without_the_folder_says_to_share_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("GROUP_RANK", "1")
+    assert main(["train", f"resume={tmp_path}"]) == 2
+    assert "shared disk" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+def test_cudnn_rounds_to_tf32_only_when_asked(monkeypatch, precision):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", precision != "tf32")
+    cfg = load_config([f"train.precision={precision}"])
+    step = make_step(cfg, torch.nn.Conv2d(3, 3, 1), open_demo((32, 32)), torch.device("cpu"))
+    assert torch.backends.cudnn.allow_tf32 == (precision == "tf32")
+    assert (step.dtype == torch.float32) == (precision != "bf16")
 
 
 def test_advice_after_running_out_of_memory_names_no_folder_that_is_taken(

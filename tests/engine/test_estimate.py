@@ -1,6 +1,7 @@
 """Estimates from shapes, against what the allocator measures in real steps."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from leanseg.engine.estimate import Estimator, count_kept
 from leanseg.engine.shapes import META
 from leanseg.engine.trial import measure_step, noise_batch
+from leanseg.models import heads
 from scripts.memory_creep import readings
 from scripts.step_arms import RIVALS, Setting, build_estimator, build_step
 from tests.engine.toy import Toy, batch, toy_step
@@ -95,3 +97,12 @@ def test_a_whole_network_leaves_nothing_for_the_garbage_collector(arm):
     finally:
         gc.enable()
     assert second.live == first.live
+
+
+def test_the_estimate_for_cuda_upsamples_the_decoders_input_in_float32():
+    setting = Setting("deeplab_plus", "resnet18", stride=16, precision="bf16")
+    for target, dtype in (("cuda", torch.float32), ("cpu", torch.bfloat16)):
+        estimator = Estimator(build_step(setting, RIVALS["inplace"], META), target)
+        with mock.patch.object(heads, "upsample", wraps=heads.upsample) as upsample:
+            estimator.step(2, (64, 64))
+        assert upsample.call_args.args[0].dtype == dtype

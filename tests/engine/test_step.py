@@ -140,6 +140,23 @@ def test_float16_finds_its_loss_scale_and_follows_float32(monkeypatch):
     assert half.loss_scale == 16
 
 
+def test_the_stock_loss_upsamples_in_float32():
+    logits, masks = torch.randn(2, 3, 2, 2).bfloat16(), torch.randint(3, (2, 32, 32))
+    full = torch.nn.functional.interpolate(logits.double(), (32, 32), mode="bilinear")
+    expected = torch.nn.functional.cross_entropy(full, masks)
+    loss = Objective(fused=False)(logits, None, masks, torch.tensor(masks.numel()), 1)
+    assert float(loss) == pytest.approx(float(expected), rel=1e-6)
+
+
+def test_backward_stays_on_the_thread_whose_cudnn_choices_forward_made():
+    step, threaded = toy_step(), []
+    step.model.head.weight.register_hook(
+        lambda _: threaded.append(torch.autograd.is_multithreading_enabled())
+    )
+    step([batch([0, 1])])
+    assert threaded == [False]
+
+
 def test_the_step_reads_nothing_back_from_the_device():
     """A meta tensor has no value, so any decision on the host would raise."""
 

@@ -123,6 +123,18 @@ def test_the_self_check_notices_a_wrong_kernel(task):
         self_check(SimpleNamespace(**vars(loss_cpu) | {task: mirrored}), VARIANT)
 
 
+def test_the_self_check_lets_a_tie_fall_either_way():
+    def last_of_the_largest(logits, labels):
+        loss_cpu.argmax(logits.flip(1), labels)
+        labels.copy_(logits.shape[1] - 1 - labels)
+        first = torch.empty_like(labels)
+        loss_cpu.argmax(logits, first)
+        assert not torch.equal(first, labels)
+
+    backend = SimpleNamespace(**vars(loss_cpu) | {"argmax": last_of_the_largest})
+    self_check(backend, VARIANT._replace(classes=40))
+
+
 def test_a_failed_check_falls_back_once_unless_the_back_end_is_forced(monkeypatch):
     monkeypatch.setattr(loss_cpu, "argmax", lambda logits, labels: labels.zero_())
     variant = VARIANT._replace(classes=4)  # that no other test has started
