@@ -43,7 +43,7 @@ TESTS = [
         *("layer", "reports", "autograd", "compile", "loss_backends"),
     )
 ]
-TRAINER_TESTS = ["tests/engine/test_on_gpu.py"]  # they need all of leanseg's dependencies
+TRAINER_TESTS = [f"tests/engine/test_{name}.py" for name in ("on_gpu", "validate", "memory")]
 
 
 class Sizes(NamedTuple):
@@ -87,6 +87,7 @@ REHEARSAL = Sizes(
 def run_tests(sizes: Sizes, deadline: float, folder: Path) -> Result:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # whatever else is installed has no say
     pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    # The trainer's tests need all of leanseg's dependencies.
     files = TESTS + (TRAINER_TESTS if sizes.device == "cuda" and find_spec("hydra") else [])
     [listing] = run_together([[*pytest, "--collect-only", "-k", sizes.selection, *files]], deadline)
     if listing["status"] != "passed":
