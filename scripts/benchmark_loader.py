@@ -112,7 +112,8 @@ def measure_defaults(root: Path, crop: tuple[int, int], count: int) -> None:
     batches = math.ceil(count / cfg.data.batch) * max(1, loading.feed.workers)
     workers = f"through {loading.feed.workers} workers"
     rates = {f"first epoch, {workers}": rate(loading.feed, batches)}
-    if loading.is_limited_by_decoding(GPU_STEP) and (cached := loading.cached_feed(lambda _: None)):
+    limited = loading.is_limited_by_decoding(GPU_STEP)
+    if limited and (cached := loading.cached_feed(10 * batches, lambda _: None)):
         rates[f"later epochs, {workers}"] = rate(cached, 10 * batches)
         rates["later epochs, in one process"] = rate(replace(cached, workers=0), 5 * batches)
     for name, value in rates.items():

@@ -61,8 +61,7 @@ def baseline_summary(
     statuses = world.gather(_run_twin(twin, trial, world, stop))
     if GPU_IS_BUSY in statuses:
         print("The GPU takes one process at a time, so the twin runs in this one.")
-        statuses = world.gather(train_twin(_job(twin, trial), stop))
-        gc.collect()
+        statuses = world.gather(_run_twin_here(twin, trial, world, stop))
     if signal := max(world.gather(stop.signal)):
         raise Stopped("Stopped in the twin's run. The run itself is complete.", 128 + signal)
     if not any(statuses):
@@ -72,6 +71,18 @@ def baseline_summary(
 
 def _job(twin: Config, trial: bool) -> dict[str, Any]:
     return {"config": asdict(twin), "trial": trial, "threads": torch.get_num_threads()}
+
+
+def _run_twin_here(twin: Config, trial: bool, world: World, stop: StopRequest) -> int:
+    status = train_twin(_job(twin, trial), stop)
+    gc.collect()
+    if world.size > 1 and status in (1, DOES_NOT_FIT):  # the other ranks wait for this one's step
+        cause = "ran out of memory" if status == DOES_NOT_FIT else "lost another rank"
+        raise UserError(
+            f"The twin {cause} on rank {world.rank}. The run itself is complete: resume it with "
+            "baseline=none."
+        )
+    return status
 
 
 def _run_twin(twin: Config, trial: bool, world: World, stop: StopRequest) -> int:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -23,6 +24,7 @@ from leanseg.errors import UserError
 MOST_WORKERS = 16  # from the cache, they give several times what the fastest GPU takes
 CORES_A_CPU_WORKER = 4  # on a CPU the network needs the cores
 SHARED_MEMORY_SHARE = 0.8  # of what is free
+PAYING = 1.5  # epochs that must be left, since the first one only fills the cache
 PROBES = 4  # samples that are timed
 # The most of a step's time that the loader may need. Workers slow each other and the trainer
 # down, and without them every second of loading is a second of waiting.
@@ -36,6 +38,7 @@ class Loading:
         self._data, self._source = cfg.data, data_set.train
         self._crops = training_crops(cfg.data, data_set, crop_size(cfg.data.crop), cfg.seed)
         self._cached, self._no_room = cfg.data.cache is True, ""
+        self._cache = DecodedCache(self._source, cache_folder("decoded"))
         self._cores = cores_of_rank(world)
         self._fitting = _workers_that_fit(cfg, data_set)
         workers = cfg.data.workers
@@ -66,13 +69,11 @@ class Loading:
         allowed = step_seconds * (WITH_WORKERS if workers else WITHOUT_WORKERS)
         return needed > allowed and decoding > whole / 2
 
-    def cached_feed(self, say: Callable[[str], None]) -> Feed | None:
-        """None if the disk lacks the room."""
-        cache = DecodedCache(self._source, cache_folder("decoded"))
-        try:
-            size, missing = cache.estimated_bytes()
-        except UserError:
+    def cached_feed(self, steps_left: int, say: Callable[[str], None]) -> Feed | None:
+        """None if the run ends before the cache would pay, or if the disk lacks the room."""
+        if not self._cache_bytes or steps_left < PAYING * self._steps_to_fill():
             return None
+        cache, (size, missing) = self._cache, self._cache_bytes
         room = max(0, min(cache.room(), cache.free_bytes() // 2))
         if missing > room:
             self._no_room = (
@@ -88,9 +89,22 @@ class Loading:
         crops.source, self._cached = cache, True
         return replace(self.feed, samples=crops)
 
-    def steps_until_full_speed(self) -> int:
-        """The first epoch fills the cache."""
-        return math.ceil(len(self._source) / self.feed.images_per_step) if self._cached else 0
+    def filling_steps(self) -> int:
+        """Those that still decode, although the cache is on."""
+        return self._steps_to_fill() if self._cached else 0
+
+    def _steps_to_fill(self) -> int:
+        """An epoch, unless earlier runs have filled the cache."""
+        filled = self._cache_bytes and not self._cache_bytes[1]
+        return 0 if filled else math.ceil(len(self._source) / self.feed.images_per_step)
+
+    @cached_property
+    def _cache_bytes(self) -> tuple[int, int] | None:
+        """Of the whole cache and of what it still lacks, or None if a file has gone bad."""
+        try:
+            return self._cache.estimated_bytes()
+        except UserError:  # the loader reports it when its turn comes
+            return None
 
     def advice(self) -> str:
         """What to change when steps wait for their data."""

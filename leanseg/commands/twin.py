@@ -71,7 +71,7 @@ def train_twin(job: dict[str, Any], stop: StopRequest) -> int:
         trial = min(cfg.train.steps, TRIAL_STEPS[device.type]) if job["trial"] else None
         with failing_alone(), within_the_card(device):
             trainer = make_trainer(cfg, data_set, folder, world, stop, say)
-            trainer.quiet_about_data = True
+            trainer.advises_on_data = False
             history = trainer.run(trial)
         summary = summary_of(cfg, history, world) | {"baseline": None, "finished": True}
         world.first(lambda: write_json(folder / SUMMARY, summary))

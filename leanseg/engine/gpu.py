@@ -64,7 +64,8 @@ def within_the_card(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    before = torch.cuda.get_per_process_memory_fraction(device)
+    # With no limit set, the cudaMallocAsync allocator answers far more than 1.
+    before = min(1.0, torch.cuda.get_per_process_memory_fraction(device))
     free, total = torch.cuda.mem_get_info(device)
     room = (free + torch.cuda.memory_reserved(device)) / total
     torch.cuda.set_per_process_memory_fraction(min(before, room), device)

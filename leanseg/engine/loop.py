@@ -51,7 +51,7 @@ class Trainer:
     stop: StopRequest
     setting: dict[str, Any]  # saved with each checkpoint, for a resume to compare
     supply: Supply | None = None  # what can be done about a slow feed
-    quiet_about_data: bool = False  # a twin's run has said it all
+    advises_on_data: bool = True  # a twin does not repeat its run's advice
     history: History = field(default_factory=History)
     log_lengths: dict[str, int] = field(default_factory=dict)
 
@@ -67,13 +67,15 @@ class Trainer:
         self._pending: list[Pending] = []
         self._failures: deque[list[int]] = deque(maxlen=MOST_FAILURES)
         self._last_end: Any = None  # the timing event at the end of the latest step that was read
-        self._pace = self.supply and Pace(self.supply, self.world, self._say_about_data)
         kind = self.step.device.type
         with ExitStack() as stack:
             self._log: RunLog | None = None  # rank 0's alone
             self.world.first(lambda: self._open_log(stack))
             self._bar = stack.enter_context(
                 ProgressBar(self.label, history.done, self._end, visible=self.world.is_first)
+            )
+            self._pace = self.supply and Pace(
+                self.supply, self.world, self._bar.say, advises=self.advises_on_data
             )
             batches = self._batches(stack)
             try:
@@ -84,7 +86,7 @@ class Trainer:
                         if self._pace:
                             self._pace.advise()
                         return history
-                    if self._pace and (faster := self._pace.faster_feed()):
+                    if self._pace and (faster := self._pace.faster_feed(self._end - history.done)):
                         batches.close()
                         self.feed = faster
                         batches = self._batches(stack)
@@ -101,10 +103,6 @@ class Trainer:
         pinned = self.step.device.type == "cuda"
         batches = self.feed.batches(self.history.done, self._end, pinned=pinned)
         return stack.enter_context(closing(batches))
-
-    def _say_about_data(self, line: str) -> None:
-        if not self.quiet_about_data:
-            self._bar.say(line)
 
     def _train_step(self, loader: Iterator[Any]) -> None:
         done, asked = self.history.done, time.perf_counter()

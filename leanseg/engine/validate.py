@@ -62,11 +62,12 @@ def validate(
         with closing(loader):
             pairs = takewhile(lambda _: not stop, zip(indices, loader, strict=True))
             samples = (_Sample(index, *pair) for index, pair in pairs)
-            for (index, image, mask), predicted in _predictions(predict, samples, room):
-                confusion.add(predicted, mask)
-                if index in shown:
-                    arrays = image.cpu().numpy(), mask.cpu().numpy(), predicted.cpu().numpy()
-                    rows[index] = _panels(*arrays, info.colours)
+            for batch, predicted in _predictions(predict, samples, room):
+                confusion.add(predicted, torch.stack([sample.mask for sample in batch]))
+                for (index, image, mask), guess in zip(batch, predicted, strict=True):
+                    if index in shown:
+                        arrays = image.cpu().numpy(), mask.cpu().numpy(), guess.cpu().numpy()
+                        rows[index] = _panels(*arrays, info.colours)
     finally:
         step.model.train()
         torch.backends.cudnn.benchmark = tuning
@@ -75,8 +76,8 @@ def validate(
 
 def _predictions(
     predict: Predictor, samples: Iterable[_Sample], room: int
-) -> Iterator[tuple[_Sample, Tensor]]:
-    """In any order. The labels and the predicted mask are on the device."""
+) -> Iterator[tuple[list[_Sample], Tensor]]:
+    """Batches, in any order. Their labels and their predicted masks are on the device."""
     device = predict.device
     waiting: dict[torch.Size, list[_Sample]] = {}
     most_pixels: int | None = None  # that may wait, of all sizes together
@@ -87,29 +88,28 @@ def _predictions(
     def pixels(batch: list[_Sample]) -> int:
         return len(batch) * batch[0].mask.numel()
 
-    def run(size: torch.Size) -> list[tuple[_Sample, Tensor]]:
+    def run(size: torch.Size) -> tuple[list[_Sample], Tensor]:
         batch = waiting.pop(size)
-        masks = predict.whole(torch.stack([sample.image for sample in batch]), size)
-        return list(zip(batch, masks, strict=True))
+        return batch, predict.whole(torch.stack([sample.image for sample in batch]), size)
 
     for number, image, mask in samples:
         if not predict.takes_whole(image):
             predicted = torch.from_numpy(predict(image.numpy()))
-            yield _Sample(number, image, on_device(mask)), on_device(predicted)
+            yield [_Sample(number, image, on_device(mask))], on_device(predicted)[None]
             continue
         while waiting and sum(map(pixels, waiting.values())) + mask.numel() > (most_pixels or 0):
-            yield from run(max(waiting, key=lambda size: pixels(waiting[size])))
+            yield run(max(waiting, key=lambda size: pixels(waiting[size])))
         sample = _Sample(number, on_device(image), on_device(mask))
         waiting.setdefault(mask.shape, []).append(sample)
         if most_pixels is None:  # the first image goes alone, to learn what a pixel takes
             with PeakMemory(device) as memory:
                 first = run(mask.shape)
             most_pixels = int(room * FILL / memory.added_bytes * mask.numel())
-            yield from first
+            yield first
         elif len(waiting[mask.shape]) == MOST_IMAGES:
-            yield from run(mask.shape)
+            yield run(mask.shape)
     for size in list(waiting):
-        yield from run(size)
+        yield run(size)
 
 
 def _panels(image: Image, mask: Mask, predicted: Mask, colours: tuple[Colour, ...]) -> NDArray[Any]:

@@ -77,12 +77,12 @@ def join_world(device: torch.device) -> World:
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return World()
-    if spans_machines() and "GLOO_SOCKET_IFNAME" not in os.environ:
+    if spans_machines():  # every rank takes part, also one whose interface is chosen already
         from torch.distributed.rendezvous import rendezvous  # missing in some builds
 
         store, rank, size = next(rendezvous("env://", timeout=STEP_TIMEOUT))
         if name := interface_to_master(store, rank, size, os.environ["MASTER_ADDR"]):
-            os.environ["GLOO_SOCKET_IFNAME"] = name
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, timeout=STEP_TIMEOUT)
     control = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)

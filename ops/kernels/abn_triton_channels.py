@@ -179,7 +179,10 @@ def risk_of(
     risk = tl.where((risk >= URGENT) & (usual < URGENT), 1, risk)
     # A sixteenth of the mean's last bit: only the rounding of the sums is that small.
     flat = spread <= tl.abs(mean) * (2.0**-57 if mean.dtype == tl.float64 else 2.0**-28)
-    return tl.where(limits[0] == 0, INF, tl.where(flat, -tl.maximum(usual, 1e-30), risk))
+    if_flat = -tl.maximum(usual, 1e-30)
+    if ELU:  # its slope comes from x too, where y has saturated
+        if_flat = tl.where(usual >= 1, usual, if_flat)
+    return tl.where(limits[0] == 0, INF, tl.where(flat, if_flat, risk))
 
 
 @kernel

@@ -62,7 +62,8 @@ def test_the_cache_is_only_for_runs_that_decoding_limits(load):
 
 def test_the_cache_says_where_it_is_and_changes_no_sample(load, tmp_path):
     plain, said = load(), []
-    cached = plain.cached_feed(said.append)
+    assert plain.cached_feed(1, pytest.fail) is None  # no image would be read twice
+    cached = plain.cached_feed(9, said.append)
     assert str(tmp_path / "cache" / "decoded") in said[0] and "MiB" in said[0]
     for _ in range(2):  # filling it, and from it
         for feed_batch in zip(plain.feed._read_batch(1), cached._read_batch(1), strict=True):
@@ -72,12 +73,13 @@ def test_the_cache_says_where_it_is_and_changes_no_sample(load, tmp_path):
         array.nbytes for i in range(len(source)) for array in plain.feed.samples.source.load(i)
     )
     assert source.estimated_bytes() == (pixels, 0)
-    assert load(disk=0).cached_feed(said.append) is not None  # it needs no more room
+    again = load(disk=0)  # a full cache needs no more room, and pays at once
+    assert again.cached_feed(1, said.append) and again.filling_steps() == 0
 
 
 def test_the_cache_leaves_room_on_the_disk(load, tmp_path):
     short = load(disk=decoded.RESERVE + 100)
-    assert short.cached_feed(pytest.fail) is None
+    assert short.cached_feed(9, pytest.fail) is None
     assert "LEANSEG_CACHE" in short.advice() and not list(tmp_path.glob("cache/decoded/*"))
 
 

@@ -28,6 +28,7 @@ from leanseg.engine.log import read_records
 from leanseg.engine.run_folder import claimed
 from leanseg.engine.step import TrainStep
 from leanseg.engine.summary import SHARED_KEYS, read_summary
+from leanseg.engine.world import World
 from leanseg.errors import UserError
 from tests.commands.training import losses, posix_only, small, write_export
 
@@ -263,6 +264,12 @@ def test_the_twin_runs_in_this_process_if_the_gpu_takes_only_one(finished, halfw
     twin = read_summary(halfway)["baseline"]
     assert twin["backend"] == "standard" and not twin["estimated"]
     assert losses(halfway / "baseline")[0] == pytest.approx(losses(finished)[0], rel=1e-4)
+
+
+def test_a_rank_whose_own_twin_does_not_fit_waits_for_no_other(monkeypatch):
+    monkeypatch.setattr(baseline, "train_twin", lambda *_: DOES_NOT_FIT)
+    with pytest.raises(UserError, match="out of memory on rank 1"):
+        baseline._run_twin_here(load_config([]), True, World(rank=1, size=2), None)
 
 
 def test_a_resume_on_a_machine_without_the_folder_says_to_share_it(tmp_path, monkeypatch, capsys):

@@ -37,7 +37,7 @@ def test_a_busy_card_is_told_from_other_faults(monkeypatch):
     assert "illegal" in refusal(monkeypatch, "an illegal memory access", RuntimeError)
 
 
-@pytest.mark.parametrize(("users_limit", "inside"), [(1.0, 0.7), (0.5, 0.5)])
+@pytest.mark.parametrize(("users_limit", "inside"), [(1.0, 0.7), (0.5, 0.5), (2e8, 0.7)])
 def test_a_trial_is_held_to_the_free_memory_of_the_card(monkeypatch, users_limit, inside):
     limits = [users_limit]
     for name, function in {
@@ -49,7 +49,7 @@ def test_a_trial_is_held_to_the_free_memory_of_the_card(monkeypatch, users_limit
         monkeypatch.setattr(torch.cuda, name, function)
     with pytest.raises(MemoryError), within_the_card(CARD):
         raise MemoryError
-    assert limits == [users_limit, inside, users_limit]
+    assert limits == [users_limit, inside, min(users_limit, 1)]
 
 
 @pytest.mark.parametrize(

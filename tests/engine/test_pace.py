@@ -17,8 +17,8 @@ from tests.engine.toy import Samples, toy_trainer
 def supply(faster=None, filling=0):
     return SimpleNamespace(
         is_limited_by_decoding=lambda _: faster is not None,
-        cached_feed=lambda say: faster,
-        steps_until_full_speed=lambda: filling,
+        cached_feed=lambda steps_left, say: faster,
+        filling_steps=lambda: filling,
         advice=lambda: "Do this.",
     )
 
@@ -26,9 +26,9 @@ def supply(faster=None, filling=0):
 def said_after(waits, **options):
     said = []
     pace = Pace(supply(**options), World(), said.append)
-    for wait in waits:
+    for done, wait in enumerate(waits, 1):
         pace.add(1.0, wait)
-        pace.faster_feed()
+        pace.faster_feed(len(waits) - done)
     pace.advise()
     return said
 
@@ -41,7 +41,9 @@ def test_a_wait_above_a_tenth_is_said_once_even_if_it_comes_in_bursts():
 
 
 def test_the_epoch_that_fills_the_cache_may_wait():
-    assert said_after([5] * 100 + [0] * 50, faster="feed", filling=100) == []
+    assert said_after([5] * 103 + [0] * 20, faster="feed", filling=100) == []
+    assert said_after([0, 0, 5] + [0] * 9, faster="feed") == []  # the new workers' start
+    assert len(said_after([5] * 9, filling=100)) == 1  # data.cache=true, in too short a run
     assert len(said_after([5] * 150, faster="feed", filling=100)) == 1
 
 

@@ -134,6 +134,15 @@ def test_a_batch_that_loses_its_variance_has_stocks_gradients(dtype, activation,
     assert wrong <= (tolerance * expected["bias"].abs().max() if noise else 1e-9)
 
 
+def test_a_blank_batch_keeps_the_channels_whose_elu_has_saturated():
+    layer, x = make_layer(16, ("elu", 1.0), DEVICE), sample(torch.bfloat16)
+    torch.nn.init.constant_(layer.bias, -7.0)
+    assert_matches(layer, x)
+    blank = torch.ones_like(x)
+    expected, results = expected_from(layer, blank, None, x), run(layer, blank, None, x)
+    assert max(error(results[name], expected[name]) for name in ("dx", "bias")) < 1e-2
+
+
 def test_blank_batches_neither_take_room_nor_give_it_up():
     layer, x = make_layer(16, device=DEVICE), sample()
     set_gamma(layer, 16, 1.0)
