@@ -89,7 +89,7 @@ def measure(root: Path, cache: Path, crop: tuple[int, int], count: int) -> None:
     height, width = source.load_mask(0).shape
     megabytes = statistics.mean(image.stat().st_size for image, _ in source.pairs) / 1e6
     print(f"Crops of {crop[0]}×{crop[1]} from {width}×{height} PNGs of {megabytes:.1f} MB\n")
-    print("| Loader | Crops a second, one core |\n|---|---|")
+    print("| Loader | Crops a second, for each core |\n|---|---|")
     for name, times in seconds.items():
         print(f"| {name} | {1 / statistics.mean(times):.1f} |")
 
