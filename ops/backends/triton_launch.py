@@ -66,3 +66,22 @@ class Launch:
         with warnings.catch_warnings():  # NumPy objects to infinities in unused branches
             warnings.simplefilter("ignore", RuntimeWarning)
             self.kernel[(self.programs,)](*first, *self.last)
+
+
+class Launcher:
+    """Makes a new `Launch` for each call, which is slower than holding one."""
+
+    def __init__(self, kernel: Any, warps: int = 4) -> None:
+        self.kernel, self.warps = kernel, warps
+
+    def __call__(
+        self,
+        device: int,
+        programs: int,
+        tensors: tuple[Tensor | None, ...],
+        numbers: tuple[float, ...],
+        constants: tuple[object, ...],
+        registers: int | None = None,
+    ) -> None:
+        launch = Launch(self.kernel, device, programs, constants, 32 * self.warps, registers)
+        launch(*tensors, *numbers)

@@ -10,7 +10,8 @@ from leanseg.ops.backends.triton_launch import INTERPRETED
 from leanseg.ops.kernels.abn_triton_tiles import Tile
 from leanseg.ops.layout import Geometry
 
-THREADS, CHANNEL_THREADS = 128, 256  # of a program that reads a tensor, and one that merges parts
+WARPS, CHANNEL_WARPS = 4, 8  # of a program that reads a tensor, and of one that merges parts
+THREADS, CHANNEL_THREADS = 32 * WARPS, 32 * CHANNEL_WARPS  # the same where a warp is 64 wide
 # By the number of tensors that a kernel reads: the vectors that a thread loads from each, the
 # programs that an SM holds at once, and the registers that this leaves a thread. Each choice has
 # at least 32 KiB in flight on an SM.

@@ -10,8 +10,9 @@ import triton.language as tl
 from leanseg.ops.activation import resolve_activation
 from leanseg.ops.backends import torch_backend, triton_backend, triton_plan
 from leanseg.ops.backends.interface import Norm, Partial, Table
-from leanseg.ops.backends.triton_launch import INTERPRETED, Launch
+from leanseg.ops.backends.triton_launch import INTERPRETED, Launch, Launcher
 from leanseg.ops.kernels import abn_triton_channels
+from leanseg.ops.kernels.abn_triton_channels import merge_sums
 from leanseg.ops.kernels.abn_triton_tiles import locate, locate_kept
 from leanseg.ops.kernels.triton_jit import kernel
 from leanseg.ops.layout import Geometry
@@ -201,3 +202,10 @@ def test_a_full_gpu_gives_the_same_right_bits_on_any_stream(layout):
 def test_a_tensor_on_another_gpu():
     assert_matches(make_layer(8, device="cuda:1"), torch.randn(4, 8, 9, 9, device="cuda:1"))
     assert torch.cuda.current_device() == 0
+
+
+def test_a_launcher_takes_its_sizes_with_each_call():
+    partials, table = torch.randn(5, 3, 4, device=DEVICE), torch.ones(6, 4, device=DEVICE)
+    sums = torch.empty(3, 4, device=DEVICE)
+    Launcher(merge_sums)(sums.get_device(), 1, (partials, table, sums), (0, 5, 4), (8, 4))
+    torch.testing.assert_close(sums, partials.sum(0))
