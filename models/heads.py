@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from leanseg.models.backbone import Features
 from leanseg.models.layers import Conv, ConvNorm, Norms
 from leanseg.models.runner import PLAIN, Runner
-from leanseg.ops.exchange import group_to_join
+from leanseg.ops.abn.exchange import group_to_join
 from leanseg.ops.modules import ABN
 from leanseg.ops.upsample import upsample
 

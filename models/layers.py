@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from leanseg.ops.atrous import atrous_conv, is_worthwhile
 from leanseg.ops.modules import ABN, InPlaceABN
+from leanseg.ops.recompute.atrous import atrous_conv, is_worthwhile
 
 
 class Conv(nn.Conv2d):

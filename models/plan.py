@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from leanseg.ops.tape import ALWAYS
+from leanseg.ops.recompute.tape import ALWAYS
 
 RECOMPUTE = ("none", "light", "max")
 

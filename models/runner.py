@@ -14,10 +14,10 @@ from torch import Tensor
 
 from leanseg.models.layers import Conv, saves_input
 from leanseg.models.plan import Schedule
-from leanseg.ops.dropout import repeatable_mask
 from leanseg.ops.modules import ABN
-from leanseg.ops.pooling import lean_global_average, lean_max_pool, max_pool
-from leanseg.ops.tape import ALWAYS, NEVER, Recipe, Tape
+from leanseg.ops.recompute.dropout import repeatable_mask
+from leanseg.ops.recompute.pooling import lean_global_average, lean_max_pool, max_pool
+from leanseg.ops.recompute.tape import ALWAYS, NEVER, Recipe, Tape
 
 # "held" is never dropped. "cheap" always is, until its own step's backward. "passing" is saved by
 # no layer, but a recipe may need it. The others are the schedule's.

@@ -12,8 +12,8 @@ from leanseg.models.heads import DeepLabV3Plus, Head
 from leanseg.models.plan import Schedule, plan
 from leanseg.models.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
-from leanseg.ops.ownership import hooks_active
-from leanseg.ops.tape import Tape
+from leanseg.ops.recompute.tape import Tape
+from leanseg.ops.runtime.ownership import hooks_active
 
 
 class Logits(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from leanseg.errors import UserError
 from leanseg.models.preactivation import RESNEXT_DEPTHS
 from leanseg.models.resnet import DESIGNS
-from leanseg.ops.activation import check_activation
+from leanseg.ops.abn.activation import check_activation
 
 HEADS = ("deeplab", "deeplab_plus", "deeplab_mapillary")
 BACKBONES = (*DESIGNS, "wide_resnet38", *RESNEXT_DEPTHS)

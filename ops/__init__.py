@@ -4,7 +4,7 @@ if __name__ != "leanseg.ops":  # a second name would make a second copy of every
     raise ImportError("import this package as leanseg.ops")
 
 from leanseg.ops.conversion import ConversionReport, conversion_report, convert, revert
-from leanseg.ops.loss import upsample_argmax, upsample_cross_entropy, upsample_dice
+from leanseg.ops.loss.functions import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.modules import ABN, ABNSync, InPlaceABN, InPlaceABNSync
 
 __all__ = [

@@ -8,15 +8,15 @@ from torch._compile import _disable_dynamo
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules.batchnorm import _NormBase
 
-from leanseg.ops.activation import PRECISIONS, activate_, check_activation
-from leanseg.ops.backends.interface import Norm
-from leanseg.ops.compiled import compiled_abn
-from leanseg.ops.exchange import Group, copy_sharing_group, group_to_join
-from leanseg.ops.function import in_place_abn, is_recording
+from leanseg.ops.abn.activation import PRECISIONS, activate_, check_activation
+from leanseg.ops.abn.backends.interface import Norm
+from leanseg.ops.abn.compiled import compiled_abn
+from leanseg.ops.abn.exchange import Group, copy_sharing_group, group_to_join
+from leanseg.ops.abn.function import in_place_abn, is_recording
+from leanseg.ops.abn.layout import matched
+from leanseg.ops.abn.passes import Repeat
+from leanseg.ops.abn.standard import standard_batch_norm
 from leanseg.ops.kept import KeptBudget
-from leanseg.ops.layout import matched
-from leanseg.ops.passes import Repeat
-from leanseg.ops.standard import standard_batch_norm
 
 # Its wrapper imports the compiler on first call, which torch.compiler.disable would do here.
 _in_place_abn_outside_graph = _disable_dynamo(in_place_abn)

@@ -22,7 +22,9 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from leanseg.ops import InPlaceABN, backends, loss, upsample_cross_entropy
+from leanseg.ops import InPlaceABN, upsample_cross_entropy
+from leanseg.ops.abn import backends
+from leanseg.ops.loss import functions as loss
 from scripts.benchmark_layer import Stock
 from scripts.benchmark_loss import stock_cross_entropy
 from scripts.idle_driver import IdleDriver

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from leanseg.ops import InPlaceABN
-from leanseg.ops.backends import backend_name
+from leanseg.ops.abn.backends import backend_name
 
 # From DeepLab on ResNet-50: the stem, a first-stage output, the last stage at crops of 513, 769
 # and 257, and the pooling branch.

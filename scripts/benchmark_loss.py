@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from leanseg.engine.memory import PeakMemory
 from leanseg.ops import upsample_argmax, upsample_cross_entropy, upsample_dice
-from leanseg.ops.backends import backend_name
+from leanseg.ops.abn.backends import backend_name
 from scripts.benchmark_layer import DTYPES, LAYOUTS, reuse_memory, seconds
 
 Loss = Callable[[Tensor, Tensor], Tensor]

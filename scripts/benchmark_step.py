@@ -23,7 +23,7 @@ from leanseg.engine.budget import suppress_out_of_memory
 from leanseg.engine.sizes import MIB
 from leanseg.engine.step import Batch, TrainStep
 from leanseg.engine.trial import measure_step, noise_batch
-from leanseg.ops.backends import backend_name
+from leanseg.ops.abn.backends import backend_name
 from scripts.step_arms import RIVALS, Setting, build_step, markdown
 
 DEFAULT_ARMS = ("stock", "checkpoint", "twin", "inplace", "light", "max")

@@ -31,7 +31,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from leanseg.ops.backends import backend_name  # noqa: E402
+from leanseg.ops.abn.backends import backend_name  # noqa: E402
 from scripts.check_runs import Result, run_together, worst  # noqa: E402
 
 # Seconds for each part, 465 in all. What one leaves over goes to the next.

@@ -24,7 +24,7 @@ from leanseg.engine.world import World
 from leanseg.errors import UserError
 from leanseg.models.pretrained import load_initial, load_pretrained
 from leanseg.models.segmenter import Segmenter
-from leanseg.ops.backends import backend_name
+from leanseg.ops.abn.backends import backend_name
 
 Say = Callable[[str], None]
 

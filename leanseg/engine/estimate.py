@@ -11,7 +11,7 @@ from leanseg.engine.shapes import META, ShapeCounter
 from leanseg.engine.step import Batch, TrainStep
 from leanseg.models.heads import DeepLabV3Plus
 from leanseg.models.layers import Conv
-from leanseg.ops.loss import upsample_argmax
+from leanseg.ops.loss.functions import upsample_argmax
 from leanseg.ops.modules import InPlaceABN
 
 Size = tuple[int, int]  # height, width

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg.data.source import IGNORE
-from leanseg.ops.loss import upsample_cross_entropy, upsample_dice
+from leanseg.ops.loss.functions import upsample_cross_entropy, upsample_dice
 from leanseg.ops.upsample import upsample
 
 

@@ -11,7 +11,7 @@ from leanseg.data.source import Image, Mask
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.tiles import GRID, BlendedLogits, spans
 from leanseg.errors import UserError
-from leanseg.ops.loss import upsample_argmax
+from leanseg.ops.loss.functions import upsample_argmax
 
 WHOLE_PIXELS = 1 << 22  # unless a tile size is given, images up to this size go in one piece
 TILE = 1024

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanseg.engine.storages import StorageCounter, tensors_in
-from leanseg.ops.atrous import unfolds_every_dilation
+from leanseg.ops.recompute.atrous import unfolds_every_dilation
 
 META = torch.device("meta")
 _aten = torch.ops.aten

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from leanseg.ops.abn.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.conversion.hooks import Scope, Watch
 from leanseg.ops.conversion.pending import Pending, Work, settled
 from leanseg.ops.conversion.planner import Plan
-from leanseg.ops.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
 
 # With fewer values a channel, the layer's table of statistics outweighs the input it drops.

@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from leanseg.ops.backends.interface import Norm
+from leanseg.ops.abn.backends.interface import Norm
+from leanseg.ops.abn.exchange import Group
+from leanseg.ops.abn.standard import standard_batch_norm
 from leanseg.ops.conversion import operators
 from leanseg.ops.conversion.report import Pattern
-from leanseg.ops.exchange import Group
 from leanseg.ops.modules import InPlaceABN
-from leanseg.ops.standard import standard_batch_norm
 
 _CHANGED = (
     "The model has changed since leanseg.ops.convert saw it (was checkpointing switched on?), or "

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from leanseg.models.plan import Footprint, Schedule, plan
-from leanseg.ops.tape import ALWAYS
+from leanseg.ops.recompute.tape import ALWAYS
 
 
 def peak(steps, head, schedules):

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from leanseg.ops.backends import backend_name
+from leanseg.ops.abn.backends import backend_name
 
 if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
     from tests.ops.triton_interpreter import skip_repeated_patching, skip_unused_overflow_checks

@@ -10,9 +10,9 @@ import sys
 import torch
 import triton
 
-from leanseg.ops.backends import loss_triton
-from leanseg.ops.backends.loss_interface import working_dtype
-from leanseg.ops.kernels.loss_triton import loss_kernel
+from leanseg.ops.kernels.loss.cells import loss_kernel
+from leanseg.ops.loss.backends import triton_backend as loss_triton
+from leanseg.ops.loss.backends.interface import working_dtype
 from tests.ops.triton_mock_gpu import MockDriver, read_binary
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from leanseg.ops import ABN, InPlaceABN
-from leanseg.ops.compiled import abn_backward, abn_forward
+from leanseg.ops.abn.compiled import abn_backward, abn_forward
 from tests.ops.reference import assert_matches, channels_last, error, make_layer
 
 

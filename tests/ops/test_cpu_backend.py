@@ -12,8 +12,10 @@ import pytest
 import torch
 from torch import nn
 
-from leanseg.ops import backends
-from leanseg.ops.backends import backend_name, cpu_backend, loss_choice, native
+from leanseg.ops.abn import backends
+from leanseg.ops.abn.backends import backend_name, cpu_backend
+from leanseg.ops.loss import backends as loss_choice
+from leanseg.ops.runtime import native
 from tests.ops.reference import ACTIVATIONS, DTYPES, assert_matches, channels_last, make_layer, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
@@ -37,7 +39,8 @@ def build_tiny(tmp_path, monkeypatch):
     """Loads a kernel that builds in no time, past the process's own cache."""
     (tmp_path / "threads.h").write_text((native.KERNELS / "threads.h").read_text())
     source = '#include "threads.h"\nextern "C" int answer() { return 42; }'
-    (tmp_path / "tiny.cpp").write_text(source)
+    (tmp_path / "tiny").mkdir()
+    (tmp_path / "tiny/tiny.cpp").write_text(source)
     monkeypatch.setattr(native, "KERNELS", tmp_path)
     monkeypatch.setenv("LEANSEG_CACHE", str(tmp_path / "cache"))
     return lambda: native.load_library.__wrapped__("tiny")

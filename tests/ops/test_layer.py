@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from leanseg.ops import ABN, InPlaceABN
-from leanseg.ops.backends import torch_backend
+from leanseg.ops.abn.backends import torch_backend
 from tests.ops.reference import (
     ACTIVATIONS,
     DTYPES,

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from leanseg.ops.atrous import atrous_conv
-from leanseg.ops.dropout import repeatable_mask
-from leanseg.ops.pooling import lean_global_average, lean_max_pool
+from leanseg.ops.recompute.atrous import atrous_conv
+from leanseg.ops.recompute.dropout import repeatable_mask
+from leanseg.ops.recompute.pooling import lean_global_average, lean_max_pool
 
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 

@@ -11,7 +11,7 @@ from torchvision.tv_tensors import Mask
 
 from leanseg.engine.memory import PeakMemory
 from leanseg.ops import upsample_argmax, upsample_cross_entropy, upsample_dice
-from leanseg.ops.backends import loss_torch
+from leanseg.ops.loss.backends import torch_backend as loss_torch
 from scripts import benchmark_loss
 
 # Of the gradient, by relative norm: little more than one rounding to the dtype.

@@ -12,8 +12,11 @@ import pytest
 import torch
 
 from leanseg.ops import upsample_cross_entropy
-from leanseg.ops.backends import loss_choice, loss_cpu, loss_torch, native
-from leanseg.ops.backends.loss_self_check import Variant, self_check
+from leanseg.ops.loss import backends as loss_choice
+from leanseg.ops.loss.backends import cpu_backend as loss_cpu
+from leanseg.ops.loss.backends import torch_backend as loss_torch
+from leanseg.ops.loss.backends.self_check import Variant, self_check
+from leanseg.ops.runtime import native
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VARIANT = Variant(torch.device("cpu"), torch.bfloat16, torch.uint8, 3)
@@ -39,7 +42,7 @@ ALL = [
 @pytest.fixture
 def loss_triton():
     pytest.importorskip("triton")
-    from leanseg.ops.backends import loss_triton
+    from leanseg.ops.loss.backends import triton_backend as loss_triton
 
     return loss_triton
 

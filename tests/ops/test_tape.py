@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from leanseg.ops.tape import ALWAYS, NEVER, Tape
+from leanseg.ops.recompute.tape import ALWAYS, NEVER, Tape
 
 
 def chain(x, hold_from):

@@ -7,12 +7,12 @@ from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("triton")
 
-from leanseg.ops.activation import resolve_activation
-from leanseg.ops.backends import triton_backend
-from leanseg.ops.backends.interface import Table
-from leanseg.ops.backends.triton_launch import INTERPRETED
+from leanseg.ops.abn.activation import resolve_activation
+from leanseg.ops.abn.backends import triton_backend
+from leanseg.ops.abn.backends.interface import Table
+from leanseg.ops.abn.layout import Geometry
 from leanseg.ops.kept import KeptBudget
-from leanseg.ops.layout import Geometry
+from leanseg.ops.runtime.triton_launch import INTERPRETED
 from tests.ops.reference import assert_matches, channels_last, error, expected_from, make_layer, run
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")

@@ -7,15 +7,15 @@ pytest.importorskip("triton")
 
 import triton.language as tl
 
-from leanseg.ops.activation import resolve_activation
-from leanseg.ops.backends import torch_backend, triton_backend, triton_plan
-from leanseg.ops.backends.interface import Norm, Partial, Table
-from leanseg.ops.backends.triton_launch import INTERPRETED, Launch, Launcher
-from leanseg.ops.kernels import abn_triton_channels
-from leanseg.ops.kernels.abn_triton_channels import merge_sums
-from leanseg.ops.kernels.abn_triton_tiles import locate, locate_kept
+from leanseg.ops.abn.activation import resolve_activation
+from leanseg.ops.abn.backends import torch_backend, triton_backend, triton_plan
+from leanseg.ops.abn.backends.interface import Norm, Partial, Table
+from leanseg.ops.abn.layout import Geometry
+from leanseg.ops.kernels.abn import channels as abn_triton_channels
+from leanseg.ops.kernels.abn.channels import merge_sums
+from leanseg.ops.kernels.abn.tiles import locate, locate_kept
 from leanseg.ops.kernels.triton_jit import kernel
-from leanseg.ops.layout import Geometry
+from leanseg.ops.runtime.triton_launch import INTERPRETED, Launch, Launcher
 from tests.ops.reference import assert_matches, channels_last, make_layer, run
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")

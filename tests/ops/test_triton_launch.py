@@ -6,9 +6,9 @@ import pytest
 
 pytest.importorskip("triton")
 
-from leanseg.ops.backends.triton_launch import MAX_PROGRAMS, Launch
-from leanseg.ops.backends.triton_plan import MAX_CHANNELS, THREADS, plan
-from leanseg.ops.layout import Geometry
+from leanseg.ops.abn.backends.triton_plan import MAX_CHANNELS, THREADS, plan
+from leanseg.ops.abn.layout import Geometry
+from leanseg.ops.runtime.triton_launch import MAX_PROGRAMS, Launch
 from tests.ops.triton_mock_gpu import H100, in_subprocess
 
 CROPS = [(8, 97), (8, 64), (1, 33), (16, 128), (3, 7), (40, 2049)]  # the last is over 2³¹ elements

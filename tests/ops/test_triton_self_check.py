@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from leanseg.ops import backends
-from leanseg.ops.backends import torch_backend
-from leanseg.ops.backends.self_check import self_check
+from leanseg.ops.abn import backends
+from leanseg.ops.abn.backends import torch_backend
+from leanseg.ops.abn.backends.self_check import self_check
 
 CPU = torch.device("cpu")
 
 
 def test_the_kernels_pass_and_leave_no_trace():
     pytest.importorskip("triton")
-    from leanseg.ops.backends import triton_backend
+    from leanseg.ops.abn.backends import triton_backend
 
     device = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
     random_state = torch.get_rng_state()
@@ -52,10 +52,10 @@ def test_a_gpu_falls_back_with_one_warning(monkeypatch, fault):
         raise RuntimeError(fault)
 
     if fault == "triton_backend":  # as when Triton is not installed
-        monkeypatch.setitem(sys.modules, "leanseg.ops.backends.triton_backend", None)
+        monkeypatch.setitem(sys.modules, "leanseg.ops.abn.backends.triton_backend", None)
     else:
         pytest.importorskip("triton")
-    monkeypatch.setattr("leanseg.ops.backends.self_check.self_check", fail)
+    monkeypatch.setattr("leanseg.ops.abn.backends.self_check.self_check", fail)
     monkeypatch.delenv("LEANSEG_BACKEND", raising=False)
     device = torch.device("cuda", 100 + len(fault))  # the choice is remembered by device
     with warnings.catch_warnings(record=True) as caught:

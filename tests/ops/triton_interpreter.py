@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from leanseg.ops.backends import triton_backend, triton_plan
-from leanseg.ops.backends.triton_launch import Launch
+from leanseg.ops.abn.backends import triton_backend, triton_plan
+from leanseg.ops.runtime.triton_launch import Launch
 
 
 def skip_repeated_patching():

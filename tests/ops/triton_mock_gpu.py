@@ -20,11 +20,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from leanseg.ops.activation import resolve_activation
-from leanseg.ops.backends import triton_backend, triton_capacity, triton_plan
-from leanseg.ops.backends.interface import Norm, statistics_dtype
+from leanseg.ops.abn.activation import resolve_activation
+from leanseg.ops.abn.backends import triton_backend, triton_capacity, triton_plan
+from leanseg.ops.abn.backends.interface import Norm, statistics_dtype
+from leanseg.ops.abn.layout import Geometry
 from leanseg.ops.kept import KeptBudget
-from leanseg.ops.layout import Geometry
 from scripts.idle_driver import IdleDriver
 
 H100 = triton_plan.Machine(multiprocessors=132)

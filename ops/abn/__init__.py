@@ -1,0 +1,1 @@
+"""In-place activated batch norm below its modules: autograd, the passes, the back ends."""

@@ -1,0 +1,167 @@
+"""The layer on the C++ kernels in kernels/abn.cpp."""
+
+import ctypes
+from ctypes import c_bool, c_double, c_int64, c_void_p
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanseg.ops.abn.activation import Activation
+from leanseg.ops.abn.backends.interface import Norm, Partial, Table, statistics_dtype
+from leanseg.ops.abn.layout import Geometry
+from leanseg.ops.kept import Kept, KeptBudget
+from leanseg.ops.runtime.native import DTYPE_CODES, load_library
+
+_PARTS = 4  # where `_shape` holds the number of parts
+
+
+@cache
+def library() -> ctypes.CDLL:
+    kernels = load_library("abn")
+    pointer: list[Any] = [c_void_p]
+    kernels.abn_statistics.argtypes = pointer * 5
+    kernels.abn_channel_table.argtypes = [
+        *(c_void_p, c_bool, c_int64, c_int64),
+        *pointer * 6,
+        *(c_double, c_double, c_bool, c_void_p),
+    ]
+    kernels.abn_assign_slots.argtypes = pointer * 3
+    kernels.abn_assign_slots.restype = c_int64
+    kernels.abn_apply.argtypes = pointer * 8
+    kernels.abn_gradient_sums.argtypes = [*pointer * 9, c_bool]
+    kernels.abn_input_gradient.argtypes = pointer * 11
+    return kernels
+
+
+@lru_cache(maxsize=1024)
+def _shape(geometry: Geometry, dtype: torch.dtype) -> "ctypes.Array[c_int64]":
+    """The kernels' `Shape`. Its parts follow from the geometry, never from the thread count."""
+    outer, _, inner = geometry
+    if inner > 1:  # channels run in parallel too
+        parts = min(outer, 8, max(outer * inner // 512, 1))
+    else:  # a power of two, so that it divides evenly among threads
+        parts = 1 << min(max(outer // 256, 1).bit_length() - 1, 6)
+    return (c_int64 * 5)(DTYPE_CODES[dtype], *geometry, parts)
+
+
+@lru_cache(maxsize=256)
+def _activation(activation: Activation) -> "ctypes.Array[c_double]":
+    return (c_double * len(activation))(*activation)
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _operands(
+    residual: Tensor | None, table: Tensor, kept: Kept | None
+) -> tuple[int | None, int, int | None, int | None]:
+    if kept is None:
+        return _address(residual), table.data_ptr(), None, None
+    return _address(residual), table.data_ptr(), kept.values.data_ptr(), kept.slots.data_ptr()
+
+
+def statistics(
+    x: Tensor, residual: Tensor | None, geometry: Geometry, activation: Activation
+) -> Tensor:
+    shape = _shape(geometry, x.dtype)
+    size = (shape[_PARTS], Partial.ROWS, geometry.channels)
+    partials = x.new_empty(size, dtype=statistics_dtype(x.dtype))
+    library().abn_statistics(
+        shape, _activation(activation), x.data_ptr(), _address(residual), partials.data_ptr()
+    )
+    return partials
+
+
+def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
+    per_channel = norm.running_mean if partials is None else partials
+    assert per_channel is not None
+    channels = per_channel.shape[-1]
+    table = per_channel.new_empty((Table.ROWS, channels))
+    library().abn_channel_table(
+        _activation(activation),
+        table.dtype is torch.float64,
+        channels,
+        0 if partials is None else partials.shape[0],
+        _address(partials),
+        _address(norm.weight),
+        _address(norm.bias),
+        _address(norm.running_mean),
+        _address(norm.running_var),
+        _address(norm.batches),
+        -1.0 if norm.momentum is None else norm.momentum,
+        norm.eps,
+        norm.batch_statistics,
+        table.data_ptr(),
+    )
+    return table
+
+
+def apply(
+    x: Tensor,
+    residual: Tensor | None,
+    y: Tensor,
+    table: Tensor,
+    geometry: Geometry,
+    activation: Activation,
+    budget: KeptBudget | None,
+) -> Kept | None:
+    kernels, shape, kept = library(), _shape(geometry, x.dtype), None
+    if budget is not None:
+        budget.capacity = count = kernels.abn_assign_slots(shape, table.data_ptr(), None)
+        if count:
+            values = x.new_empty((geometry.outer, count, geometry.inner))
+            kept = Kept(values, x.new_empty(geometry.channels, dtype=torch.int32))
+            kernels.abn_assign_slots(shape, table.data_ptr(), kept.slots.data_ptr())
+    operands = _operands(residual, table, kept)
+    kernels.abn_apply(shape, _activation(activation), x.data_ptr(), *operands, y.data_ptr())
+    return kept
+
+
+def gradient_sums(
+    dy: Tensor,
+    y: Tensor,
+    residual: Tensor | None,
+    kept: Kept | None,
+    table: Tensor,
+    geometry: Geometry,
+    activation: Activation,
+    centre: bool,
+) -> Tensor:
+    sums = table.new_empty((3, geometry.channels))
+    library().abn_gradient_sums(
+        _shape(geometry, y.dtype),
+        _activation(activation),
+        dy.data_ptr(),
+        y.data_ptr(),
+        *_operands(residual, table, kept),
+        sums.data_ptr(),
+        centre,
+    )
+    return sums
+
+
+def input_gradient(
+    dy: Tensor,
+    y: Tensor,
+    residual: Tensor | None,
+    kept: Kept | None,
+    table: Tensor,
+    geometry: Geometry,
+    activation: Activation,
+    sums: Tensor | None,
+    dx: Tensor,
+    dz: Tensor | None,
+) -> None:
+    library().abn_input_gradient(
+        _shape(geometry, y.dtype),
+        _activation(activation),
+        dy.data_ptr(),
+        y.data_ptr(),
+        *_operands(residual, table, kept),
+        _address(sums),
+        dx.data_ptr(),
+        _address(dz),
+    )

@@ -1,0 +1,102 @@
+"""The autograd function: it saves the layer's output, and not its input."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanseg.ops.abn.activation import Activation, resolve_activation
+from leanseg.ops.abn.backends import backend_for
+from leanseg.ops.abn.backends.interface import Norm
+from leanseg.ops.abn.exchange import Group
+from leanseg.ops.abn.passes import Repeat, backward_pass, forward_pass, repeat_pass
+from leanseg.ops.kept import Kept, KeptBudget
+from leanseg.ops.runtime.ownership import Witness, hooks_active, may_overwrite
+
+_USE_STOCK = "Use leanseg.ops.ABN there, or leanseg.ops.revert(model)."
+
+
+def refuse_double_backward() -> None:
+    # once_differentiable would drop a gradient penalty in silence when dy is a constant.
+    if torch.is_grad_enabled():
+        raise RuntimeError(f"this layer has no double backward (create_graph=True). {_USE_STOCK}")
+
+
+class InPlaceABNFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,  # also in the Norm; autograd sees only top-level arguments
+        bias: Tensor | None,
+        call: tuple[Norm, Activation, bool, KeptBudget | None, Group | None],
+        repeats: tuple[list[Repeat], bool] | None,
+    ) -> Tensor:
+        norm, activation, _, budget, group = call
+        backend = backend_for(x.device)
+        y, _, table, kept = forward_pass(x, residual, *call, backend)
+        if repeats is not None:
+            repeats[0].append(partial(repeat_pass, table, activation, repeats[1]))
+        if y is x:
+            ctx.mark_dirty(x)
+        if budget is not None:
+            ctx.save_for_backward(y, residual, table, *(kept or (None, None)))
+            ctx.settings = activation, norm.batch_statistics, group, backend, y.stride()
+            ctx.witnesses = ()
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        for witness in ctx.witnesses:
+            witness.check()
+        y, residual, table, values, slots = ctx.saved_tensors
+        activation, batch_statistics, group, backend, strides = ctx.settings
+        if y.stride() != strides:  # a hook changed the layout, which the kept values follow
+            y = y.new_empty_strided(y.shape, strides).copy_(y)
+        saved = y, residual, table, None if values is None else Kept(values.contiguous(), slots)
+        _, wants_dz, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
+        dx, dz, sums = backward_pass(
+            dy, saved, activation, batch_statistics, wants_dz, group, backend
+        )
+        dbias, dweight, _ = sums.unbind()
+        return dx, dz, dweight if wants_weight else None, dbias if wants_bias else None, None, None
+
+
+def is_recording(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad
+        or any(t is not None and t.requires_grad for t in (residual, norm.weight, norm.bias))
+    )
+
+
+def in_place_abn(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    name: str,
+    param: float,
+    exact_zeros: bool,
+    inplace: bool,
+    budget: KeptBudget,
+    group: Group | None,
+    repeats: list[Repeat] | None,
+) -> Tensor:
+    """The residual has x's shape, dtype and device."""
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError(f"this layer does not work under torch.func. {_USE_STOCK}")
+    recording = is_recording(x, residual, norm)
+    activation = resolve_activation(
+        name, param, x.dtype, recording and norm.batch_statistics, exact_zeros
+    )
+    overwrite = inplace and may_overwrite(x, residual)
+    call = (norm, activation, overwrite, budget if recording else None, group)
+    again = None if repeats is None else (repeats, inplace)
+    y: Tensor = InPlaceABNFunction.apply(x, residual, norm.weight, norm.bias, call, again)
+    if recording and hooks_active():
+        watched = {"output": y, "residual": residual}
+        node: Any = y.grad_fn
+        node.witnesses = [Witness(t, role) for role, t in watched.items() if t is not None]
+    return y

@@ -1,0 +1,64 @@
+"""Standard batch norm, which keeps its input. Across CPU ranks it is ours: torch refuses them."""
+
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.modules._functions import SyncBatchNorm
+
+from leanseg.ops.abn.activation import resolve_activation
+from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
+from leanseg.ops.abn.exchange import Group, total_sums
+from leanseg.ops.abn.function import refuse_double_backward
+from leanseg.ops.abn.passes import forward_pass
+
+
+class _SyncBatchNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, group: Group
+    ) -> Tensor:
+        identity = resolve_activation("identity", 0.0, x.dtype, False)
+        saved = forward_pass(x, None, norm, identity, False, None, group)
+        ctx.save_for_backward(x, saved.table)
+        ctx.group = group
+        return saved.y
+
+    @staticmethod
+    def backward(ctx: Any, dz: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, table = ctx.saved_tensors
+        spread = (-1, x.shape[1], *[1] * (x.dim() - 2))
+        rows = table.view(spread)
+        others = (0, *range(2, x.dim()))
+        normalised = (x - rows[Table.MEAN]).mul_(rows[Table.INVSTD])
+        sums = torch.stack([dz.sum(others, dtype=table.dtype), (normalised * dz).sum(others)])
+        shift, slope = total_sums(sums, ctx.group).view(spread) / -rows[Table.COUNT]
+        dx = normalised.mul_(slope).add_(shift).add_(dz)
+        dx.mul_(rows[Table.WEIGHT] * rows[Table.INVSTD])
+        _, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
+        return dx, sums[1] if wants_weight else None, sums[0] if wants_bias else None, None, None
+
+
+def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
+    """Batch norm on stock operators, across `group` if there is one."""
+    if group is not None and not x.is_cuda:
+        return cast(Tensor, _SyncBatchNorm.apply(x, norm.weight, norm.bias, norm, group))
+    share = 0.0
+    if norm.batches is not None:
+        norm.batches.add_(1)
+        share = 1 / float(norm.batches) if norm.momentum is None else norm.momentum
+    mean, variance = norm.running_mean, norm.running_var
+    if group is None:
+        return F.batch_norm(
+            x, mean, variance, norm.weight, norm.bias, norm.batch_statistics, share, norm.eps
+        )
+    if mean is None:  # the CUDA operator would take its dtype from x, and refuse a half one
+        mean, variance = x.new_zeros((2, x.shape[1]), dtype=statistics_dtype(x.dtype)).unbind()
+    ranks = dist.get_world_size(group)
+    z = SyncBatchNorm.apply(
+        x, norm.weight, norm.bias, mean, variance, norm.eps, share, group, ranks
+    )
+    return cast(Tensor, z)

@@ -1,0 +1,1 @@
+"""The fused losses and the fused argmax, with their back ends."""

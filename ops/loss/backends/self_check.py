@@ -1,0 +1,62 @@
+"""A comparison of a loss back end with the `torch` one, made at a kernel's first use on a GPU."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from leanseg.ops.loss.backends import torch_backend as loss_torch
+from leanseg.ops.loss.backends.interface import LossBackend, working_dtype
+
+
+class Variant(NamedTuple):
+    """All that the Triton kernel is compiled for."""
+
+    device: torch.device
+    dtype: torch.dtype
+    label_dtype: torch.dtype
+    classes: int
+
+
+def self_check(backend: LossBackend, variant: Variant) -> None:
+    """Raises if `backend` fails, or disagrees with plain PyTorch on the CPU."""
+    with _disable_current_modes(), torch.autocast("cpu", enabled=False):
+        expected = _results(loss_torch, variant._replace(device=torch.device("cpu")))
+        for name, result in _results(backend, variant).items():
+            wanted = expected[name].double()
+            error = float((result.cpu() - wanted).abs().max() / wanted.abs().max().clamp(min=1))
+            if not error <= 1e-4:
+                raise RuntimeError(f"self-check failed: the {name} is off by {error:.2g}")
+
+
+def _results(backend: LossBackend, variant: Variant) -> dict[str, Tensor]:
+    device, dtype, label_dtype, classes = variant
+    generator = torch.Generator().manual_seed(0)  # the user's random state must not move
+
+    def drawn(high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=generator, device="cpu").to(device)
+
+    logits = (drawn(64, 2, classes, 5, 9) / 8).to(dtype)  # exact in every dtype
+    target = drawn(min(classes + 1, 256), 2, 20, 18).to(label_dtype)  # some labels are bad
+    weights = (drawn(8, classes, 3) / 8).to(working_dtype(logits))
+    gradient, dice_gradient = (torch.zeros_like(logits, dtype=weights.dtype) for _ in range(2))
+    loss, weight, bad = backend.cross_entropy(logits, target, 1, weights, gradient)
+    dice_sums, dice_bad = backend.dice_sums(logits, target, 1)
+    backend.dice_gradient(logits, target, 1, weights[:, :2].contiguous(), dice_gradient)
+    labels = torch.empty_like(target)
+    backend.argmax(logits, labels)
+    # Rounding decides a tie, so what must agree is the chosen class's logit.
+    full = F.interpolate(logits.cpu().double(), target.shape[1:], mode="bilinear")
+    chosen = full.gather(1, labels.cpu().long()[:, None])
+    return {
+        "loss": loss,
+        "loss without a gradient": backend.cross_entropy(logits, target, 1, weights, None)[0],
+        "sum of weights": weight,
+        "count of bad labels": torch.stack([bad, dice_bad]),
+        "gradient": gradient,
+        "Dice sum": dice_sums,
+        "Dice gradient": dice_gradient,
+        "argmax": chosen,
+    }

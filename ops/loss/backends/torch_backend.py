@@ -1,0 +1,122 @@
+"""The fused loss in plain PyTorch, a band of rows at a time. It runs on any device."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanseg.ops.loss.backends.interface import working_dtype
+
+CHUNK = 1 << 20  # upsampled logits in one band, or one row if that is more
+
+
+class _Axis(NamedTuple):
+    """For each output pixel: the logits on either side, and the weight of the second."""
+
+    low: Tensor
+    high: Tensor
+    weight: Tensor
+
+    def upsample(self, x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+        low, high = x.index_select(dim, self.low), x.index_select(dim, self.high)
+        return low.to(dtype).lerp_(high.to(dtype), self._along(dim))
+
+    def spread(self, gradient: Tensor, dim: int, into: Tensor) -> Tensor:
+        """Add the transpose of `upsample` to `into`. Overwrites `gradient`."""
+        high = gradient * self._along(dim)
+        into.index_add_(dim, self.high, high)
+        return into.index_add_(dim, self.low, gradient.sub_(high))
+
+    def _along(self, dim: int) -> Tensor:
+        return self.weight.view(-1, *[1] * (2 - dim))
+
+
+def _axis(size: int, full: int, logits: Tensor) -> _Axis:
+    position = ((2 * torch.arange(full, device=logits.device) + 1) * size - full).clamp_(min=0)
+    low = position // (2 * full)
+    weight = (position - low * (2 * full)).to(working_dtype(logits)) / (2 * full)
+    return _Axis(low, (low + 1).clamp_(max=size - 1), weight)
+
+
+class _Band(NamedTuple):
+    image: int
+    rows: slice
+    down: _Axis
+    across: _Axis
+
+    def upsample(self, logits: Tensor) -> Tensor:
+        """rows × W × C"""
+        dtype = working_dtype(logits)
+        tall = self.down.upsample(logits[self.image].permute(1, 2, 0), 0, dtype)
+        return self.across.upsample(tall, 1, dtype)
+
+    def spread(self, dz: Tensor, gradient: Tensor) -> None:
+        _, classes, _, width = gradient.shape
+        tall = self.across.spread(dz, 1, dz.new_zeros(len(dz), width, classes))
+        self.down.spread(tall, 0, gradient[self.image].permute(1, 2, 0))
+
+    def labels(self, target: Tensor, ignore: int, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Labels that are safe as indices, where they count (both rows × W × 1), and the bad."""
+        labels = target[self.image, self.rows, :, None].long()
+        wanted = labels != ignore
+        counted = wanted & (labels >= 0) & (labels < classes)
+        return labels * counted, counted, (wanted & ~counted).sum()
+
+
+def _bands(logits: Tensor, target: Tensor) -> Iterator[_Band]:
+    batch, classes, height, width = logits.shape
+    _, full_height, full_width = target.shape
+    down, across = _axis(height, full_height, logits), _axis(width, full_width, logits)
+    step = max(1, CHUNK // (classes * max(width, full_width)))
+    for image in range(batch):
+        for top in range(0, full_height, step):
+            rows = slice(top, top + step)
+            yield _Band(image, rows, _Axis(*(table[rows] for table in down)), across)
+
+
+def cross_entropy(
+    logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
+) -> Tensor:
+    hard, soft, weight = weights.T
+    sums = []
+    for band in _bands(logits, target):
+        labels, counted, bad = band.labels(target, ignore, len(hard))
+        log_p = band.upsample(logits).log_softmax(2)
+        own = hard[labels]
+        losses = -own * log_p.gather(2, labels) - (log_p * soft).sum(2, keepdim=True)
+        total = losses.where(counted, 0).sum()
+        sums.append(torch.stack([total, (weight[labels] * counted).sum(), bad.to(total.dtype)]))
+        if gradient is not None:
+            dz = log_p.exp_().mul_(own + soft.sum()).sub_(soft).scatter_add_(2, labels, -own)
+            band.spread(dz.masked_fill_(~counted, 0), gradient)
+    return torch.stack(sums).sum(0)
+
+
+def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
+    classes = torch.arange(logits.shape[1], device=logits.device)
+    sums, bad_labels = [], []
+    for band in _bands(logits, target):
+        labels, counted, bad = band.labels(target, ignore, len(classes))
+        p = band.upsample(logits).softmax(2).masked_fill_(~counted, 0)
+        own = ((labels == classes) & counted).to(p.dtype)
+        sums.append(torch.stack([(p * own).sum((0, 1)), p.sum((0, 1)), own.sum((0, 1))], 1))
+        bad_labels.append(bad)
+    return torch.stack(sums).sum(0), torch.stack(bad_labels).sum()
+
+
+def dice_gradient(
+    logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
+) -> None:
+    by_overlap, by_total = slopes.T
+    for band in _bands(logits, target):
+        labels, counted, _ = band.labels(target, ignore, len(by_total))
+        p = band.upsample(logits).softmax(2)
+        dz = (p * by_total).scatter_add_(2, labels, p.gather(2, labels) * by_overlap[labels])
+        dz.sub_(p.mul_(dz.sum(2, keepdim=True)))
+        band.spread(dz.masked_fill_(~counted, 0), gradient)
+
+
+def argmax(logits: Tensor, labels: Tensor) -> None:
+    for band in _bands(logits, labels):
+        labels[band.image, band.rows] = band.upsample(logits).argmax(2)

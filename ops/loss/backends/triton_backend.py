@@ -1,0 +1,108 @@
+"""Launches the fused loss's Triton kernel. Nothing here waits for the device."""
+
+import itertools
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from leanseg.ops.kernels.loss import cells as kernels
+from leanseg.ops.loss.backends.interface import working_dtype
+from leanseg.ops.runtime.triton_launch import Launch
+
+
+class Tile(NamedTuple):
+    cells: int
+    classes: int
+    warps: int  # of 32 threads
+
+
+def choose_tile(classes: int, dtype: torch.dtype) -> Tile:
+    """One warp where it can hold the classes, so that no pixel's softmax needs a barrier."""
+    padded = max(2, triton.next_power_of_2(classes))
+    share = 64 if dtype == torch.float64 else 128  # of a warp; twice this still does not spill
+    return Tile(min(32, max(1, share // padded)), padded, max(1, padded // (2 * share)))
+
+
+@lru_cache(maxsize=1024)
+def _launches(
+    task: int,
+    shape: torch.Size,
+    size: torch.Size,
+    strides: tuple[int, ...],
+    gradient_strides: tuple[int, ...] | None,
+    ignore: int,
+    device: int,
+    dtype: torch.dtype,
+    label_dtype: torch.dtype,
+) -> tuple[list[Launch], int]:
+    """The launches of one kind of call, and the number of their programs."""
+    batch, classes, height, width = shape
+    double = dtype == torch.float64
+    tile = choose_tile(classes, dtype)
+    step = 1 if gradient_strides is None else 2
+    sizes = (ignore, *shape, *size[1:], *strides, *(gradient_strides or strides))
+    constants = task, step == 2, tl.float64 if double else tl.float32, tile.cells, tile.classes
+    launches, earlier = [], 0
+    for row, column in itertools.product(range(-1, step - 1), repeat=2):
+        rows, columns = len(range(row, height, step)), len(range(column, width, step))
+        programs = triton.cdiv(batch * rows * columns, tile.cells)
+        last = (*sizes, row, column, rows, columns, earlier, *constants)
+        launches.append(Launch(kernels.loss_kernel, device, programs, last, 32 * tile.warps))
+        earlier += programs
+    return launches, earlier
+
+
+def _launch(
+    task: Any,
+    logits: Tensor,
+    labels: Tensor,
+    *,
+    ignore: int = 0,
+    table: Tensor | None = None,
+    gradient: Tensor | None = None,
+    sums: int = 0,
+) -> Tensor:
+    """Returns the `sums` numbers that each program writes."""
+    launches, programs = _launches(
+        task.value,
+        logits.shape,
+        labels.shape,
+        logits.stride(),
+        None if gradient is None else gradient.stride(),
+        ignore,
+        logits.get_device(),
+        logits.dtype,
+        labels.dtype,
+    )
+    partials = torch.empty(programs, sums, dtype=working_dtype(logits), device=logits.device)
+    for launch in launches:
+        launch(logits, labels, table, gradient, partials if sums else None)
+    return partials
+
+
+def cross_entropy(
+    logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
+) -> Tensor:
+    task = kernels.CROSS_ENTROPY
+    parts = _launch(task, logits, target, ignore=ignore, table=weights, gradient=gradient, sums=3)
+    return parts.sum(0)
+
+
+def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
+    parts = _launch(kernels.DICE_SUMS, logits, target, ignore=ignore, sums=3 * logits.shape[1] + 1)
+    sums = parts.sum(0)
+    return sums[:-1].view(-1, 3), sums[-1]
+
+
+def dice_gradient(
+    logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
+) -> None:
+    _launch(kernels.DICE_GRADIENT, logits, target, ignore=ignore, table=slopes, gradient=gradient)
+
+
+def argmax(logits: Tensor, labels: Tensor) -> None:
+    _launch(kernels.ARGMAX, logits, labels)

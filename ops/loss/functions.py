@@ -1,0 +1,263 @@
+"""Losses and the argmax of bilinearly upsampled logits, without ever holding those logits.
+
+A loss and its gradient are worked out in the same pass, so each exponential is taken once. The
+gradient has the size of the low-resolution logits, and is all that is kept for backward.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from leanseg.ops.loss.backends import loss_backend
+from leanseg.ops.loss.backends.interface import working_dtype
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LABELS = (torch.uint8, torch.int64)  # what the kernels read and write
+_WIDENED = (torch.int8, torch.int16, torch.int32)
+
+
+def upsample_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    ignore_index: int = 255,
+    weight: Tensor | None = None,
+    *,
+    label_smoothing: float = 0.0,
+    reduction: Literal["mean", "sum"] = "mean",
+) -> Tensor:
+    """`cross_entropy(interpolate(logits, target's size, mode="bilinear"), target, ...)`.
+
+    Logits are N × C × h × w and the target is N × H × W, at any ratio. The result is float32, or
+    float64 for float64 logits. Where no pixel counts, it is 0 and not NaN.
+    """
+    target = _checked_target(logits, target)
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    if weight is not None:
+        _check_weight(logits, weight)
+    run = _cross_entropy if _plain(logits, target) else _cross_entropy_op
+    options = ignore_index, float(label_smoothing), reduction == "mean", _recording(logits)
+    loss: Tensor = _KnownGradient.apply(logits, run, (target, weight, *options))
+    return loss
+
+
+def upsample_dice(logits: Tensor, target: Tensor, ignore_index: int = 255) -> Tensor:
+    """Soft Dice loss: the mean of 1 − 2·Σpt / (Σp + Σt) over the classes in the target.
+
+    p is the softmax of the upsampled logits and t is the one-hot target. The sums run over the
+    whole batch, without its ignored pixels. Where no pixel counts, the loss is 0.
+    """
+    target = _checked_target(logits, target)
+    run = _dice if _plain(logits, target) else _dice_op
+    loss: Tensor = _KnownGradient.apply(logits, run, (target, ignore_index, _recording(logits)))
+    return loss
+
+
+def upsample_argmax(
+    logits: Tensor, size: Sequence[int], *, dtype: torch.dtype = torch.int64
+) -> Tensor:
+    """`interpolate(logits, size, mode="bilinear").argmax(1)`, as int64 or uint8."""
+    _check_logits(logits)
+    if len(size) != 2 or size[0] < 0 or size[1] < 0:
+        raise ValueError(f"size must be (height, width), not {tuple(size)}")
+    if dtype not in _LABELS or (dtype == torch.uint8 and logits.shape[1] > 256):
+        raise ValueError(f"dtype must be int64, or uint8 for up to 256 classes, not {dtype}")
+    run = _argmax if _plain(logits) else _argmax_op
+    labels: Tensor = run(logits.detach(), size[0], size[1], dtype)
+    return labels
+
+
+def _check_logits(logits: Tensor) -> None:
+    if logits.dim() != 4 or 0 in logits.shape[1:] or logits.dtype not in _FLOATS:
+        raise ValueError(
+            "logits must be floats of shape (batch, classes, height, width), "
+            f"not {logits.dtype} of shape {tuple(logits.shape)}"
+        )
+
+
+def _checked_target(logits: Tensor, target: Tensor) -> Tensor:
+    _check_logits(logits)
+    if target.dim() != 3 or target.shape[0] != logits.shape[0]:
+        raise ValueError(
+            f"the target must have shape ({logits.shape[0]}, height, width), "
+            f"not {tuple(target.shape)}"
+        )
+    if target.dtype not in _LABELS + _WIDENED:
+        raise ValueError(f"the target must hold class ids as integers, not {target.dtype}")
+    if target.device != logits.device:
+        raise ValueError(f"the logits are on {logits.device} but the target is on {target.device}")
+    return target if target.dtype in _LABELS else target.long()
+
+
+def _check_weight(logits: Tensor, weight: Tensor) -> None:
+    if weight.shape != logits.shape[1:2]:
+        raise ValueError(
+            f"weight must have one value for each of the {logits.shape[1]} classes, "
+            f"not shape {tuple(weight.shape)}"
+        )
+    if weight.device != logits.device:
+        raise ValueError(f"the logits are on {logits.device} but weight is on {weight.device}")
+    if _recording(weight):
+        raise ValueError("the loss has no gradient for weight: pass weight.detach()")
+
+
+def _recording(x: Tensor) -> bool:
+    return torch.is_grad_enabled() and x.requires_grad
+
+
+def _plain(*tensors: Tensor) -> bool:
+    """Whether their values lie at their addresses. Others go through the custom ops.
+
+    Plain tensors skip those, because the first call of one imports Dynamo, which takes seconds.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    for x in tensors:
+        if type(x) is not Tensor or x.is_meta or x.is_neg() or x._is_zerotensor():
+            return False
+    return True
+
+
+class _KnownGradient(torch.autograd.Function):
+    """A loss that `run(logits, *rest)` returns together with its gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, run: Callable[..., tuple[Tensor, Tensor]], rest: tuple[Any, ...]
+    ) -> Tensor:
+        loss, gradient = run(logits, *rest)
+        ctx.save_for_backward(gradient)
+        ctx.dtype = logits.dtype
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor, None, None]:
+        if torch.is_grad_enabled():  # or a gradient penalty would silently lose this term
+            raise RuntimeError(
+                "the fused loss has no second derivative: with create_graph=True, "
+                "use interpolate and cross_entropy"
+            )
+        (gradient,) = ctx.saved_tensors
+        return (gradient * dloss).to(ctx.dtype), None, None  # rounded after any loss scaling
+
+
+def _zeros(logits: Tensor, differentiate: bool) -> tuple[Tensor, Tensor]:
+    """A loss of 0, and its gradient if one is wanted."""
+    return logits.new_zeros((), dtype=working_dtype(logits)), _zero_gradient(logits, differentiate)
+
+
+def _zero_gradient(logits: Tensor, wanted: bool) -> Tensor:
+    dtype = working_dtype(logits)
+    return torch.zeros_like(logits, dtype=dtype) if wanted else logits.new_zeros(0, dtype=dtype)
+
+
+def _label_rule(classes: int, ignore: int) -> str:
+    return f"labels must be from 0 to {classes - 1}, or ignore_index ({ignore})"
+
+
+def _refuse_bad_labels(
+    loss: Tensor, bad: Tensor, target: Tensor, classes: int, ignore: int
+) -> Tensor:
+    if loss.is_cuda:  # reading the count would stall the host
+        return _refuse_on_device(loss, bad, target, classes, ignore)
+    if bad:
+        found = [v for v in target.unique().tolist() if v != ignore and not 0 <= v < classes]
+        held = ", ".join(map(str, found[:8]))
+        raise ValueError(f"{_label_rule(classes, ignore)}, but the target holds {held}")
+    return loss.clone()  # as on a GPU, no view of the sums
+
+
+def _refuse_on_device(loss: Tensor, bad: Tensor, _: Tensor, classes: int, ignore: int) -> Tensor:
+    clean = bad.logical_not()
+    torch._assert_async(clean, _label_rule(classes, ignore))
+    # Some builds of torch leave assertions out.
+    return loss.where(clean, _constant((torch.nan,), (), loss.dtype, loss.device))
+
+
+@cache  # never evicted, since a queued kernel or a CUDA graph may still read one
+def _constant(
+    row: tuple[float, ...], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """`row`, repeated to fill the shape. The copy waits, so it is ready on every stream."""
+    with _disable_current_modes(), torch.inference_mode(False):
+        values = torch.tensor(row, dtype=dtype, device="cpu").squeeze(0)
+        return values.expand(shape).contiguous().to(device)
+
+
+def _reciprocal(x: Tensor) -> Tensor:
+    """0 where x is 0."""
+    return x.reciprocal().nan_to_num_(torch.nan, 0, 0)
+
+
+def _cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore: int,
+    smoothing: float,
+    mean: bool,
+    differentiate: bool,
+) -> tuple[Tensor, Tensor]:
+    if target.numel() == 0:
+        return _zeros(logits, differentiate)
+    classes, gradient = logits.shape[1], _zero_gradient(logits, differentiate)
+    shares = 1 - smoothing, smoothing / classes, 1.0
+    weights = _constant(shares, (classes, 3), gradient.dtype, gradient.device)
+    if weight is not None:
+        weights = weights * weight.to(gradient.dtype)[:, None]
+    sums = loss_backend(logits, target).cross_entropy(
+        logits, target.contiguous(), ignore, weights, gradient if differentiate else None
+    )
+    loss, total_weight, bad = sums.unbind()
+    if mean:
+        scale = _reciprocal(total_weight)
+        loss.mul_(scale)
+        gradient.mul_(scale)
+    return _refuse_bad_labels(loss, bad, target, classes, ignore), gradient
+
+
+def _dice(
+    logits: Tensor, target: Tensor, ignore: int, differentiate: bool
+) -> tuple[Tensor, Tensor]:
+    loss, gradient = _zeros(logits, differentiate)
+    if target.numel() == 0:
+        return loss, gradient
+    backend, target = loss_backend(logits, target), target.contiguous()
+    sums, bad = backend.dice_sums(logits, target, ignore)
+    overlap, predicted, labelled = sums.T
+    present = (labelled > 0).to(loss.dtype)
+    share = present * _reciprocal(present.sum())
+    inverse = (predicted + labelled).clamp(min=1).reciprocal()  # clamps absent classes only
+    score = 2 * overlap * inverse
+    loss = _refuse_bad_labels((share * (1 - score)).sum(), bad, target, logits.shape[1], ignore)
+    if differentiate:
+        slopes = torch.stack([-2 * share * inverse, share * score * inverse], 1)
+        backend.dice_gradient(logits, target, ignore, slopes, gradient)
+    return loss, gradient
+
+
+def _empty_labels(logits: Tensor, height: int, width: int, dtype: torch.dtype) -> Tensor:
+    return logits.new_empty((logits.shape[0], height, width), dtype=dtype)
+
+
+def _argmax(logits: Tensor, height: int, width: int, dtype: torch.dtype) -> Tensor:
+    labels = _empty_labels(logits, height, width, dtype)
+    if labels.numel():
+        loss_backend(logits, labels).argmax(logits, labels)
+    return labels
+
+
+_cross_entropy_op = torch.library.custom_op(
+    "leanseg::upsample_cross_entropy", _cross_entropy, mutates_args=()
+)
+_dice_op = torch.library.custom_op("leanseg::upsample_dice", _dice, mutates_args=())
+_argmax_op = torch.library.custom_op("leanseg::upsample_argmax", _argmax, mutates_args=())
+_cross_entropy_op.register_fake(lambda logits, *rest: _zeros(logits, differentiate=rest[-1]))
+_dice_op.register_fake(lambda logits, *rest: _zeros(logits, differentiate=rest[-1]))
+_argmax_op.register_fake(_empty_labels)

@@ -1,0 +1,1 @@
+"""What the operators need from torch, a compiler and a driver."""
