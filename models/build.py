@@ -2,12 +2,20 @@
 
 import torch
 
-from leanseg.models.backbone import Backbone
-from leanseg.models.heads import ASPP, AuxiliaryHead, DeepLabV3, DeepLabV3Plus, Head, MapillaryHead
+from leanseg.models.backbones.base import Backbone
+from leanseg.models.backbones.preactivation import (
+    RESNEXT_DEPTHS,
+    PreactivationResNeXt,
+    WideResNet38,
+)
+from leanseg.models.backbones.resnet import DESIGNS, ResNet
+from leanseg.models.heads.aspp import ASPP
+from leanseg.models.heads.auxiliary import AuxiliaryHead
+from leanseg.models.heads.base import Head
+from leanseg.models.heads.deeplab import DeepLabV3, DeepLabV3Plus
+from leanseg.models.heads.mapillary import MapillaryHead
 from leanseg.models.layers import Norms
-from leanseg.models.plan import RECOMPUTE
-from leanseg.models.preactivation import RESNEXT_DEPTHS, PreactivationResNeXt, WideResNet38
-from leanseg.models.resnet import DESIGNS, ResNet
+from leanseg.models.recompute.plan import RECOMPUTE
 from leanseg.models.segmenter import Segmenter
 from leanseg.models.spec import ModelSpec, check_choice
 from leanseg.ops.modules import ABN, ABNSync, InPlaceABN, InPlaceABNSync

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from leanseg.errors import UserError
-from leanseg.models.files import read_state_dict
-from leanseg.models.foreign import (
+from leanseg.models.backbones.resnet import DESIGNS
+from leanseg.models.segmenter import Segmenter
+from leanseg.models.weights.files import read_state_dict
+from leanseg.models.weights.foreign import (
     AUTHORS_IMAGENET_MD5,
     AUTHORS_REPOSITORY,
     Imported,
     State,
     translate,
 )
-from leanseg.models.resnet import DESIGNS
-from leanseg.models.segmenter import Segmenter
 
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
 

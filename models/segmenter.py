@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from leanseg.models.backbone import Backbone
-from leanseg.models.heads import DeepLabV3Plus, Head
-from leanseg.models.plan import Schedule, plan
-from leanseg.models.runner import PLAIN, Runner
+from leanseg.models.backbones.base import Backbone
+from leanseg.models.heads.base import Head
+from leanseg.models.heads.deeplab import DeepLabV3Plus
+from leanseg.models.recompute.plan import Schedule, plan
+from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.recompute.tape import Tape
 from leanseg.ops.runtime.ownership import hooks_active

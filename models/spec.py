@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from leanseg.errors import UserError
-from leanseg.models.preactivation import RESNEXT_DEPTHS
-from leanseg.models.resnet import DESIGNS
+from leanseg.models.backbones.preactivation import RESNEXT_DEPTHS
+from leanseg.models.backbones.resnet import DESIGNS
 from leanseg.ops.abn.activation import check_activation
 
 HEADS = ("deeplab", "deeplab_plus", "deeplab_mapillary")

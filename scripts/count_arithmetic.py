@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leanseg.models.build import build_model
 from leanseg.models.layers import Conv
-from leanseg.models.plan import RECOMPUTE
+from leanseg.models.recompute.plan import RECOMPUTE
 from leanseg.models.spec import ModelSpec
 
 SPECS = [

@@ -18,10 +18,10 @@ from leanseg.engine.objective import Objective
 from leanseg.engine.optimiser import build_optimiser
 from leanseg.engine.shapes import META
 from leanseg.engine.step import DTYPES, TrainStep
-from leanseg.models.backbone import Backbone, Features, Step
+from leanseg.models.backbones.base import Backbone, Features, Step
 from leanseg.models.build import build_model
 from leanseg.models.pretrained import load_pretrained
-from leanseg.models.runner import PLAIN
+from leanseg.models.recompute.runner import PLAIN
 from leanseg.models.segmenter import Segmenter
 from leanseg.models.spec import BACKBONES, HEADS, ModelSpec
 

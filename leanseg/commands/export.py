@@ -10,8 +10,8 @@ from leanseg.data.text import printable
 from leanseg.engine.files import atomic_file
 from leanseg.engine.onnx_export import CHECKED, Deployed, largest_error, require_packages, to_onnx
 from leanseg.engine.weights import load_weights
-from leanseg.models.foreign import State, translate
 from leanseg.models.spec import ModelSpec
+from leanseg.models.weights.foreign import State, translate
 
 
 def run(cfg: Config) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from leanseg.engine.memory import StepMemory, state_tensors, tensor_bytes
 from leanseg.engine.shapes import META, ShapeCounter
 from leanseg.engine.step import Batch, TrainStep
-from leanseg.models.heads import DeepLabV3Plus
+from leanseg.models.heads.deeplab import DeepLabV3Plus
 from leanseg.models.layers import Conv
 from leanseg.ops.loss.functions import upsample_argmax
 from leanseg.ops.modules import InPlaceABN

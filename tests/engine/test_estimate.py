@@ -9,7 +9,7 @@ import torch
 from leanseg.engine.estimate import Estimator, count_kept
 from leanseg.engine.shapes import META
 from leanseg.engine.trial import measure_step, noise_batch
-from leanseg.models import heads
+from leanseg.models.heads import deeplab as heads
 from scripts.memory_creep import readings
 from scripts.step_arms import RIVALS, Setting, build_estimator, build_step
 from tests.engine.toy import Toy, batch, toy_step

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from leanseg.models import build
-from leanseg.models.resnet import Design
+from leanseg.models.backbones.resnet import Design
 from leanseg.models.spec import ModelSpec
 
 SMALL_DESIGNS = {

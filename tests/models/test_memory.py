@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from leanseg.models.backbones.preactivation import PreactivationBlock
 from leanseg.models.layers import Norms
-from leanseg.models.preactivation import PreactivationBlock
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.modules import ABN, InPlaceABN
 from scripts.count_arithmetic import added_arithmetic

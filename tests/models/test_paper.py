@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 
 from leanseg.errors import UserError
-from leanseg.models import foreign
-from leanseg.models.heads import sliding_average
+from leanseg.models.heads.mapillary import sliding_average
 from leanseg.models.pretrained import load_initial, load_pretrained
 from leanseg.models.spec import ModelSpec
+from leanseg.models.weights import foreign
 from tests.models.networks import on_meta, small_model
 
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from leanseg.models.plan import Footprint, Schedule, plan
+from leanseg.models.recompute.plan import Footprint, Schedule, plan
 from leanseg.ops.recompute.tape import ALWAYS
 
 

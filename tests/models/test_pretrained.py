@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from leanseg.errors import UserError
-from leanseg.models.files import read_state_dict
 from leanseg.models.pretrained import adapt_bands, load_initial, load_pretrained
+from leanseg.models.weights.files import read_state_dict
 from tests.models.networks import assert_same, small_model
 
 

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
-from leanseg.models.plan import RECOMPUTE
+from leanseg.models.recompute.plan import RECOMPUTE
 from leanseg.ops import revert
 from tests.models.networks import assert_same, loss_of, small_model, train_pass
 

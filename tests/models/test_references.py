@@ -6,9 +6,9 @@ import torch
 import torchvision
 
 from leanseg.errors import UserError
+from leanseg.models.backbones.resnet import DESIGNS
 from leanseg.models.build import build_model
 from leanseg.models.pretrained import load_initial, load_pretrained
-from leanseg.models.resnet import DESIGNS
 from leanseg.models.spec import ModelSpec
 from tests.models.networks import on_meta, stir_norms
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanseg.models.layers import Conv, saves_input
-from leanseg.models.plan import Schedule
+from leanseg.models.recompute.plan import Schedule
 from leanseg.ops.modules import ABN
 from leanseg.ops.recompute.dropout import repeatable_mask
 from leanseg.ops.recompute.pooling import lean_global_average, lean_max_pool, max_pool

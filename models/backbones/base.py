@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from leanseg.models.layers import Conv
-from leanseg.models.plan import Footprint
-from leanseg.models.runner import PLAIN, Runner
+from leanseg.models.recompute.plan import Footprint
+from leanseg.models.recompute.runner import PLAIN, Runner
 
 
 class Step(NamedTuple):

@@ -4,10 +4,10 @@ from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
-from leanseg.models.backbone import Backbone, Step, Tap, stage_geometry
+from leanseg.models.backbones.base import Backbone, Step, Tap, stage_geometry
 from leanseg.models.layers import Conv, Norms, saves_input
-from leanseg.models.plan import Footprint
-from leanseg.models.runner import PLAIN, Runner
+from leanseg.models.recompute.plan import Footprint
+from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.ops.modules import ABN
 
 

@@ -1,0 +1,1 @@
+"""Backbones: images in, three feature maps out."""

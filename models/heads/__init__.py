@@ -1,0 +1,1 @@
+"""Heads: feature maps in, low-resolution logits out."""

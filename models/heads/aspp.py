@@ -1,0 +1,56 @@
+"""Atrous spatial pyramid pooling."""
+
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from leanseg.models.layers import Conv, ConvNorm, Norms
+from leanseg.models.recompute.runner import PLAIN, Runner
+from leanseg.ops.abn.exchange import group_to_join
+from leanseg.ops.modules import ABN
+
+
+def atrous_convs(inputs: int, channels: int, output_stride: int) -> list[Conv]:
+    rates = (rate * 16 // output_stride for rate in (6, 12, 18))
+    return [Conv(inputs, channels, 1), *(Conv(inputs, channels, 3, dilation=r) for r in rates)]
+
+
+def normalise_pooled(conv: Conv, norm: ABN, pooled: Tensor, run: Runner) -> Tensor:
+    """One pooled image is one value a channel, which has no variance: use the running one."""
+    if not (norm.training and pooled.shape[0] == 1) or _spans_ranks(norm):
+        return run.conv_norm(conv, norm, pooled)
+    norm.training = False
+    try:
+        return run.conv_norm(conv, norm, pooled)
+    finally:
+        norm.training = True
+
+
+def _spans_ranks(norm: ABN) -> bool:
+    name = "group" if isinstance(norm, ABN) else "process_group"  # `revert` gives it torch's name
+    return hasattr(norm, name) and group_to_join(getattr(norm, name)) is not None
+
+
+class ASPP(nn.Module):
+    def __init__(self, inputs: int, channels: int, output_stride: int, norms: Norms) -> None:
+        super().__init__()
+        convs = atrous_convs(inputs, channels, output_stride)
+        self.branches = nn.ModuleList(ConvNorm(conv, norms) for conv in convs)
+        self.pooling = ConvNorm(Conv(inputs, channels, 1), norms)
+        self.project = ConvNorm(Conv(5 * channels, channels, 1), norms)
+        self.peak = (2 * inputs + 10 * channels) / output_stride**2
+
+    def forward(self, x: Tensor, run: Runner = PLAIN) -> Tensor:
+        # Pooling comes first, and so last in backward: x's gradient takes the layout of the first
+        # term in its sum, and only the convolutions' terms are channels_last.
+        pooled = normalise_pooled(self.pooling.conv, self.pooling.bn, run.global_average(x), run)
+        branches = cast(list[ConvNorm], self.branches)
+        maps = [run.conv_norm(branch.conv, branch.bn, x) for branch in branches]
+        return run.conv_norm(self.project.conv, self.project.bn, run.call(_join, pooled, *maps))
+
+
+def _join(pooled: Tensor, *maps: Tensor) -> Tensor:
+    # cat gives channels_last only if every part has it.
+    spread = pooled.expand_as(maps[0]).contiguous(memory_format=torch.channels_last)
+    return torch.cat([*maps, spread], dim=1)

@@ -1,0 +1,17 @@
+"""What the heads share."""
+
+from typing import cast
+
+from torch import Tensor, nn
+
+from leanseg.models.layers import Conv
+
+
+class Head(nn.Module):
+    classifier: Conv
+    peak: float  # roughly what its backward needs, in values for each pixel of the image
+
+    def add_classifier(self, channels: int, classes: int) -> None:
+        self.classifier = Conv(channels, classes, 1, bias=True)
+        nn.init.normal_(self.classifier.weight, std=0.01)
+        nn.init.zeros_(cast(Tensor, self.classifier.bias))

@@ -1,0 +1,69 @@
+"""The head of the InPlace-ABN paper."""
+
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from leanseg.models.backbones.base import Features
+from leanseg.models.heads.aspp import atrous_convs, normalise_pooled
+from leanseg.models.heads.base import Head
+from leanseg.models.layers import Conv, Norms
+from leanseg.models.recompute.runner import PLAIN, Runner
+
+
+class MapillaryHead(Head):
+    """The paper's DeepLabV3 head, with its checkpoint's keys."""
+
+    def __init__(
+        self,
+        inputs: int,
+        *,
+        channels: int,
+        classes: int,
+        output_stride: int,
+        pooling_size: int,
+        norms: Norms,
+    ) -> None:
+        super().__init__()
+        self.pooling_size = pooling_size
+        self.map_convs = nn.ModuleList(atrous_convs(inputs, channels, output_stride))
+        self.map_bn = norms(4 * channels)
+        self.red_conv = Conv(4 * channels, channels, 1)
+        self.global_pooling_conv = Conv(inputs, channels, 1)
+        self.global_pooling_bn = norms(channels)
+        self.pool_red_conv = Conv(channels, channels, 1)
+        self.red_bn = norms(channels)
+        self.add_classifier(channels, classes)
+        self.peak = (2 * inputs + 8 * channels) / output_stride**2
+
+    def forward(self, features: Features, run: Runner = PLAIN) -> Tensor:
+        x = features.high
+        conv, norm = self.global_pooling_conv, self.global_pooling_bn
+        if self.training or not self.pooling_size:
+            context = normalise_pooled(conv, norm, run.global_average(x), run)
+        else:  # a 1×1 convolution commutes with the average, and leaves it far fewer channels
+            context = norm(sliding_average(run.conv(conv, x), self.pooling_size))
+        maps = torch.cat([run.conv(conv, x) for conv in cast(list[Conv], self.map_convs)], dim=1)
+        maps = run.norm(self.map_bn, maps)
+        x = run.conv_add(self.red_conv, maps, run.conv(self.pool_red_conv, context), "held")
+        return run.conv(self.classifier, run.norm(self.red_bn, x))
+
+
+def sliding_average(x: Tensor, size: int) -> Tensor:
+    """The mean of a size × size window at each cell, as for a training crop around that cell.
+
+    Near an edge the window stops moving, and on a smaller map it shrinks. Running sums make the
+    cost independent of the size, and leave nothing that ties an exported graph to one shape.
+    """
+    mean = x.to(torch.promote_types(x.dtype, torch.float32))
+    for dim, padding in ((2, (0, 0, 1, 0)), (3, (1, 0))):
+        cells = torch.arange(x.shape[dim], device=x.device)
+        length = cells[-1:] + 1
+        start = torch.minimum(cells - (size - 1) // 2, length - size).clamp(min=0)
+        stop = torch.minimum(start + size, length)
+        sums = F.pad(mean.cumsum(dim), padding)
+        windows = sums.index_select(dim, stop) - sums.index_select(dim, start)
+        mean = windows / length.clamp(max=size)
+    return mean.to(x.dtype).contiguous(memory_format=torch.channels_last)

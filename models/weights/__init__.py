@@ -1,0 +1,1 @@
+"""Reading files of weights, ours and those of other projects."""
