@@ -26,11 +26,11 @@ import torch
 from leanseg.commands.datasets import training_crops
 from leanseg.commands.loading import Loading
 from leanseg.config.load import load_config
-from leanseg.data.crops import TrainingCrops
-from leanseg.data.decoded import DecodedCache
 from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
 from leanseg.data.official.pairs import FilePairs
-from leanseg.data.window import cut, draw_window, resize
+from leanseg.data.sampling.crops import TrainingCrops
+from leanseg.data.sampling.decoded import DecodedCache
+from leanseg.data.sampling.window import cut, draw_window, resize
 from leanseg.engine.feed import Feed
 from leanseg.engine.world import World
 

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.images import image_header
+from leanseg.data.io.images import image_header
 from leanseg.data.source import IGNORE, Image, Source
 from leanseg.errors import UserError
 

@@ -7,9 +7,9 @@ import numpy as np
 import PIL.Image
 from PIL import ImageDraw, ImageFont
 
+from leanseg.data.io.text import printable
 from leanseg.data.palette import colourise, viewable
 from leanseg.data.source import IGNORE, Colour, DataSet, Image, Mask
-from leanseg.data.text import printable
 
 SIDE, GAP, LINE, COLUMNS, LEGEND_COLUMNS = 224, 10, 20, 3, 6
 WIDTH = COLUMNS * (2 * SIDE + GAP) + GAP

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from leanseg.cache import cache_folder
-from leanseg.data.cache_files import digest, locked, write_whole
+from leanseg.data.io.cache_files import digest, locked, write_whole
 from leanseg.errors import UserError
 
 VERSION = 1  # raise it when a reader or an answer's form changes

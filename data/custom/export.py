@@ -8,18 +8,18 @@ from pathlib import Path
 
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.check.report import Report, check
-from leanseg.data.custom import names
-from leanseg.data.custom.coco import read_coco
-from leanseg.data.custom.labelme import read_labelme
-from leanseg.data.custom.mask_files import read_mask_files
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.pairing import Matches, match, match_rasters
+from leanseg.data.custom.files.splits import divide
+from leanseg.data.custom.files.tree import File, Tree, rasters
+from leanseg.data.custom.formats.coco import read_coco
+from leanseg.data.custom.formats.labelme import read_labelme
+from leanseg.data.custom.formats.mask_files import read_mask_files
+from leanseg.data.custom.formats.yolo import looks_like_yolo, read_yolo
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairing import Matches, match, match_rasters
 from leanseg.data.custom.pairs import Found, PairSource
-from leanseg.data.custom.splits import divide
-from leanseg.data.custom.tree import File, Tree, rasters
-from leanseg.data.custom.yolo import looks_like_yolo, read_yolo
+from leanseg.data.io.text import fold
 from leanseg.data.source import DataSet, Source
-from leanseg.data.text import fold
 from leanseg.errors import UserError
 
 SNIFF = 2**16  # bytes from each end of a JSON file

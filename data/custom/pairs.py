@@ -6,10 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
-from leanseg.data.cache_files import stamp
 from leanseg.data.check.problems import Problem
-from leanseg.data.custom.tree import File
-from leanseg.data.images import IMAGE_SUFFIXES, image_header, read_image, upright
+from leanseg.data.custom.files.tree import File
+from leanseg.data.io.cache_files import stamp
+from leanseg.data.io.images import IMAGE_SUFFIXES, image_header, read_image, upright
 from leanseg.data.source import Colour, Image, Mask
 from leanseg.errors import UserError
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from leanseg.data.custom.table import read_table
+from leanseg.data.custom.classes.table import read_table
 from leanseg.data.official.download import Archive, MissingData
 from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
 from leanseg.data.palette import default_colours

@@ -7,10 +7,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from leanseg.data.cache_files import stamp
-from leanseg.data.images import is_litter, open_picture, read_image, reading
+from leanseg.data.io.cache_files import stamp
+from leanseg.data.io.images import is_litter, open_picture, read_image, reading
+from leanseg.data.sampling.window import resize, resize_mask
 from leanseg.data.source import IGNORE, Image, Mask
-from leanseg.data.window import resize, resize_mask
 from leanseg.errors import UserError
 
 Pair = tuple[Path, Path]  # image, mask

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from leanseg.data.custom.cells import parse_colour, tidy_name
+from leanseg.data.custom.classes.cells import parse_colour, tidy_name
+from leanseg.data.io.text import fold, read_json
 from leanseg.data.official.download import MissingData
 from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
 from leanseg.data.source import Colour, DataSet
-from leanseg.data.text import fold, read_json
 from leanseg.errors import UserError
 
 # The authors' statistics, which their Vistas model expects.

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 
 from leanseg.data.check.problems import some
+from leanseg.data.io.text import printable, read_lines
 from leanseg.data.official.download import Archive, MissingData
 from leanseg.data.official.pairs import FilePairs, Pair, find_pairs, first_folder, label_table
 from leanseg.data.palette import default_colours
 from leanseg.data.source import DataSet
-from leanseg.data.text import printable, read_lines
 from leanseg.errors import UserError
 
 CLASSES = (

@@ -14,8 +14,8 @@ from leanseg.data.check.report import Report, check
 from leanseg.data.check.split import Subset
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
+from leanseg.data.io.text import printable
 from leanseg.data.source import IGNORE, DataSet
-from leanseg.data.text import printable
 from leanseg.errors import UserError
 
 if TYPE_CHECKING:

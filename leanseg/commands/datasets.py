@@ -5,8 +5,6 @@ from pathlib import Path
 
 from leanseg.cache import cache_folder
 from leanseg.config.data import DataConfig
-from leanseg.data.crops import TrainingCrops
-from leanseg.data.decoded import DecodedCache
 from leanseg.data.demo import open_demo
 from leanseg.data.official.ade20k import open_ade20k
 from leanseg.data.official.camvid import open_camvid
@@ -15,6 +13,8 @@ from leanseg.data.official.coco_stuff import open_coco_stuff
 from leanseg.data.official.download import with_downloads
 from leanseg.data.official.vistas import open_vistas
 from leanseg.data.official.voc import open_voc
+from leanseg.data.sampling.crops import TrainingCrops
+from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.source import DataSet
 
 

@@ -7,7 +7,7 @@ from leanseg.commands.check import checked_data
 from leanseg.commands.trained import load_predictor, made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted
-from leanseg.data.text import printable
+from leanseg.data.io.text import printable
 from leanseg.engine.evaluation import evaluate, model_ids
 from leanseg.engine.evaluation_report import score_table, write_report
 

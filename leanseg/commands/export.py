@@ -6,7 +6,7 @@ import torch
 
 from leanseg.commands.trained import made_folder, weights_path
 from leanseg.config.schema import Config
-from leanseg.data.text import printable
+from leanseg.data.io.text import printable
 from leanseg.engine.files import atomic_file
 from leanseg.engine.onnx_export import CHECKED, Deployed, largest_error, require_packages, to_onnx
 from leanseg.engine.weights import load_weights

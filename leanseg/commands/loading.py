@@ -13,7 +13,7 @@ from leanseg.cache import cache_folder
 from leanseg.commands.datasets import training_crops
 from leanseg.config.data import crop_size
 from leanseg.config.schema import Config
-from leanseg.data.decoded import DecodedCache
+from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.source import DataSet
 from leanseg.engine.feed import PREFETCH, Feed
 from leanseg.engine.host import cores_of_rank, shared_memory_of_rank

@@ -11,10 +11,10 @@ from leanseg.commands.trained import Predict, load_predictor, made_folder
 from leanseg.config.predict import PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
-from leanseg.data.images import read_image
+from leanseg.data.io.images import read_image
+from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
 from leanseg.data.source import IMAGENET_MEAN, Image, Mask
-from leanseg.data.text import printable
 from leanseg.engine.predictions import (
     find_images,
     is_prediction,

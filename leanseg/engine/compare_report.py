@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from leanseg.data.text import printable
+from leanseg.data.io.text import printable
 from leanseg.engine.compare_figures import Pictures, draw_curves, draw_examples, draw_results
 from leanseg.engine.compare_results import ArmResult
 from leanseg.engine.files import write_text

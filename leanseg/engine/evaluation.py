@@ -11,8 +11,8 @@ import torch
 from tqdm import tqdm
 
 from leanseg.data.check.problems import some
+from leanseg.data.io.text import fold, printable
 from leanseg.data.source import IGNORE, Image, Mask, Source
-from leanseg.data.text import fold, printable
 from leanseg.engine.metrics import Confusion
 from leanseg.errors import UserError
 

@@ -10,9 +10,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from leanseg.data.io.text import printable
 from leanseg.data.palette import overlay, viewable
 from leanseg.data.source import IGNORE, Colour
-from leanseg.data.text import printable
 from leanseg.engine.evaluation import Evaluation, Example
 from leanseg.engine.files import write_figure, write_json, writing
 from leanseg.engine.metrics import Confusion

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from leanseg.data.io.text import printable
 from leanseg.data.source import Source
-from leanseg.data.text import printable
 from leanseg.engine.checkpoints import save_checkpoint
 from leanseg.engine.feed import Feed
 from leanseg.engine.files import atomic_file

@@ -9,7 +9,7 @@ from pathlib import Path
 import PIL.Image
 from PIL.PngImagePlugin import PngInfo
 
-from leanseg.data.images import IMAGE_SUFFIXES, is_litter, open_picture
+from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter, open_picture
 from leanseg.data.palette import overlay
 from leanseg.data.source import Colour, Image, Mask
 from leanseg.engine.files import atomic_file

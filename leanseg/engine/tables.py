@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from leanseg.data.text import printable
+from leanseg.data.io.text import printable
 from leanseg.engine.files import atomic_file
 
 

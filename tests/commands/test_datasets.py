@@ -6,8 +6,8 @@ import pytest
 from leanseg.commands.datasets import open_data, training_crops
 from leanseg.config.data import NAMES, crop_size
 from leanseg.config.load import load_config
-from leanseg.data import decoded
 from leanseg.data.demo import open_demo
+from leanseg.data.sampling import decoded
 from leanseg.errors import UserError
 from scripts import benchmark_loader
 from tests.data.sources import save_camvid

@@ -9,7 +9,7 @@ import torch
 from leanseg.commands import loading
 from leanseg.commands.datasets import open_data
 from leanseg.config.load import load_config
-from leanseg.data import decoded
+from leanseg.data.sampling import decoded
 from leanseg.engine.world import World
 from leanseg.errors import UserError
 from tests.data.sources import save_camvid

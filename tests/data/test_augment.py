@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from leanseg.data.augment import Augmentation, _library
+from leanseg.data.sampling.augment import Augmentation, _library
 from leanseg.data.source import IGNORE, IMAGENET_MEAN, IMAGENET_STD
 from leanseg.errors import UserError
 from tests.data.sources import blocks

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
-from leanseg.data.class_index import images_by_class
-from leanseg.data.crops import TrainingCrops
+from leanseg.data.sampling.class_index import images_by_class
+from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.source import IGNORE
 from tests.data.sources import blocks, in_memory
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from leanseg.data import decoded
-from leanseg.data.crops import TrainingCrops
-from leanseg.data.decoded import DecodedCache
+from leanseg.data.sampling import decoded
+from leanseg.data.sampling.crops import TrainingCrops
+from leanseg.data.sampling.decoded import DecodedCache
 from tests.data.sources import blocks, in_memory
 
 

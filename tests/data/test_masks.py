@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tifffile
 
-from leanseg.data.masks import read_mask
+from leanseg.data.io.masks import read_mask
 from leanseg.errors import UserError
 from tests.data.custom.exports import COLOURS, palette_picture, save, truth
 

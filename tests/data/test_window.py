@@ -3,8 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from leanseg.data.sampling.window import cut, draw_window, resize
 from leanseg.data.source import IGNORE
-from leanseg.data.window import cut, draw_window, resize
 from tests.data.sources import blocks
 
 

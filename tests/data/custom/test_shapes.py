@@ -10,7 +10,7 @@ import pytest
 from pycocotools import mask as coco_mask
 
 from leanseg.config.load import load_config
-from leanseg.data.custom.shapes import encoded_runs, paint
+from leanseg.data.custom.formats.shapes import encoded_runs, paint
 from leanseg.errors import UserError
 from tests.data.custom.exports import (
     HEIGHT,

@@ -1,7 +1,7 @@
 import pytest
 
-from leanseg.data.custom.entry import Entry
-from leanseg.data.custom.table import read_table
+from leanseg.data.custom.classes.entry import Entry
+from leanseg.data.custom.classes.table import read_table
 from leanseg.errors import UserError
 
 NAMES = ("background", "café table", "zone 2")

@@ -7,12 +7,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from leanseg.data.check.problems import Problem, counted, some
-from leanseg.data.custom import names
-from leanseg.data.custom.lists import read_list
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.lists import read_list
+from leanseg.data.custom.files.tree import File, Tree, rasters
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
-from leanseg.data.custom.tree import File, Tree, rasters
-from leanseg.data.text import fold, read_yaml
+from leanseg.data.io.text import fold, read_yaml
 from leanseg.errors import UserError
 
 SPLITS = ("train", "val", "test")

@@ -8,12 +8,12 @@ import cv2
 import numpy as np
 
 from leanseg.data.check.problems import Ambiguous, some
-from leanseg.data.custom.census import Seen
-from leanseg.data.custom.classes import check_title, is_background, is_void
-from leanseg.data.custom.entry import Entry
+from leanseg.data.custom.classes.entry import Entry
+from leanseg.data.custom.classes.numbering import check_title, is_background, is_void
+from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.masks.census import Seen
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.table import Table
-from leanseg.data.masks import read_mask
+from leanseg.data.io.masks import read_mask
 from leanseg.data.source import MAX_CLASSES, Colour
 from leanseg.errors import UserError
 

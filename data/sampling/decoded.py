@@ -10,7 +10,7 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from leanseg.data.cache_files import digest, read_array, write_array
+from leanseg.data.io.cache_files import digest, read_array, write_array
 from leanseg.data.source import Image, Mask, Source
 
 RESERVE = 10 * 2**30  # bytes left free: checkpoints may share the disk

@@ -6,15 +6,15 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from leanseg.data.check.problems import Ambiguous, Problem, some
-from leanseg.data.custom import names
-from leanseg.data.custom.cells import parse_value
-from leanseg.data.custom.entry import Entry
+from leanseg.data.custom.classes.cells import parse_value
+from leanseg.data.custom.classes.entry import Entry
+from leanseg.data.custom.classes.table import Table, parse_table, read_table
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.table import Table, parse_table, read_table
-from leanseg.data.custom.tree import File, Tree
+from leanseg.data.io.text import fold
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IGNORE, MAX_CLASSES, Colour
-from leanseg.data.text import fold
 from leanseg.errors import UserError
 
 _TABLE_NAME = re.compile(r"class|label|colou?r|categor|palette|legend|names|mapping|objectinfo")

@@ -6,10 +6,10 @@ from collections import defaultdict
 from typing import Any
 
 from leanseg.data.check.problems import Ambiguous
-from leanseg.data.custom import names
-from leanseg.data.custom.coco_document import Document
-from leanseg.data.custom.tree import File, Finder, shared_depth
-from leanseg.data.text import fold
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.tree import File, Finder, shared_depth
+from leanseg.data.custom.formats.coco_document import Document
+from leanseg.data.io.text import fold
 
 Located = dict[str, list[File]]  # by image id, the images that fit best
 

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
-from leanseg.data.images import IMAGE_SUFFIXES, is_litter
-from leanseg.data.text import fold
+from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
+from leanseg.data.io.text import fold
 from leanseg.errors import UserError
 
 MAX_FILES = 2_000_000

@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from leanseg.data.custom.cells import parse_colour, parse_value, tidy_name
+from leanseg.data.custom.classes.cells import parse_colour, parse_value, tidy_name
+from leanseg.data.io.text import fold
 from leanseg.data.source import Colour
-from leanseg.data.text import fold
 
 # Column titles, the likelier first.
 NAME_TITLES = (

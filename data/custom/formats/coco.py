@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
-from leanseg.data.custom import names
-from leanseg.data.custom.cells import parse_value
-from leanseg.data.custom.classes import find_table, number_shapes
-from leanseg.data.custom.coco_document import Document, read_document
-from leanseg.data.custom.coco_images import locate
+from leanseg.data.custom.classes.cells import parse_value
+from leanseg.data.custom.classes.numbering import find_table, number_shapes
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.tree import File, Tree
+from leanseg.data.custom.formats.coco_document import Document, read_document
+from leanseg.data.custom.formats.coco_images import locate
+from leanseg.data.custom.formats.shapes import Runs, encoded_runs, paint, polygon_runs
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
-from leanseg.data.custom.shapes import Runs, encoded_runs, paint, polygon_runs
-from leanseg.data.custom.tree import File, Tree
-from leanseg.data.images import refuse_if_huge
+from leanseg.data.io.images import refuse_if_huge
+from leanseg.data.io.text import fold
 from leanseg.data.source import MAX_CLASSES, Mask
-from leanseg.data.text import fold
 from leanseg.errors import UserError
 
 

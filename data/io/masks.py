@@ -8,7 +8,7 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
-from leanseg.data import images
+from leanseg.data.io import images
 from leanseg.errors import UserError
 
 NO_DATA = -1  # what NaN in a mask is read as

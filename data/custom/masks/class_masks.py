@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from leanseg.data.check.problems import Ambiguous, some
-from leanseg.data.custom import names
-from leanseg.data.custom.census import Census
-from leanseg.data.custom.classes import is_background
-from leanseg.data.custom.legend import Legend
-from leanseg.data.custom.table import Table
-from leanseg.data.custom.tree import File
-from leanseg.data.images import IMAGE_SUFFIXES
-from leanseg.data.text import fold
+from leanseg.data.custom.classes.numbering import is_background
+from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.tree import File
+from leanseg.data.custom.masks.census import Census
+from leanseg.data.custom.masks.legend import Legend
+from leanseg.data.io.images import IMAGE_SUFFIXES
+from leanseg.data.io.text import fold
 
 Words = tuple[str, ...]
 

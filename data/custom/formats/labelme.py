@@ -13,20 +13,21 @@ import PIL.Image
 from PIL import ImageDraw
 
 from leanseg.cache import cache_folder
-from leanseg.data.cache_files import digest, stamp, write_whole
 from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.check.sweep import sweep
-from leanseg.data.custom import instance_labels, names
-from leanseg.data.custom.cells import parse_value, tidy_name
-from leanseg.data.custom.classes import Numbering, find_table, number_shapes
+from leanseg.data.custom.classes.cells import parse_value, tidy_name
+from leanseg.data.custom.classes.numbering import Numbering, find_table, number_shapes
+from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.pairing import match
+from leanseg.data.custom.files.tree import File, Finder, Tree
+from leanseg.data.custom.formats import instance_labels
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairing import match
 from leanseg.data.custom.pairs import Found, Pair
-from leanseg.data.custom.table import Table
-from leanseg.data.custom.tree import File, Finder, Tree
-from leanseg.data.images import refuse_if_huge
+from leanseg.data.io.cache_files import digest, stamp, write_whole
+from leanseg.data.io.images import refuse_if_huge
+from leanseg.data.io.text import fold, read_json
 from leanseg.data.source import Mask
-from leanseg.data.text import fold, read_json
 from leanseg.errors import UserError
 
 LINE_WIDTH, POINT_RADIUS = 10, 5  # as in LabelMe's own masks

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from itertools import takewhile
 
-from leanseg.data.custom.cells import GAP, HEX, TRIPLE, counts_up, parse_colour, parse_value
-from leanseg.data.custom.entry import (
+from leanseg.data.custom.classes.cells import GAP, HEX, TRIPLE, counts_up, parse_colour, parse_value
+from leanseg.data.custom.classes.entry import (
     COLOUR_TITLES,
     NAME_TITLES,
     VALUE_TITLES,

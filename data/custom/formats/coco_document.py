@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from leanseg.data.custom import names
-from leanseg.data.custom.cells import parse_value, tidy_name
-from leanseg.data.custom.tree import File
-from leanseg.data.text import read_json
+from leanseg.data.custom.classes.cells import parse_value, tidy_name
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.tree import File
+from leanseg.data.io.text import read_json
 from leanseg.errors import UserError
 
 

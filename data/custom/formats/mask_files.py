@@ -3,17 +3,17 @@
 from collections import Counter
 
 from leanseg.data.check.problems import Ambiguous, counted, some
-from leanseg.data.custom import names
-from leanseg.data.custom.census import take_census
-from leanseg.data.custom.class_masks import are_binary, merged_groups
-from leanseg.data.custom.classes import find_table
-from leanseg.data.custom.legend import Legend, MaskFile
-from leanseg.data.custom.meaning import Meaning, work_out
+from leanseg.data.custom.classes.numbering import find_table
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.competing_masks import is_decoy, one_to_one
+from leanseg.data.custom.files.pairing import Matches
+from leanseg.data.custom.files.tree import File, Tree
+from leanseg.data.custom.masks.census import take_census
+from leanseg.data.custom.masks.class_masks import are_binary, merged_groups
+from leanseg.data.custom.masks.legend import Legend, MaskFile
+from leanseg.data.custom.masks.meaning import Meaning, work_out
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairing import Matches
 from leanseg.data.custom.pairs import Found, Pair
-from leanseg.data.custom.rivals import is_decoy, one_to_one
-from leanseg.data.custom.tree import File, Tree
 
 
 def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:

@@ -9,9 +9,9 @@ from typing import Any
 import cv2
 import numpy as np
 
-from leanseg.data.cache_files import stamp
 from leanseg.data.check.sweep import sweep
-from leanseg.data.custom.legend import GREY, NOISE, distances, packed, read_plain, runs
+from leanseg.data.custom.masks.legend import GREY, NOISE, distances, packed, read_plain, runs
+from leanseg.data.io.cache_files import stamp
 from leanseg.errors import UserError
 
 MOST_CODES = 600  # kept for a file: over twice the class limit

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from leanseg.data.check.problems import Ambiguous, some
-from leanseg.data.custom.cells import counts_up
-from leanseg.data.text import fold
+from leanseg.data.custom.classes.cells import counts_up
+from leanseg.data.io.text import fold
 
 _NUMBERED = re.compile(r"(?P<name>.*[^\d\s_-])(?P<mark>[ _-]?)(?P<number>\d{1,9})")
 _KINDS = {"class", "label", "category", "type", "grade", "level", "stage", "zone"}  # of class-1

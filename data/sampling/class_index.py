@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from leanseg.cache import cache_folder
-from leanseg.data.cache_files import digest, locked, read_array, write_array
+from leanseg.data.io.cache_files import digest, locked, read_array, write_array
 from leanseg.data.source import IGNORE, Source
 
 

@@ -7,21 +7,26 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.cache_files import stamp
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.sweep import sweep
-from leanseg.data.custom import names
-from leanseg.data.custom.cells import parse_value
-from leanseg.data.custom.classes import check_title, find_table, may_have_title, number_shapes
+from leanseg.data.custom.classes.cells import parse_value
+from leanseg.data.custom.classes.numbering import (
+    check_title,
+    find_table,
+    may_have_title,
+    number_shapes,
+)
+from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.competing_masks import one_to_one
+from leanseg.data.custom.files.pairing import Matches
+from leanseg.data.custom.files.tree import File, Tree
+from leanseg.data.custom.formats.shapes import paint, polygon_runs
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairing import Matches
 from leanseg.data.custom.pairs import Found, Pair
-from leanseg.data.custom.rivals import one_to_one
-from leanseg.data.custom.shapes import paint, polygon_runs
-from leanseg.data.custom.table import Table
-from leanseg.data.custom.tree import File, Tree
+from leanseg.data.io.cache_files import stamp
+from leanseg.data.io.text import fold, read_text
 from leanseg.data.source import Mask
-from leanseg.data.text import fold, read_text
 from leanseg.errors import UserError
 
 

@@ -10,10 +10,10 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.cache_files import stamp
 from leanseg.data.check.problems import counted, some
 from leanseg.data.check.sample import histogram
-from leanseg.data.masks import RawMask, read_mask
+from leanseg.data.io.cache_files import stamp
+from leanseg.data.io.masks import RawMask, read_mask
 from leanseg.data.source import IGNORE, Colour, Mask
 from leanseg.errors import UserError
 

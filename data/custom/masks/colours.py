@@ -5,13 +5,13 @@ from collections import Counter
 import numpy as np
 
 from leanseg.data.check.problems import Ambiguous, counted, some
-from leanseg.data.custom.census import Seen
-from leanseg.data.custom.classes import is_background
-from leanseg.data.custom.entry import Entry
-from leanseg.data.custom.legend import NOISE, distances, pack, unpack
+from leanseg.data.custom.classes.entry import Entry
+from leanseg.data.custom.classes.numbering import is_background
+from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.masks.census import Seen
+from leanseg.data.custom.masks.legend import NOISE, distances, pack, unpack
+from leanseg.data.custom.masks.values import Named, two_classes, unlisted_zero
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.table import Table
-from leanseg.data.custom.values import Named, two_classes, unlisted_zero
 from leanseg.data.palette import default_colours
 from leanseg.data.source import MAX_CLASSES
 

@@ -6,12 +6,12 @@ import re
 from collections import Counter
 
 from leanseg.data.check.problems import Ambiguous, Problem
-from leanseg.data.custom import names
-from leanseg.data.custom.cells import counts_up, parse_value
+from leanseg.data.custom.classes.cells import counts_up, parse_value
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.tree import File, Finder
 from leanseg.data.custom.pairs import Found
-from leanseg.data.custom.tree import File, Finder
-from leanseg.data.images import IMAGE_SUFFIXES
-from leanseg.data.text import fold, read_text
+from leanseg.data.io.images import IMAGE_SUFFIXES
+from leanseg.data.io.text import fold, read_text
 
 _HEADER = re.compile(
     r"(?i)\W*(sep=|((image|img|file|name|id|path|mask|label|stem)s?)+(?![^\W\d_]))"

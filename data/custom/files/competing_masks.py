@@ -4,9 +4,9 @@ import shlex
 from collections import defaultdict
 
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
-from leanseg.data.custom import names
-from leanseg.data.custom.pairing import Matches
-from leanseg.data.custom.tree import File, shared_depth
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.pairing import Matches
+from leanseg.data.custom.files.tree import File, shared_depth
 
 
 def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[str]]:

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from leanseg.data.check.problems import Ambiguous
-from leanseg.data.custom.cells import parse_colour, parse_value
-from leanseg.data.custom.census import Census, Seen
-from leanseg.data.custom.classes import Numbering, is_background, is_void
-from leanseg.data.custom.colours import name_colours
-from leanseg.data.custom.entry import Entry
-from leanseg.data.custom.legend import GREY, NOISE, Legend, distances, pack, unpack
+from leanseg.data.custom.classes.cells import parse_colour, parse_value
+from leanseg.data.custom.classes.entry import Entry
+from leanseg.data.custom.classes.numbering import Numbering, is_background, is_void
+from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.masks.census import Census, Seen
+from leanseg.data.custom.masks.colours import name_colours
+from leanseg.data.custom.masks.legend import GREY, NOISE, Legend, distances, pack, unpack
+from leanseg.data.custom.masks.values import name_values, two_classes
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.table import Table
-from leanseg.data.custom.values import name_values, two_classes
 from leanseg.data.source import IGNORE, Colour
 
 LEAST_PATCH = 16  # flat pixels that make a class, in masks with noise

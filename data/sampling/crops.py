@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from leanseg.data.augment import Augmentation, Step
-from leanseg.data.class_index import images_by_class
+from leanseg.data.sampling.augment import Augmentation, Step
+from leanseg.data.sampling.class_index import images_by_class
+from leanseg.data.sampling.window import Window, cut, draw_window
 from leanseg.data.source import IGNORE, DataSet, Image, Mask
-from leanseg.data.window import Window, cut, draw_window
 
 ORDER, SAMPLE = 0, 1  # keep the two kinds of random stream apart
 TRIES = 10  # for a crop that no class dominates

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from leanseg.data.custom import names
-from leanseg.data.custom.tree import File, shared_depth
-from leanseg.data.text import fold
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.tree import File, shared_depth
+from leanseg.data.io.text import fold
 
 _SEPARATOR = re.compile(r"[_\-. ]+")
 _GLUED = re.compile(r"(?<=.)(masks?|labels?|seg|gt)$")

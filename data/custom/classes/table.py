@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from leanseg.data.custom.cells import parse_colour, parse_value, tidy_name
-from leanseg.data.custom.entry import Entry, as_title, from_record
-from leanseg.data.custom.table_rows import parse_rows
-from leanseg.data.text import MAX_TABLE_BYTES, read_json, read_text, read_yaml
+from leanseg.data.custom.classes.cells import parse_colour, parse_value, tidy_name
+from leanseg.data.custom.classes.entry import Entry, as_title, from_record
+from leanseg.data.custom.classes.table_rows import parse_rows
+from leanseg.data.io.text import MAX_TABLE_BYTES, read_json, read_text, read_yaml
 from leanseg.errors import UserError
 
 

@@ -1,0 +1,1 @@
+"""Finding and pairing the files of an export, and dividing them into splits."""

@@ -1,0 +1,1 @@
+"""From the values stored in mask files to class ids."""

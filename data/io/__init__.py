@@ -1,0 +1,1 @@
+"""Reading images, masks and text, and the files of the cache."""

@@ -1,0 +1,1 @@
+"""From a split to the training samples of a run."""
