@@ -1,16 +1,15 @@
 """The command line: picks a command, loads its config, and turns mistakes into exit status 2."""
 
 import argparse
-import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from leanseg import __version__
 from leanseg.config.values import nearest
-from leanseg.errors import Stopped, UserError
+from leanseg.errors import UserError, exit_status
 from leanseg.help import COMMANDS, OVERVIEW, command_help
 from leanseg.startup import import_quickly
 
@@ -21,36 +20,6 @@ if TYPE_CHECKING:
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     return exit_status(lambda: _dispatch(words))
-
-
-def exit_status(job: Callable[[], int | None]) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a name may not fit the console's code page
-            stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    try:
-        return job() or 0
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except Stopped as stop:
-        if str(stop):
-            print(stop, file=sys.stderr)
-        return stop.status
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
-    except (RuntimeError, MemoryError) as error:
-        from leanseg.engine.budget import is_out_of_memory
-
-        if not is_out_of_memory(error):
-            raise
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        print(
-            f"error: Out of memory ({cause}). End other programs that use the memory, or choose "
-            "a smaller size or backbone: `leanseg fit` lists what fits.",
-            file=sys.stderr,
-        )
-        return 2
 
 
 class _Parser(argparse.ArgumentParser):
@@ -107,9 +76,9 @@ def _run(command: str, overrides: list[str], only_print: bool) -> int:
 
 
 def _sweep(command: str, overrides: list[str], only_print: bool) -> int:
-    from leanseg.commands.processes import python_command, run_child
+    from leanseg.assembly.processes import python_command, run_child
     from leanseg.config.load import expand_sweeps
-    from leanseg.engine.signals import StopRequest
+    from leanseg.engine.training.signals import StopRequest
 
     jobs = expand_sweeps(overrides)
     configs = [_config(command, job) for job in jobs]  # a typo in the last job stops the first

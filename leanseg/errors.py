@@ -1,4 +1,8 @@
-"""The error for mistakes that a user can fix."""
+"""The errors that end a command without a traceback, and its exit status."""
+
+import io
+import sys
+from collections.abc import Callable
 
 
 class UserError(Exception):
@@ -14,3 +18,33 @@ class Stopped(Exception):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
+
+
+def exit_status(job: Callable[[], int | None]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a name may not fit the console's code page
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    try:
+        return job() or 0
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except Stopped as stop:
+        if str(stop):
+            print(stop, file=sys.stderr)
+        return stop.status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except (RuntimeError, MemoryError) as error:
+        from leanseg.engine.memory.budget import is_out_of_memory
+
+        if not is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        print(
+            f"error: Out of memory ({cause}). End other programs that use the memory, or choose "
+            "a smaller size or backbone: `leanseg fit` lists what fits.",
+            file=sys.stderr,
+        )
+        return 2

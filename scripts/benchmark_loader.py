@@ -23,16 +23,16 @@ import numpy as np
 import PIL.Image
 import torch
 
-from leanseg.commands.datasets import training_crops
-from leanseg.commands.loading import Loading
+from leanseg.assembly.data import training_crops
+from leanseg.assembly.loading import Loading
 from leanseg.config.load import load_config
 from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
 from leanseg.data.official.pairs import FilePairs
 from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.sampling.window import cut, draw_window, resize
-from leanseg.engine.feed import Feed
-from leanseg.engine.world import World
+from leanseg.engine.training.feed import Feed
+from leanseg.engine.training.world import World
 
 IMAGES = 4
 GPU_STEP = 0.05  # seconds: what the loader is told that it has to keep up with

@@ -22,7 +22,7 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from leanseg.engine.memory import PeakMemory
+from leanseg.engine.memory.measure import PeakMemory
 from leanseg.ops import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.abn.backends import backend_name
 from scripts.benchmark_layer import DTYPES, LAYOUTS, reuse_memory, seconds

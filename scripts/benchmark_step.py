@@ -19,11 +19,11 @@ from typing import Any
 
 import torch
 
-from leanseg.engine.budget import suppress_out_of_memory
-from leanseg.engine.sizes import MIB
-from leanseg.engine.step import Batch, TrainStep
-from leanseg.engine.trial import measure_step, noise_batch
+from leanseg.engine.estimate.estimator import measure_step, noise_batch
+from leanseg.engine.memory.budget import suppress_out_of_memory
+from leanseg.engine.training.step import Batch, TrainStep
 from leanseg.ops.abn.backends import backend_name
+from leanseg.sizes import MIB
 from scripts.step_arms import RIVALS, Setting, build_step, markdown
 
 DEFAULT_ARMS = ("stock", "checkpoint", "twin", "inplace", "light", "max")

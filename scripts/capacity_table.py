@@ -10,12 +10,11 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
-from leanseg.commands.planner import Planner
-from leanseg.commands.plans import ARMS, Arm, Plan
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.data.official.cityscapes import CLASSES
-from leanseg.engine.sizes import MIB
+from leanseg.planning.planner import ARMS, Arm, Plan, Planner
+from leanseg.sizes import MIB
 from scripts.step_arms import markdown
 
 PAPER = (

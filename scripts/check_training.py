@@ -13,8 +13,8 @@ from pathlib import Path
 import PIL.Image
 import torch
 
-from leanseg.engine.log import METRICS, read_records
-from leanseg.engine.summary import SUMMARY
+from leanseg.engine.records.log import METRICS, read_records
+from leanseg.engine.records.summary import SUMMARY
 from scripts.check_runs import Result, run_together, worst
 
 STEPS, SHORT_STEPS = 1000, 40

@@ -13,7 +13,7 @@ import torchvision
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from leanseg.engine.memory import PeakMemory
+from leanseg.engine.memory.measure import PeakMemory
 from leanseg.ops.conversion import conversion_report, convert
 
 NETWORKS: dict[str, Callable[[], nn.Module]] = {

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from leanseg.engine.memory import StepMemory, tensor_bytes
-from leanseg.engine.sizes import MIB
-from leanseg.engine.step import Batch, TrainStep
-from leanseg.engine.trial import noise_batch
+from leanseg.engine.estimate.estimator import noise_batch
+from leanseg.engine.memory.measure import StepMemory, tensor_bytes
+from leanseg.engine.training.step import Batch, TrainStep
+from leanseg.sizes import MIB
 from scripts.step_arms import RIVALS, Setting, build_step, markdown
 
 

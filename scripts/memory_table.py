@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from leanseg.engine.sizes import MIB
-from leanseg.engine.trial import measure_step, noise_batch
+from leanseg.engine.estimate.estimator import measure_step, noise_batch
+from leanseg.sizes import MIB
 from scripts.step_arms import RIVALS, Setting, build_estimator, build_step, markdown
 
 SETTINGS = {

@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
-from leanseg.engine.estimate import Estimator, count_kept
-from leanseg.engine.normalise import Normalise
-from leanseg.engine.objective import Objective
-from leanseg.engine.optimiser import build_optimiser
-from leanseg.engine.shapes import META
-from leanseg.engine.step import DTYPES, TrainStep
+from leanseg.engine.estimate.estimator import Estimator, count_kept
+from leanseg.engine.estimate.shapes import META
+from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.optimiser import build_optimiser
+from leanseg.engine.training.step import DTYPES, TrainStep
 from leanseg.models.backbones.base import Backbone, Features, Step
 from leanseg.models.build import build_model
 from leanseg.models.pretrained import load_pretrained

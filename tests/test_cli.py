@@ -74,7 +74,7 @@ def test_a_multirun_gives_each_job_a_process_and_a_folder(monkeypatch):
         started.append(command[command.index("leanseg") :])
         return 0
 
-    monkeypatch.setattr("leanseg.commands.processes.run_child", run)
+    monkeypatch.setattr("leanseg.assembly.processes.run_child", run)
     assert main(["train", "-m", "seed=4,5", "out=sweep"]) == 0
     assert [(job[2], job[-1]) for job in started] == [
         ("seed=4", f"out={Path('sweep', '0')}"),

@@ -2,49 +2,30 @@
 
 import json
 import shutil
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from leanseg.assembly.checked_data import (
+    _check,
+    _lines,
+    _require_pairs,
+    _verdict,
+)
 from leanseg.cache import cache_folder
-from leanseg.config.custom import CustomDataConfig
-from leanseg.config.data import DataConfig, crop_size
-from leanseg.data.check.problems import Ambiguous, Problem, counted
-from leanseg.data.check.report import Report, check
-from leanseg.data.check.split import Subset
-from leanseg.data.custom.export import check_export
-from leanseg.data.custom.options import Options
+from leanseg.config.data import crop_size
+from leanseg.data.check.problems import Ambiguous, counted
+from leanseg.data.check.report import Report
 from leanseg.data.io.text import printable
-from leanseg.data.source import IGNORE, DataSet
+from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
 
 if TYPE_CHECKING:
     from leanseg.config.schema import Config
 
 SHEET_SAMPLES = 12
-DEMO_SAMPLES = 100
 SHEET_CROP = (512, 512)  # for data.crop=auto
-LISTED = 10  # problems of each severity, when training starts
 LISTED_BY_CHECK = 200
-
-
-def checked_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
-    """The data set without surprises: every pair in it has been loaded once."""
-    if data.name == "demo":  # generated, so there is nothing to get wrong
-        from leanseg.commands.datasets import open_data
-
-        return open_data(data, crop)
-    report = _check(data, crop, fresh=False)
-    errors = report.errors
-    if errors and not data.skip_bad:
-        raise UserError("\n".join([_verdict(errors), *_lines(errors, LISTED, "leanseg check")]))
-    _require_pairs(report)
-    notes = [printable(note) for note in report.data_set.notes]
-    if errors:
-        notes.append(f"data.skip_bad=true passes over {counted(len(errors), 'fault')} in the data:")
-        notes += _lines(errors, LISTED, "leanseg check", label="left out")
-    warnings = [problem for problem in report.problems if not problem.error]
-    return replace(report.data_set, notes=(*notes, *_lines(warnings, LISTED, "leanseg check")))
 
 
 def run(cfg: "Config") -> None:
@@ -74,7 +55,7 @@ def run(cfg: "Config") -> None:
     )
     if len(report.data_set.train):
         # These import torch and albumentations, which take seconds: the findings come first.
-        from leanseg.commands.datasets import training_crops
+        from leanseg.assembly.data import training_crops
         from leanseg.data.check.sheet import draw_sheet
 
         crops = training_crops(data, report.data_set, crop, cfg.seed)
@@ -84,61 +65,6 @@ def run(cfg: "Config") -> None:
     if errors and not data.skip_bad:
         raise UserError(_verdict(errors))
     _require_pairs(report)
-
-
-def _check(data: DataConfig, crop: tuple[int, int], fresh: bool) -> Report:
-    if not isinstance(data, CustomDataConfig):
-        from leanseg.commands.datasets import open_data
-
-        data_set = open_data(data, crop)
-        if data.name == "demo":
-            few = Subset(data_set.train, tuple(range(DEMO_SAMPLES)))
-            note = f"The demo is generated, so only {DEMO_SAMPLES} training scenes are checked."
-            data_set = replace(data_set, train=few, notes=(*data_set.notes, note))
-        return check(data_set, data.root or data.name, fresh=fresh)
-    if data.root is None:
-        raise UserError("data=custom needs the folder of your export: add data.root=my_export.")
-    root = Path(data.root).expanduser().absolute()
-    options = Options(**{field.name: getattr(data, field.name) for field in fields(Options)})
-    try:
-        report = check_export(root, options, fresh)
-    except UserError as error:
-        error.args = (printable(str(error)),)  # it may quote names from the export
-        raise
-    data_set = report.data_set
-    for key, given in (("mean", data.mean), ("std", data.std)):
-        if given is not None and len(given) != len(data_set.mean):
-            raise UserError(f"data.{key} needs one number a band: {len(data_set.mean)} of them.")
-    if data.mean or data.std:
-        mean, std = tuple(data.mean or data_set.mean), tuple(data.std or data_set.std)
-        note = f"Normalisation is overridden: mean {mean}, deviation {std}."
-        data_set = replace(data_set, mean=mean, std=std, notes=(*data_set.notes, note))
-    return replace(report, data_set=data_set)
-
-
-def _require_pairs(report: Report) -> None:
-    for name in ("train", "val"):
-        split = report.splits[name]
-        if len(split.source) and not split.good:
-            first = _lines(report.errors, 3, "leanseg check")
-            raise UserError("\n".join([f"Every pair in {name} is bad. Fix some:", *first]))
-
-
-def _verdict(errors: list[Problem]) -> str:
-    return (
-        f"The data has {counted(len(errors), 'error')}. "
-        "Fix the files, or leave their pairs out with data.skip_bad=true."
-    )
-
-
-def _lines(problems: list[Problem], most: int, where: str, label: str = "error") -> list[str]:
-    lines = [
-        printable(f"{label if problem.error else 'warning'}: {problem.file}: {problem.message}")
-        for problem in problems[:most]
-    ]
-    if len(problems) > most:
-        lines.append(f"... and {len(problems) - most:,} more, which {where} lists.")
-    return lines
 
 
 def _shares(report: Report) -> list[str]:

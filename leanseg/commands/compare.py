@@ -3,22 +3,22 @@
 import os
 from pathlib import Path
 
-from leanseg.commands.check import checked_data
-from leanseg.commands.compare_arms import PLAN_FILE, Arm, asked_arms, settled_arms
-from leanseg.commands.processes import python_command, run_child
-from leanseg.commands.trained import load_predictor
+from leanseg.assembly.checked_data import checked_data
+from leanseg.assembly.predictor import load_predictor
+from leanseg.assembly.processes import python_command, run_child
+from leanseg.comparison.arms import PLAN_FILE, Arm, asked_arms, settled_arms
+from leanseg.comparison.figures import Pictures
+from leanseg.comparison.report import results_table, write_report
+from leanseg.comparison.results import ArmResult, read_run
+from leanseg.config.commands import ViewsConfig
 from leanseg.config.data import crop_size
 from leanseg.config.load import load_config
 from leanseg.config.saved import CONFIG_FILE, read_config
 from leanseg.config.schema import Config
-from leanseg.config.views import ViewsConfig
 from leanseg.data.palette import overlay, viewable
-from leanseg.engine.compare_figures import Pictures
-from leanseg.engine.compare_report import results_table, write_report
-from leanseg.engine.compare_results import ArmResult, read_run
-from leanseg.engine.run_folder import claimed, new_folder
-from leanseg.engine.signals import StopRequest
-from leanseg.engine.summary import SUMMARY
+from leanseg.engine.records.run_folder import claimed, new_folder
+from leanseg.engine.records.summary import SUMMARY
+from leanseg.engine.training.signals import StopRequest
 from leanseg.errors import Stopped, UserError
 
 EXAMPLES = 4

@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from leanseg.commands.check import checked_data
-from leanseg.commands.trained import load_predictor, made_folder, weights_path
+from leanseg.assembly.checked_data import checked_data
+from leanseg.assembly.predictor import load_predictor, made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted
 from leanseg.data.io.text import printable
-from leanseg.engine.evaluation import evaluate, model_ids
-from leanseg.engine.evaluation_report import score_table, write_report
+from leanseg.engine.inference.evaluation import evaluate, model_ids
+from leanseg.engine.inference.evaluation_report import score_table, write_report
 
 
 def run(cfg: Config) -> None:

@@ -4,12 +4,18 @@ from pathlib import Path
 
 import torch
 
-from leanseg.commands.trained import made_folder, weights_path
+from leanseg.assembly.predictor import made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.io.text import printable
-from leanseg.engine.files import atomic_file
-from leanseg.engine.onnx_export import CHECKED, Deployed, largest_error, require_packages, to_onnx
-from leanseg.engine.weights import load_weights
+from leanseg.engine.inference.onnx_export import (
+    CHECKED,
+    Deployed,
+    largest_error,
+    require_packages,
+    to_onnx,
+)
+from leanseg.engine.records.weights import load_weights
+from leanseg.files import atomic_file
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.foreign import State, translate
 

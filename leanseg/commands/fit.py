@@ -3,9 +3,17 @@
 import os
 from dataclasses import replace
 
-from leanseg.commands.check import checked_data
-from leanseg.commands.datasets import open_data
-from leanseg.commands.fit_table import (
+from leanseg.assembly.checked_data import checked_data
+from leanseg.assembly.data import open_data
+from leanseg.config.load import typed_keys
+from leanseg.config.schema import Config
+from leanseg.data.demo import Scenes, open_demo
+from leanseg.data.source import DataSet
+from leanseg.engine.estimate.estimator import Size
+from leanseg.engine.memory.budget import Budget, free_bytes
+from leanseg.errors import UserError
+from leanseg.planning.auto import prove
+from leanseg.planning.fit_table import (
     Row,
     best_row,
     command_lines,
@@ -13,18 +21,9 @@ from leanseg.commands.fit_table import (
     table_lines,
     why_nothing_fits,
 )
-from leanseg.commands.planner import Planner
-from leanseg.commands.plans import ARMS, Plan, asked_plan
-from leanseg.commands.proof import prove
-from leanseg.commands.settle import follow_initial_model
-from leanseg.config.load import typed_keys
-from leanseg.config.schema import Config
-from leanseg.data.demo import Scenes, open_demo
-from leanseg.data.source import DataSet
-from leanseg.engine.budget import Budget, free_bytes
-from leanseg.engine.estimate import Size
-from leanseg.engine.sizes import GIB, format_size
-from leanseg.errors import UserError
+from leanseg.planning.planner import ARMS, Plan, Planner, asked_plan
+from leanseg.planning.resolve import follow_initial_model
+from leanseg.sizes import GIB, format_size
 
 QUICK_ON_CPU = GIB  # of activations: a step of this size takes seconds
 SMALL_CHECK = (2, 256)  # the batch and the longest side of a check that is always quick

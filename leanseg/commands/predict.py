@@ -7,22 +7,22 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from leanseg.commands.trained import Predict, load_predictor, made_folder
-from leanseg.config.predict import PredictConfig
+from leanseg.assembly.predictor import Predict, load_predictor, made_folder
+from leanseg.config.commands import PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
 from leanseg.data.io.images import read_image
 from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
 from leanseg.data.source import IMAGENET_MEAN, Image, Mask
-from leanseg.engine.predictions import (
+from leanseg.engine.inference.predictions import (
     find_images,
     is_prediction,
     output_stems,
     write_mask,
     write_overlay,
 )
-from leanseg.engine.weights import ModelInfo
+from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 
 

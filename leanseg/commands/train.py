@@ -8,26 +8,32 @@ from pathlib import Path
 
 import torch
 
-from leanseg.commands.assemble import pick_device
-from leanseg.commands.baseline import baseline_summary, check_baseline
-from leanseg.commands.check import checked_data
-from leanseg.commands.processes import program, shell_line, train_line
-from leanseg.commands.settle import anchor_paths, settled
-from leanseg.commands.too_large import out_of_memory_advice, surely_too_large
-from leanseg.commands.trainer import layer_backend, make_trainer, summary_of
+from leanseg.assembly.checked_data import checked_data
+from leanseg.assembly.processes import program, shell_line, train_line
+from leanseg.assembly.step import pick_device
+from leanseg.assembly.trainer import layer_backend, make_trainer, summary_of
+from leanseg.comparison.baseline import baseline_summary, check_baseline
 from leanseg.config.data import crop_size
 from leanseg.config.load import key_of
 from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
-from leanseg.engine.budget import suppress_out_of_memory
-from leanseg.engine.files import write_json, write_text, writing
-from leanseg.engine.run_folder import claimed, discard_if_unsaved, new_folder
-from leanseg.engine.signals import StopRequest
-from leanseg.engine.summary import SUMMARY, Summary, read_summary, report
-from leanseg.engine.weights import FILE_NAME
-from leanseg.engine.world import World, failing_alone, is_lost_rank, join_world, spans_machines
+from leanseg.engine.memory.budget import suppress_out_of_memory
+from leanseg.engine.records.run_folder import claimed, discard_if_unsaved, new_folder
+from leanseg.engine.records.summary import SUMMARY, Summary, read_summary, report
+from leanseg.engine.records.weights import FILE_NAME
+from leanseg.engine.training.signals import StopRequest
+from leanseg.engine.training.world import (
+    World,
+    failing_alone,
+    is_lost_rank,
+    join_world,
+    spans_machines,
+)
 from leanseg.errors import Stopped, UserError
+from leanseg.files import write_json, write_text, writing
+from leanseg.planning.out_of_memory import out_of_memory_advice, surely_too_large
+from leanseg.planning.resolve import anchor_paths, settled
 
 UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
 

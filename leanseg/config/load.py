@@ -19,8 +19,7 @@ from omegaconf import DictConfig, OmegaConf, StringNode
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 import leanseg.configs
-from leanseg.config.custom import CustomDataConfig
-from leanseg.config.data import DataConfig
+from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.schema import Config
 from leanseg.config.values import nearest, one_of
 from leanseg.errors import UserError

@@ -9,8 +9,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from leanseg.config.custom import CustomDataConfig
-from leanseg.config.data import DataConfig
+from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.load import (
     checked,
     compose_tree,

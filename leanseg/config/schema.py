@@ -6,15 +6,17 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from leanseg.config.compare import CompareConfig
+from leanseg.config.commands import (
+    CompareConfig,
+    EvaluateConfig,
+    ExportConfig,
+    FitConfig,
+    PredictConfig,
+)
 from leanseg.config.data import DataConfig
-from leanseg.config.evaluate import EvaluateConfig
-from leanseg.config.export import ExportConfig
-from leanseg.config.fit import FitConfig
-from leanseg.config.predict import PredictConfig
 from leanseg.config.values import at_least, between, count_or_auto, nearest, one_of
-from leanseg.engine.sizes import parse_size
 from leanseg.errors import UserError
+from leanseg.sizes import parse_size
 
 BASELINES = ("train", "memory", "none")
 

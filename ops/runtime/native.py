@@ -81,7 +81,7 @@ def _torch_parallel_for() -> ctypes.c_void_p:
 
 @cache
 def load_library(name: str) -> ctypes.CDLL:
-    """kernels/`name`/`name`.cpp, built for this CPU. Raises RuntimeError or OSError with the cause."""
+    """The kernel `name`, built for this CPU. Raises RuntimeError or OSError with the cause."""
     if sys.platform == "win32":
         raise RuntimeError("the C++ kernels are not built on Windows")
     compiler = [*_compiler(), *FLAGS, *_target_flags()]

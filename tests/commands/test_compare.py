@@ -6,19 +6,18 @@ import time
 
 import pytest
 
+from leanseg.assembly.processes import python_command, python_environment
 from leanseg.cli import main
 from leanseg.commands import compare
-from leanseg.commands.compare_arms import asked_arms, same_memory_sizes, settled_arms
-from leanseg.commands.planner import Planner
-from leanseg.commands.plans import Arm, Plan
-from leanseg.commands.processes import python_command, python_environment
+from leanseg.comparison.arms import asked_arms, same_memory_sizes, settled_arms
 from leanseg.config.load import load_config
 from leanseg.config.saved import changed_keys, read_config
 from leanseg.data.demo import open_demo
-from leanseg.engine.log import read_records
-from leanseg.engine.weights import save_weights
+from leanseg.engine.records.log import read_records
+from leanseg.engine.records.weights import save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
+from leanseg.planning.planner import Arm, Plan, Planner
 from tests.data.sources import save_camvid
 from tests.engine.toy import INFO
 
@@ -100,7 +99,7 @@ def test_the_sizes_are_planned_for_the_network_of_init(tmp_path, monkeypatch):
         raise LookupError(f"{cfg.model.head_channels} channels")
 
     save_weights(tmp_path / "model.safetensors", build_model(INFO.spec).head, INFO)
-    monkeypatch.setattr("leanseg.commands.compare_arms.Planner", planner)
+    monkeypatch.setattr("leanseg.comparison.arms.Planner", planner)
     first, _, *grown = arms_of(f"init={tmp_path}", "compare.mode=same_memory")
     with pytest.raises(LookupError, match=r"^8 channels"):
         same_memory_sizes(first, grown)

@@ -7,17 +7,15 @@ import pytest
 import torch
 
 from leanseg.cli import main
-from leanseg.commands import too_large
-from leanseg.commands.auto import resolve_auto
-from leanseg.commands.planner import Planner
-from leanseg.commands.plans import ARMS, Plan
-from leanseg.commands.proof import prove
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
-from leanseg.engine.estimate import Footprint
-from leanseg.engine.sizes import GIB, MIB
-from leanseg.engine.step import TrainStep
+from leanseg.engine.estimate.estimator import Footprint
+from leanseg.engine.training.step import TrainStep
 from leanseg.errors import UserError
+from leanseg.planning import out_of_memory as too_large
+from leanseg.planning.auto import prove, resolve_auto
+from leanseg.planning.planner import ARMS, Plan, Planner
+from leanseg.sizes import GIB, MIB
 
 SMALL = ["backbone=resnet18", "model.head_channels=16", "optim=sgd", "train.precision=fp32"]
 SCENES = open_demo((64, 64))

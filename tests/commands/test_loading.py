@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from leanseg.commands import loading
-from leanseg.commands.datasets import open_data
+from leanseg.assembly import loading
+from leanseg.assembly.data import open_data
 from leanseg.config.load import load_config
 from leanseg.data.sampling import decoded
-from leanseg.engine.world import World
+from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from tests.data.sources import save_camvid
 

@@ -8,12 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
+from leanseg.assembly import processes
 from leanseg.cli import main
-from leanseg.commands import baseline, processes
-from leanseg.commands.twin import DOES_NOT_FIT
+from leanseg.comparison import baseline
+from leanseg.comparison.twin import DOES_NOT_FIT
 from leanseg.config.load import load_config
-from leanseg.engine import world
-from leanseg.engine.signals import StopRequest
+from leanseg.engine.training import world
+from leanseg.engine.training.signals import StopRequest
 from leanseg.errors import Stopped
 from tests.commands.training import posix_only
 

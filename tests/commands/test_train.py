@@ -14,22 +14,23 @@ import pytest
 import safetensors.torch
 import torch
 
+from leanseg.assembly.step import make_step, pick_precision
 from leanseg.cli import main
-from leanseg.commands import baseline, train
-from leanseg.commands.assemble import make_step, pick_precision
-from leanseg.commands.settle import anchor_paths, balanced_weights, run_length, settled
-from leanseg.commands.twin import DOES_NOT_FIT, GPU_IS_BUSY
+from leanseg.commands import train
+from leanseg.comparison import baseline
+from leanseg.comparison.twin import DOES_NOT_FIT, GPU_IS_BUSY
 from leanseg.config.load import load_config
 from leanseg.config.saved import read_config
 from leanseg.data.demo import open_demo
-from leanseg.engine import feed
-from leanseg.engine.checkpoints import checkpoint_files, read_checkpoint
-from leanseg.engine.log import read_records
-from leanseg.engine.run_folder import claimed
-from leanseg.engine.step import TrainStep
-from leanseg.engine.summary import SHARED_KEYS, read_summary
-from leanseg.engine.world import World
+from leanseg.engine.records.checkpoints import checkpoint_files, read_checkpoint
+from leanseg.engine.records.log import read_records
+from leanseg.engine.records.run_folder import claimed
+from leanseg.engine.records.summary import SHARED_KEYS, read_summary
+from leanseg.engine.training import feed
+from leanseg.engine.training.step import TrainStep
+from leanseg.engine.training.world import World
 from leanseg.errors import UserError
+from leanseg.planning.resolve import anchor_paths, balanced_weights, run_length, settled
 from tests.commands.training import losses, posix_only, small, write_export
 
 

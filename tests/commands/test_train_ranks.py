@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 
 from leanseg.cli import main
-from leanseg.engine.checkpoints import checkpoint_files
-from leanseg.engine.summary import read_summary
+from leanseg.engine.records.checkpoints import checkpoint_files
+from leanseg.engine.records.summary import read_summary
 from tests.commands.training import (
     ended,
     has_steps,

@@ -15,16 +15,16 @@ import torch
 import torch.nn.functional as F
 import torchvision
 
+from leanseg.assembly.processes import python_command, python_environment
 from leanseg.cli import main
-from leanseg.commands.processes import python_command, python_environment
 from leanseg.config.load import load_config
 from leanseg.config.saved import as_yaml
 from leanseg.data.official import cityscapes
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
-from leanseg.engine import onnx_export
-from leanseg.engine.predictor import Predictor
-from leanseg.engine.weights import ModelInfo, load_weights, save_weights
+from leanseg.engine.inference import onnx_export
+from leanseg.engine.inference.predictor import Predictor
+from leanseg.engine.records.weights import ModelInfo, load_weights, save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.spec import ModelSpec

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from leanseg.engine.log import read_records
+from leanseg.engine.records.log import read_records
 
 ROOT = Path(__file__).parents[2]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="signals a process group")

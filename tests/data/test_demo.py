@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from leanseg.data.demo import CLASSES, open_demo
-from leanseg.engine.metrics import Confusion
+from leanseg.engine.inference.metrics import Confusion
 
 
 @pytest.mark.parametrize("size", [(16, 16), (65, 97), (300, 40)])

@@ -3,8 +3,8 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 
-from leanseg.engine.compare_report import results_table, verdict, write_report
-from leanseg.engine.compare_results import ArmResult, Run
+from leanseg.comparison.report import results_table, verdict, write_report
+from leanseg.comparison.results import ArmResult, Run
 
 
 def arm(name, scores, batch=4, memory=2**30, classes=None):

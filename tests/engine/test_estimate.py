@@ -6,9 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from leanseg.engine.estimate import Estimator, count_kept
-from leanseg.engine.shapes import META
-from leanseg.engine.trial import measure_step, noise_batch
+from leanseg.engine.estimate.estimator import Estimator, count_kept, measure_step, noise_batch
+from leanseg.engine.estimate.shapes import META
 from leanseg.models.heads import deeplab as heads
 from scripts.memory_creep import readings
 from scripts.step_arms import RIVALS, Setting, build_estimator, build_step

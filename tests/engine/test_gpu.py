@@ -6,8 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
-from leanseg.engine.budget import is_out_of_memory
 from leanseg.engine.gpu import GpuBusy, require_usable, within_the_card
+from leanseg.engine.memory.budget import is_out_of_memory
 from leanseg.errors import UserError
 
 CARD = torch.device("cuda", 0)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from leanseg.engine import host
-from leanseg.engine.budget import container_room
-from leanseg.engine.world import World
+from leanseg.engine.memory.budget import container_room
+from leanseg.engine.training.world import World
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from leanseg.commands.processes import python_environment
-from leanseg.engine.memory import PeakMemory, StepMemory, tensor_bytes
+from leanseg.assembly.processes import python_environment
+from leanseg.engine.memory.measure import PeakMemory, StepMemory, tensor_bytes
 
 DEVICES = ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 KIB = 1024

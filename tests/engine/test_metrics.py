@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from leanseg.engine import metrics
-from leanseg.engine.metrics import Confusion
+from leanseg.engine.inference import metrics
+from leanseg.engine.inference.metrics import Confusion
 
 
 @pytest.mark.parametrize("classes", [2, 19, 255])

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from leanseg.engine import loop
-from leanseg.engine.budget import is_out_of_memory
+from leanseg.engine.estimate.estimator import noise_batch
 from leanseg.engine.gpu import within_the_card
-from leanseg.engine.log import read_records
-from leanseg.engine.objective import Objective
-from leanseg.engine.trial import noise_batch
+from leanseg.engine.memory.budget import is_out_of_memory
+from leanseg.engine.records.log import read_records
+from leanseg.engine.training import loop
+from leanseg.engine.training.objective import Objective
 from scripts.step_arms import RIVALS, Setting, build_step
 from tests.engine.toy import Toy, batch, toy_step, toy_trainer
 

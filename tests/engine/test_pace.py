@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from leanseg.engine.log import read_records
-from leanseg.engine.pace import WINDOW, Pace
-from leanseg.engine.readings import Pending, read_back
-from leanseg.engine.step import StepResult
-from leanseg.engine.world import World
+from leanseg.engine.records.log import read_records
+from leanseg.engine.training.pace import WINDOW, Pace
+from leanseg.engine.training.step import StepResult
+from leanseg.engine.training.timing import Pending, read_back
+from leanseg.engine.training.world import World
 from tests.engine.toy import Samples, toy_trainer
 
 

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from leanseg.engine import progress
+from leanseg.engine.training import progress
 
 
 def test_a_log_gets_a_line_now_and_then_and_the_slow_first_step_is_no_guide(monkeypatch, capsys):

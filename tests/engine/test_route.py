@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from leanseg.engine import route
+from leanseg.engine.training import route
 
 CARDS = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "ib0": "10.0.0.5"}
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from leanseg.engine.search import largest
+from leanseg.engine.estimate.search import largest
 
 SIDES = range(32, 4097, 16)
 COSTS = {

@@ -1,7 +1,7 @@
 import pytest
 
-from leanseg.engine.sizes import format_size, parse_size
 from leanseg.errors import UserError
+from leanseg.sizes import format_size, parse_size
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from leanseg.engine import step as step_module
-from leanseg.engine.normalise import Normalise
-from leanseg.engine.objective import Objective
-from leanseg.engine.optimiser import Schedule
+from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.training import step as step_module
+from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.optimiser import Schedule
 from leanseg.ops import ABN
 from tests.engine.toy import MEAN, STD, Toy, batch, toy_step
 

@@ -6,7 +6,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from leanseg.engine.weights import load_weights, read_info, save_weights
+from leanseg.engine.records.weights import load_weights, read_info, save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import NORMS, build_model
 from tests.engine.toy import INFO, Toy

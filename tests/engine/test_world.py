@@ -10,10 +10,10 @@ import torch
 import torch.multiprocessing as mp
 from safetensors.torch import load_file
 
-from leanseg.engine.checkpoints import newest_checkpoint
-from leanseg.engine.log import read_records
-from leanseg.engine.weights import FILE_NAME
-from leanseg.engine.world import World, is_lost_rank, join_world
+from leanseg.engine.records.checkpoints import newest_checkpoint
+from leanseg.engine.records.log import read_records
+from leanseg.engine.records.weights import FILE_NAME
+from leanseg.engine.training.world import World, is_lost_rank, join_world
 from leanseg.errors import Stopped, UserError
 from leanseg.ops import InPlaceABNSync
 from tests.engine.toy import Samples, Toy, toy_trainer

@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from leanseg.engine.feed import Feed
-from leanseg.engine.loop import Trainer
-from leanseg.engine.normalise import Normalise
-from leanseg.engine.objective import Objective
-from leanseg.engine.optimiser import Schedule, build_optimiser
-from leanseg.engine.signals import StopRequest
-from leanseg.engine.step import TrainStep
-from leanseg.engine.weights import ModelInfo
-from leanseg.engine.world import World
+from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.records.weights import ModelInfo
+from leanseg.engine.training.feed import Feed
+from leanseg.engine.training.loop import Trainer
+from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.optimiser import Schedule, build_optimiser
+from leanseg.engine.training.signals import StopRequest
+from leanseg.engine.training.step import TrainStep
+from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.models.segmenter import Logits
 from leanseg.models.spec import ModelSpec

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torchvision.tv_tensors import Mask
 
-from leanseg.engine.memory import PeakMemory
+from leanseg.engine.memory.measure import PeakMemory
 from leanseg.ops import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.loss.backends import torch_backend as loss_torch
 from scripts import benchmark_loss

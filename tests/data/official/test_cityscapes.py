@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
-from leanseg.engine.metrics import Confusion
+from leanseg.engine.inference.metrics import Confusion
 from leanseg.errors import UserError
 from tests.data.sources import save, save_cityscapes
 

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from leanseg.commands.datasets import open_data
+from leanseg.assembly.data import open_data
 from leanseg.config.data import DataConfig
 from leanseg.data.official import camvid, coco_stuff
 from leanseg.data.official.download import Archive, fetch

@@ -1,0 +1,141 @@
+"""Settles data.workers=auto and data.cache=auto for one rank. Neither changes a sample."""
+
+import math
+import time
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from leanseg.assembly.data import training_crops
+from leanseg.cache import cache_folder
+from leanseg.config.data import crop_size
+from leanseg.config.schema import Config
+from leanseg.data.sampling.decoded import DecodedCache
+from leanseg.data.source import DataSet
+from leanseg.engine.host import cores_of_rank, shared_memory_of_rank
+from leanseg.engine.training.feed import PREFETCH, Feed
+from leanseg.engine.training.world import World
+from leanseg.errors import UserError
+from leanseg.sizes import format_size
+
+MOST_WORKERS = 16  # from the cache, they give several times what the fastest GPU takes
+CORES_A_CPU_WORKER = 4  # on a CPU the network needs the cores
+SHARED_MEMORY_SHARE = 0.8  # of what is free
+PAYING = 1.5  # epochs that must be left, since the first one only fills the cache
+PROBES = 4  # samples that are timed
+# The most of a step's time that the loader may need. Workers slow each other and the trainer
+# down, and without them every second of loading is a second of waiting.
+WITH_WORKERS, WITHOUT_WORKERS = 0.5, 0.1
+
+
+class Loading:
+    """All ranks must make one together. `feed` is what the run starts with."""
+
+    def __init__(self, cfg: Config, data_set: DataSet, device: torch.device, world: World) -> None:
+        self._data, self._source = cfg.data, data_set.train
+        self._crops = training_crops(cfg.data, data_set, crop_size(cfg.data.crop), cfg.seed)
+        self._cached, self._no_room = cfg.data.cache is True, ""
+        self._cache = DecodedCache(self._source, cache_folder("decoded"))
+        self._cores = cores_of_rank(world)
+        self._fitting = _workers_that_fit(cfg, data_set)
+        workers = cfg.data.workers
+        if workers == "auto":
+            wanted = self._cores // (CORES_A_CPU_WORKER if device.type == "cpu" else 1)
+            workers = min(max(1, wanted), MOST_WORKERS, self._fitting)
+        self.feed = Feed(
+            self._crops,
+            data_set.train.name,
+            batch=cfg.data.batch,
+            accumulate=cfg.train.accumulate,
+            workers=workers,
+            rank=world.rank,
+            ranks=world.size,
+        )
+
+    def is_limited_by_decoding(self, step_seconds: float) -> bool:
+        if self._data.cache != "auto":
+            return False
+        indices: list[int] = []
+        try:
+            whole = _seconds(lambda: indices.extend(self._crops[k][2] for k in range(PROBES)))
+            decoding = _seconds(lambda: [self._source.load(index) for index in indices])
+        except UserError:  # the loader reports a bad file when its turn comes
+            return False
+        feed, workers = self.feed, min(self.feed.workers, self._cores)
+        needed = whole / PROBES * feed.batch * feed.accumulate / max(1, workers)
+        allowed = step_seconds * (WITH_WORKERS if workers else WITHOUT_WORKERS)
+        return needed > allowed and decoding > whole / 2
+
+    def cached_feed(self, steps_left: int, say: Callable[[str], None]) -> Feed | None:
+        """None if the run ends before the cache would pay, or if the disk lacks the room."""
+        if not self._cache_bytes or steps_left < PAYING * self._steps_to_fill():
+            return None
+        cache, (size, missing) = self._cache, self._cache_bytes
+        room = max(0, min(cache.room(), cache.free_bytes() // 2))
+        if missing > room:
+            self._no_room = (
+                f"Decoded images would need {format_size(size)} in {cache.folder}, which can "
+                f"spare {format_size(room)}: set LEANSEG_CACHE to a folder with room"
+            )
+            return None
+        say(
+            f"Decoding limits this run, so decoded images are kept in {cache.folder}: about "
+            f"{format_size(size)}. Delete that folder to clear it; data.cache=false keeps none."
+        )
+        crops = copy(self._crops)
+        crops.source, self._cached = cache, True
+        return replace(self.feed, samples=crops)
+
+    def filling_steps(self) -> int:
+        """Those that still decode, although the cache is on."""
+        return self._steps_to_fill() if self._cached else 0
+
+    def _steps_to_fill(self) -> int:
+        """An epoch, unless earlier runs have filled the cache."""
+        filled = self._cache_bytes and not self._cache_bytes[1]
+        return 0 if filled else math.ceil(len(self._source) / self.feed.images_per_step)
+
+    @cached_property
+    def _cache_bytes(self) -> tuple[int, int] | None:
+        """Of the whole cache and of what it still lacks, or None if a file has gone bad."""
+        try:
+            return self._cache.estimated_bytes()
+        except UserError:  # the loader reports it when its turn comes
+            return None
+
+    def advice(self) -> str:
+        """What to change when steps wait for their data."""
+        workers, useful = self.feed.workers, min(self._cores, self._fitting)
+        if workers < useful:
+            return f"Raise data.workers from {workers} to {useful}."
+        if workers < self._cores:
+            return (
+                f"Shared memory has room for {self._fitting} loader workers, on {self._cores} "
+                "cores. Raise it, as with Docker's --shm-size=8g."
+            )
+        if self._no_room:
+            return f"{self._no_room}."
+        if self._data.cache is False:
+            return "Use data.cache=auto, which keeps decoded images on disk."
+        return (
+            f"Give the run more than its {self._cores} cores a rank, take the slowest steps out "
+            "of data.augment, or move the data and LEANSEG_CACHE to a faster disk."
+        )
+
+
+def _workers_that_fit(cfg: Config, data_set: DataSet) -> int:
+    """In shared memory. Each has batches ready, and during validation whole images too."""
+    image, mask = data_set.val.load(0)
+    pixel = image[0, 0].nbytes + 1
+    batch = cfg.data.batch * math.prod(crop_size(cfg.data.crop)) * pixel
+    room = shared_memory_of_rank() * SHARED_MEMORY_SHARE - (cfg.train.accumulate + 1) * batch
+    return int(min(max(0, room / (PREFETCH * (batch + mask.size * pixel))), 2**16))
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

@@ -1,0 +1,115 @@
+"""From the config to the objects of a training step."""
+
+import os
+
+import torch
+
+from leanseg.config.schema import Config
+from leanseg.data.source import DataSet
+from leanseg.engine.gpu import allow_tf32, require_usable
+from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.optimiser import build_optimiser
+from leanseg.engine.training.step import TrainStep
+from leanseg.errors import UserError
+from leanseg.models.build import build_model
+from leanseg.models.segmenter import Segmenter
+from leanseg.models.spec import ModelSpec
+
+
+def pick_device(cfg: Config) -> torch.device:
+    if cfg.train.device == "cpu" or (cfg.train.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError("train.device=cuda, but PyTorch sees no GPU. Use train.device=cpu.")
+    index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if index >= count:
+        raise UserError(f"There are more ranks than GPUs here: use --nproc-per-node {count}.")
+    device = torch.device("cuda", index)
+    require_usable(device)
+    return device
+
+
+def pick_precision(cfg: Config, device: torch.device) -> str:
+    """`auto` is bfloat16 only where the hardware has it: emulated, it is slower than float32."""
+    if cfg.train.precision != "auto":
+        return cfg.train.precision
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    # Processors with AMX have the AVX-512 instructions too.
+    native = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if native else "fp32"
+
+
+def model_spec(cfg: Config, data_set: DataSet) -> ModelSpec:
+    return ModelSpec(
+        head=cfg.model.name,
+        backbone=cfg.backbone.name,
+        classes=len(data_set.classes),
+        output_stride=cfg.model.output_stride,
+        aux=cfg.model.aux,
+        bands=len(data_set.mean),
+        activation=cfg.bn.activation,
+        activation_param=cfg.bn.activation_param,
+        dropout=cfg.model.dropout,
+        head_channels=cfg.model.head_channels,
+        pooling_size=cfg.model.pooling_size,
+    )
+
+
+def make_model(cfg: Config, spec: ModelSpec) -> Segmenter:
+    """With random weights, drawn from torch's global generator."""
+    return build_model(
+        spec,
+        norm=cfg.bn.name,
+        frozen_statistics=cfg.bn.frozen,
+        frozen_backbone=cfg.backbone.frozen,
+        lean=cfg.memory.lean,
+        recompute=cfg.memory.recompute,
+    )
+
+
+def make_step(
+    cfg: Config,
+    model: torch.nn.Module,
+    data_set: DataSet,
+    device: torch.device,
+    *,
+    distributed: bool = False,
+) -> TrainStep:
+    """Moves the model to the device, and puts it in training mode."""
+    allow_tf32(cfg.train.precision == "tf32")
+    model.to(device).train()
+    weights = cfg.loss.class_weights
+    if weights == "balanced":  # training has put the numbers here; other commands only need shapes
+        weights = [1.0] * len(data_set.classes)
+    if weights is not None and len(weights) != len(data_set.classes):
+        raise UserError(
+            f"loss.class_weights has {len(weights)} numbers for {len(data_set.classes)} classes. "
+            "Give one for each class, or use loss.class_weights=balanced."
+        )
+    objective = Objective(
+        fused=cfg.loss.fused,
+        class_weights=weights,
+        smoothing=cfg.loss.smoothing,
+        dice=cfg.loss.dice,
+        aux_weight=cfg.loss.aux_weight,
+    )
+    optimiser = build_optimiser(
+        cfg.optim.name,
+        model,
+        lr=cfg.optim.lr,
+        head_multiplier=cfg.optim.head_multiplier,
+        weight_decay=cfg.optim.weight_decay,
+        momentum=cfg.optim.momentum,
+    )
+    return TrainStep(
+        model,
+        optimiser,
+        objective,
+        Normalise(data_set.mean, data_set.std),
+        precision=pick_precision(cfg, device),
+        clip=cfg.optim.clip,
+        compiled=cfg.train.compile,
+        distributed=distributed,
+    )

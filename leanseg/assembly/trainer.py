@@ -1,0 +1,173 @@
+"""From a settled config to a trainer: with its first weights, or those of its last checkpoint."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from leanseg.assembly.loading import Loading
+from leanseg.assembly.step import make_model, make_step, model_spec, pick_device
+from leanseg.config.data import crop_size
+from leanseg.config.schema import Config
+from leanseg.data.source import DataSet
+from leanseg.engine.records.checkpoints import newest_checkpoint
+from leanseg.engine.records.summary import SUMMARY, History, Summary, summarise
+from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info
+from leanseg.engine.training.loop import Trainer
+from leanseg.engine.training.optimiser import Schedule
+from leanseg.engine.training.signals import StopRequest
+from leanseg.engine.training.world import World
+from leanseg.errors import UserError
+from leanseg.models.pretrained import load_initial, load_pretrained
+from leanseg.models.segmenter import Segmenter
+from leanseg.ops.abn.backends import backend_name
+
+Say = Callable[[str], None]
+Setting = dict[str, Any]  # part of the checkpoint's format
+
+
+def make_trainer(
+    cfg: Config, data_set: DataSet, folder: Path, world: World, stop: StopRequest, say: Say
+) -> Trainer:
+    device, crop = pick_device(cfg), crop_size(cfg.data.crop)
+    torch.backends.cudnn.benchmark = True  # crops have one size
+    torch.manual_seed(cfg.seed)
+    model = make_model(cfg, model_spec(cfg, data_set))
+    info = ModelInfo(
+        model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std, crop
+    )
+    loading = Loading(cfg, data_set, device, world)
+    schedule = Schedule(cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power)
+    setting = setting_of(cfg, data_set, device, world.size)
+
+    # Rank 0 alone reads the weights. The others need no files of it, and none can disagree.
+    checkpoint = world.first(lambda: newest_checkpoint(folder, say))
+    if checkpoint:
+        check_changes(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
+        mean, std = (tuple(checkpoint["setting"][key]) for key in ("mean", "std"))
+        info, data_set = replace(info, mean=mean, std=std), replace(data_set, mean=mean, std=std)
+        setting |= {"mean": list(mean), "std": list(std)}
+    else:
+        if cfg.resume:
+            if world.first(lambda: (folder / SUMMARY).exists()):
+                raise UserError(
+                    f"{folder} has finished, and its checkpoints are gone. Restore them, or start "
+                    f"a new run from its weights with init={folder}."
+                )
+            say("The run had saved no checkpoint yet, so it starts again from step 0.")
+        world.first(lambda: say(f"Start:   {_load_first_weights(cfg, model, data_set)}"))
+
+    step = make_step(cfg, model, data_set, device, distributed=world.size > 1)
+    step.share_statistics()  # DDP has shared the weights
+    trainer = Trainer(
+        step=step,
+        feed=loading.feed,
+        supply=loading,
+        val=data_set.val,
+        info=info,
+        schedule=schedule,
+        lr=cfg.optim.lr,
+        seed=cfg.seed,
+        validate_every=cfg.train.validate_every,
+        checkpoint_every=cfg.train.checkpoint_every,
+        folder=folder,
+        label=cfg.bn.name,
+        world=world,
+        stop=stop,
+        setting=setting,
+    )
+    if checkpoint:
+        trainer.restore(checkpoint)
+        history = trainer.history
+        if checkpoint["setting"]["costs"] != setting["costs"]:
+            if history.done < schedule.steps:
+                history.forget_costs()
+            else:
+                say("No step is left, so the run's memory and time are those of its old settings.")
+        say(f"Resuming after step {history.done} of {schedule.steps}.")
+    return trainer
+
+
+def layer_backend(cfg: Config) -> str:
+    """Standard BN runs on PyTorch's own operators, and on none of the layer's back ends."""
+    try:
+        return backend_name(pick_device(cfg)) if cfg.bn.name.startswith("inplace") else "standard"
+    except (ValueError, RuntimeError) as error:
+        if not os.environ.get("LEANSEG_BACKEND"):
+            raise
+        raise UserError(str(error)) from None
+
+
+def summary_of(cfg: Config, history: History, world: World) -> Summary:
+    return summarise(
+        history,
+        backend=layer_backend(cfg),
+        bn=cfg.bn.name,
+        device=pick_device(cfg).type,
+        precision=cfg.train.precision,
+        recompute=cfg.memory.recompute,
+        batch=cfg.data.batch,
+        crop=list(crop_size(cfg.data.crop)),
+        ranks=world.size,
+        seed=cfg.seed,
+    )
+
+
+def _load_first_weights(cfg: Config, model: Segmenter, data_set: DataSet) -> str:
+    if cfg.init:
+        path = Path(cfg.init)
+        same = cfg.data.name == "voc"  # torchvision's models have VOC's classes
+        if is_leanseg_model(path):
+            same = read_info(path).classes == data_set.classes
+        return load_initial(model, path, same_classes=same)
+    if cfg.model.pretrained:
+        return load_pretrained(model, cfg.model.pretrained)
+    return "random weights, since model.pretrained=false"
+
+
+def setting_of(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) -> Setting:
+    return {
+        "classes": list(data_set.classes),
+        "mean": [float(value) for value in data_set.mean],
+        "std": [float(value) for value in data_set.std],
+        "images": len(data_set.train),
+        "images_per_step": cfg.data.batch * cfg.train.accumulate * ranks,
+        "ranks": ranks,
+        "threads": torch.get_num_threads(),
+        "lr": cfg.optim.lr,
+        "schedule": [cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power],
+        # What a step's memory and time depend on, of the things that a resume may change.
+        "costs": [
+            *(cfg.bn.name, cfg.memory.recompute, cfg.memory.lean, cfg.loss.fused, cfg.data.batch),
+            *(cfg.train.precision, cfg.train.compile, device.type, ranks),
+        ],
+    }
+
+
+def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], None]) -> None:
+    """Refuses or reports what has changed since the checkpoint, in the config or around it."""
+    if old["classes"] != new["classes"]:
+        raise UserError(
+            "The data's classes are no longer those that this run was trained on. Restore the "
+            "data, or start a new run from this one's weights with init=."
+        )
+    if old["images_per_step"] != new["images_per_step"]:
+        raise UserError(
+            f"This run takes {old['images_per_step']} images a step, on {old['ranks']} rank(s), "
+            f"and would now take {new['images_per_step']}. Keep the product of data.batch, "
+            "train.accumulate and the number of ranks the same."
+        )
+    if (steps := new["schedule"][0]) < done:
+        raise UserError(
+            f"train.steps={steps}, but {done} are done: use train.steps={done} or more."
+        )
+    inexact = "so the losses will differ from those of a run left alone."
+    for key, what in (("images", "training images"), ("ranks", "ranks"), ("threads", "threads")):
+        if old[key] != new[key]:
+            say(f"The number of {what} changes from {old[key]} to {new[key]}, {inexact}")
+    if (old["lr"], old["schedule"]) != (new["lr"], new["schedule"]):
+        was, now = (s["lr"] * Schedule(*s["schedule"]).scale(done) for s in (old, new))
+        say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")

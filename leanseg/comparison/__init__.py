@@ -1,0 +1,1 @@
+"""A run against its baseline, and several runs against each other."""

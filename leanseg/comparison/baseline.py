@@ -1,0 +1,181 @@
+"""What a run is reported against: its standard-BN twin, or an earlier run."""
+
+import gc
+import json
+import socket
+import subprocess
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from leanseg.assembly.processes import python_command, python_environment
+from leanseg.assembly.step import pick_device
+from leanseg.comparison.twin import DOES_NOT_FIT, GPU_IS_BUSY, train_twin
+from leanseg.config.saved import CONFIG_FILE, changed_keys, read_config
+from leanseg.config.schema import BASELINES, Config
+from leanseg.data.source import DataSet
+from leanseg.engine.memory.budget import choose_budget, free_bytes
+from leanseg.engine.records.log import METRICS, RunLog, read_records
+from leanseg.engine.records.summary import SHARED_KEYS, Summary, read_summary
+from leanseg.engine.training.signals import StopRequest, deaf_children
+from leanseg.engine.training.world import World
+from leanseg.errors import Stopped, UserError
+from leanseg.planning.out_of_memory import estimate_memory, surely_too_large
+from leanseg.sizes import parse_size
+
+KILLED = -9  # as the kernel ends a process when the machine is out of memory
+GRACE_SECONDS = 30.0  # for a twin to end by itself, once another rank's has failed or stopped
+
+
+def check_baseline(cfg: Config) -> None:
+    """Before training, so that a wrong folder costs no time."""
+    if cfg.baseline not in BASELINES:
+        read_summary(Path(cfg.baseline))
+
+
+def baseline_summary(
+    cfg: Config, data_set: DataSet, folder: Path, world: World, stop: StopRequest
+) -> Summary | None:
+    if cfg.baseline == "none":
+        return None
+    if cfg.baseline not in BASELINES:
+        return world.first(lambda: _earlier_run(cfg, folder))
+    if cfg.bn.name.startswith("standard"):
+        print("This run has standard BN, so it is its own twin.")
+        return None
+
+    trial = cfg.baseline == "memory"
+    twin = replace(
+        cfg,
+        bn=replace(cfg.bn, name=cfg.bn.name.replace("inplace", "standard")),
+        baseline="none",
+        out=str(folder.resolve() / ("baseline_step" if trial else "baseline")),
+        resume=None,
+    )
+    if beyond := world.first(lambda: _beyond_budget(twin, data_set)):
+        return beyond
+    print(f"Now the twin, with bn={twin.bn.name}" + (": only its step." if trial else "."))
+    statuses = world.gather(_run_twin(twin, trial, world, stop))
+    if GPU_IS_BUSY in statuses:
+        print("The GPU takes one process at a time, so the twin runs in this one.")
+        statuses = world.gather(_run_twin_here(twin, trial, world, stop))
+    if signal := max(world.gather(stop.signal)):
+        raise Stopped("Stopped in the twin's run. The run itself is complete.", 128 + signal)
+    if not any(statuses):
+        return world.first(lambda: _as_baseline(read_summary(Path(str(twin.out)))))
+    return world.first(lambda: _failed(twin, data_set, statuses))
+
+
+def _job(twin: Config, trial: bool) -> dict[str, Any]:
+    return {"config": asdict(twin), "trial": trial, "threads": torch.get_num_threads()}
+
+
+def _run_twin_here(twin: Config, trial: bool, world: World, stop: StopRequest) -> int:
+    status = train_twin(_job(twin, trial), stop)
+    gc.collect()
+    if world.size > 1 and status in (1, DOES_NOT_FIT):  # the other ranks wait for this one's step
+        cause = "ran out of memory" if status == DOES_NOT_FIT else "lost another rank"
+        raise UserError(
+            f"The twin {cause} on rank {world.rank}. The run itself is complete: resume it with "
+            "baseline=none."
+        )
+    return status
+
+
+def _run_twin(twin: Config, trial: bool, world: World, stop: StopRequest) -> int:
+    environment = python_environment()
+    if world.size > 1:  # the twins form a world of their own, which rank 0's twin hosts
+        environment["MASTER_PORT"] = str(world.first(_free_port))
+        environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    with deaf_children():
+        command = python_command("leanseg.comparison.twin")
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, bufsize=0)
+
+    def tell(line: str) -> None:
+        assert child.stdin is not None
+        with suppress(OSError):  # it has ended already, and its status says why
+            child.stdin.write(f"{line}\n".encode())
+
+    with child:
+        try:
+            tell(json.dumps(_job(twin, trial)))
+            # Under NCCL a twin would wait on for a dead peer, so the parents watch together.
+            statuses: list[int | None] = [None]
+            while None in statuses and not any(statuses):
+                if stop:
+                    tell("stop")
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(0.1)
+                statuses = world.gather(child.poll())
+            return child.wait(GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            return 1
+        finally:
+            child.kill()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        return int(probe.getsockname()[1])
+
+
+def _beyond_budget(twin: Config, data_set: DataSet) -> Summary | None:
+    """A GPU that is too small says so, but a CPU would swap, or have some process killed."""
+    if surely_too_large(twin, data_set):
+        return _estimated(twin, data_set, "it needs more memory than is free")
+    if twin.memory.budget:
+        budget = choose_budget(pick_device(twin), parse_size(twin.memory.budget))
+        estimate = _estimated(twin, data_set, f"it needs more than memory.budget, {budget}")
+        if estimate["peak_bytes"] > budget.tensors:
+            return estimate
+    return None
+
+
+def _failed(twin: Config, data_set: DataSet, statuses: list[int]) -> Summary:
+    if DOES_NOT_FIT in statuses:
+        return _estimated(twin, data_set, "it ran out of memory")
+    if KILLED in statuses:
+        estimate = _estimated(twin, data_set, "the system ended it for lack of memory")
+        if estimate["peak_bytes"] > free_bytes(torch.device("cpu")) / 2:
+            return estimate
+    raise UserError(
+        f"The twin ended with status {next(filter(None, statuses))}. The run itself is complete: "
+        "resume it to try the twin again, or resume it with baseline=none."
+    )
+
+
+def _estimated(twin: Config, data_set: DataSet, reason: str) -> Summary:
+    estimate = estimate_memory(twin, data_set)
+    return dict.fromkeys(SHARED_KEYS) | {
+        "peak_bytes": estimate.peak_bytes,
+        "activation_bytes": estimate.activation_bytes,
+        "backend": "standard",
+        "bn": twin.bn.name,
+        "fits": False,
+        "estimated": True,
+        "note": f"The twin does not fit: {reason}. Figures with ~ are estimates from shapes.",
+    }
+
+
+def _earlier_run(cfg: Config, folder: Path) -> Summary:
+    earlier = Path(cfg.baseline)
+    summary = _as_baseline(read_summary(earlier))
+    if (earlier / METRICS).is_file():
+        with RunLog(folder / "baseline_earlier", earlier.name) as log:  # for the same charts
+            for record in read_records(earlier):
+                log.write(record)
+    summary["note"] = f"The baseline is the earlier run {earlier}."
+    with suppress(UserError):
+        keys = set(changed_keys(read_config(earlier / CONFIG_FILE), cfg)) - {"bn.name", "baseline"}
+        if keys:
+            summary["note"] += f" It also differs in {', '.join(sorted(keys))}."
+    return summary
+
+
+def _as_baseline(summary: Summary) -> Summary:
+    own = {key: value for key, value in summary.items() if key not in ("baseline", "finished")}
+    return own | {"fits": True, "estimated": False}

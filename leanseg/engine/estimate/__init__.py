@@ -1,0 +1,1 @@
+"""The memory of a step from shapes alone, and the search for the largest that fits."""

@@ -1,0 +1,116 @@
+"""Follows memory on the meta device as if on a real one: no data, and no arithmetic."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanseg.engine.memory.storages import StorageCounter, tensors_in
+from leanseg.ops.recompute.atrous import unfolds_every_dilation
+
+META = torch.device("meta")
+_aten = torch.ops.aten
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+
+
+class ShapeCounter(StorageCounter):
+    """For channels_last models. If `target` is the CPU, it adds convolutions' workspaces."""
+
+    def __init__(self, target: str, held: Iterable[Tensor], known: dict[Hashable, Any]) -> None:
+        super().__init__(META, held)
+        self.target = target
+        # Meta operators are written in Python and take up to milliseconds, but a network repeats
+        # the same few calls. So remember their results' layouts.
+        self.known = known
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
+        if operator is _aten.add.Tensor and _sums_gradients(*args[:2]):
+            return args[0], 0
+        result = self._call(operator, args, kwargs)
+        if operator is _aten.convolution.default:
+            # The meta kernel forgets the layout, which would make later layers copy.
+            result = torch.empty_like(result, memory_format=torch.channels_last)
+            return result, args[1].nbytes if self.target == "cpu" else 0  # the weight, reordered
+        if self.target == "cpu" and operator is _aten.convolution_backward.default:
+            dy, x, weight, _, stride, _, dilation = args[:7]
+            return result, _onednn_backward_bytes(dy, x, weight, stride, dilation, args[-1][1])
+        return result, 0  # cuDNN's workspaces are left to the budget's reserve
+
+    def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        inputs = tensors_in([*args, *kwargs.values()])
+        if operator.is_view or not inputs or not all(tensor.is_meta for tensor in inputs):
+            return operator(*args, **kwargs)
+        key = (operator, _describe(args), _describe(tuple(kwargs.items())))
+        if key in self.known:
+            return _rebuild(self.known[key], args)
+        result = operator(*args, **kwargs)
+        # Sizes and strides changed in place, and hidden views, cannot be replayed.
+        if key[1] == _describe(args) and _is_plain(result, args, inputs):
+            self.known[key] = _record(result, args)
+        return result
+
+
+def _sums_gradients(total: Tensor, part: object) -> bool:
+    """Autograd adds a tensor's gradients in place, except when it is being watched, as here."""
+    return (
+        torch._C._current_graph_task_id() != -1
+        and isinstance(part, Tensor)
+        and (part.shape, part.dtype) == (total.shape, total.dtype)
+        and total.untyped_storage().nbytes() == total.nbytes
+    )
+
+
+def _describe(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_describe, value))
+    return type(value).__name__, value  # 1 == 1.0, but they promote differently
+
+
+def _is_plain(result: Any, args: Any, inputs: list[Tensor]) -> bool:
+    """Whether a result is made of new meta tensors, or is the first argument."""
+    if isinstance(result, tuple):
+        return all(_is_plain(item, args, inputs) for item in result)
+    if not isinstance(result, Tensor):
+        return result is None
+    storage = result.untyped_storage()
+    fresh = result.is_meta and all(storage is not given.untyped_storage() for given in inputs)
+    return result is args[0] or (fresh and storage.nbytes() == result.nbytes)
+
+
+def _record(result: Any, args: Any) -> list[Any] | _Layout | str | None:
+    if isinstance(result, tuple):
+        return [_record(item, args) for item in result]
+    if result is None:
+        return None
+    return "first" if result is args[0] else (result.shape, result.stride(), result.dtype)
+
+
+def _rebuild(record: Any, args: Any) -> Any:
+    if isinstance(record, list):
+        return tuple(_rebuild(item, args) for item in record)
+    if isinstance(record, tuple):
+        shape, strides, dtype = record
+        return torch.empty_strided(shape, strides, dtype=dtype, device=META)
+    return args[0] if record else None
+
+
+def _onednn_backward_bytes(
+    dy: Tensor, x: Tensor, weight: Tensor, stride: list[int], dilation: list[int], dweight: bool
+) -> int:
+    """Rules fitted to the allocator's reports on x86. They matter at small sizes."""
+    if not dweight:
+        return weight.nbytes
+    batch, threads = len(x), torch.get_num_threads()
+    rows, columns = weight.shape[2:]
+    image, image_dy, wide_weight = x.nbytes // batch, dy.nbytes // batch, 4 * weight.numel()
+    is_taller = dilation[0] * (rows - 1) >= x.shape[2]  # the kernel than the map
+    if dilation[0] > 1 and (is_taller or unfolds_every_dilation()):
+        # im2col, one image at a time. On small maps each thread takes images of its own.
+        copies = threads if batch > 1 and dy.shape[2] * dy.shape[3] < 256 * threads else 1
+        return copies * ((rows * columns + 1) * image + 4 * wide_weight)
+    if weight.element_size() == 2:  # each thread transposes an image
+        return min(threads, 2) * wide_weight + threads * (image + image_dy)
+    return max(2 * wide_weight, threads * image_dy if max(stride) > 1 else 0)

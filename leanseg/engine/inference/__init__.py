@@ -1,0 +1,1 @@
+"""From a trained model to masks, scores and ONNX."""

@@ -1,0 +1,152 @@
+"""The tables and pictures of `leanseg evaluate`."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from leanseg.data.io.text import printable
+from leanseg.data.palette import overlay, viewable
+from leanseg.data.source import IGNORE, Colour
+from leanseg.engine.inference.evaluation import Evaluation, Example
+from leanseg.engine.inference.metrics import Confusion
+from leanseg.engine.records.tables import write_csv
+from leanseg.files import write_figure, write_json, writing
+
+LEGEND_CLASSES = 24
+
+
+class ClassScore(NamedTuple):
+    """None stands for 0 / 0."""
+
+    name: str
+    iou: float | None
+    precision: float | None
+    recall: float | None
+    pixels: int
+    taken_for: str  # the class that most of its missed pixels went to
+
+
+def class_scores(confusion: Confusion, classes: Sequence[str]) -> list[ClassScore]:
+    counts = confusion.counts.numpy()
+    missed = counts - np.diag(counts.diagonal())
+    scores = []
+    for i, (name, iou) in enumerate(zip(classes, confusion.class_iou(), strict=True)):
+        hits, labelled, predicted = int(counts[i, i]), int(counts[i].sum()), int(counts[:, i].sum())
+        precision = hits / predicted if predicted else None
+        recall = hits / labelled if labelled else None
+        taken_for = classes[missed[i].argmax()] if missed[i].any() else ""
+        scores.append(ClassScore(name, iou, precision, recall, labelled, taken_for))
+    return scores
+
+
+def score_table(confusion: Confusion, classes: Sequence[str]) -> str:
+    width = max(len("class"), *(len(_short(name)) for name in classes))
+    lines = [f"{'class':<{width}}{'IoU':>7}{'precision':>11}{'recall':>8}{'pixels':>15}  taken for"]
+    for score in class_scores(confusion, classes):
+        iou, precision, recall = ("-" if x is None else f"{100 * x:.1f}" for x in score[1:4])
+        lines.append(
+            f"{_short(score.name):<{width}}{iou:>7}{precision:>11}{recall:>8}{score.pixels:>15,}"
+            f"  {_short(score.taken_for)}".rstrip()
+        )
+    lines.append(
+        f"mIoU {100 * confusion.miou():.2f}, pixel accuracy {100 * confusion.pixel_accuracy():.2f}"
+    )
+    return "\n".join(lines)
+
+
+def write_report(
+    out: Path,
+    evaluation: Evaluation,
+    classes: Sequence[str],
+    colours: Sequence[Colour],
+    settings: dict[str, Any],
+) -> None:
+    confusion = evaluation.confusion
+    counts = confusion.counts.tolist()
+    summary = {
+        "miou": confusion.miou(),
+        "pixel_accuracy": confusion.pixel_accuracy(),
+        "images": len(evaluation.images),
+        "classes": list(classes),
+        "class_iou": dict(zip(classes, confusion.class_iou(), strict=True)),
+        "confusion": counts,
+        "settings": settings,
+    }
+    write_json(out / "evaluation.json", summary)
+    write_csv(out / "class_iou.csv", [ClassScore._fields, *class_scores(confusion, classes)])
+    rows = ([name, *row] for name, row in zip(classes, counts, strict=True))
+    write_csv(out / "confusion.csv", [["labelled \\ predicted", *classes], *rows])
+    write_csv(out / "images.csv", [evaluation.images[0]._fields, *evaluation.images])
+    with writing(out / "worst"):
+        for stale in (out / "worst").glob("[0-9][0-9][0-9].jpg"):
+            stale.unlink()
+    # Names are text: a $ starts no formula. A letter that the font lacks shows as a box.
+    with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        write_figure(_confusion_figure(confusion, classes), out / "confusion.png")
+        for rank, example in enumerate(evaluation.examples, 1):
+            write_figure(
+                _example_figure(example, classes, colours), out / "worst" / f"{rank:03}.jpg"
+            )
+
+
+def _short(name: str, most: int = 40) -> str:
+    name = printable(name)
+    return name if len(name) <= most else name[: most - 1] + "…"
+
+
+def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:
+    counts = confusion.counts.numpy()
+    shown = np.flatnonzero(counts.sum(0) + counts.sum(1))
+    counts = counts[np.ix_(shown, shown)]
+    shares = 100 * counts / counts.sum(1, keepdims=True).clip(min=1)
+    roomy = len(shown) <= 30
+    side = 4 + len(shown) * (0.35 if roomy else 0.11)
+    figure = Figure((side, side), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
+    names, size = [_short(classes[i], 24) for i in shown.tolist()], 9 if roomy else 6
+    axes.set_xticks(range(len(shown)), names, rotation=90, fontsize=size)
+    axes.set_yticks(range(len(shown)), names, fontsize=size)
+    axes.set(xlabel="predicted", ylabel="labelled", title="% of each class's pixels")
+    if roomy:
+        for row, column in np.argwhere(shares > 0.5):
+            share = shares[row, column]
+            ink = "white" if share > 55 else "black"
+            axes.text(column, row, f"{share:.0f}", ha="center", va="center", color=ink, fontsize=8)
+    return figure
+
+
+def _example_figure(example: Example, classes: Sequence[str], colours: Sequence[Colour]) -> Figure:
+    score, image, truth, predicted = example
+    picture = viewable(image)
+    wrong = (truth != predicted) & (truth != IGNORE)
+    panels = {
+        "image": picture,
+        "labels": overlay(picture, truth, colours),
+        "prediction": overlay(picture, predicted, colours),
+        "wrong pixels": np.where(wrong[..., None], np.array([255, 0, 0], np.uint8), picture // 2),
+    }
+    areas = np.bincount(np.concatenate([truth.ravel(), predicted.ravel()]))[: len(classes)]
+    largest = [i for i in np.argsort(-areas)[:LEGEND_CLASSES] if areas[i]]
+    aspect = np.clip(truth.shape[0] / truth.shape[1], 0.2, 1.5)
+    figure = Figure((12, 12 * aspect + 1.2 + len(largest) / 24), layout="constrained")
+    for axes, (title, pixels) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
+        axes.imshow(pixels, interpolation="nearest")
+        axes.set_title(title)
+        axes.set_axis_off()
+    figure.suptitle(f"{_short(PurePath(score.name).name, 90)}: {score.wrong:.1%} wrong")
+    figure.legend(
+        [Patch(facecolor="#" + bytes(colours[i]).hex(), edgecolor="black") for i in largest],
+        [f"{i} {_short(classes[i], 20)}" for i in largest],
+        loc="outside lower center",
+        ncols=6,
+        frameon=False,
+    )
+    return figure

@@ -1,0 +1,120 @@
+"""A model as one ONNX file, from raw pixels to labels, and the proof that it computes the same."""
+
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from leanseg import __version__
+from leanseg.engine.records.weights import ModelInfo
+from leanseg.errors import UserError
+
+OPSET = 18
+TRACED = (2, 96, 128)  # batch, height, width
+CHECKED = ((1, 160, 224), (3, 75, 53), (1, 9, 12))  # unlike the traced size, and unlike each other
+TOLERANCE = 1e-3  # of the largest logit
+
+
+class Deployed(nn.Module):
+    """N × bands × H × W pixel values, as they are in the file -> logits and labels of that size."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: nn.Module, info: ModelInfo) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("mean", torch.tensor(info.mean).view(-1, 1, 1))
+        self.register_buffer("std", torch.tensor(info.std).view(-1, 1, 1))
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model((image - self.mean) / self.std).main
+        logits = F.interpolate(logits, image.shape[2:], mode="bilinear", align_corners=False)
+        return logits, logits.argmax(1)
+
+    def example(self, batch: int, height: int, width: int) -> Tensor:
+        """Blotches with grain, in the range of the training images."""
+        generator = torch.Generator().manual_seed(0)
+        coarse = torch.randn(batch, len(self.mean), 6, 6, generator=generator)
+        grain = torch.randn(batch, len(self.mean), height, width, generator=generator)
+        return (F.interpolate(coarse, (height, width)) + grain / 4) * self.std + self.mean
+
+
+def require_packages() -> None:
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+        raise UserError(
+            f"ONNX export needs {', '.join(missing)}: run pip install onnx onnxruntime onnxscript. "
+            "Or add export.onnx=false, for the state dict alone."
+        )
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read when onnxruntime is imported
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter's notes on its own internals are of no use here: the check decides."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+@torch.no_grad()
+def to_onnx(deployed: Deployed, info: ModelInfo) -> bytes:
+    with _quiet():
+        program = torch.onnx.export(
+            deployed,
+            (deployed.example(*TRACED),),
+            input_names=["image"],
+            output_names=["logits", "labels"],
+            dynamic_shapes=({0: "batch", 2: "height", 3: "width"},),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    proto = program.model_proto
+    graph = proto.graph
+    for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output):
+        part.ClearField("metadata_props")  # stack traces, with this machine's paths
+    proto.producer_name, proto.producer_version = "leanseg", __version__
+    proto.doc_string = "Give pixel values as they are in the file: normalisation is in the graph."
+    for key in ("classes", "colours", "mean", "std", "crop"):
+        proto.metadata_props.add(key=key, value=json.dumps(getattr(info, key)))
+    return bytes(proto.SerializeToString())
+
+
+@torch.no_grad()
+def largest_error(content: bytes, deployed: Deployed) -> float:
+    """Between onnxruntime's logits and PyTorch's, relative to the largest. Raises if too big."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    errors = []
+    for size in CHECKED:
+        image = deployed.example(*size)
+        wanted = deployed(image)[0].numpy()
+        if not np.isfinite(wanted).all():
+            raise UserError("The model's output is not finite, so its weights are damaged.")
+        logits, labels = session.run(None, {"image": image.numpy()})
+        error = np.inf
+        if logits.shape == wanted.shape and np.array_equal(labels, logits.argmax(1)):
+            error = np.abs(logits - wanted).max() / (np.abs(wanted).max() or 1)
+        if not error <= TOLERANCE:
+            raise UserError(
+                f"The ONNX model was not written: on {size[1]}×{size[2]} pixels, onnxruntime's "
+                f"result differs from PyTorch's by {error:.1e}, where {TOLERANCE} is allowed. "
+                "Upgrade onnx, onnxscript and onnxruntime."
+            )
+        errors.append(float(error))
+    return max(errors)

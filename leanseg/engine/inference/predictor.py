@@ -1,0 +1,135 @@
+"""From an image of any size to its mask: whole or in tiles, at one scale or several."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from leanseg.data.source import Image, Mask
+from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.inference.tiles import GRID, BlendedLogits, spans
+from leanseg.errors import UserError
+from leanseg.ops.loss.functions import upsample_argmax
+
+WHOLE_PIXELS = 1 << 22  # unless a tile size is given, images up to this size go in one piece
+TILE = 1024
+MAX_SCALED_PIXELS = 2_000_000_000
+BAND_VALUES = 1 << 23  # full-resolution probabilities at a time
+
+
+class Predictor:
+    """`model` is in eval mode, on its device. `dtype` is the precision of its convolutions.
+
+    Each scale, and with `flip` its mirror image too, is one view. Their probabilities are averaged.
+    `longer_side` resizes every image before the scales apply. A mask has its image's own size.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        normalise: Normalise,
+        *,
+        dtype: torch.dtype = torch.float32,
+        scales: Sequence[float] = (1.0,),
+        flip: bool = False,
+        longer_side: int | None = None,
+        tile: int | None = None,
+        overlap: float = 0.2,
+    ) -> None:
+        self.model, self.dtype = model, dtype
+        self.device = next(model.parameters()).device
+        self.normalise = normalise.to(self.device)
+        self.scales, self.longer_side = scales, longer_side
+        self.mirrors = (False, True) if flip else (False,)
+        self.tile, self.overlap = tile, overlap
+        with torch.no_grad():
+            probe = self._logits(normalise.mean.expand(1, GRID, GRID, -1))
+        self._classes, self._stride = probe.shape[1], GRID // probe.shape[2]
+
+    @torch.no_grad()
+    def __call__(self, image: Image) -> Mask:
+        pixels = torch.from_numpy(image if image.flags.writeable else image.copy())
+        size = image.shape[:2]
+        if image.shape[2] != len(self.normalise.mean):
+            raise UserError(
+                f"the image has {image.shape[2]} bands, and the model was trained on "
+                f"{len(self.normalise.mean)}. Use images like those that it was trained on."
+            )
+        base = self.longer_side / max(size) if self.longer_side else 1
+        copies = [_resized(pixels, base * scale) for scale in self.scales]
+        if len(copies) == len(self.mirrors) == 1 and self.takes_whole(copies[0]):
+            return self.whole(copies[0][None], size)[0].cpu().numpy()
+
+        # Bands lie across the shorter side, which bounds their size.
+        turned = size[1] > size[0]
+        views = [self._view(copy, mirror, turned) for copy in copies for mirror in self.mirrors]
+        mask = torch.empty(size, dtype=torch.uint8)
+        target = mask.T if turned else mask
+        height, width = target.shape
+        step = max(1, BAND_VALUES // (self._classes * width))
+        for top in range(0, height, step):
+            rows = range(top, min(top + step, height))
+            bands = [view.stretched(rows, height) for view in views]
+            target[rows.start : rows.stop] = _vote(bands, (len(rows), width))[0]
+        return mask.numpy()
+
+    def takes_whole(self, pixels: Tensor) -> bool:
+        return self._tile(pixels) is None
+
+    @torch.no_grad()
+    def whole(self, batch: Tensor, size: Sequence[int]) -> Tensor:
+        """N×H×W×bands, each in one piece and one view, to masks of `size` on the device."""
+        return upsample_argmax(self._logits(batch), size, dtype=torch.uint8)
+
+    def _tile(self, pixels: Tensor) -> int | None:
+        """The side of a tile, or None if these pixels go in one piece."""
+        height, width = pixels.shape[:2]
+        if self.tile is None:
+            return TILE if height * width > WHOLE_PIXELS else None
+        return self.tile if max(height, width) > self.tile else None
+
+    def _logits(self, batch: Tensor) -> Tensor:
+        low = self.dtype != torch.float32
+        with torch.autocast(self.device.type, self.dtype) if low else nullcontext():
+            logits: Tensor = self.model(self.normalise(batch.to(self.device))).main
+        if not logits.isfinite().all():
+            fix = "Use train.precision=fp32." if low else "Its weights or the pixels are damaged."
+            raise UserError(f"the model's output is not finite. {fix}")
+        return logits
+
+    def _view(self, pixels: Tensor, mirror: bool, turned: bool) -> BlendedLogits:
+        height, width = pixels.shape[:2]
+        tile = self._tile(pixels) or max(height, width)
+        down = spans(height, tile, self.overlap, self._stride, mirrored=False)
+        across = spans(width, tile, self.overlap, self._stride, mirrored=mirror)
+
+        def run(rows: slice, columns: slice) -> Tensor:
+            piece = pixels[None, rows, columns]
+            logits = self._logits(piece.flip(2)).flip(3) if mirror else self._logits(piece)
+            return logits[0].permute(1, 2, 0).float()
+
+        if turned:
+            return BlendedLogits(lambda x, y: run(y, x).transpose(0, 1), across, down)
+        return BlendedLogits(run, down, across)
+
+
+def _resized(pixels: Tensor, scale: float) -> Tensor:
+    height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
+    if (height, width) == pixels.shape[:2]:
+        return pixels
+    if height * width > MAX_SCALED_PIXELS:
+        raise UserError(f"scaled by {scale:g} the image has {width}×{height} pixels. Scale less.")
+    planes = pixels[None].permute(0, 3, 1, 2)
+    planes = F.interpolate(planes, (height, width), mode="bilinear", antialias=True)
+    return planes[0].permute(1, 2, 0)
+
+
+def _vote(views: list[Tensor], size: tuple[int, int]) -> Tensor:
+    if len(views) == 1:
+        return upsample_argmax(views[0], size, dtype=torch.uint8)
+    total = F.interpolate(views[0], size, mode="bilinear").softmax(1)
+    for logits in views[1:]:
+        total += F.interpolate(logits, size, mode="bilinear").softmax(1)
+    return total.argmax(1)

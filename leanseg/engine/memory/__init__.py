@@ -1,0 +1,5 @@
+"""Measuring memory, and knowing how much there is."""
+
+from leanseg.engine.memory.measure import PeakMemory
+
+__all__ = ["PeakMemory"]

@@ -1,0 +1,102 @@
+"""model.safetensors: the weights, and in the metadata all else that prediction needs."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+from torch import nn
+
+from leanseg.data.source import Colour
+from leanseg.errors import UserError
+from leanseg.files import atomic_file
+from leanseg.models.build import build_model
+from leanseg.models.segmenter import Segmenter
+from leanseg.models.spec import ModelSpec
+
+FORMAT_VERSION = 1
+FILE_NAME = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    spec: ModelSpec
+    classes: tuple[str, ...]
+    colours: tuple[Colour, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop: tuple[int, int]  # height and width in training
+
+
+def save_weights(path: Path, model: nn.Module, info: ModelInfo) -> None:
+    # safetensors refuses channels_last tensors.
+    tensors = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
+    metadata = {key: json.dumps(value) for key, value in asdict(info).items()}
+    metadata |= {"format": "leanseg", "format_version": str(FORMAT_VERSION)}
+    with atomic_file(path) as file:
+        file.write(safetensors.torch.save(tensors, metadata))
+
+
+def load_weights(path: str | Path, *, norm: str = "inplace") -> tuple[Segmenter, ModelInfo]:
+    """The model, on the CPU and in eval mode. `path` is the file or its run's folder."""
+    path = weights_file(path)
+    info = read_info(path)
+    try:
+        model = build_model(info.spec, norm=norm)
+        model.load_state_dict(safetensors.torch.load_file(path))
+    except (RuntimeError, ValueError, TypeError):
+        raise UserError(
+            f"The tensors in {path} do not fit the model that it describes. Use the "
+            f"{FILE_NAME} that `leanseg train` wrote, unchanged."
+        ) from None
+    return model.eval(), info
+
+
+def weights_file(path: str | Path) -> Path:
+    path = Path(path)
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def is_leanseg_model(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return bool((file.metadata() or {}).get("format") == "leanseg")
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
+def read_info(path: str | Path) -> ModelInfo:
+    path = weights_file(path)
+    fix = f"Give the {FILE_NAME} that `leanseg train` wrote in its run's folder."
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. {fix}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(f"{path} is cut off, or is no safetensors file ({error}). {fix}") from None
+    if metadata.get("format") != "leanseg":
+        raise UserError(f"{path} is not a leanseg model. {fix}")
+    try:
+        if (version := int(metadata["format_version"])) > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {version}, and this leanseg reads up to "
+                f"{FORMAT_VERSION}. Upgrade leanseg."
+            )
+        height, width = json.loads(metadata["crop"])
+        info = ModelInfo(
+            spec=ModelSpec(**json.loads(metadata["spec"])),
+            classes=tuple(map(str, json.loads(metadata["classes"]))),
+            colours=tuple((int(r), int(g), int(b)) for r, g, b in json.loads(metadata["colours"])),
+            mean=tuple(map(float, json.loads(metadata["mean"]))),
+            std=tuple(map(float, json.loads(metadata["std"]))),
+            crop=(int(height), int(width)),
+        )
+        if not len(info.classes) == len(info.colours) == info.spec.classes:
+            raise ValueError("the counts of classes differ")
+        if not len(info.mean) == len(info.std) == info.spec.bands:
+            raise ValueError("the counts of bands differ")
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"The metadata in {path} is damaged ({error}). {fix}") from None
+    return info

@@ -1,0 +1,94 @@
+"""Batches for the loop. Which samples a step gets follows from its number and nothing else."""
+
+import multiprocessing
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, default_collate, default_convert, get_worker_info
+
+from leanseg.data.source import Image, Mask
+from leanseg.engine.host import allowed_cores
+from leanseg.engine.training.signals import deaf_children, ignore_ctrl_c
+from leanseg.errors import UserError
+
+PREFETCH = 2  # items that each worker has ready or in the making
+Samples = Dataset[tuple[Image, Mask, int]]  # the run's k-th image and mask, and its source index
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The ranks take turns at the run's batches, so a step's samples are one consecutive range
+    however it is split between ranks and accumulation.
+    """
+
+    samples: Samples
+    name: Callable[[int], str]  # of a source index
+    batch: int
+    accumulate: int = 1
+    workers: int = 0
+    rank: int = 0
+    ranks: int = 1
+
+    @property
+    def images_per_step(self) -> int:
+        return self.batch * self.accumulate * self.ranks
+
+    def batches(self, done: int, steps: int, *, pinned: bool) -> Generator[Any]:
+        """Images, masks and source indices for the steps after `done`, `accumulate` to a step."""
+        per_step = self.accumulate * self.ranks
+        numbers = range(done * per_step + self.rank, steps * per_step, self.ranks)
+        return load_ahead(self._read_batch, numbers, workers=self.workers, pinned=pinned)
+
+    def _read_batch(self, number: int) -> Any:
+        first = number * self.batch
+        return default_collate([self.samples[k] for k in range(first, first + self.batch)])
+
+
+class _Reader(Dataset[Any]):
+    def __init__(self, read: Callable[[int], Any]) -> None:
+        self.read = read
+
+    def __getitem__(self, number: int) -> Any:
+        try:
+            items = default_convert(self.read(number))
+        except UserError as error:  # raised, it would arrive wrapped in the worker's traceback
+            return UserError(f"{error}\nMend the file, or leave it out with data.skip_bad=true.")
+        if get_worker_info() is not None:
+            # Left to the queue's own thread, a failure would be lost, and the run would wait on.
+            for tensor in items:
+                tensor.share_memory_()
+        return items
+
+
+def load_ahead(
+    read: Callable[[int], Any], numbers: Sequence[int], *, workers: int, pinned: bool = False
+) -> Generator[Any]:
+    """The arrays of each `read(number)`, in order, as tensors. Closing it ends the workers."""
+    workers = min(workers, len(allowed_cores()), len(numbers))
+    loader = DataLoader(
+        _Reader(read),
+        batch_size=None,
+        sampler=numbers,
+        num_workers=workers,
+        prefetch_factor=PREFETCH if workers else None,
+        pin_memory=pinned,
+        worker_init_fn=ignore_ctrl_c,
+        generator=torch.Generator(),  # or it would draw from the one that dropout uses
+    )
+    others = set(multiprocessing.active_children())
+    with deaf_children():
+        items: Any = iter(loader)
+    started = set(multiprocessing.active_children()) - others
+    try:
+        for item in items:
+            if isinstance(item, UserError):
+                raise item
+            yield item
+    finally:
+        if started:
+            items._shutdown_workers()  # now, and not whenever a traceback lets go of it
+        for worker in started:  # one that is stuck in a read is deaf to the loader's SIGTERM
+            worker.kill()
+            worker.join()

@@ -1,0 +1,274 @@
+"""The training loop: step, log, validate, save; and stop in good order when it has to."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from leanseg.data.io.text import printable
+from leanseg.data.source import Source
+from leanseg.engine.records.checkpoints import save_checkpoint
+from leanseg.engine.records.log import RunLog
+from leanseg.engine.records.summary import History
+from leanseg.engine.records.weights import FILE_NAME, ModelInfo, save_weights
+from leanseg.engine.training.feed import Feed
+from leanseg.engine.training.optimiser import Schedule
+from leanseg.engine.training.pace import Pace, Supply
+from leanseg.engine.training.progress import ProgressBar
+from leanseg.engine.training.signals import StopRequest
+from leanseg.engine.training.step import TrainStep
+from leanseg.engine.training.timing import Pending, launch, read_back
+from leanseg.engine.training.validate import validate
+from leanseg.engine.training.world import World
+from leanseg.errors import Stopped, UserError
+from leanseg.files import atomic_file
+
+READ_EVERY = {"cpu": 1, "cuda": 5}  # steps between two waits for the device
+MOST_FAILURES = 10  # steps in a row that may be skipped
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    step: TrainStep
+    feed: Feed
+    val: Source
+    info: ModelInfo
+    schedule: Schedule
+    lr: float
+    seed: int
+    validate_every: int
+    checkpoint_every: int
+    folder: Path
+    label: str
+    world: World
+    stop: StopRequest
+    setting: dict[str, Any]  # saved with each checkpoint, for a resume to compare
+    supply: Supply | None = None  # what can be done about a slow feed
+    advises_on_data: bool = True  # a twin does not repeat its run's advice
+    history: History = field(default_factory=History)
+    log_lengths: dict[str, int] = field(default_factory=dict)
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        self.step.load_state_dict(checkpoint["state"])
+        self.history = History(**checkpoint["history"])
+        self.log_lengths = checkpoint["log_lengths"]
+
+    def run(self, trial: int | None = None) -> History:
+        """Trains to the end. A `trial` makes only that many steps, to measure them."""
+        history, self._end = self.history, trial or self.schedule.steps
+        self._start = self._saved = history.done
+        self._pending: list[Pending] = []
+        self._failures: deque[list[int]] = deque(maxlen=MOST_FAILURES)
+        self._last_end: Any = None  # the timing event at the end of the latest step that was read
+        kind = self.step.device.type
+        with ExitStack() as stack:
+            self._log: RunLog | None = None  # rank 0's alone
+            self.world.first(lambda: self._open_log(stack))
+            self._bar = stack.enter_context(
+                ProgressBar(self.label, history.done, self._end, visible=self.world.is_first)
+            )
+            self._pace = self.supply and Pace(
+                self.supply, self.world, self._bar.say, advises=self.advises_on_data
+            )
+            batches = self._batches(stack)
+            try:
+                while True:
+                    if not trial:
+                        self._validate_and_save()
+                    if history.done == self._end:
+                        if self._pace:
+                            self._pace.advise()
+                        return history
+                    if self._pace and (faster := self._pace.faster_feed(self._end - history.done)):
+                        batches.close()
+                        self.feed = faster
+                        batches = self._batches(stack)
+                    self._train_step(batches)
+                    if history.done % READ_EVERY[kind] == 0 or history.done == self._end:
+                        self._record()
+            except _Halt as halt:
+                self._record()
+                if not trial and history.done > self._saved:
+                    self._save()
+                raise halt.reason(history.done) from None
+
+    def _batches(self, stack: ExitStack) -> Generator[Any]:
+        pinned = self.step.device.type == "cuda"
+        batches = self.feed.batches(self.history.done, self._end, pinned=pinned)
+        return stack.enter_context(closing(batches))
+
+    def _train_step(self, loader: Iterator[Any]) -> None:
+        done, asked = self.history.done, time.perf_counter()
+        loaded, problem = [], None
+        try:
+            loaded = [next(loader) for _ in range(self.feed.accumulate)]
+        except UserError as error:
+            problem = str(error)
+        wait = time.perf_counter() - asked
+        self._halt_together(problem)
+
+        batches = [(images, masks) for images, masks, _ in loaded]
+        scale = self.schedule.scale(done)
+        if done == self._start and self.world.size > 2:
+            # DDP regroups its buckets after one backward pass, which changes the order of sums
+            # over three or more ranks. A resumed run has to add in the order of one left alone.
+            self.step(batches, scale, rehearsal=True)
+        self._seed_dropout(done)
+        sizes, result, events = launch(self.step, batches, scale, measure=self._measures(done + 1))
+        known = {"step": done + 1, "lr": self.lr * scale, "data_wait_seconds": wait, **sizes}
+        indices = [index for *_, column in loaded for index in column.tolist()]
+        self._pending.append(Pending(known, indices, asked, result, events))
+        self.history.done += 1
+
+    def _seed_dropout(self, done: int) -> None:
+        """From the step's number, so that checkpoints need hold no generator's state."""
+        seed = int(np.random.SeedSequence([self.seed, done, self.world.rank]).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.step.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _measures(self, number: int) -> bool:
+        """The first step compiles and tunes, and in the second DDP regroups its buckets. Later
+        steps are measured too, since the number of kept channels moves.
+        """
+        first = min(self._start + (2 if self.world.size == 1 else 3), self._end)
+        last = number == self._end and number - self._start >= 10
+        return number == first or (number > first and (last or self._validates(number)))
+
+    def _validates(self, done: int) -> bool:
+        return bool(self.validate_every) and done > 0 and done % self.validate_every == 0
+
+    def _record(self) -> None:
+        if not self._pending:
+            return
+        history, pending, self._pending = self.history, self._pending, []
+        records = read_back(pending, self._last_end)
+        self._last_end = pending[-1].events[1]
+        for entry, record in zip(pending, records, strict=True):
+            if "peak_bytes" in record:
+                history.add_memory(record["peak_bytes"], record["activation_bytes"])
+            # Warming up and being measured slow a step. Such steps count only if no others will.
+            typical = record["step"] > self._start + 1 and "peak_bytes" not in record
+            if typical or (record["step"] == self._end and not history.step_seconds):
+                history.add_times(record["step_seconds"], record["data_wait_seconds"])
+            if typical and self._pace:
+                self._pace.add(record["step_seconds"], record["data_wait_seconds"])
+            if self._log:
+                self._log.write(record)
+            self._count_failure(record, entry.indices)
+        # By the clock: a GPU works while the host waits for data, so those two times overlap.
+        seconds = time.perf_counter() - pending[0].asked
+        rate = self.feed.images_per_step * len(records) / seconds
+        loss = records[-1]["loss"]
+        self._bar.show(history.done, math.nan if loss is None else loss, rate, history.peak_bytes)
+
+    def _count_failure(self, record: dict[str, Any], indices: list[int]) -> None:
+        if record.get("skipped") != "not finite":
+            self._failures.clear()
+            return
+        self.history.skipped += 1
+        self._failures.append([index for part in self.world.gather(indices) for index in part])
+        self._bar.say(
+            f"Step {record['step']} is skipped: its loss or gradient is not finite. "
+            f"Samples: {self._names(self._failures[-1])}"
+        )
+        if len(self._failures) == min(MOST_FAILURES, self.schedule.steps):
+            raise UserError(
+                f"The loss or its gradient was not finite in {len(self._failures)} steps in a row, "
+                f"up to step {record['step']}. Lower optim.lr, use train.precision=fp32, or look "
+                f"at these samples: {self._names([i for step in self._failures for i in step])}"
+            )
+
+    def _names(self, indices: list[int], most: int = 32) -> str:
+        names = [printable(self.feed.name(index)) for index in dict.fromkeys(indices)]
+        return ", ".join(names[:most]) + (f" and {len(names) - most} more" * (len(names) > most))
+
+    def _validate_and_save(self) -> None:
+        """Comes before each step, so that a resume makes up for a validation that was cut short."""
+        done, latest = self.history.done, self.history.latest
+        due = done == self._end or self._validates(done)
+        if due and not (latest and latest["val_step"] == done):
+            self._record()
+            self._validate()
+        elif self.checkpoint_every and done % self.checkpoint_every == 0 and done > self._saved:
+            self._record()
+        else:
+            return
+        # One skipped step is chance. More may mean divergence: keep the checkpoints from before.
+        if len(self._failures) < 2 or done == self._end:
+            self._save()
+
+    def _validate(self) -> None:
+        history, outcome, problem = self.history, None, None
+        self.step.share_statistics()
+        try:
+            outcome = validate(
+                *(self.step, self.val, self.info, self.world, self.stop),
+                workers=self.feed.workers,
+                room=history.activation_bytes or 0,
+            )
+        except UserError as error:
+            problem = str(error)
+        self._halt_together(problem)
+        assert outcome is not None
+        confusion, picture = outcome
+        confusion.counts = torch.stack(self.world.gather(confusion.counts.cpu())).sum(0)
+        record = {
+            "val_step": history.done,
+            "val_miou": confusion.miou(),
+            "val_pixel_accuracy": confusion.pixel_accuracy(),
+            "val_class_iou": dict(zip(self.info.classes, confusion.class_iou(), strict=True)),
+        }
+        history.latest = record
+        if history.best is None or record["val_miou"] >= history.best["val_miou"]:
+            history.best = record
+            path = self.folder / FILE_NAME
+            self.world.first(lambda: save_weights(path, self.step.model, self.info))
+        if self._log:
+            self._log.write(record)
+            if picture:
+                self._log.write_picture(history.done, *picture)
+                with atomic_file(self.folder / "overlays.jpg") as file:
+                    file.write(picture[0])
+        self._bar.say(f"{self.label} {history.done}/{self._end}: val mIoU {confusion.miou():.4f}")
+
+    def _save(self) -> None:
+        def save() -> None:
+            assert self._log is not None
+            content = {
+                "state": self.step.state_dict(),
+                "history": asdict(self.history),
+                "setting": self.setting,
+                "log_lengths": self._log.sync(),
+            }
+            save_checkpoint(self.folder, self.history.done, content)
+
+        self.world.first(save)
+        self._saved = self.history.done
+
+    def _open_log(self, stack: ExitStack) -> None:
+        self._log = stack.enter_context(RunLog(self.folder, self.label, self.log_lengths))
+
+    def _halt_together(self, problem: str | None) -> None:
+        """A signal or a bad file reaches one rank, and all of them must stop at the same step."""
+        if self.world.any(bool(problem or self.stop)):
+            problems, signals = zip(*self.world.gather((problem, self.stop.signal)), strict=True)
+            raise _Halt(next(filter(None, problems), None), max(signals))
+
+
+class _Halt(Exception):
+    """The run is between two steps, and can be saved."""
+
+    def reason(self, done: int) -> Exception:
+        problem, signal = self.args
+        if problem:
+            return UserError(f"{problem}\nThe run is saved, and stopped after step {done}.")
+        status = 128 + signal  # the shells' convention
+        return Stopped(f"Saved, and stopped after step {done}.", status)

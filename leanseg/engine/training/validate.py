@@ -1,0 +1,131 @@
+"""Validation at full size. Each image is counted once, by one rank."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from leanseg.data.palette import colourise, overlay, viewable
+from leanseg.data.source import Colour, Image, Mask, Source
+from leanseg.engine.inference.metrics import Confusion
+from leanseg.engine.inference.predictor import Predictor
+from leanseg.engine.memory.measure import PeakMemory
+from leanseg.engine.records.weights import ModelInfo
+from leanseg.engine.training.feed import load_ahead
+from leanseg.engine.training.signals import StopRequest
+from leanseg.engine.training.step import TrainStep
+from leanseg.engine.training.world import World
+
+Picture = tuple[bytes, int, int]  # a JPEG, its height and its width
+
+SHOWN = 4  # images in the picture
+PANEL = 384  # the most pixels that one of its panels is wide or high
+MOST_IMAGES = 32  # in a batch
+FILL = 0.85  # of the room; the rest is for the images that wait, and for cuDNN's whims
+
+
+class _Sample(NamedTuple):
+    number: int  # in the split
+    image: Tensor
+    mask: Tensor
+
+
+def validate(
+    step: TrainStep,
+    val: Source,
+    info: ModelInfo,
+    world: World,
+    stop: StopRequest,
+    *,
+    workers: int,
+    room: int = 0,
+) -> tuple[Confusion, Picture | None]:
+    """This rank's share. In float32, so that the score is that of the saved and exported model.
+
+    Images of one size go in batches that take at most `room` bytes.
+    """
+    indices = range(world.rank, len(val), world.size)
+    shown = indices[:: max(1, len(indices) // SHOWN)][:SHOWN] if world.is_first else range(0)
+    confusion, rows = Confusion(len(info.classes), step.device), {}
+    tuning = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
+    step.model.eval()
+    try:
+        predict = Predictor(step.model, step.normalise)
+        loader = load_ahead(val.load, indices, workers=workers, pinned=step.device.type == "cuda")
+        with closing(loader):
+            pairs = takewhile(lambda _: not stop, zip(indices, loader, strict=True))
+            samples = (_Sample(index, *pair) for index, pair in pairs)
+            for batch, predicted in _predictions(predict, samples, room):
+                confusion.add(predicted, torch.stack([sample.mask for sample in batch]))
+                for (index, image, mask), guess in zip(batch, predicted, strict=True):
+                    if index in shown:
+                        arrays = image.cpu().numpy(), mask.cpu().numpy(), guess.cpu().numpy()
+                        rows[index] = _panels(*arrays, info.colours)
+    finally:
+        step.model.train()
+        torch.backends.cudnn.benchmark = tuning
+    return confusion, _stacked([rows[index] for index in sorted(rows)]) if rows else None
+
+
+def _predictions(
+    predict: Predictor, samples: Iterable[_Sample], room: int
+) -> Iterator[tuple[list[_Sample], Tensor]]:
+    """Batches, in any order. Their labels and their predicted masks are on the device."""
+    device = predict.device
+    waiting: dict[torch.Size, list[_Sample]] = {}
+    most_pixels: int | None = None  # that may wait, of all sizes together
+
+    def on_device(tensor: Tensor) -> Tensor:  # a copy on the CPU too, to free the shared memory
+        return tensor.to(device, non_blocking=True, copy=True)
+
+    def pixels(batch: list[_Sample]) -> int:
+        return len(batch) * batch[0].mask.numel()
+
+    def run(size: torch.Size) -> tuple[list[_Sample], Tensor]:
+        batch = waiting.pop(size)
+        return batch, predict.whole(torch.stack([sample.image for sample in batch]), size)
+
+    for number, image, mask in samples:
+        if not predict.takes_whole(image):
+            predicted = torch.from_numpy(predict(image.numpy()))
+            yield [_Sample(number, image, on_device(mask))], on_device(predicted)[None]
+            continue
+        while waiting and sum(map(pixels, waiting.values())) + mask.numel() > (most_pixels or 0):
+            yield run(max(waiting, key=lambda size: pixels(waiting[size])))
+        sample = _Sample(number, on_device(image), on_device(mask))
+        waiting.setdefault(mask.shape, []).append(sample)
+        if most_pixels is None:  # the first image goes alone, to learn what a pixel takes
+            with PeakMemory(device) as memory:
+                first = run(mask.shape)
+            most_pixels = int(room * FILL / memory.added_bytes * mask.numel())
+            yield first
+        elif len(waiting[mask.shape]) == MOST_IMAGES:
+            yield run(mask.shape)
+    for size in list(waiting):
+        yield run(size)
+
+
+def _panels(image: Image, mask: Mask, predicted: Mask, colours: tuple[Colour, ...]) -> NDArray[Any]:
+    """The image, its labels, and the prediction over it."""
+    scale = min(1.0, PANEL / max(mask.shape))
+    size = (max(1, round(mask.shape[1] * scale)), max(1, round(mask.shape[0] * scale)))
+    small = cv2.resize(viewable(image), size, interpolation=cv2.INTER_AREA)
+    truth, guess = (
+        cv2.resize(labels, size, interpolation=cv2.INTER_NEAREST_EXACT).astype(np.uint8)
+        for labels in (mask, predicted)
+    )
+    return np.hstack([small, colourise(truth, colours), overlay(small, guess, colours)])
+
+
+def _stacked(rows: list[NDArray[Any]]) -> Picture:
+    width = max(row.shape[1] for row in rows)
+    sheet = np.vstack([np.pad(row, ((0, 2), (0, width - row.shape[1]), (0, 0))) for row in rows])
+    _, encoded = cv2.imencode(".jpg", sheet[..., ::-1])
+    return encoded.tobytes(), len(sheet), width

@@ -1,0 +1,112 @@
+"""The ranks of a torchrun job, and how they agree. A single process is a world of one."""
+
+import atexit
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from leanseg.engine.training.route import interface_to_master
+from leanseg.errors import Stopped, UserError
+
+T = TypeVar("T")
+
+# A rank that dies closes its sockets, and the others notice at once. These limits are for a
+# machine that freezes.
+STEP_TIMEOUT = timedelta(minutes=30)
+WAIT_TIMEOUT = timedelta(days=30)  # while one rank checks a data set, or the twin trains
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    # Both are gloo groups: agreeing through them never waits for a GPU.
+    control: Any = None
+    patient: Any = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.patient)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        votes = torch.tensor([int(flag)])
+        dist.all_reduce(votes, group=self.control)
+        return bool(votes)
+
+    def first(self, job: Callable[[], T]) -> T:
+        """Runs the job on rank 0, and gives every rank its result or its refusal."""
+        if self.size == 1:
+            return job()
+        outcome: list[Any] = [None]
+        if self.is_first:
+            try:
+                outcome[0] = job()
+            except UserError as error:
+                outcome[0] = error
+        shared = list(outcome)
+        dist.broadcast_object_list(shared, 0, group=self.patient)
+        (result,) = outcome if self.is_first else shared
+        if isinstance(result, UserError):
+            raise result
+        return cast(T, result)
+
+
+def spans_machines() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+@functools.cache  # ranks can meet only once, and a multirun asks once a job
+def join_world(device: torch.device) -> World:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return World()
+    if spans_machines():  # every rank takes part, also one whose interface is chosen already
+        from torch.distributed.rendezvous import rendezvous  # missing in some builds
+
+        store, rank, size = next(rendezvous("env://", timeout=STEP_TIMEOUT))
+        if name := interface_to_master(store, rank, size, os.environ["MASTER_ADDR"]):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, timeout=STEP_TIMEOUT)
+    control = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)
+    patient = dist.new_group(backend="gloo", timeout=WAIT_TIMEOUT)
+    atexit.register(dist.destroy_process_group)
+    return World(dist.get_rank(), dist.get_world_size(), control, patient)
+
+
+@contextmanager
+def failing_alone() -> Iterator[None]:
+    """After a failure in this block, the process ends without waiting for the other ranks.
+
+    NCCL's orderly end needs them all, and they may be in a collective, waiting for this one.
+    """
+    try:
+        yield
+    except Stopped:  # all ranks stop together
+        raise
+    except BaseException:
+        if dist.is_available() and dist.is_initialized() and dist.get_backend() == "nccl":
+            atexit.unregister(dist.destroy_process_group)
+        raise
+
+
+def is_lost_rank(error: BaseException) -> bool:
+    """gloo reports a dead or frozen peer as a plain RuntimeError from its transport."""
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error).replace("\\", "/")

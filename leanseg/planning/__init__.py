@@ -1,0 +1,1 @@
+"""What fits in memory, and the values that stand for `auto`."""

@@ -1,0 +1,284 @@
+"""What fits: estimates, searches and real trials, for variants of one config."""
+
+import gc
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from leanseg.assembly.step import make_model, make_step, model_spec, pick_device, pick_precision
+from leanseg.config.data import LARGEST_CROP, DataConfig, crop_size
+from leanseg.config.schema import Config
+from leanseg.data.source import DataSet, Source
+from leanseg.engine.estimate.estimator import (
+    Estimator,
+    Footprint,
+    Size,
+    count_kept,
+    measure_step,
+    noise_batch,
+)
+from leanseg.engine.estimate.search import largest
+from leanseg.engine.estimate.shapes import META
+from leanseg.engine.gpu import within_the_card
+from leanseg.engine.inference.predictor import TILE, WHOLE_PIXELS
+from leanseg.engine.memory.budget import Budget, choose_budget, suppress_out_of_memory
+from leanseg.engine.training.step import DTYPES
+from leanseg.errors import UserError
+from leanseg.models.pretrained import load_initial, load_pretrained
+from leanseg.sizes import parse_size
+
+CROP_STEP = 16  # whole cells at either output stride
+SMALLEST_CROP = 32
+LARGEST_BATCH = 65536
+SIZE_SAMPLES = 12  # masks read from a split to learn how large its images are
+
+
+class Arm(NamedTuple):
+    """The keys that change a step's memory, and not its result."""
+
+    inplace: bool
+    fused: bool
+    lean: bool
+    recompute: str
+
+    @classmethod
+    def of(cls, cfg: Config) -> "Arm":
+        inplace = cfg.bn.name.startswith("inplace")
+        return cls(inplace, cfg.loss.fused, cfg.memory.lean, cfg.memory.recompute)
+
+    @property
+    def norm(self) -> str:
+        return "inplace" if self.inplace else "standard"
+
+
+ARMS = {
+    "stock": Arm(inplace=False, fused=False, lean=False, recompute="none"),
+    "in-place": Arm(inplace=True, fused=True, lean=True, recompute="none"),
+    "light": Arm(inplace=True, fused=True, lean=True, recompute="light"),
+    "max": Arm(inplace=True, fused=True, lean=True, recompute="max"),
+}
+
+
+class Plan(NamedTuple):
+    arm: Arm
+    batch: int
+    crop: Size
+
+
+def asked_plan(cfg: Config) -> Plan:
+    """The config's own plan, with the defaults in place of `auto`."""
+    arm = Arm.of(cfg)
+    return Plan(
+        arm._replace(recompute="none") if arm.recompute == "auto" else arm,
+        DataConfig.batch if cfg.data.batch == "auto" else cfg.data.batch,
+        crop_size(DataConfig.crop if cfg.data.crop == "auto" else cfg.data.crop),
+    )
+
+
+def crop_value(crop: Size) -> int | list[int]:
+    return crop[0] if crop[0] == crop[1] else list(crop)
+
+
+def describe(plan: Plan) -> str:
+    return f"batch {plan.batch} of {plan.crop[0]}×{plan.crop[1]}"
+
+
+class Planner:
+    """It ignores the config's batch, crop and arm: each question brings its own.
+
+    With train.device=cuda and no GPU, it estimates for a card that is not there.
+    `with_weights=False` loads and runs nothing, and so leaves out kept channels.
+    """
+
+    def __init__(self, cfg: Config, data_set: DataSet, *, with_weights: bool = True) -> None:
+        self.data_set, self.spec = data_set, model_spec(cfg, data_set)
+        self.present = cfg.train.device != "cuda" or torch.cuda.is_available()
+        self.device = pick_device(cfg) if self.present else torch.device("cuda")
+        self.precision = "bf16"
+        if self.present or cfg.train.precision != "auto":
+            self.precision = pick_precision(cfg, self.device)
+        self.cfg = replace(cfg, train=replace(cfg.train, precision=self.precision, compile=False))
+        self.notes: list[str] = []  # what the figures leave out
+        self._with_weights = with_weights
+        self._distributed = dist.is_available() and dist.is_initialized()
+        self._estimators: dict[Arm, Estimator] = {}
+        self._validations: dict[Arm, int] = {}
+        self._layouts: dict[Hashable, Any] = {}
+
+    def budget(self) -> Budget:
+        """memory.budget, or else the memory that is free now."""
+        memory = self.cfg.memory
+        given = parse_size(memory.budget) if memory.budget else None
+        if given is None and not self.present:
+            raise UserError(
+                "train.device=cuda, but PyTorch sees no GPU whose memory it could read. "
+                "Give the card's size, such as memory.budget=11GiB."
+            )
+        budget = choose_budget(self.device, given, self.cfg.fit.reserve_bytes())
+        if budget.tensors <= 0:
+            raise UserError(f"{budget} leaves nothing: raise memory.budget, or lower fit.reserve.")
+        return budget
+
+    def estimator(self, arm: Arm) -> Estimator:
+        if arm not in self._estimators:
+            cfg = self._config(arm)
+            with META:
+                model = make_model(cfg, self.spec)
+            self._estimators[arm] = Estimator(
+                make_step(cfg, model, self.data_set, META),
+                self.device.type,
+                kept=self._kept if arm.inplace and self._with_weights else None,
+                pixels=self._pixels,
+                accumulate=cfg.train.accumulate,
+                distributed=self._distributed,
+                layouts=self._layouts,
+            )
+        return self._estimators[arm]
+
+    def step(self, plan: Plan) -> Footprint:
+        return self.estimator(plan.arm).step(plan.batch, plan.crop)
+
+    def validation(self, arm: Arm) -> int:
+        """0 where validation images are crops, which one at a time need less than a step."""
+        arm = next((known for known in self._validations if known[:3] == arm[:3]), arm)
+        if arm not in self._validations:
+            size = self.validation_size
+            self._validations[arm] = self.estimator(arm).validation(size) if size else 0
+        return self._validations[arm]
+
+    def peak(self, plan: Plan) -> int:
+        return max(self.step(plan).peak_bytes, self.validation(plan.arm))
+
+    def largest_batch(self, plan: Plan, budget: int, most: int = LARGEST_BATCH) -> Plan | None:
+        """At the plan's crop. Its batch is only where the search starts."""
+        if self.validation(plan.arm) > budget:
+            return None
+        found = largest(
+            lambda batch: self._above_fixed(plan._replace(batch=batch)),
+            budget - self.estimator(plan.arm).fixed_bytes,
+            range(1, most + 1),
+            plan.batch,
+        )
+        return plan._replace(batch=found) if found else None
+
+    def largest_crop(self, plan: Plan, budget: int, most: int = LARGEST_CROP) -> Plan | None:
+        """At the plan's batch, in the proportions of its crop. `most` bounds the shorter side."""
+        if self.validation(plan.arm) > budget:
+            return None
+        short, long = sorted(plan.crop)
+
+        def crop(side: int) -> Size:
+            other = round(side * long / short / CROP_STEP) * CROP_STEP
+            return (side, other) if plan.crop[0] == short else (other, side)
+
+        most = max(SMALLEST_CROP, min(most, LARGEST_CROP * short // long))
+        found = largest(
+            lambda side: self._above_fixed(plan._replace(crop=crop(side))),
+            budget - self.estimator(plan.arm).fixed_bytes,
+            range(SMALLEST_CROP, most + 1, CROP_STEP),
+            short,
+            pixels=lambda side: math.prod(crop(side)),
+        )
+        return plan._replace(crop=crop(found)) if found else None
+
+    def measure(self, plan: Plan) -> Footprint | None:
+        """A real step on the device, or None if it ran out of memory."""
+        try:
+            with suppress_out_of_memory(), within_the_card(self.device):
+                return self._measure(plan)
+            return None
+        finally:
+            gc.collect()
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    @cached_property
+    def validation_size(self) -> Size | None:
+        """The largest piece that validation predicts at once, judged from a sample."""
+        if self.cfg.data.name == "demo":
+            return None
+        sizes = image_sizes(self.data_set.val)
+        pieces = [
+            (h, w) if h * w <= WHOLE_PIXELS else (min(h, TILE), min(w, TILE)) for h, w in sizes
+        ]
+        return max(pieces, key=math.prod, default=None)
+
+    def _above_fixed(self, plan: Plan) -> int:
+        """The part of the peak that is nearly in proportion to the pixels."""
+        return self.step(plan).peak_bytes - self.estimator(plan.arm).fixed_bytes
+
+    def _config(self, arm: Arm) -> Config:
+        """Never with a synchronised norm: one rank plans, and the others would not answer."""
+        return replace(
+            self.cfg,
+            bn=replace(self.cfg.bn, name=arm.norm),
+            loss=replace(self.cfg.loss, fused=arm.fused),
+            memory=replace(self.cfg.memory, lean=arm.lean, recompute=arm.recompute),
+        )
+
+    def _measure(self, plan: Plan) -> Footprint:
+        cfg, spec = self._config(plan.arm), self.spec
+        # DDP keeps the gradients allocated, as a second accumulated batch does.
+        passes = max(cfg.train.accumulate, 2 if self._distributed else 1)
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            step = make_step(cfg, self._real_model(plan.arm), self.data_set, self.device)
+            batches = [
+                noise_batch(plan.batch, plan.crop, spec.classes, spec.bands, self._pixels)
+                for _ in range(passes)
+            ]
+            return measure_step(step, batches)
+
+    @cached_property
+    def _pixels(self) -> torch.dtype:
+        train = self.data_set.train
+        deep = len(train) and train.load(0)[0].dtype != "uint8"
+        return torch.float32 if deep else torch.uint8
+
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        """Those that training would start from: they decide which channels are kept."""
+        with torch.random.fork_rng([]):
+            model = make_model(self._config(ARMS["in-place"]), self.spec)
+        try:
+            if self.cfg.init:
+                load_initial(model, self.cfg.init, same_classes=False)
+            elif self.cfg.model.pretrained:
+                load_pretrained(model, self.cfg.model.pretrained)
+        except UserError as error:
+            self.notes.append(
+                "Kept channels were counted on random weights, and trained ones keep more. "
+                f"The real ones could not be loaded: {error}"
+            )
+        return model.state_dict()
+
+    def _real_model(self, arm: Arm) -> torch.nn.Module:
+        with META:
+            model = make_model(self._config(arm), self.spec)
+        model.load_state_dict({k: v.clone() for k, v in self._weights.items()}, assign=True)
+        return model
+
+    @cached_property
+    def _kept(self) -> dict[str, int]:
+        model = self._real_model(ARMS["in-place"]).train()
+        if self.present:
+            model.to(self.device)
+        with torch.random.fork_rng([self.device] if next(model.parameters()).is_cuda else []):
+            kept = count_kept(model, self.spec.bands, DTYPES[self.precision])
+        if self.present:
+            return kept
+        # A GPU sizes its buffers ahead of need, with spare slots.
+        widths = {name: model.get_submodule(name).get_parameter("bias").numel() for name in kept}
+        return {name: min(n, kept[name] * 3 // 2 + 1 + n // 128) for name, n in widths.items()}
+
+
+def image_sizes(source: Source) -> list[Size]:
+    """Of a few images, evenly spread over the split."""
+    indices = range(0, len(source), max(1, math.ceil(len(source) / SIZE_SAMPLES)))
+    shapes = (source.load_mask(index).shape for index in indices)
+    return [(height, width) for height, width in shapes]
