@@ -37,13 +37,11 @@ from scripts.check_runs import Result, run_together, worst  # noqa: E402
 # Seconds for each part, 465 in all. What one leaves over goes to the next.
 LIMITS = {"tests": 125, "layer": 70, "steps": 80, "train": 190}
 TESTS = [
-    f"tests/ops/test_{name}.py"
-    for name in (
-        *("triton_self_check", "triton_kernels", "triton_capacity"),
-        *("layer", "reports", "autograd", "compile", "loss_backends"),
-    )
+    *(f"tests/ops/abn/test_triton_{name}.py" for name in ("self_check", "kernels", "capacity")),
+    *(f"tests/ops/abn/test_{name}.py" for name in ("layer", "reports", "autograd", "compile")),
+    "tests/ops/loss/test_loss_backends.py",
 ]
-TRAINER_TESTS = [f"tests/engine/test_{name}.py" for name in ("on_gpu", "validate", "memory")]
+TRAINER_TESTS = ["tests/engine/training", "tests/engine/memory"]
 
 
 class Sizes(NamedTuple):

@@ -22,7 +22,7 @@ from leanseg.engine.training import loop, signals
 from leanseg.errors import Stopped, UserError
 from tests.engine.toy import Samples, toy_trainer
 
-FIRST_VERSION = Path(__file__).parent / "formats" / "checkpoint-v1.pt"
+FIRST_VERSION = Path(__file__).parents[1] / "formats" / "checkpoint-v1.pt"
 
 
 def results(folder):

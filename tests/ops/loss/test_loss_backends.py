@@ -51,7 +51,7 @@ def loss_triton():
 def test_triton_compiles_once_without_atomics_or_spills(loss_triton, cases, tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "tests.ops.loss_mock_gpu", json.dumps(cases)],
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[3],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
         capture_output=True,
         text=True,

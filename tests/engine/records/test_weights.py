@@ -11,7 +11,7 @@ from leanseg.errors import UserError
 from leanseg.models.build import NORMS, build_model
 from tests.engine.toy import INFO, Toy
 
-FIRST_VERSION = Path(__file__).parent / "formats" / "model-v1.safetensors"
+FIRST_VERSION = Path(__file__).parents[1] / "formats" / "model-v1.safetensors"
 
 
 def test_a_saved_model_loads_under_every_norm(tmp_path):
