@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from leanseg.models.backbones.base import Backbone
 from leanseg.models.heads.base import Head
 from leanseg.models.heads.deeplab import DeepLabV3Plus
-from leanseg.models.recompute.plan import Schedule, plan
+from leanseg.models.recompute.plan import HoldSchedule, plan
 from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.recompute.tape import Tape
@@ -67,7 +67,7 @@ class Segmenter(nn.Module):
             return self._run(images, None)
         return self._run_on_tape(images)
 
-    def schedules(self) -> tuple[Schedule, ...]:
+    def schedules(self) -> tuple[HoldSchedule, ...]:
         """One for each of the backbone's steps, and a last one for the heads."""
         taps = {self.backbone.high.position}
         if isinstance(self.head, DeepLabV3Plus):

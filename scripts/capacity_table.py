@@ -13,7 +13,7 @@ from dataclasses import replace
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.data.official.cityscapes import CLASSES
-from leanseg.planning.planner import ARMS, Arm, Plan, Planner
+from leanseg.planning.planner import ARMS, FitPlan, MemoryOptions, Planner
 from leanseg.sizes import MIB
 from scripts.step_arms import markdown
 
@@ -24,7 +24,7 @@ PAPER = (
 CITYSCAPES_IMAGE = (1024, 2048)
 COMPARED = {
     "stock": ARMS["stock"],
-    "standard": Arm(inplace=False, fused=True, lean=True, recompute="none"),
+    "standard": MemoryOptions(inplace=False, fused=True, lean=True, recompute="none"),
     "in-place": ARMS["in-place"],
     "max": ARMS["max"],
 }
@@ -40,7 +40,7 @@ def make_planner(backbone: str, *overrides: str, with_weights: bool = True) -> P
 def capacity_rows(backbone: str, budget: str, batch: int, crop: int) -> list[list[str]]:
     planner = make_planner(backbone, "train.device=cuda", f"memory.budget={budget}")
     room = planner.budget().tensors
-    plans = {name: Plan(arm, batch, (crop, crop)) for name, arm in COMPARED.items()}
+    plans = {name: FitPlan(arm, batch, (crop, crop)) for name, arm in COMPARED.items()}
     by_batch = {name: planner.largest_batch(plan, room) for name, plan in plans.items()}
     rows = []
     for name, plan in plans.items():
@@ -56,7 +56,7 @@ def check_rows(backbone: str, batch: int, crop: int) -> list[list[str]]:
     planner = make_planner(backbone)
     rows = []
     for name, arm in COMPARED.items():
-        plan = Plan(arm, batch, (crop, crop))
+        plan = FitPlan(arm, batch, (crop, crop))
         measured = planner.measure(plan)
         cells = ["out of memory", "", "", ""]
         if measured:

@@ -18,7 +18,7 @@ from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import DTYPES, TrainStep
-from leanseg.models.backbones.base import Backbone, Features, Step
+from leanseg.models.backbones.base import Backbone, BackboneStep, Features
 from leanseg.models.build import build_model
 from leanseg.models.pretrained import load_pretrained
 from leanseg.models.recompute.runner import PLAIN
@@ -130,7 +130,7 @@ def _build_model(setting: Setting, rival: Rival) -> Segmenter:
 def _checkpointed_forward(backbone: Backbone, x: Tensor, _: Any = None) -> Features:
     """The backbone as a PyTorch user would checkpoint it: every few blocks."""
 
-    def run(steps: Sequence[Step], x: Tensor) -> Tensor:
+    def run(steps: Sequence[BackboneStep], x: Tensor) -> Tensor:
         for step in steps:
             x = step.run(x, PLAIN)
         return x

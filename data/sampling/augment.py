@@ -17,7 +17,7 @@ import numpy as np
 from leanseg.data.source import IGNORE, Image, Mask
 from leanseg.errors import UserError
 
-Step = Mapping[str, Any]  # {"name": a transform's class, and its arguments}
+TransformSpec = Mapping[str, Any]  # {"name": a transform's class, and its arguments}
 
 # These call cv2.resize, whose plain INTER_NEAREST shifts a mask against its image.
 RESIZING = (
@@ -33,7 +33,9 @@ RESIZING = (
 class Augmentation:
     """Changes a crop and its mask, and keeps their size, bands and units."""
 
-    def __init__(self, steps: Sequence[Step], mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(
+        self, steps: Sequence[TransformSpec], mean: Sequence[float], std: Sequence[float]
+    ) -> None:
         self.pipeline = None
         if steps:
             self.pipeline = _library().Compose([_transform(step) for step in steps], strict=True)
@@ -87,7 +89,7 @@ def _library() -> ModuleType:
     return module
 
 
-def _transform(step: Step) -> Any:
+def _transform(step: TransformSpec) -> Any:
     if not isinstance(step, Mapping) or "name" not in step:
         raise UserError(
             f"data.augment has the entry {step!r}. Write each as {{name: HorizontalFlip, p: 0.5}}."

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from leanseg.data.sampling.augment import Augmentation, Step
+from leanseg.data.sampling.augment import Augmentation, TransformSpec
 from leanseg.data.sampling.class_index import images_by_class
 from leanseg.data.sampling.window import Window, cut, draw_window
 from leanseg.data.source import IGNORE, DataSet, Image, Mask
@@ -34,7 +34,7 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         seed: int,
         *,
         scale: tuple[float, float] = (1.0, 1.0),
-        augment: Sequence[Step] = (),
+        augment: Sequence[TransformSpec] = (),
         class_uniform: float = 0.0,
         max_class_share: float = 1.0,
     ) -> None:

@@ -17,7 +17,7 @@ from leanseg.engine.records.checkpoints import newest_checkpoint
 from leanseg.engine.records.summary import SUMMARY, History, Summary, summarise
 from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info
 from leanseg.engine.training.loop import Trainer
-from leanseg.engine.training.optimiser import Schedule
+from leanseg.engine.training.optimiser import LrSchedule
 from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
@@ -40,7 +40,7 @@ def make_trainer(
         model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std, crop
     )
     loading = Loading(cfg, data_set, device, world)
-    schedule = Schedule(cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power)
+    schedule = LrSchedule(cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power)
     setting = setting_of(cfg, data_set, device, world.size)
 
     # Rank 0 alone reads the weights. The others need no files of it, and none can disagree.
@@ -169,5 +169,5 @@ def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], No
         if old[key] != new[key]:
             say(f"The number of {what} changes from {old[key]} to {new[key]}, {inexact}")
     if (old["lr"], old["schedule"]) != (new["lr"], new["schedule"]):
-        was, now = (s["lr"] * Schedule(*s["schedule"]).scale(done) for s in (old, new))
+        was, now = (s["lr"] * LrSchedule(*s["schedule"]).scale(done) for s in (old, new))
         say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")

@@ -21,7 +21,7 @@ from leanseg.planning.fit_table import (
     table_lines,
     why_nothing_fits,
 )
-from leanseg.planning.planner import ARMS, Plan, Planner, asked_plan
+from leanseg.planning.planner import ARMS, FitPlan, Planner, asked_plan
 from leanseg.planning.resolve import follow_initial_model
 from leanseg.sizes import GIB, format_size
 
@@ -119,7 +119,7 @@ def _prove(planner: Planner, rows: list[Row], best: Row, budget: Budget) -> Row:
         return best
     batch, side = SMALL_CHECK
     height, width = best.asked.crop
-    small = Plan(best.asked.arm, batch, (min(height, side), min(width, side)))
+    small = FitPlan(best.asked.arm, batch, (min(height, side), min(width, side)))
     prove(planner, best.name, small, lambda plan, limit: None, budget.tensors)
     return best
 

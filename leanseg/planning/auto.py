@@ -10,7 +10,7 @@ from leanseg.engine.memory.budget import Budget
 from leanseg.errors import UserError
 from leanseg.planning.planner import (
     SMALLEST_CROP,
-    Plan,
+    FitPlan,
     Planner,
     asked_plan,
     crop_value,
@@ -23,7 +23,7 @@ LEVELS = ("none", "light", "max")
 TRIALS = 8
 AFTER_OUT_OF_MEMORY = 0.93  # of the estimate, for the next trial
 # From a plan that gives the starting point and a number of bytes, to the best that fits them.
-Search = Callable[[Plan, int], Plan | None]
+Search = Callable[[FitPlan, int], FitPlan | None]
 
 
 def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
@@ -68,7 +68,7 @@ def _warn_if_over(planner: Planner) -> None:
         )
 
 
-def _auto_search(planner: Planner, asked: Plan) -> Search:
+def _auto_search(planner: Planner, asked: FitPlan) -> Search:
     """The least recomputation under which anything fits, then the crop, then the batch."""
     cfg, train = planner.cfg, planner.data_set.train
     levels = LEVELS if cfg.memory.recompute == "auto" else (cfg.memory.recompute,)
@@ -77,7 +77,7 @@ def _auto_search(planner: Planner, asked: Plan) -> Search:
         sides = sorted(min(size) for size in image_sizes(train))
         most = sides[len(sides) // 2]  # a larger crop would mostly add padding
 
-    def sized(plan: Plan, budget: int) -> Plan | None:
+    def sized(plan: FitPlan, budget: int) -> FitPlan | None:
         if cfg.data.crop == "auto":
             plan = planner.largest_crop(plan, budget, most) or plan._replace(
                 crop=(SMALLEST_CROP, SMALLEST_CROP)
@@ -86,7 +86,7 @@ def _auto_search(planner: Planner, asked: Plan) -> Search:
             return planner.largest_batch(plan, budget, len(train))
         return plan if planner.peak(plan) <= budget else None
 
-    def search(_: Plan, budget: int) -> Plan | None:
+    def search(_: FitPlan, budget: int) -> FitPlan | None:
         for level in levels:
             plan = sized(asked._replace(arm=asked.arm._replace(recompute=level)), budget)
             # Recomputation is cheaper than the poor statistics of a single image.
@@ -97,9 +97,9 @@ def _auto_search(planner: Planner, asked: Plan) -> Search:
     return search
 
 
-def _nothing_fits(planner: Planner, asked: Plan, budget: Budget) -> str:
+def _nothing_fits(planner: Planner, asked: FitPlan, budget: Budget) -> str:
     cfg = planner.cfg
-    least = Plan(
+    least = FitPlan(
         asked.arm._replace(recompute="max") if cfg.memory.recompute == "auto" else asked.arm,
         1 if cfg.data.batch == "auto" else asked.batch,
         (SMALLEST_CROP, SMALLEST_CROP) if cfg.data.crop == "auto" else asked.crop,
@@ -118,9 +118,11 @@ def _nothing_fits(planner: Planner, asked: Plan, budget: Budget) -> str:
     )
 
 
-def prove(planner: Planner, name: str, plan: Plan, search: Search, budget: int) -> Plan | None:
+def prove(
+    planner: Planner, name: str, plan: FitPlan, search: Search, budget: int
+) -> FitPlan | None:
     """Runs real steps, and prints each. After one that does not fit, it searches lower."""
-    found: Plan | None = plan
+    found: FitPlan | None = plan
     for _ in range(TRIALS):
         if found is None or not planner.present:
             return found

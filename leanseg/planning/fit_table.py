@@ -6,18 +6,26 @@ from leanseg.assembly.processes import train_line
 from leanseg.config.load import key_of
 from leanseg.config.schema import Config
 from leanseg.engine.memory.budget import Budget
-from leanseg.planning.planner import ARMS, Arm, Plan, Planner, asked_plan, crop_value, describe
+from leanseg.planning.planner import (
+    ARMS,
+    FitPlan,
+    MemoryOptions,
+    Planner,
+    asked_plan,
+    crop_value,
+    describe,
+)
 from leanseg.sizes import format_size
 
 
 class Row(NamedTuple):
     name: str
-    asked: Plan
-    by_batch: Plan | None
-    by_crop: Plan | None
+    asked: FitPlan
+    by_batch: FitPlan | None
+    by_crop: FitPlan | None
 
 
-def fit_rows(planner: Planner, asked: Plan, budget: int) -> list[Row]:
+def fit_rows(planner: Planner, asked: FitPlan, budget: int) -> list[Row]:
     plans = {name: asked._replace(arm=arm) for name, arm in ARMS.items()}
     return [
         Row(name, plan, planner.largest_batch(plan, budget), planner.largest_crop(plan, budget))
@@ -35,7 +43,7 @@ def best_row(rows: list[Row], planner: Planner, budget: int) -> Row | None:
 
 
 def table_lines(planner: Planner, rows: list[Row]) -> list[str]:
-    def peak(plan: Plan) -> str:
+    def peak(plan: FitPlan) -> str:
         return format_size(planner.step(plan).peak_bytes)
 
     asked = rows[0].asked
@@ -78,9 +86,9 @@ def command_lines(cfg: Config, row: Row) -> list[str]:
     return lines
 
 
-def command_line(cfg: Config, plan: Plan) -> str:
+def command_line(cfg: Config, plan: FitPlan) -> str:
     """What the user typed, with the plan in place of the keys that it settles."""
-    own = Arm.of(cfg)
+    own = MemoryOptions.of(cfg)
     keys: dict[str, object] = {}
     if plan.arm.inplace != own.inplace:
         keys["bn"] = cfg.bn.name.replace(own.norm, plan.arm.norm)

@@ -39,7 +39,7 @@ LARGEST_BATCH = 65536
 SIZE_SAMPLES = 12  # masks read from a split to learn how large its images are
 
 
-class Arm(NamedTuple):
+class MemoryOptions(NamedTuple):
     """The keys that change a step's memory, and not its result."""
 
     inplace: bool
@@ -48,7 +48,7 @@ class Arm(NamedTuple):
     recompute: str
 
     @classmethod
-    def of(cls, cfg: Config) -> "Arm":
+    def of(cls, cfg: Config) -> "MemoryOptions":
         inplace = cfg.bn.name.startswith("inplace")
         return cls(inplace, cfg.loss.fused, cfg.memory.lean, cfg.memory.recompute)
 
@@ -58,23 +58,23 @@ class Arm(NamedTuple):
 
 
 ARMS = {
-    "stock": Arm(inplace=False, fused=False, lean=False, recompute="none"),
-    "in-place": Arm(inplace=True, fused=True, lean=True, recompute="none"),
-    "light": Arm(inplace=True, fused=True, lean=True, recompute="light"),
-    "max": Arm(inplace=True, fused=True, lean=True, recompute="max"),
+    "stock": MemoryOptions(inplace=False, fused=False, lean=False, recompute="none"),
+    "in-place": MemoryOptions(inplace=True, fused=True, lean=True, recompute="none"),
+    "light": MemoryOptions(inplace=True, fused=True, lean=True, recompute="light"),
+    "max": MemoryOptions(inplace=True, fused=True, lean=True, recompute="max"),
 }
 
 
-class Plan(NamedTuple):
-    arm: Arm
+class FitPlan(NamedTuple):
+    arm: MemoryOptions
     batch: int
     crop: Size
 
 
-def asked_plan(cfg: Config) -> Plan:
+def asked_plan(cfg: Config) -> FitPlan:
     """The config's own plan, with the defaults in place of `auto`."""
-    arm = Arm.of(cfg)
-    return Plan(
+    arm = MemoryOptions.of(cfg)
+    return FitPlan(
         arm._replace(recompute="none") if arm.recompute == "auto" else arm,
         DataConfig.batch if cfg.data.batch == "auto" else cfg.data.batch,
         crop_size(DataConfig.crop if cfg.data.crop == "auto" else cfg.data.crop),
@@ -85,7 +85,7 @@ def crop_value(crop: Size) -> int | list[int]:
     return crop[0] if crop[0] == crop[1] else list(crop)
 
 
-def describe(plan: Plan) -> str:
+def describe(plan: FitPlan) -> str:
     return f"batch {plan.batch} of {plan.crop[0]}×{plan.crop[1]}"
 
 
@@ -107,8 +107,8 @@ class Planner:
         self.notes: list[str] = []  # what the figures leave out
         self._with_weights = with_weights
         self._distributed = dist.is_available() and dist.is_initialized()
-        self._estimators: dict[Arm, Estimator] = {}
-        self._validations: dict[Arm, int] = {}
+        self._estimators: dict[MemoryOptions, Estimator] = {}
+        self._validations: dict[MemoryOptions, int] = {}
         self._layouts: dict[Hashable, Any] = {}
 
     def budget(self) -> Budget:
@@ -125,7 +125,7 @@ class Planner:
             raise UserError(f"{budget} leaves nothing: raise memory.budget, or lower fit.reserve.")
         return budget
 
-    def estimator(self, arm: Arm) -> Estimator:
+    def estimator(self, arm: MemoryOptions) -> Estimator:
         if arm not in self._estimators:
             cfg = self._config(arm)
             with META:
@@ -141,10 +141,10 @@ class Planner:
             )
         return self._estimators[arm]
 
-    def step(self, plan: Plan) -> Footprint:
+    def step(self, plan: FitPlan) -> Footprint:
         return self.estimator(plan.arm).step(plan.batch, plan.crop)
 
-    def validation(self, arm: Arm) -> int:
+    def validation(self, arm: MemoryOptions) -> int:
         """0 where validation images are crops, which one at a time need less than a step."""
         arm = next((known for known in self._validations if known[:3] == arm[:3]), arm)
         if arm not in self._validations:
@@ -152,10 +152,12 @@ class Planner:
             self._validations[arm] = self.estimator(arm).validation(size) if size else 0
         return self._validations[arm]
 
-    def peak(self, plan: Plan) -> int:
+    def peak(self, plan: FitPlan) -> int:
         return max(self.step(plan).peak_bytes, self.validation(plan.arm))
 
-    def largest_batch(self, plan: Plan, budget: int, most: int = LARGEST_BATCH) -> Plan | None:
+    def largest_batch(
+        self, plan: FitPlan, budget: int, most: int = LARGEST_BATCH
+    ) -> FitPlan | None:
         """At the plan's crop. Its batch is only where the search starts."""
         if self.validation(plan.arm) > budget:
             return None
@@ -167,7 +169,7 @@ class Planner:
         )
         return plan._replace(batch=found) if found else None
 
-    def largest_crop(self, plan: Plan, budget: int, most: int = LARGEST_CROP) -> Plan | None:
+    def largest_crop(self, plan: FitPlan, budget: int, most: int = LARGEST_CROP) -> FitPlan | None:
         """At the plan's batch, in the proportions of its crop. `most` bounds the shorter side."""
         if self.validation(plan.arm) > budget:
             return None
@@ -187,7 +189,7 @@ class Planner:
         )
         return plan._replace(crop=crop(found)) if found else None
 
-    def measure(self, plan: Plan) -> Footprint | None:
+    def measure(self, plan: FitPlan) -> Footprint | None:
         """A real step on the device, or None if it ran out of memory."""
         try:
             with suppress_out_of_memory(), within_the_card(self.device):
@@ -209,11 +211,11 @@ class Planner:
         ]
         return max(pieces, key=math.prod, default=None)
 
-    def _above_fixed(self, plan: Plan) -> int:
+    def _above_fixed(self, plan: FitPlan) -> int:
         """The part of the peak that is nearly in proportion to the pixels."""
         return self.step(plan).peak_bytes - self.estimator(plan.arm).fixed_bytes
 
-    def _config(self, arm: Arm) -> Config:
+    def _config(self, arm: MemoryOptions) -> Config:
         """Never with a synchronised norm: one rank plans, and the others would not answer."""
         return replace(
             self.cfg,
@@ -222,7 +224,7 @@ class Planner:
             memory=replace(self.cfg.memory, lean=arm.lean, recompute=arm.recompute),
         )
 
-    def _measure(self, plan: Plan) -> Footprint:
+    def _measure(self, plan: FitPlan) -> Footprint:
         cfg, spec = self._config(plan.arm), self.spec
         # DDP keeps the gradients allocated, as a second accumulated batch does.
         passes = max(cfg.train.accumulate, 2 if self._distributed else 1)
@@ -257,7 +259,7 @@ class Planner:
             )
         return model.state_dict()
 
-    def _real_model(self, arm: Arm) -> torch.nn.Module:
+    def _real_model(self, arm: MemoryOptions) -> torch.nn.Module:
         with META:
             model = make_model(self._config(arm), self.spec)
         model.load_state_dict({k: v.clone() for k, v in self._weights.items()}, assign=True)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from leanseg.models.layers import Conv
-from leanseg.models.recompute.plan import Footprint
+from leanseg.models.recompute.plan import TensorSizes
 from leanseg.models.recompute.runner import PLAIN, Runner
 
 
-class Step(NamedTuple):
+class BackboneStep(NamedTuple):
     run: Callable[[Tensor, Runner], Tensor]
-    footprint: Footprint
+    footprint: TensorSizes
 
 
 class Features(NamedTuple):
@@ -32,7 +32,7 @@ class Backbone(nn.Module):
     high: Tap
     first_conv: str  # the state-dict key of the weight that reads the image
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[BackboneStep]:
         raise NotImplementedError
 
     def forward(self, x: Tensor, runners: Sequence[Runner] | None = None) -> Features:

@@ -4,9 +4,9 @@ from typing import cast
 
 from torch import Tensor, nn
 
-from leanseg.models.backbones.base import Backbone, Step, Tap, stage_geometry
+from leanseg.models.backbones.base import Backbone, BackboneStep, Tap, stage_geometry
 from leanseg.models.layers import Conv, Norms, saves_input
-from leanseg.models.recompute.plan import Footprint
+from leanseg.models.recompute.plan import TensorSizes
 from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.ops.modules import ABN
 
@@ -55,7 +55,7 @@ class PreactivationBlock(nn.Module):
             self.proj_conv = Conv(inputs, widths[-1], 1, stride=stride)
         narrow, output = sum(widths[:-1]) / stride**2, widths[-1] / stride**2
         # The activated input and two gradients of its size. The output's gradient takes its place.
-        self.footprint = Footprint(stride, narrow, 0, output, max(3 * inputs, narrow))
+        self.footprint = TensorSizes(stride, narrow, 0, output, max(3 * inputs, narrow))
 
     def forward(self, x: Tensor, run: Runner = PLAIN) -> Tensor:
         y = run.norm(self.bn1, x)
@@ -76,13 +76,13 @@ class _PreactivationNetwork(Backbone):
         named = {f"block{index}": block for index, block in enumerate(blocks, 1)}
         self.add_module(f"mod{number}", nn.ModuleDict(named))
 
-    def stage_steps(self, *numbers: int) -> list[Step]:
+    def stage_steps(self, *numbers: int) -> list[BackboneStep]:
         blocks = [block for number in numbers for block in getattr(self, f"mod{number}").values()]
-        return [Step(block, block.footprint) for block in blocks]
+        return [BackboneStep(block, block.footprint) for block in blocks]
 
-    def last_step(self) -> Step:
+    def last_step(self) -> BackboneStep:
         channels = self.bn_out.num_features
-        return Step(self.finish, Footprint(1, 0, 0, channels, work=2 * channels))
+        return BackboneStep(self.finish, TensorSizes(1, 0, 0, channels, work=2 * channels))
 
     def finish(self, x: Tensor, run: Runner) -> Tensor:
         return run.norm(self.bn_out, x, "output")
@@ -116,11 +116,11 @@ class WideResNet38(_PreactivationNetwork):
         self.low, self.middle, self.high = Tap(7, 256), Tap(17, 2048), Tap(19, 4096)
         self.initialise()
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[BackboneStep]:
         return [
-            Step(self.stem, Footprint(2, 0, 0, 64 / 4, work=2 * 64)),
+            BackboneStep(self.stem, TensorSizes(2, 0, 0, 64 / 4, work=2 * 64)),
             *self.stage_steps(2),
-            Step(self.pool, Footprint(2, 0, 0, 128 / 4, work=2 * 128)),
+            BackboneStep(self.pool, TensorSizes(2, 0, 0, 128 / 4, work=2 * 128)),
             *self.stage_steps(3, 4, 5, 6, 7),
             self.last_step(),
         ]
@@ -163,10 +163,10 @@ class PreactivationResNeXt(_PreactivationNetwork):
         self.low, self.middle, self.high = taps[0], taps[2], Tap(position + 1, inputs)
         self.initialise()
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[BackboneStep]:
         work = (2 + saves_input(self.bn_out)) * 64 / 4
-        stem = Footprint(4, narrow=2 * 64 / 4, wide=0, output=64 / 16, work=work)
-        return [Step(self.stem, stem), *self.stage_steps(2, 3, 4, 5), self.last_step()]
+        stem = TensorSizes(4, narrow=2 * 64 / 4, wide=0, output=64 / 16, work=work)
+        return [BackboneStep(self.stem, stem), *self.stage_steps(2, 3, 4, 5), self.last_step()]
 
     def stem(self, x: Tensor, run: Runner) -> Tensor:
         for number in (1, 2):

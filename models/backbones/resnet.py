@@ -4,9 +4,9 @@ from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
-from leanseg.models.backbones.base import Backbone, Step, Tap, stage_geometry
+from leanseg.models.backbones.base import Backbone, BackboneStep, Tap, stage_geometry
 from leanseg.models.layers import Conv, Norms, saves_input
-from leanseg.models.recompute.plan import Footprint
+from leanseg.models.recompute.plan import TensorSizes
 from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.ops.modules import ABN
 
@@ -56,7 +56,7 @@ class Block(nn.Module):
         output = outputs / stride**2
         wide = output * ((self.downsample is not None) + saves_input(self.layer(1)[1]))
         # Three gradients at the last norm; two of the input where the shortcut's joins.
-        self.footprint = Footprint(stride, narrow, wide, output, max(3 * output, 2 * inputs))
+        self.footprint = TensorSizes(stride, narrow, wide, output, max(3 * output, 2 * inputs))
 
     def layer(self, number: int) -> tuple[Conv, ABN]:
         return getattr(self, f"conv{number}"), getattr(self, f"bn{number}")
@@ -104,12 +104,15 @@ class ResNet(Backbone):
         self.low, _, self.middle, self.high = taps
         self.initialise()
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[BackboneStep]:
         copies = 1 + saves_input(self.bn1)
         narrow = 0 if isinstance(self.conv1, Conv) else 2 * 32 / 4
-        stem = Footprint(4, narrow, wide=copies * 64 / 4, output=64 / 16, work=2 * 64 / 4)
+        stem = TensorSizes(4, narrow, wide=copies * 64 / 4, output=64 / 16, work=2 * 64 / 4)
         blocks = [block for stage in range(1, 5) for block in getattr(self, f"layer{stage}")]
-        return [Step(self.stem, stem), *(Step(block, block.footprint) for block in blocks)]
+        return [
+            BackboneStep(self.stem, stem),
+            *(BackboneStep(block, block.footprint) for block in blocks),
+        ]
 
     def stem(self, x: Tensor, run: Runner) -> Tensor:
         conv = self.conv1

@@ -19,7 +19,7 @@ from leanseg.ops.recompute.tape import ALWAYS
 RECOMPUTE = ("none", "light", "max")
 
 
-class Footprint(NamedTuple):
+class TensorSizes(NamedTuple):
     """A step's tensors, in values for each pixel of the step's input."""
 
     stride: int
@@ -29,7 +29,7 @@ class Footprint(NamedTuple):
     work: float  # what its backward adds at its worst moment
 
 
-class Schedule(NamedTuple):
+class HoldSchedule(NamedTuple):
     """For each kind of tensor in one step: the position from which backward holds it."""
 
     position: int = 0
@@ -42,8 +42,8 @@ class Schedule(NamedTuple):
 
 @lru_cache(maxsize=64)
 def plan(
-    steps: tuple[Footprint, ...], head: float, taps: frozenset[int], recompute: str
-) -> tuple[Schedule, ...]:
+    steps: tuple[TensorSizes, ...], head: float, taps: frozenset[int], recompute: str
+) -> tuple[HoldSchedule, ...]:
     """A schedule for each step, and a last one for the heads.
 
     `head` is the heads' peak in values for each pixel of the image. `taps` are the steps whose
@@ -51,7 +51,7 @@ def plan(
     """
     end = len(steps)
     if recompute == "none":
-        return tuple(Schedule(position, shortcut=position) for position in range(end + 1))
+        return tuple(HoldSchedule(position, shortcut=position) for position in range(end + 1))
 
     def until(last: int) -> float:  # what is needed along with the heads is never dropped
         return ALWAYS if last == end else last
@@ -64,7 +64,7 @@ def plan(
             for position in range(start, stop + 1):
                 output = ALWAYS if position == last else until(last if position == stop else stop)
                 schedules.append(
-                    Schedule(
+                    HoldSchedule(
                         position,
                         narrow=until(last),
                         wide=until(stop),
@@ -79,13 +79,13 @@ def plan(
 class _Chain:
     """Least peaks by dynamic programming. Ranges include both ends; the heads are the last step."""
 
-    def __init__(self, steps: tuple[Footprint, ...], head: float, taps: frozenset[int]) -> None:
-        self.steps: list[Footprint] = []  # for each pixel of the image
+    def __init__(self, steps: tuple[TensorSizes, ...], head: float, taps: frozenset[int]) -> None:
+        self.steps: list[TensorSizes] = []  # for each pixel of the image
         area = 1.0  # a power of two, so the sums below are exact
         for step in steps:
-            self.steps.append(Footprint(step.stride, *(area * size for size in step[1:])))
+            self.steps.append(TensorSizes(step.stride, *(area * size for size in step[1:])))
             area /= step.stride**2
-        self.steps.append(Footprint(1, 0, 0, 0, head))
+        self.steps.append(TensorSizes(1, 0, 0, 0, head))
         self.end, self.taps = len(steps), taps
         self.run_costs = cache(self._run_costs)
         self.light_peak = cache(self._light_peak)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanseg.models.layers import Conv, saves_input
-from leanseg.models.recompute.plan import Schedule
+from leanseg.models.recompute.plan import HoldSchedule
 from leanseg.ops.modules import ABN
 from leanseg.ops.recompute.dropout import repeatable_mask
 from leanseg.ops.recompute.pooling import lean_global_average, lean_max_pool, max_pool
@@ -27,7 +27,7 @@ Kind = Literal["held", "cheap", "passing", "narrow", "wide", "shortcut", "output
 @dataclass(frozen=True)
 class Runner:
     tape: Tape | None = None
-    schedule: Schedule = Schedule()  # noqa: RUF009
+    schedule: HoldSchedule = HoldSchedule()  # noqa: RUF009
 
     def enter(self) -> "Runner":
         if self.tape is not None:

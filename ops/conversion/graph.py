@@ -28,7 +28,7 @@ class Call:
 
 
 @dataclass(eq=False)
-class Step:
+class Operation:
     name: str
     inputs: list[Value]
     calls: tuple[Call, ...]  # the module calls under way, outermost first
@@ -45,11 +45,11 @@ class Step:
 class Graph:
     """Holds every branch: where code forks, the steps of one path follow those of the other."""
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, steps: list[Operation]) -> None:
         self.steps = steps
-        self._uses: dict[Value, list[Step]] = defaultdict(list)
-        self._makers: dict[Value, list[Step]] = defaultdict(list)
-        self._writes: dict[Value, list[Step]] = defaultdict(list)
+        self._uses: dict[Value, list[Operation]] = defaultdict(list)
+        self._makers: dict[Value, list[Operation]] = defaultdict(list)
+        self._writes: dict[Value, list[Operation]] = defaultdict(list)
         for time, step in enumerate(steps):
             step.time = time
             for value in dict.fromkeys(step.inputs):
@@ -62,22 +62,22 @@ class Graph:
             for owner in {owner for value in written for owner in value.memory}:
                 self._writes[owner].append(step)
 
-    def uses(self, value: Value, after: int = -1) -> list[Step]:
+    def uses(self, value: Value, after: int = -1) -> list[Operation]:
         return [step for step in self._uses[value] if step.time > after]
 
-    def readers(self, value: Value, after: int = -1) -> list[Step]:
+    def readers(self, value: Value, after: int = -1) -> list[Operation]:
         return [step for step in self.uses(value, after) if step.name != BOUNDARY]
 
-    def maker(self, value: Value, before: int) -> Step | None:
+    def maker(self, value: Value, before: int) -> Operation | None:
         """The step that gave the value the content it has at that time."""
         return next((step for step in reversed(self._makers[value]) if step.time < before), None)
 
-    def writes(self, value: Value, after: int) -> Iterator[Step]:
+    def writes(self, value: Value, after: int) -> Iterator[Operation]:
         """The steps that may change the value's memory, through any view of it."""
         for owner in value.memory:
             yield from (step for step in self._writes[owner] if step.time > after)
 
-    def only_reader(self, maker: Step) -> Step | None:
+    def only_reader(self, maker: Operation) -> Operation | None:
         """The one step that sees what `maker` produced, if there is just one."""
         assert maker.output is not None
         readers = self.readers(maker.output, maker.time)

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from leanseg.ops.abn.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.conversion.hooks import Scope, Watch
 from leanseg.ops.conversion.pending import Pending, Work, settled
-from leanseg.ops.conversion.planner import Plan
+from leanseg.ops.conversion.planner import FusionPlan
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
 
 # With fewer values a channel, the layer's table of statistics outweighs the input it drops.
@@ -20,7 +20,7 @@ MIN_VALUES = 8
 class Fusion:
     """All the state that conversion adds to a norm, under one name that no subclass uses."""
 
-    def __init__(self, plan: Plan, scope: Scope) -> None:
+    def __init__(self, plan: FusionPlan, scope: Scope) -> None:
         self.pattern, self.float16, self.compiles = plan.pattern, plan.float16, plan.compiles
         self.scope, self.watch = scope, Watch(plan.watched)
         # Holds no tensors: each call passes in the norm's own.

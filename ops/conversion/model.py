@@ -6,7 +6,7 @@ from torch import nn
 
 from leanseg.ops.conversion.hooks import Scope, remove_scopes
 from leanseg.ops.conversion.layer import ConvertedNorm, Fusion, convert_norm, restore_norm
-from leanseg.ops.conversion.planner import Plan, plan_model
+from leanseg.ops.conversion.planner import FusionPlan, plan_model
 from leanseg.ops.conversion.report import ConversionReport
 from leanseg.ops.conversion.stock import make_stock
 from leanseg.ops.modules import ABN
@@ -24,7 +24,7 @@ def convert(model: Model, /, *example: Any, **keywords: Any) -> Model:
     _check_is_module(model, "convert")
     _undo_conversion(model)
     outcomes = plan_model(model, (example, keywords) if example or keywords else None)
-    plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, Plan)}
+    plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, FusionPlan)}
     scopes = {module: Scope(module) for module in {plan.callers[-1] for plan in plans.values()}}
     for norm, plan in plans.items():
         convert_norm(norm, Fusion(plan, scopes[plan.callers[-1]]))

@@ -10,14 +10,14 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from leanseg.ops.conversion import operators
-from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Graph, Step, Value
+from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Graph, Operation, Value
 from leanseg.ops.conversion.hooks import has_hooks
 from leanseg.ops.conversion.report import Pattern
 from leanseg.ops.conversion.tracer import Arguments, Tracer
 
 
 @dataclass
-class Plan:
+class FusionPlan:
     pattern: Pattern
     callers: list[nn.Module]  # those that hold every step involved, outermost first
     watched: set[nn.Module] = field(default_factory=set)  # their hooks would see a fused value
@@ -30,10 +30,10 @@ class _LeaveAlone(Exception):
     """Carries the reason."""
 
 
-def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, Plan | str]:
+def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, FusionPlan | str]:
     """For each BatchNorm, a plan or the reason why there is none."""
     names = {module: name or "the model" for name, module in model.named_modules()}
-    sites: dict[nn.Module, list[Plan | str]] = defaultdict(list)
+    sites: dict[nn.Module, list[FusionPlan | str]] = defaultdict(list)
     failures: dict[nn.Module, str] = {}
     for module in names:  # outermost first, then whatever that did not reach
         if all(norm in sites for norm in _norms(module)) or module in failures:
@@ -65,7 +65,7 @@ def _norms(module: nn.Module) -> list[nn.Module]:
     return [part for part in module.modules() if isinstance(part, _BatchNorm)]
 
 
-def _norm_of(step: Step | None) -> nn.Module | None:
+def _norm_of(step: Operation | None) -> nn.Module | None:
     if step is None or step.name != "batch_norm":
         return None
     return step.calls[-1].module if isinstance(step.calls[-1].module, _BatchNorm) else None
@@ -77,8 +77,8 @@ def _shared_start(lists: list[list[nn.Module]]) -> list[nn.Module]:
 
 
 def _combine(
-    norm: nn.Module, sites: list[Plan | str], failures: dict[nn.Module, str]
-) -> Plan | str:
+    norm: nn.Module, sites: list[FusionPlan | str], failures: dict[nn.Module, str]
+) -> FusionPlan | str:
     if isinstance(norm, LazyModuleMixin):
         return "it is lazy: run the model once before converting it"
     if is_parametrized(norm) or "forward" in vars(norm):
@@ -87,7 +87,7 @@ def _combine(
         return "it is unused, runs without gradients, or is in code that was not followed"
     if reason := next((site for site in sites if isinstance(site, str)), None):
         return reason
-    plans = [site for site in sites if isinstance(site, Plan)]
+    plans = [site for site in sites if isinstance(site, FusionPlan)]
     callers = _shared_start([plan.callers for plan in plans])
     if len({plan.pattern for plan in plans}) > 1 or not callers:
         return "it is used in several places or modes that differ"
@@ -95,7 +95,7 @@ def _combine(
         parts = set(module.modules())
         if norm in parts and (callers[-1] is module or callers[-1] not in parts):
             return "it may also be called by code that was not followed"
-    return Plan(
+    return FusionPlan(
         plans[0].pattern,
         callers,
         watched=set().union(*(plan.watched for plan in plans)),
@@ -105,13 +105,13 @@ def _combine(
     )
 
 
-def _drop_unsupported(outcomes: dict[nn.Module, Plan | str]) -> None:
+def _drop_unsupported(outcomes: dict[nn.Module, FusionPlan | str]) -> None:
     changed = True
     while changed:
         changed = False
         for norm, plan in outcomes.items():
-            needs = plan.needs if isinstance(plan, Plan) else ()
-            if not all(isinstance(outcomes.get(other), Plan) for other in needs):
+            needs = plan.needs if isinstance(plan, FusionPlan) else ()
+            if not all(isinstance(outcomes.get(other), FusionPlan) for other in needs):
                 outcomes[norm] = (
                     "nothing to save: a norm that shares its sum or input is left alone"
                 )
@@ -121,13 +121,13 @@ def _drop_unsupported(outcomes: dict[nn.Module, Plan | str]) -> None:
 class _Site:
     """One call of one norm."""
 
-    def __init__(self, graph: Graph, norm: Step, names: dict[nn.Module, str]) -> None:
+    def __init__(self, graph: Graph, norm: Operation, names: dict[nn.Module, str]) -> None:
         self.graph, self.norm, self.names = graph, norm, names
-        self.plan = Plan(Pattern(), [])
+        self.plan = FusionPlan(Pattern(), [])
         self.chain = [norm]  # the steps that become one
-        self.readers: list[Step] = []  # of the result
+        self.readers: list[Operation] = []  # of the result
 
-    def outcome(self) -> Plan | str:
+    def outcome(self) -> FusionPlan | str:
         try:
             self._find_pattern()
             self._check_result()
@@ -161,7 +161,7 @@ class _Site:
             self.plan.pattern = Pattern(residual=residual, then=reader.name)
             self.chain.append(reader)
 
-    def _fused_operand(self, step: Step) -> Step | None:
+    def _fused_operand(self, step: Operation) -> Operation | None:
         """The norm that takes this sum over. Where two norms are added, the first does."""
         if not operators.is_plain_sum(step.name, step.args, step.kwargs):
             return None
@@ -170,7 +170,7 @@ class _Site:
         operands = step.args[:1] if step.in_place else step.args
         return next(filter(None, (self._norm_feeding(arg, step) for arg in operands)), None)
 
-    def _norm_feeding(self, value: Value, reader: Step) -> Step | None:
+    def _norm_feeding(self, value: Value, reader: Operation) -> Operation | None:
         maker = self.graph.maker(value, reader.time)
         if maker and _norm_of(maker) and self.graph.only_reader(maker) is reader:
             return maker
@@ -195,7 +195,7 @@ class _Site:
             elif not self._is_kept(residual, total.time):
                 raise _LeaveAlone("nothing to save: it would keep the sum's other term instead")
 
-    def _check_result_is_kept(self, last: Step) -> None:
+    def _check_result_is_kept(self, last: Operation) -> None:
         assert last.output is not None
         reader = self.graph.only_reader(last)
         owner = _norm_of(self._fused_operand(reader)) if reader and last is self.norm else None
@@ -218,13 +218,13 @@ class _Site:
                 return self._is_kept(step.output, step.time + 1, depth - 1)
         return False
 
-    def _check_unchanged(self, value: Value, since: Step, role: str) -> None:
+    def _check_unchanged(self, value: Value, since: Operation, role: str) -> None:
         for step in self.graph.writes(value, since.time):
             if step.name == UNKNOWN:
                 raise _LeaveAlone(f"its {role} is stored, or goes to code that was not followed")
             raise _LeaveAlone(f"its {role} is changed in place later, by {step.name}")
 
-    def _follow_tiny_negatives(self, last: Step) -> None:
+    def _follow_tiny_negatives(self, last: Operation) -> None:
         makers, seen = [last], {last}
         while makers:
             maker = makers.pop()
@@ -239,7 +239,7 @@ class _Site:
                 elif self._passes_tiny_negatives(step):
                     makers.append(step)
 
-    def _passes_tiny_negatives(self, step: Step) -> bool:
+    def _passes_tiny_negatives(self, step: Operation) -> bool:
         self.readers.append(step)
         if step.name == OUTPUT:
             raise _LeaveAlone("its ReLU reaches the model's output, which needs true zeros")

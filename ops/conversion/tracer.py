@@ -26,7 +26,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 
 from leanseg.ops.conversion import operators
-from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Call, Graph, Step, Value
+from leanseg.ops.conversion.graph import (
+    BOUNDARY,
+    MERGE,
+    OUTPUT,
+    UNKNOWN,
+    Call,
+    Graph,
+    Operation,
+    Value,
+)
 from leanseg.ops.conversion.hooks import HOOK_TABLES
 from leanseg.ops.conversion.symbols import CannotFollow, Symbol, Unknown, find, stand_in
 from leanseg.ops.modules import ABN
@@ -59,7 +68,7 @@ class Tracer:
         """`is_model` is false for a part whose caller could not be followed."""
         self.root, self.is_model = root, is_model
         self.failures: dict[nn.Module, str] = {}
-        self._steps: list[Step] = []
+        self._steps: list[Operation] = []
         self._calls: list[Call] = []
         self._paths: list[_Path] = []
         self._alive: weakref.WeakValueDictionary[Value, Symbol] = weakref.WeakValueDictionary()
@@ -126,8 +135,8 @@ class Tracer:
         inputs: list[Value],
         output: Value | None = None,
         module: nn.Module | None = None,
-    ) -> Step:
-        self._steps.append(Step(name, inputs, tuple(self._calls), output, module=module))
+    ) -> Operation:
+        self._steps.append(Operation(name, inputs, tuple(self._calls), output, module=module))
         return self._steps[-1]
 
     def _stand_in_state(
@@ -204,9 +213,9 @@ class Tracer:
 
     def _explore(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[list[tuple[list[Step], Any]]]:
+    ) -> list[list[tuple[list[Operation], Any]]]:
         """The steps and the result of every path that returns, grouped by the result's form."""
-        kinds: dict[Any, list[tuple[list[Step], Any]]] = defaultdict(list)
+        kinds: dict[Any, list[tuple[list[Operation], Any]]] = defaultdict(list)
         start, given = len(self._steps), _values((args, kwargs))
         path: _Path | None = _Path([])
         for _ in range(MAX_PATHS):

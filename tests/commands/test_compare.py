@@ -17,7 +17,7 @@ from leanseg.engine.records.log import read_records
 from leanseg.engine.records.weights import save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
-from leanseg.planning.planner import Arm, Plan, Planner
+from leanseg.planning.planner import FitPlan, MemoryOptions, Planner
 from tests.data.sources import save_camvid
 from tests.engine.toy import INFO
 
@@ -87,10 +87,10 @@ def test_the_grown_arms_fill_the_first_arms_memory():
     assert batch > 8 and side > 256
 
     cfg = load_config(shared)
-    planner, ours = Planner(cfg, open_demo((256, 256))), Arm.of(cfg)
-    budget = planner.peak(Plan(ours._replace(inplace=False), 8, (256, 256)))
+    planner, ours = Planner(cfg, open_demo((256, 256))), MemoryOptions.of(cfg)
+    budget = planner.peak(FitPlan(ours._replace(inplace=False), 8, (256, 256)))
     for fits, too_much in (((batch, 256), (batch + 1, 256)), ((8, side), (8, side + 16))):
-        low, high = (planner.peak(Plan(ours, n, (s, s))) for n, s in (fits, too_much))
+        low, high = (planner.peak(FitPlan(ours, n, (s, s))) for n, s in (fits, too_much))
         assert low <= budget < high
 
 

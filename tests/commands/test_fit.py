@@ -14,7 +14,7 @@ from leanseg.engine.training.step import TrainStep
 from leanseg.errors import UserError
 from leanseg.planning import out_of_memory as too_large
 from leanseg.planning.auto import prove, resolve_auto
-from leanseg.planning.planner import ARMS, Plan, Planner
+from leanseg.planning.planner import ARMS, FitPlan, Planner
 from leanseg.sizes import GIB, MIB
 
 SMALL = ["backbone=resnet18", "model.head_channels=16", "optim=sgd", "train.precision=fp32"]
@@ -36,7 +36,7 @@ def commands(text):
 
 
 def test_the_answers_fit_and_the_next_sizes_do_not(planner):
-    asked, budget = Plan(ARMS["light"], 4, (128, 256)), 2 * GIB
+    asked, budget = FitPlan(ARMS["light"], 4, (128, 256)), 2 * GIB
     by_batch, by_crop = planner.largest_batch(asked, budget), planner.largest_crop(asked, budget)
     assert (
         planner.peak(by_batch) <= budget < planner.peak(by_batch._replace(batch=by_batch.batch + 1))
@@ -50,7 +50,7 @@ def test_the_answers_fit_and_the_next_sizes_do_not(planner):
 def test_whole_validation_images_must_fit_too():
     cfg = config("data=camvid", "model.pretrained=false")
     planner = Planner(cfg, replace(SCENES, val=open_demo((600, 800)).val), with_weights=False)
-    plan = Plan(ARMS["max"], 2, (64, 64))
+    plan = FitPlan(ARMS["max"], 2, (64, 64))
     assert planner.validation_size == (600, 800)
     # The stem's output alone: 64 channels at half the size.
     assert (
@@ -99,14 +99,14 @@ def test_a_step_that_does_not_fit_lowers_the_answer(planner, monkeypatch, fails_
         return None if peak > budget and fails_by == "running out" else Footprint(peak, 0)
 
     monkeypatch.setattr(planner, "measure", hungrier)
-    first = planner.largest_batch(Plan(ARMS["in-place"], 8, (256, 256)), budget)
+    first = planner.largest_batch(FitPlan(ARMS["in-place"], 8, (256, 256)), budget)
     proved = prove(planner, "in-place", first, planner.largest_batch, budget)
     assert 0.9 * budget < hungrier(proved).peak_bytes <= budget
 
 
 def test_recompute_auto_takes_the_least_that_fits(planner):
     peaks = {
-        arm.recompute: planner.peak(Plan(arm, 8, (512, 512))) for arm in list(ARMS.values())[1:]
+        arm.recompute: planner.peak(FitPlan(arm, 8, (512, 512))) for arm in list(ARMS.values())[1:]
     }
     keys = "memory.recompute=auto", "data.batch=8", "data.crop=512", "fit.prove=false"
 

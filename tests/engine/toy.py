@@ -11,7 +11,7 @@ from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.feed import Feed
 from leanseg.engine.training.loop import Trainer
 from leanseg.engine.training.objective import Objective
-from leanseg.engine.training.optimiser import Schedule, build_optimiser
+from leanseg.engine.training.optimiser import LrSchedule, build_optimiser
 from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.world import World
@@ -109,7 +109,7 @@ def toy_trainer(
         step=toy_step(model or Toy(dropout=0.2), distributed=world.size > 1),
         feed=Feed(samples, samples.name, batch, accumulate, workers, world.rank, world.size),
         info=INFO,
-        schedule=Schedule(steps, 2, 0.9),
+        schedule=LrSchedule(steps, 2, 0.9),
         lr=0.02,
         seed=0,
         folder=folder,

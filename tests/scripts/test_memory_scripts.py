@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from leanseg.engine.estimate.estimator import noise_batch
-from leanseg.planning.planner import Plan
+from leanseg.planning.planner import FitPlan
 from scripts import benchmark_step, capacity_table, memory_chart, memory_table
 from scripts.step_arms import RIVALS, Setting, build_step
 
@@ -39,6 +39,8 @@ def test_the_benchmark_and_the_table_make_a_chart(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("backbone", "least"), [("resnext101", 1.75), ("wide_resnet38", 1.4)])
 def test_in_place_allows_the_papers_larger_batch(backbone, least):
     planner = capacity_table.make_planner(backbone, with_weights=False)
-    plans = [Plan(capacity_table.COMPARED[arm], 6, (512, 512)) for arm in ("standard", "in-place")]
+    plans = [
+        FitPlan(capacity_table.COMPARED[arm], 6, (512, 512)) for arm in ("standard", "in-place")
+    ]
     standard, ours = (planner.largest_batch(plan, 11 * 2**30).batch for plan in plans)
     assert ours >= least * standard

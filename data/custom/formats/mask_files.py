@@ -11,7 +11,7 @@ from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.masks.census import take_census
 from leanseg.data.custom.masks.class_masks import are_binary, merged_groups
 from leanseg.data.custom.masks.legend import Legend, MaskFile
-from leanseg.data.custom.masks.meaning import Meaning, work_out
+from leanseg.data.custom.masks.meaning import Meaning, map_values_to_classes
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
 
@@ -31,7 +31,7 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
     table = find_table(tree, options, masks, problems)
     census = take_census([mask.path for mask in masks], tree.root, options.soft_edges)
     unread = Meaning(Legend("stored", {}), (), (), [])  # the check will say why, file by file
-    meaning = work_out(census, table, options) if census else unread
+    meaning = map_values_to_classes(census, table, options) if census else unread
     if are_binary(census, meaning.legend):
         notes += merged_groups(mask_of, table, settled=options.mask_values != "auto")
     pairs = [

@@ -31,7 +31,9 @@ class Meaning:
     notes: list[str]
 
 
-def work_out(census: Sequence[Census], table: Table | None, options: Options) -> Meaning:
+def map_values_to_classes(
+    census: Sequence[Census], table: Table | None, options: Options
+) -> Meaning:
     notes: list[str] = []
     exact = [one for one in census if not one.lossy]
     black_and_white = all({*one.colours} <= {0, _WHITE} for one in exact)

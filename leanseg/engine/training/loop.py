@@ -19,12 +19,12 @@ from leanseg.engine.records.log import RunLog
 from leanseg.engine.records.summary import History
 from leanseg.engine.records.weights import FILE_NAME, ModelInfo, save_weights
 from leanseg.engine.training.feed import Feed
-from leanseg.engine.training.optimiser import Schedule
+from leanseg.engine.training.optimiser import LrSchedule
 from leanseg.engine.training.pace import Pace, Supply
 from leanseg.engine.training.progress import ProgressBar
 from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.step import TrainStep
-from leanseg.engine.training.timing import Pending, launch, read_back
+from leanseg.engine.training.timing import LaunchedStep, launch, read_back
 from leanseg.engine.training.validate import validate
 from leanseg.engine.training.world import World
 from leanseg.errors import Stopped, UserError
@@ -40,7 +40,7 @@ class Trainer:
     feed: Feed
     val: Source
     info: ModelInfo
-    schedule: Schedule
+    schedule: LrSchedule
     lr: float
     seed: int
     validate_every: int
@@ -64,7 +64,7 @@ class Trainer:
         """Trains to the end. A `trial` makes only that many steps, to measure them."""
         history, self._end = self.history, trial or self.schedule.steps
         self._start = self._saved = history.done
-        self._pending: list[Pending] = []
+        self._pending: list[LaunchedStep] = []
         self._failures: deque[list[int]] = deque(maxlen=MOST_FAILURES)
         self._last_end: Any = None  # the timing event at the end of the latest step that was read
         kind = self.step.device.type
@@ -124,7 +124,7 @@ class Trainer:
         sizes, result, events = launch(self.step, batches, scale, measure=self._measures(done + 1))
         known = {"step": done + 1, "lr": self.lr * scale, "data_wait_seconds": wait, **sizes}
         indices = [index for *_, column in loaded for index in column.tolist()]
-        self._pending.append(Pending(known, indices, asked, result, events))
+        self._pending.append(LaunchedStep(known, indices, asked, result, events))
         self.history.done += 1
 
     def _seed_dropout(self, done: int) -> None:

@@ -8,7 +8,7 @@ from torch.optim import SGD, AdamW, Optimizer
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LrSchedule:
     """Polynomial decay, with a linear warm-up."""
 
     steps: int

@@ -25,7 +25,7 @@ class _CpuEvent:
 
 
 @dataclass
-class Pending:
+class LaunchedStep:
     """A step that has been launched. On a GPU it may not have run yet."""
 
     known: dict[str, Any]  # the part of its record that the host has already
@@ -53,7 +53,7 @@ def launch(
     return sizes, result, (start, end)
 
 
-def read_back(pending: Sequence[Pending], last_end: Any = None) -> list[dict[str, Any]]:
+def read_back(pending: Sequence[LaunchedStep], last_end: Any = None) -> list[dict[str, Any]]:
     """The steps' records for metrics.jsonl. This is the loop's one wait for the device.
 
     `last_end` is the event that ended the step before them.

@@ -48,7 +48,9 @@ class _Launches:
             for inputs in (2, 3)
         )
 
-        def launch(kernel: Any, plan: triton_plan.Plan, numbers: Any, *more: object) -> Launch:
+        def launch(
+            kernel: Any, plan: triton_plan.LaunchPlan, numbers: Any, *more: object
+        ) -> Launch:
             last = (*numbers, *plan.sizes, plan.tile, elu, *more)
             return Launch(kernel, index, plan.programs, last, THREADS, plan.registers)
 

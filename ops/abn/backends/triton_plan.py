@@ -32,7 +32,7 @@ class Machine(NamedTuple):
         return (4, 512) if self.coarse else (128, 8)
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     programs: int
     parts: int  # programs for each block of channels
     sizes: tuple[int, int, int, int, int]  # the last five numbers that each tensor kernel takes
@@ -79,7 +79,7 @@ def _keeping_tile(tile: Tile) -> Tile:
 
 def plan(
     geometry: Geometry, item_size: int, aligned: bool, inputs: int, elu: bool, machine: Machine
-) -> Plan:
+) -> LaunchPlan:
     """For a kernel that reads `inputs` tensors. `aligned`: all its tensors start on 16 bytes."""
     outer, channels, inner = geometry
     if channels > MAX_CHANNELS:
@@ -105,6 +105,6 @@ def plan(
     if edges:
         parts += min(cdiv(2 * outer, tile.edge_rows), most)
     keeping = tile if machine.coarse else _keeping_tile(tile)
-    return Plan(
+    return LaunchPlan(
         blocks * parts, parts, (outer, channels, inner, parts, bulk_parts), tile, keeping, registers
     )

@@ -9,7 +9,7 @@ import torch
 from leanseg.engine.records.log import read_records
 from leanseg.engine.training.pace import WINDOW, Pace
 from leanseg.engine.training.step import StepResult
-from leanseg.engine.training.timing import Pending, read_back
+from leanseg.engine.training.timing import LaunchedStep, read_back
 from leanseg.engine.training.world import World
 from tests.engine.toy import Samples, toy_trainer
 
@@ -68,5 +68,5 @@ def test_a_wait_counts_only_while_the_device_stands_idle():
     result = StepResult(*torch.zeros(4))
     spans = [(1, 2), (2.25, 3), (9, 10)]
     known = {"data_wait_seconds": 0.5}
-    pending = [Pending(known, [], 0, result, (at(start), at(end))) for start, end in spans]
+    pending = [LaunchedStep(known, [], 0, result, (at(start), at(end))) for start, end in spans]
     assert [row["data_wait_seconds"] for row in read_back(pending, at(1))] == [0, 0.25, 0.5]

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.training import step as step_module
 from leanseg.engine.training.objective import Objective
-from leanseg.engine.training.optimiser import Schedule
+from leanseg.engine.training.optimiser import LrSchedule
 from leanseg.ops import ABN
 from tests.engine.toy import MEAN, STD, Toy, batch, toy_step
 
@@ -196,6 +196,8 @@ def test_the_schedule_warms_up_and_then_is_pytorchs_polynomial():
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     reference = torch.optim.lr_scheduler.PolynomialLR(optimiser, total_iters=20, power=0.9)
     for done, ramp in enumerate([0.25, 0.5, 0.75] + [1] * 17):
-        assert Schedule(20, 3, 0.9).scale(done) == pytest.approx(ramp * reference.get_last_lr()[0])
+        assert LrSchedule(20, 3, 0.9).scale(done) == pytest.approx(
+            ramp * reference.get_last_lr()[0]
+        )
         optimiser.step()
         reference.step()

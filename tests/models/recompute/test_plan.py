@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from leanseg.models.recompute.plan import Footprint, Schedule, plan
+from leanseg.models.recompute.plan import HoldSchedule, TensorSizes, plan
 from leanseg.ops.recompute.tape import ALWAYS
 
 
@@ -29,7 +29,7 @@ def every_plan(length, cuts):
             return next((at for at in range(start, length) if chosen[at] >= level), ALWAYS)
 
         yield [
-            Schedule(
+            HoldSchedule(
                 narrow=next_cut(at, 2),
                 wide=next_cut(at, 1),
                 output=(next_cut(at, 1), next_cut(at, 2), ALWAYS)[chosen[at]],
@@ -42,7 +42,7 @@ def every_plan(length, cuts):
 @pytest.mark.parametrize("seed", range(8))
 def test_no_segments_have_a_lower_peak(seed, recompute, cuts):
     draw = random.Random(seed).randint
-    steps = tuple(Footprint(1, draw(0, 9), draw(0, 5), draw(1, 9), draw(0, 9)) for _ in range(6))
+    steps = tuple(TensorSizes(1, draw(0, 9), draw(0, 5), draw(1, 9), draw(0, 9)) for _ in range(6))
     head, taps = draw(0, 20), frozenset({draw(0, 5), 5})
     schedules = plan(steps, head, taps, recompute)
     assert [schedule.position for schedule in schedules] == list(range(7))
