@@ -1,6 +1,8 @@
-"""DeepLab training with in-place activated batch norm. Importing this loads nothing else."""
+"""DeepLab training with in-place activated batch norm. Importing this loads no library."""
 
 import os
+
+from leanseg import moved as moved  # old import paths work from here on
 
 __version__ = "0.1.0"
 
