@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = ("configs", "data", "models", "ops")
-OPEN_TO_ALL = {"errors", "cache"}
+OPEN_TO_ALL = {"errors", "cache", "choices", "files", "sizes"}
 MAY_IMPORT = {
     "ops": {"ops"},
     "models": {"models", "ops"},

@@ -1,0 +1,103 @@
+"""Every name that a user can choose. The schema, `--help` and the errors all read these dicts.
+
+An entry names its code and does not import it, so that `--help` and `leanseg check` start quickly.
+"""
+
+import pkgutil
+from typing import Any, NamedTuple
+
+
+class Choice:
+    """Calling it calls `leanseg.<module>:<name>`, with `first` before the caller's arguments."""
+
+    def __init__(self, target: str, *first: Any) -> None:
+        self.target, self.first = target, first
+
+    def load(self) -> Any:
+        return pkgutil.resolve_name(f"leanseg.{self.target}")
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self.load()(*self.first, *arguments, **options)
+
+
+class Design(NamedTuple):
+    """Of a ResNet."""
+
+    depths: tuple[int, int, int, int]
+    width: int | None  # inside the first stage's bottlenecks; None for basic blocks
+    imagenet: str  # timm's name for the default weights
+    groups: int = 1
+    deep_stem: bool = False  # three 3×3 convolutions for the 7×7
+
+
+def _resnet(*design: Any, **options: Any) -> Choice:
+    return Choice("models.backbones.resnet:ResNet", Design(*design, **options))
+
+
+# (*, output_stride, bands, norms) -> Backbone. A first argument with `imagenet` names its weights.
+BACKBONES = {
+    "resnet18": _resnet((2, 2, 2, 2), None, "resnet18.a1_in1k"),
+    "resnet34": _resnet((3, 4, 6, 3), None, "resnet34.a1_in1k"),
+    "resnet50": _resnet((3, 4, 6, 3), 64, "resnet50.a1_in1k"),
+    "resnet101": _resnet((3, 4, 23, 3), 64, "resnet101.a1_in1k"),
+    "resnet152": _resnet((3, 8, 36, 3), 64, "resnet152.a1_in1k"),
+    "resnet50c": _resnet((3, 4, 6, 3), 64, "resnet50c.gluon_in1k", deep_stem=True),
+    "resnet101c": _resnet((3, 4, 23, 3), 64, "resnet101c.gluon_in1k", deep_stem=True),
+    "resnext50_32x4d": _resnet((3, 4, 6, 3), 128, "resnext50_32x4d.a1_in1k", groups=32),
+    "resnext101_32x8d": _resnet((3, 4, 23, 3), 256, "resnext101_32x8d.tv2_in1k", groups=32),
+    "resnext101_64x4d": _resnet((3, 4, 23, 3), 256, "resnext101_64x4d.tv_in1k", groups=64),
+    "wide_resnet50_2": _resnet((3, 4, 6, 3), 128, "wide_resnet50_2.tv2_in1k"),
+    "wide_resnet101_2": _resnet((3, 4, 23, 3), 128, "wide_resnet101_2.tv2_in1k"),
+    "wide_resnet38": Choice("models.backbones.preactivation:WideResNet38"),
+    "resnext101": Choice("models.backbones.preactivation:PreactivationResNeXt", (3, 4, 23, 3)),
+    "resnext152": Choice("models.backbones.preactivation:PreactivationResNeXt", (3, 8, 36, 3)),
+}
+HEADS = {  # (spec, backbone, norms) -> Head
+    "deeplab": Choice("models.heads.deeplab:deeplab"),
+    "deeplab_plus": Choice("models.heads.deeplab:deeplab_plus"),
+    "deeplab_mapillary": Choice("models.heads.mapillary:mapillary"),
+}
+NORMS = {
+    "inplace": Choice("ops.modules:InPlaceABN"),
+    "inplace_sync": Choice("ops.modules:InPlaceABNSync"),
+    "standard": Choice("ops.modules:ABN"),
+    "standard_sync": Choice("ops.modules:ABNSync"),
+}
+OPTIMISERS = {  # (parameter groups, lr, momentum) -> a fused optimiser with its state
+    "adamw": Choice("engine.training.optimiser:adamw"),
+    "sgd": Choice("engine.training.optimiser:sgd"),
+}
+SCHEDULES = {  # (the share of the run that is done, power) -> the share of the full rate
+    "poly": Choice("engine.training.optimiser:polynomial"),
+}
+FORMATS = {  # of an annotation tool's export; see data/custom/export.py
+    "masks": Choice("data.custom.formats.mask_files:detect"),
+    "coco": Choice("data.custom.formats.coco:detect"),
+    "labelme": Choice("data.custom.formats.labelme:detect"),
+    "yolo": Choice("data.custom.formats.yolo:detect"),
+}
+
+
+class Benchmark(NamedTuple):
+    """A public data set. Its classes and size let `fit` plan before it is downloaded."""
+
+    open: Choice  # (root, the value of `key`) -> DataSet
+    key: str | None  # under `data`, which this data set alone reads
+    classes: int
+    size: tuple[int, int]  # of the largest image that validation takes in one piece
+
+
+def _official(name: str, key: str | None, classes: int, size: tuple[int, int]) -> Benchmark:
+    return Benchmark(Choice(f"data.official.{name}:open_{name}"), key, classes, size)
+
+
+DATA_SETS = {
+    "demo": None,  # generated
+    "camvid": _official("camvid", "val_split", 11, (360, 480)),
+    "cityscapes": _official("cityscapes", "coarse", 19, (1024, 2048)),
+    "voc": _official("voc", "sbd", 21, (500, 500)),
+    "ade20k": _official("ade20k", None, 150, (2048, 2048)),
+    "coco_stuff": _official("coco_stuff", "things", 92, (640, 640)),
+    "vistas": _official("vistas", "longer_side", 65, (2048, 2048)),
+    "custom": None,  # an export in one of the FORMATS
+}
