@@ -30,27 +30,25 @@ class Design(NamedTuple):
     deep_stem: bool = False  # three 3×3 convolutions for the 7×7
 
 
-def _resnet(*design: Any, **options: Any) -> Choice:
-    return Choice("models.backbones.resnet:ResNet", Design(*design, **options))
-
-
-# (*, output_stride, bands, norms) -> Backbone. A first argument with `imagenet` names its weights.
-BACKBONES = {
-    "resnet18": _resnet((2, 2, 2, 2), None, "resnet18.a1_in1k"),
-    "resnet34": _resnet((3, 4, 6, 3), None, "resnet34.a1_in1k"),
-    "resnet50": _resnet((3, 4, 6, 3), 64, "resnet50.a1_in1k"),
-    "resnet101": _resnet((3, 4, 23, 3), 64, "resnet101.a1_in1k"),
-    "resnet152": _resnet((3, 8, 36, 3), 64, "resnet152.a1_in1k"),
-    "resnet50c": _resnet((3, 4, 6, 3), 64, "resnet50c.gluon_in1k", deep_stem=True),
-    "resnet101c": _resnet((3, 4, 23, 3), 64, "resnet101c.gluon_in1k", deep_stem=True),
-    "resnext50_32x4d": _resnet((3, 4, 6, 3), 128, "resnext50_32x4d.a1_in1k", groups=32),
-    "resnext101_32x8d": _resnet((3, 4, 23, 3), 256, "resnext101_32x8d.tv2_in1k", groups=32),
-    "resnext101_64x4d": _resnet((3, 4, 23, 3), 256, "resnext101_64x4d.tv_in1k", groups=64),
-    "wide_resnet50_2": _resnet((3, 4, 6, 3), 128, "wide_resnet50_2.tv2_in1k"),
-    "wide_resnet101_2": _resnet((3, 4, 23, 3), 128, "wide_resnet101_2.tv2_in1k"),
+DESIGNS = {
+    "resnet18": Design((2, 2, 2, 2), None, "resnet18.a1_in1k"),
+    "resnet34": Design((3, 4, 6, 3), None, "resnet34.a1_in1k"),
+    "resnet50": Design((3, 4, 6, 3), 64, "resnet50.a1_in1k"),
+    "resnet101": Design((3, 4, 23, 3), 64, "resnet101.a1_in1k"),
+    "resnet152": Design((3, 8, 36, 3), 64, "resnet152.a1_in1k"),
+    "resnet50c": Design((3, 4, 6, 3), 64, "resnet50c.gluon_in1k", deep_stem=True),
+    "resnet101c": Design((3, 4, 23, 3), 64, "resnet101c.gluon_in1k", deep_stem=True),
+    "resnext50_32x4d": Design((3, 4, 6, 3), 128, "resnext50_32x4d.a1_in1k", groups=32),
+    "resnext101_32x8d": Design((3, 4, 23, 3), 256, "resnext101_32x8d.tv2_in1k", groups=32),
+    "resnext101_64x4d": Design((3, 4, 23, 3), 256, "resnext101_64x4d.tv_in1k", groups=64),
+    "wide_resnet50_2": Design((3, 4, 6, 3), 128, "wide_resnet50_2.tv2_in1k"),
+    "wide_resnet101_2": Design((3, 4, 23, 3), 128, "wide_resnet101_2.tv2_in1k"),
+}
+RESNEXT_DEPTHS = {"resnext101": (3, 4, 23, 3), "resnext152": (3, 8, 36, 3)}
+BACKBONES = {  # (*, output_stride, bands, norms) -> Backbone
+    **{name: Choice("models.backbones.resnet:resnet", name) for name in DESIGNS},
     "wide_resnet38": Choice("models.backbones.preactivation:WideResNet38"),
-    "resnext101": Choice("models.backbones.preactivation:PreactivationResNeXt", (3, 4, 23, 3)),
-    "resnext152": Choice("models.backbones.preactivation:PreactivationResNeXt", (3, 8, 36, 3)),
+    **{name: Choice("models.backbones.preactivation:resnext", name) for name in RESNEXT_DEPTHS},
 }
 HEADS = {  # (spec, backbone, norms) -> Head
     "deeplab": Choice("models.heads.deeplab:deeplab"),

@@ -1,5 +1,10 @@
 """The help texts. They live apart from the commands, so that `--help` imports nothing heavy."""
 
+import textwrap
+from collections.abc import Iterable
+
+from leanseg.choices import BACKBONES, DATA_SETS, FORMATS, HEADS, NORMS, OPTIMISERS, SCHEDULES
+
 OVERVIEW = """\
 usage: leanseg COMMAND [key=value ...]
 
@@ -24,8 +29,26 @@ options:
   -m, --multirun     one run for each combination of values such as seed=0,1,2
   -h, --help         show this text"""
 
+
+def _listed(names: Iterable[str]) -> str:
+    """For the second column."""
+    return ("\n" + " " * 23).join(textwrap.wrap(", ".join(names), 77))
+
+
+def _view_keys(section: str) -> str:
+    rows = {
+        f"{section}.scales": "such as [0.75,1,1.25]; the probabilities are averaged",
+        f"{section}.flip": "true adds the mirror image at each scale",
+        f"{section}.longer_side": "resize every image to this first",
+        f"{section}.tile": "a tile's side; by default 1024, for images over 4 megapixels",
+        f"{section}.overlap": "the share of a tile that its neighbour covers too (0.2)",
+        "train.device": "auto, cpu, cuda; train.precision=bf16 or fp16 lowers the precision",
+    }
+    return "\n".join(f"  {key:<20} {meaning}" for key, meaning in rows.items())
+
+
 COMMANDS = {
-    "train": """\
+    "train": f"""\
 Train a model, and report its memory, time and mIoU against standard batch norm.
 
 examples:
@@ -36,23 +59,24 @@ examples:
   torchrun --nproc-per-node 4 train.py data=cityscapes data.root=DIR bn=inplace_sync
 
 keys:
-  model                deeplab, deeplab_plus, deeplab_mapillary
-  backbone             resnet18, resnet34, resnet50, resnet101, ...; backbone.frozen=true
+  model                {_listed(HEADS)}
+  backbone             {_listed(BACKBONES)}; backbone.frozen=true
   model.output_stride  8 or 16
   model.pretrained     true, false, a timm name or a file
-  bn                   inplace, inplace_sync, standard, standard_sync; bn.frozen=true
-  data                 demo, custom, camvid, cityscapes, voc, ade20k, coco_stuff, vistas
+  bn                   {_listed(NORMS)}; bn.frozen=true
+  data                 {_listed(DATA_SETS)}
   data.root            the data set's folder
   data.crop            a side, [height,width] or auto
   data.batch           images for each process, or auto
-  optim                adamw or sgd; optim.lr is the backbone's rate
+  optim                {_listed(OPTIMISERS)}; optim.lr is the backbone's rate
+  optim.schedule       {_listed(SCHEDULES)}
   train.steps          a number, or auto: from train.epochs or the size of the data
   train.precision      auto, fp32, tf32, bf16, fp16
   memory.recompute     none, light, max, or auto: the least that fits memory.budget
   baseline             train (the standard-BN twin), memory (its step only), none, or a run's folder
   init                 weights to fine-tune: a leanseg model, or torchvision's DeepLabV3
   out, seed, resume    the run's folder; the seed; a run's folder to continue""",
-    "check": """\
+    "check": f"""\
 Read every image and mask. Lists each problem with its fix, and writes check.json and a
 contact sheet of augmented samples. The exit status is 2 if there are errors.
 
@@ -65,7 +89,7 @@ keys:
   out                  the folder for the report; runs/check by default
 
 data=custom works these out, says what it found, and takes an override for each:
-  data.layout          masks, coco, labelme or yolo
+  data.layout          {_listed(FORMATS)}
   data.images          the images' folder, or a pattern
   data.masks           the same for masks or annotation files; data.mask_suffix ends their names
   data.classes         a table's file, or a list such as [background,road]
@@ -105,7 +129,7 @@ keys:
   compare.ranks        processes of each run, one a GPU
   out                  the folder for the runs and the report
   and the keys of `leanseg train`, which apply to every arm""",
-    "evaluate": """\
+    "evaluate": f"""\
 Score a trained model: IoU by class, a confusion matrix, and the worst images.
 
 examples:
@@ -120,13 +144,8 @@ keys:
   evaluate.split       val, train, or all: for a folder that is held out as a whole
   evaluate.worst       how many of the worst images to draw (8)
   evaluate.match       names or ids: how the data's classes are paired with the model's
-  evaluate.scales      such as [0.75,1,1.25]; the probabilities are averaged
-  evaluate.flip        true adds the mirror image at each scale
-  evaluate.longer_side resize every image to this first
-  evaluate.tile        a tile's side; by default 1024, for images over 4 megapixels
-  evaluate.overlap     the share of a tile that its neighbour covers too (0.2)
-  train.device         auto, cpu, cuda; train.precision=bf16 or fp16 lowers the precision""",
-    "predict": """\
+{_view_keys("evaluate")}""",
+    "predict": f"""\
 Write a palette mask and an overlay for each image. A bad file does not stop the others,
 but makes the exit status 2.
 
@@ -140,12 +159,7 @@ keys:
   predict.overlays     false writes the masks alone
   predict.ids          cityscapes writes the label ids that its evaluation server reads
   predict.overwrite    true also replaces files that are not earlier predictions
-  predict.scales       such as [0.75,1,1.25]; the probabilities are averaged
-  predict.flip         true adds the mirror image at each scale
-  predict.longer_side  resize every image to this first
-  predict.tile         a tile's side; by default 1024, for images over 4 megapixels
-  predict.overlap      the share of a tile that its neighbour covers too (0.2)
-  train.device         auto, cpu, cuda; train.precision=bf16 or fp16 lowers the precision""",
+{_view_keys("predict")}""",
     "export": """\
 Write one ONNX file, checked against onnxruntime, and a plain BatchNorm state dict.
 ONNX needs: pip install onnx onnxruntime onnxscript

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from leanseg.choices import DESIGNS
 from leanseg.errors import UserError
-from leanseg.models.backbones.resnet import DESIGNS
 from leanseg.models.segmenter import Segmenter
 from leanseg.models.weights.files import read_state_dict
 from leanseg.models.weights.foreign import (
@@ -71,6 +71,8 @@ def load_initial(model: Segmenter, path: str | Path, same_classes: bool) -> str:
 def default_weights(backbone: str) -> str:
     if backbone in DESIGNS:
         return DESIGNS[backbone].imagenet
+    if backbone not in AUTHORS_IMAGENET_MD5:
+        raise UserError(f"{backbone} has no default weights: use model.pretrained=FILE or false")
     raise UserError(
         f"the only ImageNet weights for {backbone} are the paper's authors'. Download them by the "
         f"link in the README of {AUTHORS_REPOSITORY} (md5 {AUTHORS_IMAGENET_MD5[backbone]}) and "

@@ -9,7 +9,6 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from leanseg.models.backbones.base import Backbone
 from leanseg.models.heads.base import Head
-from leanseg.models.heads.deeplab import DeepLabV3Plus
 from leanseg.models.recompute.plan import HoldSchedule, plan
 from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
@@ -70,7 +69,7 @@ class Segmenter(nn.Module):
     def schedules(self) -> tuple[HoldSchedule, ...]:
         """One for each of the backbone's steps, and a last one for the heads."""
         taps = {self.backbone.high.position}
-        if isinstance(self.head, DeepLabV3Plus):
+        if self.head.reads_low:
             taps.add(self.backbone.low.position)
         if self.aux_head is not None:
             taps.add(self.backbone.middle.position)

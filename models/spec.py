@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
+from leanseg import choices
 from leanseg.errors import UserError
-from leanseg.models.backbones.preactivation import RESNEXT_DEPTHS
-from leanseg.models.backbones.resnet import DESIGNS
 from leanseg.ops.abn.activation import check_activation
 
-HEADS = ("deeplab", "deeplab_plus", "deeplab_mapillary")
-BACKBONES = (*DESIGNS, "wide_resnet38", *RESNEXT_DEPTHS)
+HEADS, BACKBONES = tuple(choices.HEADS), tuple(choices.BACKBONES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +26,8 @@ class ModelSpec:
     pooling_size: int = 84  # of deeplab_mapillary's window in evaluation, in cells; 0 is global
 
     def __post_init__(self) -> None:
-        check_choice("model", self.head, HEADS)
-        check_choice("backbone", self.backbone, BACKBONES)
+        check_choice("model", self.head, tuple(choices.HEADS))
+        check_choice("backbone", self.backbone, tuple(choices.BACKBONES))
         check_choice("model.output_stride", self.output_stride, (8, 16))
         for name, least in (
             ("classes", 1),

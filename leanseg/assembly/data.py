@@ -1,18 +1,14 @@
 """From the `data` config to a data set, and to its training crops."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from leanseg.cache import cache_folder
+from leanseg.choices import DATA_SETS
 from leanseg.config.data import DataConfig
 from leanseg.data.demo import open_demo
-from leanseg.data.official.ade20k import open_ade20k
-from leanseg.data.official.camvid import open_camvid
-from leanseg.data.official.cityscapes import open_cityscapes
-from leanseg.data.official.coco_stuff import open_coco_stuff
 from leanseg.data.official.download import with_downloads
-from leanseg.data.official.vistas import open_vistas
-from leanseg.data.official.voc import open_voc
 from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.source import DataSet
@@ -22,10 +18,14 @@ def open_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
     """A built-in data set. `crop` is the size of the demo's scenes, and matters to no other."""
     if data.name == "demo":
         return open_demo(crop)
+    if not (entry := DATA_SETS[data.name]):
+        raise ValueError(f"data={data.name} is not built in")
     root = Path(data.root or f"datasets/{data.name}").expanduser()
-    if data.download:
-        return with_downloads(lambda: _open_official(data, root), root)
-    return _open_official(data, root)
+    if data.name == "voc" and data.download and data.sbd is None:
+        data = replace(data, sbd=True)
+    open_it = partial(entry.open, root, *([getattr(data, entry.key)] if entry.key else []))
+    data_set: DataSet = with_downloads(open_it, root) if data.download else open_it()
+    return data_set
 
 
 def training_crops(
@@ -42,20 +42,3 @@ def training_crops(
         class_uniform=data.class_uniform,
         max_class_share=data.max_class_share,
     )
-
-
-def _open_official(data: DataConfig, root: Path) -> DataSet:
-    match data.name:
-        case "camvid":
-            return open_camvid(root, data.val_split)
-        case "cityscapes":
-            return open_cityscapes(root, data.coarse)
-        case "voc":
-            return open_voc(root, True if data.download and data.sbd is None else data.sbd)
-        case "ade20k":
-            return open_ade20k(root)
-        case "coco_stuff":
-            return open_coco_stuff(root, data.things)
-        case "vistas":
-            return open_vistas(root, data.longer_side)
-    raise ValueError(f"data={data.name} is not built in")

@@ -1,4 +1,4 @@
-"""From a settled config to a trainer: with its first weights, or those of its last checkpoint."""
+"""From a resolved config to a trainer: with its first weights, or those of its last checkpoint."""
 
 import os
 from collections.abc import Callable
@@ -40,7 +40,9 @@ def make_trainer(
         model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std, crop
     )
     loading = Loading(cfg, data_set, device, world)
-    schedule = LrSchedule(cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power)
+    schedule = LrSchedule(
+        cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power, cfg.optim.schedule
+    )
     setting = setting_of(cfg, data_set, device, world.size)
 
     # Rank 0 alone reads the weights. The others need no files of it, and none can disagree.
@@ -138,6 +140,7 @@ def setting_of(cfg: Config, data_set: DataSet, device: torch.device, ranks: int)
         "ranks": ranks,
         "threads": torch.get_num_threads(),
         "lr": cfg.optim.lr,
+        "decay": cfg.optim.schedule,  # which a resume cannot change
         "schedule": [cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power],
         # What a step's memory and time depend on, of the things that a resume may change.
         "costs": [
@@ -169,5 +172,6 @@ def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], No
         if old[key] != new[key]:
             say(f"The number of {what} changes from {old[key]} to {new[key]}, {inexact}")
     if (old["lr"], old["schedule"]) != (new["lr"], new["schedule"]):
-        was, now = (s["lr"] * LrSchedule(*s["schedule"]).scale(done) for s in (old, new))
+        decay = {"name": new.get("decay", LrSchedule.name)}
+        was, now = (s["lr"] * LrSchedule(*s["schedule"], **decay).scale(done) for s in (old, new))
         say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")

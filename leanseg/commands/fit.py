@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from leanseg.assembly.checked_data import checked_data
 from leanseg.assembly.data import open_data
+from leanseg.choices import DATA_SETS
 from leanseg.config.load import typed_keys
 from leanseg.config.schema import Config
 from leanseg.data.demo import Scenes, open_demo
@@ -27,17 +28,9 @@ from leanseg.sizes import GIB, format_size
 
 QUICK_ON_CPU = GIB  # of activations: a step of this size takes seconds
 SMALL_CHECK = (2, 256)  # the batch and the longest side of a check that is always quick
-# To plan before a download: the number of classes, and the largest image that validation would
-# take in one piece.
-STAND_INS = {
-    "camvid": (11, (360, 480)),
-    "cityscapes": (19, (1024, 2048)),
-    "voc": (21, (500, 500)),
-    "ade20k": (150, (2048, 2048)),
-    "coco_stuff": (92, (640, 640)),
-    "coco_stuff_things": (171, (640, 640)),
-    "vistas": (65, (2048, 2048)),
-}
+# To plan before a download: the number of classes, and the size of a validation image.
+STAND_INS = {name: (entry.classes, entry.size) for name, entry in DATA_SETS.items() if entry}
+STAND_INS["coco_stuff_things"] = (171, STAND_INS["coco_stuff"][1])
 
 
 def run(cfg: Config) -> None:

@@ -5,19 +5,14 @@ from typing import Any
 
 from omegaconf import BooleanNode, IntegerNode, ValidationError
 
+from leanseg.choices import DATA_SETS, FORMATS
 from leanseg.config.values import between, count_or_auto, one_of
 from leanseg.errors import UserError
 
-NAMES = ("demo", "camvid", "cityscapes", "voc", "ade20k", "coco_stuff", "vistas", "custom")
+NAMES = tuple(DATA_SETS)
 SMALLEST_CROP, LARGEST_CROP = 16, 16384  # the least is one cell at output stride 16
 # Keys that one data set alone reads. Elsewhere they are refused, so that none is silently idle.
-OWNERS = {
-    "val_split": "camvid",
-    "coarse": "cityscapes",
-    "sbd": "voc",
-    "things": "coco_stuff",
-    "longer_side": "vistas",
-}
+OWNERS = {entry.key: name for name, entry in DATA_SETS.items() if entry and entry.key}
 
 
 @dataclass
@@ -116,7 +111,7 @@ class CustomDataConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of("data.layout", self.layout, ("auto", "masks", "coco", "labelme", "yolo"))
+        one_of("data.layout", self.layout, ("auto", *FORMATS))
         one_of("data.mask_values", self.mask_values, ("auto", "indices", "colours", "binary"))
         one_of("data.unlabelled", self.unlabelled, ("auto", "background", "ignore"))
         between("data.tolerance", self.tolerance, 0, 127)

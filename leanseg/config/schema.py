@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import MISSING
 
+from leanseg.choices import BACKBONES, HEADS, NORMS, OPTIMISERS, SCHEDULES
 from leanseg.config.commands import (
     CompareConfig,
     EvaluateConfig,
@@ -32,7 +33,7 @@ class ModelConfig:
     pooling_size: int = 84  # deeplab_mapillary's window in evaluation, in cells; 0 is global
 
     def __post_init__(self) -> None:
-        one_of("model", self.name, ("deeplab", "deeplab_plus", "deeplab_mapillary"))
+        one_of("model", self.name, HEADS)
         one_of("model.output_stride", self.output_stride, (8, 16))
         between("model.dropout", self.dropout, 0, 0.9)
         at_least("model.head_channels", self.head_channels, 1)
@@ -49,6 +50,9 @@ class BackboneConfig:
     name: str = "resnet50"
     frozen: bool = False
 
+    def __post_init__(self) -> None:
+        one_of("backbone", self.name, BACKBONES)
+
 
 @dataclass
 class NormConfig:
@@ -58,7 +62,7 @@ class NormConfig:
     activation_param: float = 0.01  # the leaky slope, or ELU's α
 
     def __post_init__(self) -> None:
-        one_of("bn", self.name, ("inplace", "inplace_sync", "standard", "standard_sync"))
+        one_of("bn", self.name, NORMS)
         one_of("bn.activation", self.activation, ("relu", "leaky_relu", "elu", "identity"))
         at_least("bn.activation_param", self.activation_param, 1e-6)
 
@@ -73,9 +77,11 @@ class OptimConfig:
     power: float = 0.9
     warmup_steps: Any = "auto"
     clip: float = 0.0  # the largest gradient norm; 0 does not clip
+    schedule: str = "poly"
 
     def __post_init__(self) -> None:
-        one_of("optim", self.name, ("adamw", "sgd"))
+        one_of("optim", self.name, OPTIMISERS)
+        one_of("optim.schedule", self.schedule, SCHEDULES)
         for key in ("lr", "head_multiplier", "weight_decay", "power", "clip"):
             at_least(f"optim.{key}", getattr(self, key), 0)
         between("optim.momentum", self.momentum, 0, 0.999)

@@ -1,16 +1,15 @@
 """The paper's backbones, WideResNet-38 A2 and pre-activation ResNeXt, with the authors' keys."""
 
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor, nn
 
+from leanseg.choices import RESNEXT_DEPTHS
 from leanseg.models.backbones.base import Backbone, BackboneStep, Tap, stage_geometry
 from leanseg.models.layers import Conv, Norms, saves_input
 from leanseg.models.recompute.plan import TensorSizes
 from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.ops.modules import ABN
-
-RESNEXT_DEPTHS = {"resnext101": (3, 4, 23, 3), "resnext152": (3, 8, 36, 3)}
 
 
 class PreactivationBlock(nn.Module):
@@ -173,3 +172,7 @@ class PreactivationResNeXt(_PreactivationNetwork):
             conv, norm = self.mod1[f"conv{number}"], self.mod1[f"bn{number}"]
             x = run.conv_norm(cast(Conv, conv), cast(ABN, norm), x, "narrow")
         return run.max_pool(run.conv(cast(Conv, self.mod1["conv3"]), x, "passing"))
+
+
+def resnext(name: str, **options: Any) -> PreactivationResNeXt:
+    return PreactivationResNeXt(RESNEXT_DEPTHS[name], **options)

@@ -1,38 +1,15 @@
 """ResNet, ResNeXt and wide ResNet, with the state-dict keys of torchvision and timm."""
 
-from typing import NamedTuple, cast
+from typing import Any, cast
 
 from torch import Tensor, nn
 
+from leanseg.choices import DESIGNS, Design
 from leanseg.models.backbones.base import Backbone, BackboneStep, Tap, stage_geometry
 from leanseg.models.layers import Conv, Norms, saves_input
 from leanseg.models.recompute.plan import TensorSizes
 from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.ops.modules import ABN
-
-
-class Design(NamedTuple):
-    depths: tuple[int, int, int, int]
-    width: int | None  # inside the first stage's bottlenecks; None for basic blocks
-    imagenet: str  # timm's name for the default weights
-    groups: int = 1
-    deep_stem: bool = False  # three 3×3 convolutions for the 7×7
-
-
-DESIGNS = {
-    "resnet18": Design((2, 2, 2, 2), None, "resnet18.a1_in1k"),
-    "resnet34": Design((3, 4, 6, 3), None, "resnet34.a1_in1k"),
-    "resnet50": Design((3, 4, 6, 3), 64, "resnet50.a1_in1k"),
-    "resnet101": Design((3, 4, 23, 3), 64, "resnet101.a1_in1k"),
-    "resnet152": Design((3, 8, 36, 3), 64, "resnet152.a1_in1k"),
-    "resnet50c": Design((3, 4, 6, 3), 64, "resnet50c.gluon_in1k", deep_stem=True),
-    "resnet101c": Design((3, 4, 23, 3), 64, "resnet101c.gluon_in1k", deep_stem=True),
-    "resnext50_32x4d": Design((3, 4, 6, 3), 128, "resnext50_32x4d.a1_in1k", groups=32),
-    "resnext101_32x8d": Design((3, 4, 23, 3), 256, "resnext101_32x8d.tv2_in1k", groups=32),
-    "resnext101_64x4d": Design((3, 4, 23, 3), 256, "resnext101_64x4d.tv_in1k", groups=64),
-    "wide_resnet50_2": Design((3, 4, 6, 3), 128, "wide_resnet50_2.tv2_in1k"),
-    "wide_resnet101_2": Design((3, 4, 23, 3), 128, "wide_resnet101_2.tv2_in1k"),
-}
 
 
 class Block(nn.Module):
@@ -121,6 +98,10 @@ class ResNet(Backbone):
             x = run.conv_norm(cast(Conv, conv["3"]), cast(ABN, conv["4"]), x, "narrow")
             conv = cast(Conv, conv["6"])
         return run.max_pool(run.conv_norm(conv, self.bn1, x, "wide"))
+
+
+def resnet(name: str, **options: Any) -> ResNet:
+    return ResNet(DESIGNS[name], **options)
 
 
 def _branch(

@@ -9,6 +9,7 @@ from leanseg.models.layers import Conv
 
 class Head(nn.Module):
     classifier: Conv
+    reads_low = False  # the backbone's features at stride 4, which recomputation must then hold
     peak: float  # roughly what its backward needs, in values for each pixel of the image
 
     def add_classifier(self, channels: int, classes: int) -> None:

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from leanseg.models.backbones.base import Features
+from leanseg.models.backbones.base import Backbone, Features
 from leanseg.models.heads.aspp import ASPP
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv, ConvNorm, Norms
 from leanseg.models.recompute.runner import PLAIN, Runner
+from leanseg.models.spec import ModelSpec
 from leanseg.ops.upsample import upsample
 
 LOW_LEVEL_CHANNELS = 48
@@ -45,6 +46,7 @@ class Separable(nn.Module):
 class DeepLabV3Plus(Head):
     """ASPP, then a decoder at stride 4 with two separable convolutions."""
 
+    reads_low = True
     upsamples_in_float32 = False  # CUDA's autocast does so anyway; its memory estimate sets this
 
     def __init__(
@@ -71,3 +73,17 @@ class DeepLabV3Plus(Head):
     def _upsample_and_join(self, x: Tensor, low: Tensor) -> Tensor:
         x = upsample(x.float() if self.upsamples_in_float32 else x, low.shape[2:])
         return torch.cat([x.to(low.dtype), low], dim=1)
+
+
+def deeplab(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
+    channels, classes = spec.head_channels, spec.classes
+    aspp = ASPP(backbone.high.channels, channels, spec.output_stride, norms)
+    return DeepLabV3(aspp, channels=channels, classes=classes, dropout=spec.dropout, norms=norms)
+
+
+def deeplab_plus(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
+    channels, classes, low = spec.head_channels, spec.classes, backbone.low.channels
+    aspp = ASPP(backbone.high.channels, channels, spec.output_stride, norms)
+    return DeepLabV3Plus(
+        aspp, low=low, channels=channels, classes=classes, dropout=spec.dropout, norms=norms
+    )

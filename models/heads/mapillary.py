@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from leanseg.models.backbones.base import Features
+from leanseg.models.backbones.base import Backbone, Features
 from leanseg.models.heads.aspp import atrous_convs, normalise_pooled
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv, Norms
 from leanseg.models.recompute.runner import PLAIN, Runner
+from leanseg.models.spec import ModelSpec
 
 
 class MapillaryHead(Head):
@@ -49,6 +50,17 @@ class MapillaryHead(Head):
         maps = run.norm(self.map_bn, maps)
         x = run.conv_add(self.red_conv, maps, run.conv(self.pool_red_conv, context), "held")
         return run.conv(self.classifier, run.norm(self.red_bn, x))
+
+
+def mapillary(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
+    return MapillaryHead(
+        backbone.high.channels,
+        channels=spec.head_channels,
+        classes=spec.classes,
+        output_stride=spec.output_stride,
+        pooling_size=spec.pooling_size,
+        norms=norms,
+    )
 
 
 def sliding_average(x: Tensor, size: int) -> Tensor:

@@ -4,8 +4,9 @@ from unittest import mock
 
 import torch
 
+from leanseg import choices
+from leanseg.choices import Design
 from leanseg.models import build
-from leanseg.models.backbones.resnet import Design
 from leanseg.models.spec import ModelSpec
 
 SMALL_DESIGNS = {
@@ -20,8 +21,8 @@ def small_model(backbone="resnet50", head="deeplab", *, seed=0, spec=None, **opt
     settings = {"classes": 4, "head_channels": 8, "output_stride": 8} | (spec or {})
     torch.manual_seed(seed)
     with (
-        mock.patch.dict(build.DESIGNS, SMALL_DESIGNS),
-        mock.patch.dict(build.RESNEXT_DEPTHS, {"resnext101": (2, 2, 1, 1)}),
+        mock.patch.dict(choices.DESIGNS, SMALL_DESIGNS),
+        mock.patch.dict(choices.RESNEXT_DEPTHS, {"resnext101": (2, 2, 1, 1)}),
     ):
         model = build.build_model(ModelSpec(backbone=backbone, head=head, **settings), **options)
     stir_norms(model)

@@ -5,8 +5,8 @@ import timm
 import torch
 import torchvision
 
+from leanseg.choices import DESIGNS
 from leanseg.errors import UserError
-from leanseg.models.backbones.resnet import DESIGNS
 from leanseg.models.build import build_model
 from leanseg.models.pretrained import load_initial, load_pretrained
 from leanseg.models.spec import ModelSpec

@@ -1,24 +1,32 @@
 """The fused optimisers, and the schedule of their rates."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
+from leanseg.choices import OPTIMISERS, SCHEDULES
+
 
 @dataclass(frozen=True)
 class LrSchedule:
-    """Polynomial decay, with a linear warm-up."""
+    """A linear warm-up, times the decay that `name` has in SCHEDULES."""
 
     steps: int
     warmup: int
     power: float
+    name: str = "poly"
 
     def scale(self, done: int) -> float:
         """The share of the full rate for the step that follows `done` steps."""
-        decay: float = max(0.0, 1 - done / self.steps) ** self.power
+        decay: float = SCHEDULES[self.name](min(1.0, done / self.steps), self.power)
         return decay * min(1.0, (done + 1) / (self.warmup + 1))
+
+
+def polynomial(progress: float, power: float) -> float:
+    return float((1 - progress) ** power)
 
 
 def build_optimiser(
@@ -44,21 +52,25 @@ def build_optimiser(
         }
         for (in_backbone, decays), parameters in members.items()
     ]
-    optimiser: Optimizer
-    if name == "sgd":
-        optimiser = SGD(groups, lr, momentum=momentum, fused=True)
-    else:
-        optimiser = AdamW(groups, lr, betas=(momentum, 0.999), fused=True)
+    if name not in OPTIMISERS:
+        raise ValueError(f"unknown optimiser {name!r}: choose one of {', '.join(OPTIMISERS)}")
+    optimiser: Optimizer = OPTIMISERS[name](groups, lr, momentum)
+    return optimiser
 
-    # The state is made here and not in the first step. Every step then needs the same memory, and
-    # a skipped first step cannot leave fused SGD's momentum uninitialised.
-    for parameters in members.values():
-        for parameter in parameters:
-            state = optimiser.state[parameter]
-            if name == "sgd":
-                state["momentum_buffer"] = torch.zeros_like(parameter)
-            else:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-                state["exp_avg"] = torch.zeros_like(parameter)
-                state["exp_avg_sq"] = torch.zeros_like(parameter)
+
+def sgd(groups: list[dict[str, Any]], lr: float, momentum: float) -> Optimizer:
+    return _with_state(SGD(groups, lr, momentum=momentum, fused=True), "momentum_buffer")
+
+
+def adamw(groups: list[dict[str, Any]], lr: float, momentum: float) -> Optimizer:
+    optimiser = AdamW(groups, lr, betas=(momentum, 0.999), fused=True)
+    return _with_state(optimiser, "step", "exp_avg", "exp_avg_sq")
+
+
+def _with_state(optimiser: Optimizer, *names: str) -> Optimizer:
+    """Made now, so that every step needs the same memory, and a skipped first step is harmless."""
+    for parameter in (each for group in optimiser.param_groups for each in group["params"]):
+        count = torch.zeros((), dtype=torch.float32, device=parameter.device)
+        state = {name: count if name == "step" else torch.zeros_like(parameter) for name in names}
+        optimiser.state[parameter] = state
     return optimiser
