@@ -4,6 +4,18 @@ import io
 import sys
 from collections.abc import Callable
 
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",  # the CPU allocator on Linux and macOS
+    "not enough memory",  # and on Windows
+    "std::bad_alloc",
+    "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
+    "_ALLOCATION_FAILED",
+    "unable to find an engine",  # cuDNN, when no algorithm's workspace fits
+    "Unable to find a valid cuDNN algorithm",
+    "miopenStatusAllocFailed",
+)
+
 
 class UserError(Exception):
     """The commands print the message, without a traceback, and exit with status 2.
@@ -37,8 +49,6 @@ def exit_status(job: Callable[[], int | None]) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     except (RuntimeError, MemoryError) as error:
-        from leanseg.engine.memory.budget import is_out_of_memory
-
         if not is_out_of_memory(error):
             raise
         cause = str(error).partition("\n")[0] or type(error).__name__
@@ -48,3 +58,10 @@ def exit_status(job: Callable[[], int | None]) -> int:
             file=sys.stderr,
         )
         return 2
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's class is known by its name, so that this module need not import torch.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)

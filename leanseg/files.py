@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -32,8 +33,9 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(path.name + PARTIAL)
+def atomic_file(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
+    """Several processes may write a `cached` file at once, and a power cut may lose it."""
+    partial = path.with_name((uuid.uuid4().hex if cached else path.name) + PARTIAL)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,6 +47,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+    if cached:
+        return
     # The new name lasts only once the folder is synced. Windows and some mounts cannot do that.
     with suppress(OSError):
         folder = os.open(path.parent, os.O_RDONLY)

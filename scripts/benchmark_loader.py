@@ -23,8 +23,7 @@ import numpy as np
 import PIL.Image
 import torch
 
-from leanseg.assembly.data import training_crops
-from leanseg.assembly.loading import Loading
+from leanseg.assembly.loading import Loading, training_crops
 from leanseg.config.load import load_config
 from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
 from leanseg.data.official.pairs import FilePairs

@@ -1,8 +1,6 @@
 """Files kept between runs, and their keys. A missing, damaged or unwritable one costs only time."""
 
 import hashlib
-import os
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -11,6 +9,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
+
+from leanseg.errors import UserError
+from leanseg.files import atomic_file
 
 
 def digest(parts: Iterable[str]) -> str:
@@ -41,19 +42,11 @@ def locked(path: Path) -> Iterator[None]:
 
 def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> bool:
     """Whether it worked. Other processes see the whole file or none."""
-    partial = path.with_name(f"{uuid.uuid4().hex}.part")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with atomic_file(path, cached=True) as file:
             write(file)
-            file.flush()
-            os.fsync(file.fileno())  # or a power cut could leave zeros under the final name
-        partial.replace(path)
-    except OSError:
+    except UserError:
         return False
-    finally:
-        with suppress(OSError):
-            partial.unlink()
     return True
 
 

@@ -1,17 +1,24 @@
-"""From the `data` config to a data set, and to its training crops."""
+"""From the `data` config to a data set, checked or not. It imports no torch."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
-from leanseg.cache import cache_folder
 from leanseg.choices import DATA_SETS
-from leanseg.config.data import DataConfig
+from leanseg.config.data import CustomDataConfig, DataConfig
+from leanseg.data.check.problems import Problem, counted
+from leanseg.data.check.report import Report, check
+from leanseg.data.check.split import Subset
+from leanseg.data.custom.export import check_export
+from leanseg.data.custom.options import Options
 from leanseg.data.demo import open_demo
+from leanseg.data.io.text import printable
 from leanseg.data.official.download import with_downloads
-from leanseg.data.sampling.crops import TrainingCrops
-from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.source import DataSet
+from leanseg.errors import UserError
+
+DEMO_SAMPLES = 100
+LISTED = 10  # problems of each severity, when training starts
 
 
 def open_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
@@ -28,17 +35,77 @@ def open_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
     return data_set
 
 
-def training_crops(
-    data: DataConfig, data_set: DataSet, crop: tuple[int, int], seed: int
-) -> TrainingCrops:
-    if data.cache is True:  # with auto, the trainer decides once it has timed a step
-        data_set = replace(data_set, train=DecodedCache(data_set.train, cache_folder("decoded")))
-    return TrainingCrops(
-        data_set,
-        crop,
-        seed,
-        scale=(data.scale[0], data.scale[1]),
-        augment=data.augment,
-        class_uniform=data.class_uniform,
-        max_class_share=data.max_class_share,
+def checked_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
+    """The data set without surprises: every pair in it has been loaded once."""
+    if data.name == "demo":  # generated, so there is nothing to get wrong
+        return open_data(data, crop)
+    report = check_data(data, crop, fresh=False)
+    errors = report.errors
+    if errors and not data.skip_bad:
+        raise UserError(
+            "\n".join([errors_message(errors), *problem_lines(errors, LISTED, "leanseg check")])
+        )
+    require_pairs(report)
+    notes = [printable(note) for note in report.data_set.notes]
+    if errors:
+        notes.append(f"data.skip_bad=true passes over {counted(len(errors), 'fault')} in the data:")
+        notes += problem_lines(errors, LISTED, "leanseg check", label="left out")
+    warnings = [problem for problem in report.problems if not problem.error]
+    return replace(
+        report.data_set, notes=(*notes, *problem_lines(warnings, LISTED, "leanseg check"))
     )
+
+
+def check_data(data: DataConfig, crop: tuple[int, int], fresh: bool) -> Report:
+    if not isinstance(data, CustomDataConfig):
+        data_set = open_data(data, crop)
+        if data.name == "demo":
+            few = Subset(data_set.train, tuple(range(DEMO_SAMPLES)))
+            note = f"The demo is generated, so only {DEMO_SAMPLES} training scenes are checked."
+            data_set = replace(data_set, train=few, notes=(*data_set.notes, note))
+        return check(data_set, data.root or data.name, fresh=fresh)
+    if data.root is None:
+        raise UserError("data=custom needs the folder of your export: add data.root=my_export.")
+    root = Path(data.root).expanduser().absolute()
+    options = Options(**{field.name: getattr(data, field.name) for field in fields(Options)})
+    try:
+        report = check_export(root, options, fresh)
+    except UserError as error:
+        error.args = (printable(str(error)),)  # it may quote names from the export
+        raise
+    data_set = report.data_set
+    for key, given in (("mean", data.mean), ("std", data.std)):
+        if given is not None and len(given) != len(data_set.mean):
+            raise UserError(f"data.{key} needs one number a band: {len(data_set.mean)} of them.")
+    if data.mean or data.std:
+        mean, std = tuple(data.mean or data_set.mean), tuple(data.std or data_set.std)
+        note = f"Normalisation is overridden: mean {mean}, deviation {std}."
+        data_set = replace(data_set, mean=mean, std=std, notes=(*data_set.notes, note))
+    return replace(report, data_set=data_set)
+
+
+def require_pairs(report: Report) -> None:
+    for name in ("train", "val"):
+        split = report.splits[name]
+        if len(split.source) and not split.good:
+            first = problem_lines(report.errors, 3, "leanseg check")
+            raise UserError("\n".join([f"Every pair in {name} is bad. Fix some:", *first]))
+
+
+def errors_message(errors: list[Problem]) -> str:
+    return (
+        f"The data has {counted(len(errors), 'error')}. "
+        "Fix the files, or leave their pairs out with data.skip_bad=true."
+    )
+
+
+def problem_lines(
+    problems: list[Problem], most: int, where: str, label: str = "error"
+) -> list[str]:
+    lines = [
+        printable(f"{label if problem.error else 'warning'}: {problem.file}: {problem.message}")
+        for problem in problems[:most]
+    ]
+    if len(problems) > most:
+        lines.append(f"... and {len(problems) - most:,} more, which {where} lists.")
+    return lines

@@ -1,4 +1,4 @@
-"""Settles data.workers=auto and data.cache=auto for one rank. Neither changes a sample."""
+"""The training crops of a rank, with its data.workers=auto and data.cache=auto resolved."""
 
 import math
 import time
@@ -9,10 +9,10 @@ from functools import cached_property
 
 import torch
 
-from leanseg.assembly.data import training_crops
 from leanseg.cache import cache_folder
-from leanseg.config.data import crop_size
+from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
+from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.source import DataSet
 from leanseg.engine.host import cores_of_rank, shared_memory_of_rank
@@ -39,7 +39,7 @@ class Loading:
         self._crops = training_crops(cfg.data, data_set, crop_size(cfg.data.crop), cfg.seed)
         self._cached, self._no_room = cfg.data.cache is True, ""
         self._cache = DecodedCache(self._source, cache_folder("decoded"))
-        self._cores = cores_of_rank(world)
+        self._cores = cores_of_rank(world.gather)
         self._fitting = _workers_that_fit(cfg, data_set)
         workers = cfg.data.workers
         if workers == "auto":
@@ -139,3 +139,19 @@ def _seconds(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def training_crops(
+    data: DataConfig, data_set: DataSet, crop: tuple[int, int], seed: int
+) -> TrainingCrops:
+    if data.cache is True:  # with auto, the trainer decides once it has timed a step
+        data_set = replace(data_set, train=DecodedCache(data_set.train, cache_folder("decoded")))
+    return TrainingCrops(
+        data_set,
+        crop,
+        seed,
+        scale=(data.scale[0], data.scale[1]),
+        augment=data.augment,
+        class_uniform=data.class_uniform,
+        max_class_share=data.max_class_share,
+    )

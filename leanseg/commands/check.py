@@ -1,41 +1,34 @@
-"""`leanseg check`, and the same check for the commands that use the data."""
+"""`leanseg check`: the report on a data set, and a sheet of its augmented samples."""
 
 import json
 import shutil
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from leanseg.assembly.checked_data import (
-    _check,
-    _lines,
-    _require_pairs,
-    _verdict,
-)
+from leanseg.assembly.data import check_data, errors_message, problem_lines, require_pairs
 from leanseg.cache import cache_folder
 from leanseg.config.data import crop_size
+from leanseg.config.schema import Config
 from leanseg.data.check.problems import Ambiguous, counted
 from leanseg.data.check.report import Report
 from leanseg.data.io.text import printable
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
 
-if TYPE_CHECKING:
-    from leanseg.config.schema import Config
-
 SHEET_SAMPLES = 12
 SHEET_CROP = (512, 512)  # for data.crop=auto
 LISTED_BY_CHECK = 200
 
 
-def run(cfg: "Config") -> None:
+def run(cfg: Config) -> None:
     data = cfg.data
     crop = SHEET_CROP if data.crop == "auto" else crop_size(data.crop)
     out = _folder(cfg.out, data.root)
     for name in ("check.json", "contact_sheet.png"):  # an earlier check's must not pass for ours
         (out / name).unlink(missing_ok=True)
     try:
-        report = _check(data, crop, fresh=True)
+        report = check_data(data, crop, fresh=True)
     except Ambiguous as stop:
         if stop.pairs:
             nothing = {"classes": [], "ignored_pixels": 0}
@@ -46,7 +39,7 @@ def run(cfg: "Config") -> None:
     errors = report.errors
     for problems in (report.problems[len(errors) :], errors):
         label = "left out" if data.skip_bad else "error"
-        for line in _lines(problems, LISTED_BY_CHECK, "check.json", label):
+        for line in problem_lines(problems, LISTED_BY_CHECK, "check.json", label):
             print(line)
     warnings = len(report.problems) - len(errors)
     print(
@@ -55,7 +48,7 @@ def run(cfg: "Config") -> None:
     )
     if len(report.data_set.train):
         # These import torch and albumentations, which take seconds: the findings come first.
-        from leanseg.assembly.data import training_crops
+        from leanseg.assembly.loading import training_crops
         from leanseg.data.check.sheet import draw_sheet
 
         crops = training_crops(data, report.data_set, crop, cfg.seed)
@@ -63,8 +56,8 @@ def run(cfg: "Config") -> None:
         draw_sheet(samples, report.data_set, out / "contact_sheet.png")
         print(f"Augmented samples with their masks: {out / 'contact_sheet.png'}", flush=True)
     if errors and not data.skip_bad:
-        raise UserError(_verdict(errors))
-    _require_pairs(report)
+        raise UserError(errors_message(errors))
+    require_pairs(report)
 
 
 def _shares(report: Report) -> list[str]:

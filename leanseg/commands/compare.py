@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from leanseg.assembly.checked_data import checked_data
+from leanseg.assembly.data import checked_data
 from leanseg.assembly.predictor import load_predictor
 from leanseg.assembly.processes import python_command, run_child
 from leanseg.comparison.arms import PLAN_FILE, Arm, asked_arms, settled_arms

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from leanseg.assembly.checked_data import checked_data
+from leanseg.assembly.data import checked_data
 from leanseg.assembly.predictor import load_predictor, made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted

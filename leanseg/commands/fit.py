@@ -3,8 +3,7 @@
 import os
 from dataclasses import replace
 
-from leanseg.assembly.checked_data import checked_data
-from leanseg.assembly.data import open_data
+from leanseg.assembly.data import checked_data, open_data
 from leanseg.choices import DATA_SETS
 from leanseg.config.load import typed_keys
 from leanseg.config.schema import Config

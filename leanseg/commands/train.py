@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from leanseg.assembly.checked_data import checked_data
+from leanseg.assembly.data import checked_data
 from leanseg.assembly.processes import program, shell_line, train_line
 from leanseg.assembly.step import pick_device
 from leanseg.assembly.trainer import layer_backend, make_trainer, summary_of

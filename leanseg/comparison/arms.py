@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from leanseg.assembly.checked_data import checked_data
+from leanseg.assembly.data import checked_data
 from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
 from leanseg.engine.training.signals import ignore_ctrl_c

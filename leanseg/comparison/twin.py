@@ -43,16 +43,16 @@ def train_twin(job: dict[str, Any], stop: StopRequest) -> int:
     """Returns an exit status."""
     import torch
 
-    from leanseg.assembly.checked_data import checked_data
+    from leanseg.assembly.data import checked_data
     from leanseg.assembly.step import pick_device
     from leanseg.assembly.trainer import make_trainer, summary_of
     from leanseg.config.data import crop_size
     from leanseg.config.saved import CONFIG_FILE, as_yaml, from_values
     from leanseg.engine.gpu import GpuBusy, within_the_card
-    from leanseg.engine.memory.budget import is_out_of_memory
     from leanseg.engine.records.checkpoints import checkpoint_files
     from leanseg.engine.records.summary import SUMMARY
     from leanseg.engine.training.world import failing_alone, is_lost_rank, join_world
+    from leanseg.errors import is_out_of_memory
     from leanseg.files import write_json, write_text
 
     cfg, folder = from_values(job["config"]), Path(job["config"]["out"])

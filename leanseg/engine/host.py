@@ -5,10 +5,10 @@ import os
 import shutil
 import socket
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-
-from leanseg.engine.training.world import World
+from typing import Any
 
 CGROUP = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -40,10 +40,10 @@ def allowed_cores() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
-def cores_of_rank(world: World) -> int:
-    """A core that several ranks may run on counts in equal parts. All ranks must ask together."""
+def cores_of_rank(gather: Callable[[Any], list[Any]]) -> int:
+    """A core that several ranks may run on counts in equal parts. `gather` is the World's."""
     machine, own = socket.gethostname(), allowed_cores()
-    here = [cores for name, cores in world.gather((machine, own)) if name == machine]
+    here = [cores for name, cores in gather((machine, own)) if name == machine]
     users = Counter(core for cores in here for core in cores)
     share = math.fsum(1 / users[core] for core in own)
     return max(1, int(min(share, _core_quota() / len(here)) + 1e-6))

@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from leanseg.assembly.data import open_data, training_crops
+from leanseg.assembly.data import open_data
+from leanseg.assembly.loading import training_crops
 from leanseg.config.data import NAMES, crop_size
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from leanseg.engine.gpu import GpuBusy, require_usable, within_the_card
-from leanseg.engine.memory.budget import is_out_of_memory
-from leanseg.errors import UserError
+from leanseg.errors import UserError, is_out_of_memory
 
 CARD = torch.device("cuda", 0)
 

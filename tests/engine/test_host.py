@@ -1,7 +1,5 @@
 """The limits that a rank really has, from control groups laid out as SLURM and Docker do."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from leanseg.engine import host
@@ -49,7 +47,7 @@ def test_control_groups_of_version_one(groups, folder):
 )
 def test_a_quota_limits_the_cores(groups, membership, files, cores):
     groups(membership, files)
-    assert host.cores_of_rank(World()) == cores
+    assert host.cores_of_rank(World().gather) == cores
 
 
 @pytest.mark.parametrize(
@@ -60,4 +58,4 @@ def test_ranks_divide_only_the_cores_that_they_share(groups, same_machine, other
     def gather(own):
         return [own, *[(own[0] if same_machine else "elsewhere", set(others))] * 2]
 
-    assert host.cores_of_rank(SimpleNamespace(gather=gather)) == cores
+    assert host.cores_of_rank(gather) == cores

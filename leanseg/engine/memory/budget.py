@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from leanseg.engine.host import CGROUP, control_groups, local_ranks
+from leanseg.errors import is_out_of_memory
 from leanseg.sizes import GIB, format_size
 
 # Allowances, not measurements: `fit.reserve` replaces them.
@@ -21,17 +22,6 @@ HOST_HEAP = 512 * 2**20  # freed blocks that malloc holds on to, however small t
 _CGROUP_FILES = (  # version 2, then 1: limit, use, and the cache that can be dropped
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
-_OUT_OF_MEMORY = (
-    "out of memory",
-    "can't allocate memory",  # the CPU allocator on Linux and macOS
-    "not enough memory",  # and on Windows
-    "std::bad_alloc",
-    "_STATUS_ALLOC_FAILED",  # cuBLAS and cuDNN
-    "_ALLOCATION_FAILED",
-    "unable to find an engine",  # cuDNN, when no algorithm's workspace fits
-    "Unable to find a valid cuDNN algorithm",
-    "miopenStatusAllocFailed",
 )
 
 
@@ -97,12 +87,6 @@ def container_room(root: Path) -> list[int]:
         except (OSError, ValueError):  # no such controller, or a limit of "max"
             continue
     return rooms
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 @contextmanager

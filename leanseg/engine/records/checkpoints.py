@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from leanseg.engine.memory.budget import is_out_of_memory
-from leanseg.errors import UserError
+from leanseg.errors import UserError, is_out_of_memory
 from leanseg.files import PARTIAL, atomic_file
 
 FOLDER = "checkpoints"

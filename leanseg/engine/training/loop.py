@@ -3,8 +3,8 @@
 import math
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 
 from leanseg.data.io.text import printable
 from leanseg.data.source import Source
+from leanseg.engine.memory.measure import StepMemory
 from leanseg.engine.records.checkpoints import save_checkpoint
 from leanseg.engine.records.log import RunLog
 from leanseg.engine.records.summary import History
@@ -23,8 +24,8 @@ from leanseg.engine.training.optimiser import LrSchedule
 from leanseg.engine.training.pace import Pace, Supply
 from leanseg.engine.training.progress import ProgressBar
 from leanseg.engine.training.signals import StopRequest
-from leanseg.engine.training.step import TrainStep
-from leanseg.engine.training.timing import LaunchedStep, launch, read_back
+from leanseg.engine.training.step import Batch, StepResult, TrainStep
+from leanseg.engine.training.timing import LaunchedStep, read_back, timing_event
 from leanseg.engine.training.validate import validate
 from leanseg.engine.training.world import World
 from leanseg.errors import Stopped, UserError
@@ -272,3 +273,19 @@ class _Halt(Exception):
             return UserError(f"{problem}\nThe run is saved, and stopped after step {done}.")
         status = 128 + signal  # the shells' convention
         return Stopped(f"Saved, and stopped after step {done}.", status)
+
+
+def launch(
+    step: TrainStep, batches: Sequence[Batch], lr_scale: float, *, measure: bool
+) -> tuple[dict[str, Any], StepResult, tuple[Any, Any]]:
+    """Runs the step between two timing events, and if asked under the memory meter."""
+    start, end = timing_event(step.device), timing_event(step.device)
+    held = [tensor for batch in batches for tensor in batch]
+    with StepMemory(step.model, step.optimiser, held) if measure else nullcontext() as memory:
+        start.record()
+        result = step(batches, lr_scale)
+        end.record()
+    sizes = {}
+    if memory is not None:
+        sizes = {"peak_bytes": memory.peak_bytes, "activation_bytes": memory.activation_bytes}
+    return sizes, result, (start, end)

@@ -3,15 +3,12 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
-from leanseg.engine.memory.measure import StepMemory
-from leanseg.engine.training.step import Batch, StepResult, TrainStep
+from leanseg.engine.training.step import StepResult
 
 
 class _CpuEvent:
@@ -24,6 +21,10 @@ class _CpuEvent:
         return 1000 * (end.time - self.time)
 
 
+def timing_event(device: torch.device) -> Any:
+    return torch.cuda.Event(enable_timing=True) if device.type == "cuda" else _CpuEvent()
+
+
 @dataclass
 class LaunchedStep:
     """A step that has been launched. On a GPU it may not have run yet."""
@@ -33,24 +34,6 @@ class LaunchedStep:
     asked: float  # perf_counter() when they were asked for
     result: StepResult
     events: tuple[Any, Any]
-
-
-def launch(
-    step: TrainStep, batches: Sequence[Batch], lr_scale: float, *, measure: bool
-) -> tuple[dict[str, Any], StepResult, tuple[Any, Any]]:
-    """Runs the step between two timing events, and if asked under the memory meter."""
-    on_gpu = step.device.type == "cuda"
-    event = partial(torch.cuda.Event, enable_timing=True) if on_gpu else _CpuEvent
-    start, end = event(), event()
-    held = [tensor for batch in batches for tensor in batch]
-    with StepMemory(step.model, step.optimiser, held) if measure else nullcontext() as memory:
-        start.record()
-        result = step(batches, lr_scale)
-        end.record()
-    sizes = {}
-    if memory is not None:
-        sizes = {"peak_bytes": memory.peak_bytes, "activation_bytes": memory.activation_bytes}
-    return sizes, result, (start, end)
 
 
 def read_back(pending: Sequence[LaunchedStep], last_end: Any = None) -> list[dict[str, Any]]:

@@ -2,7 +2,8 @@ import psutil
 import pytest
 import torch
 
-from leanseg.engine.memory.budget import choose_budget, container_room, is_out_of_memory
+from leanseg.engine.memory.budget import choose_budget, container_room
+from leanseg.errors import is_out_of_memory
 from leanseg.sizes import GIB
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")

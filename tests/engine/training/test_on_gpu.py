@@ -5,10 +5,10 @@ import torch
 
 from leanseg.engine.estimate.estimator import noise_batch
 from leanseg.engine.gpu import within_the_card
-from leanseg.engine.memory.budget import is_out_of_memory
 from leanseg.engine.records.log import read_records
 from leanseg.engine.training import loop
 from leanseg.engine.training.objective import Objective
+from leanseg.errors import is_out_of_memory
 from scripts.step_arms import RIVALS, Setting, build_step
 from tests.engine.toy import Toy, batch, toy_step, toy_trainer
 
