@@ -46,7 +46,7 @@ def make_trainer(
     setting = setting_of(cfg, data_set, device, world.size)
 
     # Rank 0 alone reads the weights. The others need no files of it, and none can disagree.
-    checkpoint = world.first(lambda: newest_checkpoint(folder, say))
+    checkpoint = world.on_rank_zero(lambda: newest_checkpoint(folder, say))
     if checkpoint:
         check_changes(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
         mean, std = (tuple(checkpoint["setting"][key]) for key in ("mean", "std"))
@@ -54,13 +54,13 @@ def make_trainer(
         setting |= {"mean": list(mean), "std": list(std)}
     else:
         if cfg.resume:
-            if world.first(lambda: (folder / SUMMARY).exists()):
+            if world.on_rank_zero(lambda: (folder / SUMMARY).exists()):
                 raise UserError(
                     f"{folder} has finished, and its checkpoints are gone. Restore them, or start "
                     f"a new run from its weights with init={folder}."
                 )
             say("The run had saved no checkpoint yet, so it starts again from step 0.")
-        world.first(lambda: say(f"Start:   {_load_first_weights(cfg, model, data_set)}"))
+        world.on_rank_zero(lambda: say(f"Start:   {_load_first_weights(cfg, model, data_set)}"))
 
     step = make_step(cfg, model, data_set, device, distributed=world.size > 1)
     step.share_statistics()  # DDP has shared the weights

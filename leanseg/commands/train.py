@@ -46,10 +46,12 @@ def run(cfg: Config) -> None:
     with ExitStack() as stack:
         if not world.is_first:
             stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
-        folder = world.first(lambda: _claim(cfg, stack))
+        folder = world.on_rank_zero(lambda: _claim(cfg, stack))
         try:
             with failing_alone():
-                summary = world.first(lambda: _finished(cfg, folder)) or _train(cfg, folder, world)
+                summary = world.on_rank_zero(lambda: _finished(cfg, folder)) or _train(
+                    cfg, folder, world
+                )
         except UserError as error:
             raise UserError(f"{error}{_how_to_resume(folder)}") from None
         except Stopped as stop:
@@ -90,18 +92,18 @@ def _finished(cfg: Config, folder: Path) -> Summary | None:
 
 
 def _train(cfg: Config, folder: Path, world: World) -> Summary:
-    world.first(lambda: check_baseline(cfg))
+    world.on_rank_zero(lambda: check_baseline(cfg))
     layer_backend(cfg)  # a wrong LEANSEG_BACKEND is refused before any work
     data_set = _open_data(cfg, world)
     for note in data_set.notes:
         print(note)
     first_crop = cfg.data.crop
-    cfg = world.first(lambda: settled(cfg, data_set, pick_device(cfg), world.size))
+    cfg = world.on_rank_zero(lambda: settled(cfg, data_set, pick_device(cfg), world.size))
     if cfg.data.name == "demo" and cfg.data.crop != first_crop:  # its scenes have the crop's size
         data_set = _open_data(cfg, world)
 
     stop, summary = StopRequest(), None
-    if not world.first(lambda: surely_too_large(cfg, data_set)):
+    if not world.on_rank_zero(lambda: surely_too_large(cfg, data_set)):
         with suppress_out_of_memory():
             summary = _train_ours(cfg, data_set, folder, world, stop)
     gc.collect()  # the twin needs the room
@@ -114,10 +116,10 @@ def _train(cfg: Config, folder: Path, world: World) -> Summary:
     # Written twice, so that whatever happens to the twin, the run's own result is safe.
     with stop.listening():
         summary |= {"baseline": None, "finished": False}
-        world.first(lambda: write_json(folder / SUMMARY, summary))
+        world.on_rank_zero(lambda: write_json(folder / SUMMARY, summary))
         summary["baseline"] = baseline_summary(cfg, data_set, folder, world, stop)
         summary["finished"] = True
-        world.first(lambda: write_json(folder / SUMMARY, summary))
+        world.on_rank_zero(lambda: write_json(folder / SUMMARY, summary))
     return summary
 
 
@@ -129,7 +131,9 @@ def _train_ours(
         print(f"With memory.recompute={cfg.memory.recompute}, the network runs without compiling.")
     trainer = make_trainer(cfg, data_set, folder, world, stop, print)
     with stop.listening():
-        world.first(lambda: _save_config(cfg, folder))  # only now: every refusal comes before it
+        world.on_rank_zero(
+            lambda: _save_config(cfg, folder)
+        )  # only now: every refusal comes before it
         return summary_of(cfg, trainer.run(), world)
 
 
@@ -147,7 +151,7 @@ def _memory_advice(cfg: Config, data_set: DataSet, folder: Path) -> str:
 def _open_data(cfg: Config, world: World) -> DataSet:
     """Rank 0 downloads and checks, and the others get its list of files."""
     crop = UNSETTLED_CROP if cfg.data.crop == "auto" else crop_size(cfg.data.crop)
-    return world.first(lambda: checked_data(cfg.data, crop))
+    return world.on_rank_zero(lambda: checked_data(cfg.data, crop))
 
 
 def _save_config(cfg: Config, folder: Path) -> None:
@@ -157,7 +161,7 @@ def _save_config(cfg: Config, folder: Path) -> None:
             print(f"{key} changes from {old} to {new}.")
         moves_the_rate = any(key.startswith(("optim.", "train.steps")) for key in changes)
         if cfg.baseline == "train" and moves_the_rate:
-            print("The twin changes where it stands itself, which may be at another step.")
+            print("The baseline run gets the new learning rate at its own last step.")
         with writing(folder / SUMMARY):
             (folder / SUMMARY).unlink(missing_ok=True)
     write_text(folder / CONFIG_FILE, as_yaml(cfg))

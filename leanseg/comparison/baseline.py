@@ -42,7 +42,7 @@ def baseline_summary(
     if cfg.baseline == "none":
         return None
     if cfg.baseline not in BASELINES:
-        return world.first(lambda: _earlier_run(cfg, folder))
+        return world.on_rank_zero(lambda: _earlier_run(cfg, folder))
     if cfg.bn.name.startswith("standard"):
         print("This run has standard BN, so it is its own twin.")
         return None
@@ -55,7 +55,7 @@ def baseline_summary(
         out=str(folder.resolve() / ("baseline_step" if trial else "baseline")),
         resume=None,
     )
-    if beyond := world.first(lambda: _beyond_budget(twin, data_set)):
+    if beyond := world.on_rank_zero(lambda: _beyond_budget(twin, data_set)):
         return beyond
     print(f"Now the twin, with bn={twin.bn.name}" + (": only its step." if trial else "."))
     statuses = world.gather(_run_twin(twin, trial, world, stop))
@@ -65,8 +65,8 @@ def baseline_summary(
     if signal := max(world.gather(stop.signal)):
         raise Stopped("Stopped in the twin's run. The run itself is complete.", 128 + signal)
     if not any(statuses):
-        return world.first(lambda: _as_baseline(read_summary(Path(str(twin.out)))))
-    return world.first(lambda: _failed(twin, data_set, statuses))
+        return world.on_rank_zero(lambda: _as_baseline(read_summary(Path(str(twin.out)))))
+    return world.on_rank_zero(lambda: _failed(twin, data_set, statuses))
 
 
 def _job(twin: Config, trial: bool) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def _run_twin_here(twin: Config, trial: bool, world: World, stop: StopRequest) -
 def _run_twin(twin: Config, trial: bool, world: World, stop: StopRequest) -> int:
     environment = python_environment()
     if world.size > 1:  # the twins form a world of their own, which rank 0's twin hosts
-        environment["MASTER_PORT"] = str(world.first(_free_port))
+        environment["MASTER_PORT"] = str(world.on_rank_zero(_free_port))
         environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     with deaf_children():
         command = python_command("leanseg.comparison.twin")

@@ -61,7 +61,7 @@ def train_twin(job: dict[str, Any], stop: StopRequest) -> int:
         device = pick_device(cfg)
         world = join_world(device)
         data_set = checked_data(cfg.data, crop_size(cfg.data.crop))
-        world.first(lambda: write_text(folder / CONFIG_FILE, as_yaml(cfg)))
+        world.on_rank_zero(lambda: write_text(folder / CONFIG_FILE, as_yaml(cfg)))
 
         def say(line: str) -> None:  # of a fresh start, the parent has said it all
             if world.is_first and checkpoint_files(folder):
@@ -73,7 +73,7 @@ def train_twin(job: dict[str, Any], stop: StopRequest) -> int:
             trainer.advises_on_data = False
             history = trainer.run(trial)
         summary = summary_of(cfg, history, world) | {"baseline": None, "finished": True}
-        world.first(lambda: write_json(folder / SUMMARY, summary))
+        world.on_rank_zero(lambda: write_json(folder / SUMMARY, summary))
     except GpuBusy:
         return GPU_IS_BUSY
     except Stopped as stopped:

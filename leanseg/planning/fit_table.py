@@ -92,7 +92,7 @@ def command_line(cfg: Config, plan: FitPlan) -> str:
     keys: dict[str, object] = {}
     if plan.arm.inplace != own.inplace:
         keys["bn"] = cfg.bn.name.replace(own.norm, plan.arm.norm)
-    if plan.arm[1:3] != own[1:3]:
+    if (plan.arm.fused, plan.arm.lean) != (own.fused, own.lean):
         keys |= {"loss.fused": plan.arm.fused, "memory.lean": plan.arm.lean}
     if plan.arm.recompute != own.recompute:
         keys["memory.recompute"] = plan.arm.recompute

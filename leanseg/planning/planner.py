@@ -146,7 +146,8 @@ class Planner:
 
     def validation(self, arm: MemoryOptions) -> int:
         """0 where validation images are crops, which one at a time need less than a step."""
-        arm = next((known for known in self._validations if known[:3] == arm[:3]), arm)
+        same = (old for old in self._validations if old._replace(recompute=arm.recompute) == arm)
+        arm = next(same, arm)  # recomputation changes nothing in validation
         if arm not in self._validations:
             size = self.validation_size
             self._validations[arm] = self.estimator(arm).validation(size) if size else 0

@@ -49,7 +49,8 @@ def score_table(confusion: Confusion, classes: Sequence[str]) -> str:
     width = max(len("class"), *(len(_short(name)) for name in classes))
     lines = [f"{'class':<{width}}{'IoU':>7}{'precision':>11}{'recall':>8}{'pixels':>15}  taken for"]
     for score in class_scores(confusion, classes):
-        iou, precision, recall = ("-" if x is None else f"{100 * x:.1f}" for x in score[1:4])
+        shares = score.iou, score.precision, score.recall
+        iou, precision, recall = ("-" if x is None else f"{100 * x:.1f}" for x in shares)
         lines.append(
             f"{_short(score.name):<{width}}{iou:>7}{precision:>11}{recall:>8}{score.pixels:>15,}"
             f"  {_short(score.taken_for)}".rstrip()

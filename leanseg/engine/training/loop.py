@@ -71,7 +71,7 @@ class Trainer:
         kind = self.step.device.type
         with ExitStack() as stack:
             self._log: RunLog | None = None  # rank 0's alone
-            self.world.first(lambda: self._open_log(stack))
+            self.world.on_rank_zero(lambda: self._open_log(stack))
             self._bar = stack.enter_context(
                 ProgressBar(self.label, history.done, self._end, visible=self.world.is_first)
             )
@@ -231,7 +231,7 @@ class Trainer:
         if history.best is None or record["val_miou"] >= history.best["val_miou"]:
             history.best = record
             path = self.folder / FILE_NAME
-            self.world.first(lambda: save_weights(path, self.step.model, self.info))
+            self.world.on_rank_zero(lambda: save_weights(path, self.step.model, self.info))
         if self._log:
             self._log.write(record)
             if picture:
@@ -251,7 +251,7 @@ class Trainer:
             }
             save_checkpoint(self.folder, self.history.done, content)
 
-        self.world.first(save)
+        self.world.on_rank_zero(save)
         self._saved = self.history.done
 
     def _open_log(self, stack: ExitStack) -> None:

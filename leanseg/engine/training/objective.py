@@ -14,8 +14,8 @@ from leanseg.ops.upsample import upsample
 class Objective(nn.Module):
     """Cross-entropy, with an optional Dice term and an optional auxiliary head.
 
-    The cross-entropy is a sum over pixels, divided by the `mass` of the whole step. A mean of the
-    batches' means would be wrong wherever their counts of ignored pixels differ.
+    The cross-entropy is a sum over pixels, divided by `mass`: the step's `labelled_weight`. A mean
+    of the batches' means would be wrong wherever their counts of ignored pixels differ.
     """
 
     weights: Tensor | None
@@ -34,12 +34,14 @@ class Objective(nn.Module):
         weights = torch.tensor(class_weights, dtype=torch.float32) if class_weights else None
         self.register_buffer("weights", weights)
 
-    def mass(self, masks: Tensor) -> Tensor:
+    def labelled_weight(self, masks: Tensor) -> Tensor:
         """The number of labelled pixels, each counted with its class's weight."""
         if self.weights is None:
             return (masks != IGNORE).sum().double()
         table = F.pad(self.weights, (0, IGNORE + 1 - len(self.weights)))
         return table[masks.int()].sum(dtype=torch.float64)
+
+    mass = labelled_weight  # its released name
 
     def forward(
         self, main: Tensor, aux: Tensor | None, masks: Tensor, mass: Tensor, batches: int

@@ -118,7 +118,7 @@ class TrainStep:
             (images.to(self.device, non_blocking=True), masks.to(self.device, non_blocking=True))
             for images, masks in batches
         ]
-        mass = torch.stack([self.objective.mass(masks) for _, masks in batches]).sum()
+        mass = torch.stack([self.objective.labelled_weight(masks) for _, masks in batches]).sum()
         if self.ranks > 1:
             dist.all_reduce(mass)
         shares = []

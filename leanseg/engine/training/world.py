@@ -28,8 +28,8 @@ class World:
     rank: int = 0
     size: int = 1
     # Both are gloo groups: agreeing through them never waits for a GPU.
-    control: Any = None
-    patient: Any = None
+    control: Any = None  # for the votes at each step
+    patient: Any = None  # for long waits, while one rank works
 
     @property
     def is_first(self) -> bool:
@@ -49,7 +49,7 @@ class World:
         dist.all_reduce(votes, group=self.control)
         return bool(votes)
 
-    def first(self, job: Callable[[], T]) -> T:
+    def on_rank_zero(self, job: Callable[[], T]) -> T:
         """Runs the job on rank 0, and gives every rank its result or its refusal."""
         if self.size == 1:
             return job()
@@ -65,6 +65,8 @@ class World:
         if isinstance(result, UserError):
             raise result
         return cast(T, result)
+
+    first = on_rank_zero  # its released name
 
 
 def spans_machines() -> bool:

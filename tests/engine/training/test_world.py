@@ -38,7 +38,7 @@ def scenarios(rank, port, folder):
 
     def resumed(name, **options):
         trainer = toy_trainer(folder / name, world=world, **options)
-        if checkpoint := world.first(lambda: newest_checkpoint(folder / name, print)):
+        if checkpoint := world.on_rank_zero(lambda: newest_checkpoint(folder / name, print)):
             trainer.restore(checkpoint)
         return trainer
 
