@@ -1,0 +1,91 @@
+"""Each kind of choice has one dict, and a line in it is all that a new choice needs."""
+
+import pytest
+import torch
+
+from leanseg import choices
+from leanseg.assembly.step import make_model, make_step, model_spec
+from leanseg.config.load import load_config
+from leanseg.config.saved import as_yaml, read_config
+from leanseg.data.demo import open_demo
+from leanseg.engine.estimate.estimator import noise_batch
+from leanseg.engine.training.optimiser import LrSchedule, build_optimiser
+from leanseg.errors import UserError
+from leanseg.help import command_help
+from leanseg.models.backbones.base import Backbone, BackboneStep, Tap
+from leanseg.models.heads.base import Head
+from leanseg.models.layers import Conv, ConvNorm
+from leanseg.models.recompute.plan import TensorSizes
+
+KINDS = {
+    "backbone": choices.BACKBONES,
+    "model": choices.HEADS,
+    "bn": choices.NORMS,
+    "optim": choices.OPTIMISERS,
+    "optim.schedule": choices.SCHEDULES,
+    "data": choices.DATA_SETS,
+    "data.layout": choices.FORMATS,
+}
+
+
+@pytest.mark.parametrize("key", KINDS)
+def test_the_schema_the_help_and_the_errors_follow_the_dict(key):
+    first = ["data=custom"] if key == "data.layout" else []
+    words = set(
+        command_help("check" if first else "train").replace(",", " ").replace(";", " ").split()
+    )
+    with pytest.raises(UserError, match="is not a choice") as refusal:
+        load_config([*first, f"{key}=unknown"])
+    for name, entry in KINDS[key].items():
+        load_config([*first, f"{key}={name}"])
+        assert name in words and name in str(refusal.value)
+        assert entry is None or callable(getattr(entry, "open", entry).load())
+
+
+def test_an_unknown_optimiser_is_an_error_in_python_too():
+    with pytest.raises(ValueError, match="adamw, sgd"):
+        build_optimiser("adam", torch.nn.Linear(2, 2), lr=0.1)
+
+
+class Plain(Backbone):
+    low, middle, high = Tap(0, 4), Tap(1, 4), Tap(2, 4)
+
+    def __init__(self, *, output_stride, bands, norms):
+        super().__init__()
+        convs = (Conv(inputs, 4, 3, stride=2) for inputs in (bands, 4, 4))
+        self.layers = torch.nn.ModuleList(ConvNorm(conv, norms) for conv in convs)
+
+    def steps(self):
+        def step(layer):
+            return lambda x, run: run.conv_norm(layer.conv, layer.bn, x, "output")
+
+        return [BackboneStep(step(layer), TensorSizes(2, 0, 0, 1, 2)) for layer in self.layers]
+
+
+class Linear(Head):
+    peak = 1.0
+
+    def __init__(self, spec, backbone, norms):
+        super().__init__()
+        self.add_classifier(backbone.high.channels, spec.classes)
+
+    def forward(self, features, run):
+        return run.conv(self.classifier, features.high)
+
+
+def test_a_new_backbone_head_and_schedule_are_one_line_each(tmp_path, monkeypatch):
+    monkeypatch.setitem(choices.BACKBONES, "plain", Plain)
+    monkeypatch.setitem(choices.HEADS, "linear", Linear)
+    monkeypatch.setitem(choices.SCHEDULES, "halved", lambda progress, power: 0.5)
+    for group, name in (("backbone", "plain"), ("model", "linear")):
+        (tmp_path / group).mkdir()
+        (tmp_path / group / f"{name}.yaml").write_text(f"name: {name}")
+    folder = f"hydra.searchpath=['file://{tmp_path.as_posix()}']"
+    words = ["backbone=plain", "model=linear", "optim.schedule=halved", "memory.recompute=max"]
+    (tmp_path / "config.yaml").write_text(as_yaml(load_config([folder, *words])))
+    cfg, data_set = read_config(tmp_path / "config.yaml"), open_demo((32, 32))
+    model = make_model(cfg, model_spec(cfg, data_set))
+    assert (type(model.backbone), type(model.head)) == (Plain, Linear)
+    step = make_step(cfg, model, data_set, torch.device("cpu"))
+    assert not step([noise_batch(2, (32, 32), len(data_set.classes))]).skipped
+    assert LrSchedule(10, 0, 0.9, cfg.optim.schedule).scale(3) == 0.5
