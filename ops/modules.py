@@ -4,9 +4,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.nn.modules.batchnorm import _NormBase
 
 from leanseg.ops.abn.activation import PRECISIONS, activate_, check_activation
 from leanseg.ops.abn.backends.interface import Norm
@@ -17,18 +14,18 @@ from leanseg.ops.abn.layout import matched
 from leanseg.ops.abn.passes import Repeat
 from leanseg.ops.abn.standard import standard_batch_norm
 from leanseg.ops.kept import KeptBudget
+from leanseg.ops.runtime import torch_private
+from leanseg.ops.runtime.torch_private import FakeTensor, NormBase, in_export
 
-# Its wrapper imports the compiler on first call, which torch.compiler.disable would do here.
-_in_place_abn_outside_graph = _disable_dynamo(in_place_abn)
+_in_place_abn_outside_graph = torch_private.outside_graph(in_place_abn)
 
 
 def is_exporting() -> bool:
-    """torch.compiler.is_exporting() is true under torch.compile too, in torch 2.11."""
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return in_export() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
-# Not a _BatchNorm: convert_sync_batchnorm would replace it and drop its activation.
-class ABN(_NormBase):
+# Not a BatchNorm: convert_sync_batchnorm would replace it and drop its activation.
+class ABN(NormBase):
     """Batch norm, an optional residual add and an activation, on stock operators.
 
     The input is N × C or N × C × anything. The parameters, buffers and state-dict keys are
@@ -88,7 +85,7 @@ class ABN(_NormBase):
     def _norm(self) -> Norm:
         # Module.__getattr__ is slow enough to show on small tensors. A parametrization or a
         # sharding wrapper moves a parameter out of its dict.
-        own, buffers = self._parameters, self._buffers
+        own, buffers = torch_private.parameters_and_buffers(self)
         weight = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         mean, variance, batches = buffers["running_mean"], buffers["running_var"], None

@@ -25,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from leanseg.ops import InPlaceABN, upsample_cross_entropy
 from leanseg.ops.abn import backends
 from leanseg.ops.loss import functions as loss
+from leanseg.ops.runtime.torch_private import assert_async
 from scripts.benchmark_layer import Stock
 from scripts.benchmark_loss import stock_cross_entropy
 from scripts.idle_driver import IdleDriver
@@ -40,8 +41,9 @@ def stub_launches(stack: ExitStack) -> None:
     # The self-check and the assertion on labels would read what no kernel has written.
     stack.enter_context(mock.patch.object(backends, "_start", lambda *_: None))
     stack.enter_context(mock.patch.object(loss, "_refuse_bad_labels", loss._refuse_on_device))
-    check, holds = torch._assert_async, torch.tensor(True)
-    stack.enter_context(mock.patch("torch._assert_async", lambda _, rule: check(holds, rule)))
+    true = torch.tensor(True)
+    passing = mock.patch.object(loss, "assert_async", lambda _, rule: assert_async(true, rule))
+    stack.enter_context(passing)
 
 
 def layer_timer(layer: torch.nn.Module, device: torch.device, with_residual: bool) -> Timer:

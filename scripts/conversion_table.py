@@ -11,10 +11,10 @@ import timm
 import torch
 import torchvision
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from leanseg.engine.memory.measure import PeakMemory
 from leanseg.ops.conversion import conversion_report, convert
+from leanseg.ops.runtime.torch_private import pytree
 
 NETWORKS: dict[str, Callable[[], nn.Module]] = {
     **{
@@ -56,7 +56,7 @@ def run(model: nn.Module, *inputs: Any) -> tuple[list[Tensor], int]:
 
     torch.manual_seed(0)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        outputs = [leaf for leaf in tree_leaves(model(*inputs)) if isinstance(leaf, Tensor)]
+        outputs = [leaf for leaf in pytree.tree_leaves(model(*inputs)) if isinstance(leaf, Tensor)]
     for tensor in (*model.parameters(), *model.buffers()):
         storages.pop(tensor.untyped_storage().data_ptr(), None)
     torch.autograd.backward(outputs, [torch.randn(y.shape, dtype=y.dtype) for y in outputs])
@@ -75,7 +75,7 @@ def gradient_error(stock: nn.Module, converted: nn.Module) -> float:
 def peak_bytes(model: nn.Module, images: Tensor) -> int:
     """Above the weights and their gradients, which exist already."""
     with PeakMemory(images.device) as memory:
-        torch.stack([y.mean() for y in tree_leaves(model(images))]).sum().backward()
+        torch.stack([y.mean() for y in pytree.tree_leaves(model(images))]).sum().backward()
     return memory.added_bytes
 
 

@@ -15,6 +15,7 @@ from leanseg.ops.abn.function import refuse_double_backward
 from leanseg.ops.abn.layout import dense
 from leanseg.ops.abn.passes import Saved, backward_pass, forward_pass
 from leanseg.ops.kept import Kept, KeptBudget
+from leanseg.ops.runtime.torch_private import assert_async
 
 # The number of kept channels depends on the data, and a graph's shapes cannot. So the kept values
 # travel as a one-element view, whose storage holds them all; the slots say how many there are.
@@ -31,7 +32,7 @@ def _unpack(handle: Tensor, slots: Tensor, y: Tensor) -> Kept | None:
     stored = handle.untyped_storage().nbytes() // handle.element_size()
     capacity = stored // (outer * inner)
     if stored == 1:  # nothing was kept, or this is a copy of the view alone
-        torch._assert_async(
+        assert_async(
             (slots < capacity).all(),
             "a saved-tensor hook copied the kept channels of a compiled InPlaceABN and lost them: "
             "run the layer without torch.compile, or without the hook",

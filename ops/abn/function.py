@@ -13,6 +13,7 @@ from leanseg.ops.abn.exchange import Group
 from leanseg.ops.abn.passes import Repeat, backward_pass, forward_pass, repeat_pass
 from leanseg.ops.kept import Kept, KeptBudget
 from leanseg.ops.runtime.ownership import Witness, hooks_active, may_overwrite
+from leanseg.ops.runtime.torch_private import in_func_transform
 
 _USE_STOCK = "Use leanseg.ops.ABN there, or leanseg.ops.revert(model)."
 
@@ -85,7 +86,7 @@ def in_place_abn(
     repeats: list[Repeat] | None,
 ) -> Tensor:
     """The residual has x's shape, dtype and device."""
-    if torch._C._are_functorch_transforms_active():
+    if in_func_transform():
         raise RuntimeError(f"this layer does not work under torch.func. {_USE_STOCK}")
     recording = is_recording(x, residual, norm)
     activation = resolve_activation(

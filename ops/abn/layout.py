@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+
+from leanseg.ops.runtime.torch_private import FakeTensor, is_zero_tensor
 
 
 class Geometry(NamedTuple):
@@ -36,7 +37,7 @@ def without_memory(tensor: Tensor) -> TypeError:
 
 def _materialised(tensor: Tensor) -> Tensor:
     """Autograd makes lazy tensors, whose memory is missing or does not hold their values."""
-    if tensor.is_neg() or tensor._is_zerotensor():
+    if tensor.is_neg() or is_zero_tensor(tensor):
         return torch.empty_like(tensor).copy_(tensor)
     if type(tensor) is Tensor or isinstance(tensor, FakeTensor):
         return tensor

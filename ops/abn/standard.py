@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules._functions import SyncBatchNorm
 
 from leanseg.ops.abn.activation import resolve_activation
 from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
 from leanseg.ops.abn.exchange import Group, total_sums
 from leanseg.ops.abn.function import refuse_double_backward
 from leanseg.ops.abn.passes import forward_pass
+from leanseg.ops.runtime.torch_private import SyncBatchNormFunction
 
 
 class _SyncBatchNorm(torch.autograd.Function):
@@ -58,7 +58,7 @@ def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
     if mean is None:  # the CUDA operator would take its dtype from x, and refuse a half one
         mean, variance = x.new_zeros((2, x.shape[1]), dtype=statistics_dtype(x.dtype)).unbind()
     ranks = dist.get_world_size(group)
-    z = SyncBatchNorm.apply(
+    z = SyncBatchNormFunction.apply(
         x, norm.weight, norm.bias, mean, variance, norm.eps, share, group, ranks
     )
     return cast(Tensor, z)

@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 
 from leanseg.ops.conversion.pending import settled
-
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+from leanseg.ops.runtime.torch_private import HOOK_TABLES, remove_forward_hooks
 
 
 class Scope:
@@ -47,8 +46,4 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def remove_scopes(module: nn.Module) -> None:
-    for table in (module._forward_pre_hooks, module._forward_hooks):
-        for key, hook in list(table.items()):
-            if isinstance(getattr(hook, "__self__", None), Scope):
-                del table[key]
-                module._forward_hooks_always_called.pop(key, None)
+    remove_forward_hooks(module, lambda hook: isinstance(getattr(hook, "__self__", None), Scope))

@@ -5,13 +5,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from leanseg.ops.abn.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.conversion.hooks import Scope, Watch
 from leanseg.ops.conversion.pending import Pending, Work, settled
 from leanseg.ops.conversion.planner import FusionPlan
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
+from leanseg.ops.runtime.torch_private import BatchNorm, in_backward, in_func_transform
 
 # With fewer values a channel, the layer's table of statistics outweighs the input it drops.
 MIN_VALUES = 8
@@ -32,7 +32,7 @@ class Fusion:
         if torch.compiler.is_compiling():
             return self.compiles and self.scope.depth > 0 and self.watch.is_clear()
         # In backward this is a checkpoint's second run, which must repeat the first.
-        if torch._C._current_graph_task_id() == -1:
+        if not in_backward():
             self._was_allowed = self.scope.depth > 0 and self.watch.is_clear()
         if synchronised and not self.watch.is_clear():  # other ranks may have no such hook
             raise RuntimeError(
@@ -45,7 +45,7 @@ class Fusion:
 class ConvertedNorm(nn.Module):
     """Comes first among the bases of a converted norm, before the norm's own class."""
 
-    _original: type[_BatchNorm]
+    _original: type[BatchNorm]
     _fusion: Fusion
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +58,7 @@ class ConvertedNorm(nn.Module):
         return super().forward(x, *args[1:], **kwargs)
 
     def _suits(self, x: Any, group: Group | None) -> bool:
-        if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        if not torch.is_grad_enabled() or in_func_transform():
             return False
         if is_exporting():
             return False
@@ -100,7 +100,7 @@ class _SyncEntry(nn.SyncBatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Pending):
-            return _BatchNorm.forward(self, input)
+            return BatchNorm.forward(self, input)
         return super().forward(input)
 
 

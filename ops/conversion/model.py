@@ -10,6 +10,7 @@ from leanseg.ops.conversion.planner import FusionPlan, plan_model
 from leanseg.ops.conversion.report import ConversionReport
 from leanseg.ops.conversion.stock import make_stock
 from leanseg.ops.modules import ABN
+from leanseg.ops.runtime.torch_private import BatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -56,7 +57,7 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     for name, module in model.named_modules():
         if isinstance(module, ConvertedNorm):
             converted[name] = str(module._fusion.pattern)
-        elif isinstance(module, nn.modules.batchnorm._BatchNorm):
+        elif isinstance(module, BatchNorm):
             left_alone[name] = vars(module).get("_left_alone", "convert has not seen it")
     return ConversionReport(converted, left_alone)
 

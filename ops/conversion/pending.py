@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.exchange import Group
@@ -20,6 +19,8 @@ from leanseg.ops.abn.standard import standard_batch_norm
 from leanseg.ops.conversion import operators
 from leanseg.ops.conversion.report import Pattern
 from leanseg.ops.modules import InPlaceABN
+from leanseg.ops.runtime import torch_private
+from leanseg.ops.runtime.torch_private import pytree, tensor_without_storage, version_of
 
 _CHANGED = (
     "The model has changed since leanseg.ops.convert saw it (was checkpointing switched on?), or "
@@ -115,7 +116,7 @@ class Work:
     def _versions(self) -> tuple[int, ...]:
         if torch.compiler.is_compiling():
             return ()
-        return tuple(tensor._version for tensor in (self.x, self.residual) if tensor is not None)
+        return tuple(version_of(tensor) for tensor in (self.x, self.residual) if tensor is not None)
 
     def _check_versions(self) -> None:
         now = self._versions()
@@ -135,9 +136,7 @@ class Pending(Tensor):
             # Dead code, unless the compiler goes round __torch_function__. Then NaN shows it.
             pending = torch.full_like(x, torch.nan).as_subclass(Pending)
         else:
-            pending = Tensor._make_wrapper_subclass(
-                _Hollow, x.shape, dtype=x.dtype, device=x.device
-            )
+            pending = tensor_without_storage(_Hollow, x.shape, dtype=x.dtype, device=x.device)
         pending.work = work
         return pending
 
@@ -145,7 +144,7 @@ class Pending(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in operators.METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_private.without_torch_function():
                 return func(*args, **kwargs)
         ordered = tuple(args)
         is_sum = operators.FUSABLE.get(func) in ("add", "__add__")

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -14,6 +13,7 @@ from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Graph
 from leanseg.ops.conversion.hooks import has_hooks
 from leanseg.ops.conversion.report import Pattern
 from leanseg.ops.conversion.tracer import Arguments, Tracer
+from leanseg.ops.runtime.torch_private import BatchNorm
 
 
 @dataclass
@@ -39,7 +39,7 @@ def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, F
         if all(norm in sites for norm in _norms(module)) or module in failures:
             continue
         is_container = type(module).forward is nn.Module.forward and "forward" not in vars(module)
-        if is_container or (isinstance(module, _BatchNorm) and module is not model):
+        if is_container or (isinstance(module, BatchNorm) and module is not model):
             continue
         tracer = Tracer(module, is_model=module is model)
         graphs = [
@@ -62,13 +62,13 @@ def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, F
 
 
 def _norms(module: nn.Module) -> list[nn.Module]:
-    return [part for part in module.modules() if isinstance(part, _BatchNorm)]
+    return [part for part in module.modules() if isinstance(part, BatchNorm)]
 
 
 def _norm_of(step: Operation | None) -> nn.Module | None:
     if step is None or step.name != "batch_norm":
         return None
-    return step.calls[-1].module if isinstance(step.calls[-1].module, _BatchNorm) else None
+    return step.calls[-1].module if isinstance(step.calls[-1].module, BatchNorm) else None
 
 
 def _shared_start(lists: list[list[nn.Module]]) -> list[nn.Module]:

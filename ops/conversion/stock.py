@@ -12,9 +12,9 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from leanseg.ops.modules import ABN, ABNSync, InPlaceABNSync
+from leanseg.ops.runtime.torch_private import CHANNEL_CHECK, RANK_CHECK, BatchNorm, NormBase
 
 _OWN_ATTRIBUTES = ("budget", "exact_zeros", "inplace", "group")
 
@@ -39,15 +39,15 @@ def _add_and_activate(activation: str, param: float) -> fx.GraphModule:
 def make_stock(layer: ABN) -> None:
     """In place, so that the parameters, the hooks and every reference to the layer stay."""
     state, description = vars(layer), layer.extra_repr()
-    normalise: Callable[..., torch.Tensor] = _BatchNorm.forward
+    normalise: Callable[..., torch.Tensor] = BatchNorm.forward
     if isinstance(layer, ABNSync | InPlaceABNSync):
         normalise = nn.SyncBatchNorm.forward
         state["process_group"] = layer.group
-        state["_check_non_zero_input_channels"] = torch.is_tensor
+        state[CHANNEL_CHECK] = torch.is_tensor
     tail = _add_and_activate(layer.activation, layer.activation_param)
     state["forward"] = partial(tail.forward, partial(normalise, layer), {None: 0})
-    state["_check_input_dim"] = torch.is_tensor  # any rank will do
+    state[RANK_CHECK] = torch.is_tensor  # any rank will do
     state["extra_repr"] = partial(str, description)
     for name in _OWN_ATTRIBUTES:
         state.pop(name, None)
-    layer.__class__ = _NormBase  # type: ignore[assignment]
+    layer.__class__ = NormBase  # type: ignore[assignment]

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from leanseg.ops.conversion.graph import Value
+from leanseg.ops.runtime.torch_private import tensor_without_storage
 
 _SIZE_ATTRIBUTES = ("shape", "ndim", "requires_grad", "is_cuda", "is_cpu", "is_nested", "is_leaf")
 _SIZE_METHODS = ("size", "dim", "ndimension", "numel", "stride", "is_contiguous")
@@ -44,7 +45,7 @@ class Symbol(Tensor):
 
     @staticmethod
     def __new__(cls, recorder: Recorder, value: Value, real: Tensor | None = None) -> "Symbol":
-        symbol = Tensor._make_wrapper_subclass(cls, (0,), device=torch.device("meta"))
+        symbol = tensor_without_storage(cls, (0,), device=torch.device("meta"))
         symbol._recorder, symbol._value, symbol._real = recorder, value, real
         return symbol
 

@@ -21,9 +21,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree as pytree
 
 from leanseg.ops.conversion import operators
 from leanseg.ops.conversion.graph import (
@@ -36,9 +34,10 @@ from leanseg.ops.conversion.graph import (
     Operation,
     Value,
 )
-from leanseg.ops.conversion.hooks import HOOK_TABLES
 from leanseg.ops.conversion.symbols import CannotFollow, Symbol, Unknown, find, stand_in
 from leanseg.ops.modules import ABN
+from leanseg.ops.runtime import torch_private
+from leanseg.ops.runtime.torch_private import HOOK_TABLES, BatchNorm, pytree
 
 MAX_PATHS = 64  # through one module's own code
 MAX_STEPS = 200_000  # in one trace: nested branches multiply
@@ -109,7 +108,7 @@ class Tracer:
         result = args[0] if in_place else self._symbol(Value(() if fresh else tuple(inputs)))
         step = self._add(name, inputs, result._value)
         step.function, step.in_place = function, in_place
-        if hooks := torch._C._autograd._top_saved_tensors_default_hooks(False):
+        if hooks := torch_private.current_saved_tensor_hooks():
             step.region = weakref.ref(hooks[0])  # a checkpoint's hook holds its inputs
         step.args = tuple(_value_of(arg) for arg in args)
         step.kwargs = {key: _value_of(arg) for key, arg in kwargs.items()}
@@ -143,12 +142,12 @@ class Tracer:
         self, module: nn.Module, training: bool, copies: dict[int, Any]
     ) -> dict[str, Any]:
         state: dict[str, Any] = stand_in(module.__dict__, self, copies)
-        state.update({table: {} for table in HOOK_TABLES}, _compiled_call_impl=None)
+        state |= {table: {} for table in HOOK_TABLES} | {torch_private.COMPILED_CALL: None}
         # A synchronising norm has one data flow in both modes, and must not start a collective.
         state["training"] = training and not isinstance(module, nn.SyncBatchNorm)
-        if isinstance(module, _BatchNorm):
+        if isinstance(module, BatchNorm):
             state["momentum"] = 0.1  # None would need the batch counter's value
-            state["_check_input_dim"] = lambda _: None  # each rank would be a path of its own
+            state[torch_private.RANK_CHECK] = lambda _: None  # or each rank would be a path
         forward = _not_entered if isinstance(module, _NEVER_ENTERED) else module.forward
         state["forward"] = partial(self._call, module, forward)
         return state

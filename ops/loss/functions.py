@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from leanseg.ops.loss.backends import loss_backend
 from leanseg.ops.loss.backends.interface import working_dtype
+from leanseg.ops.runtime.torch_private import assert_async, is_zero_tensor, without_dispatch_modes
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LABELS = (torch.uint8, torch.int64)  # what the kernels read and write
@@ -119,7 +119,7 @@ def _plain(*tensors: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False
     for x in tensors:
-        if type(x) is not Tensor or x.is_meta or x.is_neg() or x._is_zerotensor():
+        if type(x) is not Tensor or x.is_meta or x.is_neg() or is_zero_tensor(x):
             return False
     return True
 
@@ -175,7 +175,7 @@ def _refuse_bad_labels(
 
 def _refuse_on_device(loss: Tensor, bad: Tensor, _: Tensor, classes: int, ignore: int) -> Tensor:
     clean = bad.logical_not()
-    torch._assert_async(clean, _label_rule(classes, ignore))
+    assert_async(clean, _label_rule(classes, ignore))
     # Some builds of torch leave assertions out.
     return loss.where(clean, _constant((torch.nan,), (), loss.dtype, loss.device))
 
@@ -185,7 +185,7 @@ def _constant(
     row: tuple[float, ...], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """`row`, repeated to fill the shape. The copy waits, so it is ready on every stream."""
-    with _disable_current_modes(), torch.inference_mode(False):
+    with without_dispatch_modes(), torch.inference_mode(False):
         values = torch.tensor(row, dtype=dtype, device="cpu").squeeze(0)
         return values.expand(shape).contiguous().to(device)
 

@@ -20,6 +20,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from leanseg.ops.runtime.ownership import trusted_hooks
+from leanseg.ops.runtime.torch_private import version_of
 
 Recipe = Callable[..., Tensor]
 ALWAYS, NEVER = math.inf, -math.inf  # as `hold_from`: not dropped at all; only while being read
@@ -41,13 +42,13 @@ class _Slot:
 
     def hold(self, tensor: Tensor) -> None:
         self.value: Tensor | None = tensor.detach()  # shares the version counter
-        self.version = tensor._version
+        self.version = version_of(tensor)
         self.recipe: Recipe | None = None
         self.inputs: tuple[_Slot, ...] = ()
 
     def read(self) -> Tensor:
         assert self.value is not None
-        if self.value._version != self.version:  # hooks switch off autograd's own check
+        if version_of(self.value) != self.version:  # hooks switch off autograd's own check
             raise RuntimeError(
                 f"a tensor of shape {tuple(self.value.shape)} that backward needs has been "
                 "modified by an in-place operation: change a copy, or change it after backward"
@@ -96,7 +97,7 @@ class Tape:
         # The weak reference reserves the storage's identity, but not its memory.
         storage = StorageWeakRef(tensor.untyped_storage())
         view = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-        key = storage, view, tensor._version
+        key = storage, view, version_of(tensor)
         if key not in self._slots:
             self._slots[key] = _Slot(tensor)
         return self._slots[key]

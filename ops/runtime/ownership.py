@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from leanseg.ops.runtime import torch_private
+
 _local = threading.local()
 
 
@@ -23,19 +25,19 @@ def trusted_hooks() -> Iterator[None]:
 
 def hooks_active() -> bool:
     """Saved-tensor hooks (checkpointing, offloading) switch off autograd's version checks."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return torch_private.current_saved_tensor_hooks() is not None
 
 
 def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
     """False wherever it can be seen that something else still reads x."""
-    if x is residual or x._is_view():
+    if x is residual or torch_private.is_view(x):
         return False
     if x.requires_grad and (x.is_leaf or x.retains_grad or not torch.is_grad_enabled()):
         return False
     # Outside inference mode, forward gradients are off only inside an autograd function's forward.
     # That may be a reentrant checkpoint, which will run again from the same x.
     if not torch.is_inference_mode_enabled() and (
-        x.is_inference() or not torch._C._is_fwd_grad_enabled()
+        x.is_inference() or not torch_private.forward_grad_enabled()
     ):
         return False
     if hooks_active() and not getattr(_local, "trusted", False):
@@ -43,8 +45,8 @@ def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
     # Autograd holds a saved input itself, and a saved output or a view holds its storage.
     # The storage's two rightful holders are x and the handle made here.
     storage = x.untyped_storage()
-    holders: int = x._use_count()  # type: ignore[attr-defined]
-    return holders == 1 and torch._C._storage_Use_Count(storage._cdata) == 2
+    handle = torch_private.storage_handle(storage)
+    return torch_private.tensor_use_count(x) == 1 and torch_private.storage_use_count(handle) == 2
 
 
 class Witness:
@@ -53,11 +55,11 @@ class Witness:
     def __init__(self, tensor: Tensor, role: str) -> None:
         self.alias = tensor.detach()
         self.alias.data = tensor.new_empty(0)  # drops the storage, keeps the version counter
-        self.version = self.alias._version
+        self.version = torch_private.version_of(self.alias)
         self.role = role
 
     def check(self) -> None:
-        if self.alias._version != self.version:
+        if torch_private.version_of(self.alias) != self.version:
             raise RuntimeError(
                 f"the {self.role} of an InPlaceABN was modified by an inplace operation, and "
                 "backward needs it. Make that operation out of place (y = y + r, inplace=False), "

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from leanseg.ops.abn.activation import resolve_activation
 from leanseg.ops.abn.backends import torch_backend
 from leanseg.ops.abn.backends.interface import Backend, Norm, Table
 from leanseg.ops.abn.layout import Geometry
 from leanseg.ops.kept import KeptBudget
+from leanseg.ops.runtime.torch_private import without_dispatch_modes
 
 
 class _Case(NamedTuple):
@@ -70,7 +70,7 @@ def self_check(backend: Backend, device: torch.device) -> None:
     """Raises if `backend` fails on `device`, or disagrees with plain PyTorch on the CPU."""
     # First use may come under autocast, a tracer's fake tensors, or a selective checkpoint.
     with (
-        _disable_current_modes(),
+        without_dispatch_modes(),
         torch.no_grad(),
         torch.autocast("cpu", enabled=False),
         torch.autocast(device.type, enabled=False),

@@ -20,6 +20,7 @@ from leanseg.ops.abn.layout import Geometry
 from leanseg.ops.kept import KeptBudget
 from leanseg.ops.kernels.abn.channels import DEMAND, OVERFLOW_DEMAND
 from leanseg.ops.runtime.ownership import hooks_active
+from leanseg.ops.runtime.torch_private import in_backward
 
 # With so few values a channel, as after global pooling, the variance and so the risk can jump
 # from one batch to the next. Room for every channel costs next to nothing there.
@@ -86,7 +87,7 @@ class Capacity:
         between the forward calls that one backward will serve. A reentrant checkpoint has no
         hooks and repeats nothing: its only call with a budget is the one during backward.
         """
-        repeated = torch._C._current_graph_task_id() != -1 and hooks_active()
+        repeated = in_backward() and hooks_active()
         self.reports = not (self.keeps_all or repeated)
         if not self.reports:
             return

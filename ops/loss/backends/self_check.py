@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from leanseg.ops.loss.backends import torch_backend as loss_torch
 from leanseg.ops.loss.backends.interface import LossBackend, working_dtype
+from leanseg.ops.runtime.torch_private import without_dispatch_modes
 
 
 class Variant(NamedTuple):
@@ -22,7 +22,7 @@ class Variant(NamedTuple):
 
 def self_check(backend: LossBackend, variant: Variant) -> None:
     """Raises if `backend` fails, or disagrees with plain PyTorch on the CPU."""
-    with _disable_current_modes(), torch.autocast("cpu", enabled=False):
+    with without_dispatch_modes(), torch.autocast("cpu", enabled=False):
         expected = _results(loss_torch, variant._replace(device=torch.device("cpu")))
         for name, result in _results(backend, variant).items():
             wanted = expected[name].double()

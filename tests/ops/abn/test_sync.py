@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from leanseg.ops import ABNSync, InPlaceABNSync
 from leanseg.ops.abn.backends import backend_name
+from leanseg.ops.runtime.torch_private import SyncBatchNormFunction
 from tests.ops.reference import assert_matches, channels_last, error, expected_from, make_layer, run
 
 # Each rank's images, and their side.
@@ -86,7 +87,7 @@ def test_a_repeat_gives_the_cuda_operator_spare_float32_statistics():
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch.object(layer, "_group", return_value=object()),
         mock.patch.object(dist, "get_world_size", return_value=2),
-        mock.patch("leanseg.ops.abn.standard.SyncBatchNorm.apply", return_value=x) as operator,
+        mock.patch.object(SyncBatchNormFunction, "apply", return_value=x) as operator,
     ):
         layer(x, None, repeats)
         repeats[0](x, None)
