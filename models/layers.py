@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from leanseg.ops.modules import ABN, InPlaceABN
 from leanseg.ops.recompute.atrous import atrous_conv, is_worthwhile
+from leanseg.ops.runtime.torch_private import convolve
 
 
 class Conv(nn.Conv2d):
@@ -32,8 +33,7 @@ class Conv(nn.Conv2d):
         if lean_weight is not None and self.atrous and on_cpu:
             return atrous_conv(input, lean_weight, self.dilation[0])
         weight = self.weight if lean_weight is None else lean_weight
-        output: Tensor = self._conv_forward(input, weight, self.bias)
-        return output
+        return convolve(self, input, weight, self.bias)
 
 
 @dataclass(frozen=True)

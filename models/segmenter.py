@@ -5,7 +5,6 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from leanseg.models.backbones.base import Backbone
 from leanseg.models.heads.base import Head
@@ -14,6 +13,7 @@ from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.recompute.tape import Tape
 from leanseg.ops.runtime.ownership import hooks_active
+from leanseg.ops.runtime.torch_private import NormBase
 
 
 class Logits(NamedTuple):
@@ -49,7 +49,7 @@ class Segmenter(nn.Module):
             self.backbone.eval()
         if self.frozen_statistics:
             for module in self.modules():
-                if isinstance(module, _NormBase):  # an ABN, or what `revert` makes of one
+                if isinstance(module, NormBase):  # an ABN, or what `revert` makes of one
                     module.eval()
         return self
 

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,6 +47,15 @@ def test_hydra_stays_at_the_edge_and_ops_needs_only_torch(folder):
             assert top not in ("hydra", "omegaconf", *FOLDERS), path
             if folder == "ops":
                 assert top in sys.stdlib_module_names | {"leanseg", "torch", "triton"}, path
+
+
+def test_private_torch_names_stay_in_one_module():
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|^\s*from torch\S* import .*\b_[a-zA-Z]", re.M)
+    files = [path for name in ("leanseg", *FOLDERS) for path in (ROOT / name).rglob("*.py")]
+    texts = {path: path.read_text("utf-8").replace('"torch._dynamo"', "") for path in files}
+    assert {path.name for path, text in texts.items() if private.search(text)} == {
+        "torch_private.py"
+    }
 
 
 def test_importing_the_layer_loads_nothing_of_the_trainer():

@@ -15,6 +15,7 @@ from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.segmenter import Segmenter
 from leanseg.models.spec import ModelSpec
+from leanseg.ops.runtime.torch_private import cpu_has_bfloat16
 
 
 def pick_device(cfg: Config) -> torch.device:
@@ -37,7 +38,7 @@ def pick_precision(cfg: Config, device: torch.device) -> str:
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
     # Processors with AMX have the AVX-512 instructions too.
-    native = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    native = torch.backends.mkldnn.is_available() and cpu_has_bfloat16()
     return "bf16" if native else "fp32"
 
 

@@ -18,6 +18,7 @@ from leanseg.ops.modules import ABN
 from leanseg.ops.recompute.dropout import repeatable_mask
 from leanseg.ops.recompute.pooling import lean_global_average, lean_max_pool, max_pool
 from leanseg.ops.recompute.tape import ALWAYS, NEVER, Recipe, Tape
+from leanseg.ops.runtime.torch_private import has_pre_hooks
 
 # "held" is never dropped. "cheap" always is, until its own step's backward. "passing" is saved by
 # no layer, but a recipe may need it. The others are the schedule's.
@@ -92,7 +93,7 @@ class Runner:
         """The recipe holds this call's weight: by backward, the layer may have another."""
         if self.tape is None:
             return conv(x), conv
-        if conv._forward_pre_hooks:  # one may set the weight, as pruning does
+        if has_pre_hooks(conv):  # one may set the weight, as pruning does
             y = conv(x)
             return y, partial(conv, lean_weight=conv.weight)
         weight: Tensor = conv.weight

@@ -13,6 +13,7 @@ from leanseg.models.heads.deeplab import DeepLabV3Plus
 from leanseg.models.layers import Conv
 from leanseg.ops.loss.functions import upsample_argmax
 from leanseg.ops.modules import InPlaceABN
+from leanseg.ops.runtime.torch_private import get_convolution, set_convolution
 
 Size = tuple[int, int]  # height, width
 PROBE_SIDE = 96  # layers keep every channel of maps that are much smaller
@@ -100,7 +101,7 @@ class Estimator:
 
 def _imitate_autocast(conv: Conv, dtype: torch.dtype) -> None:
     """Autocast passes meta tensors by. Here it comes down to casting what convolutions read."""
-    convolve = conv._conv_forward
+    convolve = get_convolution(conv)
 
     def cast_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y: Tensor = convolve(
@@ -109,7 +110,7 @@ def _imitate_autocast(conv: Conv, dtype: torch.dtype) -> None:
         return y
 
     if dtype != torch.float32:
-        vars(conv)["_conv_forward"] = cast_and_convolve
+        set_convolution(conv, cast_and_convolve)
 
 
 def count_kept(model: nn.Module, bands: int, dtype: torch.dtype) -> dict[str, int]:

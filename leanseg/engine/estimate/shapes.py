@@ -8,6 +8,7 @@ from torch import Tensor
 
 from leanseg.engine.memory.storages import StorageCounter, tensors_in
 from leanseg.ops.recompute.atrous import unfolds_every_dilation
+from leanseg.ops.runtime.torch_private import in_backward
 
 META = torch.device("meta")
 _aten = torch.ops.aten
@@ -54,7 +55,7 @@ class ShapeCounter(StorageCounter):
 def _sums_gradients(total: Tensor, part: object) -> bool:
     """Autograd adds a tensor's gradients in place, except when it is being watched, as here."""
     return (
-        torch._C._current_graph_task_id() != -1
+        in_backward()
         and isinstance(part, Tensor)
         and (part.shape, part.dtype) == (total.shape, total.dtype)
         and total.untyped_storage().nbytes() == total.nbytes

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch._C._profiler import _EventType
 from torch.autograd.profiler import profile, record_function
 
 from leanseg.engine.memory.storages import StorageCounter, distinct_storages
+from leanseg.ops.runtime.torch_private import ProfilerEvent, profiler_is_running
 
 _MARK = "leanseg.memory.mark"
 _FREED = "leanseg.memory.freed:"
@@ -82,7 +82,7 @@ class _CpuMeter:
             pass
 
     def start(self) -> None:
-        if torch._C._autograd._profiler_enabled():
+        if profiler_is_running():
             raise RuntimeError("CPU memory cannot be measured while another profiler is running")
         older = torch.empty(1)
         with _without_native_logs():
@@ -100,7 +100,7 @@ class _CpuMeter:
         blocks: dict[int, int] = {}  # address -> bytes
         used, peaks = 0, [0]
         for event in sorted(self._events(), key=lambda event: event.start_time_ns):
-            if event.tag == _EventType.Allocation:
+            if event.tag == ProfilerEvent.Allocation:
                 call = event.extra_fields
                 if call.device.type != "cpu":
                     continue

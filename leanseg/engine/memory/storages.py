@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from leanseg.ops.runtime.torch_private import TorchDispatchMode
 
 
 def distinct_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:

@@ -12,6 +12,7 @@ from leanseg.data.source import Image, Mask
 from leanseg.engine.host import allowed_cores
 from leanseg.engine.training.signals import deaf_children, ignore_ctrl_c
 from leanseg.errors import UserError
+from leanseg.ops.runtime.torch_private import stop_workers
 
 PREFETCH = 2  # items that each worker has ready or in the making
 Samples = Dataset[tuple[Image, Mask, int]]  # the run's k-th image and mask, and its source index
@@ -88,7 +89,7 @@ def load_ahead(
             yield item
     finally:
         if started:
-            items._shutdown_workers()  # now, and not whenever a traceback lets go of it
+            stop_workers(items)  # now, and not whenever a traceback lets go of it
         for worker in started:  # one that is stuck in a read is deaf to the loader's SIGTERM
             worker.kill()
             worker.join()

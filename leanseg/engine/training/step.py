@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.training.objective import Objective
+from leanseg.ops.runtime.torch_private import copy_each
 
 Batch = tuple[Tensor, Tensor]  # images N×H×W×bands as loaded; masks N×H×W, uint8
 
@@ -109,7 +110,7 @@ class TrainStep:
         self.optimiser.zero_grad(set_to_none=self.ddp is None)  # DDP keeps its buckets anyway
         for buffers, before in saved:
             chosen = torch.where(skipped, before, torch.cat(buffers))
-            torch._foreach_copy_(buffers, chosen.split([len(b) for b in buffers]))
+            copy_each(buffers, chosen.split([len(b) for b in buffers]))
         return StepResult(loss, norm, skipped, failed)
 
     def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
@@ -140,7 +141,7 @@ class TrainStep:
         if self.ranks > 1 and self.statistics:
             joint = torch.cat(self.statistics)
             dist.broadcast(joint, 0)
-            torch._foreach_copy_(self.statistics, joint.split([len(b) for b in self.statistics]))
+            copy_each(self.statistics, joint.split([len(b) for b in self.statistics]))
 
     def state_dict(self) -> dict[str, Any]:
         return {
