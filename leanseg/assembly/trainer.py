@@ -40,9 +40,8 @@ def make_trainer(
         model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std, crop
     )
     loading = Loading(cfg, data_set, device, world)
-    schedule = LrSchedule(
-        cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power, cfg.optim.schedule
-    )
+    optim = cfg.optim
+    schedule = LrSchedule(cfg.train.steps, optim.warmup_steps, optim.power, optim.schedule)
     setting = setting_of(cfg, data_set, device, world.size)
 
     # Rank 0 alone reads the weights. The others need no files of it, and none can disagree.
@@ -71,7 +70,7 @@ def make_trainer(
         val=data_set.val,
         info=info,
         schedule=schedule,
-        lr=cfg.optim.lr,
+        lr=optim.lr,
         seed=cfg.seed,
         validate_every=cfg.train.validate_every,
         checkpoint_every=cfg.train.checkpoint_every,

@@ -49,9 +49,8 @@ def run(cfg: Config) -> None:
         folder = world.on_rank_zero(lambda: _claim(cfg, stack))
         try:
             with failing_alone():
-                summary = world.on_rank_zero(lambda: _finished(cfg, folder)) or _train(
-                    cfg, folder, world
-                )
+                finished = world.on_rank_zero(lambda: _finished(cfg, folder))
+                summary = finished or _train(cfg, folder, world)
         except UserError as error:
             raise UserError(f"{error}{_how_to_resume(folder)}") from None
         except Stopped as stop:
@@ -131,9 +130,7 @@ def _train_ours(
         print(f"With memory.recompute={cfg.memory.recompute}, the network runs without compiling.")
     trainer = make_trainer(cfg, data_set, folder, world, stop, print)
     with stop.listening():
-        world.on_rank_zero(
-            lambda: _save_config(cfg, folder)
-        )  # only now: every refusal comes before it
+        world.on_rank_zero(lambda: _save_config(cfg, folder))  # only now, after every refusal
         return summary_of(cfg, trainer.run(), world)
 
 
