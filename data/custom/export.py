@@ -2,23 +2,21 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from leanseg.choices import FORMATS
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.check.report import Report, check
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.pairing import Matches, match, match_rasters
+from leanseg.data.custom.files.pairing import Matches, match_rasters
 from leanseg.data.custom.files.splits import divide
 from leanseg.data.custom.files.tree import File, Tree, rasters
-from leanseg.data.custom.formats.coco import read_coco
-from leanseg.data.custom.formats.labelme import read_labelme
-from leanseg.data.custom.formats.mask_files import read_mask_files
-from leanseg.data.custom.formats.yolo import looks_like_yolo, read_yolo
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Found, PairSource
-from leanseg.data.io.text import fold
+from leanseg.data.custom.pairs import Detected, Found, PairSource, Survey
+from leanseg.data.io.text import fold, read_ends
 from leanseg.data.source import DataSet, Source
 from leanseg.errors import UserError
 
@@ -33,31 +31,26 @@ class Export:
 
 
 def check_export(root: Path, options: Options, fresh: bool = False) -> Report:
-    def checked(export: Export, fresh: bool) -> Report:
-        return check(
-            export.data_set,
-            str(root),
-            others=export.others,
-            found=export.problems,
-            rotation_settled=options.rotate_masks,
-            fresh=fresh,
-        )
-
-    report = checked(open_export(root, options), fresh)
+    run = partial(check, root=str(root), rotation_settled=options.rotate_masks)
+    export = open_export(root, options)
+    report = run(export.data_set, others=export.others, found=export.problems, fresh=fresh)
     if bool(report.splits["train"].good) == bool(report.splits["val"].good):
         return report
-    # In a small set, all that was held out may be bad, or all that was not.
+    # In a small set, a split may get only bad pairs. Divide again, without holding those out.
     bad = {
         split.source.name(index)
         for split in report.splits.values()
         for index in range(len(split.source))
         if index not in split.good
     }
-    return checked(open_export(root, options, bad), fresh=False)
+    export = open_export(root, options, bad)
+    return run(export.data_set, others=export.others, found=export.problems)
 
 
 def open_export(root: Path, options: Options, bad: Collection[str] = ()) -> Export:
-    """`bad` names images that a validation split, if one has to be made, should not count on."""
+    """`bad` names images that must not be held out, if a validation split has to be made."""
+    if options.layout not in ("auto", *FORMATS):
+        raise UserError(f"data.layout={options.layout} is unknown. Use auto, {', '.join(FORMATS)}.")
     tree = Tree(root)
     found = _read_layout(tree, options)
     if not found.pairs:
@@ -79,38 +72,10 @@ def open_export(root: Path, options: Options, bad: Collection[str] = ()) -> Expo
 
 
 def _read_layout(tree: Tree, options: Options) -> Found:
-    chosen = options.masks and tree.select("data.masks", options.masks)
-    own_images = rasters(tree.select("data.images", options.images)) if options.images else None
-    if own_images == []:
-        raise UserError(f"data.images={options.images} holds no image. Name the images' folder.")
-    files = chosen or tree.files
-    every = rasters(tree.files)
-    matches = Matches(every, {})
-    if not chosen or rasters(chosen):
-        matches = _match_masks(every, own_images, rasters(chosen or ()) or None, options)
-    # a_flipped.png beside a.png only looks like a mask, and may have polygons of its own.
-    masks = {mask: own[0] for mask, own in matches.candidates.items() if own}
-    images = own_images or [
-        file
-        for file in every
-        if file not in masks
-        or (file.folders == masks[file].folders and file.stem != masks[file].stem)
-    ]
-    kinds = {file: _json_kind(file.path) for file in files if file.suffix == ".json"}
-    coco, labelme = ([f for f in kinds if kinds[f] == kind] for kind in ("coco", "labelme"))
-    if labelme:  # an empty file among them is a damaged one of them
-        stems = {(image.folders, image.stem) for image in images}
-        labelme += [f for f in kinds if kinds[f] is None and (f.folders, f.stem) in stems]
-    texts = match(images, [file for file in files if file.suffix == ".txt"], exact=True)
-    yolo = looks_like_yolo([file for file, own in texts.candidates.items() if own])
-
-    layouts: dict[str, tuple[int, Callable[[], Found]]] = {  # with the images that each labels
-        "masks": (matches.count(), lambda: read_mask_files(tree, matches, options)),
-        "coco": (bool(coco) * max(1, len(images)), lambda: read_coco(tree, coco, images, options)),
-        "labelme": (len(labelme), lambda: read_labelme(tree, labelme, images, options)),
-        "yolo": (yolo * texts.count(), lambda: read_yolo(tree, texts, options)),
-    }
-    sizes = {name: size for name, (size, _) in layouts.items() if size}
+    """Reads the format that the user chose, or else the one that labels far more than the rest."""
+    survey = _survey(tree, options)
+    detected: dict[str, Detected] = {name: detect(survey) for name, detect in FORMATS.items()}
+    sizes = {name: one.images for name, one in detected.items() if one.images}
     likely = [name for name, size in sizes.items() if 4 * size >= max(sizes.values())]
     if options.layout != "auto":
         likely = [options.layout] if options.layout in sizes else []
@@ -120,50 +85,54 @@ def _read_layout(tree: Tree, options: Options) -> Found:
         choices = " or ".join(f"data.layout={name}" for name in likely)
         message = f"holds labels in several formats. Choose with {choices}."
         raise Ambiguous(tree.root, message, min(sizes[name] for name in likely))
-    size, read = layouts[likely[0]]
+    chosen = detected[likely[0]]
     try:
-        found = read()
+        found = chosen.read()
     except UserError as error:
-        if isinstance(error, Ambiguous) or likely == ["coco"]:
+        if isinstance(error, Ambiguous) or chosen.estimated:
             raise
         problem = Problem.from_error(error, str(tree.root))
-        raise Ambiguous(problem.file, problem.message, size) from None
-    found.lone_images = [image for image in found.lone_images if image not in masks]
+        raise Ambiguous(problem.file, problem.message, chosen.images) from None
+    found.lone_images = [i for i in found.lone_images if not survey.masks.candidates.get(i)]
     if options.layout == "auto" and (others := sizes.keys() - likely):
         found.notes.append(f"A few labels in another format are not used: {some(sorted(others))}.")
     return found
 
 
+def _survey(tree: Tree, options: Options) -> Survey:
+    files = tree.select("data.masks", options.masks) if options.masks else tree.files
+    images = rasters(tree.select("data.images", options.images)) if options.images else None
+    if images == []:
+        raise UserError(f"data.images={options.images} holds no image. Name the images' folder.")
+    every = rasters(tree.files)
+    masks = _match_masks(every, images, rasters(files) if options.masks else None, options)
+    # a_flipped.png beside a.png only looks like a mask, and may have polygons of its own.
+    images = images or [
+        file
+        for file in every
+        if not (own := masks.candidates.get(file))
+        or (file.folders == own[0].folders and file.stem != own[0].stem)
+    ]
+    keys = {  # from the two ends only, so that no large file is parsed twice
+        file: set(re.findall(rb'"(\w+)"\s*:', read_ends(file.path, SNIFF, SNIFF)))
+        for file in files
+        if file.suffix == ".json"
+    }
+    return Survey(tree, options, files, images, masks, keys)
+
+
 def _match_masks(
     files: list[File], images: list[File] | None, masks: list[File] | None, options: Options
 ) -> Matches:
+    if masks == []:  # data.masks names files of another format
+        return Matches(files, {})
     if options.mask_suffix != "none":
         return match_rasters(files, images, masks, options.mask_suffix)
     matches = match_rasters(files, images, masks, None)
-    plain = {
-        mask: own
-        for mask, own in matches.candidates.items()
-        if not own or fold(mask.stem) == fold(own[0].stem)
-    }
-    return Matches(matches.images, plain)
-
-
-def _json_kind(path: Path) -> str | None:
-    """From the keys at both ends, so that no large file is parsed twice."""
-    try:
-        with path.open("rb") as file:
-            ends = file.read(SNIFF)
-            file.seek(max(len(ends), path.stat().st_size - SNIFF))
-            ends = (ends + file.read()).replace(b"\0", b"")  # UTF-16
-    except OSError:
-        return None
-    keys = set(re.findall(rb'"(\w{6,13})"\s*:', ends))
-    if keys & {b"shapes", b"imagePath", b"imageData"}:
-        return "labelme"
-    if keys & {b"segments_info", b"caption"}:
-        return None
-    coco = keys & {b"images", b"annotations", b"categories", b"file_name", b"category_id"}
-    return "coco" if len(coco) >= 2 else None
+    for mask, own in list(matches.candidates.items()):
+        if own and fold(mask.stem) != fold(own[0].stem):
+            del matches.candidates[mask]
+    return matches
 
 
 def _nothing_found(tree: Tree, options: Options, present: list[str]) -> str:
@@ -181,7 +150,7 @@ def _nothing_found(tree: Tree, options: Options, present: list[str]) -> str:
 
 
 def _without_partner(found: Found, unlisted: set[File]) -> Iterator[Problem]:
-    """A gap among pairs is an error. A whole folder without partners is likely something else."""
+    """An unpaired file among pairs is an error. A whole folder of them is only a warning."""
     homes = {pair.image.path.parent for pair in found.pairs}
     one_each = 2 * len(homes) > len(found.pairs) >= 3  # a folder for each case
     homes |= {pair.labels.file.parent for pair in found.pairs}

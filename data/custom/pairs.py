@@ -1,13 +1,16 @@
-"""An image with its labels, in whatever format, and a split made of such pairs."""
+"""Pairs of an image and its labels, and what a format is given to find them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from leanseg.data.check.problems import Problem
-from leanseg.data.custom.files.tree import File
+from leanseg.data.custom.files.pairing import Matches
+from leanseg.data.custom.files.tree import File, Tree
+from leanseg.data.custom.options import Options
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import IMAGE_SUFFIXES, image_header, read_image, upright
 from leanseg.data.source import Colour, Image, Mask
@@ -30,12 +33,12 @@ class Labels(Protocol):
 class Pair:
     image: File
     labels: Labels
-    split: str | None  # as the names of its folders or its annotation file have it
+    split: str | None  # from the name of its folder or its annotation file
 
 
 @dataclass
 class Found:
-    """What a layout's reader makes of an export."""
+    """What a format's reader finds in an export."""
 
     pairs: list[Pair]
     classes: tuple[str, ...]
@@ -44,6 +47,23 @@ class Found:
     problems: list[Problem] = field(default_factory=list)
     lone_images: list[File] = field(default_factory=list)  # without labels
     lone_labels: list[File] = field(default_factory=list)  # without an image
+
+
+class Survey(NamedTuple):
+    """The argument of each `detect` function in `choices.FORMATS`."""
+
+    tree: Tree
+    options: Options
+    files: list[File]  # those that may hold labels
+    images: list[File]
+    masks: Matches  # the image files that are named like masks
+    json_keys: dict[File, set[bytes]]  # near the start and the end of each JSON file
+
+
+class Detected(NamedTuple):
+    images: int  # how many the format labels; 0 if the export does not use it
+    read: Callable[[], Found]
+    estimated: bool = False  # then errors do not report `images` as the number of pairs
 
 
 @dataclass(frozen=True)
@@ -68,24 +88,20 @@ class PairSource:
     def load_mask(self, index: int) -> Mask:
         image, labels = self.pairs[index].image.path, self.pairs[index].labels
         height, width, tag = image_header(image)
-        turn = self.rotate_masks and tag != 1 and not _has_tag(labels.file)
+        turn = self.rotate_masks and tag != 1
+        if turn and labels.file.suffix.lower() in IMAGE_SUFFIXES:
+            turn = image_header(labels.file)[2] == 1  # a mask's own rotation is applied on reading
         mask = labels.draw(width, height) if turn and tag >= 5 else labels.draw(height, width)
         if turn:
             mask = upright(mask, tag)
         if mask.shape == (height, width):
             return np.ascontiguousarray(mask)
-        sizes = f"size is {mask.shape[1]}×{mask.shape[0]}, but its image {image.name} is"
+        sizes = f"{mask.shape[1]}×{mask.shape[0]}, but its image {image.name} is {width}×{height}"
+        advice = ". Export both at one size."
         if tag >= 5 and mask.shape == (width, height):
-            raise UserError(
-                f"{labels.file}: the mask's {sizes} {width}×{height} once turned by its EXIF "
-                f"rotation tag. If masks were drawn on {'upright' if turn else 'unturned'} "
-                f"images, pass data.rotate_masks={'false' if turn else 'true'}."
+            drawn, value = ("upright", "false") if turn else ("unturned", "true")
+            advice = (
+                f" once turned by its EXIF rotation tag. If masks were drawn on {drawn} images, "
+                f"pass data.rotate_masks={value}."
             )
-        raise UserError(
-            f"{labels.file}: the mask's {sizes} {width}×{height}. Export both at one size."
-        )
-
-
-def _has_tag(file: Path) -> bool:
-    """A mask with a rotation tag of its own is upright once read."""
-    return file.suffix.lower() in IMAGE_SUFFIXES and image_header(file)[2] != 1
+        raise UserError(f"{labels.file}: the mask's size is {sizes}{advice}")

@@ -37,6 +37,17 @@ def read_text(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> str:
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
 
 
+def read_ends(path: Path, head: int, tail: int = 0) -> bytes:
+    """A file's first and last bytes, to search for ASCII words. Empty if it cannot be read."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(head)
+            file.seek(max(len(start), path.stat().st_size - tail))
+            return (start + file.read(tail)).replace(b"\0", b"")  # the zeros of UTF-16
+    except OSError:
+        return b""
+
+
 def read_lines(path: Path) -> list[str]:
     """The lines that are not blank, without the spaces around them."""
     return [line for raw in read_text(path).split("\n") if (line := raw.strip())]

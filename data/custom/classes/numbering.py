@@ -2,17 +2,17 @@
 
 import re
 import shlex
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 from leanseg.data.check.problems import Ambiguous, Problem, some
 from leanseg.data.custom.classes.cells import parse_value
 from leanseg.data.custom.classes.entry import Entry
-from leanseg.data.custom.classes.table import Table, parse_table, read_table
+from leanseg.data.custom.classes.table import Table, by_value, class_rows, parse_table, read_table
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.options import Options
-from leanseg.data.io.text import fold
+from leanseg.data.io.text import fold, read_ends
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IGNORE, MAX_CLASSES, Colour
 from leanseg.errors import UserError
@@ -21,6 +21,11 @@ _TABLE_NAME = re.compile(r"class|label|colou?r|categor|palette|legend|names|mapp
 _TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names", ".labels")
 _BACKGROUND = ("background", "bg", "back ground")
 _VOID = ("void", "unlabeled", "unlabelled", "unknown", "ignore", "ignored", "nodata", "no data")
+_TITLE_TRAITS: tuple[Callable[[str], object], ...] = (
+    lambda name: name != name.lower(),
+    re.compile(r"\d").search,
+    re.compile("[^su]s$").search,  # a plural
+)
 
 
 def is_background(name: str) -> bool:
@@ -36,23 +41,25 @@ def find_table(
 ) -> Table | None:
     """The table that the user names, or else the one that lies beside the `labels` files."""
     given = options.classes
+    if given is None:
+        return _table_beside(tree, set(labels), problems)
     if isinstance(given, str):
         if fold(given) == "none":
             return None
         files = tree.select("data.classes", given)
         return _agreed([read_table(file.path) for file in files[:100]], tree.root)
-    if given is not None:
-        items = [str(item).strip() for item in given]
-        if all(":" in item for item in items):  # name:value, or name:colour
-            return parse_table("\n".join(items), "data.classes")
-        return Table("data.classes", tuple(Entry(item) for item in items))
+    items = [str(item).strip() for item in given]
+    if all(":" in item for item in items):  # name:value, or name:colour
+        return parse_table("\n".join(items), "data.classes")
+    return Table("data.classes", tuple(Entry(item) for item in items))
 
-    own = set(labels)
+
+def _table_beside(tree: Tree, own: set[File], problems: list[Problem]) -> Table | None:
     above = {file.folders[:depth] for file in own for depth in range(len(file.folders) + 1)}
     files = [file for file in tree.files if file not in own and _may_be_table(file)]
     near = [file for file in files if file.folders in above]
     tables = []
-    for file in near or [file for file in files if len(files) < 5]:
+    for file in near or (files if len(files) < 5 else []):
         try:
             table = read_table(file.path)
         except UserError as error:
@@ -72,28 +79,22 @@ def _may_be_table(file: File) -> bool:
     name = fold(file.path.name)
     if file.suffix not in _TABLE_SUFFIXES or names.split_of([file.stem]) or "readme" in name:
         return False
-    if file.suffix in (".yaml", ".yml", ".json") and not _TABLE_NAME.search(name):
-        if file.suffix == ".json" and not name.startswith(("config", "meta", "dataset")):
-            return False
-        try:  # data.yaml, Vistas' config.json, Supervisely's meta.json
-            with file.path.open("rb") as stream:
-                head = stream.read(2**14).replace(b"\0", b"")
-        except OSError:
-            return False
-        if file.suffix != ".json":
-            return bool(re.search(rb"(?im)^\W*(names|classes)\W*:", head))
-        return bool(re.search(rb'"(labels|classes)"\s*:', head))
-    return bool(_TABLE_NAME.search(name))
+    if _TABLE_NAME.search(name):
+        return True
+    if file.suffix in (".yaml", ".yml"):  # YOLO's data.yaml
+        return bool(re.search(rb"(?im)^\W*(names|classes)\W*:", read_ends(file.path, 2**14)))
+    # Vistas' config.json, or Supervisely's meta.json
+    likely = file.suffix == ".json" and name.startswith(("config", "meta", "dataset"))
+    return likely and bool(re.search(rb'"(labels|classes)"\s*:', read_ends(file.path, 2**14)))
 
 
 def _agreed(tables: list[Table], root: Path, pairs: int = 0) -> Table:
-    """Several tables will do if the fullest says all that the others do."""
+    """The fullest table, if it holds every row of the others."""
 
     def meanings(table: Table, by_colour: bool) -> dict[object, str]:
-        rows = [entry for entry in table.entries if entry.name != "__ignore__"]
         if by_colour:
-            return {entry.colour: fold(entry.name) for entry in rows}
-        return {n if e.value is None else e.value: fold(e.name) for n, e in enumerate(rows)}
+            return {entry.colour: fold(entry.name) for entry in class_rows(table)}
+        return {value: fold(entry.name) for value, entry in by_value(class_rows(table)).items()}
 
     fullest = max(tables, key=lambda t: (t.has_colours, len(t.entries), not t.plain_text))
     for table in tables:
@@ -136,19 +137,11 @@ def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
         "remove it or pass data.first_value=-1. If it is class 0, pass data.first_value=0."
     )
     wordy = len(first.split()) > max(len(name.split()) for name in others)
-    if wordy or _marks(first).difference(*map(_marks, others)) or is_background(others[0]):
+    unlike = any(trait(first) and not any(map(trait, others)) for trait in _TITLE_TRAITS)
+    if wordy or unlike or is_background(others[0]):
         raise Ambiguous(table.origin, doubt, pairs)
     idle = is_void(others[-1]) or is_background(others[-1])  # 255, or what no shape covers
     return [f"{table.origin}: {doubt}"] if set(used) == set(range(last)) and not idle else []
-
-
-def _marks(name: str) -> set[str]:
-    found = {
-        "capital": name != name.lower(),
-        "digit": re.search(r"\d", name),
-        "plural": re.search("[^su]s$", name),
-    }
-    return {mark for mark, there in found.items() if there}
 
 
 class Numbering:
@@ -158,13 +151,13 @@ class Numbering:
         self.names: list[str] = []
         self.ids: dict[str, int] = {}  # by folded name
         self._colours: list[Colour | None] = []
-        self._ignored = {fold(str(item)) for item in options.ignore}
+        self.ignored = {fold(str(item)) for item in options.ignore}
         self._met: set[str] = set()
 
     def add(self, name: str, colour: Colour | None = None, ignore: bool = False) -> int:
         key = fold(name)
         self._met.add(key)
-        if ignore or key in self._ignored or key == "__ignore__":
+        if ignore or key in self.ignored or key == "__ignore__":
             self.ids.setdefault(key, IGNORE)
             return IGNORE
         if self.ids.get(key, IGNORE) == IGNORE:
@@ -182,7 +175,7 @@ class Numbering:
                 "Give several the same name to merge them, or drop some with data.ignore.",
                 pairs,
             )
-        for item in sorted(self._ignored - self._met):
+        for item in sorted(self.ignored - self._met):
             if parse_value(item) is None and not re.match(r"[#\[(]|\d+\D\d+\D\d+", item):
                 raise UserError(f'data.ignore: "{item}" is no class. Use: {some(self.names, 30)}.')
         if not self.names:

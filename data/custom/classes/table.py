@@ -1,5 +1,6 @@
 """Reads a class table: names, with mask values, colours, both or neither."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,16 @@ class Table:
         return any(entry.colour is not None for entry in self.entries)
 
 
+def class_rows(table: Table | None) -> list[Entry]:
+    """The entries without LabelMe's __ignore__, which is not a class."""
+    return [entry for entry in table.entries if entry.name != "__ignore__"] if table else []
+
+
+def by_value(entries: Iterable[Entry]) -> dict[int, Entry]:
+    """An entry without a value gets its row number."""
+    return {row if entry.value is None else entry.value: entry for row, entry in enumerate(entries)}
+
+
 def read_table(path: Path) -> Table:
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods"):
@@ -50,25 +61,29 @@ def _from_document(document: Any, origin: str) -> list[Entry]:
     items += [(None, item) for item in document] if isinstance(document, list) else []
     entries = []
     for key, item in items:
-        entry = None
-        if isinstance(item, dict):
-            record = {} if key is None else {"name" if parse_value(key) is None else "id": key}
-            entry = from_record(record | {as_title(k): part for k, part in item.items()})
-        elif isinstance(item, str) and (key is None or parse_value(key) is not None):
-            entry = Entry(item, parse_value(key))
-        elif key is not None and parse_value(item) is not None:
-            entry = Entry(key, value=parse_value(item))
-        elif key is not None and parse_colour(item):
-            entry = Entry(key, colour=parse_colour(item))
-        elif isinstance(item, str) and not str(key).isalpha() and parse_colour(key):
-            entry = Entry(item, colour=parse_colour(key))
-        if entry is None:
+        if (entry := _from_item(key, item)) is None:
             raise UserError(
                 f"{origin}: {str(item if key is None else {key: item})[:60]} is not a class. "
                 "List names, or map each name to its value or colour."
             )
         entries.append(entry)
     return entries
+
+
+def _from_item(key: Any, item: Any) -> Entry | None:
+    """A record, a name, value: name, name: value, name: colour or colour: name."""
+    if isinstance(item, dict):
+        record = {} if key is None else {"name" if parse_value(key) is None else "id": key}
+        return from_record(record | {as_title(k): part for k, part in item.items()})
+    if isinstance(item, str) and (key is None or parse_value(key) is not None):
+        return Entry(item, parse_value(key))
+    if key is not None and parse_value(item) is not None:
+        return Entry(key, value=parse_value(item))
+    if key is not None and parse_colour(item):
+        return Entry(key, colour=parse_colour(item))
+    if isinstance(item, str) and not str(key).isalpha() and parse_colour(key):
+        return Entry(item, colour=parse_colour(key))
+    return None
 
 
 def _checked(entries: list[Entry], origin: str) -> Table:

@@ -24,6 +24,10 @@ class Matches:
     def count(self) -> int:
         return len({images[0] for images in self.candidates.values() if images})
 
+    def lone_images(self) -> list[File]:
+        matched = {image for images in self.candidates.values() for image in images}
+        return [image for image in self.images if image not in matched]
+
 
 def match_rasters(
     files: list[File], images: list[File] | None, masks: list[File] | None, suffix: str | None
@@ -35,23 +39,22 @@ def match_rasters(
     best = Matches(images or files, {})
     for guess in _guesses(files, suffix, chosen=images is not None or masks is not None):
         taken = set(masks or ())
-        these = [file for file in images or files if file not in taken]
+        as_images = [file for file in images or files if file not in taken]
         if images is None:
-            these = [file for file in these if file not in guess]
-        taken = set(these)
-        those = masks or [f for f in files if f not in taken and (f in guess or not guess)]
+            as_images = [file for file in as_images if file not in guess]
+        taken = set(as_images)
+        as_masks = masks or [f for f in files if f not in taken and (f in guess or not guess)]
         if suffix:
-            those = [file for file in those if _without_suffix(file, suffix) is not None]
-        if min(len(these), len(those)) > best.count():
-            matches = match(these, those, suffix)
-            best = matches if matches.count() > best.count() else best
+            as_masks = [file for file in as_masks if _without_suffix(file, suffix) is not None]
+        if min(len(as_images), len(as_masks)) > best.count():
+            best = max(best, match(as_images, as_masks, suffix), key=Matches.count)
     return best
 
 
 def match(
     images: list[File], masks: Sequence[File], suffix: str | None = None, exact: bool = False
 ) -> Matches:
-    """A mask's image is looked for in the matching folder, and only failing one in the others."""
+    """Looks for a mask's image in the matching folder, or in the others if there is none."""
     places: dict[tuple[int, str], dict[Context, list[File]]] = defaultdict(dict)
     contexts = {
         folders: names.context(folders) for folders in {f.folders for f in (*images, *masks)}
@@ -91,7 +94,7 @@ def match(
     return Matches(images, candidates)
 
 
-def _guesses(files: list[File], suffix: str | None, chosen: bool) -> Iterator[set[File]]:
+def _guesses(files: list[File], suffix: str | None, chosen: bool) -> Iterator[frozenset[File]]:
     """Sets of files that may be the masks."""
     # Folders above all the files, such as "segmentation_export", say nothing about any one.
     top = min((shared_depth(files[0].folders, file.folders) for file in files), default=0)
@@ -99,21 +102,20 @@ def _guesses(files: list[File], suffix: str | None, chosen: bool) -> Iterator[se
         folders: [role for folder in folders[top:] if (role := names.role(folder))]
         for folders in {file.folders for file in files}
     }
+    by_name = {file for file in files if names.role(file.stem) == "mask" or _glued(file.stem)}
+    by_partner = _named_after_others(files)
+    # A mask whose image is missing has no partner, but its name ends as the others' do.
+    endings = {_last_part(file.stem) for file in by_partner}
     guesses = [
         {file for file in files if "mask" in roles[file.folders]},
         {file for file in files if roles[file.folders][-1:] == ["mask"]},
-        _named_after_others(files),
-        {file for file in files if names.role(file.stem) == "mask" or _glued(file.stem)},
+        by_partner | {file for file in by_name if _last_part(file.stem) in endings},
+        by_name,
         {file for file in files if suffix and _without_suffix(file, suffix) is not None},
     ]
-    # A mask whose image is missing is named after no other file, but still a mask.
-    tails = {_last_part(file.stem) for file in guesses[2]}
-    guesses[2] |= {f for f in guesses[3] if _last_part(f.stem) in tails} if guesses[2] else set()
-    for place, guess in enumerate(guesses):
-        if guess and guess not in guesses[:place]:
-            yield guess
+    yield from filter(None, dict.fromkeys(map(frozenset, guesses)))
     if chosen:
-        yield set()
+        yield frozenset()
 
 
 def _named_after_others(files: list[File]) -> set[File]:
@@ -137,7 +139,7 @@ def _named_after_others(files: list[File]) -> set[File]:
 
 
 def _image_keys(images: list[File], exact: bool) -> Iterator[tuple[File, set[tuple[int, str]]]]:
-    """Keys of kind 0 are whole names, of kind 1 cores, and of kind 2 names less a common end."""
+    """Keys are (0, the name), (1, `names.core` of it), (2, it without the folder's ending)."""
     sizes = Counter(image.folders for image in images)
     ends = Counter((image.folders, _last_part(image.stem)) for image in images)
     for image in images:
@@ -146,7 +148,7 @@ def _image_keys(images: list[File], exact: bool) -> Iterator[tuple[File, set[tup
         if not exact:
             keys.add((1, names.core(image.stem)))
             sharing = ends[image.folders, end]
-            # A number that ends a single name is what tells it from others, not a common end.
+            # The number at the end of a folder's only name is not a shared ending.
             common = 2 * sharing > sizes[image.folders] and (sharing > 1 or not end.isdigit())
             if common and end != stem:
                 keys.add((2, stem[: len(stem) - len(end)].rstrip("_-. ")))

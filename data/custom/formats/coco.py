@@ -6,6 +6,7 @@ import re
 import shlex
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,20 @@ from leanseg.data.custom.classes.numbering import find_table, number_shapes
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.formats.coco_document import Document, read_document
-from leanseg.data.custom.formats.coco_images import locate
+from leanseg.data.custom.formats.coco_images import Located, locate
 from leanseg.data.custom.formats.shapes import Runs, encoded_runs, paint, polygon_runs
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
 from leanseg.data.io.images import refuse_if_huge
 from leanseg.data.io.text import fold
 from leanseg.data.source import MAX_CLASSES, Mask
 from leanseg.errors import UserError
+
+_KEYS = {b"images", b"annotations", b"categories", b"file_name", b"category_id"}
+# Of LabelMe, and of COCO's panoptic and caption files.
+_OTHER_KEYS = {b"shapes", b"imagePath", b"imageData", b"segments_info", b"caption"}
+_SPLIT_WORD = re.compile(r"(?i)(train|val|test)[a-z]*\d*")
+_Places = list[tuple[Document, Located]]
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,17 @@ def _runs(label: int | str, shape: Any, height: int, width: int) -> Runs:
     return polygon_runs(shape if isinstance(shape[0], list) else [shape], height, width)
 
 
-def _choose_documents(files: list[File], options: Options) -> list[Document]:
+def is_coco(keys: set[bytes]) -> bool:
+    return len(keys & _KEYS) >= 2 and not keys & _OTHER_KEYS
+
+
+def detect(survey: Survey) -> Detected:
+    files = [file for file, keys in survey.json_keys.items() if is_coco(keys)]
+    read = partial(read_coco, survey.tree, files, survey.images, survey.options)
+    return Detected(max(1, len(survey.images)) if files else 0, read, estimated=True)
+
+
+def _choose_documents(files: list[File]) -> list[Document]:
     documents = [document for file in files if (document := read_document(file))]
     outlined = [document for document in documents if document.outlined]
     if not outlined:
@@ -78,11 +95,13 @@ def _choose_documents(files: list[File], options: Options) -> list[Document]:
     ]
     in_splits = {image for document in documents if document.split for image in _listed(document)}
     # A file of the whole set may lie beside its parts.
-    documents = [d for d in documents if d.split or in_splits.isdisjoint(_listed(d))]
+    return [d for d in documents if d.split or in_splits.isdisjoint(_listed(d))]
+
+
+def _refuse_repeated_images(documents: list[Document]) -> None:
     times = Counter((d.split, image) for d in documents for image in _listed(d))
-    rivals = [d for d in documents if any(times[d.split, image] > 1 for image in _listed(d))]
-    if rivals and options.masks is None:
-        patterns = dict.fromkeys(_pattern(document.file) for document in rivals)
+    if rivals := [d for d in documents if any(times[d.split, image] > 1 for image in _listed(d))]:
+        patterns = dict.fromkeys(_SPLIT_WORD.sub("*", d.file.path.name) for d in rivals)
         raise Ambiguous(
             rivals[0].file.path,
             f"labels the same images as {some(d.file.path.name for d in rivals[1:])}. Choose with "
@@ -90,69 +109,73 @@ def _choose_documents(files: list[File], options: Options) -> list[Document]:
             "or paint them all with data.masks='*.json'.",
             len(rivals[0].images),
         )
-    return documents
 
 
 def read_coco(tree: Tree, files: list[File], images: list[File], options: Options) -> Found:
-    documents = _choose_documents(files, options)
+    documents = _choose_documents(files)
+    if options.masks is None:
+        _refuse_repeated_images(documents)
     problems: list[Problem] = []
     table = None if options.classes is None else find_table(tree, options, files, problems)
     labels = [entry.name for entry in table.entries] if table else _labels(documents)
     numbering, outside, note = number_shapes(labels, options)
     for document in documents:
         for name in document.categories.values():
-            if fold(name) in map(fold, map(str, options.ignore)):
+            if fold(name) in numbering.ignored:
                 numbering.add(name)
     classes, colours = numbering.finish(files[0].path, sum(len(d.images) for d in documents))
 
-    gathered: dict[tuple[File, str | None], tuple[Document, Any, list[Any]]] = {}
     places = locate(documents, images, chosen=options.masks is not None)
-    for document, located in zip(documents, places, strict=True):
-        ids = {key: numbering.ids.get(fold(name)) for key, name in document.categories.items()}
+    located = list(zip(documents, places, strict=True))
+    pairs, empty = _pair_images(located, numbering.ids, outside, problems)
+    notes = [
+        f"Layout: COCO JSON, {counted(len(pairs), 'image')} in "
+        f"{some('/'.join(document.file.parts) for document in documents)}.",
+        f"{note} Where shapes overlap, the smaller one is on top.",
+    ]
+    for document, own in located:
+        homes = {names.split_of(found[0].folders) for found in filter(None, own.values())}
+        if document.split and homes and homes.isdisjoint((None, document.split)):
+            notes.append(f"The images of {document.file.path.name} lie in another split's folder.")
+    if empty:
+        notes.append(f"Without any annotation: {counted(empty, 'image')}.")
+    paired = {pair.image for pair in pairs}
+    return Found(pairs, classes, colours, notes, problems, [i for i in images if i not in paired])
+
+
+def _pair_images(
+    located: _Places, ids: dict[str, int], outside: int, problems: list[Problem]
+) -> tuple[list[Pair], int]:
+    """Each image with its shapes from all the files, and how many images have no shape."""
+    gathered: dict[tuple[File, str | None], tuple[Document, Any, list[Any]]] = {}
+    for document, own in located:
+        labels = {key: ids.get(fold(name)) for key, name in document.categories.items()}
         for key, record in document.images.items():
-            name = str(record.get("file_name"))
-            found = located[key]
+            name, found = str(record.get("file_name")), own[key]
             if len(found) != 1:
                 fault = "is missing. Restore it" if not found else "fits several files. Keep one"
                 problems.append(Problem(name, f"is listed in {document.file.path}, but {fault}."))
                 continue
             shapes = gathered.setdefault((found[0], document.split), (document, record, []))[2]
             for category, shape in document.shapes.get(key, ()):
-                label = ids.get(category)
+                label = labels.get(category)
                 unknown = f"the category {document.categories.get(category, category)} is unknown"
                 shapes.append([unknown if label is None else label, shape])
         if lost := document.shapes.keys() - document.images.keys():
             message = f"annotates image ids that it does not list: {some(sorted(lost))}. Add them."
             problems.append(Problem(str(document.file.path), message))
-
     pairs = []
     for (image, split), (document, record, shapes) in gathered.items():
         height, width = parse_value(record.get("height")), parse_value(record.get("width"))
         size = (height, width) if height and width and min(height, width) > 0 else None
         drawn = CocoShapes(document.file.path, image.path.name, size, json.dumps(shapes), outside)
         pairs.append(Pair(image, drawn, split or names.split_of(image.folders)))
-    notes = [
-        f"Layout: COCO JSON, {counted(len(pairs), 'image')} in "
-        f"{some('/'.join(document.file.parts) for document in documents)}.",
-        f"{note} Where shapes overlap, the smaller one is on top.",
-    ]
-    for document, located in zip(documents, places, strict=True):
-        homes = {names.split_of(found[0].folders) for found in located.values() if found}
-        if document.split and homes and homes.isdisjoint((None, document.split)):
-            notes.append(f"The images of {document.file.path.name} lie in another split's folder.")
-    if empty := sum(not shapes for _, _, shapes in gathered.values()):
-        notes.append(f"Without any annotation: {counted(empty, 'image')}.")
-    paired = {pair.image for pair in pairs}
-    return Found(pairs, classes, colours, notes, problems, [i for i in images if i not in paired])
+    return pairs, sum(not shapes for _, _, shapes in gathered.values())
 
 
 def _listed(document: Document) -> set[tuple[tuple[str, ...], str]]:
     """Its images. Files in different folders may use one name for different images."""
     return {(document.file.folders, str(one.get("file_name"))) for one in document.images.values()}
-
-
-def _pattern(file: File) -> str:
-    return re.sub(r"(?i)(train|val|test)[a-z]*\d*", "*", file.path.name)
 
 
 def _labels(documents: list[Document]) -> list[str]:

@@ -28,7 +28,7 @@ def by_list(labels: Collection[str], listed: Collection[str]) -> dict[str, str]:
 
 
 def by_counting(files: Sequence[Collection[str]], root: Path, notes: list[str]) -> dict[str, str]:
-    """The same without a list. Objects are counted anew in each file, and grade-2 is not."""
+    """The same without a list of classes, from the labels in each file."""
     labels = sorted({label for own in files for label in own})
     numbered = {label: parts for label in labels if (parts := _NUMBERED.fullmatch(label))}
     families = defaultdict(set)
@@ -40,27 +40,31 @@ def by_counting(files: Sequence[Collection[str]], root: Path, notes: list[str]) 
             f"{some(others)} are a class each. If they number the objects of one class, list the "
             "classes without numbers in data.classes."
         )
-    dashed = [label for label in related if label not in others]
-    if not dashed:
+    if not (dashed := sorted(set(related) - set(others))):
         return {}
-    # A class that no image shows twice is person-1 throughout.
+    # If no image shows two of a class, its only label is one such as person-1.
     merged = {
         label: parts["name"]
         for label, parts in numbered.items()
         if label in dashed or (parts["mark"] == "-" and int(parts["number"]) <= 1)
     }
-    for own in files:
-        numbers = defaultdict(set)
-        for label in merged.keys() & set(own):
-            numbers[fold(merged[label])].add(int(numbered[label]["number"]))
-        if numbers.keys() & _KINDS or not all(counts_up([*seen]) for seen in numbers.values()):
-            classes = {merged.get(label, label) for label in labels} - {"__ignore__"}
-            listed = json.dumps(sorted(classes), ensure_ascii=False, separators=(",", ":"))
-            option = shlex.quote(f"data.classes={listed}")
-            raise Ambiguous(
-                root,
-                f"has labels such as {some(dashed, 3)}. If they number the objects of one class, "
-                f"pass {option}. If each is a class, list them with their numbers instead.",
-                len(files),
-            )
+    if not _numbers_count_objects(files, merged):
+        classes = sorted({merged.get(label, label) for label in labels} - {"__ignore__"})
+        listed = json.dumps(classes, ensure_ascii=False, separators=(",", ":"))
+        option = shlex.quote(f"data.classes={listed}")
+        raise Ambiguous(
+            root,
+            f"has labels such as {some(dashed, 3)}. If they number the objects of one class, "
+            f"pass {option}. If each is a class, list them with their numbers instead.",
+            len(files),
+        )
     return merged
+
+
+def _numbers_count_objects(files: Sequence[Collection[str]], merged: dict[str, str]) -> bool:
+    """Object numbers start again in each file. The number of a class, as in grade-2, does not."""
+    numbers = defaultdict(set)
+    for index, own in enumerate(files):
+        for label in merged.keys() & set(own):
+            numbers[index, fold(merged[label])].add(int(label.rpartition("-")[2]))
+    return all(name not in _KINDS and counts_up([*seen]) for (_, name), seen in numbers.items())

@@ -5,6 +5,7 @@ import io
 import math
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,16 @@ from PIL import ImageDraw
 
 from leanseg.cache import cache_folder
 from leanseg.data.check.problems import Problem, counted, some
-from leanseg.data.check.sweep import sweep
+from leanseg.data.check.sweep import Answer, sweep
 from leanseg.data.custom.classes.cells import parse_value, tidy_name
 from leanseg.data.custom.classes.numbering import Numbering, find_table, number_shapes
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pairing import match
 from leanseg.data.custom.files.tree import File, Finder, Tree
-from leanseg.data.custom.formats import instance_labels
+from leanseg.data.custom.formats import coco, instance_labels
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
 from leanseg.data.io.cache_files import digest, stamp, write_whole
 from leanseg.data.io.images import refuse_if_huge
 from leanseg.data.io.text import fold, read_json
@@ -31,6 +32,7 @@ from leanseg.data.source import Mask
 from leanseg.errors import UserError
 
 LINE_WIDTH, POINT_RADIUS = 10, 5  # as in LabelMe's own masks
+_KEYS = {b"shapes", b"imagePath", b"imageData"}
 
 
 @dataclass(frozen=True)
@@ -110,16 +112,26 @@ def _summary(path: Path) -> dict[str, Any]:
     }
 
 
+def detect(survey: Survey) -> Detected:
+    files = [file for file, keys in survey.json_keys.items() if keys & _KEYS]
+    if files:  # then any other JSON file that is named after an image is a damaged one
+        stems = {(image.folders, image.stem) for image in survey.images}
+        for file, keys in survey.json_keys.items():
+            if not (keys & _KEYS or coco.is_coco(keys)) and (file.folders, file.stem) in stems:
+                files.append(file)
+    read = partial(read_labelme, survey.tree, files, survey.images, survey.options)
+    return Detected(len(files), read)
+
+
 def read_labelme(tree: Tree, files: list[File], images: list[File], options: Options) -> Found:
     keys = [stamp(file.path) for file in files]
     answers = sweep("Reading shapes", str(tree.root), keys, lambda n: _summary(files[n].path))
     problems: list[Problem] = []
     table = find_table(tree, options, files, problems)
-    labels = [set(one["labels"]) for one in answers if isinstance(one, dict)]
-    numbering, outside, notes = _number_labels(labels, table, options, tree.root)
+    numbering, outside, notes = _number_labels(answers, table, options, tree.root)
     classes, colours = numbering.finish(table.origin if table else tree.root, len(files))
 
-    # Files are renamed in pairs, which leaves imagePath stale. So the file's own name comes first.
+    # Renaming the files leaves imagePath out of date, so the JSON file's own name comes first.
     by_name, finder = match(images, files, exact=True).candidates, Finder(images)
     # Another folder's image of the same name must not stand in for a missing one.
     taken = {own[0] for own in by_name.values() if len(own) == 1}
@@ -144,10 +156,11 @@ def read_labelme(tree: Tree, files: list[File], images: list[File], options: Opt
 
 
 def _number_labels(
-    files: list[set[str]], table: Table | None, options: Options, root: Path
+    answers: list[Answer | UserError], table: Table | None, options: Options, root: Path
 ) -> tuple[Numbering, int, list[str]]:
     """From each file's labels: the numbering, the id outside all shapes, and notes."""
     notes: list[str] = []
+    files = [set(one["labels"]) for one in answers if isinstance(one, dict)]
     written = {label for own in files for label in own}
     ignored = {"__ignore__", *(fold(str(item)) for item in options.ignore)}
     listed = [entry.name for entry in table.entries] if table else []

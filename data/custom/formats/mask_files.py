@@ -13,7 +13,12 @@ from leanseg.data.custom.masks.class_masks import are_binary, merged_groups
 from leanseg.data.custom.masks.legend import Legend, MaskFile
 from leanseg.data.custom.masks.meaning import Meaning, map_values_to_classes
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
+
+
+def detect(survey: Survey) -> Detected:
+    masks = survey.masks
+    return Detected(masks.count(), lambda: read_mask_files(survey.tree, masks, survey.options))
 
 
 def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
@@ -34,36 +39,20 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
     meaning = map_values_to_classes(census, table, options) if census else unread
     if are_binary(census, meaning.legend):
         notes += merged_groups(mask_of, table, settled=options.mask_values != "auto")
-    pairs = [
-        Pair(
-            image,
-            MaskFile(mask.path, meaning.legend),
-            names.split_of(image.folders) or names.split_of(mask.folders),
-        )
-        for image, mask in mask_of.items()
-    ]
-    matched = {image for images in matches.candidates.values() for image in images}
+    pairs = []
+    for image, mask in mask_of.items():
+        split = names.split_of(image.folders) or names.split_of(mask.folders)
+        pairs.append(Pair(image, MaskFile(mask.path, meaning.legend), split))
     first, its_mask = next(iter(mask_of.items()))
-    homes = {image.folders for image in mask_of}
-    found = (
+    layout = (
         f"Layout: {counted(len(pairs), 'image')} in {_folders(list(mask_of))}, with masks in "
         f"{_folders(masks)}. For example, {first.path.name} goes with {its_mask.path.name}."
     )
-    return Found(
-        pairs,
-        meaning.classes,
-        meaning.colours,
-        [found, *notes, *meaning.notes],
-        problems,
-        lone_images=[
-            image
-            for image in matches.images
-            if image not in matched and (image.folders in homes or not is_decoy(image, first))
-        ],
-        lone_labels=[
-            m for m, own in matches.candidates.items() if not own and not is_decoy(m, its_mask)
-        ],
-    )
+    notes = [layout, *notes, *meaning.notes]
+    homes = {image.folders for image in mask_of}
+    lone = [i for i in matches.lone_images() if i.folders in homes or not is_decoy(i, first)]
+    strays = [m for m, own in matches.candidates.items() if not own and not is_decoy(m, its_mask)]
+    return Found(pairs, meaning.classes, meaning.colours, notes, problems, lone, strays)
 
 
 def _folders(files: list[File]) -> str:

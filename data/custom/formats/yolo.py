@@ -1,5 +1,6 @@
 """YOLO: one text file for each image, with a class and a polygon in fractions on each line."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,21 +10,16 @@ from numpy.typing import NDArray
 
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.sweep import sweep
+from leanseg.data.custom.classes import numbering
 from leanseg.data.custom.classes.cells import parse_value
-from leanseg.data.custom.classes.numbering import (
-    check_title,
-    find_table,
-    may_have_title,
-    number_shapes,
-)
-from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.classes.table import Table, by_value
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.competing_masks import one_to_one
-from leanseg.data.custom.files.pairing import Matches
+from leanseg.data.custom.files.pairing import Matches, match
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.formats.shapes import paint, polygon_runs
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Found, Pair
+from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.text import fold, read_text
 from leanseg.data.source import Mask
@@ -56,7 +52,7 @@ def _read(path: Path) -> list[tuple[int, NDArray[np.float64]]]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not (cells := line.partition("#")[0].split()):
             continue
-        if len(cells) > 1 and not cells[0].endswith(","):  # decimal commas, by a locale's habit
+        if len(cells) > 1 and not cells[0].endswith(","):  # some locales write 0,5 for 0.5
             cells = [cell.replace(",", ".") for cell in cells]
         else:
             cells = re.split(r"[\s,;]+", " ".join(cells))
@@ -79,45 +75,43 @@ def _read(path: Path) -> list[tuple[int, NDArray[np.float64]]]:
     return shapes
 
 
+def detect(survey: Survey) -> Detected:
+    texts = match(survey.images, [f for f in survey.files if f.suffix == ".txt"], exact=True)
+    is_yolo = looks_like_yolo([file for file, images in texts.candidates.items() if images])
+    count = texts.count() if is_yolo else 0
+    return Detected(count, lambda: read_yolo(survey.tree, texts, survey.options))
+
+
 def looks_like_yolo(files: list[File]) -> bool:
     """Other text beside images, such as captions, does not start with numbers."""
-    starts = []
-    files = [file for file in files if _has_content(file.path)]  # most images may show no object
+    votes = []
+    # Most files may be empty, or hold only a byte-order mark or a line end.
+    files = [file for file in files if os.path.exists(file.path) and file.path.stat().st_size > 4]
     for file in files[:: max(1, len(files) // 20)]:
         try:
-            if text := read_text(file.path, 2**24).strip():
-                starts.append(
-                    bool(re.search(r"(?m)^\s*\d+(\.0*)?[\s,;]+[-\d.]+[.,]?\d", text[:999]))
-                )
+            if text := read_text(file.path, 2**24).strip()[:999]:
+                votes.append(bool(re.search(r"(?m)^\s*\d+(\.0*)?[\s,;]+[-\d.]+[.,]?\d", text)))
         except UserError:
-            starts.append(False)
-    return 2 * sum(starts) >= len(starts) > 0
-
-
-def _has_content(path: Path) -> bool:
-    try:
-        return path.stat().st_size > 4  # more than a byte-order mark or a line end
-    except OSError:
-        return False
+            votes.append(False)
+    return 2 * sum(votes) >= len(votes) > 0
 
 
 def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
     file_of, problems, _ = one_to_one(matches)
     files = list(file_of.values())
-    table = find_table(tree, options, files, problems)
+    table = numbering.find_table(tree, options, files, problems)
     doubts = []
-    if table and options.first_value is None and may_have_title(table):
-        doubts = check_title(table, _used_labels(tree, files), len(files))
+    if table and options.first_value is None and numbering.may_have_title(table):
+        doubts = numbering.check_title(table, _used_labels(tree, files), len(files))
     listed = _class_names(tree, files, table, options.first_value)
-    numbering, outside, note = number_shapes([listed[key] for key in sorted(listed)], options)
-    classes, colours = numbering.finish(table.origin if table else tree.root, len(files))
-    ids = {key: numbering.ids[fold(name)] for key, name in sorted(listed.items())}
+    numbered, outside, note = numbering.number_shapes(list(listed.values()), options)
+    classes, colours = numbered.finish(table.origin if table else tree.root, len(files))
+    ids = {key: numbered.ids[fold(name)] for key, name in listed.items()}
 
     paths = {image: file.path for image, file in file_of.items()}
     label_folders = {image.folders: file.path.parent for image, file in file_of.items()}
-    matched = {image for images in matches.candidates.values() for image in images}
-    lone = [image for image in matches.images if image not in matched]
-    for image in lone:
+    lone = []
+    for image in matches.lone_images():
         if image.folders in label_folders:
             paths[image] = label_folders[image.folders] / f"{image.stem}.txt"
             message = (
@@ -125,6 +119,8 @@ def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
                 "If it does, label it or remove it."
             )
             problems.append(Problem(str(image.path), message, error=False))
+        else:
+            lone.append(image)
     pairs = [
         Pair(image, YoloShapes(path, ids, outside), names.split_of(image.folders))
         for image, path in paths.items()
@@ -141,27 +137,23 @@ def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
         for file, images in matches.candidates.items()
         if not images and file.folders in homes and looks_like_yolo([file])
     ]
-    return Found(
-        pairs, classes, colours, notes, problems, [i for i in lone if i not in paths], strays
-    )
+    return Found(pairs, classes, colours, notes, problems, lone, strays)
 
 
 def _class_names(
     tree: Tree, files: list[File], table: Table | None, first: int | None
 ) -> dict[int, str]:
-    """By the number that the label files give a class."""
+    """By the number that the label files give a class, in order."""
     if table is None:
-        return {label: str(label) for label in _used_labels(tree, files)}
-    listed = {n if e.value is None else e.value: e.name for n, e in enumerate(table.entries)}
+        return {label: str(label) for label in sorted(_used_labels(tree, files))}
+    listed = by_value(table.entries)
     shift = 0 if first is None else first - min(listed)
-    return {label + shift: name for label, name in listed.items() if label + shift >= 0}
+    return {label + shift: listed[label].name for label in sorted(listed) if label + shift >= 0}
 
 
 def _used_labels(tree: Tree, files: list[File]) -> set[int]:
-    answers = sweep(
-        "Reading polygons",
-        str(tree.root),
-        [stamp(file.path) for file in files],
-        lambda index: {"labels": sorted({label for label, _ in _read(files[index].path)})},
-    )
+    def labels_in(index: int) -> dict[str, list[int]]:
+        return {"labels": sorted({label for label, _ in _read(files[index].path)})}
+
+    answers = sweep("Reading polygons", str(tree.root), [stamp(f.path) for f in files], labels_in)
     return {label for one in answers if isinstance(one, dict) for label in one["labels"]}
