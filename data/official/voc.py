@@ -66,9 +66,7 @@ def open_voc(root: Path, sbd: bool | None = None) -> DataSet:
 def _listed(root: Path, base: Path, split: str, notes: list[str]) -> dict[str, Pair]:
     listing = base / "ImageSets" / "Segmentation" / f"{split}.txt"
     images, masks = base / "JPEGImages", base / "SegmentationClass"
-    rows = (
-        [row for line in read_lines(listing) if (row := _cells(line))] if listing.is_file() else []
-    )
+    rows = list(filter(None, map(_cells, read_lines(listing)))) if listing.is_file() else []
     if not (rows and images.is_dir() and masks.is_dir()):
         raise MissingData("VOC 2012", root, VOC_LAYOUT, [VOC])
     known = {file.stem for file in masks.iterdir()}
@@ -83,7 +81,7 @@ def _listed(root: Path, base: Path, split: str, notes: list[str]) -> dict[str, P
 
 
 def _cells(line: str) -> list[str]:
-    """Less their folders and endings, which other toolkits' lists have."""
+    """Without the folders and extensions that other toolkits' lists have."""
     cells = re.findall(r"[^\s,;|\"'\0\u200b]+", line)
     return [re.sub(r"(?i)^.*[\\/]|\.(jpg|png)$", "", cell) for cell in cells]
 

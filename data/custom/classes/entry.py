@@ -47,13 +47,11 @@ def from_record(record: dict[str, Any]) -> Entry | None:
     value = next((v for key, v in values.items() if v is not None and key != name), None)
     colour = next((parse_colour(record[key]) for key in COLOUR_TITLES if key in record), None)
     for keys in (("r", "g", "b"), ("red", "green", "blue")):
-        if all(key in record for key in keys):
+        if record.keys() >= set(keys):
             colour = parse_colour([parse_value(record[key]) for key in keys])
     # A value or colour that is there but unreadable must not pass for a table without any.
-    bad_value = value is None and any(
-        key in record for key in VALUE_TITLES if key not in NAME_TITLES
-    )
-    bad_colour = colour is None and any(record.get(key) for key in (*COLOUR_TITLES, "r", "red"))
-    if (bad_value or bad_colour) and value is None and colour is None:
+    has_value = record.keys() & set(VALUE_TITLES).difference(NAME_TITLES)
+    has_colour = any(map(record.get, (*COLOUR_TITLES, "r", "red")))
+    if value is None and colour is None and (has_value or has_colour):
         return None
     return Entry(str(record[name]), value, colour)

@@ -53,7 +53,7 @@ def parse_rows(text: str, origin: str) -> list[Entry]:
     if any(len(line) > 2000 for line in lines):
         raise UserError(f"{origin}: has a line too long for a class. Write one class a line.")
     rows = {
-        number: _EXPONENT.sub(_written_out, line)
+        number: _EXPONENT.sub(lambda found: f"{float(found[0]):.10g}", line)
         for number, line in enumerate(lines, 1)
         if line.strip('\t ,;|"') and not re.match(r'"?sep=', line, re.IGNORECASE)
     }
@@ -67,10 +67,6 @@ def parse_rows(text: str, origin: str) -> list[Entry]:
         rows = {n: row for n, row in rows.items() if not _REMARK.match(row)}
         entries = _by_form(_without_alpha(rows, origin), origin)
     return entries
-
-
-def _written_out(number: re.Match[str]) -> str:
-    return f"{float(number[0]):.10g}"
 
 
 def _by_header(rows: dict[int, str], origin: str) -> list[Entry] | None:
@@ -119,17 +115,10 @@ def _without_alpha(rows: dict[int, str], origin: str) -> dict[int, str]:
     if 2 * len(runs) <= len(rows):
         return rows
     fours = [[float(run[group]) for group in (1, 2, 3, 5)] for run in runs.values()]
-    firsts = [four[0] for four in fours]
-    # The background may be clear.
-    alphas = [a for place, (*rgb, a) in enumerate(fours) if a or (place and any(rgb))]
-    opaque = set(alphas) in ({1}, {255})
-    steady = opaque or (len(set(alphas)) == 1 < len(alphas) and alphas[0] > 0)
-    greys = all(red == green == blue for red, green, blue, _ in fours)
-    rising = firsts == sorted(set(firsts))
-    # Values with gaps, beside colours that share their blue, look the same.
-    like_ids = any(0 < first < 32 for first in firsts)
-    doubtful = steady and rising and not greys and (like_ids or not opaque)
-    if steady and (greys or not (doubtful or counts_up(firsts))):
+    before = [rows[number][: run.start()] for number, run in runs.items()]
+    set_apart = all(re.search(f"{_MARK}$", text) for text in before)
+    is_alpha, unclear = _ends_with_alpha(fours, set_apart)
+    if is_alpha:
         for number in sorted(rows.keys() - runs.keys()):
             if re.search(TRIPLE, rows[number]):  # or its alpha would be read as its blue
                 raise UserError(
@@ -139,16 +128,30 @@ def _without_alpha(rows: dict[int, str], origin: str) -> dict[int, str]:
         return rows | {
             n: rows[n][: run.start("last")] + rows[n][run.end() :] for n, run in runs.items()
         }
-    set_apart = all(re.search(f"{_MARK}$", rows[n][: run.start()]) for n, run in runs.items())
-    has_value = all(re.match(rf"{GAP}*\d", rows[n][: run.start()]) for n, run in runs.items())
-    if (set_apart and has_value) or (
-        not counts_up(firsts) and (doubtful or (set_apart and not rising))
-    ):
+    has_value = all(re.match(rf"{GAP}*\d", text) for text in before)
+    if unclear or (set_apart and has_value):
         raise UserError(
             f"{origin}: line {min(runs)} has four numbers in a row, and which are its colour is "
             "not clear. Add a header, such as name,r,g,b,a or name,value,r,g,b."
         )
     return rows
+
+
+def _ends_with_alpha(fours: list[list[float]], set_apart: bool) -> tuple[bool, bool]:
+    """Whether the rows are r, g, b, alpha, and if not, whether value, r, g, b is unsure too."""
+    firsts = [four[0] for four in fours]
+    # The background may be transparent.
+    alphas = [a for place, (*rgb, a) in enumerate(fours) if a or (place and any(rgb))]
+    opaque = set(alphas) in ({1}, {255})
+    steady = opaque or (len(set(alphas)) == 1 < len(alphas) and alphas[0] > 0)
+    if steady and all(red == green == blue for red, green, blue, _ in fours):
+        return True, False
+    if counts_up(firsts):
+        return False, False
+    rising = firsts == sorted(set(firsts))
+    # Values with gaps, before colours that all have the same blue, look like colours with alpha.
+    doubtful = steady and rising and (not opaque or any(0 < first < 32 for first in firsts))
+    return steady and not doubtful, doubtful or (set_apart and not rising)
 
 
 def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
@@ -160,19 +163,8 @@ def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
     forms = [_CVAT, *_FORMS]
     fits = [[form.fullmatch(row) for row in rows.values()] for form in forms]
     best = next((found for found in fits if 2 * sum(map(bool, found)) > len(rows)), [])
-    # "zone 1" and "zone 2" are names. Only a stronger mark than a space sets a last number apart.
-    spaced = best is fits[-1] and not any(re.search(r"[\t,;:|=]", row) for row in rows.values())
-    if best and not (spaced and not _counts_from_zero(best)):
-        entries = {
-            number: found
-            and Entry(
-                found["name"],
-                parse_value(found.groupdict().get("value")),
-                parse_colour(found.groupdict().get("colour")),
-            )
-            for number, found in zip(rows, best, strict=True)
-        }
-        return _alike(entries, rows, origin)
+    if best and (best is not fits[-1] or _last_number_is_value(best, rows)):
+        return _alike(dict(zip(rows, map(_from_match, best), strict=True)), rows, origin)
     names = [row.strip("\t ,;") for row in rows.values()]
     if any(re.fullmatch(r"[\d.]+([\s,;]+[\d.]+)+", name) for name in names):
         raise UserError(f"{origin}: has rows of numbers without a name. Add a column of names.")
@@ -192,10 +184,19 @@ def _title_rows(names: list[str], numbers: list[int]) -> int:
     return int(bool(plain or set_apart or above_background or described))
 
 
-def _counts_from_zero(rows: list[re.Match[str] | None]) -> bool:
-    found = [row for row in rows if row]
+def _last_number_is_value(matches: list[re.Match[str] | None], rows: dict[int, str]) -> bool:
+    """After a mere space, it may be part of the name, as in "zone 1" and "zone 2"."""
+    found = [row for row in matches if row]
     distinct = len({row["name"] for row in found}) == len(found)
-    return distinct and any(parse_value(row["value"]) == 0 for row in found)
+    from_zero = distinct and any(parse_value(row["value"]) == 0 for row in found)
+    return from_zero or any(re.search(r"[\t,;:|=]", row) for row in rows.values())
+
+
+def _from_match(found: re.Match[str] | None) -> Entry | None:
+    if found is None:
+        return None
+    parts = found.groupdict()
+    return Entry(parts["name"], parse_value(parts.get("value")), parse_colour(parts.get("colour")))
 
 
 def _alike(

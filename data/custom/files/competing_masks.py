@@ -1,4 +1,4 @@
-"""Settles, or refuses to settle, an image with several masks and a mask with several images."""
+"""Decides about an image that has several masks, and a mask that fits several images."""
 
 import shlex
 from collections import defaultdict
@@ -10,7 +10,7 @@ from leanseg.data.custom.files.tree import File, shared_depth
 
 
 def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[str]]:
-    """Each image's mask, problems and notes. Where rivals are the rule, an option must choose."""
+    """Each image's mask, problems and notes. If conflicts are common, the user must choose."""
     masks_of: dict[File, list[File]] = defaultdict(list)
     shared = {mask: images for mask, images in matches.candidates.items() if len(images) > 1}
     for mask, images in matches.candidates.items():
@@ -32,14 +32,9 @@ def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[
             if 2 * len(rivals) >= pairs:
                 raise Ambiguous(file.path, f"{message} Choose with {choice}.", pairs)
             problems.append(Problem(str(file.path), f"{message} Keep one, or pass {choice}."))
-    notes = [
-        f"Instance masks and previews are passed over: {counted(passed_over, 'file')}."
-    ] * bool(passed_over)
-    return (
-        {image: masks[0] for image, masks in masks_of.items() if len(masks) == 1},
-        problems,
-        notes,
-    )
+    note = f"Instance masks and previews are passed over: {counted(passed_over, 'file')}."
+    mask_of = {image: masks[0] for image, masks in masks_of.items() if len(masks) == 1}
+    return mask_of, problems, [note] if passed_over else []
 
 
 def is_decoy(mask: File, other: File) -> bool:
@@ -50,7 +45,7 @@ def is_decoy(mask: File, other: File) -> bool:
 
 
 def _choices(file: File, rivals: list[File], key: str) -> list[str]:
-    """For each rival, an option that picks it and its like."""
+    """For each rival, an option that picks it and the files that are named like it."""
     depth = min(shared_depth(rivals[0].folders, rival.folders) for rival in rivals)
     folders = [rival.folders[depth:] for rival in rivals]
     choices = []

@@ -8,7 +8,7 @@ from collections import Counter
 from leanseg.data.check.problems import Ambiguous, Problem
 from leanseg.data.custom.classes.cells import counts_up, parse_value
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.tree import File, Finder
+from leanseg.data.custom.files.tree import File, Finder, shared_depth
 from leanseg.data.custom.pairs import Found
 from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold, read_text
@@ -24,14 +24,10 @@ Columns = dict[int, list[str]]  # cells by the column's place
 
 
 def read_list(file: File, found: Found, strict: bool) -> set[File]:
-    """The images that it names, of those nearest to it. If `strict`, other lines are problems."""
-    images = [pair.image for pair in found.pairs] + found.lone_images
-    for depth in range(len(file.folders), -1, -1):
-        if near := [image for image in images if image.folders[:depth] == file.folders[:depth]]:
-            break
-    finder = Finder(dict.fromkeys(near))
+    """The images that the list names. If `strict`, a line that names none is a problem."""
+    finder = Finder(dict.fromkeys(_nearest_images(file, found)))
     paired = {pair.image for pair in found.pairs}
-    lines = [line for line in read_text(file.path).split("\n") if line.strip()]
+    lines = list(filter(str.strip, read_text(file.path).split("\n")))
     rows = [_cells(line, finder) for line in lines]
     places = _image_columns(rows, finder)
     listed: set[File] = set()
@@ -39,7 +35,7 @@ def read_list(file: File, found: Found, strict: bool) -> set[File]:
         cells = row if len(row) == 1 else [row[at] for at in places if at < len(row)]
         fits = [set(own) for cell in cells if (own := finder.find(cell))]
         named = set.intersection(*fits) if fits else set()
-        if (fits and not named) or len({cell for cell in cells if cell.isdigit()}) > 1:
+        if (fits and not named) or len(set(filter(str.isdigit, cells))) > 1:
             raise Ambiguous(
                 file.path,
                 f'the line "{line[:60]}" may name several images. Write one image a line, or add '
@@ -55,8 +51,15 @@ def read_list(file: File, found: Found, strict: bool) -> set[File]:
     return listed
 
 
+def _nearest_images(file: File, found: Found) -> list[File]:
+    images = [pair.image for pair in found.pairs] + found.lone_images
+    depths = [shared_depth(image.folders, file.folders) for image in images]
+    deepest = max(depths, default=0)
+    return [image for image, depth in zip(images, depths, strict=True) if depth == deepest]
+
+
 def _cells(line: str, finder: Finder) -> list[str]:
-    """By the first way of cutting it that gives an image. Names may hold spaces and commas."""
+    """Splits a line in the first way that gives an image. Names may hold spaces and commas."""
     whole = line.strip().strip(_PADDING)
     marks = [mark for mark in _MARKS if mark in line]
     paths = ["/".join(image.parts) for image in finder.find(whole)]
@@ -90,7 +93,7 @@ def _image_columns(rows: list[list[str]], finder: Finder) -> list[int]:
 
 
 def _likely_names(columns: Columns, finder: Finder) -> list[int]:
-    hits = {at: sum(bool(finder.find(cell)) for cell in own) for at, own in columns.items()}
+    hits = {at: len(list(filter(finder.find, own))) for at, own in columns.items()}
     if files := [at for at, own in columns.items() if hits[at] and all(map(_is_file, own))]:
         return files
     likely = [at for at in columns if 2 * hits[at] >= max(hits.values())]
@@ -99,7 +102,7 @@ def _likely_names(columns: Columns, finder: Finder) -> list[int]:
         return words
     distinct = [at for at in numbers if len(set(columns[at])) == len(columns[at])]
     likely = [at for at in likely if at in distinct] or likely  # classes repeat, and names do not
-    if any(counts_up([parse_value(cell) for cell in columns[at]]) for at in likely):
+    if any(counts_up(list(map(parse_value, columns[at]))) for at in likely):
         return sorted({*likely, *distinct})  # perhaps row numbers, beside missing images
     return likely
 
