@@ -9,6 +9,7 @@ from typing import Any
 import cv2
 import numpy as np
 
+from leanseg.data.check.problems import Ambiguous
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.masks.legend import GREY, NOISE, distances, packed, read_plain, runs
 from leanseg.data.io.cache_files import stamp
@@ -37,6 +38,10 @@ def take_census(paths: Sequence[Path], root: Path, soft: bool) -> list[Census]:
         for path, answer in zip(paths, answers, strict=True)
         if not isinstance(answer, UserError)
     ]
+
+
+def shown_colours(census: Sequence[Census]) -> set[int]:
+    return {colour for one in census for colour in one.colours}
 
 
 def _count(path: Path, soft: bool) -> dict[str, Any]:
@@ -90,11 +95,18 @@ class Seen:
             total.update(counts)
         return total
 
+    def fullest(self) -> Path:
+        """The file with the most codes."""
+        return max(self.files, key=lambda path: len(self.files[path]))
+
+    def ambiguous(self, file: object, message: str) -> Ambiguous:
+        return Ambiguous(file, message, len(self.files))
+
     def holders(self, code: int) -> list[Path]:
         return [path for path, counts in self.files.items() if code in counts]
 
     def is_usual(self, code: int) -> bool:
-        """Whether a code is part of the scheme, and not a slip in the odd file."""
+        """Whether a code is in enough files to be a class, and not a mistake."""
         holders = len(self.holders(code))
         return 2 * holders > len(self.files) or holders > max(2, len(self.files) / 10)
 

@@ -7,7 +7,7 @@ from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File
-from leanseg.data.custom.masks.census import Census
+from leanseg.data.custom.masks.census import Census, shown_colours
 from leanseg.data.custom.masks.legend import Legend
 from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold
@@ -19,14 +19,13 @@ _BATCH_WORDS = ("batch", "part", "set", "fold", "job", "task", "export", "day", 
 
 
 def are_binary(census: Sequence[Census], legend: Legend) -> bool:
-    shown = {colour for one in census for colour in one.colours}
-    return len(shown - {0}) == 1 or (len(legend.ids) == 2 and 0 in legend.ids)
+    return len(shown_colours(census) - {0}) == 1 or (len(legend.ids) == 2 and 0 in legend.ids)
 
 
 def merged_groups(mask_of: dict[File, File], table: Table | None, settled: bool) -> list[str]:
     """A note on the groups that become one foreground. Stops if they are likely to be classes."""
     own = _groups([_own_words(mask, image) for image, mask in mask_of.items()])
-    # Folders that the images have too are as often places or days.
+    # A folder name that the image has too often names a place or a day, not a class.
     shared = _groups([_plain(names.context(mask.folders)) for mask in mask_of.values()])
     if not (groups := own or shared):
         return []
@@ -66,7 +65,7 @@ def _plain(words: Words) -> Words:
 
 
 def _groups(labels: list[Words]) -> list[str]:
-    """Less the words that all share. None if there is one, or one for each of many files."""
+    """Their names, without shared words. Empty for one group, or for one group a file."""
     distinct = set(filter(None, labels))
     if len(distinct) < 2 or len(distinct) == len(labels) > 3:
         return []

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from leanseg.data.check.problems import Ambiguous, counted, some
+from leanseg.data.check.problems import counted, some
 from leanseg.data.custom.classes.entry import Entry
 from leanseg.data.custom.classes.numbering import is_background
-from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.classes.table import Table, by_value, class_rows
 from leanseg.data.custom.masks.census import Seen
 from leanseg.data.custom.masks.legend import NOISE, distances, pack, unpack
 from leanseg.data.custom.masks.values import Named, two_classes, unlisted_zero
@@ -26,7 +26,7 @@ def name_colours(
     soft: bool,
     notes: list[str],
 ) -> Named:
-    """`codes` are the masks' packed colours, less the ignored."""
+    """`codes` are the masks' packed colours, without the ignored ones."""
     if table and table.has_colours:
         return _from_table(seen, codes, table, options, soft, notes)
     if not soft and max((max(unpack(code)) for code in codes), default=0) >= NOISE:
@@ -38,21 +38,19 @@ def name_colours(
         )
         return {code: Entry(f"#{code:06x}", colour=unpack(code)) for code in codes}
 
-    entries = [entry for entry in table.entries if entry.name != "__ignore__"]
+    entries = class_rows(table)
     if len(entries) <= 2 and len(codes) == 2 and max(unpack(codes[0])) <= options.tolerance:
         notes.append(f"Masks have two classes: black, and #{codes[1]:06x}.")
         return two_classes(codes[1], table)
     voc = [pack(colour) for colour in default_colours(256)]
-    values = [n if entry.value is None else entry.value for n, entry in enumerate(entries)]
-    named: Named = {voc[v]: entry for v, entry in zip(values, entries, strict=True) if 0 <= v < 255}
+    named: Named = {voc[v]: entry for v, entry in by_value(entries).items() if 0 <= v < 255}
     if is_background(entries[0].name) and set(codes) <= {*named, voc[255]}:
         notes.append(f"Masks use PASCAL VOC's colours, in the order of {table.origin}.")
         return {**named, voc[255]: None}
-    raise Ambiguous(
+    raise seen.ambiguous(
         table.origin,
         f"has no colours, but the masks do: {some(f'#{code:06x}' for code in codes)}. Add r, g "
         "and b columns, or pass data.classes=none to name the classes by their colours.",
-        len(seen.files),
     )
 
 
@@ -65,11 +63,10 @@ def _from_table(
             continue
         other = named.setdefault(pack(entry.colour), entry)
         if other and other.name != entry.name and pack(entry.colour) in codes:
-            raise Ambiguous(
+            raise seen.ambiguous(
                 table.origin,
                 f'gives "{other.name}" and "{entry.name}" the same colour {entry.colour}. '
                 "Keep one, or name another table with data.classes.",
-                len(seen.files),
             )
     listed = np.array(list(named))
     gaps = {code: distances(listed, code, colours=True).min() for code in codes[:5000]}
@@ -91,13 +88,12 @@ def _distinct(seen: Seen, codes: list[int], options: Options, notes: list[str]) 
     specks = sum(pixels[code] < SPECK * files[code] for code in peaks)
     blended = options.mask_values == "auto" and specks > max(8, len(peaks) / 2)
     if blended or len(peaks) > MAX_CLASSES:
-        raise Ambiguous(
-            max(seen.files, key=lambda path: len(seen.files[path])),
+        raise seen.ambiguous(
+            seen.fullest(),
             f"the masks hold {len(codes):,} colours or more. If their edges are smoothed, pass "
             "data.soft_edges=true. If each object has its own colour, pass "
             f"data.mask_values=binary. If they are classes ({MAX_CLASSES} at most), pass "
             "data.mask_values=colours. If these are not the masks, name those with data.masks.",
-            len(seen.files),
         )
     if len(peaks) < len(codes):
         notes.append(

@@ -9,13 +9,12 @@ import numpy as np
 
 from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.classes.cells import parse_colour, parse_value
-from leanseg.data.custom.classes.entry import Entry
 from leanseg.data.custom.classes.numbering import Numbering, is_background, is_void
 from leanseg.data.custom.classes.table import Table
-from leanseg.data.custom.masks.census import Census, Seen
+from leanseg.data.custom.masks.census import Census, Seen, shown_colours
 from leanseg.data.custom.masks.colours import name_colours
 from leanseg.data.custom.masks.legend import GREY, NOISE, Legend, distances, pack, unpack
-from leanseg.data.custom.masks.values import name_values, two_classes
+from leanseg.data.custom.masks.values import Named, name_values, two_classes
 from leanseg.data.custom.options import Options
 from leanseg.data.source import IGNORE, Colour
 
@@ -35,19 +34,50 @@ def map_values_to_classes(
     census: Sequence[Census], table: Table | None, options: Options
 ) -> Meaning:
     notes: list[str] = []
-    exact = [one for one in census if not one.lossy]
-    black_and_white = all({*one.colours} <= {0, _WHITE} for one in exact)
-    lossy = 2 * len(exact) <= len(census) or (black_and_white and len(exact) < len(census))
-    if not lossy:  # the noise in the odd JPEG must not become classes
-        census = exact
+    census, lossy = _drop_odd_lossy_files(census)
     view = _choose_view(census, table, options, notes)
     seen = Seen.of([one for one in census if view != "stored" or one.kind != "colour"], view)
     ignored = _ignored_codes(options, view)
-    if view == "colour" and (border := _void_colour(census, table, options)) is not None:
-        ignored.add(border)
-        notes.append(f"The palettes' entry 255 (#{border:06x}) is not in the table, so is ignored.")
-    smoothed = view != "colour" and options.mask_values != "indices" and _smoothed(seen, table)
-    soft = options.soft_edges or smoothed or (lossy and options.mask_values != "indices")
+    if view == "colour":
+        ignored |= _void_colour(census, table, options, notes)
+    smoothed = _smoothed(seen, table, options)
+    soft = _has_soft_edges(census, lossy, options) or smoothed
+    codes = _class_codes(seen, soft, ignored)
+
+    binary = options.mask_values == "binary"
+    if smoothed or (soft and view != "colour" and set(codes) <= {0, 255}):
+        named = two_classes(255, table)  # thin lines leave no flat area to count
+        notes.append("Masks are black and white with noise or soft edges: 128 and up is class 1.")
+    elif binary:
+        named = two_classes(max(codes, default=0) or 255, table)
+        notes.append("Masks have two classes: 0, and every other value.")
+    elif view == "colour":
+        named = name_colours(seen, codes, table, options, soft, notes)
+    else:
+        shown = _palette(census) if view == "stored" else {}
+        named = name_values(seen, codes, table, options, shown, notes)
+    tolerance = _tolerance(named, view, soft, table, options)
+    if soft and len(named) > 2:
+        notes.append("Masks have noise or soft edges: blends between classes are ignored.")
+
+    numbering = Numbering(options)
+    ids = _class_ids(numbering, named, ignored, notes)
+    classes, colours = numbering.finish(table.origin if table else census[0].path, len(census))
+    rest = ids[list(named)[1]] if binary and not soft else -1
+    advice = _advice(set(codes) - named.keys(), view, classes[0], table, options)
+    return Meaning(Legend(view, ids, tolerance, soft, rest, advice), classes, colours, notes)
+
+
+def _drop_odd_lossy_files(census: Sequence[Census]) -> tuple[Sequence[Census], bool]:
+    """The noise in a few JPEGs must not become classes. Also says if lossy files remain."""
+    exact = [one for one in census if not one.lossy]
+    black_and_white = shown_colours(exact) <= {0, _WHITE}
+    lossy = 2 * len(exact) <= len(census) or (black_and_white and len(exact) < len(census))
+    return census if lossy else exact, lossy
+
+
+def _has_soft_edges(census: Sequence[Census], lossy: bool, options: Options) -> bool:
+    soft = options.soft_edges or (lossy and options.mask_values != "indices")
     if lossy and soft and 0 < max(one.top for one in census) < NOISE:
         raise Ambiguous(
             census[0].path,
@@ -55,110 +85,139 @@ def map_values_to_classes(
             "as PNG, or pass data.mask_values=indices to take the values as they are.",
             len(census),
         )
+    return soft
 
-    rest, tolerance = -1, options.tolerance if view == "colour" or soft else 0
+
+def _class_codes(seen: Seen, soft: bool, ignored: set[int]) -> list[int]:
+    """The values or packed colours that stand for classes, and not for noise."""
     codes = seen.peaks(NOISE, LEAST_PATCH) if soft else sorted(seen.pixels())
-    if soft and view != "colour":
+    if soft and seen.view != "colour":
         codes = [0 if code <= 16 else 255 if 239 <= code < 255 else code for code in codes]
-    codes = [code for code in codes if code not in ignored]
-    if soft and view != "colour" and (smoothed or set(codes) <= {0, 255}):
-        named = two_classes(255, table)  # thin lines leave no flat area to count
-        notes.append("Masks are black and white with noise or soft edges: 128 and up is class 1.")
-    elif options.mask_values == "binary":
-        top = max(codes, default=0) or 255
-        named, rest = two_classes(top, table), -1 if soft else 1
-        notes.append("Masks have two classes: 0, and every other value.")
-    elif view == "colour":
-        named = name_colours(seen, codes, table, options, soft, notes)
-        tolerance = tolerance if soft or _spaced(named, view, 1) else 0
-        tolerance = 0 if max(max(unpack(code)) for code in named) < NOISE else tolerance
-    else:
-        shown = _palette(census) if view == "stored" else {}
-        named = name_values(seen, codes, table, options, shown, notes)
-        if table and table.has_values and _spaced(named, view, 4 * options.tolerance):
-            tolerance = options.tolerance  # grey levels, which tools round differently
-    if soft and len(named) > 2:
-        notes.append("Masks have noise or soft edges: blends between classes are ignored.")
+    return [code for code in codes if code not in ignored]
 
-    numbering = Numbering(options)
+
+def _tolerance(named: Named, view: str, soft: bool, table: Table | None, options: Options) -> int:
+    """How many levels a pixel may be from its class: none, if the classes lie close together."""
+
+    def apart(gap: int) -> bool:
+        codes = np.array(list(named))
+        return all((distances(codes, code, view == "colour") <= gap).sum() == 1 for code in named)
+
+    if view == "colour":
+        allowed = (soft or apart(1)) and max(max(unpack(code)) for code in named) >= NOISE
+    else:  # a table of grey levels, which tools round differently
+        listed = table is not None and table.has_values and options.mask_values != "binary"
+        allowed = soft or (listed and apart(4 * options.tolerance))
+    return options.tolerance if allowed else 0
+
+
+def _class_ids(
+    numbering: Numbering, named: Named, ignored: set[int], notes: list[str]
+) -> dict[int, int]:
     ids = {
         code: numbering.add(entry.name, entry.colour, code in ignored) if entry else IGNORE
         for code, entry in named.items()
     }
     ids |= dict.fromkeys(ignored, IGNORE)
-    classes, colours = numbering.finish(table.origin if table else census[0].path, len(census))
-    if rest == 1:
-        rest = ids[list(named)[1]]
-    if len(classes) < sum(label != IGNORE for label in ids.values()):
+    if len(numbering.names) < sum(label != IGNORE for label in ids.values()):
         notes.append("Rows of the table that have the same name are one class.")
-    if void := [name for name in classes if is_void(name)]:
-        notes.append(f'"{void[0]}" is trained as a class. data.ignore={void[0]} leaves it out.')
+    if void := next(filter(is_void, numbering.names), None):
+        notes.append(f'"{void}" is trained as a class. data.ignore={void} leaves it out.')
+    return ids
+
+
+def _advice(unknown: set[int], view: str, first: str, table: Table | None, options: Options) -> str:
+    """What to tell the user about a value that has no class. `first` names class 0."""
     source = Path(table.origin).name if table else "the classes (data.classes)"
     advice = f"Correct the mask, add it to {source}, or list it in data.ignore."
-    bare = table and view != "colour" and not table.has_values and options.first_value is None
-    past_the_end = table and len(table.entries) in set(codes) - named.keys()
-    if bare and past_the_end and not is_background(classes[0]):
+    by_row = table and view != "colour" and not table.has_values and options.first_value is None
+    if table and by_row and len(table.entries) in unknown and not is_background(first):
         advice += (
             " If the list leaves out a background of 0, every name is off by one: pass "
             "data.first_value=1 data.unlabelled=background."
         )
-    return Meaning(Legend(view, ids, tolerance, soft, rest, advice), classes, colours, notes)
+    return advice
 
 
 def _choose_view(
     census: Sequence[Census], table: Table | None, options: Options, notes: list[str]
 ) -> str:
-    coloured = [one for one in census if one.kind == "colour"]
+    """What is read from each pixel: see `Legend.view`."""
+    coloured = sum(one.kind == "colour" for one in census)
     indexed = [one for one in census if one.kind == "palette"]
     grey = [one for one in census if one.kind == "grey" and one.top > 0]
     if options.mask_values == "colours":
         return "colour"
     if options.mask_values == "indices":
-        if len(coloured) == len(census):
+        if coloured == len(census):
             message = "holds colours, not indices. Pass data.mask_values=colours."
             raise Ambiguous(census[0].path, message, len(census))
         return "stored"
-    if coloured and len(coloured) >= len(grey):
+    if coloured and coloured >= len(grey):
         return "grey" if options.mask_values == "binary" else "colour"
-
-    shown = {colour for one in (*indexed, *grey) for colour in one.colours}
-    all_grey = all(colour == (colour & 255) * GREY for colour in shown)
-    shuffled = _palettes_differ(indexed)
-    if shuffled:
+    if shuffled := _palettes_differ(indexed):
         notes.append("The masks' palettes differ from file to file, so their colours are read.")
-    # A program that makes its own palette may put the black background anywhere in it.
-    palette = _palette(indexed)
-    blacks = {index for index, colour in palette.items() if not any(colour)} - {IGNORE}
-    black_moved = bool(blacks) and 0 in palette.keys() - blacks
     if options.mask_values == "binary":
-        return "grey" if shuffled or black_moved or (indexed and shown <= {0, _WHITE}) else "stored"
-    if table and table.has_colours:
-        lossy = any(one.lossy for one in census)
-        if shuffled or _shows_table(shown, table, options.tolerance, all_grey and not lossy):
-            return "colour"
+        black_and_white = indexed and shown_colours(indexed + grey) <= {0, _WHITE}
+        return "grey" if shuffled or _misplaced_black(indexed) or black_and_white else "stored"
+    return _view_of_one_band(census, indexed, grey, table, options.tolerance)
+
+
+def _view_of_one_band(
+    census: Sequence[Census],
+    indexed: list[Census],
+    grey: list[Census],
+    table: Table | None,
+    tolerance: int,
+) -> str:
+    """Whether the stored numbers are the classes, or the greys or colours that they show as."""
+    shown, shuffled = shown_colours(indexed + grey), _palettes_differ(indexed)
+    all_grey = all(colour == (colour & 255) * GREY for colour in shown)
+    may_be_ids = all_grey and not any(one.lossy for one in census)
+    if (
+        table
+        and table.has_colours
+        and (shuffled or _shows_table(shown, table, tolerance, may_be_ids))
+    ):
+        return "colour"
     if shuffled:
         return "grey" if all_grey else "colour"
-    if indexed and all_grey and len(shown) > 1:
-        # GIF writers renumber grey levels, and the levels are what the user saved.
-        levels = {colour & 255 for colour in shown}
-        known = {entry.value for entry in table.entries} if table else set()
-        # So do PNG optimisers, in just those files that it makes smaller.
-        plain = {code for one in grey for code in one.codes}
-        mixed = not palette.keys() <= plain and any(c[0] in plain - {0} for c in palette.values())
-        if levels <= {0, 255} or levels <= known or mixed or all(_is_gif(one) for one in indexed):
-            return "grey"
-    if black_moved and table is None and len(shown) == 2:
-        return "colour"
-    if black_moved and table and (len(table.entries) == 1 or is_background(table.entries[0].name)):
+    if all_grey and _greys_renumbered(indexed, grey, table):
+        return "grey"
+    if not (black := _misplaced_black(indexed)):
+        return "stored"
+    if table is None:
+        return "colour" if len(shown) == 2 else "stored"
+    if len(table.entries) == 1 or is_background(table.entries[0].name):
         raise Ambiguous(
             indexed[0].path,
-            f"has black as index {min(blacks)} of its palette, where the classes start with the "
+            f"has black as index {black} of its palette, where the classes start with the "
             "background. If the indices are the classes, pass data.mask_values=indices. If black "
             "is the background, pass data.mask_values=colours, with each class's colour in the "
             "table.",
             len(census),
         )
     return "stored"
+
+
+def _greys_renumbered(indexed: list[Census], grey: list[Census], table: Table | None) -> bool:
+    """GIF writers and PNG optimisers turn grey levels into palette indices of their own."""
+    levels = {colour & 255 for colour in shown_colours(indexed + grey)}
+    if not indexed or len(levels) < 2:
+        return False
+    known = {entry.value for entry in table.entries} if table else set()
+    # An optimiser converts only the files that become smaller.
+    palette, plain = _palette(indexed), {code for one in grey for code in one.codes}
+    mixed = not palette.keys() <= plain and any(c[0] in plain - {0} for c in palette.values())
+    gifs = all(one.path.suffix.lower() == ".gif" for one in indexed)
+    return levels <= {0, 255} or levels <= known or mixed or gifs
+
+
+def _misplaced_black(indexed: list[Census]) -> int | None:
+    """Black's index, if 0 is another colour: a program may put the background anywhere."""
+    palette = _palette(indexed)
+    blacks = {index for index, colour in palette.items() if not any(colour)} - {IGNORE}
+    return min(blacks, default=None) if 0 in palette.keys() - blacks else None
 
 
 def _shows_table(shown: set[int], table: Table, tolerance: int, may_be_ids: bool) -> bool:
@@ -173,18 +232,18 @@ def _shows_table(shown: set[int], table: Table, tolerance: int, may_be_ids: bool
     return 2 * sum(gap <= tolerance for gap in gaps.values()) > len(gaps)
 
 
-def _void_colour(census: Sequence[Census], table: Table | None, options: Options) -> int | None:
+def _void_colour(
+    census: Sequence[Census], table: Table | None, options: Options, notes: list[str]
+) -> set[int]:
     """VOC's masks show 255, "not labelled", in a colour that tables of the classes leave out."""
-    colour = _palette(census).get(IGNORE)
-    if not (colour and any(colour) and table and table.has_colours):
-        return None
+    code = pack(_palette(census).get(IGNORE, (0, 0, 0)))
+    if not (code and table and table.has_colours):
+        return set()
     listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
-    known = distances(listed, pack(colour), colours=True).min() <= options.tolerance
-    return None if known else pack(colour)
-
-
-def _is_gif(one: Census) -> bool:
-    return one.path.suffix.lower() == ".gif"
+    if distances(listed, code, colours=True).min() <= options.tolerance:
+        return set()
+    notes.append(f"The palettes' entry 255 (#{code:06x}) is not in the table, so is ignored.")
+    return {code}
 
 
 def _palettes_differ(census: Sequence[Census]) -> bool:
@@ -207,8 +266,10 @@ def _palette(census: Sequence[Census]) -> dict[int, Colour]:
     }
 
 
-def _smoothed(seen: Seen, table: Table | None) -> bool:
+def _smoothed(seen: Seen, table: Table | None, options: Options) -> bool:
     """Black and white with a thin ramp of greys between, a past JPEG's noise, or 254 for 255."""
+    if seen.view == "colour" or options.mask_values == "indices":
+        return False
     pixels = seen.pixels()
     if not pixels[0] or not pixels[255] or (table and len(table.entries) > 2):
         return False
@@ -217,11 +278,6 @@ def _smoothed(seen: Seen, table: Table | None) -> bool:
     noisy = len(near_white) > 3 and min(set(pixels) - {0}) < NOISE
     rounded = pixels[254] > 0 and min(set(pixels) - {0}) == 254 and not (table and table.has_values)
     return rounded or (noisy and between < sum(pixels[code] for code in near_white))
-
-
-def _spaced(named: dict[int, Entry | None], view: str, gap: int) -> bool:
-    codes = np.array(list(named))
-    return all((distances(codes, code, view == "colour") <= gap).sum() == 1 for code in named)
 
 
 def _ignored_codes(options: Options, view: str) -> set[int]:

@@ -7,10 +7,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from leanseg.data.check.problems import Ambiguous, some
+from leanseg.data.check.problems import some
 from leanseg.data.custom.classes.entry import Entry
 from leanseg.data.custom.classes.numbering import check_title, is_background, is_void
-from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.classes.table import Table, class_rows
 from leanseg.data.custom.masks.census import Seen
 from leanseg.data.custom.options import Options
 from leanseg.data.io.masks import read_mask
@@ -29,7 +29,7 @@ def name_values(
     shown: dict[int, Colour],
     notes: list[str],
 ) -> Named:
-    """`values` are those in the masks, less the ignored; `shown` is the masks' palette."""
+    """`values` are those in the masks, without the ignored ones; `shown` is the masks' palette."""
     listed = {entry.value for entry in table.entries} if table else set()
     if negative := [value for value in values if value < 0 and value not in listed]:
         notes.append(f"Negative values ({some(negative)}) mark no data, and are ignored.")
@@ -50,7 +50,7 @@ def name_values(
 
 
 def two_classes(top: int, table: Table | None) -> Named:
-    entries = [entry for entry in table.entries if entry.name != "__ignore__"] if table else []
+    entries = class_rows(table)
     if table and len(entries) > 2:
         raise UserError(
             f"{table.origin}: lists {len(entries)} classes, but the masks have two. "
@@ -73,13 +73,11 @@ def unlisted_zero(seen: Seen, table: Table, options: Options, notes: list[str]) 
     if choice == "auto" and len(table.entries) > 1:
         last = max(entry.value or 0 for entry in table.entries)
         shifted = seen.view != "colour" and last == len(table.entries) and not seen.holders(last)
-        raise Ambiguous(
+        hint = f" No mask holds {last}: if the first row is 0, pass data.first_value=0."
+        raise seen.ambiguous(
             table.origin,
-            f"does not list {what}, which the masks use. Make it a class with "
-            "data.unlabelled=background, or leave it out with data.unlabelled=ignore."
-            + f" No mask holds {last}: if the first row is 0, pass data.first_value=0."
-            * shifted,
-            len(seen.files),
+            f"does not list {what}, which the masks use. Make it a class with data.unlabelled="
+            f"background, or leave it out with data.unlabelled=ignore.{hint if shifted else ''}",
         )
     ignore = choice == "ignore"
     notes.append(f"Not in the table: {what}, which is {'ignored' if ignore else 'the background'}.")
@@ -100,12 +98,11 @@ def _black_and_white(seen: Seen, values: list[int], table: Table | None, options
     odd = [path for path, counts in seen.files.items() if not counts.keys() <= {0, white}]
     mostly = len(plain) >= 2 * len(odd)
     if values == [0, 1, white] and plain and (mostly or not set(holders) & set(odd)):
-        raise Ambiguous(
+        raise seen.ambiguous(
             plain[0],
             f"holds 0 and {white}, but {seen.holders(1)[0].name} holds 0 and 1. If both mean the "
             f"foreground, pass data.mask_values=binary. If {white} is not labelled, pass "
             "data.mask_values=indices.",
-            len(seen.files),
         )
     return mostly and not _grey_levels(values)
 
@@ -120,55 +117,56 @@ def _from_table(
     seen: Seen, values: list[int], table: Table, options: Options, notes: list[str]
 ) -> Named:
     entries = list(table.entries)
+    listed = list(range(len(entries)))
     if table.has_values:
         entries.sort(key=lambda entry: entry.value or 0)
         listed = [entry.value or 0 for entry in entries]
+    elif entries[0].name == "__ignore__" and len(entries) > 1:  # LabelMe gives it the value −1
+        entries, listed = entries[1:], listed[:-1]
+    if options.first_value is None:
+        listed = _fit_to_masks(seen, values, table, listed, entries[0].name, notes)
     else:
-        entries = entries[entries[0].name == "__ignore__" :] or entries  # LabelMe's −1
-        listed = list(range(len(entries)))
-    first, count, pairs = options.first_value, len(entries), len(seen.files)
-    ids = [value for value in values if value not in WHITES]
-    counts_up = listed == list(range(count))
-    if first is not None:
-        listed = [value - listed[0] + first for value in listed]
-    elif counts_up and len(values) == count and ids and ids[-1] > count and _even(values):
-        listed = values
-        notes.append(f"The grey levels {some(values)} are the table's classes, in order.")
-    elif not table.has_values and ids and ids[-1] == count and seen.is_usual(count):
-        if 0 in ids and count > 1 and not is_background(entries[0].name):
-            raise Ambiguous(
-                table.origin,
-                f"lists {count} classes, but the masks hold 0 to {count}. If 0 is a background "
-                "that it leaves out, pass data.first_value=1 data.unlabelled=background. "
-                f"If {count} is not labelled, pass data.ignore={count}.",
-                pairs,
-            )
-        if 0 not in ids or count == 1:
-            listed = [value + 1 for value in listed]
-            notes.append("The listed classes count from 1, as the masks do.")
-    elif counts_up and is_void(entries[0].name) and count < 255 and seen.is_usual(255):
-        raise Ambiguous(
-            table.origin,
-            f'gives "{entries[0].name}" the value 0, but the masks also use 255, so they may '
-            "count from the second row, as COCO-Stuff's do. If so, pass data.first_value=-1. "
-            "If not, pass data.first_value=0.",
-            pairs,
-        )
-    else:
-        notes += check_title(table, [v for v in seen.pixels() if v >= 0 and v not in WHITES], pairs)
-    named: Named = {}
-    if 0 in values and 0 not in listed:
-        named |= unlisted_zero(seen, table, options, notes)
+        listed = [value - listed[0] + options.first_value for value in listed]
+    named = unlisted_zero(seen, table, options, notes) if 0 in values and 0 not in listed else {}
     for value, entry in zip(listed, entries, strict=True):
-        no_label = value < 0 or (value in WHITES and is_void(entry.name) and count > 2)
+        no_label = value < 0 or (value in WHITES and is_void(entry.name) and len(entries) > 2)
         named[value] = None if no_label else entry
     notes.append(f"Masks hold class values, named by {table.origin}.")
     return named
 
 
-def _even(values: list[int]) -> bool:
-    """Levels that were spread out, and not ids with a stray among them."""
-    return all(b - a >= 5 for a, b in pairwise(values))
+def _fit_to_masks(
+    seen: Seen, values: list[int], table: Table, listed: list[int], first: str, notes: list[str]
+) -> list[int]:
+    """The mask value of each row: as `listed`, from 1, or a grey level. `first` names row 0."""
+    count, top = len(listed), max(set(values).difference(WHITES), default=-1)
+    from_zero = listed == list(range(count))
+    # Grey levels are far apart. Class ids with one stray value are not.
+    if from_zero and len(values) == count < top and all(np.diff(values) >= 5):
+        notes.append(f"The grey levels {some(values)} are the table's classes, in order.")
+        return values
+    if not table.has_values and top == count and seen.is_usual(count):
+        if 0 not in values or count == 1:
+            notes.append("The listed classes count from 1, as the masks do.")
+            return list(range(1, count + 1))
+        if not is_background(first):
+            raise seen.ambiguous(
+                table.origin,
+                f"lists {count} classes, but the masks hold 0 to {count}. If 0 is a background "
+                "that it leaves out, pass data.first_value=1 data.unlabelled=background. "
+                f"If {count} is not labelled, pass data.ignore={count}.",
+            )
+    elif from_zero and is_void(first) and count < 255 and seen.is_usual(255):
+        raise seen.ambiguous(
+            table.origin,
+            f'gives "{first}" the value 0, but the masks also use 255, so they may count from the '
+            "second row, as COCO-Stuff's do. If so, pass data.first_value=-1. "
+            "If not, pass data.first_value=0.",
+        )
+    else:
+        used = [value for value in seen.pixels() if value >= 0 and value not in WHITES]
+        notes += check_title(table, used, len(seen.files))
+    return listed
 
 
 def _from_masks(
@@ -176,38 +174,30 @@ def _from_masks(
 ) -> Named:
     levels = _grey_levels(values) and options.mask_values != "indices"
     if options.mask_values == "auto" and (path := _blended_mask(seen, values)):
-        raise Ambiguous(
+        raise seen.ambiguous(
             path,
             "holds greys only in thin lines, as smoothing leaves between black and white. If it "
             "has two classes, pass data.soft_edges=true. If each grey is a class, pass "
             "data.mask_values=colours.",
-            len(seen.files),
         )
-    fullest = max(seen.files, key=lambda path: len(seen.files[path]))
-    if options.mask_values == "auto" and len(seen.files[fullest]) > 200:
-        raise Ambiguous(
-            fullest,
+    if options.mask_values == "auto" and len(seen.files[seen.fullest()]) > 200:
+        raise seen.ambiguous(
+            seen.fullest(),
             "holds over 200 values, as a picture or a mask of instance ids does. Name the masks "
             "with data.masks, or pass data.mask_values=binary for objects against a background, "
             "or data.mask_values=indices if they are classes.",
-            len(seen.files),
         )
     if not levels:
         values = [value for value in values if value not in WHITES]
     if options.mask_values == "auto" and (path := _instance_mask(seen, values)):
-        raise Ambiguous(
+        raise seen.ambiguous(
             path,
             f"holds {len(seen.files[path])} values that look like instance ids, one for each "
             "object. To segment objects against the background, pass data.mask_values=binary. "
             "If they are classes, pass data.mask_values=indices.",
-            len(seen.files),
         )
-    # A lone value far past an unbroken run of ids is a slip. Left out here, the check reports it.
-    run = next((n for n, (a, b) in enumerate(pairwise(values), 1) if b - a > 1), len(values))
-    strays = values[run:]
-    if run > 1 and 0 < len(strays) <= 2 and len(seen.files) >= 4 and options.mask_values == "auto":
-        far = [v for v in strays if v > 2 * values[run - 1] + 20 and len(seen.holders(v)) == 1]
-        values = [value for value in values if value not in far]
+    if options.mask_values == "auto" and len(seen.files) >= 4:
+        values = _without_strays(seen, values)
     if len(values) > 2 and values[0] == 0 and values[-1] < 32 and math.gcd(*values) == 1:
         values = list(range(values[-1] + 1))  # so that predictions use the masks' own ids
     if values == [0, 1]:
@@ -220,10 +210,18 @@ def _from_masks(
     return {value: Entry(str(value), colour=shown.get(value)) for value in values}
 
 
+def _without_strays(seen: Seen, values: list[int]) -> list[int]:
+    """A value in one file, far above a run of ids, is a mistake. The check will report it."""
+    run = next((n for n, (a, b) in enumerate(pairwise(values), 1) if b - a > 1), len(values))
+    if run < 2 or len(values) > run + 2:
+        return values
+    return [v for v in values if v <= 2 * values[run - 1] + 20 or len(seen.holders(v)) != 1]
+
+
 def _blended_mask(seen: Seen, values: list[int]) -> Path | None:
     if len(values) < 4 or values[0] != 0 or values[-1] != 255 or values[-2] < 128:
         return None
-    path = max(seen.files, key=lambda path: len(seen.files[path]))
+    path = seen.fullest()
     raw = read_mask(path)
     if raw.palette is not None or raw.values.dtype != np.uint8:
         return None
