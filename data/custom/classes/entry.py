@@ -24,6 +24,7 @@ COLOUR_TITLES = (
     *("rgbvalues", "rgbcode", "colorcode", "colourcode", "hex", "hexcode", "hexcolor", "hexcolour"),
     "rgba",
 )
+TITLES = {*NAME_TITLES, *VALUE_TITLES, *COLOUR_TITLES, "r", "g", "b", "red", "green", "blue"}
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def may_have_title(table: Table) -> bool:
 def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
     """A title taken for class 0 gives every value the wrong name, and leaves the last row over.
 
-    Stops at a first row that is unlike the others, and gives a note on one that is like them.
+    If the first row looks unlike the others, this is an error. Otherwise it gives a note.
     """
     last = len(table.entries) - 1
     if not may_have_title(table) or not used or max(used) >= last:
@@ -140,8 +140,8 @@ def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
     unlike = any(trait(first) and not any(map(trait, others)) for trait in _TITLE_TRAITS)
     if wordy or unlike or is_background(others[0]):
         raise Ambiguous(table.origin, doubt, pairs)
-    idle = is_void(others[-1]) or is_background(others[-1])  # 255, or what no shape covers
-    return [f"{table.origin}: {doubt}"] if set(used) == set(range(last)) and not idle else []
+    special = is_void(others[-1]) or is_background(others[-1])  # 255, or what no shape covers
+    return [f"{table.origin}: {doubt}"] if set(used) == set(range(last)) and not special else []
 
 
 class Numbering:

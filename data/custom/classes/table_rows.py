@@ -5,18 +5,11 @@ import re
 from collections import Counter
 from itertools import takewhile
 
+from leanseg.data.custom.classes import entry
 from leanseg.data.custom.classes.cells import GAP, HEX, TRIPLE, counts_up, parse_colour, parse_value
-from leanseg.data.custom.classes.entry import (
-    COLOUR_TITLES,
-    NAME_TITLES,
-    VALUE_TITLES,
-    Entry,
-    as_title,
-    from_record,
-)
+from leanseg.data.custom.classes.entry import NAME_TITLES, Entry, as_title, from_record
 from leanseg.errors import UserError
 
-_TITLES = {*NAME_TITLES, *VALUE_TITLES, *COLOUR_TITLES, "r", "g", "b", "red", "green", "blue"}
 # At the head of a bare list, "title" and "description" are likelier classes.
 _LIST_TITLES = {*NAME_TITLES, "pixelvalue"} - {"title", "description"}
 
@@ -74,12 +67,13 @@ def _by_header(rows: dict[int, str], origin: str) -> list[Entry] | None:
         numbers_follow = any(re.search(r"[\d#]", rows[n]) for n in rows if n > number)
         for mark in "\t;,|" + " " * numbers_follow:  # "class b" may be a name
             titles = [as_title(cell) for cell in _cells(rows[number], mark)]
-            known = [title for title in titles if title in _TITLES]
+            known = [title for title in titles if title in entry.TITLES]
             if len(known) < 2 or not set(known) & set(NAME_TITLES):
                 continue
             if mark == " " or ":" in rows[number]:  # names may hold spaces; CVAT has its own form
-                for above in [n for n in rows if n <= number and all(t in _TITLES for t in titles)]:
-                    del rows[above]
+                if set(titles) <= entry.TITLES:
+                    for above in [n for n in rows if n <= number]:
+                        del rows[above]
                 return None
             body = {n: _cells(row, mark, len(titles)) for n, row in rows.items() if n > number}
             return _columns(titles, body, mark, origin)
@@ -95,7 +89,7 @@ def _cells(row: str, mark: str, most: int = 0) -> list[str]:
 
 def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: str) -> list[Entry]:
     entries: dict[int, Entry | None] = {}
-    colour_at = next((at for at, title in enumerate(titles) if title in COLOUR_TITLES), None)
+    colour_at = next((at for at, title in enumerate(titles) if title in entry.COLOUR_TITLES), None)
     for number, cells in body.items():
         if [as_title(cell) for cell in cells] == titles or not re.search(r"\w", "".join(cells)):
             continue  # the header again, or a rule under it
@@ -106,7 +100,7 @@ def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: s
         if len(cells) > len(titles) and titles[-1] in NAME_TITLES:
             cells[len(titles) - 1 :] = [f"{mark} ".join(filter(None, cells[len(titles) - 1 :]))]
         entries[number] = from_record(dict(zip(titles, cells, strict=False)))
-    return _alike(entries, {n: mark.join(cells) for n, cells in body.items()}, origin, True)
+    return _same_form(entries, {n: mark.join(cells) for n, cells in body.items()}, origin, True)
 
 
 def _without_alpha(rows: dict[int, str], origin: str) -> dict[int, str]:
@@ -143,15 +137,15 @@ def _ends_with_alpha(fours: list[list[float]], set_apart: bool) -> tuple[bool, b
     # The background may be transparent.
     alphas = [a for place, (*rgb, a) in enumerate(fours) if a or (place and any(rgb))]
     opaque = set(alphas) in ({1}, {255})
-    steady = opaque or (len(set(alphas)) == 1 < len(alphas) and alphas[0] > 0)
-    if steady and all(red == green == blue for red, green, blue, _ in fours):
+    constant = opaque or (len(set(alphas)) == 1 < len(alphas) and alphas[0] > 0)
+    if constant and all(red == green == blue for red, green, blue, _ in fours):
         return True, False
     if counts_up(firsts):
         return False, False
     rising = firsts == sorted(set(firsts))
     # Values with gaps, before colours that all have the same blue, look like colours with alpha.
-    doubtful = steady and rising and (not opaque or any(0 < first < 32 for first in firsts))
-    return steady and not doubtful, doubtful or (set_apart and not rising)
+    doubtful = constant and rising and (not opaque or any(0 < first < 32 for first in firsts))
+    return constant and not doubtful, doubtful or (set_apart and not rising)
 
 
 def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
@@ -164,7 +158,7 @@ def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
     fits = [[form.fullmatch(row) for row in rows.values()] for form in forms]
     best = next((found for found in fits if 2 * sum(map(bool, found)) > len(rows)), [])
     if best and (best is not fits[-1] or _last_number_is_value(best, rows)):
-        return _alike(dict(zip(rows, map(_from_match, best), strict=True)), rows, origin)
+        return _same_form(dict(zip(rows, map(_from_match, best), strict=True)), rows, origin)
     names = [row.strip("\t ,;") for row in rows.values()]
     if any(re.fullmatch(r"[\d.]+([\s,;]+[\d.]+)+", name) for name in names):
         raise UserError(f"{origin}: has rows of numbers without a name. Add a column of names.")
@@ -172,7 +166,7 @@ def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
 
 
 def _title_rows(names: list[str], numbers: list[int]) -> int:
-    """How many rows head a bare list. One too few would shift every class's name."""
+    """How many title rows a list of names has. One too few would shift every class's name."""
     wordy = " " in names[0] and len(names) > 2
     if wordy and as_title(names[1]) in _LIST_TITLES:
         return 2
@@ -199,22 +193,22 @@ def _from_match(found: re.Match[str] | None) -> Entry | None:
     return Entry(parts["name"], parse_value(parts.get("value")), parse_colour(parts.get("colour")))
 
 
-def _alike(
+def _same_form(
     entries: dict[int, Entry | None], rows: dict[int, str], origin: str, columns: bool = False
 ) -> list[Entry]:
     """Rows without a number may stand above and below the table. Any other odd row is an error."""
 
-    def form(entry: Entry | None) -> tuple[bool, bool] | None:
-        return (entry.value is not None, entry.colour is not None) if entry else None
+    def form(one: Entry | None) -> tuple[bool, bool] | None:
+        return (one.value is not None, one.colour is not None) if one else None
 
-    forms = Counter(form(entry) for entry in entries.values() if entry)
+    forms = Counter(form(one) for one in entries.values() if one)
     if not forms and entries:
         raise UserError(
             f"{origin}: line {min(entries)} lacks a name, or has a value or colour that cannot be "
             "read. Write values as whole numbers, and colours as r,g,b or #rrggbb."
         )
-    usual = max(forms, key=lambda one: (forms[one], one), default=None)
-    good = [number for number, entry in entries.items() if form(entry) == usual]
+    usual = max(forms, key=lambda kind: (forms[kind], kind), default=None)
+    good = [number for number, one in entries.items() if form(one) == usual]
     for number in sorted(entries.keys() - set(good)):
         row = rows[number].strip("\t ,;|")
         numbers = re.search(r"(^|[,;:|=\t])\s*[#(\[]?\d+\s*($|[,;:|=\t])|\d+ \d+ \d+", row)
@@ -225,4 +219,4 @@ def _alike(
                 f"{origin}: line {number} ({row[:60]!r}) is not like line {good[0]} "
                 f"({rows[good[0]][:60]!r}). Give it a name and a whole value or a colour."
             )
-    return [entry for number in good if (entry := entries[number])]
+    return [one for number in good if (one := entries[number])]

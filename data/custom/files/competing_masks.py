@@ -28,7 +28,7 @@ def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[
         for file, others in rivals.items():
             listed = some("/".join(other.parts) for other in others)
             message = f"has {counted(len(others), kind)}: {listed}."
-            choice = " or ".join(_choices(file, others[:6], key))
+            choice = " or ".join(_choice(file, other, others[:6], key) for other in others[:6])
             if 2 * len(rivals) >= pairs:
                 raise Ambiguous(file.path, f"{message} Choose with {choice}.", pairs)
             problems.append(Problem(str(file.path), f"{message} Keep one, or pass {choice}."))
@@ -44,24 +44,16 @@ def is_decoy(mask: File, other: File) -> bool:
     return bool((own - shared) & names.DECOY_WORDS)
 
 
-def _choices(file: File, rivals: list[File], key: str) -> list[str]:
-    """For each rival, an option that picks it and the files that are named like it."""
-    depth = min(shared_depth(rivals[0].folders, rival.folders) for rival in rivals)
-    folders = [rival.folders[depth:] for rival in rivals]
-    choices = []
-    for rival, below in zip(rivals, folders, strict=True):
-        if below and folders.count(below) == 1:
-            value = "/".join(
-                "*" if names.split_of([n]) and len(names.words(n)) == 1 else n for n in below
-            )
-        else:
-            start = shared_depth(tuple(file.stem.lower()), tuple(rival.stem.lower()))
-            end = rival.stem[start:]
-            if [other.stem for other in rivals].count(rival.stem) > 1:
-                end += rival.path.suffix
-            if key == "masks":
-                choices.append(f"data.mask_suffix={shlex.quote(end or 'none')}")
-                continue
-            value = f"*{rival.stem[start:]}{rival.path.suffix}"
-        choices.append(f"data.{key}={shlex.quote(value)}")
-    return choices
+def _choice(file: File, rival: File, rivals: list[File], key: str) -> str:
+    """An option that picks this rival, and the files that are named like it."""
+    depth = min(shared_depth(rival.folders, other.folders) for other in rivals)
+    below = rival.folders[depth:]
+    if below and [other.folders for other in rivals].count(rival.folders) == 1:
+        parts = ("*" if names.split_of([n]) and len(names.words(n)) == 1 else n for n in below)
+        return f"data.{key}={shlex.quote('/'.join(parts))}"
+    ending = rival.stem[shared_depth(tuple(file.stem.lower()), tuple(rival.stem.lower())) :]
+    if key == "images":
+        return f"data.images={shlex.quote(f'*{ending}{rival.path.suffix}')}"
+    if [other.stem for other in rivals].count(rival.stem) > 1:
+        ending += rival.path.suffix
+    return f"data.mask_suffix={shlex.quote(ending or 'none')}"

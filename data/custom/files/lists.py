@@ -53,9 +53,8 @@ def read_list(file: File, found: Found, strict: bool) -> set[File]:
 
 def _nearest_images(file: File, found: Found) -> list[File]:
     images = [pair.image for pair in found.pairs] + found.lone_images
-    depths = [shared_depth(image.folders, file.folders) for image in images]
-    deepest = max(depths, default=0)
-    return [image for image, depth in zip(images, depths, strict=True) if depth == deepest]
+    depth = max((shared_depth(image.folders, file.folders) for image in images), default=0)
+    return [image for image in images if image.folders[:depth] == file.folders[:depth]]
 
 
 def _cells(line: str, finder: Finder) -> list[str]:

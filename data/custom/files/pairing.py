@@ -56,9 +56,8 @@ def match(
 ) -> Matches:
     """Looks for a mask's image in the matching folder, or in the others if there is none."""
     places: dict[tuple[int, str], dict[Context, list[File]]] = defaultdict(dict)
-    contexts = {
-        folders: names.context(folders) for folders in {f.folders for f in (*images, *masks)}
-    }
+    folders = {file.folders for file in (*images, *masks)}
+    contexts = {own: names.context(own) for own in folders}
     for image, keys in _image_keys(images, exact):
         for key in keys:
             places[key].setdefault(contexts[image.folders], []).append(image)

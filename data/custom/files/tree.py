@@ -50,11 +50,8 @@ class Tree:
                 chosen = list(_walk(path, (path.name,))) if path.is_dir() else [_file(path, ())]
         else:
             pattern = fold(text.replace("\\", "/").strip("/"))
-            chosen = [
-                file
-                for file in self.files
-                if fnmatchcase(fold(f"/{'/'.join(file.parts)}/"), f"*/{pattern}/*")
-            ]
+            paths = {file: fold(f"/{'/'.join(file.parts)}/") for file in self.files}
+            chosen = [file for file in paths if fnmatchcase(paths[file], f"*/{pattern}/*")]
         if not chosen:
             raise UserError(
                 f"{key}={text} names no file under {self.root}. "

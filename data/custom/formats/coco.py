@@ -37,7 +37,7 @@ class CocoShapes:
     file: Path
     image: str  # for messages
     size: tuple[int, int] | None  # height and width, as the file records them
-    shapes: str  # JSON of [class id or a fault, segmentation]: far smaller than the objects
+    shapes: str  # [class id or error text, segmentation] as JSON, which takes less memory
     outside: int
 
     def draw(self, height: int, width: int) -> Mask:
@@ -87,12 +87,8 @@ def _choose_documents(files: list[File]) -> list[Document]:
             "Export the project as COCO instance segmentation, or as masks."
         )
     # A split's only file stays even without outlines, so that the check reports its objects.
-    documents = [
-        document
-        for document in documents
-        if document.outlined
-        or (document.shapes and all(document.split != other.split for other in outlined))
-    ]
+    covered = {document.split for document in outlined}
+    documents = [d for d in documents if d.outlined or (d.shapes and d.split not in covered)]
     in_splits = {image for document in documents if document.split for image in _listed(document)}
     # A file of the whole set may lie beside its parts.
     return [d for d in documents if d.split or in_splits.isdisjoint(_listed(d))]

@@ -103,7 +103,7 @@ def _read(path: Path) -> dict[str, Any]:
     return dict(document)
 
 
-def _summary(path: Path) -> dict[str, Any]:
+def _summary(path: Path) -> Answer:
     document = _read(path)
     return {
         "labels": sorted({tidy_name(shape["label"]) for shape in document["shapes"]}),
@@ -133,7 +133,7 @@ def read_labelme(tree: Tree, files: list[File], images: list[File], options: Opt
 
     # Renaming the files leaves imagePath out of date, so the JSON file's own name comes first.
     by_name, finder = match(images, files, exact=True).candidates, Finder(images)
-    # Another folder's image of the same name must not stand in for a missing one.
+    # Another folder's image of the same name must not replace a missing one.
     taken = {own[0] for own in by_name.values() if len(own) == 1}
     pairs, lone = [], []
     for file, answer in zip(files, answers, strict=True):

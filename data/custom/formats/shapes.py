@@ -53,7 +53,7 @@ def encoded_runs(counts: str | bytes | list[int], height: int, width: int) -> Ru
 
 
 def paint(shapes: Iterable[tuple[int, Runs]], height: int, width: int, outside: int) -> Mask:
-    """These formats give overlaps no order, so smaller shapes go on top: a tie on its wearer."""
+    """These formats give overlaps no order, so a small shape is painted over a large one."""
     flat = np.full(height * width, outside, np.uint8)
     for label, runs in sorted(shapes, key=lambda shape: -int(shape[1][1::2].sum())):
         inner = runs[1 : len(runs) - len(runs) % 2]  # from the first on run to the last

@@ -1,4 +1,4 @@
-"""Counts the values and colours in every mask, from which their meaning is worked out."""
+"""Counts the values and colours in every mask, for meaning.py to decide what they are."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -50,8 +50,8 @@ def _count(path: Path, soft: bool) -> dict[str, Any]:
     values = packed(raw.values) if kind == "colour" else raw.values
     if (soft or raw.lossy) and raw.values.dtype == np.uint8:
         shown = raw.values if raw.palette is None else raw.palette[raw.values]
-        swing = cv2.morphologyEx(shown, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
-        flat = np.atleast_3d(swing).max(axis=2) <= NOISE // 2
+        contrast = cv2.morphologyEx(shown, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
+        flat = np.atleast_3d(contrast).max(axis=2) <= NOISE // 2
         values = values[flat] if flat.any() else values
     codes, places, lengths = runs(values)
     counts = np.bincount(places, lengths).astype(np.int64)
@@ -70,7 +70,7 @@ def _count(path: Path, soft: bool) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Seen:
-    """The census under one view of the files."""
+    """The census, with every file read in the same way."""
 
     view: str  # as `Legend.view`
     files: dict[Path, dict[int, int]]  # pixels by code

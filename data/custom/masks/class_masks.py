@@ -14,7 +14,7 @@ from leanseg.data.io.text import fold
 
 Words = tuple[str, ...]
 
-_IDLE_WORDS = {"train", "val", "test", *(suffix.lstrip(".") for suffix in IMAGE_SUFFIXES)}
+_NOT_CLASSES = {"train", "val", "test", *(suffix.lstrip(".") for suffix in IMAGE_SUFFIXES)}
 _BATCH_WORDS = ("batch", "part", "set", "fold", "job", "task", "export", "day", "round")
 
 
@@ -45,7 +45,7 @@ def merged_groups(mask_of: dict[File, File], table: Table | None, settled: bool)
 
 
 def _own_words(mask: File, image: File) -> Words:
-    """Those of the mask's path that its image's path lacks."""
+    """The words in the mask's path that are not in its image's path."""
     known = names.context((*image.folders, fold(image.path.name)))
     ending = fold(mask.stem).removeprefix(fold(image.stem))
     if ending == fold(mask.stem):  # the name is somewhere inside
@@ -60,7 +60,7 @@ def _plain(words: Words) -> Words:
     return tuple(
         word
         for at, word in enumerate(words)
-        if word not in _IDLE_WORDS and not (at in batches and word.isdigit())
+        if word not in _NOT_CLASSES and not (at in batches and word.isdigit())
     )
 
 

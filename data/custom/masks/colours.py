@@ -30,7 +30,7 @@ def name_colours(
     if table and table.has_colours:
         return _from_table(seen, codes, table, options, soft, notes)
     if not soft and max((max(unpack(code)) for code in codes), default=0) >= NOISE:
-        codes = _distinct(seen, codes, options, notes)
+        codes = _merge_close(seen, codes, options, notes)
     if table is None:
         notes.append(
             "No class table was found, so the masks' colours name the classes "
@@ -81,7 +81,7 @@ def _from_table(
     return named
 
 
-def _distinct(seen: Seen, codes: list[int], options: Options, notes: list[str]) -> list[int]:
+def _merge_close(seen: Seen, codes: list[int], options: Options, notes: list[str]) -> list[int]:
     peaks = sorted(set(seen.peaks(options.tolerance)) & set(codes))
     pixels = seen.pixels()
     files = Counter(code for counts in seen.files.values() for code in counts)

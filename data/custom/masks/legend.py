@@ -100,9 +100,9 @@ class Legend:
         soft = self.soft or (raw.lossy and self.view == "colour")
         far = gaps > (max(NOISE, self.tolerance) if soft else self.tolerance)
         strays = spread(far) if far.any() else None
-        # A blend is a thin line. A patch of one is a class that the legend lacks.
+        # Blends form thin lines. A whole patch of an unknown value is a missing class.
         if strays is not None and (not soft or _erode(strays, 5, outside=0).any()):
-            raise UserError(self._refusal(path, seen[far], int(np.count_nonzero(strays))))
+            raise UserError(self._unknown_message(path, seen[far], int(np.count_nonzero(strays))))
         mask = spread(ids)
         if soft and len(self.ids) > 2:  # a blend of two classes may look like a third
             edges = cv2.dilate(mask, np.ones((3, 3), np.uint8)) != _erode(mask, 3, outside=255)
@@ -140,7 +140,7 @@ class Legend:
         ids[no_data], gaps[no_data] = IGNORE, 0
         return ids, gaps
 
-    def _refusal(self, path: Path, codes: NDArray[Any], pixels: int) -> str:
+    def _unknown_message(self, path: Path, codes: NDArray[Any], pixels: int) -> str:
         listed = codes[:1000].tolist()
         if self.view == "colour":
             what = f"colour {some((f'#{code:06x} {unpack(code)}' for code in listed), 3)}"

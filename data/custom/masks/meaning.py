@@ -1,6 +1,5 @@
 """Decides how mask files are to be read: by value or by colour, or as just two classes."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +19,7 @@ from leanseg.data.source import IGNORE, Colour
 
 LEAST_PATCH = 16  # flat pixels that make a class, in masks with noise
 _WHITE = 255 * GREY
+_Masks = Sequence[Census]
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,17 @@ class Meaning:
     notes: list[str]
 
 
-def map_values_to_classes(
-    census: Sequence[Census], table: Table | None, options: Options
-) -> Meaning:
+def map_values_to_classes(census: _Masks, table: Table | None, options: Options) -> Meaning:
     notes: list[str] = []
     census, lossy = _drop_odd_lossy_files(census)
     view = _choose_view(census, table, options, notes)
     seen = Seen.of([one for one in census if view != "stored" or one.kind != "colour"], view)
     ignored = _ignored_codes(options, view)
-    if view == "colour":
-        ignored |= _void_colour(census, table, options, notes)
+    if view == "colour" and (void := _void_colour(census, table, options)):
+        ignored.add(void)
+        notes.append(f"The palettes' entry 255 (#{void:06x}) is not in the table, so is ignored.")
     smoothed = _smoothed(seen, table, options)
-    soft = _has_soft_edges(census, lossy, options) or smoothed
+    soft = _has_soft_edges(census, lossy, smoothed, options)
     codes = _class_codes(seen, soft, ignored)
 
     binary = options.mask_values == "binary"
@@ -68,7 +67,7 @@ def map_values_to_classes(
     return Meaning(Legend(view, ids, tolerance, soft, rest, advice), classes, colours, notes)
 
 
-def _drop_odd_lossy_files(census: Sequence[Census]) -> tuple[Sequence[Census], bool]:
+def _drop_odd_lossy_files(census: _Masks) -> tuple[_Masks, bool]:
     """The noise in a few JPEGs must not become classes. Also says if lossy files remain."""
     exact = [one for one in census if not one.lossy]
     black_and_white = shown_colours(exact) <= {0, _WHITE}
@@ -76,8 +75,8 @@ def _drop_odd_lossy_files(census: Sequence[Census]) -> tuple[Sequence[Census], b
     return census if lossy else exact, lossy
 
 
-def _has_soft_edges(census: Sequence[Census], lossy: bool, options: Options) -> bool:
-    soft = options.soft_edges or (lossy and options.mask_values != "indices")
+def _has_soft_edges(census: _Masks, lossy: bool, smoothed: bool, options: Options) -> bool:
+    soft = options.soft_edges or smoothed or (lossy and options.mask_values != "indices")
     if lossy and soft and 0 < max(one.top for one in census) < NOISE:
         raise Ambiguous(
             census[0].path,
@@ -139,9 +138,7 @@ def _advice(unknown: set[int], view: str, first: str, table: Table | None, optio
     return advice
 
 
-def _choose_view(
-    census: Sequence[Census], table: Table | None, options: Options, notes: list[str]
-) -> str:
+def _choose_view(census: _Masks, table: Table | None, options: Options, notes: list[str]) -> str:
     """What is read from each pixel: see `Legend.view`."""
     coloured = sum(one.kind == "colour" for one in census)
     indexed = [one for one in census if one.kind == "palette"]
@@ -158,28 +155,21 @@ def _choose_view(
     if shuffled := _palettes_differ(indexed):
         notes.append("The masks' palettes differ from file to file, so their colours are read.")
     if options.mask_values == "binary":
-        black_and_white = indexed and shown_colours(indexed + grey) <= {0, _WHITE}
+        black_and_white = indexed and shown_colours([*indexed, *grey]) <= {0, _WHITE}
         return "grey" if shuffled or _misplaced_black(indexed) or black_and_white else "stored"
-    return _view_of_one_band(census, indexed, grey, table, options.tolerance)
+    return _view_of_one_band(census, indexed, grey, table, options)
 
 
 def _view_of_one_band(
-    census: Sequence[Census],
-    indexed: list[Census],
-    grey: list[Census],
-    table: Table | None,
-    tolerance: int,
+    census: _Masks, indexed: _Masks, grey: _Masks, table: Table | None, options: Options
 ) -> str:
     """Whether the stored numbers are the classes, or the greys or colours that they show as."""
-    shown, shuffled = shown_colours(indexed + grey), _palettes_differ(indexed)
+    shown, shuffled = shown_colours([*indexed, *grey]), _palettes_differ(indexed)
     all_grey = all(colour == (colour & 255) * GREY for colour in shown)
-    may_be_ids = all_grey and not any(one.lossy for one in census)
-    if (
-        table
-        and table.has_colours
-        and (shuffled or _shows_table(shown, table, tolerance, may_be_ids))
-    ):
-        return "colour"
+    if table and table.has_colours:
+        may_be_ids = all_grey and not any(one.lossy for one in census)
+        if shuffled or _shows_table(shown, table, options.tolerance, may_be_ids):
+            return "colour"
     if shuffled:
         return "grey" if all_grey else "colour"
     if all_grey and _greys_renumbered(indexed, grey, table):
@@ -200,9 +190,9 @@ def _view_of_one_band(
     return "stored"
 
 
-def _greys_renumbered(indexed: list[Census], grey: list[Census], table: Table | None) -> bool:
+def _greys_renumbered(indexed: _Masks, grey: _Masks, table: Table | None) -> bool:
     """GIF writers and PNG optimisers turn grey levels into palette indices of their own."""
-    levels = {colour & 255 for colour in shown_colours(indexed + grey)}
+    levels = {colour & 255 for colour in shown_colours([*indexed, *grey])}
     if not indexed or len(levels) < 2:
         return False
     known = {entry.value for entry in table.entries} if table else set()
@@ -213,7 +203,7 @@ def _greys_renumbered(indexed: list[Census], grey: list[Census], table: Table | 
     return levels <= {0, 255} or levels <= known or mixed or gifs
 
 
-def _misplaced_black(indexed: list[Census]) -> int | None:
+def _misplaced_black(indexed: _Masks) -> int | None:
     """Black's index, if 0 is another colour: a program may put the background anywhere."""
     palette = _palette(indexed)
     blacks = {index for index, colour in palette.items() if not any(colour)} - {IGNORE}
@@ -224,7 +214,7 @@ def _shows_table(shown: set[int], table: Table, tolerance: int, may_be_ids: bool
     """Whether most colours in the masks are the table's."""
     listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
     gaps = {colour: distances(listed, colour, colours=True).min() for colour in shown - {0}}
-    # Small ids are greys close to black, and must not be taken for it. 255 may be their "ignore".
+    # Small class ids look almost black, so they need an exact match. 255 may be their "ignore".
     is_class = len(listed) == 2 and gaps.get(_WHITE, 255) <= tolerance
     others = gaps.keys() if is_class else gaps.keys() - {_WHITE}
     if may_be_ids and others and max(others) <= NOISE * GREY:
@@ -232,32 +222,24 @@ def _shows_table(shown: set[int], table: Table, tolerance: int, may_be_ids: bool
     return 2 * sum(gap <= tolerance for gap in gaps.values()) > len(gaps)
 
 
-def _void_colour(
-    census: Sequence[Census], table: Table | None, options: Options, notes: list[str]
-) -> set[int]:
+def _void_colour(census: _Masks, table: Table | None, options: Options) -> int | None:
     """VOC's masks show 255, "not labelled", in a colour that tables of the classes leave out."""
     code = pack(_palette(census).get(IGNORE, (0, 0, 0)))
     if not (code and table and table.has_colours):
-        return set()
+        return None
     listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
-    if distances(listed, code, colours=True).min() <= options.tolerance:
-        return set()
-    notes.append(f"The palettes' entry 255 (#{code:06x}) is not in the table, so is ignored.")
-    return {code}
+    return code if distances(listed, code, colours=True).min() > options.tolerance else None
 
 
-def _palettes_differ(census: Sequence[Census]) -> bool:
-    colours_of, indices_of = defaultdict(set), defaultdict(set)
-    for one in census:
-        if len(set(one.colours)) < len(one.colours):
-            return False  # one colour for two indices: then only the indices tell classes apart
-        for index, colour in zip(one.codes, one.colours, strict=True):
-            colours_of[index].add(colour)
-            indices_of[colour].add(index)
-    return any(len(group) > 1 for group in (*colours_of.values(), *indices_of.values()))
+def _palettes_differ(census: _Masks) -> bool:
+    """Whether an index has several colours, or a colour several indices."""
+    if any(len(set(one.colours)) < len(one.colours) for one in census):
+        return False  # one colour for two indices: then only the indices tell classes apart
+    entries = {entry for one in census for entry in zip(one.codes, one.colours, strict=True)}
+    return any(len(set(column)) < len(entries) for column in zip(*entries, strict=True))
 
 
-def _palette(census: Sequence[Census]) -> dict[int, Colour]:
+def _palette(census: _Masks) -> dict[int, Colour]:
     return {
         index: unpack(colour)
         for one in census
@@ -267,7 +249,7 @@ def _palette(census: Sequence[Census]) -> dict[int, Colour]:
 
 
 def _smoothed(seen: Seen, table: Table | None, options: Options) -> bool:
-    """Black and white with a thin ramp of greys between, a past JPEG's noise, or 254 for 255."""
+    """Whether masks are black and white, apart from smoothed edges, noise, or 254 for 255."""
     if seen.view == "colour" or options.mask_values == "indices":
         return False
     pixels = seen.pixels()

@@ -108,7 +108,7 @@ def _black_and_white(seen: Seen, values: list[int], table: Table | None, options
 
 
 def _grey_levels(values: list[int]) -> bool:
-    """Values spread out to be seen, such as 0, 85, 170 and 255. Then white is a class too."""
+    """Values far apart, such as 0, 85, 170 and 255. Then white is a class too."""
     below = [value for value in values if value not in WHITES]
     return max(below, default=0) >= 50 and all(b - a >= 10 for a, b in pairwise(values))
 
@@ -231,7 +231,7 @@ def _blended_mask(seen: Seen, values: list[int]) -> Path | None:
 
 
 def _instance_mask(seen: Seen, values: list[int]) -> Path | None:
-    """A mask whose values are each one blob, if they are many or are counted up in every file."""
+    """A mask with one blob for each value, if values are many or run 1, 2, 3 in every file."""
     fullest = sorted(seen.files, key=lambda path: -len(seen.files[path]))[:6]
     if len(values) > MAX_CLASSES:
         return fullest[0]
