@@ -19,22 +19,19 @@ def repeats(train: Split, val: Split) -> Iterator[Problem]:
     rest = {}
     for index, sample in val.good.items():
         name = val.source.name(index)
-        if (twin := first.get((sample.digest, sample.width))) is None:
+        if (copy := first.get((sample.digest, sample.width))) is None:
             rest[index] = sample
             continue
-        other = train.source.name(twin)
+        other = train.source.name(copy)
         also = "" if other == name else f" (a duplicate of {other})"
         yield Problem(name, f"the same image is in train and val{also}, {advice}", error=False)
-    for index, twin in _look_alikes(train.good, rest):
-        yield Problem(
-            val.source.name(index),
-            f"is in val and looks the same as {train.source.name(twin)} in train, {advice}",
-            error=False,
-        )
+    for index, copy in _look_alikes(train.good, rest):
+        message = f"is in val and looks the same as {train.source.name(copy)} in train, {advice}"
+        yield Problem(val.source.name(index), message, error=False)
 
 
 def _look_alikes(train: dict[int, Sample], val: dict[int, Sample]) -> Iterator[tuple[int, int]]:
-    """Pictures saved again at another size or quality. A tree spares comparing all with all."""
+    """Pictures saved again at another size or quality. A k-d tree avoids comparing all pairs."""
 
     def thumbnails(samples: dict[int, Sample]) -> tuple[list[int], NDArray[Any], NDArray[Any]]:
         indices = [index for index, sample in samples.items() if sample.thumbnail]
@@ -50,11 +47,11 @@ def _look_alikes(train: dict[int, Sample], val: dict[int, Sample]) -> Iterator[t
     from scipy.spatial import KDTree
 
     # Nearly flat pictures all look the same, and would put every image in one leaf.
-    telling = np.flatnonzero(asked_fine.std(axis=1) > 5 * SAME_LOOK)
+    textured = np.flatnonzero(asked_fine.std(axis=1) > 5 * SAME_LOOK)
     _, nearest = KDTree(known_coarse).query(
-        asked_coarse[telling], k=4, p=np.inf, distance_upper_bound=SAME_LOOK
+        asked_coarse[textured], k=4, p=np.inf, distance_upper_bound=SAME_LOOK
     )
-    for row, candidates in zip(telling, nearest, strict=True):
+    for row, candidates in zip(textured, nearest, strict=True):
         for other in candidates[candidates < len(known)]:
             if np.abs(asked_fine[row] - known_fine[other]).max() <= SAME_LOOK:
                 yield asked[row], known[other]

@@ -1,4 +1,4 @@
-"""The check itself: every pair of every split, then what only shows across pairs."""
+"""The check itself: each pair of each split, then the problems between pairs."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,12 +34,7 @@ class Report:
 
     def pixels(self) -> NDArray[np.int64]:
         """By label. A pair that two splits list counts once."""
-        samples = {
-            split.source.name(index): sample
-            for split in self.splits.values()
-            for index, sample in split.good.items()
-        }
-        return count_pixels(samples.values())
+        return count_pixels(dict(_good_samples(self.splits)).values())
 
     def as_json(self) -> dict[str, Any]:
         pixels = self.pixels().tolist()
@@ -65,10 +60,10 @@ def check(
 ) -> Report:
     """`others` are splits that training does not use; `found` are problems met while opening."""
     problems = list(found)
-    splits = {}
-    for name, source in {"train": data_set.train, "val": data_set.val, **(others or {})}.items():
-        splits[name], failures = _read(name, source, root, len(data_set.classes), fresh)
-        problems += failures
+    sources = {"train": data_set.train, "val": data_set.val, **(others or {})}
+    splits = {name: Split(source, {}) for name, source in sources.items()}
+    for name, split in splits.items():
+        problems += _read(name, split, root, len(data_set.classes), fresh)
     problems += _drop_odd_images(splits)
     if not rotation_settled:
         problems += _doubtful_rotations(splits)
@@ -79,55 +74,48 @@ def check(
     return Report(_normalised(usable, list(splits["train"].good.values())), splits, problems)
 
 
-def _read(
-    name: str, source: Source, root: str, classes: int, fresh: bool
-) -> tuple[Split, list[Problem]]:
+def _read(name: str, split: Split, root: str, classes: int, fresh: bool) -> Iterator[Problem]:
+    """Fills `split.good`, and gives a problem for each other pair."""
+    source, title = split.source, f"Checking {name}"
     keys = [f"{classes} {source.fingerprint(index)}" for index in range(len(source))]
-    answers = sweep(
-        f"Checking {name}", root, keys, lambda index: vars(inspect(source, index, classes)), fresh
-    )
-    good, problems = {}, []
+    answers = sweep(title, root, keys, lambda index: vars(inspect(source, index, classes)), fresh)
     for index, answer in enumerate(answers):
         if isinstance(answer, UserError):
-            problems.append(Problem.from_error(answer, source.name(index)))
+            yield Problem.from_error(answer, source.name(index))
         else:
-            good[index] = Sample(**answer)
-    return Split(source, good), problems
+            split.good[index] = Sample(**answer)
+
+
+def _good_samples(splits: dict[str, Split]) -> list[tuple[str, Sample]]:
+    return [(split.source.name(i), split.good[i]) for split in splits.values() for i in split.good]
 
 
 def _drop_odd_images(splits: dict[str, Split]) -> Iterator[Problem]:
     """One model takes one kind of image: the most common kind."""
 
     def kind(sample: Sample) -> str:
-        return f"{counted(sample.bands, 'band')} of {'more than ' * sample.deep}8 bits"
+        return f"{counted(sample.bands, 'band')} of {'more than ' if sample.deep else ''}8 bits"
 
-    kinds = Counter(kind(sample) for split in splits.values() for sample in split.good.values())
-    if len(kinds) < 2:
-        return
-    usual = kinds.most_common(1)[0][0]
+    kinds = Counter(kind(sample) for _, sample in _good_samples(splits))
+    usual = max(kinds, key=lambda one: kinds[one], default=None)
     for split in splits.values():
         for index in [index for index, sample in split.good.items() if kind(sample) != usual]:
-            yield Problem(
-                split.source.name(index),
-                f"has {kind(split.good.pop(index))}, where most images have {usual}. "
-                "Save it as the others are.",
-            )
+            message = f"has {kind(split.good.pop(index))}, where most images have {usual}."
+            yield Problem(split.source.name(index), f"{message} Save it as the others are.")
 
 
 def _doubtful_rotations(splits: dict[str, Split]) -> Iterator[Problem]:
-    for split in splits.values():
-        for index, sample in split.good.items():
-            # After a quarter turn of an oblong image, the sizes have already agreed or not.
-            if sample.rotation in (2, 3, 4) or (
-                sample.rotation > 4 and sample.height == sample.width
-            ):
-                yield Problem(
-                    split.source.name(index),
-                    f"has an EXIF rotation tag ({sample.rotation}), and its size cannot show "
-                    "whether the mask was drawn on the upright picture, as is assumed. If masks "
-                    "lie wrongly in the contact sheet, data=custom takes data.rotate_masks=true.",
-                    error=False,
-                )
+    """The image has an EXIF rotation, and its mask may not be rotated with it."""
+    for name, sample in _good_samples(splits):
+        # A quarter turn swaps height and width, so only a square image passes the size check.
+        if sample.rotation in (2, 3, 4) or (sample.rotation > 4 and sample.height == sample.width):
+            yield Problem(
+                name,
+                f"has an EXIF rotation tag ({sample.rotation}), and its size cannot show whether "
+                "the mask was drawn on the upright picture, as is assumed. If masks lie wrongly "
+                "in the contact sheet, data=custom takes data.rotate_masks=true.",
+                error=False,
+            )
 
 
 def _missing_classes(

@@ -48,7 +48,7 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
             f"{classes - 1}. Correct the mask."
         )
     deep = image.dtype != np.uint8
-    mean, variance = _moments(image) if deep or bands != 3 else ([], [])
+    measured = list(np.moveaxis(image, 2, 0)) if deep or bands != 3 else []
     labels = np.flatnonzero(counts)
     return Sample(
         height,
@@ -60,8 +60,8 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         pixels=counts[labels].tolist(),
         digest=hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:24],
         thumbnail="" if deep else _thumbnail(image),
-        mean=mean,
-        variance=variance,
+        mean=[float(band.mean(dtype=np.float64)) for band in measured],
+        variance=[float(band.var(dtype=np.float64)) for band in measured],
     )
 
 
@@ -72,14 +72,6 @@ def histogram(values: NDArray[Any]) -> NDArray[np.int64]:
     for start in range(0, len(flat), CHUNK):
         counts += np.bincount(flat[start : start + CHUNK], minlength=256)
     return counts
-
-
-def _moments(image: Image) -> tuple[list[float], list[float]]:
-    bands = np.moveaxis(image, 2, 0)
-    return (
-        [float(band.mean(dtype=np.float64)) for band in bands],
-        [float(band.var(dtype=np.float64)) for band in bands],
-    )
 
 
 def _thumbnail(image: Image) -> str:

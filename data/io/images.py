@@ -1,7 +1,6 @@
 """Reads image files, for training and for prediction alike.
 
-The one EXIF rule: an image is turned as its rotation tag says, so it is the picture that
-viewers and annotation tools show.
+An image is rotated by its EXIF orientation, as viewers and annotation tools show it.
 """
 
 from collections.abc import Iterator
@@ -69,10 +68,7 @@ def image_header(path: Path | str) -> tuple[int, int, int]:
     with reading(path):
         if is_tiff(path):
             with tifffile.TiffFile(path) as tiff:
-                page = tiff.pages.first
-                height, width, tag = page.imagelength, page.imagewidth, _tiff_tag(page)
-                if _page_for_each_row(tiff.series[0]):
-                    height, width = tiff.series[0].shape[:2]
+                (height, width), tag = _tiff_size(tiff), _tiff_tag(tiff.pages.first)
             refuse_if_huge(path, height, width)
         else:
             with open_picture(path) as picture:
@@ -167,9 +163,7 @@ def direct_png(path: Path, picture: PIL.Image.Image) -> NDArray[Any] | None:
 def tiff_pixels(path: Path, tiff: tifffile.TiffFile) -> NDArray[Any]:
     """Upright height × width × bands, whether bands are interleaved, planes or pages."""
     series, page = tiff.series[0], tiff.pages.first
-    height, width = page.imagelength, page.imagewidth
-    if _page_for_each_row(series):
-        height, width = series.shape[:2]
+    height, width = _tiff_size(tiff)
     refuse_if_huge(path, height, width, series.size // max(height * width, 1))
     ends = (start + size for start, size in zip(page.dataoffsets, page.databytecounts, strict=True))
     if max(ends, default=0) > tiff.filehandle.size:
@@ -185,6 +179,11 @@ def tiff_pixels(path: Path, tiff: tifffile.TiffFile) -> NDArray[Any]:
             "Save each slice or frame as a file."
         )
     return upright(pixels.reshape(*pixels.shape[:2], -1), _tiff_tag(page))
+
+
+def _tiff_size(tiff: tifffile.TiffFile) -> tuple[int, ...]:
+    series, page = tiff.series[0], tiff.pages.first
+    return series.shape[:2] if _page_for_each_row(series) else (page.imagelength, page.imagewidth)
 
 
 def _page_for_each_row(series: tifffile.TiffPageSeries) -> bool:

@@ -24,7 +24,7 @@ class RawMask:
 def read_mask(path: Path | str) -> RawMask:
     """Palette files keep their indices, and colour files that are all grey become one band.
 
-    A mask is turned by its own rotation tag, if it has one. Clear pixels are 0.
+    A mask is turned by its own rotation tag, if it has one. Transparent pixels are 0.
     """
     path = Path(path)
     with images.reading(path):
@@ -70,7 +70,7 @@ def _blacken_clear(palette: NDArray[np.uint8], values: NDArray[Any], alpha: obje
     if not clear or not (is_clear := np.isin(values, clear)).any():
         return
     paint = np.unique(values[~is_clear])
-    if len(paint) == 1 and not palette[paint].any():  # black paint on a clear sheet
+    if len(paint) == 1 and not palette[paint].any():  # black paint on a transparent layer
         palette[paint] = 255
     palette[clear] = 0
 
@@ -92,12 +92,10 @@ def _merge_bands(path: Path, values: NDArray[Any]) -> NDArray[Any]:
         raise UserError(f"{path}: a mask with {bands} bands. Save one band of class ids.")
     if bands in (2, 4):
         values, alpha = values[..., :-1], values[..., -1]
-        # A sheet that nothing was drawn on is often white under its transparency.
-        if not alpha.any() and (values != 255).any():  # ids written without a thought for alpha
-            pass
-        elif not values.any() and not alpha.all():  # black paint on a clear sheet
+        if not values.any() and not alpha.all():  # black paint on a transparent layer
             return alpha
-        else:
+        # With no opaque pixel, white is an empty layer. Other values are ids with alpha left at 0.
+        if alpha.any() or (values == 255).all():
             values = values * (alpha != 0)[..., None]
     first = values[..., 0]
     if all(np.array_equal(first, values[..., band]) for band in range(1, values.shape[2])):

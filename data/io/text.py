@@ -84,7 +84,7 @@ def _decode(raw: bytes) -> str:
         return raw.decode("utf-8")
     except UnicodeDecodeError:
         pass
-    # Western text has its accents one or two at a time, and is too short for a detector.
+    # Short cp1252 text misleads the detector, but it rarely has three non-ASCII bytes in a row.
     western = raw.decode("cp1252", "replace")
     if not any(min(raw[at : at + 3]) > 127 for at in range(min(len(raw), 2**16) - 2)):
         return western
@@ -100,7 +100,7 @@ def fold(name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that a name cannot steer a terminal or fake a line."""
+    """Escapes control characters, so that a name cannot control the terminal or add a line."""
     hidden = ("Cc", "Cs", "Zl", "Zp")
     return "".join(
         ascii(letter)[1:-1]

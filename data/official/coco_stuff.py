@@ -2,14 +2,8 @@
 
 from pathlib import Path
 
+from leanseg.data.official import pairs
 from leanseg.data.official.download import Archive, MissingData
-from leanseg.data.official.pairs import (
-    FilePairs,
-    find_pairs,
-    first_folder,
-    label_table,
-    mapped_table,
-)
 from leanseg.data.palette import default_colours
 from leanseg.data.source import DataSet
 
@@ -33,10 +27,9 @@ window-blind window-other wood
 """
 FIRST_STUFF, END = 91, 182
 UNLABELLED = 255
+_ZIPS = "http://images.cocodataset.org/zips"
 IMAGES = {
-    split: Archive(
-        f"http://images.cocodataset.org/zips/{split}.zip", md5, {split: f"images/{split}"}
-    )
+    split: Archive(f"{_ZIPS}/{split}.zip", md5, {split: f"images/{split}"})
     for split, md5 in (
         ("train2017", "md5:cced6f7f71b7629ddf16f17bbcfab6b2"),
         ("val2017", "md5:442b8da7639aecaf257c1dceb8ba8c80"),
@@ -60,20 +53,20 @@ def open_coco_stuff(root: Path, things: bool = False) -> DataSet:
     if things:
         values = [value for value, name in enumerate(names) if name != "-"]
         classes = tuple(names[value] for value in values)
-        table = label_table(values, [*range(END), UNLABELLED])
+        table = pairs.label_table(values, [*range(END), UNLABELLED])
     else:
         classes = (*names[FIRST_STUFF:], "other")
         ids = {v: v - FIRST_STUFF if v >= FIRST_STUFF else len(classes) - 1 for v in range(END)}
-        table = mapped_table(ids, [UNLABELLED])
+        table = pairs.mapped_table(ids, [UNLABELLED])
         if all(folder.is_dir() for folder in challenge.values()):
             folders = challenge  # COCO ids, with 183 for "other"
-            table = label_table(range(FIRST_STUFF + 1, END + 2), [0])
+            table = pairs.label_table(range(FIRST_STUFF + 1, END + 2), [0])
             notes = ("Using the challenge's own masks, in annotations/stuff_*_pixelmaps.",)
 
-    def split(name: str) -> FilePairs:
-        images = first_folder(root, name, f"images/{name}")
-        if pairs := find_pairs(images, [".jpg"], folders[name], ".png"):
-            return FilePairs(pairs, table)
+    def split(name: str) -> pairs.FilePairs:
+        images = pairs.first_folder(root, name, f"images/{name}")
+        if found := pairs.find_pairs(images, [".jpg"], folders[name], ".png"):
+            return pairs.FilePairs(found, table)
         archives = [MASKS] if any(images.glob("*.jpg")) else [MASKS, IMAGES[name]]
         raise MissingData(f"COCO-Stuff {name} split", root, LAYOUT, archives)
 

@@ -89,13 +89,9 @@ def _download(archive: Archive, folder: Path) -> Path:
 
     print(f"Downloading {archive.url}", file=sys.stderr)
     pooch.get_logger().setLevel("WARNING")
-    name = archive.url.rsplit("/", 1)[1]
+    name, bar = archive.url.rsplit("/", 1)[1], sys.stderr.isatty()
     try:
-        return Path(
-            pooch.retrieve(
-                archive.url, archive.checksum, name, folder, progressbar=sys.stderr.isatty()
-            )
-        )
+        return Path(pooch.retrieve(archive.url, archive.checksum, name, folder, progressbar=bar))
     except RequestException as error:
         reason = f"Could not download {archive.url}: {error}"
     except ValueError:

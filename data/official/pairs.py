@@ -51,15 +51,11 @@ def find_pairs(
 def _by_stem(folder: Path, endings: Sequence[str]) -> dict[str, Path]:
     """The files in a folder and in its subfolders, such as Cityscapes' cities."""
     found: dict[str, Path] = {}
-    for pattern in ("*", "*/*"):
-        for path in folder.glob(pattern):
-            name = path.relative_to(folder).as_posix()
-            if any(is_litter(part) for part in name.split("/")):
-                continue
-            for ending in endings:
-                if name.lower().endswith(ending.lower()):
-                    stem = name[: -len(ending)]
-                    found[stem] = max(path, found.get(stem, path))  # .png before .jpg
+    for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):  # so a .png replaces a .jpg
+        name = path.relative_to(folder).as_posix()
+        for ending in endings:
+            if name.lower().endswith(ending.lower()) and not any(map(is_litter, name.split("/"))):
+                found[name[: -len(ending)]] = path
     return found
 
 
@@ -100,8 +96,7 @@ class FilePairs:
     def _read_mask(self, path: Path) -> Mask:
         values = _read_values(path)
         mask = np.asarray(cv2.LUT(values, np.frombuffer(self.table, np.uint8)), np.uint8)
-        unknown = mask == UNKNOWN
-        if unknown.any():
+        if (unknown := mask == UNKNOWN).any():
             raise UserError(
                 f"{path}: holds the value {values[unknown][0]}, which this data set never uses. "
                 "Use the original masks, or data=custom for labels of your own."

@@ -8,7 +8,6 @@ import inspect
 import os
 import random
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 import cv2
@@ -81,12 +80,11 @@ class Augmentation:
         return np.ascontiguousarray(changed), np.ascontiguousarray(result["mask"])
 
 
-def _library() -> ModuleType:
+def _library() -> Any:
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or the import asks the network for a version
     import albumentations
 
-    module: ModuleType = albumentations
-    return module
+    return albumentations
 
 
 def _transform(step: TransformSpec) -> Any:
@@ -97,12 +95,9 @@ def _transform(step: TransformSpec) -> Any:
     library = _library()
     arguments = dict(step)
     name = str(arguments.pop("name"))
-    known: dict[str, Any] = {
-        key: value
-        for key, value in vars(library).items()
-        if isinstance(value, type)
-        and issubclass(value, library.BasicTransform | library.BaseCompose)
-    }
+    classes = {key: value for key, value in vars(library).items() if isinstance(value, type)}
+    bases = library.BasicTransform, library.BaseCompose
+    known: dict[str, Any] = {key: one for key, one in classes.items() if issubclass(one, bases)}
     if name not in known:
         raise UserError(f"data.augment: albumentations has no {name}. {_nearest(name, [*known])}")
     if name in ("Normalize", "ToFloat", "FromFloat") or name.startswith("ToTensor"):

@@ -83,7 +83,7 @@ def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
 
 
 def _draw_pixel(wanted: NDArray[np.bool_], rng: np.random.Generator) -> tuple[int, int] | None:
-    """Uniform over the true pixels. Going by rows spares a list of millions of positions."""
+    """Uniform over the true pixels. Drawing the row first avoids listing millions of positions."""
     counts = np.count_nonzero(wanted, axis=1)
     if not counts.any():  # the file has changed since it was indexed
         return None

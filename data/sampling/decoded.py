@@ -42,11 +42,8 @@ class DecodedCache:
         if image is not None and mask is not None:
             return image, mask
         image, mask = self.source.load(index)
-        if not (
-            self.room() > image.nbytes + mask.nbytes
-            and write_array(image_file, image)
-            and write_array(mask_file, mask)
-        ):
+        fits = self.room() > image.nbytes + mask.nbytes
+        if not (fits and write_array(image_file, image) and write_array(mask_file, mask)):
             warnings.warn(
                 f"{self.folder} is read-only or has under {RESERVE >> 30} GiB free, so no more "
                 "images are cached. Set LEANSEG_CACHE to a folder with room.",
@@ -59,9 +56,7 @@ class DecodedCache:
         indices = range(0, len(self), math.ceil(len(self) / SIZE_SAMPLES))
         pixel = self.source.load(0)[0][0, 0].nbytes + 1
         sizes = {index: self.load_mask(index).size * pixel for index in indices}
-        missing = [
-            size for index, size in sizes.items() if not os.path.exists(self._files(index)[1])
-        ]
+        missing = [sizes[index] for index in sizes if not os.path.exists(self._files(index)[1])]
         return sum(sizes.values()) * len(self) // len(sizes), sum(missing) * len(self) // len(sizes)
 
     def room(self) -> int:
