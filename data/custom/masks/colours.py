@@ -44,7 +44,7 @@ def name_colours(
         return two_classes(codes[1], table)
     voc = [pack(colour) for colour in default_colours(256)]
     named: Named = {voc[v]: entry for v, entry in by_value(entries).items() if 0 <= v < 255}
-    if is_background(entries[0].name) and set(codes) <= {*named, voc[255]}:
+    if entries and is_background(entries[0].name) and set(codes) <= {*named, voc[255]}:
         notes.append(f"Masks use PASCAL VOC's colours, in the order of {table.origin}.")
         return {**named, voc[255]: None}
     raise seen.ambiguous(

@@ -103,7 +103,7 @@ def _tolerance(named: Named, view: str, soft: bool, table: Table | None, options
         return all((distances(codes, code, view == "colour") <= gap).sum() == 1 for code in named)
 
     if view == "colour":
-        allowed = (soft or apart(1)) and max(max(unpack(code)) for code in named) >= NOISE
+        allowed = (soft or apart(1)) and any(max(unpack(code)) >= NOISE for code in named)
     else:  # a table of grey levels, which tools round differently
         listed = table is not None and table.has_values and options.mask_values != "binary"
         allowed = soft or (listed and apart(4 * options.tolerance))

@@ -437,3 +437,11 @@ def test_groups_that_are_no_classes_do_not_stop(tmp_path, image, mask, groups, o
         write_pairs(tmp_path, *paths, seeds, coded(0, 255, 255))
     report = read(tmp_path, **options)
     assert (report.pairs, report.errors, len(report.data_set.classes)) == (4, [], 2)
+
+
+def test_colour_masks_that_leave_no_class_are_refused_with_a_message(tmp_path):
+    write_pairs(tmp_path, encode=coded(*COLOURS))
+    with pytest.raises(UserError, match="class"):
+        read(tmp_path, ignore=["#000000", "#c81e1e", "#1ec83c"])
+    with pytest.raises(UserError, match="has no colours"):
+        read(tmp_path, classes=["__ignore__"])
