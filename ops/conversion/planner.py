@@ -26,14 +26,30 @@ class FusionPlan:
     compiles: bool = True  # whether the steps can be taken over under torch.compile too
 
 
+Outcome = FusionPlan | str  # a plan, or the reason why there is none
+
+
 class _LeaveAlone(Exception):
     """Carries the reason."""
 
 
-def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, FusionPlan | str]:
-    """For each BatchNorm, a plan or the reason why there is none."""
+def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, Outcome]:
     names = {module: name or "the model" for name, module in model.named_modules()}
-    sites: dict[nn.Module, list[FusionPlan | str]] = defaultdict(list)
+    sites, failures = _plan_each_call(model, example, names)
+    outcomes = {norm: _combine(norm, sites[norm], failures) for norm in _norms(model)}
+    _drop_unsupported(outcomes)
+    for module, failure in reversed(failures.items()):
+        for norm in _norms(module):
+            if isinstance(reason := outcomes[norm], str) and reason.endswith("not followed"):
+                outcomes[norm] = f"{reason} ({names[module]}: {failure})"
+    return outcomes
+
+
+def _plan_each_call(
+    model: nn.Module, example: Arguments | None, names: dict[nn.Module, str]
+) -> tuple[dict[nn.Module, list[Outcome]], dict[nn.Module, str]]:
+    """The outcome of each call of each norm, and the reasons why modules could not be traced."""
+    sites: dict[nn.Module, list[Outcome]] = defaultdict(list)
     failures: dict[nn.Module, str] = {}
     for module in names:  # outermost first, then whatever that did not reach
         if all(norm in sites for norm in _norms(module)) or module in failures:
@@ -42,23 +58,14 @@ def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, F
         if is_container or (isinstance(module, BatchNorm) and module is not model):
             continue
         tracer = Tracer(module, is_model=module is model)
-        graphs = [
-            tracer.trace(mode, example if module is model else None) for mode in (True, False)
-        ]
-        failures |= tracer.failures
         new = names.keys() - sites.keys()
-        for graph in graphs:
+        for training in (True, False):
+            graph = tracer.trace(training, example if module is model else None)
             for step in graph.steps:
                 if (norm := _norm_of(step)) is not None and norm in new:
                     sites[norm].append(_Site(graph, step, names).outcome())
-
-    outcomes = {norm: _combine(norm, sites[norm], failures) for norm in _norms(model)}
-    _drop_unsupported(outcomes)
-    for module, failure in reversed(failures.items()):
-        for norm in _norms(module):
-            if isinstance(reason := outcomes[norm], str) and reason.endswith("not followed"):
-                outcomes[norm] = f"{reason} ({names[module]}: {failure})"
-    return outcomes
+        failures |= tracer.failures
+    return sites, failures
 
 
 def _norms(module: nn.Module) -> list[nn.Module]:
@@ -71,14 +78,13 @@ def _norm_of(step: Operation | None) -> nn.Module | None:
     return step.calls[-1].module if isinstance(step.calls[-1].module, BatchNorm) else None
 
 
-def _shared_start(lists: list[list[nn.Module]]) -> list[nn.Module]:
+def _common_prefix(lists: list[list[nn.Module]]) -> list[nn.Module]:
     levels = takewhile(lambda level: len(set(level)) == 1, zip(*lists, strict=False))
     return [level[0] for level in levels]
 
 
-def _combine(
-    norm: nn.Module, sites: list[FusionPlan | str], failures: dict[nn.Module, str]
-) -> FusionPlan | str:
+def _combine(norm: nn.Module, sites: list[Outcome], failures: dict[nn.Module, str]) -> Outcome:
+    """One outcome for all the calls of a norm."""
     if isinstance(norm, LazyModuleMixin):
         return "it is lazy: run the model once before converting it"
     if is_parametrized(norm) or "forward" in vars(norm):
@@ -88,13 +94,17 @@ def _combine(
     if reason := next((site for site in sites if isinstance(site, str)), None):
         return reason
     plans = [site for site in sites if isinstance(site, FusionPlan)]
-    callers = _shared_start([plan.callers for plan in plans])
+    callers = _common_prefix([plan.callers for plan in plans])
     if len({plan.pattern for plan in plans}) > 1 or not callers:
         return "it is used in several places or modes that differ"
     for module in failures:
         parts = set(module.modules())
         if norm in parts and (callers[-1] is module or callers[-1] not in parts):
             return "it may also be called by code that was not followed"
+    return _strictest(plans, callers)
+
+
+def _strictest(plans: list[FusionPlan], callers: list[nn.Module]) -> FusionPlan:
     return FusionPlan(
         plans[0].pattern,
         callers,
@@ -105,17 +115,13 @@ def _combine(
     )
 
 
-def _drop_unsupported(outcomes: dict[nn.Module, FusionPlan | str]) -> None:
-    changed = True
-    while changed:
-        changed = False
-        for norm, plan in outcomes.items():
-            needs = plan.needs if isinstance(plan, FusionPlan) else ()
-            if not all(isinstance(outcomes.get(other), FusionPlan) for other in needs):
-                outcomes[norm] = (
-                    "nothing to save: a norm that shares its sum or input is left alone"
-                )
-                changed = True
+def _drop_unsupported(outcomes: dict[nn.Module, Outcome]) -> None:
+    """A plan saves nothing without the norms that it needs, and others may need it in turn."""
+    plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, FusionPlan)}
+    while unsupported := [norm for norm, plan in plans.items() if plan.needs - plans.keys()]:
+        for norm in unsupported:
+            outcomes[norm] = "nothing to save: a norm that shares its sum or input is left alone"
+            del plans[norm]
 
 
 class _Site:
@@ -127,7 +133,7 @@ class _Site:
         self.chain = [norm]  # the steps that become one
         self.readers: list[Operation] = []  # of the result
 
-    def outcome(self) -> FusionPlan | str:
+    def outcome(self) -> Outcome:
         try:
             self._find_pattern()
             self._check_result()
@@ -143,7 +149,7 @@ class _Site:
         self.plan.compiles = functions <= operators.overridable()
         # The model's output is the one step outside every call.
         stacks = [step.calls or self.norm.calls[:1] for step in self.chain + self.readers]
-        self.plan.callers = _shared_start([[call.module for call in stack] for stack in stacks])
+        self.plan.callers = _common_prefix([[call.module for call in stack] for stack in stacks])
         return self.plan
 
     def _find_pattern(self) -> None:

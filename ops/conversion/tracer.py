@@ -98,16 +98,11 @@ class Tracer:
             return None
         if name.endswith("_like") or name.startswith("new_"):
             return self._symbol(Value())  # only the shape is read
-        lost_target = in_place and not (args and isinstance(args[0], Symbol))
-        # Another library's function may have an operator's name and do something else.
-        foreign = (getattr(function, "__module__", None) or "torch").partition(".")[0] != "torch"
-        unclear = lost_target or foreign or kwargs.get("out") is not None
-        if unclear or not torch.is_grad_enabled():  # as in a custom Function, with its own backward
+        if _has_unknown_effect(function, args, kwargs, in_place):
             name, in_place = UNKNOWN, False
         fresh = name in operators.FRESH
         result = args[0] if in_place else self._symbol(Value(() if fresh else tuple(inputs)))
-        step = self._add(name, inputs, result._value)
-        step.function, step.in_place = function, in_place
+        step = self._add(name, inputs, output=result._value, function=function, in_place=in_place)
         if hooks := torch_private.current_saved_tensor_hooks():
             step.region = weakref.ref(hooks[0])  # a checkpoint's hook holds its inputs
         step.args = tuple(_value_of(arg) for arg in args)
@@ -128,14 +123,8 @@ class Tracer:
         symbol = self._alive[value] = Symbol(self, value)
         return symbol
 
-    def _add(
-        self,
-        name: str,
-        inputs: list[Value],
-        output: Value | None = None,
-        module: nn.Module | None = None,
-    ) -> Operation:
-        self._steps.append(Operation(name, inputs, tuple(self._calls), output, module=module))
+    def _add(self, name: str, inputs: list[Value], **fields: Any) -> Operation:
+        self._steps.append(Operation(name, inputs, tuple(self._calls), **fields))
         return self._steps[-1]
 
     def _stand_in_state(
@@ -244,8 +233,17 @@ class Tracer:
             return first
         values = _values(alternatives)
         result = self._symbol(Value(tuple(values)))
-        self._add(MERGE, values, result._value)
+        self._add(MERGE, values, output=result._value)
         return result
+
+
+def _has_unknown_effect(function: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> bool:
+    if in_place and not (args and isinstance(args[0], Symbol)):
+        return True  # it writes to a tensor that is not traced
+    if (getattr(function, "__module__", None) or "torch").partition(".")[0] != "torch":
+        return True  # another library's function may have an operator's name and do something else
+    # Grad mode is off inside a custom Function, whose backward may save anything.
+    return kwargs.get("out") is not None or not torch.is_grad_enabled()
 
 
 def _values(thing: Any) -> list[Value]:
