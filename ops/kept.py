@@ -1,10 +1,12 @@
 """Channels whose x̂ cannot be recovered from the output: their storage, and its size."""
 
 import itertools
-import weakref
 from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 from torch import Tensor
+
+NOTHING_KEPT = None, None  # in place of the two fields of `Kept`
 
 
 class Kept(NamedTuple):
@@ -16,9 +18,7 @@ class KeptBudget:
     """What one layer remembers between calls about the number of channels that it keeps."""
 
     _tokens = itertools.count()
-    _by_token: ClassVar[weakref.WeakValueDictionary[int, "KeptBudget"]] = (
-        weakref.WeakValueDictionary()
-    )
+    _by_token: ClassVar[WeakValueDictionary[int, "KeptBudget"]] = WeakValueDictionary()
 
     def __init__(self) -> None:
         self.token = next(self._tokens)  # stands for this object in compiled graphs

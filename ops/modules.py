@@ -17,6 +17,7 @@ from leanseg.ops.kept import KeptBudget
 from leanseg.ops.runtime import torch_private
 from leanseg.ops.runtime.torch_private import FakeTensor, NormBase, in_export
 
+Repeats = list[Repeat] | None
 _in_place_abn_outside_graph = torch_private.outside_graph(in_place_abn)
 
 
@@ -51,9 +52,7 @@ class ABN(NormBase):
         self.activation_param = activation_param
         self.inplace = inplace
 
-    def forward(
-        self, x: Tensor, residual: Tensor | None = None, repeats: list[Repeat] | None = None
-    ) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None, repeats: Repeats = None) -> Tensor:
         """A list passed as `repeats` gains a function that recomputes this call's output."""
         norm = self._norm()
         group = self._group()
@@ -62,12 +61,7 @@ class ABN(NormBase):
         return self._compute(x, residual, norm, group, repeats)
 
     def _compute(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        norm: Norm,
-        group: Group | None,
-        repeats: list[Repeat] | None,
+        self, x: Tensor, residual: Tensor | None, norm: Norm, group: Group | None, repeats: Repeats
     ) -> Tensor:
         if repeats is not None:
             quiet = norm
@@ -146,25 +140,17 @@ class InPlaceABN(ABN):
         self.exact_zeros = exact_zeros
 
     def _compute(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        norm: Norm,
-        group: Group | None,
-        repeats: list[Repeat] | None,
+        self, x: Tensor, residual: Tensor | None, norm: Norm, group: Group | None, repeats: Repeats
     ) -> Tensor:
         if is_exporting() or (group is None and x.numel() == 0):
             return super()._compute(x, residual, norm, group, repeats)
         x, residual = matched(x, residual)
         activation = self.activation, self.activation_param, self.exact_zeros
-        if not (torch.compiler.is_compiling() or isinstance(x, FakeTensor)):
-            return in_place_abn(
-                x, residual, norm, *activation, self.inplace, self.budget, group, repeats
-            )
-        if group is not None or repeats is not None:  # neither fits in a graph
-            return _in_place_abn_outside_graph(
-                x, residual, norm, *activation, False, self.budget, group, repeats
-            )
+        eager = not (torch.compiler.is_compiling() or isinstance(x, FakeTensor))
+        if eager or group is not None or repeats is not None:  # neither fits in a compiled graph
+            run = in_place_abn if eager else _in_place_abn_outside_graph
+            inplace = eager and self.inplace
+            return run(x, residual, norm, *activation, inplace, self.budget, group, repeats)
         if is_recording(x, residual, norm):
             return compiled_abn(x, residual, norm, *activation, self.budget)
         # There is nothing to save, and the compiler can fuse stock operators.

@@ -153,19 +153,9 @@ def compiled_abn(
     budget: KeptBudget,
 ) -> Tensor:
     frozen = (None, None) if norm.batch_statistics else (norm.running_mean, norm.running_var)
+    settings = norm.eps, name, param, exact_zeros, budget.token
     y: Tensor
-    y, *_, moments = abn_forward(
-        x,
-        residual,
-        norm.weight,
-        norm.bias,
-        *frozen,
-        norm.eps,
-        name,
-        param,
-        exact_zeros,
-        budget.token,
-    )
+    y, *_, moments = abn_forward(x, residual, norm.weight, norm.bias, *frozen, *settings)
     if norm.batches is not None and norm.running_mean is not None and norm.running_var is not None:
         norm.batches.add_(1)
         share = 1 / norm.batches if norm.momentum is None else norm.momentum

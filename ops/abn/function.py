@@ -11,7 +11,7 @@ from leanseg.ops.abn.backends import backend_for
 from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.exchange import Group
 from leanseg.ops.abn.passes import Repeat, backward_pass, forward_pass, repeat_pass
-from leanseg.ops.kept import Kept, KeptBudget
+from leanseg.ops.kept import NOTHING_KEPT, Kept, KeptBudget
 from leanseg.ops.runtime.ownership import Witness, hooks_active, may_overwrite
 from leanseg.ops.runtime.torch_private import in_func_transform
 
@@ -43,7 +43,7 @@ class InPlaceABNFunction(torch.autograd.Function):
         if y is x:
             ctx.mark_dirty(x)
         if budget is not None:
-            ctx.save_for_backward(y, residual, table, *(kept or (None, None)))
+            ctx.save_for_backward(y, residual, table, *(kept or NOTHING_KEPT))
             ctx.settings = activation, norm.batch_statistics, group, backend, y.stride()
             ctx.witnesses = ()
         return y

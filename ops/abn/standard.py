@@ -57,8 +57,5 @@ def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
         )
     if mean is None:  # the CUDA operator would take its dtype from x, and refuse a half one
         mean, variance = x.new_zeros((2, x.shape[1]), dtype=statistics_dtype(x.dtype)).unbind()
-    ranks = dist.get_world_size(group)
-    z = SyncBatchNormFunction.apply(
-        x, norm.weight, norm.bias, mean, variance, norm.eps, share, group, ranks
-    )
-    return cast(Tensor, z)
+    arguments = norm.weight, norm.bias, mean, variance, norm.eps, share, group
+    return cast(Tensor, SyncBatchNormFunction.apply(x, *arguments, dist.get_world_size(group)))

@@ -41,6 +41,11 @@ class Operation:
     region: object = None  # stands for the checkpoint, or other saved-tensor hook, that it ran in
     time: int = 0
 
+    @property
+    def result(self) -> Value:
+        assert self.output is not None
+        return self.output
+
 
 class Graph:
     """Holds every branch: where code forks, the steps of one path follow those of the other."""
@@ -79,7 +84,6 @@ class Graph:
 
     def only_reader(self, maker: Operation) -> Operation | None:
         """The one step that sees what `maker` produced, if there is just one."""
-        assert maker.output is not None
-        readers = self.readers(maker.output, maker.time)
+        readers = self.readers(maker.result, maker.time)
         overwritten = readers and readers[0].in_place and readers[0].output is maker.output
         return readers[0] if overwritten or len(readers) == 1 else None

@@ -58,9 +58,7 @@ class ConvertedNorm(nn.Module):
         return super().forward(x, *args[1:], **kwargs)
 
     def _suits(self, x: Any, group: Group | None) -> bool:
-        if not torch.is_grad_enabled() or in_func_transform():
-            return False
-        if is_exporting():
+        if not torch.is_grad_enabled() or in_func_transform() or is_exporting():
             return False
         if type(x) is not Tensor or x.dim() < 2 or not x.is_floating_point():
             return False

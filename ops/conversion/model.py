@@ -39,7 +39,8 @@ def revert(model: Model) -> Model:
     """Undo `convert` and make hand-placed ABN layers stock, in place, and return the model."""
     _check_is_module(model, "revert")
     for name, module in model.named_modules():
-        if _is_hand_placed(module) and type(module).forward is not ABN.forward:
+        hand_placed = isinstance(module, ABN) and not isinstance(module, ConvertedNorm)
+        if hand_placed and type(module).forward is not ABN.forward:
             raise ValueError(
                 f"{name or 'the model'} is a {type(module).__name__}, a subclass of ABN with its "
                 "own forward, which revert would lose: wrap the layer instead of subclassing it"
@@ -60,10 +61,6 @@ def conversion_report(model: nn.Module) -> ConversionReport:
         elif isinstance(module, BatchNorm):
             left_alone[name] = vars(module).get("_left_alone", "convert has not seen it")
     return ConversionReport(converted, left_alone)
-
-
-def _is_hand_placed(module: nn.Module) -> bool:
-    return isinstance(module, ABN) and not isinstance(module, ConvertedNorm)
 
 
 def _check_is_module(model: object, function: str) -> None:

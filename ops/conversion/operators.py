@@ -18,6 +18,7 @@ VIEWS = _names(
     "contiguous expand expand_as narrow select getitem chunk split unbind "
     "float double half bfloat16"  # views when the dtype is that already
 )
+_DROPOUTS = _names("dropout dropout1d dropout2d dropout3d")
 _MAX_POOLS = _names(
     "max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d"
 )
@@ -40,19 +41,17 @@ ABSORB_TINY = CONVOLUTIONS | NORMS | _names("linear relu relu6 sigmoid")
 PASS_TINY = (
     VIEWS
     | _MAX_POOLS
+    | _DROPOUTS
     | _names(
         "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "
         "adaptive_avg_pool3d mean sum amax add sub mul cat concat stack pad interpolate clone "
-        "pixel_shuffle pixel_unshuffle channel_shuffle dropout dropout1d dropout2d dropout3d "
-        "silu hardswish gelu mish"
+        "pixel_shuffle pixel_unshuffle channel_shuffle silu hardswish gelu mish"
     )
 )
 
+_KNOWN = ABSORB_TINY | PASS_TINY | KEEP_INPUT | KEEP_OUTPUT | _names("leaky_relu elu div")
 # These never return a view of an argument. Dropout does, when it has nothing to drop.
-FRESH = (ABSORB_TINY | PASS_TINY | KEEP_INPUT | KEEP_OUTPUT | _names("leaky_relu elu div")) - (
-    VIEWS | _names("dropout dropout1d dropout2d dropout3d")
-)
-
+FRESH = _KNOWN - VIEWS - _DROPOUTS
 
 # Every spelling of the steps that a layer can take over, and of the questions that a pending
 # tensor can answer. Looked up by object at run time: torch.compile cannot read a function's name.

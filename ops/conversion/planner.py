@@ -142,9 +142,8 @@ class _Site:
         except _LeaveAlone as reason:
             return str(reason)
         last = self.chain[-1]
-        assert last.output is not None
         # After an in-place step, the code may go on using the Pending tensor for the result.
-        later = self.graph.readers(last.output, last.time) if last.in_place else []
+        later = self.graph.readers(last.result, last.time) if last.in_place else []
         functions = {step.function for step in self.chain + later} - {None}
         self.plan.compiles = functions <= operators.overridable()
         # The model's output is the one step outside every call.
@@ -184,12 +183,11 @@ class _Site:
 
     def _check_result(self) -> None:
         pattern, last = self.plan.pattern, self.chain[-1]
-        assert last.output is not None
         if pattern.activation == "relu":
             self._follow_tiny_negatives(last)
         if not pattern.then:  # with `then`, only that activation ever sees the result
-            self.readers += self.graph.readers(last.output, last.time)
-            self._check_unchanged(last.output, last, "output")
+            self.readers += self.graph.readers(last.result, last.time)
+            self._check_unchanged(last.result, last, "output")
         if pattern.activation == "identity" and not pattern.then:
             self._check_result_is_kept(last)
         if pattern.residual:
@@ -202,12 +200,11 @@ class _Site:
                 raise _LeaveAlone("nothing to save: it would keep the sum's other term instead")
 
     def _check_result_is_kept(self, last: Operation) -> None:
-        assert last.output is not None
         reader = self.graph.only_reader(last)
         owner = _norm_of(self._fused_operand(reader)) if reader and last is self.norm else None
         if owner:
             self.plan.needs.add(owner)  # which keeps this as its residual
-        elif not self._is_kept(last.output, last.time + 1):
+        elif not self._is_kept(last.result, last.time + 1):
             raise _LeaveAlone("nothing to save: no later layer keeps its output")
 
     def _is_kept(self, value: Value, time: int, depth: int = 4) -> bool:
@@ -234,8 +231,7 @@ class _Site:
         makers, seen = [last], {last}
         while makers:
             maker = makers.pop()
-            assert maker.output is not None
-            for step in self.graph.uses(maker.output, maker.time):
+            for step in self.graph.uses(maker.result, maker.time):
                 if step in seen:
                     continue
                 seen.add(step)
@@ -254,13 +250,11 @@ class _Site:
         if step.name in operators.ABSORB_TINY:
             # Float16's negatives are larger, and a norm magnifies a channel of only those.
             groups = step.kwargs.get("groups", step.args[6] if len(step.args) > 6 else 1)
-            if step.name in operators.NORMS or (
-                step.name in operators.CONVOLUTIONS and groups != 1
-            ):
+            is_grouped = step.name in operators.CONVOLUTIONS and groups != 1
+            if step.name in operators.NORMS or is_grouped:
                 self.plan.float16 = False
             return False
-        assert step.output is not None
-        into_view = step.in_place and len(step.output.memory) > 1
+        into_view = step.in_place and len(step.result.memory) > 1
         if step.name == MERGE or (step.name in operators.PASS_TINY and not into_view):
             return True
         raise _LeaveAlone(f"its ReLU is read by {step.name}, which may need true zeros")
@@ -284,8 +278,7 @@ class _Site:
 
     def _check_hooks(self) -> None:
         for maker, reader in zip(self.chain, self.chain[1:], strict=False):
-            assert maker.output is not None
-            for step in self.graph.uses(maker.output, maker.time):
+            for step in self.graph.uses(maker.result, maker.time):
                 if step.module is not None and step.time < reader.time:
                     self.plan.watched.add(step.module)
         if hooked := [self.names[module] for module in self.plan.watched if has_hooks(module)]:

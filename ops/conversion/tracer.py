@@ -23,17 +23,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from leanseg.ops.conversion import operators
-from leanseg.ops.conversion.graph import (
-    BOUNDARY,
-    MERGE,
-    OUTPUT,
-    UNKNOWN,
-    Call,
-    Graph,
-    Operation,
-    Value,
-)
+from leanseg.ops.conversion import graph, operators
+from leanseg.ops.conversion.graph import Call, Graph, Operation, Value
 from leanseg.ops.conversion.symbols import CannotFollow, Symbol, Unknown, find, stand_in
 from leanseg.ops.modules import ABN
 from leanseg.ops.runtime import torch_private
@@ -99,7 +90,7 @@ class Tracer:
         if name.endswith("_like") or name.startswith("new_"):
             return self._symbol(Value())  # only the shape is read
         if _has_unknown_effect(function, args, kwargs, in_place):
-            name, in_place = UNKNOWN, False
+            name, in_place = graph.UNKNOWN, False
         fresh = name in operators.FRESH
         result = args[0] if in_place else self._symbol(Value(() if fresh else tuple(inputs)))
         step = self._add(name, inputs, output=result._value, function=function, in_place=in_place)
@@ -150,7 +141,7 @@ class Tracer:
         while path is not None:  # once for each kind of result
             self._paths = [path]
             result = self.root.forward(*args, **kwargs)
-            self._add(OUTPUT if self.is_model else UNKNOWN, _values(result))
+            self._add(graph.OUTPUT if self.is_model else graph.UNKNOWN, _values(result))
             path = path.following()
 
     @staticmethod
@@ -168,13 +159,13 @@ class Tracer:
         """A value that outlives the call was put somewhere, to be read by code out of sight."""
         if self._alive:
             gc.collect()
-        self._add(UNKNOWN, list(self._alive))
+        self._add(graph.UNKNOWN, list(self._alive))
 
     def _call(
         self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         inputs = _values((args, kwargs))
-        self._add(BOUNDARY, inputs, module=module)
+        self._add(graph.BOUNDARY, inputs, module=module)
         start = len(self._steps)
         self._calls.append(Call(module, inputs))
         try:
@@ -186,7 +177,7 @@ class Tracer:
             self.failures[module] = reason
             del self._steps[start:]
             result = self._symbol(Value(tuple(inputs)))
-            self._add(UNKNOWN, [*inputs, result._value], module=module)
+            self._add(graph.UNKNOWN, [*inputs, result._value], module=module)
             return result
         finally:
             self._calls.pop()
@@ -196,7 +187,7 @@ class Tracer:
             self._steps += steps
         results = [result for _, result in runs]
         result = pytree.tree_map(self._merge, *results) if len(runs) > 1 else results[0]
-        self._add(BOUNDARY, _values(result), module=module)
+        self._add(graph.BOUNDARY, _values(result), module=module)
         return result
 
     def _explore(
@@ -233,7 +224,7 @@ class Tracer:
             return first
         values = _values(alternatives)
         result = self._symbol(Value(tuple(values)))
-        self._add(MERGE, values, output=result._value)
+        self._add(graph.MERGE, values, output=result._value)
         return result
 
 

@@ -31,6 +31,11 @@ FLAGS = (
 )
 
 
+def addresses(*tensors: torch.Tensor | None) -> list[int | None]:
+    """As arguments of a kernel, where None is a null pointer."""
+    return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+
+
 def _compiler() -> list[str]:
     if chosen := os.environ.get("CXX"):
         return shlex.split(chosen)

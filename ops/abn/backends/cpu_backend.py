@@ -1,4 +1,4 @@
-"""The layer on the C++ kernels in kernels/abn.cpp."""
+"""The layer on the C++ kernels in kernels/abn/abn.cpp."""
 
 import ctypes
 from ctypes import c_bool, c_double, c_int64, c_void_p
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from leanseg.ops.abn.activation import Activation
-from leanseg.ops.abn.backends.interface import Norm, Partial, Table, statistics_dtype
+from leanseg.ops.abn.backends import shapes_backend
+from leanseg.ops.abn.backends.interface import Norm, Partial, statistics_dtype
 from leanseg.ops.abn.layout import Geometry
-from leanseg.ops.kept import Kept, KeptBudget
-from leanseg.ops.runtime.native import DTYPE_CODES, load_library
+from leanseg.ops.kept import NOTHING_KEPT, Kept, KeptBudget
+from leanseg.ops.runtime.native import DTYPE_CODES, addresses, load_library
 
 _PARTS = 4  # where `_shape` holds the number of parts
 
@@ -51,46 +52,25 @@ def _activation(activation: Activation) -> "ctypes.Array[c_double]":
     return (c_double * len(activation))(*activation)
 
 
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr()
-
-
-def _operands(
-    residual: Tensor | None, table: Tensor, kept: Kept | None
-) -> tuple[int | None, int, int | None, int | None]:
-    if kept is None:
-        return _address(residual), table.data_ptr(), None, None
-    return _address(residual), table.data_ptr(), kept.values.data_ptr(), kept.slots.data_ptr()
-
-
 def statistics(
     x: Tensor, residual: Tensor | None, geometry: Geometry, activation: Activation
 ) -> Tensor:
     shape = _shape(geometry, x.dtype)
     size = (shape[_PARTS], Partial.ROWS, geometry.channels)
     partials = x.new_empty(size, dtype=statistics_dtype(x.dtype))
-    library().abn_statistics(
-        shape, _activation(activation), x.data_ptr(), _address(residual), partials.data_ptr()
-    )
+    library().abn_statistics(shape, _activation(activation), *addresses(x, residual, partials))
     return partials
 
 
 def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
-    per_channel = norm.running_mean if partials is None else partials
-    assert per_channel is not None
-    channels = per_channel.shape[-1]
-    table = per_channel.new_empty((Table.ROWS, channels))
+    table = shapes_backend.channel_table(partials, norm, activation)  # only allocates it
     library().abn_channel_table(
         _activation(activation),
         table.dtype is torch.float64,
-        channels,
+        table.shape[1],
         0 if partials is None else partials.shape[0],
-        _address(partials),
-        _address(norm.weight),
-        _address(norm.bias),
-        _address(norm.running_mean),
-        _address(norm.running_var),
-        _address(norm.batches),
+        *addresses(partials, norm.weight, norm.bias),
+        *addresses(norm.running_mean, norm.running_var, norm.batches),
         -1.0 if norm.momentum is None else norm.momentum,
         norm.eps,
         norm.batch_statistics,
@@ -115,8 +95,8 @@ def apply(
             values = x.new_empty((geometry.outer, count, geometry.inner))
             kept = Kept(values, x.new_empty(geometry.channels, dtype=torch.int32))
             kernels.abn_assign_slots(shape, table.data_ptr(), kept.slots.data_ptr())
-    operands = _operands(residual, table, kept)
-    kernels.abn_apply(shape, _activation(activation), x.data_ptr(), *operands, y.data_ptr())
+    tensors = addresses(x, residual, table, *(kept or NOTHING_KEPT), y)
+    kernels.abn_apply(shape, _activation(activation), *tensors)
     return kept
 
 
@@ -131,15 +111,9 @@ def gradient_sums(
     centre: bool,
 ) -> Tensor:
     sums = table.new_empty((3, geometry.channels))
-    library().abn_gradient_sums(
-        _shape(geometry, y.dtype),
-        _activation(activation),
-        dy.data_ptr(),
-        y.data_ptr(),
-        *_operands(residual, table, kept),
-        sums.data_ptr(),
-        centre,
-    )
+    shape = _shape(geometry, y.dtype)
+    tensors = addresses(dy, y, residual, table, *(kept or NOTHING_KEPT), sums)
+    library().abn_gradient_sums(shape, _activation(activation), *tensors, centre)
     return sums
 
 
@@ -155,13 +129,5 @@ def input_gradient(
     dx: Tensor,
     dz: Tensor | None,
 ) -> None:
-    library().abn_input_gradient(
-        _shape(geometry, y.dtype),
-        _activation(activation),
-        dy.data_ptr(),
-        y.data_ptr(),
-        *_operands(residual, table, kept),
-        _address(sums),
-        dx.data_ptr(),
-        _address(dz),
-    )
+    tensors = addresses(dy, y, residual, table, *(kept or NOTHING_KEPT), sums, dx, dz)
+    library().abn_input_gradient(_shape(geometry, y.dtype), _activation(activation), *tensors)

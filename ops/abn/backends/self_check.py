@@ -46,9 +46,8 @@ def _forward_and_backward(backend: Backend, case: _Case, device: torch.device) -
     residual = shortcut if case.residual else None
     activation = resolve_activation(case.activation, 0.01, case.dtype, True)
 
-    table = backend.channel_table(
-        backend.statistics(x, residual, geometry, activation), norm, activation
-    )
+    partials = backend.statistics(x, residual, geometry, activation)
+    table = backend.channel_table(partials, norm, activation)
     kept = backend.apply(x, residual, x, table, geometry, activation, KeptBudget())
     saved = dy, x, residual, kept, table, geometry, activation
     sums = backend.gradient_sums(*saved, True)

@@ -11,22 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import cdiv
 
 from leanseg.ops.abn.activation import Activation
 from leanseg.ops.abn.backends import triton_plan
 from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
 from leanseg.ops.abn.backends.triton_capacity import Capacity, capacity_for
-from leanseg.ops.abn.backends.triton_plan import CHANNEL_THREADS, THREADS
+from leanseg.ops.abn.backends.triton_plan import CHANNEL_THREADS, THREADS, LaunchPlan
 from leanseg.ops.abn.layout import Geometry
-from leanseg.ops.kept import Kept, KeptBudget
-from leanseg.ops.kernels.abn import backward as abn_triton_backward
-from leanseg.ops.kernels.abn import channels as abn_triton_channels
-from leanseg.ops.kernels.abn import forward as abn_triton_forward
+from leanseg.ops.kept import NOTHING_KEPT, Kept, KeptBudget
+from leanseg.ops.kernels.abn import backward, channels, forward
 from leanseg.ops.runtime.triton_launch import Launch
-
-# Partial statistics have a row of their own, which keeps a large mean exact between the two
-# launches. Parts that come from other ranks lack it.
-_OWN_ROWS: int = abn_triton_channels.OWN_ROWS.value
 
 
 class _Launches:
@@ -41,46 +36,38 @@ class _Launches:
         aligned: bool,
         no_residual: bool,
     ) -> None:
-        index, channels, elu = _index(device), geometry.channels, activation.elu
+        index, elu = _index(device), activation.elu
         machine = triton_plan.machine_of(index)
-        forward, backward = (
+        fwd_plan, bwd_plan = (
             triton_plan.plan(geometry, dtype.itemsize, aligned, inputs - no_residual, elu, machine)
             for inputs in (2, 3)
         )
 
-        def launch(
-            kernel: Any, plan: triton_plan.LaunchPlan, numbers: Any, *more: object
-        ) -> Launch:
+        def launch(kernel: Any, plan: LaunchPlan, numbers: Any, *more: object) -> Launch:
             last = (*numbers, *plan.sizes, plan.tile, elu, *more)
             return Launch(kernel, index, plan.programs, last, THREADS, plan.registers)
 
-        self.real = statistics_dtype(dtype)
-        self.forward_parts, self.backward_parts = forward.parts, backward.parts
-        self.statistics = launch(abn_triton_forward.statistics, forward, ())
+        self.statistics_dtype = statistics_dtype(dtype)
+        # One more row than `Partial` has, which keeps a large mean exact between the two launches.
+        # Parts that come from other ranks lack it.
+        self.statistics_shape = fwd_plan.parts, channels.OWN_ROWS.value, geometry.channels
+        self.sums_shape = bwd_plan.parts, 3, geometry.channels
+        self.statistics = launch(forward.statistics, fwd_plan, ())
         self.apply, self.apply_and_keep = (
-            launch(
-                abn_triton_forward.apply, forward, [activation.stored_slope], forward.keeping_tile
-            )
+            launch(forward.apply, fwd_plan, [activation.stored_slope], fwd_plan.keeping_tile)
             for _ in range(2)
         )
         negative = activation.stored_slope if elu else activation.gradient_slope
         slopes = negative, activation.inverse_slope
-        # By whether `kept` is None; and then by the same of `sums` and `dz`.
-        self.gradient_sums = [
-            launch(abn_triton_backward.gradient_sums, backward, slopes) for _ in range(2)
-        ]
+        # Indexed by which of `kept`, `sums` and `dz` are None.
+        self.gradient_sums = [launch(backward.gradient_sums, bwd_plan, slopes) for _ in range(2)]
         self.input_gradient = {
-            absent: launch(abn_triton_backward.input_gradient, backward, slopes)
+            absent: launch(backward.input_gradient, bwd_plan, slopes)
             for absent in itertools.product((False, True), repeat=3)
         }
-        block = machine.merge_block
-        self.merge_sums = Launch(
-            abn_triton_channels.merge_sums,
-            index,
-            -(-channels // block[1]),
-            (backward.parts, channels, *block),
-            CHANNEL_THREADS,
-        )
+        programs = cdiv(geometry.channels, machine.merge_block[1])
+        last = bwd_plan.parts, geometry.channels, *machine.merge_block
+        self.merge_sums = Launch(channels.merge_sums, index, programs, last, CHANNEL_THREADS)
 
 
 _launches = lru_cache(maxsize=4096)(_Launches)
@@ -99,10 +86,10 @@ def _table_launch(
     index = _index(device)
     block = triton_plan.machine_of(index).merge_block
     # A cumulative average reads the counter that the launch raises, which only one program can.
-    programs = 1 if cumulative else -(-shape[2] // block[1])
+    programs = 1 if cumulative else cdiv(shape[2], block[1])
     limits = activation.reach, activation.elu_reach, activation.floor
     last = (*shape, *limits, *block, batch_statistics, activation.elu)
-    return Launch(abn_triton_channels.channel_table, index, programs, last, CHANNEL_THREADS)
+    return Launch(channels.channel_table, index, programs, last, CHANNEL_THREADS)
 
 
 def _index(device: torch.device) -> int:
@@ -114,35 +101,23 @@ def statistics(
 ) -> Tensor:
     addresses = x.data_ptr() | (0 if residual is None else residual.data_ptr())
     device = x.device
-    own = _launches(geometry, activation, x.dtype, device, not addresses % 16, residual is None)
-    partials = torch.empty(
-        own.forward_parts, _OWN_ROWS, geometry.channels, dtype=own.real, device=device
-    )
-    own.statistics(x, residual, partials)
+    run = _launches(geometry, activation, x.dtype, device, not addresses % 16, residual is None)
+    partials = torch.empty(*run.statistics_shape, dtype=run.statistics_dtype, device=device)
+    run.statistics(x, residual, partials)
     return partials
 
 
 def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
     weight, bias, mean, variance, batches, momentum, eps, batch_statistics = norm
-    model = mean if partials is None else partials
-    assert model is not None
-    shape = (0, 0, len(model)) if partials is None else partials.shape
-    dtype, device = model.dtype, model.device
+    per_channel = mean if partials is None else partials
+    assert per_channel is not None
+    shape = (0, 0, len(per_channel)) if partials is None else partials.shape
+    dtype, device = per_channel.dtype, per_channel.device
     if not batch_statistics or mean is None:
         batches = None
-    launch = _table_launch(
-        shape,
-        activation,
-        dtype,
-        device,
-        batch_statistics,
-        momentum is None and batches is not None,
-        weight is None,
-        bias is None,
-        mean is None,
-        variance is None,
-        batches is None,
-    )
+    cumulative = momentum is None and batches is not None
+    absent = weight is None, bias is None, mean is None, variance is None, batches is None
+    launch = _table_launch(shape, activation, dtype, device, batch_statistics, cumulative, *absent)
     table = torch.empty(Table.ROWS, shape[2], dtype=dtype, device=device)
     share = -1.0 if momentum is None else float(momentum)
     launch(partials, weight, bias, mean, variance, batches, table, share, float(eps))
@@ -160,15 +135,15 @@ def apply(
 ) -> Kept | None:
     addresses = x.data_ptr() | y.data_ptr() | (0 if residual is None else residual.data_ptr())
     dtype, device = x.dtype, x.device
-    own = _launches(geometry, activation, dtype, device, not addresses % 16, residual is None)
+    run = _launches(geometry, activation, dtype, device, not addresses % 16, residual is None)
     if budget is None:
-        own.apply(x, residual, y, table, None, None, None, None, 0, 0.0)
+        run.apply(x, residual, y, table, None, None, None, None, 0, 0.0)
         return None
     room = capacity_for(budget, table, geometry, activation)
     values = torch.empty(geometry.outer, room.slots, geometry.inner, dtype=dtype, device=device)
     slots = torch.empty(geometry.channels, dtype=torch.int32, device=device)
     watch = room.watch if room.reports else 0.0
-    own.apply_and_keep(
+    run.apply_and_keep(
         x, residual, y, table, values, slots, room.last_risk, room.report, room.slots, watch
     )
     return Kept(values, slots)
@@ -187,13 +162,13 @@ def gradient_sums(
     Capacity.backward_calls += 1
     addresses = dy.data_ptr() | y.data_ptr() | (0 if residual is None else residual.data_ptr())
     device = y.device
-    own = _launches(geometry, activation, y.dtype, device, not addresses % 16, residual is None)
-    values, slots = kept or (None, None)
+    run = _launches(geometry, activation, y.dtype, device, not addresses % 16, residual is None)
+    values, slots = kept or NOTHING_KEPT
     capacity = 0 if values is None else values.shape[1]
-    partials = torch.empty(own.backward_parts, 3, geometry.channels, dtype=own.real, device=device)
-    own.gradient_sums[kept is None](dy, y, residual, values, slots, table, partials, capacity)
-    sums = torch.empty(3, geometry.channels, dtype=own.real, device=device)
-    own.merge_sums(partials, table, sums, int(centre))
+    partials = torch.empty(*run.sums_shape, dtype=run.statistics_dtype, device=device)
+    run.gradient_sums[kept is None](dy, y, residual, values, slots, table, partials, capacity)
+    sums = torch.empty(3, geometry.channels, dtype=run.statistics_dtype, device=device)
+    run.merge_sums(partials, table, sums, int(centre))
     return sums
 
 
@@ -211,8 +186,8 @@ def input_gradient(
 ) -> None:
     addresses = dy.data_ptr() | y.data_ptr() | (0 if residual is None else residual.data_ptr())
     addresses |= dx.data_ptr() | (0 if dz is None else dz.data_ptr())
-    own = _launches(geometry, activation, y.dtype, y.device, not addresses % 16, residual is None)
-    values, slots = kept or (None, None)
+    run = _launches(geometry, activation, y.dtype, y.device, not addresses % 16, residual is None)
+    values, slots = kept or NOTHING_KEPT
     capacity = 0 if values is None else values.shape[1]
-    launch = own.input_gradient[kept is None, sums is None, dz is None]
+    launch = run.input_gradient[kept is None, sums is None, dz is None]
     launch(dy, y, residual, values, slots, table, sums, dx, dz, capacity)

@@ -28,29 +28,20 @@ FEW_VALUES = 32
 _DECAY = 0.9  # of the remembered demand, each step: the buffer grows at once and shrinks slowly
 _DEMAND, _OVERFLOW_DEMAND = DEMAND.value, OVERFLOW_DEMAND.value
 
-
-class _Reports:
-    """Hands out host memory for kernels to write to, and never frees or reuses it.
-
-    A kernel may still be queued when its layer is deleted. A report is 8 bytes.
-    """
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.pages: list[Tensor] = []
-        self.unused: dict[bool, list[Tensor]] = {True: [], False: []}
-
-    def take(self, pinned: bool) -> Tensor:
-        with self.lock:
-            if not self.unused[pinned]:
-                with torch.inference_mode(False):
-                    page = torch.zeros(256, 2, dtype=torch.int32, device="cpu", pin_memory=pinned)
-                    self.pages.append(page)
-                    self.unused[pinned] = list(page)
-            return self.unused[pinned].pop()
+_report_lock = threading.Lock()
+_report_pages: list[Tensor] = []  # never freed: a kernel may be queued when its layer is deleted
+_unused_reports: dict[bool, list[Tensor]] = {True: [], False: []}
 
 
-_reports = _Reports()
+def _new_report(pinned: bool) -> Tensor:
+    """8 bytes of host memory for a kernel to write to, which no other layer ever gets."""
+    with _report_lock:
+        if not _unused_reports[pinned]:
+            with torch.inference_mode(False):
+                page = torch.zeros(256, 2, dtype=torch.int32, device="cpu", pin_memory=pinned)
+                _report_pages.append(page)
+                _unused_reports[pinned] = list(page)
+        return _unused_reports[pinned].pop()
 
 
 class Capacity:
@@ -61,7 +52,7 @@ class Capacity:
     def __init__(self, table: Tensor, activation: Activation, keeps_all: bool) -> None:
         self.keeps_all = keeps_all
         self.channels = table.shape[1]
-        self.report = _reports.take(pinned=table.is_cuda)
+        self.report = _new_report(pinned=table.is_cuda)
         self._reported = (ctypes.c_int32 * 2).from_address(self.report.data_ptr())  # quick to read
         self.reports = not keeps_all  # whether the current call is to write a report
         self.last_risk = table[Table.RISK].abs()

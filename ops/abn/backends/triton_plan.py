@@ -105,6 +105,5 @@ def plan(
     if edges:
         parts += min(cdiv(2 * outer, tile.edge_rows), most)
     keeping = tile if machine.coarse else _keeping_tile(tile)
-    return LaunchPlan(
-        blocks * parts, parts, (outer, channels, inner, parts, bulk_parts), tile, keeping, registers
-    )
+    sizes = outer, channels, inner, parts, bulk_parts
+    return LaunchPlan(blocks * parts, parts, sizes, tile, keeping, registers)

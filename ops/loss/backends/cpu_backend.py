@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from leanseg.ops.loss.backends.interface import working_dtype
-from leanseg.ops.runtime.native import DTYPE_CODES, load_library
+from leanseg.ops.runtime.native import DTYPE_CODES, addresses, load_library
 
 
 class Call(ctypes.Structure):
@@ -24,7 +24,6 @@ def _call(
     name: str,
     logits: Tensor,
     labels: Tensor,
-    *,
     ignore: int = 0,
     table: Tensor | None = None,
     gradient: Tensor | None = None,
@@ -32,7 +31,7 @@ def _call(
 ) -> Tensor:
     totals = logits.new_zeros(sums, dtype=torch.float64)
     call = Call(
-        *(None if x is None else x.data_ptr() for x in (logits, labels, table, gradient, totals)),
+        *addresses(logits, labels, table, gradient, totals),
         DTYPE_CODES[logits.dtype],
         labels.element_size(),
         ignore,
@@ -47,20 +46,18 @@ def _call(
 def cross_entropy(
     logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
 ) -> Tensor:
-    return _call(
-        "cross_entropy", logits, target, ignore=ignore, table=weights, gradient=gradient, sums=3
-    )
+    return _call("cross_entropy", logits, target, ignore, weights, gradient, sums=3)
 
 
 def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
-    sums = _call("dice_sums", logits, target, ignore=ignore, sums=3 * logits.shape[1] + 1)
+    sums = _call("dice_sums", logits, target, ignore, sums=3 * logits.shape[1] + 1)
     return sums[:-1].view(-1, 3), sums[-1]
 
 
 def dice_gradient(
     logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
 ) -> None:
-    _call("dice_gradient", logits, target, ignore=ignore, table=slopes, gradient=gradient)
+    _call("dice_gradient", logits, target, ignore, slopes, gradient)
 
 
 def argmax(logits: Tensor, labels: Tensor) -> None:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from leanseg.ops.kernels.loss import cells as kernels
+from leanseg.ops.kernels.loss import cells
 from leanseg.ops.loss.backends.interface import working_dtype
 from leanseg.ops.runtime.triton_launch import Launch
 
@@ -51,7 +51,7 @@ def _launches(
         rows, columns = len(range(row, height, step)), len(range(column, width, step))
         programs = triton.cdiv(batch * rows * columns, tile.cells)
         last = (*sizes, row, column, rows, columns, earlier, *constants)
-        launches.append(Launch(kernels.loss_kernel, device, programs, last, 32 * tile.warps))
+        launches.append(Launch(cells.loss_kernel, device, programs, last, 32 * tile.warps))
         earlier += programs
     return launches, earlier
 
@@ -60,23 +60,16 @@ def _launch(
     task: Any,
     logits: Tensor,
     labels: Tensor,
-    *,
     ignore: int = 0,
     table: Tensor | None = None,
     gradient: Tensor | None = None,
     sums: int = 0,
 ) -> Tensor:
     """Returns the `sums` numbers that each program writes."""
+    strides = logits.stride(), None if gradient is None else gradient.stride()
+    dtypes = logits.dtype, labels.dtype
     launches, programs = _launches(
-        task.value,
-        logits.shape,
-        labels.shape,
-        logits.stride(),
-        None if gradient is None else gradient.stride(),
-        ignore,
-        logits.get_device(),
-        logits.dtype,
-        labels.dtype,
+        task.value, logits.shape, labels.shape, *strides, ignore, logits.get_device(), *dtypes
     )
     partials = torch.empty(programs, sums, dtype=working_dtype(logits), device=logits.device)
     for launch in launches:
@@ -87,22 +80,19 @@ def _launch(
 def cross_entropy(
     logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
 ) -> Tensor:
-    task = kernels.CROSS_ENTROPY
-    parts = _launch(task, logits, target, ignore=ignore, table=weights, gradient=gradient, sums=3)
-    return parts.sum(0)
+    return _launch(cells.CROSS_ENTROPY, logits, target, ignore, weights, gradient, sums=3).sum(0)
 
 
 def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
-    parts = _launch(kernels.DICE_SUMS, logits, target, ignore=ignore, sums=3 * logits.shape[1] + 1)
-    sums = parts.sum(0)
+    sums = _launch(cells.DICE_SUMS, logits, target, ignore, sums=3 * logits.shape[1] + 1).sum(0)
     return sums[:-1].view(-1, 3), sums[-1]
 
 
 def dice_gradient(
     logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
 ) -> None:
-    _launch(kernels.DICE_GRADIENT, logits, target, ignore=ignore, table=slopes, gradient=gradient)
+    _launch(cells.DICE_GRADIENT, logits, target, ignore, slopes, gradient)
 
 
 def argmax(logits: Tensor, labels: Tensor) -> None:
-    _launch(kernels.ARGMAX, logits, labels)
+    _launch(cells.ARGMAX, logits, labels)
