@@ -21,7 +21,7 @@ class KeptBudget:
     _by_token: ClassVar[WeakValueDictionary[int, "KeptBudget"]] = WeakValueDictionary()
 
     def __init__(self) -> None:
-        self.token = next(self._tokens)  # stands for this object in compiled graphs
+        self.token = next(self._tokens)  # identifies this object in compiled graphs
         self._by_token[self.token] = self
         self.reset()
 
@@ -34,4 +34,4 @@ class KeptBudget:
         return cls._by_token.get(token) or cls()
 
     def __reduce__(self) -> tuple[type["KeptBudget"], tuple[()]]:
-        return KeptBudget, ()  # a copied or unpickled layer sizes itself afresh
+        return KeptBudget, ()  # a copied or unpickled layer starts from nothing

@@ -64,10 +64,10 @@ class ABN(NormBase):
         self, x: Tensor, residual: Tensor | None, norm: Norm, group: Group | None, repeats: Repeats
     ) -> Tensor:
         if repeats is not None:
-            quiet = norm
+            again = norm  # a repeat must not update the running statistics
             if norm.batch_statistics:
-                quiet = norm._replace(running_mean=None, running_var=None, batches=None)
-            repeats.append(lambda x, residual: ABN._compute(self, x, residual, quiet, group, None))
+                again = norm._replace(running_mean=None, running_var=None, batches=None)
+            repeats.append(lambda x, residual: ABN._compute(self, x, residual, again, group, None))
         z = standard_batch_norm(x, norm, group)
         if residual is not None:
             z = z.add_(residual) if residual.dtype == z.dtype else z + residual
@@ -79,9 +79,9 @@ class ABN(NormBase):
     def _norm(self) -> Norm:
         # Module.__getattr__ is slow enough to show on small tensors. A parametrization or a
         # sharding wrapper moves a parameter out of its dict.
-        own, buffers = torch_private.parameters_and_buffers(self)
-        weight = own["weight"] if "weight" in own else self.weight  # noqa: SIM401
-        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        parameters, buffers = torch_private.parameters_and_buffers(self)
+        weight = parameters["weight"] if "weight" in parameters else self.weight  # noqa: SIM401
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         mean, variance, batches = buffers["running_mean"], buffers["running_var"], None
         if self.training and self.track_running_stats and mean is not None:
             batches = buffers["num_batches_tracked"]

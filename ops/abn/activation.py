@@ -17,7 +17,7 @@ class _Precision(NamedTuple):
     elu_reach: float  # the same for exp(-z), which magnifies rounding when ELU is inverted
 
 
-# The reaches hold x̂'s error under 1e-3 in float32, 1e-2 in float16 and 3e-2 in bfloat16.
+# The reaches keep x̂'s error under 1e-3 in float32, 1e-2 in float16 and 3e-2 in bfloat16.
 PRECISIONS = {
     torch.float64: _Precision(100, 1000.0, 1e5),
     torch.float32: _Precision(40, 1000.0, 8000.0),

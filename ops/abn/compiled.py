@@ -43,7 +43,7 @@ def _unpack(handle: Tensor, slots: Tensor, y: Tensor) -> Kept | None:
 
 
 def _in_forward_layout(y: Tensor, channels_last: bool) -> Tensor:
-    """A saved-tensor hook may have changed y's layout, which the kept values follow."""
+    """A saved-tensor hook may have changed y's layout, which must match the kept values."""
     return y.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else y.contiguous()
 
 
@@ -158,7 +158,7 @@ def compiled_abn(
     y, *_, moments = abn_forward(x, residual, norm.weight, norm.bias, *frozen, *settings)
     if norm.batches is not None and norm.running_mean is not None and norm.running_var is not None:
         norm.batches.add_(1)
-        share = 1 / norm.batches if norm.momentum is None else norm.momentum
-        norm.running_mean.copy_(norm.running_mean * (1 - share) + moments[0] * share)
-        norm.running_var.copy_(norm.running_var * (1 - share) + moments[1] * share)
+        momentum = 1 / norm.batches if norm.momentum is None else norm.momentum
+        norm.running_mean.copy_(norm.running_mean * (1 - momentum) + moments[0] * momentum)
+        norm.running_var.copy_(norm.running_var * (1 - momentum) + moments[1] * momentum)
     return y

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from leanseg.ops.abn.backends.torch_backend import merge
 
-Group = Any  # dist.ProcessGroup, which builds without distributed support lack
+Group = Any  # dist.ProcessGroup, which some builds of torch do not have
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
@@ -24,13 +24,13 @@ def group_to_join(group: Group | None) -> Group | None:
 def copy_sharing_group(layer: Layer, group: Group | None, memo: dict[int, Any]) -> Layer:
     """A `__deepcopy__` for a layer that holds a process group, which cannot be copied."""
     memo[id(group)] = group
-    memo[id(layer)] = twin = type(layer).__new__(type(layer))
-    twin.__setstate__(copy.deepcopy(layer.__getstate__(), memo))  # type: ignore[no-untyped-call]
-    return twin
+    memo[id(layer)] = copied = type(layer).__new__(type(layer))
+    copied.__setstate__(copy.deepcopy(layer.__getstate__(), memo))  # type: ignore[no-untyped-call]
+    return copied
 
 
 def gather_statistics(partials: Tensor, group: Group) -> Tensor:
-    """One part a rank, in rank order, so that every rank merges to the same bits."""
+    """One part per rank, in rank order, so that every rank merges to the same bits."""
     own = merge(partials)
     gathered = own.new_empty((dist.get_world_size(group), *own.shape))
     dist.all_gather(list(gathered.unbind()), own, group)

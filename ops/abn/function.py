@@ -19,7 +19,7 @@ _USE_STOCK = "Use leanseg.ops.ABN there, or leanseg.ops.revert(model)."
 
 
 def refuse_double_backward() -> None:
-    # once_differentiable would drop a gradient penalty in silence when dy is a constant.
+    # once_differentiable would silently drop a gradient penalty when dy is a constant.
     if torch.is_grad_enabled():
         raise RuntimeError(f"this layer has no double backward (create_graph=True). {_USE_STOCK}")
 
@@ -55,7 +55,7 @@ class InPlaceABNFunction(torch.autograd.Function):
             witness.check()
         y, residual, table, values, slots = ctx.saved_tensors
         activation, batch_statistics, group, backend, strides = ctx.settings
-        if y.stride() != strides:  # a hook changed the layout, which the kept values follow
+        if y.stride() != strides:  # a hook changed y's layout, which must match the kept values
             y = y.new_empty_strided(y.shape, strides).copy_(y)
         saved = y, residual, table, None if values is None else Kept(values.contiguous(), slots)
         _, wants_dz, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
@@ -94,8 +94,8 @@ def in_place_abn(
     )
     overwrite = inplace and may_overwrite(x, residual)
     call = (norm, activation, overwrite, budget if recording else None, group)
-    again = None if repeats is None else (repeats, inplace)
-    y: Tensor = InPlaceABNFunction.apply(x, residual, norm.weight, norm.bias, call, again)
+    repeating = None if repeats is None else (repeats, inplace)
+    y: Tensor = InPlaceABNFunction.apply(x, residual, norm.weight, norm.bias, call, repeating)
     if recording and hooks_active():
         watched = {"output": y, "residual": residual}
         node: Any = y.grad_fn

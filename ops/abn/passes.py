@@ -13,12 +13,12 @@ from leanseg.ops.abn.exchange import Group, gather_statistics, total_sums
 from leanseg.ops.abn.layout import Geometry, dense, laid_out_as, matched, without_memory
 from leanseg.ops.kept import Kept, KeptBudget
 
-# again(x, residual) gives an earlier call's output bit for bit, and changes no statistics.
+# repeat(x, residual) gives an earlier call's output bit for bit, and changes no statistics.
 Repeat = Callable[[Tensor, Tensor | None], Tensor]
 
 
 class Saved(NamedTuple):
-    """What backward needs: note that x is not here."""
+    """What backward needs, which does not include x."""
 
     y: Tensor
     residual: Tensor | None
@@ -26,7 +26,9 @@ class Saved(NamedTuple):
     kept: Kept | None
 
 
-def _readable(norm: Norm, device: torch.device, channels: int, dtype: torch.dtype) -> Norm:
+def _checked_for_kernels(
+    norm: Norm, device: torch.device, channels: int, dtype: torch.dtype
+) -> Norm:
     """`norm`, or a copy that the kernels can read: they trust each tensor's address and length."""
     if norm.batches is not None and (
         norm.batches.dtype is not torch.int64 or norm.batches.device != device
@@ -76,7 +78,7 @@ def forward_pass(
     backend = backend or backend_for(device)
     source, shortcut, y, geometry = _operands(x, residual, overwrite)
     dtype = statistics_dtype(x.dtype)
-    given, norm = norm, _readable(norm, device, geometry.channels, dtype)
+    given, norm = norm, _checked_for_kernels(norm, device, geometry.channels, dtype)
 
     partials = kept = None
     empty = not geometry.outer * geometry.inner
@@ -117,7 +119,7 @@ def backward_pass(
     group: Group | None,
     backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """dx, dz (which is dy itself for the identity) and the local sums: dβ, dγ and one more."""
+    """dx, dz (which is dy itself for the identity) and the local sums: dβ, dγ and Σ x̂."""
     y, residual, table, kept = saved
     backend = backend or backend_for(y.device)
     y, geometry = dense(y)

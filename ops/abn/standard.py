@@ -1,4 +1,4 @@
-"""Standard batch norm, which keeps its input. Across CPU ranks it is ours: torch refuses them."""
+"""Standard batch norm, which keeps its input. torch cannot sync it on CPUs, so this does."""
 
 from typing import Any, cast
 
@@ -30,12 +30,12 @@ class _SyncBatchNorm(torch.autograd.Function):
     def backward(ctx: Any, dz: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, table = ctx.saved_tensors
-        spread = (-1, x.shape[1], *[1] * (x.dim() - 2))
-        rows = table.view(spread)
-        others = (0, *range(2, x.dim()))
+        per_channel = (-1, x.shape[1], *[1] * (x.dim() - 2))
+        rows = table.view(per_channel)
+        axes = (0, *range(2, x.dim()))
         normalised = (x - rows[Table.MEAN]).mul_(rows[Table.INVSTD])
-        sums = torch.stack([dz.sum(others, dtype=table.dtype), (normalised * dz).sum(others)])
-        shift, slope = total_sums(sums, ctx.group).view(spread) / -rows[Table.COUNT]
+        sums = torch.stack([dz.sum(axes, dtype=table.dtype), (normalised * dz).sum(axes)])
+        shift, slope = total_sums(sums, ctx.group).view(per_channel) / -rows[Table.COUNT]
         dx = normalised.mul_(slope).add_(shift).add_(dz)
         dx.mul_(rows[Table.WEIGHT] * rows[Table.INVSTD])
         _, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
@@ -46,16 +46,16 @@ def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
     """Batch norm on stock operators, across `group` if there is one."""
     if group is not None and not x.is_cuda:
         return cast(Tensor, _SyncBatchNorm.apply(x, norm.weight, norm.bias, norm, group))
-    share = 0.0
+    momentum = 0.0
     if norm.batches is not None:
         norm.batches.add_(1)
-        share = 1 / float(norm.batches) if norm.momentum is None else norm.momentum
+        momentum = 1 / float(norm.batches) if norm.momentum is None else norm.momentum
     mean, variance = norm.running_mean, norm.running_var
     if group is None:
         return F.batch_norm(
-            x, mean, variance, norm.weight, norm.bias, norm.batch_statistics, share, norm.eps
+            x, mean, variance, norm.weight, norm.bias, norm.batch_statistics, momentum, norm.eps
         )
     if mean is None:  # the CUDA operator would take its dtype from x, and refuse a half one
         mean, variance = x.new_zeros((2, x.shape[1]), dtype=statistics_dtype(x.dtype)).unbind()
-    arguments = norm.weight, norm.bias, mean, variance, norm.eps, share, group
+    arguments = norm.weight, norm.bias, mean, variance, norm.eps, momentum, group
     return cast(Tensor, SyncBatchNormFunction.apply(x, *arguments, dist.get_world_size(group)))

@@ -1,4 +1,4 @@
-"""A model's data flow, as a list of steps in the order they ran."""
+"""A model's data flow, as a list of operations in the order they ran."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-# Steps that are not operators.
+# Names of the operations that are not torch operators.
 BOUNDARY = "<boundary>"  # the values enter or leave `module`, so its hooks would see them
 MERGE = "<merge>"  # the output is one of the inputs, depending on a branch
 OUTPUT = "<output>"  # the model returns the values
@@ -15,9 +15,10 @@ UNKNOWN = "<unknown>"  # code that was not followed may do anything to the value
 
 
 class Value:
-    """One tensor. An in-place step has its target as its output."""
+    """One tensor. An in-place operation has its target as its output."""
 
     def __init__(self, may_view: tuple["Value", ...] = ()) -> None:
+        # This value, and those whose storage it may share.
         self.memory: set[Value] = {self}.union(*(value.memory for value in may_view))
 
 
@@ -48,42 +49,42 @@ class Operation:
 
 
 class Graph:
-    """Holds every branch: where code forks, the steps of one path follow those of the other."""
+    """Holds every branch: where the code forks, one path is listed after the other."""
 
     def __init__(self, steps: list[Operation]) -> None:
         self.steps = steps
         self._uses: dict[Value, list[Operation]] = defaultdict(list)
         self._makers: dict[Value, list[Operation]] = defaultdict(list)
         self._writes: dict[Value, list[Operation]] = defaultdict(list)
-        for time, step in enumerate(steps):
-            step.time = time
-            for value in dict.fromkeys(step.inputs):
-                self._uses[value].append(step)
-            if step.output is not None:
-                self._makers[step.output].append(step)
-            written = step.inputs if step.name == UNKNOWN else []
-            if step.in_place and step.output is not None:
-                written = [step.output]
+        for time, op in enumerate(steps):
+            op.time = time
+            for value in dict.fromkeys(op.inputs):
+                self._uses[value].append(op)
+            if op.output is not None:
+                self._makers[op.output].append(op)
+            written = op.inputs if op.name == UNKNOWN else []
+            if op.in_place and op.output is not None:
+                written = [op.output]
             for owner in {owner for value in written for owner in value.memory}:
-                self._writes[owner].append(step)
+                self._writes[owner].append(op)
 
     def uses(self, value: Value, after: int = -1) -> list[Operation]:
-        return [step for step in self._uses[value] if step.time > after]
+        return [op for op in self._uses[value] if op.time > after]
 
     def readers(self, value: Value, after: int = -1) -> list[Operation]:
-        return [step for step in self.uses(value, after) if step.name != BOUNDARY]
+        return [op for op in self.uses(value, after) if op.name != BOUNDARY]
 
     def maker(self, value: Value, before: int) -> Operation | None:
-        """The step that gave the value the content it has at that time."""
-        return next((step for step in reversed(self._makers[value]) if step.time < before), None)
+        """The latest operation that made or changed the value before that time."""
+        return next((op for op in reversed(self._makers[value]) if op.time < before), None)
 
     def writes(self, value: Value, after: int) -> Iterator[Operation]:
-        """The steps that may change the value's memory, through any view of it."""
+        """The operations that may change the value's memory, through any view of it."""
         for owner in value.memory:
-            yield from (step for step in self._writes[owner] if step.time > after)
+            yield from (op for op in self._writes[owner] if op.time > after)
 
     def only_reader(self, maker: Operation) -> Operation | None:
-        """The one step that sees what `maker` produced, if there is just one."""
+        """The one operation that sees what `maker` produced, if there is just one."""
         readers = self.readers(maker.result, maker.time)
         overwritten = readers and readers[0].in_place and readers[0].output is maker.output
         return readers[0] if overwritten or len(readers) == 1 else None

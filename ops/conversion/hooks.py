@@ -1,4 +1,4 @@
-"""The two things a converted norm checks on each call: who is calling, and who is watching."""
+"""What a converted norm checks on each call: which module calls it, and whether hooks are new."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -13,7 +13,7 @@ from leanseg.ops.conversion.planner import FusionPlan
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
 from leanseg.ops.runtime.torch_private import BatchNorm, in_backward, in_func_transform
 
-# With fewer values a channel, the layer's table of statistics outweighs the input it drops.
+# With fewer values per channel, the layer's statistics are larger than the input it frees.
 MIN_VALUES = 8
 
 
@@ -49,15 +49,15 @@ class ConvertedNorm(nn.Module):
     _fusion: Fusion
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        fusion, group = self._fusion, self._ranks()
+        fusion, group = self._fusion, self._sync_group()
         allowed = fusion.is_allowed(group is not None)
-        if not (allowed and args and self._suits(args[0], group)):
+        if not (allowed and args and self._can_fuse(args[0], group)):
             return super().forward(*args, **kwargs)
         # The norm's own forward still runs, so a subclass keeps whatever it does.
         x = Pending.of(Work(fusion.layer, fusion.pattern, group, settled(args[0])))
         return super().forward(x, *args[1:], **kwargs)
 
-    def _suits(self, x: Any, group: Group | None) -> bool:
+    def _can_fuse(self, x: Any, group: Group | None) -> bool:
         if not torch.is_grad_enabled() or in_func_transform() or is_exporting():
             return False
         if type(x) is not Tensor or x.dim() < 2 or not x.is_floating_point():
@@ -66,7 +66,7 @@ class ConvertedNorm(nn.Module):
             return False
         return group is not None or x.numel() >= MIN_VALUES * max(x.shape[1], 1)
 
-    def _ranks(self) -> Group | None:
+    def _sync_group(self) -> Group | None:
         if self.training and isinstance(self, nn.SyncBatchNorm):
             return group_to_join(self.process_group)
         return None
@@ -114,7 +114,7 @@ def _converted_class(original: Any) -> type[ConvertedNorm]:
     return type(f"InPlace{original.__name__}", (ConvertedNorm, *bases), members)
 
 
-def _blank(original: Any) -> ConvertedNorm:
+def _blank(original: Any) -> ConvertedNorm:  # pickles refer to it by this name
     return object.__new__(_converted_class(original))
 
 

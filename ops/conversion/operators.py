@@ -53,8 +53,8 @@ _KNOWN = ABSORB_TINY | PASS_TINY | KEEP_INPUT | KEEP_OUTPUT | _names("leaky_relu
 # These never return a view of an argument. Dropout does, when it has nothing to drop.
 FRESH = _KNOWN - VIEWS - _DROPOUTS
 
-# Every spelling of the steps that a layer can take over, and of the questions that a pending
-# tensor can answer. Looked up by object at run time: torch.compile cannot read a function's name.
+# Every spelling of the operators that a layer can fuse, and of the metadata that a Pending tensor
+# has. Looked up by object at run time: torch.compile cannot read a function's name.
 FUSABLE = {
     getattr(owner, name): name
     for owner in (torch, F, torch.Tensor)
@@ -82,7 +82,7 @@ def identify(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
         if name in ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior", "ixor"):
             return name[1:], True
         return {"radd": "add", "rmul": "mul"}.get(name, name), name == "setitem"
-    # len(), since torch 2.11's compiler cannot trace bool() of a tuple, and the saving is lost.
+    # len(), because torch 2.11's compiler cannot trace bool() of a tuple, and would not fuse.
     asked = kwargs.get("inplace") or (name in _ACTIVATIONS and len(args) > 0 and args[-1] is True)
     return name.removesuffix("_"), name.endswith("_") or bool(asked)
 

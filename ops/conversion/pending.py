@@ -35,7 +35,7 @@ class Work:
     layer: InPlaceABN
     pattern: Pattern
     group: Group | None
-    x: Tensor | None  # None once it has been handed on
+    x: Tensor | None  # None once the layer or another Work has taken it
     norm: Norm | None = None
     residual: Tensor | None = None
     result: Tensor | None = None
@@ -48,7 +48,7 @@ class Work:
         if self.norm is None:
             if func is not F.batch_norm:
                 return None
-            return replace(self, norm=_norm_arguments(*args, **kwargs))._next()
+            return replace(self, norm=_norm_arguments(*args, **kwargs))._fuse_or_wait()
         name, in_place = operators.identify(operators.FUSABLE.get(func, ""), args, kwargs)
         if self.pattern.residual and self.residual is None:
             if not operators.is_plain_sum(name, args, kwargs):
@@ -67,7 +67,7 @@ class Work:
         return y
 
     def settle(self) -> Tensor:
-        """The value, on stock operators."""
+        """The value, computed without fusion by stock operators."""
         if self.result is None:
             if self.x is None:
                 raise RuntimeError(f"a converted norm's output was read twice. {_CHANGED}")
@@ -90,9 +90,9 @@ class Work:
         total.residual = other
         if total is not self:
             self.x = None
-        return total._next(pending if in_place else None)
+        return total._fuse_or_wait(pending if in_place else None)
 
-    def _next(self, pending: Tensor | None = None) -> Tensor:
+    def _fuse_or_wait(self, pending: Tensor | None = None) -> Tensor:
         """Run the layer if the pattern is complete, and otherwise wait for its next step."""
         self.versions = self._versions()
         waits_for_sum = self.pattern.residual and self.residual is None
@@ -106,10 +106,10 @@ class Work:
         x, self.x = self.x, None
         assert x is not None and self.norm is not None
         if not torch.compiler.is_compiling():
-            # Whoever could still read x holds a reference to it. The layer sees those of autograd
-            # and of views, and this sees Python's. The layer never overwrites a view.
-            held_once = object()
-            if sys.getrefcount(x) > sys.getrefcount(held_once) or x.grad_fn is None:
+            # The layer notices when autograd or a view still holds x, but not a Python variable.
+            # In that case it gets a view of x, because it never overwrites a view.
+            one_reference = object()
+            if sys.getrefcount(x) > sys.getrefcount(one_reference) or x.grad_fn is None:
                 x = x.view_as(x)
         return self.layer._compute(x, self.residual, self.norm, self.group, None)
 
@@ -133,10 +133,10 @@ class Pending(Tensor):
         assert x is not None
         pending: Pending
         if torch.compiler.is_compiling():
-            # Dead code, unless the compiler goes round __torch_function__. Then NaN shows it.
+            # Dead code, unless the compiler bypasses __torch_function__. Then NaN shows it.
             pending = torch.full_like(x, torch.nan).as_subclass(Pending)
         else:
-            pending = tensor_without_storage(_Hollow, x.shape, dtype=x.dtype, device=x.device)
+            pending = tensor_without_storage(_NoStorage, x.shape, dtype=x.dtype, device=x.device)
         pending.work = work
         return pending
 
@@ -157,8 +157,8 @@ class Pending(Tensor):
         return func(*settled(args), **settled(kwargs))
 
 
-class _Hollow(Pending):
-    """Has no memory, so that code which goes round __torch_function__ fails and reads nothing."""
+class _NoStorage(Pending):
+    """Code that bypasses __torch_function__ fails on this, and so cannot read garbage."""
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
@@ -184,8 +184,8 @@ def _norm_arguments(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Norm:
-    """From those of F.batch_norm. The norm has counted the batch, so it gets a spare counter."""
-    spare = None
+    """Takes F.batch_norm's arguments. The batch is counted already, so the counter is a dummy."""
+    counter = None
     if training and running_mean is not None:
-        spare = running_mean.new_zeros((), dtype=torch.int64)
-    return Norm(weight, bias, running_mean, running_var, spare, momentum, eps, training)
+        counter = running_mean.new_zeros((), dtype=torch.int64)
+    return Norm(weight, bias, running_mean, running_var, counter, momentum, eps, training)

@@ -19,11 +19,11 @@ from leanseg.ops.runtime.torch_private import BatchNorm
 @dataclass
 class FusionPlan:
     pattern: Pattern
-    callers: list[nn.Module]  # those that hold every step involved, outermost first
+    callers: list[nn.Module]  # the modules that contain all its operations, outermost first
     watched: set[nn.Module] = field(default_factory=set)  # their hooks would see a fused value
     needs: set[nn.Module] = field(default_factory=set)  # norms without which nothing is saved
     float16: bool = True  # whether the readers are safe in float16 too
-    compiles: bool = True  # whether the steps can be taken over under torch.compile too
+    compiles: bool = True  # whether the operations can be fused under torch.compile too
 
 
 Outcome = FusionPlan | str  # a plan, or the reason why there is none
@@ -37,7 +37,7 @@ def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, O
     names = {module: name or "the model" for name, module in model.named_modules()}
     sites, failures = _plan_each_call(model, example, names)
     outcomes = {norm: _combine(norm, sites[norm], failures) for norm in _norms(model)}
-    _drop_unsupported(outcomes)
+    _drop_useless_plans(outcomes)
     for module, failure in reversed(failures.items()):
         for norm in _norms(module):
             if isinstance(reason := outcomes[norm], str) and reason.endswith("not followed"):
@@ -61,9 +61,9 @@ def _plan_each_call(
         new = names.keys() - sites.keys()
         for training in (True, False):
             graph = tracer.trace(training, example if module is model else None)
-            for step in graph.steps:
-                if (norm := _norm_of(step)) is not None and norm in new:
-                    sites[norm].append(_Site(graph, step, names).outcome())
+            for op in graph.steps:
+                if (norm := _norm_of(op)) is not None and norm in new:
+                    sites[norm].append(_Site(graph, op, names).outcome())
         failures |= tracer.failures
     return sites, failures
 
@@ -72,10 +72,10 @@ def _norms(module: nn.Module) -> list[nn.Module]:
     return [part for part in module.modules() if isinstance(part, BatchNorm)]
 
 
-def _norm_of(step: Operation | None) -> nn.Module | None:
-    if step is None or step.name != "batch_norm":
+def _norm_of(op: Operation | None) -> nn.Module | None:
+    if op is None or op.name != "batch_norm":
         return None
-    return step.calls[-1].module if isinstance(step.calls[-1].module, BatchNorm) else None
+    return op.calls[-1].module if isinstance(op.calls[-1].module, BatchNorm) else None
 
 
 def _common_prefix(lists: list[list[nn.Module]]) -> list[nn.Module]:
@@ -115,11 +115,11 @@ def _strictest(plans: list[FusionPlan], callers: list[nn.Module]) -> FusionPlan:
     )
 
 
-def _drop_unsupported(outcomes: dict[nn.Module, Outcome]) -> None:
+def _drop_useless_plans(outcomes: dict[nn.Module, Outcome]) -> None:
     """A plan saves nothing without the norms that it needs, and others may need it in turn."""
     plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, FusionPlan)}
-    while unsupported := [norm for norm, plan in plans.items() if plan.needs - plans.keys()]:
-        for norm in unsupported:
+    while useless := [norm for norm, plan in plans.items() if plan.needs - plans.keys()]:
+        for norm in useless:
             outcomes[norm] = "nothing to save: a norm that shares its sum or input is left alone"
             del plans[norm]
 
@@ -130,7 +130,7 @@ class _Site:
     def __init__(self, graph: Graph, norm: Operation, names: dict[nn.Module, str]) -> None:
         self.graph, self.norm, self.names = graph, norm, names
         self.plan = FusionPlan(Pattern(), [])
-        self.chain = [norm]  # the steps that become one
+        self.chain = [norm]  # the operations to fuse
         self.readers: list[Operation] = []  # of the result
 
     def outcome(self) -> Outcome:
@@ -142,12 +142,12 @@ class _Site:
         except _LeaveAlone as reason:
             return str(reason)
         last = self.chain[-1]
-        # After an in-place step, the code may go on using the Pending tensor for the result.
+        # After an in-place operation, the code may go on using the Pending tensor for the result.
         later = self.graph.readers(last.result, last.time) if last.in_place else []
-        functions = {step.function for step in self.chain + later} - {None}
+        functions = {op.function for op in self.chain + later} - {None}
         self.plan.compiles = functions <= operators.overridable()
-        # The model's output is the one step outside every call.
-        stacks = [step.calls or self.norm.calls[:1] for step in self.chain + self.readers]
+        # The model's output is the one operation outside every call.
+        stacks = [op.calls or self.norm.calls[:1] for op in self.chain + self.readers]
         self.plan.callers = _common_prefix([[call.module for call in stack] for stack in stacks])
         return self.plan
 
@@ -166,14 +166,14 @@ class _Site:
             self.plan.pattern = Pattern(residual=residual, then=reader.name)
             self.chain.append(reader)
 
-    def _fused_operand(self, step: Operation) -> Operation | None:
-        """The norm that takes this sum over. Where two norms are added, the first does."""
-        if not operators.is_plain_sum(step.name, step.args, step.kwargs):
+    def _fused_operand(self, op: Operation) -> Operation | None:
+        """The norm that this sum is fused into. Where two norms are added, it is the first."""
+        if not operators.is_plain_sum(op.name, op.args, op.kwargs):
             return None
-        if not all(isinstance(arg, Value) for arg in step.args):
+        if not all(isinstance(arg, Value) for arg in op.args):
             return None
-        operands = step.args[:1] if step.in_place else step.args
-        return next(filter(None, (self._norm_feeding(arg, step) for arg in operands)), None)
+        operands = op.args[:1] if op.in_place else op.args
+        return next(filter(None, (self._norm_feeding(arg, op) for arg in operands)), None)
 
     def _norm_feeding(self, value: Value, reader: Operation) -> Operation | None:
         maker = self.graph.maker(value, reader.time)
@@ -184,19 +184,19 @@ class _Site:
     def _check_result(self) -> None:
         pattern, last = self.plan.pattern, self.chain[-1]
         if pattern.activation == "relu":
-            self._follow_tiny_negatives(last)
+            self._check_relu_readers(last)
         if not pattern.then:  # with `then`, only that activation ever sees the result
             self.readers += self.graph.readers(last.result, last.time)
             self._check_unchanged(last.result, last, "output")
         if pattern.activation == "identity" and not pattern.then:
             self._check_result_is_kept(last)
         if pattern.residual:
-            total = self.chain[1]
-            residual = next(arg for arg in total.args if arg is not self.norm.output)
-            self._check_unchanged(residual, total, "residual")
-            if shortcut := _norm_of(self._norm_feeding(residual, total)):
+            addition = self.chain[1]
+            residual = next(arg for arg in addition.args if arg is not self.norm.output)
+            self._check_unchanged(residual, addition, "residual")
+            if shortcut := _norm_of(self._norm_feeding(residual, addition)):
                 self.plan.needs.add(shortcut)
-            elif not self._is_kept(residual, total.time):
+            elif not self._is_kept(residual, addition.time):
                 raise _LeaveAlone("nothing to save: it would keep the sum's other term instead")
 
     def _check_result_is_kept(self, last: Operation) -> None:
@@ -212,52 +212,53 @@ class _Site:
         maker = self.graph.maker(value, time)
         if maker is not None and maker.name in operators.KEEP_OUTPUT:
             return True
-        for step in self.graph.readers(value, maker.time if maker else -1):
-            if step.in_place and step.output is value:
+        for op in self.graph.readers(value, maker.time if maker else -1):
+            if op.in_place and op.output is value:
                 return False
-            if step.name in operators.KEEP_INPUT and step.inputs[0] is value:
+            if op.name in operators.KEEP_INPUT and op.inputs[0] is value:
                 return True
-            if step.name == MERGE and depth and step.output is not None:
-                return self._is_kept(step.output, step.time + 1, depth - 1)
+            if op.name == MERGE and depth and op.output is not None:
+                return self._is_kept(op.output, op.time + 1, depth - 1)
         return False
 
     def _check_unchanged(self, value: Value, since: Operation, role: str) -> None:
-        for step in self.graph.writes(value, since.time):
-            if step.name == UNKNOWN:
+        for op in self.graph.writes(value, since.time):
+            if op.name == UNKNOWN:
                 raise _LeaveAlone(f"its {role} is stored, or goes to code that was not followed")
-            raise _LeaveAlone(f"its {role} is changed in place later, by {step.name}")
+            raise _LeaveAlone(f"its {role} is changed in place later, by {op.name}")
 
-    def _follow_tiny_negatives(self, last: Operation) -> None:
+    def _check_relu_readers(self, last: Operation) -> None:
+        """The fused ReLU writes tiny negatives in place of zeros, which must not matter."""
         makers, seen = [last], {last}
         while makers:
             maker = makers.pop()
-            for step in self.graph.uses(maker.result, maker.time):
-                if step in seen:
+            for op in self.graph.uses(maker.result, maker.time):
+                if op in seen:
                     continue
-                seen.add(step)
-                if step.name == BOUNDARY:
-                    assert step.module is not None
-                    self.plan.watched.add(step.module)
-                elif self._passes_tiny_negatives(step):
-                    makers.append(step)
+                seen.add(op)
+                if op.name == BOUNDARY:
+                    assert op.module is not None
+                    self.plan.watched.add(op.module)
+                elif self._passes_tiny_negatives(op):
+                    makers.append(op)
 
-    def _passes_tiny_negatives(self, step: Operation) -> bool:
-        self.readers.append(step)
-        if step.name == OUTPUT:
+    def _passes_tiny_negatives(self, op: Operation) -> bool:
+        self.readers.append(op)
+        if op.name == OUTPUT:
             raise _LeaveAlone("its ReLU reaches the model's output, which needs true zeros")
-        if step.name == UNKNOWN:
+        if op.name == UNKNOWN:
             raise _LeaveAlone("its ReLU is stored, or goes to code that was not followed")
-        if step.name in operators.ABSORB_TINY:
-            # Float16's negatives are larger, and a norm magnifies a channel of only those.
-            groups = step.kwargs.get("groups", step.args[6] if len(step.args) > 6 else 1)
-            is_grouped = step.name in operators.CONVOLUTIONS and groups != 1
-            if step.name in operators.NORMS or is_grouped:
+        if op.name in operators.ABSORB_TINY:
+            # The negatives are larger in float16, and a norm magnifies a channel full of them.
+            groups = op.kwargs.get("groups", op.args[6] if len(op.args) > 6 else 1)
+            is_grouped = op.name in operators.CONVOLUTIONS and groups != 1
+            if op.name in operators.NORMS or is_grouped:
                 self.plan.float16 = False
             return False
-        into_view = step.in_place and len(step.result.memory) > 1
-        if step.name == MERGE or (step.name in operators.PASS_TINY and not into_view):
+        into_view = op.in_place and len(op.result.memory) > 1
+        if op.name == MERGE or (op.name in operators.PASS_TINY and not into_view):
             return True
-        raise _LeaveAlone(f"its ReLU is read by {step.name}, which may need true zeros")
+        raise _LeaveAlone(f"its ReLU is read by {op.name}, which may need true zeros")
 
     def _check_input(self) -> None:
         call, x = self.norm.calls[-1], self.norm.inputs[0]
@@ -266,20 +267,20 @@ class _Site:
         if self._is_kept(x, self.norm.time):
             raise _LeaveAlone("nothing to save: another layer keeps its input")
         self.plan.needs.update(filter(None, map(_norm_of, self.graph.readers(x))))
-        if any(step.region is not self.norm.region for step in self.chain):
+        if any(op.region is not self.norm.region for op in self.chain):
             raise _LeaveAlone("a checkpoint starts or ends between it and its activation")
-        # The norm is computed at the chain's last step, so nothing may depend on it before that.
+        # The norm is computed at the end of the chain, so nothing may depend on it before that.
         end = self.chain[-1].time
         waiting = self.graph.steps[self.norm.time + 1 : end]
-        if any(_norm_of(step) is call.module for step in waiting):
+        if any(_norm_of(op) is call.module for op in waiting):
             raise _LeaveAlone("it is called again before its activation")
-        if any(step.time < end for step in self.graph.writes(x, self.norm.time)):
+        if any(op.time < end for op in self.graph.writes(x, self.norm.time)):
             raise _LeaveAlone("its input is changed in place before its activation")
 
     def _check_hooks(self) -> None:
         for maker, reader in zip(self.chain, self.chain[1:], strict=False):
-            for step in self.graph.uses(maker.result, maker.time):
-                if step.module is not None and step.time < reader.time:
-                    self.plan.watched.add(step.module)
+            for op in self.graph.uses(maker.result, maker.time):
+                if op.module is not None and op.time < reader.time:
+                    self.plan.watched.add(op.module)
         if hooked := [self.names[module] for module in self.plan.watched if has_hooks(module)]:
             raise _LeaveAlone(f"a hook on {min(hooked)} must see its true output")

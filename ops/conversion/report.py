@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Pattern(NamedTuple):
-    """The steps that one layer takes over: then(activation(norm(x) + residual))."""
+    """The operations that one layer fuses: then(activation(norm(x) + residual))."""
 
     activation: str = "identity"
     activation_param: float = 0.0
@@ -14,7 +14,8 @@ class Pattern(NamedTuple):
     then: str = ""  # an in-place activation that cannot be inverted, run out of place instead
 
     def __str__(self) -> str:
-        parts = ["norm", "add" * self.residual, self.activation.replace("identity", "")]
+        activation = "" if self.activation == "identity" else self.activation
+        parts = ["norm", "add" if self.residual else "", activation]
         return " + ".join(filter(None, parts)) + (f", before {self.then}" if self.then else "")
 
 
@@ -35,6 +36,6 @@ class ConversionReport:
         if by_reason:
             lines.append(f"{len(self.left_alone)} left alone")
         for reason, names in by_reason.items():
-            listed = ", ".join(names[:3] + ["..."] * (len(names) > 3))
+            listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
             lines += [f"{len(names):5}  {reason}", f"       {listed}"]
         return "\n".join(lines)

@@ -46,7 +46,7 @@ def make_stock(layer: ABN) -> None:
         state[CHANNEL_CHECK] = torch.is_tensor
     tail = _add_and_activate(layer.activation, layer.activation_param)
     state["forward"] = partial(tail.forward, partial(normalise, layer), {None: 0})
-    state[RANK_CHECK] = torch.is_tensor  # any rank will do
+    state[RANK_CHECK] = torch.is_tensor  # a picklable no-op: any number of dimensions is fine
     state["extra_repr"] = partial(str, description)
     for name in _OWN_ATTRIBUTES:
         state.pop(name, None)

@@ -58,7 +58,7 @@ class Symbol(Tensor):
         raise CannotFollow(f"compiled code calls {func}")
 
     def __getattribute__(self, name: str) -> Any:
-        # Methods go round PyTorch's argument parser, which would refuse unknown sizes.
+        # Methods bypass PyTorch's argument parser, which would refuse unknown sizes.
         if name.startswith("_") or not hasattr(Tensor, name):
             return object.__getattribute__(self, name)
         if name in _ASSUMED:
@@ -161,16 +161,16 @@ def stand_in(thing: Any, recorder: Recorder, copies: dict[int, Any]) -> Any:
     is_record = isinstance(thing, SimpleNamespace) or is_dataclass(type(thing))
     if isinstance(thing, nn.Module) or not (is_record or isinstance(thing, _CONTAINERS)):
         return thing
-    twin = copies[id(thing)] = copy.copy(thing)
+    copied = copies[id(thing)] = copy.copy(thing)
     if isinstance(thing, list | deque):
         for index, part in enumerate(thing):
-            twin[index] = stand_in(part, recorder, copies)
+            copied[index] = stand_in(part, recorder, copies)
     elif not isinstance(thing, set):
-        entries = twin if isinstance(thing, dict) else getattr(twin, "__dict__", {})
+        entries = copied if isinstance(thing, dict) else getattr(copied, "__dict__", {})
         for key, part in list(entries.items()):
             if (replacement := stand_in(part, recorder, copies)) is not part:
                 entries[key] = replacement
-    return twin
+    return copied
 
 
 def _record(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

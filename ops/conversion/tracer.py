@@ -2,7 +2,7 @@
 
 torch.fx stops at the first test on a shape or a value, and most segmentation models have one. Here
 the module is run again until it has gone both ways. One that still cannot be followed becomes a
-single unknown step, and the rest of the model is followed as usual.
+single unknown operation, and the rest of the model is followed as usual.
 """
 
 import dis
@@ -32,21 +32,21 @@ from leanseg.ops.runtime.torch_private import HOOK_TABLES, BatchNorm, pytree
 
 MAX_PATHS = 64  # through one module's own code
 MAX_STEPS = 200_000  # in one trace: nested branches multiply
-_NEVER_ENTERED = (ABN, torch.jit.ScriptModule, nn.DataParallel, DistributedDataParallel)
+_NEVER_TRACED = (ABN, torch.jit.ScriptModule, nn.DataParallel, DistributedDataParallel)
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass
 class _Path:
-    """The choices made in one run of a module: first those of the script, then always 0."""
+    """The choices made in one run of a module: first the preset ones, then always 0."""
 
-    script: list[int]
+    preset: list[int]
     options: list[int] = field(default_factory=list)
-    steps_at_choice: int = -1
+    ops_at_choice: int = -1
 
-    def following(self) -> "_Path | None":
-        made = self.script + [0] * (len(self.options) - len(self.script))
+    def next_path(self) -> "_Path | None":
+        made = self.preset + [0] * (len(self.options) - len(self.preset))
         for index in reversed(range(len(self.options))):
             if made[index] + 1 < self.options[index]:
                 return _Path([*made[:index], made[index] + 1])
@@ -58,30 +58,30 @@ class Tracer:
         """`is_model` is false for a part whose caller could not be followed."""
         self.root, self.is_model = root, is_model
         self.failures: dict[nn.Module, str] = {}
-        self._steps: list[Operation] = []
+        self._ops: list[Operation] = []
         self._calls: list[Call] = []
         self._paths: list[_Path] = []
         self._alive: weakref.WeakValueDictionary[Value, Symbol] = weakref.WeakValueDictionary()
-        self._work = 0
+        self._recorded = 0
 
     def trace(self, training: bool, example: Arguments | None) -> Graph:
         """The model is left as it was found."""
-        self._steps, self._work = [], 0
+        self._ops, self._recorded = [], 0
         copies: dict[int, Any] = {}
-        with _undisturbed(), ExitStack() as restore:
+        with _without_side_effects(), ExitStack() as restore:
             for module in self.root.modules():
                 restore.callback(object.__setattr__, module, "__dict__", module.__dict__)
                 state = self._stand_in_state(module, training, copies)
                 object.__setattr__(module, "__dict__", state)
             self._run_root(example)
             self._note_stored_values()
-        return Graph(self._steps)
+        return Graph(self._ops)
 
     def record(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        self._work += 1
-        if self._work > MAX_STEPS:
+        self._recorded += 1
+        if self._recorded > MAX_STEPS:
             raise CannotFollow("it has too many branches")
         name, in_place = operators.identify(getattr(function, "__name__", ""), args, kwargs)
         inputs = _values((args, kwargs))
@@ -93,11 +93,11 @@ class Tracer:
             name, in_place = graph.UNKNOWN, False
         fresh = name in operators.FRESH
         result = args[0] if in_place else self._symbol(Value(() if fresh else tuple(inputs)))
-        step = self._add(name, inputs, output=result._value, function=function, in_place=in_place)
+        op = self._add(name, inputs, output=result._value, function=function, in_place=in_place)
         if hooks := torch_private.current_saved_tensor_hooks():
-            step.region = weakref.ref(hooks[0])  # a checkpoint's hook holds its inputs
-        step.args = tuple(_value_of(arg) for arg in args)
-        step.kwargs = {key: _value_of(arg) for key, arg in kwargs.items()}
+            op.region = weakref.ref(hooks[0])  # a checkpoint's hook holds its inputs
+        op.args = tuple(_value_of(arg) for arg in args)
+        op.kwargs = {key: _value_of(arg) for key, arg in kwargs.items()}
         if name == "chunk" and len(args) > 1 and isinstance(args[1], int):
             return tuple(result[index] for index in range(args[1]))
         return result
@@ -107,28 +107,28 @@ class Tracer:
         if len(path.options) >= MAX_PATHS:
             raise CannotFollow("it loops on a size or a value")
         path.options.append(options)
-        path.steps_at_choice = len(self._steps)
-        return path.script[len(path.options) - 1] if len(path.options) <= len(path.script) else 0
+        path.ops_at_choice = len(self._ops)
+        return path.preset[len(path.options) - 1] if len(path.options) <= len(path.preset) else 0
 
     def _symbol(self, value: Value) -> Symbol:
         symbol = self._alive[value] = Symbol(self, value)
         return symbol
 
     def _add(self, name: str, inputs: list[Value], **fields: Any) -> Operation:
-        self._steps.append(Operation(name, inputs, tuple(self._calls), **fields))
-        return self._steps[-1]
+        self._ops.append(Operation(name, inputs, tuple(self._calls), **fields))
+        return self._ops[-1]
 
     def _stand_in_state(
         self, module: nn.Module, training: bool, copies: dict[int, Any]
     ) -> dict[str, Any]:
         state: dict[str, Any] = stand_in(module.__dict__, self, copies)
         state |= {table: {} for table in HOOK_TABLES} | {torch_private.COMPILED_CALL: None}
-        # A synchronising norm has one data flow in both modes, and must not start a collective.
+        # SyncBatchNorm has the same data flow in eval mode, where it starts no collective.
         state["training"] = training and not isinstance(module, nn.SyncBatchNorm)
         if isinstance(module, BatchNorm):
             state["momentum"] = 0.1  # None would need the batch counter's value
-            state[torch_private.RANK_CHECK] = lambda _: None  # or each rank would be a path
-        forward = _not_entered if isinstance(module, _NEVER_ENTERED) else module.forward
+            state[torch_private.RANK_CHECK] = lambda _: None  # or it branches on x.dim()
+        forward = _refuse_to_trace if isinstance(module, _NEVER_TRACED) else module.forward
         state["forward"] = partial(self._call, module, forward)
         return state
 
@@ -142,7 +142,7 @@ class Tracer:
             self._paths = [path]
             result = self.root.forward(*args, **kwargs)
             self._add(graph.OUTPUT if self.is_model else graph.UNKNOWN, _values(result))
-            path = path.following()
+            path = path.next_path()
 
     @staticmethod
     def _required_arguments(forward: Callable[..., Any]) -> Arguments:
@@ -156,7 +156,7 @@ class Tracer:
         return (torch.empty(0),) * (count or int(not named)), named
 
     def _note_stored_values(self) -> None:
-        """A value that outlives the call was put somewhere, to be read by code out of sight."""
+        """A value that outlives the call was stored somewhere, so unknown code may read it."""
         if self._alive:
             gc.collect()
         self._add(graph.UNKNOWN, list(self._alive))
@@ -166,7 +166,7 @@ class Tracer:
     ) -> Any:
         inputs = _values((args, kwargs))
         self._add(graph.BOUNDARY, inputs, module=module)
-        start = len(self._steps)
+        start = len(self._ops)
         self._calls.append(Call(module, inputs))
         try:
             kinds = self._explore(forward, args, kwargs)
@@ -175,7 +175,7 @@ class Tracer:
             if not isinstance(error, CannotFollow):
                 reason = f"{type(error).__name__}: {reason}"
             self.failures[module] = reason
-            del self._steps[start:]
+            del self._ops[start:]
             result = self._symbol(Value(tuple(inputs)))
             self._add(graph.UNKNOWN, [*inputs, result._value], module=module)
             return result
@@ -183,8 +183,8 @@ class Tracer:
             self._calls.pop()
         # Results of different structure cannot be merged, so the caller goes on with each in turn.
         runs = kinds[self.choose(len(kinds)) if len(kinds) > 1 else 0]
-        for steps, _ in runs:
-            self._steps += steps
+        for ops, _ in runs:
+            self._ops += ops
         results = [result for _, result in runs]
         result = pytree.tree_map(self._merge, *results) if len(runs) > 1 else results[0]
         self._add(graph.BOUNDARY, _values(result), module=module)
@@ -193,24 +193,24 @@ class Tracer:
     def _explore(
         self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> list[list[tuple[list[Operation], Any]]]:
-        """The steps and the result of every path that returns, grouped by the result's form."""
+        """The operations and result of every path that returns, grouped by result structure."""
         kinds: dict[Any, list[tuple[list[Operation], Any]]] = defaultdict(list)
-        start, given = len(self._steps), _values((args, kwargs))
+        start, given = len(self._ops), _values((args, kwargs))
         path: _Path | None = _Path([])
         for _ in range(MAX_PATHS):
             assert path is not None
             self._paths.append(path)
             try:
                 result = forward(*args, **kwargs)
-                kinds[_form(result)].append((self._steps[start:], result))
+                kinds[_structure(result)].append((self._ops[start:], result))
             except Exception as error:
-                # A `raise` straight after a test is a check of the input: that path has no flow.
-                if path.steps_at_choice != len(self._steps) or not _raised_on_purpose(error):
+                # A `raise` straight after a test is an input check, so that path is ignored.
+                if path.ops_at_choice != len(self._ops) or not _raised_on_purpose(error):
                     raise
             finally:
                 self._paths.pop()
-            del self._steps[start:]
-            if (path := path.following()) is None:
+            del self._ops[start:]
+            if (path := path.next_path()) is None:
                 if not kinds:
                     raise CannotFollow("every path through it raises")
                 return list(kinds.values())
@@ -242,13 +242,13 @@ def _values(thing: Any) -> list[Value]:
 
 
 def _value_of(arg: Any) -> Any:
-    """Steps hold no Symbol, since a Symbol that stays alive counts as stored."""
+    """Operations hold no Symbol, since a Symbol that stays alive counts as stored."""
     if isinstance(arg, Symbol):
         return arg._value
     return arg if isinstance(arg, int | float | str) else None
 
 
-def _form(result: Any) -> Any:
+def _structure(result: Any) -> Any:
     if isinstance(result, Symbol):
         return Symbol
     leaves, structure = pytree.tree_flatten(result)
@@ -264,13 +264,13 @@ def _raised_on_purpose(error: Exception) -> bool:
     return by_statement and not isinstance(error, AttributeError)
 
 
-def _not_entered(*_: Any, **__: Any) -> None:
+def _refuse_to_trace(*_: Any, **__: Any) -> None:
     raise CannotFollow("it is a scripted module, a parallel wrapper or a hand-placed ABN")
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Keeps the random generators as they were, and the model's warnings to itself."""
+def _without_side_effects() -> Iterator[None]:
+    """Restores the random generators afterwards, and hides the model's warnings."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.enable_grad())

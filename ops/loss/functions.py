@@ -41,9 +41,9 @@ def upsample_cross_entropy(
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     if weight is not None:
         _check_weight(logits, weight)
-    run = _cross_entropy if _plain(logits, target) else _cross_entropy_op
-    options = ignore_index, float(label_smoothing), reduction == "mean", _recording(logits)
-    loss: Tensor = _KnownGradient.apply(logits, run, (target, weight, *options))
+    run = _cross_entropy if _in_plain_memory(logits, target) else _cross_entropy_op
+    options = ignore_index, float(label_smoothing), reduction == "mean", _needs_grad(logits)
+    loss: Tensor = _LossWithGradient.apply(logits, run, (target, weight, *options))
     return loss
 
 
@@ -54,8 +54,8 @@ def upsample_dice(logits: Tensor, target: Tensor, ignore_index: int = 255) -> Te
     whole batch, without its ignored pixels. Where no pixel counts, the loss is 0.
     """
     target = _checked_target(logits, target)
-    run = _dice if _plain(logits, target) else _dice_op
-    loss: Tensor = _KnownGradient.apply(logits, run, (target, ignore_index, _recording(logits)))
+    run = _dice if _in_plain_memory(logits, target) else _dice_op
+    loss: Tensor = _LossWithGradient.apply(logits, run, (target, ignore_index, _needs_grad(logits)))
     return loss
 
 
@@ -68,7 +68,7 @@ def upsample_argmax(
         raise ValueError(f"size must be (height, width), not {tuple(size)}")
     if dtype not in _LABELS or (dtype == torch.uint8 and logits.shape[1] > 256):
         raise ValueError(f"dtype must be int64, or uint8 for up to 256 classes, not {dtype}")
-    run = _argmax if _plain(logits) else _argmax_op
+    run = _argmax if _in_plain_memory(logits) else _argmax_op
     labels: Tensor = run(logits.detach(), size[0], size[1], dtype)
     return labels
 
@@ -103,16 +103,16 @@ def _check_weight(logits: Tensor, weight: Tensor) -> None:
         )
     if weight.device != logits.device:
         raise ValueError(f"the logits are on {logits.device} but weight is on {weight.device}")
-    if _recording(weight):
+    if _needs_grad(weight):
         raise ValueError("the loss has no gradient for weight: pass weight.detach()")
 
 
-def _recording(x: Tensor) -> bool:
+def _needs_grad(x: Tensor) -> bool:
     return torch.is_grad_enabled() and x.requires_grad
 
 
-def _plain(*tensors: Tensor) -> bool:
-    """Whether their values lie at their addresses. Others go through the custom ops.
+def _in_plain_memory(*tensors: Tensor) -> bool:
+    """Whether a kernel can read them from their addresses. Others go through the custom ops.
 
     Plain tensors skip those, because the first call of one imports Dynamo, which takes seconds.
     """
@@ -124,7 +124,7 @@ def _plain(*tensors: Tensor) -> bool:
     return True
 
 
-class _KnownGradient(torch.autograd.Function):
+class _LossWithGradient(torch.autograd.Function):
     """A loss that `run(logits, *rest)` returns together with its gradient."""
 
     @staticmethod
@@ -170,7 +170,7 @@ def _refuse_bad_labels(
         found = [v for v in target.unique().tolist() if v != ignore and not 0 <= v < classes]
         held = ", ".join(map(str, found[:8]))
         raise ValueError(f"{_label_rule(classes, ignore)}, but the target holds {held}")
-    return loss.clone()  # as on a GPU, no view of the sums
+    return loss.clone()  # not a view of the sums, just as on a GPU
 
 
 def _refuse_on_device(loss: Tensor, bad: Tensor, _: Tensor, classes: int, ignore: int) -> Tensor:

@@ -133,17 +133,17 @@ def _missing(target: _Slot) -> list[_Slot]:
 def _rebuild(target: _Slot, position: int) -> None:
     missing = _missing(target)
     readers = Counter(source for slot in missing for source in slot.inputs)
-    passing: dict[_Slot, Tensor] = {}  # rebuilt, but not to be held yet
+    temporary: dict[_Slot, Tensor] = {}  # rebuilt, but not to be held yet
     while missing:
         slot = missing.pop()
         assert slot.recipe is not None
-        passing[slot] = slot.recipe(
-            *(passing[s] if s in passing else s.read() for s in slot.inputs)
+        temporary[slot] = slot.recipe(
+            *(temporary[s] if s in temporary else s.read() for s in slot.inputs)
         )
         readers.subtract(slot.inputs)
         for finished in {source for source in slot.inputs if readers[source] == 0}:
             del readers[finished]
-            passing.pop(finished, None)
+            temporary.pop(finished, None)
             del finished  # this may be the last reference to a held tensor
         if slot is target or position <= slot.hold_from:
-            slot.hold(passing.pop(slot))
+            slot.hold(temporary.pop(slot))

@@ -45,12 +45,6 @@ def _compiler() -> list[str]:
     raise RuntimeError("no C++ compiler was found; install g++ or clang++, or set CXX")
 
 
-def _target_flags() -> list[str]:
-    if chosen := os.environ.get("LEANSEG_CXXFLAGS"):
-        return shlex.split(chosen)
-    return ["-march=native" if platform.machine() == "x86_64" else "-mcpu=native"]
-
-
 def _run(command: list[str]) -> bytes:
     done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
     if done.returncode:
@@ -65,7 +59,7 @@ def _digest(content: bytes) -> str:
 
 
 def _load_or_build(folder: Path, stem: str, command: list[str]) -> ctypes.CDLL:
-    # A file is named after its own hash, because loading a cut-off library kills the process.
+    # A file is named after its own hash, because loading a truncated library kills the process.
     for path in folder.glob(f"{stem}-*.so"):
         if path.stem == f"{stem}-{_digest(path.read_bytes())}":
             return ctypes.CDLL(str(path))
@@ -89,7 +83,8 @@ def load_library(name: str) -> ctypes.CDLL:
     """The kernel `name`, built for this CPU. Raises RuntimeError or OSError with the cause."""
     if sys.platform == "win32":
         raise RuntimeError("the C++ kernels are not built on Windows")
-    compiler = [*_compiler(), *FLAGS, *_target_flags()]
+    this_cpu = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    compiler = [*_compiler(), *FLAGS, *shlex.split(os.environ.get("LEANSEG_CXXFLAGS") or this_cpu)]
     source = KERNELS / name / f"{name}.cpp"
     # The predefined macros name the compiler's version and the CPU's features.
     macros = sorted(_run([*compiler, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())

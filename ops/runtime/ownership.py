@@ -29,7 +29,7 @@ def hooks_active() -> bool:
 
 
 def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
-    """False wherever it can be seen that something else still reads x."""
+    """False if there is any sign that something else still reads x."""
     if x is residual or torch_private.is_view(x):
         return False
     if x.requires_grad and (x.is_leaf or x.retains_grad or not torch.is_grad_enabled()):
@@ -43,8 +43,7 @@ def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
     if hooks_active() and not getattr(_local, "trusted", False):
         return False
     # Autograd holds a saved input itself, and a saved output or a view holds its storage.
-    # The storage's two rightful holders are x and the handle made here.
-    storage = x.untyped_storage()
+    storage = x.untyped_storage()  # this and x are the two expected users of the storage
     handle = torch_private.storage_handle(storage)
     return torch_private.tensor_use_count(x) == 1 and torch_private.storage_use_count(handle) == 2
 

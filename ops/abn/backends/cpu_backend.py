@@ -15,7 +15,7 @@ from leanseg.ops.abn.layout import Geometry
 from leanseg.ops.kept import NOTHING_KEPT, Kept, KeptBudget
 from leanseg.ops.runtime.native import DTYPE_CODES, addresses, load_library
 
-_PARTS = 4  # where `_shape` holds the number of parts
+_PARTS = 4  # the index of the number of parts in `_shape`
 
 
 @cache

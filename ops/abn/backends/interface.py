@@ -34,7 +34,7 @@ class Table:
 
     MEAN, INVSTD, WEIGHT, BIAS = 0, 1, 2, 3
     RISK = 4  # 1 or more: x̂ cannot be recovered from y, so it is kept. Negative (Triton): x̂ is 0
-    COUNT = 5  # values a channel, over all ranks
+    COUNT = 5  # values per channel, over all ranks
     ROWS = 6
 
 
@@ -45,8 +45,8 @@ class Norm(NamedTuple):
     bias: Tensor | None
     running_mean: Tensor | None  # with batch statistics: updated, if given
     running_var: Tensor | None
-    batches: Tensor | None  # int64 scalar; given, and raised by one, whenever those are updated
-    momentum: float | None  # None: 1 / batches, after it is raised
+    batches: Tensor | None  # int64 scalar; given and incremented whenever those are updated
+    momentum: float | None  # None: 1 / batches, after the increment
     eps: float
     batch_statistics: bool  # False: normalise by the running statistics
 

@@ -21,7 +21,7 @@ class _Case(NamedTuple):
     tolerance: float  # of the largest error, relative to the largest value
 
 
-# Few, since each is compiled. Both need several programs a channel, and end in a partial tile.
+# Few, as each is compiled. Both need several programs per channel, and end in a partial tile.
 _CASES = (
     _Case(Geometry(75, 256, 1), torch.bfloat16, "relu", True, 5e-2),
     _Case(Geometry(3, 5, 37 * 37), torch.float32, "leaky_relu", False, 1e-3),
@@ -32,11 +32,11 @@ def _forward_and_backward(backend: Backend, case: _Case, device: torch.device) -
     generator = torch.Generator().manual_seed(0)  # the user's random state must not move
     geometry, channels = case.geometry, case.geometry.channels
 
-    def steps(*shape: int) -> Tensor:  # exact in every dtype
+    def eighths(*shape: int) -> Tensor:  # exact in every dtype
         return torch.randint(-16, 17, shape, generator=generator, device="cpu").float().div(8)
 
-    x, shortcut, dy = (steps(*geometry).to(device, case.dtype) for _ in range(3))
-    weight, bias = steps(channels).abs() + 1, steps(channels) / 4 + 1 / 3
+    x, shortcut, dy = (eighths(*geometry).to(device, case.dtype) for _ in range(3))
+    weight, bias = eighths(channels).abs() + 1, eighths(channels) / 4 + 1 / 3
     weight[1::2] *= -1
     weight[1::3] = 0  # these channels must be kept
     mean, variance = torch.zeros_like(weight), torch.ones_like(weight)

@@ -81,14 +81,14 @@ def _update_running_statistics(norm: Norm, total: Tensor) -> None:
         return
     norm.batches.add_(1)
     count = total[Partial.COUNT]
-    share = (count > 0).to(count.dtype)  # a batch that is empty on every rank changes nothing
-    share = share / norm.batches if norm.momentum is None else share * norm.momentum
-    norm.running_mean.lerp_(total[Partial.MEAN], share)
-    norm.running_var.lerp_(total[Partial.M2] / (count - 1).clamp(min=1), share)
+    has_data = (count > 0).to(count.dtype)  # a batch that is empty on every rank changes nothing
+    momentum = has_data / norm.batches if norm.momentum is None else has_data * norm.momentum
+    norm.running_mean.lerp_(total[Partial.MEAN], momentum)
+    norm.running_var.lerp_(total[Partial.M2] / (count - 1).clamp(min=1), momentum)
 
 
 def _risk(total: Tensor, table: Tensor, activation: Activation) -> Tensor:
-    """The rounding error of y, as a share of what x̂ can bear."""
+    """The rounding error of y, as a fraction of the most that recovering x̂ can tolerate."""
     count, batch_mean, m2, squares, low, high, residual_low = total
     mean, bias = table[Table.MEAN], table[Table.BIAS]
     scale = table[Table.WEIGHT] * table[Table.INVSTD]
@@ -224,9 +224,9 @@ def gradient_sums(
 ) -> Tensor:
     parts = []
     for _, dz, normalised in _recover(dy, y, residual, kept, table, geometry, activation):
-        bias = normalised.sum(_PER_CHANNEL)
+        total = normalised.sum(_PER_CHANNEL)
         dot = normalised.mul_(dz).sum(_PER_CHANNEL)
-        parts.append(torch.stack([dz.sum(_PER_CHANNEL), dot, bias]))
+        parts.append(torch.stack([dz.sum(_PER_CHANNEL), dot, total]))
     sums = torch.stack(parts).sum(0)
     if centre:
         sums[1] -= sums[0] * sums[2] / table[Table.COUNT]

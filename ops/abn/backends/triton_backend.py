@@ -1,6 +1,6 @@
 """The back end for GPUs: three Triton launches forward, and three backward.
 
-A network makes hundreds of these calls a step, and a GPU waits for each. So all that follows from
+A network makes hundreds of these calls per step, and a GPU waits for each. So all that follows from
 a call's shape is worked out once, into a `Launch`. The keys of the caches hold whatever decides a
 kernel's dtypes, and which of its tensors are None.
 """
@@ -25,7 +25,7 @@ from leanseg.ops.runtime.triton_launch import Launch
 
 
 class _Launches:
-    """Those of one kind of call. `aligned`: its full-size tensors all start on 16 bytes."""
+    """The launches for one kind of call. `aligned`: its full-size tensors start on 16 bytes."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ def _table_launch(
 ) -> Launch:
     index = _index(device)
     block = triton_plan.machine_of(index).merge_block
-    # A cumulative average reads the counter that the launch raises, which only one program can.
+    # A cumulative average reads the counter that it increments, so it needs a single program.
     programs = 1 if cumulative else cdiv(shape[2], block[1])
     limits = activation.reach, activation.elu_reach, activation.floor
     last = (*shape, *limits, *block, batch_statistics, activation.elu)
@@ -139,12 +139,12 @@ def apply(
     if budget is None:
         run.apply(x, residual, y, table, None, None, None, None, 0, 0.0)
         return None
-    room = capacity_for(budget, table, geometry, activation)
-    values = torch.empty(geometry.outer, room.slots, geometry.inner, dtype=dtype, device=device)
+    sizing = capacity_for(budget, table, geometry, activation)
+    values = torch.empty(geometry.outer, sizing.slots, geometry.inner, dtype=dtype, device=device)
     slots = torch.empty(geometry.channels, dtype=torch.int32, device=device)
-    watch = room.watch if room.reports else 0.0
+    watch = sizing.watch if sizing.reports else 0.0
     run.apply_and_keep(
-        x, residual, y, table, values, slots, room.last_risk, room.report, room.slots, watch
+        x, residual, y, table, values, slots, sizing.last_risk, sizing.report, sizing.slots, watch
     )
     return Kept(values, slots)
 

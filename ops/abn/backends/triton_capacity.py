@@ -22,7 +22,7 @@ from leanseg.ops.kernels.abn.channels import DEMAND, OVERFLOW_DEMAND
 from leanseg.ops.runtime.ownership import hooks_active
 from leanseg.ops.runtime.torch_private import in_backward
 
-# With so few values a channel, as after global pooling, the variance and so the risk can jump
+# With so few values per channel, as after global pooling, the variance and so the risk can jump
 # from one batch to the next. Room for every channel costs next to nothing there.
 FEW_VALUES = 32
 _DECAY = 0.9  # of the remembered demand, each step: the buffer grows at once and shrinks slowly
@@ -83,7 +83,7 @@ class Capacity:
         if not self.reports:
             return
         demand, overflow = self._reported[_DEMAND], self._reported[_OVERFLOW_DEMAND]
-        overflowed = overflow > self.slots  # a report from before the last growth is not news
+        overflowed = overflow > self.slots  # ignores a report from before the last growth
         if self.sized_at == Capacity.backward_calls and not overflowed:
             return
         if overflow:

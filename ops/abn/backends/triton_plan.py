@@ -99,7 +99,7 @@ def plan(
     edges = tile.planes and inner % tile.vector > 0
     vectors = max(inner - (tile.vector - 1 if edges else 0), 0) // tile.vector  # `bulk_vectors`
     tiles = cdiv(outer * vectors if tile.planes else outer, tile.rows)
-    if tile.planes and not machine.coarse:  # two tiles a program at least, to pay for its set-up
+    if tile.planes and not machine.coarse:  # two tiles or more per program, for its set-up
         most = min(most, max(tiles // 2, cdiv(programs // PLANE_WAVES, blocks)))
     parts = bulk_parts = min(tiles, most)
     if edges:

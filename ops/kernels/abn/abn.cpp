@@ -1,4 +1,4 @@
-// The layer's CPU kernels, behind a C interface. ops/backends/interface.py defines each one.
+// The layer's CPU kernels, behind a C interface. abn/backends/interface.py defines each one.
 //
 // Work is cut into tasks by shape alone, and sums are merged in task order, so results have the
 // same bits on any number of threads.

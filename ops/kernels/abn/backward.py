@@ -74,7 +74,7 @@ def fetch(
     if residual is not None:
         r = load(residual, offset, mask, TILE, EDGE)
     if kept is not None:  # noqa: SIM102 (the first test is made at compile time)
-        # A block of channels_last seldom has no kept channel, so it does not ask.
+        # A channels_last block nearly always has a kept channel, so it skips the test.
         if not TILE.planes or tl.max(slot, 0) >= 0:
             at, readable = locate_kept(
                 kept, place, channel, slot, (channels, inner, capacity), TILE

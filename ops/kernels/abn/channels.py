@@ -6,7 +6,7 @@ import triton.language as tl
 
 from leanseg.ops.kernels.triton_jit import inline, kernel
 
-# Rows of `Partial` and of `Table` in backends/interface.py. Kernels can read only constexprs.
+# Rows of `Partial` and of `Table` in abn/backends/interface.py. Kernels read only constexprs.
 COUNT, PART_MEAN, M2, RESIDUAL_SQUARES, LOW, HIGH, RESIDUAL_LOW, PART_ROWS = map(
     tl.constexpr, range(8)
 )
@@ -144,7 +144,7 @@ def merge_statistics(
 def risk_at(
     signal: tl.tensor, noise: tl.tensor, lowest: tl.tensor, limits: tl.tuple, ELU: tl.constexpr
 ) -> Any:
-    """The rounding error of y, as a share of what a γ·x̂ of the size `signal` can bear."""
+    """The rounding error of y, as a fraction of what a γ·x̂ of size `signal` can tolerate."""
     risk = noise / (signal * limits[0])
     if ELU:
         risk = tl.maximum(risk, tl.exp(-lowest) / (tl.minimum(signal, 1) * limits[1]))

@@ -91,9 +91,9 @@ def locate(
     TILE: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> Any:
-    """A tile's 64-bit offsets, its mask, where it is along `outer`, and its values a channel.
+    """A tile's 64-bit offsets, its mask, where it is along `outer`, and its values per channel.
 
-    What needs 64 bits is done once a tile where it can be: the instructions must keep up with
+    What needs 64 bits is done once per tile where it can be: the instructions must keep up with
     the memory.
     """
     VECTOR: tl.constexpr = TILE.vector
@@ -218,7 +218,7 @@ def store(
 
 @inline
 def lanes(value: tl.constexpr, dtype: tl.constexpr, TILE: tl.constexpr, EDGE: tl.constexpr) -> Any:
-    """An accumulator of one vector a thread, so that a loop needs no exchange between threads."""
+    """An accumulator of one vector per thread, so that a loop exchanges nothing between them."""
     ROWS: tl.constexpr = (TILE.edge_rows if EDGE else TILE.rows) // TILE.depth
     if TILE.planes:
         filled = tl.full((TILE.channels, ROWS, TILE.vector), value, dtype)

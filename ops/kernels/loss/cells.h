@@ -1,4 +1,4 @@
-// How the fused loss's kernels walk memory. backends/loss_interface.py defines the cells.
+// How the fused loss's kernels walk memory. loss/backends/interface.py defines the cells.
 //
 // A task is one row of cells of one image. A vector's lanes are neighbouring cells, so that a
 // softmax runs down the classes with nothing across lanes, for 2 classes as for 150.
@@ -11,7 +11,7 @@
 
 namespace leanseg {
 
-// Mirrors `Call` in backends/loss_cpu.py.
+// Mirrors `Call` in loss/backends/cpu_backend.py.
 struct Call {
   const void* logits;
   void* labels;

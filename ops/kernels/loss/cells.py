@@ -1,4 +1,4 @@
-"""The fused loss's Triton kernel. backends/loss_interface.py defines the cells that it works on.
+"""The fused loss's Triton kernel. loss/backends/interface.py defines the cells that it works on.
 
 A program holds the four corner logits of a few cells in registers and walks over their pixels, so
 memory sees only the low-resolution logits, their gradient and the labels. Cells two apart share no
@@ -130,26 +130,26 @@ def loss_kernel(
                 wanted = inside & (label != ignore)
                 counted = wanted & (label >= 0) & (label < classes)
                 bad += (wanted != counted).to(tl.int32)
-                own = tl.where(counted, label, -1).to(tl.int32)
+                own_class = tl.where(counted, label, -1).to(tl.int32)
                 z = tl.where(counted, z, 0.0)
                 z -= tl.max(tl.where(is_class, z, float("-inf")), 0, keep_dims=True)
                 e = tl.exp(tl.where(is_class, z, float("-inf")))
                 total = tl.sum(e, 0, keep_dims=True)
                 p = e * tl.where(counted, 1 / total, 0.0)
                 if TASK == CROSS_ENTROPY:
-                    hard = tl.load(table + 3 * own, mask=counted, other=0.0)
-                    weights += tl.load(table + 3 * own + 2, mask=counted, other=0.0)
-                    wish = tl.where(c == own, hard, 0.0) + tl.where(counted, shared, 0.0)
-                    losses += wish * (tl.log(total) - z)
-                    dz = p * (hard + shared_sum) - wish
+                    hard = tl.load(table + 3 * own_class, mask=counted, other=0.0)
+                    weights += tl.load(table + 3 * own_class + 2, mask=counted, other=0.0)
+                    target = tl.where(c == own_class, hard, 0.0) + tl.where(counted, shared, 0.0)
+                    losses += target * (tl.log(total) - z)
+                    dz = p * (hard + shared_sum) - target
                 elif TASK == DICE_GRADIENT:
-                    by_overlap = tl.load(table + 2 * own, mask=counted, other=0.0)
-                    dz = p * (tl.where(c == own, by_overlap, 0.0) + shared)
+                    by_overlap = tl.load(table + 2 * own_class, mask=counted, other=0.0)
+                    dz = p * (tl.where(c == own_class, by_overlap, 0.0) + shared)
                     dz -= p * tl.sum(dz, 0, keep_dims=True)
                 else:
-                    overlap += tl.where(c == own, p, 0.0)
+                    overlap += tl.where(c == own_class, p, 0.0)
                     predicted += p
-                    labelled += (c == own).to(FLOAT)
+                    labelled += (c == own_class).to(FLOAT)
                 if GRADIENT:
                     d_both += dz
                     d_lower += fy * dz

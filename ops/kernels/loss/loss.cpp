@@ -1,4 +1,4 @@
-// The fused loss on CPUs. backends/loss_interface.py says what each entry point computes.
+// The fused loss on CPUs. loss/backends/interface.py says what each entry point computes.
 //
 // The result is the same for any number of threads: each row of cells has sums of its own, and
 // rows that share logits add to their gradient in two separate rounds.

@@ -8,7 +8,7 @@ from typing import Any, cast
 from torch import Tensor
 
 from leanseg.ops.abn.backends import backend_name
-from leanseg.ops.loss.backends import torch_backend as loss_torch
+from leanseg.ops.loss.backends import torch_backend
 from leanseg.ops.loss.backends.interface import LossBackend
 from leanseg.ops.loss.backends.self_check import Variant, self_check
 from leanseg.ops.runtime.fallback import falling_back
@@ -27,7 +27,7 @@ def _chosen(forced: str | None, *fields: Any) -> LossBackend:
     variant = Variant(*fields)
     name = backend_name(variant.device)
     if name == "torch" or (name == "triton" and variant.classes > TRITON_CLASSES):
-        return loss_torch
+        return torch_backend
     # Triton's interpreter, on a CPU, is for tests and is not checked.
     return _started(name, variant if variant.device.type == "cuda" else None, forced)
 
@@ -41,4 +41,4 @@ def _started(name: str, check: Variant | None, forced: str | None) -> LossBacken
         if check:
             self_check(backend, check)
         return backend
-    return loss_torch
+    return torch_backend

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leanseg.ops.loss.backends import torch_backend as loss_torch
+from leanseg.ops.loss.backends import torch_backend
 from leanseg.ops.loss.backends.interface import LossBackend, working_dtype
 from leanseg.ops.runtime.torch_private import without_dispatch_modes
 
@@ -23,7 +23,7 @@ class Variant(NamedTuple):
 def self_check(backend: LossBackend, variant: Variant) -> None:
     """Raises if `backend` fails, or disagrees with plain PyTorch on the CPU."""
     with without_dispatch_modes(), torch.autocast("cpu", enabled=False):
-        expected = _results(loss_torch, variant._replace(device=torch.device("cpu")))
+        expected = _results(torch_backend, variant._replace(device=torch.device("cpu")))
         for name, result in _results(backend, variant).items():
             wanted = expected[name].double()
             error = float((result.cpu() - wanted).abs().max() / wanted.abs().max().clamp(min=1))
@@ -35,12 +35,12 @@ def _results(backend: LossBackend, variant: Variant) -> dict[str, Tensor]:
     device, dtype, label_dtype, classes = variant
     generator = torch.Generator().manual_seed(0)  # the user's random state must not move
 
-    def drawn(high: int, *shape: int) -> Tensor:
+    def random_ints(high: int, *shape: int) -> Tensor:
         return torch.randint(high, shape, generator=generator, device="cpu").to(device)
 
-    logits = (drawn(64, 2, classes, 5, 9) / 8).to(dtype)  # exact in every dtype
-    target = drawn(min(classes + 1, 256), 2, 20, 18).to(label_dtype)  # some labels are bad
-    weights = (drawn(8, classes, 3) / 8).to(working_dtype(logits))
+    logits = (random_ints(64, 2, classes, 5, 9) / 8).to(dtype)  # exact in every dtype
+    target = random_ints(min(classes + 1, 256), 2, 20, 18).to(label_dtype)  # some labels are bad
+    weights = (random_ints(8, classes, 3) / 8).to(working_dtype(logits))
     gradient, dice_gradient = (torch.zeros_like(logits, dtype=weights.dtype) for _ in range(2))
     loss, weight, bad = backend.cross_entropy(logits, target, 1, weights, gradient)
     dice_sums, dice_bad = backend.dice_sums(logits, target, 1)

@@ -57,7 +57,7 @@ class _Band(NamedTuple):
         self.down.spread(tall, 0, gradient[self.image].permute(1, 2, 0))
 
     def labels(self, target: Tensor, ignore: int, classes: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Labels that are safe as indices, where they count (both rows × W × 1), and the bad."""
+        """Labels safe to index with, which of them count (rows × W × 1), and how many are bad."""
         labels = target[self.image, self.rows, :, None].long()
         wanted = labels != ignore
         counted = wanted & (labels >= 0) & (labels < classes)

@@ -23,8 +23,8 @@ class Tile(NamedTuple):
 def choose_tile(classes: int, dtype: torch.dtype) -> Tile:
     """One warp where it can hold the classes, so that no pixel's softmax needs a barrier."""
     padded = max(2, triton.next_power_of_2(classes))
-    share = 64 if dtype == torch.float64 else 128  # of a warp; twice this still does not spill
-    return Tile(min(32, max(1, share // padded)), padded, max(1, padded // (2 * share)))
+    per_warp = 64 if dtype == torch.float64 else 128  # values; twice as many still do not spill
+    return Tile(min(32, max(1, per_warp // padded)), padded, max(1, padded // (2 * per_warp)))
 
 
 @lru_cache(maxsize=1024)

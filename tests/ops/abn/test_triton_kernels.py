@@ -11,7 +11,7 @@ from leanseg.ops.abn.activation import resolve_activation
 from leanseg.ops.abn.backends import torch_backend, triton_backend, triton_plan
 from leanseg.ops.abn.backends.interface import Norm, Partial, Table
 from leanseg.ops.abn.layout import Geometry
-from leanseg.ops.kernels.abn import channels as abn_triton_channels
+from leanseg.ops.kernels.abn import channels as channel_kernels
 from leanseg.ops.kernels.abn.channels import merge_sums
 from leanseg.ops.kernels.abn.tiles import locate, locate_kept
 from leanseg.ops.kernels.triton_jit import kernel
@@ -107,7 +107,7 @@ def test_kernels_name_the_rows_as_the_interface_does():
     for rows in (Partial, Table):
         for name, row in vars(rows).items():
             if name.isupper() and (rows, name) != (Table, "ROWS"):
-                assert getattr(abn_triton_channels, renamed.get((rows, name), name)).value == row
+                assert getattr(channel_kernels, renamed.get((rows, name), name)).value == row
 
 
 @interpreter_only
