@@ -128,7 +128,7 @@ def test_a_second_load_comes_from_the_cache(build_tiny, tmp_path):
 
 def test_a_changed_source_is_built_again(build_tiny, tmp_path):
     build_tiny()
-    source = tmp_path / "tiny.cpp"
+    source = tmp_path / "tiny" / "tiny.cpp"
     source.write_text(source.read_text().replace("42", "43"))
     assert build_tiny().answer() == 43
 
