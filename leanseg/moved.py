@@ -3,10 +3,11 @@
 Nothing that the table names is imported until an old path or an old name is asked for.
 """
 
-import importlib
+import importlib.util
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Iterator, Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -115,56 +116,62 @@ _PREFIX = "leanseg."
 _PARENTS = {path.rpartition(".")[0] for path in MOVED}
 
 
-def _old_attribute(path: str, name: str) -> Any:
-    if f"{path}.{name}" in MOVED:
-        return importlib.import_module(f"{_PREFIX}{path}.{name}")
-    homes = (importlib.import_module(_PREFIX + home) for home in MOVED.get(path, "").split())
-    if name == "__all__" and path in MOVED:  # for `import *`
-        renamed = [key.partition(":")[2] for key in MOVED if key.startswith(f"{path}:")]
-        return [*renamed, *(key for home in homes for key in vars(home) if key[0] != "_")]
-    new_name = MOVED.get(f"{path}:{name}", name)
-    for home in () if name.startswith("__") else homes:
-        if new_name in vars(home):
-            return vars(home)[new_name]
-    raise AttributeError(f"module {_PREFIX + path!r} has no attribute {name!r}")
+def _homes(path: str) -> Iterator[ModuleType]:
+    return (importlib.import_module(_PREFIX + home) for home in MOVED.get(path, "").split())
 
 
-class _OldPaths:
-    """Finds and loads the modules of the table, and the packages that they were in."""
+def _old_names(path: str) -> list[str]:
+    renamed = [key.partition(":")[2] for key in MOVED if key.startswith(f"{path}:")]
+    return [*renamed, *(name for home in _homes(path) for name in vars(home) if name[0] != "_")]
+
+
+def _old_attribute(paths: list[str], name: str) -> Any:
+    """`paths` are the old ones of one module: several, if they were merged into it."""
+    if name == "__all__" and paths[0] in MOVED:  # for `import *`
+        return [old for path in paths for old in _old_names(path)]
+    for path in () if name.startswith("__") else paths:
+        if f"{path}.{name}" in MOVED:
+            return importlib.import_module(f"{_PREFIX}{path}.{name}")
+        new_name = MOVED.get(f"{path}:{name}", name)
+        for home in _homes(path):
+            if new_name in vars(home):
+                return vars(home)[new_name]
+    raise AttributeError(f"module {_PREFIX + paths[0]!r} has no attribute {name!r}")
+
+
+def _give_old_names(module: ModuleType, path: str) -> None:
+    own = vars(module)
+    paths = own["_old_paths"] = [*own.get("_old_paths", ()), path]
+    own["__getattr__"] = partial(_old_attribute, paths)
+    own["__dir__"] = lambda: list({*own, *(old for path in paths for old in _old_names(path))})
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        path, spec = self.name.removeprefix(_PREFIX), module.__spec__
+        if spec and spec.loader_state != "moved":
+            super().exec_module(module)
+        elif path not in _PARENTS:  # the very same object, so that patching one patches both
+            _give_old_names(module, path)  # for a thread that waits for this import
+            module = sys.modules[self.name] = next(_homes(path))
+        _give_old_names(module, path)
+
+
+class _Finder:
+    """Finds the modules of the table, and the packages that they were in."""
 
     def find_spec(self, name: str, folders: Sequence[str] | None, _: object = None) -> Any:
         path = name.removeprefix(_PREFIX)
         if path == name or not (path in MOVED or path in _PARENTS):
             return None
         spec = PathFinder.find_spec(name, folders)
-        if spec is None or spec.origin is None:  # an old folder may linger, with only __pycache__
-            return ModuleSpec(name, self, is_package=path in _PARENTS)  # type: ignore[arg-type]
-        spec.loader_state, spec.loader = spec.loader, self  # type: ignore[assignment]
+        if not (spec and spec.origin):  # an old folder may linger, with only __pycache__
+            new = importlib.util.find_spec(_PREFIX + MOVED[path].split()[0])
+            assert new is not None
+            spec = ModuleSpec(name, None, origin=new.origin, is_package=path in _PARENTS)
+            spec.loader_state = "moved"
+        spec.loader = _Loader(name, str(spec.origin))
         return spec
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
 
-    def exec_module(self, module: ModuleType) -> None:
-        spec, path = module.__spec__, module.__name__.removeprefix(_PREFIX)
-        assert spec is not None
-        if spec.loader_state:  # it is still where it was
-            module.__loader__ = spec.loader = spec.loader_state
-            spec.loader_state.exec_module(module)
-        elif path not in _PARENTS:  # the very same object, so that patching one patches both
-            module = importlib.import_module(_PREFIX + MOVED[path].split()[0])
-            sys.modules[spec.name] = module
-        other = vars(module).get("__getattr__")  # of another old path that was merged into it
-
-        def attribute(name: str) -> Any:
-            try:
-                return _old_attribute(path, name)
-            except AttributeError:
-                if other is None:
-                    raise
-            return other(name)
-
-        vars(module)["__getattr__"] = attribute
-
-
-sys.meta_path.insert(0, _OldPaths())
+sys.meta_path.insert(0, _Finder())

@@ -15,6 +15,7 @@ from leanseg.help import command_help
 from leanseg.models.backbones.base import Backbone, BackboneStep, Tap
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv, ConvNorm
+from leanseg.models.pretrained import load_initial
 from leanseg.models.recompute.plan import TensorSizes
 
 KINDS = {
@@ -86,6 +87,8 @@ def test_a_new_backbone_head_and_schedule_are_one_line_each(tmp_path, monkeypatc
     cfg, data_set = read_config(tmp_path / "config.yaml"), open_demo((32, 32))
     model = make_model(cfg, model_spec(cfg, data_set))
     assert (type(model.backbone), type(model.head)) == (Plain, Linear)
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    assert load_initial(model, tmp_path / "weights.pt", same_classes=True).startswith("backbone")
     step = make_step(cfg, model, data_set, torch.device("cpu"))
     assert not step([noise_batch(2, (32, 32), len(data_set.classes))]).skipped
     assert LrSchedule(10, 0, 0.9, cfg.optim.schedule).scale(3) == 0.5

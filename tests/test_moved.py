@@ -22,7 +22,10 @@ def test_every_released_module_gives_every_name():
     for path, names in RELEASED.items():
         if "triton" in path and not importlib.util.find_spec("triton"):
             continue
-        module = importlib.import_module(path)
+        module, starred = importlib.import_module(path), {}
+        exec(f"from {path} import *", starred)
+        top = {name.partition(".")[0] for name in names}
+        missing += [f"{path}:*{name}" for name in top - (starred.keys() & set(dir(module)))]
         for name in names:
             try:
                 attrgetter(name)(module)
@@ -53,6 +56,25 @@ assert loop is new and new.__spec__.name == "leanseg.engine.training.loop"
 from leanseg.engine.optimiser import *
 from leanseg.models.heads import *
 assert Schedule(10, 0, 1).scale(5) == 0.5 and ASPP and AuxiliaryHead
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=HERE.parent, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def test_threads_that_import_an_old_path_at_once_all_get_it_and_its_file_can_be_read():
+    code = """
+import importlib.util, pkgutil
+from concurrent.futures import ThreadPoolExecutor
+import leanseg.data
+
+def load(_):
+    from leanseg.data.window import cut
+    return cut
+
+assert len(set(ThreadPoolExecutor(4).map(load, range(4)))) == 1
+assert b"Backbones" in pkgutil.get_data("leanseg.models", "__init__.py")
+spec = importlib.util.find_spec("leanseg.commands.twin")
+assert "main" in spec.loader.get_code(spec.name).co_names
 """
     done = subprocess.run([sys.executable, "-c", code], cwd=HERE.parent, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

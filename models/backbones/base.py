@@ -30,7 +30,7 @@ class Backbone(nn.Module):
     low: Tap
     middle: Tap
     high: Tap
-    first_conv: str  # the state-dict key of the weight that reads the image
+    first_conv = ""  # the key of the weight that reads the image, if other bands may adapt it
 
     def steps(self) -> list[BackboneStep]:
         raise NotImplementedError

@@ -47,7 +47,6 @@ class DeepLabV3Plus(Head):
     """ASPP, then a decoder at stride 4 with two separable convolutions."""
 
     reads_low = True
-    upsamples_in_float32 = False  # CUDA's autocast does so anyway; its memory estimate sets this
 
     def __init__(
         self, aspp: ASPP, *, low: int, channels: int, classes: int, dropout: float, norms: Norms

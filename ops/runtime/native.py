@@ -85,7 +85,7 @@ def load_library(name: str) -> ctypes.CDLL:
         raise RuntimeError("the C++ kernels are not built on Windows")
     this_cpu = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     compiler = [*_compiler(), *FLAGS, *shlex.split(os.environ.get("LEANSEG_CXXFLAGS") or this_cpu)]
-    source = KERNELS / name / f"{name}.cpp"
+    source = next(KERNELS.rglob(f"{name}.cpp"))
     # The predefined macros name the compiler's version and the CPU's features.
     macros = sorted(_run([*compiler, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
     texts = [path.read_bytes() for path in (source, *sorted(KERNELS.rglob("*.h")))]

@@ -58,6 +58,10 @@ def in_export() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def profiler_roots(profile: Any) -> Any:
+    return profile.kineto_results.experimental_event_tree()
+
+
 def cpu_has_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 

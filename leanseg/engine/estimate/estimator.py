@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from leanseg.engine.estimate.shapes import META, ShapeCounter
 from leanseg.engine.memory.measure import StepMemory, state_tensors, tensor_bytes
 from leanseg.engine.training.step import Batch, TrainStep
-from leanseg.models.heads.deeplab import DeepLabV3Plus
+from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv
 from leanseg.ops.loss.functions import upsample_argmax
 from leanseg.ops.modules import InPlaceABN
@@ -55,7 +55,7 @@ class Estimator:
         for name, layer in step.model.named_modules():
             if kept and isinstance(layer, InPlaceABN):
                 layer.budget.capacity = kept[name]
-            if isinstance(layer, DeepLabV3Plus):
+            if isinstance(layer, Head):
                 layer.upsamples_in_float32 = target == "cuda"
             if isinstance(layer, Conv):
                 layer.atrous &= target == "cpu"

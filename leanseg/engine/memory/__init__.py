@@ -1,5 +1,3 @@
 """Measuring memory, and knowing how much there is."""
 
-from leanseg.engine.memory.measure import PeakMemory
-
-__all__ = ["PeakMemory"]
+from leanseg.engine.memory.measure import PeakMemory as PeakMemory

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.profiler import profile, record_function
 
 from leanseg.engine.memory.storages import StorageCounter, distinct_storages
-from leanseg.ops.runtime.torch_private import ProfilerEvent, profiler_is_running
+from leanseg.ops.runtime.torch_private import ProfilerEvent, profiler_is_running, profiler_roots
 
 _MARK = "leanseg.memory.mark"
 _FREED = "leanseg.memory.freed:"
@@ -116,8 +116,7 @@ class _CpuMeter:
         return peaks
 
     def _events(self) -> Iterator[Any]:
-        assert self.profile.kineto_results is not None
-        pending = list(self.profile.kineto_results.experimental_event_tree())
+        pending = list(profiler_roots(self.profile))
         while pending:
             event = pending.pop()
             yield event
