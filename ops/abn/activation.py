@@ -26,6 +26,15 @@ PRECISIONS = {
 }
 
 
+def residue_floor(dtype: torch.dtype) -> float:
+    """A channel whose rms is below this holds only what is left of ReLU's tiny negatives.
+
+    It is 2¹² times their scale, which leaves room for the weights that they have been through.
+    float16 has no floor: its tiny negatives are as large as real values.
+    """
+    return 0.0 if dtype is torch.float16 else 2.0 ** (12 - PRECISIONS[dtype].relu_shift)
+
+
 class Activation(NamedTuple):
     """Where z > 0, y = z. Elsewhere y = stored_slope·z, or α·(exp(z) − 1) for ELU."""
 
@@ -36,6 +45,7 @@ class Activation(NamedTuple):
     reach: float
     elu_reach: float
     floor: float  # below this |z|, the stored value is subnormal and has lost bits
+    residue_floor: float  # a channel of x with a lower rms counts as zeros
 
     @property
     def is_identity(self) -> bool:
@@ -79,6 +89,7 @@ def resolve_activation(
         reach=reach,
         elu_reach=elu_reach,
         floor=torch.finfo(dtype).smallest_normal / min(stored or 1.0, 1.0),
+        residue_floor=residue_floor(dtype),
     )
 
 

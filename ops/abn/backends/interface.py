@@ -32,10 +32,13 @@ class Partial:
 class Table:
     """Rows of the channel table, [ROWS, C]: all that backward needs besides y, r and `Kept`."""
 
-    MEAN, INVSTD, WEIGHT, BIAS = 0, 1, 2, 3
-    RISK = 4  # 1 or more: x̂ cannot be recovered from y, so it is kept. Negative (Triton): x̂ is 0
-    COUNT = 5  # values per channel, over all ranks
-    ROWS = 6
+    MEAN = 0
+    GAIN = 1  # x̂ = (x − mean)·gain. It is 1/σ, or 0 in a channel whose x̂ is 0 throughout
+    WEIGHT, BIAS = 2, 3
+    INVSTD = 4  # 1/σ, for dx
+    RISK = 5  # 1 or more: x̂ cannot be recovered from y, so it is kept
+    COUNT = 6  # values per channel, over all ranks
+    ROWS = 7
 
 
 class Norm(NamedTuple):
@@ -60,6 +63,9 @@ class Backend(Protocol):
     def channel_table(self, partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
         """Merge any number of parts in a fixed order, and update the running statistics.
 
+        A channel whose rms is below the residue floor gets the moments of zeros. If the mean that
+        normalises it is 0, so is its gain: else 1/√eps would turn the residue into signs of z.
+
         `partials` is None only with frozen statistics and no backward to come; RISK is then 0.
         """
 
@@ -73,7 +79,7 @@ class Backend(Protocol):
         activation: Activation,
         budget: KeptBudget | None,
     ) -> Kept | None:
-        """Write y = act((x − mean)·invstd·γ + β + r), where y may be x itself.
+        """Write y = act((x − mean)·gain·γ + β + r), where y may be x itself.
 
         With a budget, first copy x's channels at risk. None means that there were none.
         """

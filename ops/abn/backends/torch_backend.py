@@ -76,6 +76,14 @@ def merge(partials: Tensor) -> Tensor:
     )
 
 
+def _clear_residue(total: Tensor, floor: float) -> Tensor:
+    """Gives the channels that hold only residue the moments of zeros, and says which they are."""
+    mean_square = total[Partial.M2] / total[Partial.COUNT] + total[Partial.MEAN].square()
+    residue = mean_square < floor**2
+    total[Partial.MEAN : Partial.M2 + 1].masked_fill_(residue, 0)
+    return residue
+
+
 def _update_running_statistics(norm: Norm, total: Tensor) -> None:
     if norm.running_mean is None or norm.running_var is None or norm.batches is None:
         return
@@ -97,12 +105,14 @@ def _risk(total: Tensor, table: Tensor, activation: Activation) -> Tensor:
     risk: Tensor = noise / (signal * activation.reach)
     if activation.elu:
         lowest = torch.minimum(scale * (low - mean), scale * (high - mean)) + bias + residual_low
-        risk = risk.maximum((-lowest).exp() / (signal.clamp(max=1) * activation.elu_reach))
-    return risk
+        # Even where x̂ is 0: y may have saturated, and then the slope has to come from z.
+        return risk.maximum((-lowest).exp() / (signal.clamp(max=1) * activation.elu_reach))
+    return risk.masked_fill_(table[Table.GAIN] == 0, 0)
 
 
 def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
     total = None if partials is None else merge(partials)
+    residue = None if total is None else _clear_residue(total, activation.residue_floor)
     if norm.batch_statistics:
         assert total is not None
         mean, variance = total[Partial.MEAN], total[Partial.M2] / total[Partial.COUNT].clamp(min=1)
@@ -112,10 +122,11 @@ def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -
         mean, variance = norm.running_mean, norm.running_var
     table = mean.new_zeros((Table.ROWS, len(mean)))
     table[Table.MEAN] = mean
-    table[Table.INVSTD] = (variance + norm.eps).rsqrt()
+    table[Table.GAIN] = table[Table.INVSTD] = (variance + norm.eps).rsqrt()
     table[Table.WEIGHT] = 1 if norm.weight is None else norm.weight
     table[Table.BIAS] = 0 if norm.bias is None else norm.bias
-    if total is not None:
+    if total is not None and residue is not None:
+        table[Table.GAIN].masked_fill_(residue & (mean == 0), 0)
         table[Table.RISK] = _risk(total, table, activation)
         table[Table.COUNT] = total[Partial.COUNT]
     return table
@@ -141,8 +152,8 @@ def apply(
     budget: KeptBudget | None,
 ) -> Kept | None:
     kept = None if budget is None else _keep(x, table, geometry, budget)
-    mean, invstd, weight, bias = table[: Table.RISK, :, None]
-    scale = weight * invstd
+    mean, gain, weight, bias = table[: Table.INVSTD, :, None]
+    scale = weight * gain
     for chunk in _chunks(x, geometry):
         target = geometry.view(y)[chunk]
         direct = target.dtype == table.dtype
@@ -181,11 +192,11 @@ def _recover(
     activation: Activation,
 ) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
     """Each chunk's dz, which may be a view of dy, and its x̂, which the caller may overwrite."""
-    weight, bias = table[Table.WEIGHT, :, None], table[Table.BIAS, :, None]
-    inverse_weight = weight.reciprocal()
+    gain, weight, bias = table[Table.GAIN : Table.INVSTD, :, None]
+    inverse_weight = weight.reciprocal().masked_fill_(gain == 0, 0)
     if kept is not None:
         channels = (kept.slots >= 0).nonzero().flatten()
-        kept_mean, kept_invstd, kept_weight, kept_bias = table[: Table.RISK, channels, None]
+        kept_mean, kept_gain, kept_weight, kept_bias = table[: Table.INVSTD, channels, None]
     for chunk in _chunks(y, geometry):
         gradient, output = _read(dy, geometry, chunk), _read(y, geometry, chunk)
         if activation.elu:
@@ -198,7 +209,7 @@ def _recover(
             z.sub_(geometry.view(residual)[chunk])
         normalised = z.sub_(bias).mul_(inverse_weight)
         if kept is not None:
-            exact = (kept.values[chunk] - kept_mean).mul_(kept_invstd)
+            exact = (kept.values[chunk] - kept_mean).mul_(kept_gain)
             normalised.index_copy_(1, channels, exact)
             z = torch.addcmul(kept_bias, exact, kept_weight)
             if residual is not None:

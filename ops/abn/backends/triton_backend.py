@@ -87,7 +87,7 @@ def _table_launch(
     block = triton_plan.machine_of(index).merge_block
     # A cumulative average reads the counter that it increments, so it needs a single program.
     programs = 1 if cumulative else cdiv(shape[2], block[1])
-    limits = activation.reach, activation.elu_reach, activation.floor
+    limits = activation.reach, activation.elu_reach, activation.floor, activation.residue_floor
     last = (*shape, *limits, *block, batch_statistics, activation.elu)
     return Launch(channels.channel_table, index, programs, last, CHANNEL_THREADS)
 

@@ -58,7 +58,8 @@ void abn_channel_table(const Activation* act, bool is_double, int64_t channels, 
   const double share = batches && momentum < 0 ? 1.0 / *batches : momentum;
   auto fill = [&](auto* rows) {
     using R = std::remove_pointer_t<decltype(rows)>;
-    const auto totals = merge_parts(static_cast<const R*>(partials), parts, channels, act->elu);
+    auto totals = merge_parts(static_cast<const R*>(partials), parts, channels, act->elu);
+    const auto residue = clear_residue(totals.data(), channels, act->residue_floor);
     const double *batch_mean = &totals[kBatchMean * channels], *m2 = &totals[kM2 * channels];
     const double count = totals[kCount];
     const double biased = 1 / std::max(count, 1.0), unbiased = 1 / std::max(count - 1, 1.0);
@@ -75,6 +76,8 @@ void abn_channel_table(const Activation* act, bool is_double, int64_t channels, 
       std::copy_n(means, channels, row(kMean));
       for (int64_t c = 0; c < channels; ++c) row(kInvstd)[c] = 1 / std::sqrt(variances[c] + eps);
     }
+    for (int64_t c = 0; c < channels; ++c)
+      row(kGain)[c] = residue[c] && row(kMean)[c] == 0 ? 0 : row(kInvstd)[c];
     for (int64_t c = 0; batches && count && c < channels; ++c) {
       means[c] += share * (batch_mean[c] - means[c]);
       variances[c] += share * (m2[c] * unbiased - variances[c]);
@@ -164,6 +167,8 @@ void abn_input_gradient(const Shape* shape, const Activation* act, const void* d
     expect_to_fill(dx, *shape);
     expect_to_fill(residual_gradient, *shape);
     auto rows = coefficients_from<T>(table, channels, slots);
+    for (int64_t c = 0; c < channels; ++c)
+      rows[kDxScale][c] = rows[kWeight][c] * table[kInvstd * channels + c];
     for (int64_t c = 0; sums && c < channels; ++c) {
       rows[kShift][c] = sums[c] / table[kTotalCount * channels + c];
       rows[kSlope][c] = sums[channels + c] / table[kTotalCount * channels + c];
@@ -181,7 +186,7 @@ void abn_input_gradient(const Shape* shape, const Activation* act, const void* d
           pass.recover(start, i, lanes, by, x, dz, normalised);
           if (residual_gradient) store(residual_gradient + start + i, dz, lanes);
           if (sums) dz = dz - by.get(kShift, i) - normalised * by.get(kSlope, i);
-          store(dx + start + i, dz * by.get(kScale, i), lanes);
+          store(dx + start + i, dz * by.get(kDxScale, i), lanes);
         });
       });
     });

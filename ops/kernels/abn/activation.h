@@ -16,9 +16,9 @@ Rows<T> coefficients_from(const Real<T>* table, int64_t channels, const int32_t*
   Rows<T> rows(kCoefficientRows, channels);
   for (int row = kMean; row <= kBias; ++row) std::copy_n(table + row * channels, channels, rows[row]);
   for (int64_t c = 0; c < channels; c += kLanes<T>) {
-    Vector<T> weight = load(rows[kWeight] + c);
-    store(rows[kScale] + c, weight * load(rows[kInvstd] + c));
-    store(rows[kInverseWeight] + c, weight == 0 ? weight : 1 / weight);
+    Vector<T> weight = load(rows[kWeight] + c), gain = load(rows[kGain] + c);
+    store(rows[kScale] + c, weight * gain);
+    store(rows[kInverseWeight] + c, (weight == 0) | (gain == 0) ? Vector<T>{} : 1 / weight);
   }
   for (int64_t c = 0; slots && c < channels; ++c) rows[kIsKept][c] = slots[c] >= 0;
   return rows;
@@ -81,7 +81,7 @@ struct Backward {
       auto is_kept = by.get(kIsKept, i) > 0;
       V centred = load(kept + i, lanes) - by.get(kMean, i);
       V z = centred * by.get(kScale, i) + by.get(kBias, i) + shortcut;
-      normalised = is_kept ? centred * by.get(kInvstd, i) : normalised;
+      normalised = is_kept ? centred * by.get(kGain, i) : normalised;
       sign = is_kept ? z : sign;
       if (act.elu) elu_slope = is_kept ? exp(minimum(z, V{})) * act.stored_slope : elu_slope;
     }

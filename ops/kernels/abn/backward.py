@@ -7,11 +7,11 @@ import triton.language as tl
 from leanseg.ops.kernels.abn.arithmetic import invert, normalise
 from leanseg.ops.kernels.abn.channels import (
     BIAS,
+    GAIN,
     INVSTD,
     MEAN,
     NO_SLOT,
     OVERFLOWED,
-    RISK,
     TOTAL,
     WEIGHT,
     row_of,
@@ -46,12 +46,11 @@ def read_channels(
     if slots is not None:
         slot = tl.load(slots + channel, channel < channels, other=NO_SLOT)
     weight, bias = row_of(table, WEIGHT, channel, channels), row_of(table, BIAS, channel, channels)
-    invstd = row_of(table, INVSTD, channel, channels)
+    gain = row_of(table, GAIN, channel, channels)
     centre = tl.where(slot >= 0, row_of(table, MEAN, channel, channels), bias)
-    factor = tl.where(slot >= 0, invstd, tl.where(weight == 0, 0, 1 / weight))
-    factor = tl.where(row_of(table, RISK, channel, channels) < 0, 0, factor)  # x̂ is 0 throughout
+    factor = tl.where(slot >= 0, gain, tl.where((weight == 0) | (gain == 0), 0, 1 / weight))
     poison = tl.where(slot == OVERFLOWED, float("nan"), 0.0).to(weight.dtype)
-    return (slot, centre, invstd * weight, bias), factor, poison
+    return (slot, centre, gain * weight, bias), factor, poison
 
 
 @inline
@@ -182,7 +181,8 @@ def input_gradient(
     channel = first + tl.arange(0, TILE.channels)
     per_channel, factor, poison = read_channels(table, slots, channel, channels)
     inputs = dy, y, channel, outer, channels, inner, capacity
-    scale = spread(per_channel[2] + poison, TILE)
+    scale = row_of(table, INVSTD, channel, channels) * row_of(table, WEIGHT, channel, channels)
+    scale = spread(scale + poison, TILE)
     if sums is not None:
         count = tl.maximum(row_of(table, TOTAL, channel, channels), 1)
         mean_dz = spread(row_of(sums, 0, channel, channels) / count, TILE)

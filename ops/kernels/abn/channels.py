@@ -10,7 +10,7 @@ from leanseg.ops.kernels.triton_jit import inline, kernel
 COUNT, PART_MEAN, M2, RESIDUAL_SQUARES, LOW, HIGH, RESIDUAL_LOW, PART_ROWS = map(
     tl.constexpr, range(8)
 )
-MEAN, INVSTD, WEIGHT, BIAS, RISK, TOTAL = map(tl.constexpr, range(6))
+MEAN, GAIN, WEIGHT, BIAS, INVSTD, RISK, TOTAL = map(tl.constexpr, range(7))
 
 # `statistics` adds a row of its own: what rounding took off the part's mean.
 MEAN_REST, OWN_ROWS = tl.constexpr(7), tl.constexpr(8)
@@ -141,6 +141,14 @@ def merge_statistics(
 
 
 @inline
+def clear_residue(merged: tl.tuple, floor: tl.tensor) -> Any:
+    """Gives the channels that hold only residue the moments of zeros, which makes them flat."""
+    count, mean, m2, residual_squares, extremes = merged
+    residue = m2 + count * mean * mean < count * floor * floor
+    return count, tl.where(residue, 0, mean), tl.where(residue, 0, m2), residual_squares, extremes
+
+
+@inline
 def risk_at(
     signal: tl.tensor, noise: tl.tensor, lowest: tl.tensor, limits: tl.tuple, ELU: tl.constexpr
 ) -> Any:
@@ -161,11 +169,11 @@ def risk_of(
     limits: tl.tuple,
     ELU: tl.constexpr,
 ) -> Any:
-    """A batch can lose its variance in one step, so that alone must never overflow the buffer.
+    """A channel's risk, and whether it is flat: x̂ is 0 throughout, with nothing to recover.
 
-    Where x̂ is 0 throughout there is nothing to recover. The risk is then minus the usual one,
-    which a batch with variance would have. Where x̂ is merely small, y gives it back with no
-    larger an error than usual, so the channel is at most a mild risk.
+    A batch can lose its variance in one step, so that alone must never overflow the buffer. A flat
+    channel's risk is minus the usual one, which a batch with variance would have. Where x̂ is
+    merely small, y gives it back with no larger an error than usual: at most a mild risk.
     """
     count, batch_mean, m2, residual_squares, extremes = merged
     low, high, residual_low = extremes
@@ -182,7 +190,7 @@ def risk_of(
     if_flat = -tl.maximum(usual, 1e-30)
     if ELU:  # its slope comes from x too, where y has saturated
         if_flat = tl.where(usual >= 1, usual, if_flat)
-    return tl.where(limits[0] == 0, INF, tl.where(flat, if_flat, risk))
+    return tl.where(limits[0] == 0, INF, tl.where(flat, if_flat, risk)), flat
 
 
 @kernel
@@ -202,6 +210,7 @@ def channel_table(
     reach: tl.float64,
     elu_reach: tl.float64,
     floor: tl.float64,
+    residue_floor: tl.float64,
     PARTS: tl.constexpr,
     CHANNELS: tl.constexpr,
     BATCH_STATISTICS: tl.constexpr,
@@ -228,6 +237,7 @@ def channel_table(
             beta = row_of(bias, 0, channel, channels)
         if partials is not None:
             merged = merge_statistics(partials, parts, rows, channel, channels, PARTS, ELU)
+            merged = clear_residue(merged, tl.full((), residue_floor, REAL))
             count, mean, m2 = merged[0], merged[1], merged[2]
             variance = m2 / tl.maximum(count, 1)
         if not BATCH_STATISTICS:
@@ -243,9 +253,12 @@ def channel_table(
             tl.store(running_var + channel, (1 - share) * old_var + share * unbiased, updates)
         # In float64 throughout, so that a GPU's fast square root and division leave no trace.
         invstd = (1 / tl.sqrt(variance.to(tl.float64) + tl.full((), eps, tl.float64))).to(REAL)
+        gain = invstd
         if partials is not None:
-            risk = risk_of(merged, mean, invstd, gamma, beta, limits, ELU)
+            risk, flat = risk_of(merged, mean, invstd, gamma, beta, limits, ELU)
+            gain = tl.where(flat, 0, invstd)
         tl.store(table + MEAN * channels + channel, mean, exists)
+        tl.store(table + GAIN * channels + channel, gain, exists)
         tl.store(table + INVSTD * channels + channel, invstd, exists)
         tl.store(table + WEIGHT * channels + channel, gamma, exists)
         tl.store(table + BIAS * channels + channel, beta, exists)

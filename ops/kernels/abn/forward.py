@@ -8,9 +8,9 @@ from leanseg.ops.kernels.abn.arithmetic import activate, normalise
 from leanseg.ops.kernels.abn.channels import (
     BIAS,
     COUNT,
+    GAIN,
     HIGH,
     INF,
-    INVSTD,
     LOW,
     M2,
     MEAN,
@@ -126,7 +126,7 @@ def apply_part(
     """Goes through the tensor backwards, since its end is what `statistics` left in the cache."""
     x, y, table, slope, part, channel, outer, channels, inner, parts, bulk_parts, capacity = inputs
     mean = spread(row_of(table, MEAN, channel, channels), TILE)
-    scale = row_of(table, INVSTD, channel, channels) * row_of(table, WEIGHT, channel, channels)
+    scale = row_of(table, GAIN, channel, channels) * row_of(table, WEIGHT, channel, channels)
     scale = spread(scale, TILE)
     bias = spread(row_of(table, BIAS, channel, channels), TILE)
     for EDGE in tl.static_range(2 if TILE.edge_rows else 1):

@@ -11,14 +11,14 @@
 namespace leanseg {
 
 enum Partial { kCount, kBatchMean, kM2, kResidualSquares, kLow, kHigh, kResidualLow, kPartialRows };
-enum Table { kMean, kInvstd, kWeight, kBias, kRisk, kTotalCount };
+enum Table { kMean, kGain, kWeight, kBias, kInvstd, kRisk, kTotalCount };
 // Rows of per-channel coefficients. The first four are the table's.
-enum Coefficient { kScale = kBias + 1, kInverseWeight, kIsKept, kShift, kSlope, kCoefficientRows };
+enum Coefficient { kScale = kBias + 1, kInverseWeight, kIsKept, kShift, kSlope, kDxScale, kCoefficientRows };
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 struct Activation {
-  double elu, stored_slope, inverse_slope, gradient_slope, reach, elu_reach, floor;
+  double elu, stored_slope, inverse_slope, gradient_slope, reach, elu_reach, floor, residue_floor;
 };
 
 struct Moments {
@@ -147,6 +147,18 @@ std::vector<double> merge_parts(const R* part, int64_t parts, int64_t channels, 
   return totals;
 }
 
+// Gives the channels that hold only residue the moments of zeros, and says which they are.
+inline std::vector<char> clear_residue(double* totals, int64_t channels, double floor) {
+  double *mean = totals + kBatchMean * channels, *m2 = totals + kM2 * channels;
+  const double count = totals[kCount];
+  std::vector<char> residue(channels);
+  for (int64_t c = 0; count && c < channels; ++c) {
+    residue[c] = m2[c] + count * mean[c] * mean[c] < count * floor * floor;
+    if (residue[c]) mean[c] = m2[c] = 0;
+  }
+  return residue;
+}
+
 // The formula is `_risk` in torch_backend.py.
 template <class R>
 void assess_risk(const double* totals, int64_t channels, const Activation act, R* table) {
@@ -160,7 +172,8 @@ void assess_risk(const double* totals, int64_t channels, const Activation act, R
   R* __restrict risk = table + kRisk * channels;
   for (int64_t c = 0; c < channels; ++c) {
     double noise = std::sqrt(at(kBias, c) * at(kBias, c) + total(kResidualSquares, c) * per_value);
-    risk[c] = std::max(noise, act.floor) / (signal(c) * act.reach);
+    double ratio = std::max(noise, act.floor) / (signal(c) * act.reach);
+    risk[c] = at(kGain, c) == 0 && !act.elu ? 0 : ratio;
   }
   for (int64_t c = 0; act.elu && c < channels; ++c) {
     auto scaled = [=](int row) { return at(kWeight, c) * at(kInvstd, c) * (total(row, c) - at(kMean, c)); };

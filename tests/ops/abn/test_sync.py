@@ -39,6 +39,18 @@ def check_split(rank, kind, sizes, side, activation):
         assert error(value, wanted) < 1e-8, (kind, sizes, name)
 
 
+def check_residue(rank):
+    """It is the joint batch that counts: channel 1 is residue on one rank only."""
+    torch.manual_seed(0)
+    layer = make_layer(2, kind=InPlaceABNSync)
+    nn.init.zeros_(layer.bias)
+    x, dy, residue = torch.randn(3, 4, 2, 3, 3).unbind()
+    x[:, 0] = x[:2, 1] = 0
+    expected = expected_from(layer, x, None, dy)
+    found = run(layer, (x + residue * 2.0**-40).chunk(2)[rank], None, dy.chunk(2)[rank])
+    assert max(error(found[name], expected[name].chunk(2)[rank]) for name in ("y", "dx")) < 1e-5
+
+
 def check_checkpointing(rank):
     torch.manual_seed(0)
     layer = make_layer(5, kind=InPlaceABNSync, group=dist.new_group())
@@ -57,6 +69,9 @@ def work(rank, store, backends):
     ):
         with mock.patch.dict("os.environ", LEANSEG_BACKEND=backend):
             check_split(rank, kind, sizes, side, ("elu", 1.0) if sizes[0] == 3 else ("relu", 0.0))
+    for backend in backends:
+        with mock.patch.dict("os.environ", LEANSEG_BACKEND=backend):
+            check_residue(rank)
     check_checkpointing(rank)
     dist.destroy_process_group()
 
