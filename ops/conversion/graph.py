@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from leanseg.ops.runtime.torch_private import BatchNorm
+
 # Names of the operations that are not torch operators.
 BOUNDARY = "<boundary>"  # the values enter or leave `module`, so its hooks would see them
 MERGE = "<merge>"  # the output is one of the inputs, depending on a branch
@@ -41,18 +43,27 @@ class Operation:
     module: nn.Module | None = None  # of BOUNDARY, and of UNKNOWN where a whole module is unknown
     region: object = None  # stands for the checkpoint, or other saved-tensor hook, that it ran in
     time: int = 0
+    conditional: bool = False  # in place, on a branch that later readers need not have taken
 
     @property
     def result(self) -> Value:
         assert self.output is not None
         return self.output
 
+    @property
+    def norm(self) -> nn.Module | None:
+        """The BatchNorm whose work this is."""
+        is_norm = self.name == "batch_norm" and isinstance(self.calls[-1].module, BatchNorm)
+        return self.calls[-1].module if is_norm else None
+
 
 class Graph:
     """Holds every branch: where the code forks, one path is listed after the other."""
 
-    def __init__(self, steps: list[Operation]) -> None:
+    def __init__(self, steps: list[Operation], guessed: bool = False) -> None:
         self.steps = steps
+        self.guessed = guessed  # a size was made up, so branches that test it may be missing
+        self._first_view: dict[Value, int] = {}
         self._uses: dict[Value, list[Operation]] = defaultdict(list)
         self._makers: dict[Value, list[Operation]] = defaultdict(list)
         self._writes: dict[Value, list[Operation]] = defaultdict(list)
@@ -62,6 +73,8 @@ class Graph:
                 self._uses[value].append(op)
             if op.output is not None:
                 self._makers[op.output].append(op)
+                for owner in op.output.memory - {op.output}:
+                    self._first_view.setdefault(owner, time)
             written = op.inputs if op.name == UNKNOWN else []
             if op.in_place and op.output is not None:
                 written = [op.output]
@@ -70,6 +83,17 @@ class Graph:
 
     def uses(self, value: Value, after: int = -1) -> list[Operation]:
         return [op for op in self._uses[value] if op.time > after]
+
+    def uses_until_overwritten(self, maker: Operation) -> Iterator[Operation]:
+        for op in self.uses(maker.result, maker.time):
+            yield op
+            if op.in_place and op.output is maker.output and not op.conditional:
+                return
+
+    def is_shared(self, value: Value, time: int) -> bool:
+        """Whether a write to the value may show elsewhere: in a view, a buffer or an argument."""
+        is_made_here = any(not op.in_place for op in self._makers[value])
+        return not is_made_here or len(value.memory) > 1 or self._first_view.get(value, time) < time
 
     def readers(self, value: Value, after: int = -1) -> list[Operation]:
         return [op for op in self.uses(value, after) if op.name != BOUNDARY]

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from leanseg.ops.abn.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.conversion.hooks import Scope, Watch
-from leanseg.ops.conversion.pending import Pending, Work, settled
+from leanseg.ops.conversion.pending import Pending, Work, without_residue
 from leanseg.ops.conversion.planner import FusionPlan
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
-from leanseg.ops.runtime.torch_private import BatchNorm, in_backward, in_func_transform
+from leanseg.ops.runtime.torch_private import BatchNorm, in_backward, in_func_transform, pytree
 
 # With fewer values per channel, the layer's statistics are larger than the input it frees.
 MIN_VALUES = 8
@@ -20,8 +20,12 @@ MIN_VALUES = 8
 class Fusion:
     """All the state that conversion adds to a norm, under one name that no subclass uses."""
 
+    # For a pickle that has neither: its tiny negatives were allowed by a weaker rule.
+    exact, absorbs = "the model was converted by an earlier release", False
+
     def __init__(self, plan: FusionPlan, scope: Scope) -> None:
-        self.pattern, self.float16, self.compiles = plan.pattern, plan.float16, plan.compiles
+        self.pattern, self.compiles = plan.pattern, plan.compiles
+        self.exact, self.absorbs = plan.exact, plan.absorbs
         self.scope, self.watch = scope, Watch(plan.watched)
         # Holds no tensors: each call passes in the norm's own.
         self.layer = InPlaceABN(0, 0, None, False, False, *plan.pattern[:2])
@@ -30,16 +34,22 @@ class Fusion:
     def is_allowed(self, synchronised: bool) -> bool:
         """Whether this call's readers are the ones that conversion checked."""
         if torch.compiler.is_compiling():
-            return self.compiles and self.scope.depth > 0 and self.watch.is_clear()
+            return self.compiles and self.scope.is_open() and self.watch.is_clear()
         # In backward this is a checkpoint's second run, which must repeat the first.
         if not in_backward():
-            self._was_allowed = self.scope.depth > 0 and self.watch.is_clear()
+            self._was_allowed = self.scope.is_open() and self.watch.is_clear()
         if synchronised and not self.watch.is_clear():  # other ranks may have no such hook
             raise RuntimeError(
                 "a hook was added next to a converted SyncBatchNorm: add it before calling "
-                "convert(model), on every rank"
+                "convert(model), on every rank. For a global hook, call revert(model) first"
             )
         return self._was_allowed
+
+    def needs_true_zeros(self, dtype: torch.dtype) -> bool:
+        """In float16 the negatives are too large for any reader to round them away."""
+        if self.pattern.activation != "relu":
+            return False
+        return bool(self.exact) or dtype == torch.float16 or not self.scope.absorbs
 
 
 class ConvertedNorm(nn.Module):
@@ -51,20 +61,18 @@ class ConvertedNorm(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         fusion, group = self._fusion, self._sync_group()
         allowed = fusion.is_allowed(group is not None)
-        if not (allowed and args and self._can_fuse(args[0], group)):
-            return super().forward(*args, **kwargs)
-        # The norm's own forward still runs, so a subclass keeps whatever it does.
-        x = Pending.of(Work(fusion.layer, fusion.pattern, group, settled(args[0])))
-        return super().forward(x, *args[1:], **kwargs)
-
-    def _can_fuse(self, x: Any, group: Group | None) -> bool:
         if not torch.is_grad_enabled() or in_func_transform() or is_exporting():
-            return False
-        if type(x) is not Tensor or x.dim() < 2 or not x.is_floating_point():
-            return False
-        if x.dtype == torch.float16 and not self._fusion.float16:
-            return False
-        return group is not None or x.numel() >= MIN_VALUES * max(x.shape[1], 1)
+            return super().forward(*args, **kwargs)
+        if not (allowed and args and _can_fuse(args[0], group)):
+            if fusion.absorbs and self.training:
+                args, kwargs = pytree.tree_map_only(Tensor, without_residue, (args, kwargs))
+            return super().forward(*args, **kwargs)
+        exact = fusion.needs_true_zeros(args[0].dtype)
+        work = Work(
+            fusion.layer, fusion.pattern, group, args[0], exact=exact, absorbs=fusion.absorbs
+        )
+        # The norm's own forward still runs, so a subclass keeps whatever it does.
+        return super().forward(Pending.of(work), *args[1:], **kwargs)
 
     def _sync_group(self) -> Group | None:
         if self.training and isinstance(self, nn.SyncBatchNorm):
@@ -91,6 +99,12 @@ class ConvertedNorm(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy_sharing_group(self, getattr(self, "process_group", None), memo)
+
+
+def _can_fuse(x: Any, group: Group | None) -> bool:
+    if type(x) is not Tensor or x.dim() < 2 or not x.is_floating_point():
+        return False
+    return group is not None or x.numel() >= MIN_VALUES * max(x.shape[1], 1)
 
 
 class _SyncEntry(nn.SyncBatchNorm):

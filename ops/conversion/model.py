@@ -1,5 +1,7 @@
 """`convert`, `revert` and `conversion_report`."""
 
+import warnings
+from collections import Counter, defaultdict
 from typing import Any, TypeVar
 
 from torch import nn
@@ -26,12 +28,26 @@ def convert(model: Model, /, *example: Any, **keywords: Any) -> Model:
     _undo_conversion(model)
     outcomes = plan_model(model, (example, keywords) if example or keywords else None)
     plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, FusionPlan)}
-    scopes = {module: Scope(module) for module in {plan.callers[-1] for plan in plans.values()}}
+    by_scope = defaultdict(list)
+    for norm, plan in plans.items():
+        by_scope[plan.callers[-1]].append(norm)
+    scopes = {
+        module: Scope(module, norms, {each for norm in norms for each in plans[norm].absorbers})
+        for module, norms in by_scope.items()
+    }
     for norm, plan in plans.items():
         convert_norm(norm, Fusion(plan, scopes[plan.callers[-1]]))
-    for norm, outcome in outcomes.items():
-        if isinstance(outcome, str):
-            norm.__dict__["_left_alone"] = outcome
+    reasons = {norm: outcome for norm, outcome in outcomes.items() if isinstance(outcome, str)}
+    for norm, reason in reasons.items():
+        norm.__dict__["_left_alone"] = reason
+    if len(reasons) > len(plans):
+        [(reason, count)] = Counter(reasons.values()).most_common(1)
+        warnings.warn(
+            f"leanseg: convert left {len(reasons)} of {len(outcomes)} batch norms alone, so it "
+            f"saves little. The main reason, for {count}: {reason}. Print conversion_report(model) "
+            "for the rest.",
+            stacklevel=2,
+        )
     return model
 
 
@@ -54,13 +70,15 @@ def revert(model: Model) -> Model:
 
 def conversion_report(model: nn.Module) -> ConversionReport:
     """What `convert` did to each of the model's BatchNorms. Print it for a summary."""
-    converted, left_alone = {}, {}
+    converted, left_alone, exact_zeros = {}, {}, {}
     for name, module in model.named_modules():
         if isinstance(module, ConvertedNorm):
             converted[name] = str(module._fusion.pattern)
+            if module._fusion.exact and module._fusion.pattern.activation == "relu":
+                exact_zeros[name] = module._fusion.exact
         elif isinstance(module, BatchNorm):
             left_alone[name] = vars(module).get("_left_alone", "convert has not seen it")
-    return ConversionReport(converted, left_alone)
+    return ConversionReport(converted, left_alone, exact_zeros)
 
 
 def _check_is_module(model: object, function: str) -> None:

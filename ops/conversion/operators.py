@@ -18,7 +18,7 @@ VIEWS = _names(
     "contiguous expand expand_as narrow select getitem chunk split unbind "
     "float double half bfloat16"  # views when the dtype is that already
 )
-_DROPOUTS = _names("dropout dropout1d dropout2d dropout3d")
+DROPOUTS = _names("dropout dropout1d dropout2d dropout3d")
 _MAX_POOLS = _names(
     "max_pool1d max_pool2d max_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d"
 )
@@ -36,22 +36,29 @@ KEEP_INPUT = (
 )
 KEEP_OUTPUT = _names("relu sigmoid tanh softmax")
 
-# ReLU's tiny negatives vanish in the rounding of these, or come out of them still tiny.
-ABSORB_TINY = CONVOLUTIONS | NORMS | _names("linear relu relu6 sigmoid")
-PASS_TINY = (
-    VIEWS
-    | _MAX_POOLS
-    | _DROPOUTS
+# What these do to ReLU's tiny negatives; negatives.py has the argument.
+ABSORB_TINY = _names("sigmoid hardsigmoid softmax log_softmax")
+MAXIMA = _MAX_POOLS | _names("amax")
+MEAN_INTERPOLATIONS = _names("nearest nearest-exact linear bilinear trilinear area")
+MOVE_OR_AVERAGE = (
+    (VIEWS - {"double"})  # a norm in float64 would take float32's negatives for real values
+    | DROPOUTS
     | _names(
         "avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "
-        "adaptive_avg_pool3d mean sum amax add sub mul cat concat stack pad interpolate clone "
-        "pixel_shuffle pixel_unshuffle channel_shuffle silu hardswish gelu mish"
+        "adaptive_avg_pool3d mean cat concat stack pad clone pixel_shuffle pixel_unshuffle "
+        "channel_shuffle"
     )
 )
+# Near 0, these and their derivatives are continuous.
+PASS_TINY = (
+    MOVE_OR_AVERAGE
+    | CONVOLUTIONS
+    | _names("linear add sub mul interpolate silu hardswish gelu mish tanh")
+)
 
-_KNOWN = ABSORB_TINY | PASS_TINY | KEEP_INPUT | KEEP_OUTPUT | _names("leaky_relu elu div")
+_KNOWN = ABSORB_TINY | MAXIMA | PASS_TINY | NORMS | KEEP_INPUT | KEEP_OUTPUT
 # These never return a view of an argument. Dropout does, when it has nothing to drop.
-FRESH = _KNOWN - VIEWS - _DROPOUTS
+FRESH = (_KNOWN | _names("leaky_relu elu div sum")) - VIEWS - DROPOUTS
 
 # Every spelling of the operators that a layer can fuse, and of the metadata that a Pending tensor
 # has. Looked up by object at run time: torch.compile cannot read a function's name.
@@ -62,6 +69,7 @@ FUSABLE = {
     for name in (stem, f"{stem}_", f"__{stem}__", f"__i{stem}__", f"__r{stem}__")
     if hasattr(owner, name)
 }
+WEIGHTED = tuple(getattr(F, name) for name in (*sorted(CONVOLUTIONS), "linear"))
 METADATA = (
     *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel")),
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),

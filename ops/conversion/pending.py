@@ -7,16 +7,19 @@ path that conversion never saw still gets the right answer.
 
 import sys
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanseg.ops.abn.activation import residue_floor
 from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.exchange import Group
 from leanseg.ops.abn.standard import standard_batch_norm
 from leanseg.ops.conversion import operators
+from leanseg.ops.conversion.exact import Exact, call_saving_sources
 from leanseg.ops.conversion.report import Pattern
 from leanseg.ops.modules import InPlaceABN
 from leanseg.ops.runtime import torch_private
@@ -40,6 +43,8 @@ class Work:
     residual: Tensor | None = None
     result: Tensor | None = None
     versions: tuple[int, ...] = ()
+    exact: bool = False  # a ReLU's readers must get true zeros
+    absorbs: bool = False  # x may hold what is left of another norm's tiny negatives
 
     def advance(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """The call's result if it is the pattern's next step, with this as its first argument."""
@@ -63,6 +68,8 @@ class Work:
         if operators.invertible_activation(name, args, kwargs) != self.pattern[:2]:
             return None
         y = self._fuse()
+        if self.exact and self.norm.batch_statistics and y.requires_grad:  # or it has true zeros
+            y = Exact.of(y)
         self.result = y if in_place else None
         return y
 
@@ -73,17 +80,20 @@ class Work:
                 raise RuntimeError(f"a converted norm's output was read twice. {_CHANGED}")
             if not torch.is_grad_enabled():  # inside a custom Function, the gradient would be lost
                 raise RuntimeError(f"a converted norm's output was read without grad. {_CHANGED}")
+            x = without_residue(self.x) if self.absorbs else self.x
             if self.norm is None:
-                return self.x
+                return x
             self._check_versions()
-            z = standard_batch_norm(self.x, self.norm, self.group)
+            z = standard_batch_norm(x, self.norm, self.group)
             self.result = z if self.residual is None else z + self.residual
             self.x = None
         return self.result
 
     def _add(self, pending: Tensor, other: Any, in_place: bool) -> Tensor | None:
         assert self.x is not None
-        if type(other) is not Tensor or other.shape != self.x.shape or other.dtype != self.x.dtype:
+        if type(other) not in (Tensor, Exact):
+            return None
+        if other.shape != self.x.shape or other.dtype != self.x.dtype:
             return None  # the layer would have to keep a converted copy
         self._check_versions()
         total = self if in_place else replace(self)
@@ -111,7 +121,8 @@ class Work:
             one_reference = object()
             if sys.getrefcount(x) > sys.getrefcount(one_reference) or x.grad_fn is None:
                 x = x.view_as(x)
-        return self.layer._compute(x, self.residual, self.norm, self.group, None)
+        compute = partial(self.layer._compute, x, norm=self.norm, group=self.group, repeats=None)
+        return cast(Tensor, call_saving_sources(compute, self.residual))
 
     def _versions(self) -> tuple[int, ...]:
         if torch.compiler.is_compiling():
@@ -126,6 +137,7 @@ class Work:
 
 class Pending(Tensor):
     work: Work
+    reads_exact = True  # an Exact tensor leaves their sum to this class
 
     @staticmethod
     def of(work: Work) -> "Pending":
@@ -154,7 +166,7 @@ class Pending(Tensor):
             result = ordered[0].work.advance(func, ordered, kwargs)
             if result is not None:
                 return result
-        return func(*settled(args), **settled(kwargs))
+        return call_saving_sources(func, *settled(args), **settled(kwargs))
 
 
 class _NoStorage(Pending):
@@ -172,6 +184,13 @@ def settled(thing: Any) -> Any:
     if not any(isinstance(leaf, Pending) for leaf in pytree.tree_leaves(thing)):
         return thing
     return pytree.tree_map(settled, thing)
+
+
+def without_residue(x: Tensor) -> Tensor:
+    """For a stock norm, what the layer does itself: a channel of nothing but residue is zeros."""
+    values = x.detach()
+    squares = values.square().mean((0, *range(2, x.dim())), keepdim=True)
+    return x - values * (squares < residue_floor(x.dtype) ** 2)
 
 
 def _norm_arguments(

@@ -9,8 +9,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized
 
 from leanseg.ops.conversion import operators
-from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Graph, Operation, Value
+from leanseg.ops.conversion.graph import BOUNDARY, MERGE, UNKNOWN, Graph, Operation, Value
 from leanseg.ops.conversion.hooks import has_hooks
+from leanseg.ops.conversion.negatives import follow_negatives
 from leanseg.ops.conversion.report import Pattern
 from leanseg.ops.conversion.tracer import Arguments, Tracer
 from leanseg.ops.runtime.torch_private import BatchNorm
@@ -22,8 +23,12 @@ class FusionPlan:
     callers: list[nn.Module]  # the modules that contain all its operations, outermost first
     watched: set[nn.Module] = field(default_factory=set)  # their hooks would see a fused value
     needs: set[nn.Module] = field(default_factory=set)  # norms without which nothing is saved
-    float16: bool = True  # whether the readers are safe in float16 too
+    float16: bool = False  # unused, and here for callers that pass the fields by position
     compiles: bool = True  # whether the operations can be fused under torch.compile too
+    exact: str = ""  # why the ReLU's readers need true zeros, if they do
+    absorbers: set[nn.Module] = field(default_factory=set)  # or the norms that its negatives reach
+    batch_statistics: bool = True  # whether it uses them in training
+    absorbs: bool = False  # whether it is one of another plan's absorbers
 
 
 Outcome = FusionPlan | str  # a plan, or the reason why there is none
@@ -38,6 +43,7 @@ def plan_model(model: nn.Module, example: Arguments | None) -> dict[nn.Module, O
     sites, failures = _plan_each_call(model, example, names)
     outcomes = {norm: _combine(norm, sites[norm], failures) for norm in _norms(model)}
     _drop_useless_plans(outcomes)
+    _engage_absorbers(outcomes)
     for module, failure in reversed(failures.items()):
         for norm in _norms(module):
             if isinstance(reason := outcomes[norm], str) and reason.endswith("not followed"):
@@ -62,7 +68,7 @@ def _plan_each_call(
         for training in (True, False):
             graph = tracer.trace(training, example if module is model else None)
             for op in graph.steps:
-                if (norm := _norm_of(op)) is not None and norm in new:
+                if (norm := op.norm) is not None and norm in new:
                     sites[norm].append(_Site(graph, op, names).outcome())
         failures |= tracer.failures
     return sites, failures
@@ -73,9 +79,7 @@ def _norms(module: nn.Module) -> list[nn.Module]:
 
 
 def _norm_of(op: Operation | None) -> nn.Module | None:
-    if op is None or op.name != "batch_norm":
-        return None
-    return op.calls[-1].module if isinstance(op.calls[-1].module, BatchNorm) else None
+    return None if op is None else op.norm
 
 
 def _common_prefix(lists: list[list[nn.Module]]) -> list[nn.Module]:
@@ -110,8 +114,10 @@ def _strictest(plans: list[FusionPlan], callers: list[nn.Module]) -> FusionPlan:
         callers,
         watched=set().union(*(plan.watched for plan in plans)),
         needs=set().union(*(plan.needs for plan in plans)),
-        float16=all(plan.float16 for plan in plans),
         compiles=all(plan.compiles for plan in plans),
+        exact=next((plan.exact for plan in plans if plan.exact), ""),
+        absorbers=set().union(*(plan.absorbers for plan in plans)),
+        batch_statistics=any(plan.batch_statistics for plan in plans),
     )
 
 
@@ -124,12 +130,27 @@ def _drop_useless_plans(outcomes: dict[nn.Module, Outcome]) -> None:
             del plans[norm]
 
 
+def _engage_absorbers(outcomes: dict[nn.Module, Outcome]) -> None:
+    """A stock or frozen norm would hand the tiny negatives on, magnified."""
+    plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, FusionPlan)}
+    able = {norm for norm, plan in plans.items() if plan.batch_statistics}
+    for plan in plans.values():
+        if not plan.exact and plan.absorbers - able:
+            plan.exact = "its ReLU reaches a norm that is left alone or always frozen"
+        if plan.exact:
+            plan.absorbers = set()
+        for norm in plan.absorbers:
+            plans[norm].absorbs = True
+
+
 class _Site:
     """One call of one norm."""
 
     def __init__(self, graph: Graph, norm: Operation, names: dict[nn.Module, str]) -> None:
         self.graph, self.norm, self.names = graph, norm, names
-        self.plan = FusionPlan(Pattern(), [])
+        # SyncBatchNorm is always traced in eval mode.
+        trains = bool(norm.kwargs.get("training")) or isinstance(norm.norm, nn.SyncBatchNorm)
+        self.plan = FusionPlan(Pattern(), [], batch_statistics=trains)
         self.chain = [norm]  # the operations to fuse
         self.readers: list[Operation] = []  # of the result
 
@@ -177,7 +198,7 @@ class _Site:
 
     def _norm_feeding(self, value: Value, reader: Operation) -> Operation | None:
         maker = self.graph.maker(value, reader.time)
-        if maker and _norm_of(maker) and self.graph.only_reader(maker) is reader:
+        if maker and maker.norm and self.graph.only_reader(maker) is reader:
             return maker
         return None
 
@@ -228,37 +249,30 @@ class _Site:
             raise _LeaveAlone(f"its {role} is changed in place later, by {op.name}")
 
     def _check_relu_readers(self, last: Operation) -> None:
-        """The fused ReLU writes tiny negatives in place of zeros, which must not matter."""
-        makers, seen = [last], {last}
-        while makers:
-            maker = makers.pop()
-            for op in self.graph.uses(maker.result, maker.time):
-                if op in seen:
-                    continue
-                seen.add(op)
-                if op.name == BOUNDARY:
-                    assert op.module is not None
-                    self.plan.watched.add(op.module)
-                elif self._passes_tiny_negatives(op):
-                    makers.append(op)
+        """The fused ReLU writes tiny negatives for zeros. Who could tell gets true zeros."""
+        reach = follow_negatives(self.graph, last)
+        self.plan.exact = reach.danger or self._hook_on(reach.watched)
+        if self.graph.guessed and not self.plan.exact:
+            self.plan.exact = "the model takes a size as a number, which may hide a reader"
+        if self.plan.exact:
+            self._check_exact_readers(last)
+        else:
+            self.readers += reach.readers
+            self.plan.watched |= reach.watched
+            self.plan.absorbers = reach.absorbers
 
-    def _passes_tiny_negatives(self, op: Operation) -> bool:
-        self.readers.append(op)
-        if op.name == OUTPUT:
-            raise _LeaveAlone("its ReLU reaches the model's output, which needs true zeros")
-        if op.name == UNKNOWN:
-            raise _LeaveAlone("its ReLU is stored, or goes to code that was not followed")
-        if op.name in operators.ABSORB_TINY:
-            # The negatives are larger in float16, and a norm magnifies a channel full of them.
-            groups = op.kwargs.get("groups", op.args[6] if len(op.args) > 6 else 1)
-            is_grouped = op.name in operators.CONVOLUTIONS and groups != 1
-            if op.name in operators.NORMS or is_grouped:
-                self.plan.float16 = False
-            return False
-        into_view = op.in_place and len(op.result.memory) > 1
-        if op.name == MERGE or (op.name in operators.PASS_TINY and not into_view):
-            return True
-        raise _LeaveAlone(f"its ReLU is read by {op.name}, which may need true zeros")
+    def _check_exact_readers(self, maker: Operation) -> None:
+        """The copy with true zeros saves nothing if a view, a checkpoint or a caller holds it."""
+        for op in self.graph.uses(maker.result, maker.time):
+            if op.name == BOUNDARY:
+                assert op.module is not None
+                self.plan.watched.add(op.module)
+                continue
+            self.readers.append(op)
+            if op.name == MERGE or (op.name in operators.DROPOUTS and not op.in_place):
+                self._check_exact_readers(op)  # its result may be the same tensor
+            elif op.name not in operators.FRESH or op.region not in (None, self.norm.region):
+                raise _LeaveAlone(self.plan.exact)
 
     def _check_input(self) -> None:
         call, x = self.norm.calls[-1], self.norm.inputs[0]
@@ -272,7 +286,7 @@ class _Site:
         # The norm is computed at the end of the chain, so nothing may depend on it before that.
         end = self.chain[-1].time
         waiting = self.graph.steps[self.norm.time + 1 : end]
-        if any(_norm_of(op) is call.module for op in waiting):
+        if any(op.norm is call.module for op in waiting):
             raise _LeaveAlone("it is called again before its activation")
         if any(op.time < end for op in self.graph.writes(x, self.norm.time)):
             raise _LeaveAlone("its input is changed in place before its activation")
@@ -282,5 +296,9 @@ class _Site:
             for op in self.graph.uses(maker.result, maker.time):
                 if op.module is not None and op.time < reader.time:
                     self.plan.watched.add(op.module)
-        if hooked := [self.names[module] for module in self.plan.watched if has_hooks(module)]:
-            raise _LeaveAlone(f"a hook on {min(hooked)} must see its true output")
+        if reason := self._hook_on(self.plan.watched):
+            raise _LeaveAlone(reason)
+
+    def _hook_on(self, modules: set[nn.Module]) -> str:
+        hooked = [self.names[module] for module in modules if has_hooks(module)]
+        return f"a hook on {min(hooked)} must see its true output" if hooked else ""

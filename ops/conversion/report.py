@@ -1,7 +1,7 @@
 """What `convert` did to each norm, and why."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -21,10 +21,11 @@ class Pattern(NamedTuple):
 
 @dataclass(frozen=True)
 class ConversionReport:
-    """Both fields are keyed by the norms' names in `named_modules()`."""
+    """The fields are keyed by the norms' names in `named_modules()`."""
 
     converted: dict[str, str]  # the pattern
     left_alone: dict[str, str]  # the reason
+    exact_zeros: dict[str, str] = field(default_factory=dict)  # why a converted ReLU needs them
 
     def __str__(self) -> str:
         total = len(self.converted) + len(self.left_alone)

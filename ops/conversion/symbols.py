@@ -35,6 +35,9 @@ class Recorder(Protocol):
     def choose(self, options: int) -> int:
         """Pick a branch. The module is run again until it has taken every one."""
 
+    def guess_size(self) -> int:
+        """A number for code that insists on one."""
+
 
 class Symbol(Tensor):
     """A tensor of unknown shape, or an unknown container of tensors."""
@@ -114,13 +117,18 @@ class Unknown:
     def __index__(self) -> NoReturn:
         raise CannotFollow("it needs a size as a Python number")
 
+    def __int__(self) -> int:
+        return self._recorder.guess_size()
+
+    def __float__(self) -> float:
+        return float(int(self))
+
     def _combine(self, *others: Any) -> Any:
         return NotImplemented if others and isinstance(others[0], Tensor) else self
 
     def _same(self, *_: Any, **__: Any) -> "Unknown":
         return self
 
-    __int__ = __float__ = __index__
     __hash__ = object.__hash__
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _combine
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _combine

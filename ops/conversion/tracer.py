@@ -32,6 +32,7 @@ from leanseg.ops.runtime.torch_private import HOOK_TABLES, BatchNorm, pytree
 
 MAX_PATHS = 64  # through one module's own code
 MAX_STEPS = 200_000  # in one trace: nested branches multiply
+GUESSED_SIZE = 32
 _NEVER_TRACED = (ABN, torch.jit.ScriptModule, nn.DataParallel, DistributedDataParallel)
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -63,10 +64,11 @@ class Tracer:
         self._paths: list[_Path] = []
         self._alive: weakref.WeakValueDictionary[Value, Symbol] = weakref.WeakValueDictionary()
         self._recorded = 0
+        self._guessed = False
 
     def trace(self, training: bool, example: Arguments | None) -> Graph:
         """The model is left as it was found."""
-        self._ops, self._recorded = [], 0
+        self._ops, self._recorded, self._guessed = [], 0, False
         copies: dict[int, Any] = {}
         with _without_side_effects(), ExitStack() as restore:
             for module in self.root.modules():
@@ -75,7 +77,7 @@ class Tracer:
                 object.__setattr__(module, "__dict__", state)
             self._run_root(example)
             self._note_stored_values()
-        return Graph(self._ops)
+        return Graph(self._ops, self._guessed)
 
     def record(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -109,6 +111,10 @@ class Tracer:
         path.options.append(options)
         path.ops_at_choice = len(self._ops)
         return path.preset[len(path.options) - 1] if len(path.options) <= len(path.preset) else 0
+
+    def guess_size(self) -> int:
+        self._guessed = True
+        return GUESSED_SIZE
 
     def _symbol(self, value: Value) -> Symbol:
         symbol = self._alive[value] = Symbol(self, value)
@@ -185,6 +191,8 @@ class Tracer:
         runs = kinds[self.choose(len(kinds)) if len(kinds) > 1 else 0]
         for ops, _ in runs:
             self._ops += ops
+            if len(runs) > 1:
+                _mark_conditional_writes(ops)
         results = [result for _, result in runs]
         result = pytree.tree_map(self._merge, *results) if len(runs) > 1 else results[0]
         self._add(graph.BOUNDARY, _values(result), module=module)
@@ -226,6 +234,12 @@ class Tracer:
         result = self._symbol(Value(tuple(values)))
         self._add(graph.MERGE, values, output=result._value)
         return result
+
+
+def _mark_conditional_writes(branch: list[Operation]) -> None:
+    own = {op.output for op in branch if not op.in_place}
+    for op in branch:
+        op.conditional |= op.in_place and op.output not in own
 
 
 def _has_unknown_effect(function: Any, args: Any, kwargs: dict[str, Any], in_place: bool) -> bool:

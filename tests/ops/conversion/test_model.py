@@ -62,6 +62,24 @@ def test_copies_and_second_conversions_still_save(clone):
     assert agree(stock, clone(converted)) < 0.7
 
 
+def test_most_norms_left_alone_is_one_warning_with_the_main_reason():
+    model = nn.Sequential(plain(), *(nn.BatchNorm2d(CHANNELS) for _ in range(2)))
+    model.extend([nn.Tanh(), nn.BatchNorm2d(CHANNELS)])
+    with pytest.warns(UserWarning, match="left 3 of 4 .* for 3: nothing to save: no later") as told:
+        convert(model)
+    assert len(told) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_convert_sync_batchnorm_afterwards_warns_once_and_the_cure_works():
+    stock, converted = pair(nn.Sequential(plain(), plain()))
+    converted = nn.SyncBatchNorm.convert_sync_batchnorm(converted)
+    with pytest.warns(UserWarning, match=r"saving is gone. Call leanseg.ops.convert\(model\)"):
+        assert agree(stock, converted) == 1
+    agree(stock, converted)
+    assert agree(stock, convert(converted)) < 0.8
+
+
 def test_report_reads_well():
     assert str(conversion_report(convert(Net(basic)))).splitlines() == [
         "1 of 2 batch norms converted",
@@ -80,7 +98,7 @@ def test_the_input_is_overwritten_only_when_nothing_else_holds_it(holder):
         h = m.bn(h)
         h = m.relu(h)
         m.note(h)
-        return m.b(h)
+        return m.b(h).sigmoid()
 
     addresses, held = [], []
 
@@ -159,14 +177,6 @@ def test_an_error_in_forward_closes_the_scope():
     with pytest.raises(RuntimeError):
         model(torch.ones(2, 1, 8, 8))
     assert type(model[:2](images().float())) is torch.Tensor
-
-
-@pytest.mark.parametrize(("dtype", "tiny"), [(torch.bfloat16, True), (torch.float16, False)])
-def test_a_depthwise_reader_gets_true_zeros_in_float16(dtype, tiny):
-    model = convert(Net(basic, b=nn.Conv2d(CHANNELS, CHANNELS, 1, groups=CHANNELS)))
-    model.code = lambda m, x: m.relu(m.bn(m.a(x)))
-    with torch.autocast("cpu", dtype):
-        assert bool(model(images().float()).min() < 0) == tiny
 
 
 def test_compile_keeps_the_function_and_the_saving():

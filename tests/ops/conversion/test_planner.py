@@ -126,7 +126,7 @@ def read_before_the_relu(m, x):
 
 def unsafe_on_a_rare_branch(m, x):
     out = F.relu(normed(m, x))
-    return (out + 1).sqrt() if x.mean() > 100 else m.b(out)
+    return out.sqrt() if x.mean() > 100 else m.b(out)
 
 
 def unsafe_in_eval(m, x):
@@ -137,12 +137,6 @@ def unsafe_in_eval(m, x):
 def stored(m, x):
     m.seen.append(F.relu(normed(m, x)))
     return m.b(m.seen[-1])
-
-
-def written_into_a_slice(m, x):
-    canvas = m.c(x)
-    canvas[:, :2].add_(F.relu(normed(m, x))[:, :2])
-    return canvas
 
 
 def shared_and_interleaved(m, x):
@@ -162,12 +156,11 @@ class Double(torch.autograd.Function):
 
 LEFT_ALONE = [
     ("model's output", lambda m, x: F.relu(normed(m, x))),
-    ("model's output", lambda m, x: {"out": [F.avg_pool2d(F.relu(normed(m, x)), 2).flatten(1)]}),
+    ("model's output", lambda m, x: {"out": [F.dropout(F.relu(normed(m, x))).flatten(1)]}),
     ("read by normalize", lambda m, x: m.b(F.normalize(F.relu(normed(m, x))))),
     ("read by gt", lambda m, x: m.b(y := F.relu(normed(m, x))) * (y > 0)),
     ("read by sqrt", unsafe_on_a_rare_branch),
     ("read by normalize", unsafe_in_eval),
-    ("read by add", written_into_a_slice),
     ("is stored", stored),
     ("not followed", lambda m, x: m.b(Double.apply(F.relu(normed(m, x))))),
     ("not followed", lambda m, x: m.b(F.relu(Double.apply(normed(m, x))))),
@@ -228,6 +221,16 @@ def test_parts_of_a_model_that_cannot_be_followed():
     assert list(report.converted) == ["block.bn", "block.bn2"]
     assert "the model: it needs a size as a Python number" in report.left_alone["bn"]
     assert agree(stock, converted) < 0.8
+
+
+def test_padding_computed_from_a_size_as_a_python_number():
+    def padded(m, x):
+        extra = max(3 - (int(x.shape[-1]) % 2 or 2), 0)
+        return basic(m, F.pad(x, (0, extra, 0, extra)))
+
+    stock, converted = pair(Net(padded))
+    for side in (8, 9):
+        assert agree(stock, converted, images(side=side)) < 0.9
 
 
 def test_an_example_gives_the_structure_of_the_input():
