@@ -1,9 +1,12 @@
 """The layers: act(bn(x) + residual), on stock operators or in place, alone or across ranks."""
 
+import warnings
+from collections.abc import Iterator
+from numbers import Real
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from leanseg.ops.abn.activation import PRECISIONS, activate_, check_activation
 from leanseg.ops.abn.backends.interface import Norm
@@ -13,9 +16,11 @@ from leanseg.ops.abn.function import in_place_abn, is_recording
 from leanseg.ops.abn.layout import matched
 from leanseg.ops.abn.passes import Repeat
 from leanseg.ops.abn.standard import standard_batch_norm
+from leanseg.ops.arguments import activation_name, older_arguments
 from leanseg.ops.kept import KeptBudget
 from leanseg.ops.runtime import torch_private
-from leanseg.ops.runtime.torch_private import FakeTensor, NormBase, in_export
+from leanseg.ops.runtime.torch_private import BatchNorm, FakeTensor, NormBase, in_export
+from leanseg.ops.stand_in import STAND_IN, StandIn, shows_stand_in
 
 Repeats = list[Repeat] | None
 _in_place_abn_outside_graph = torch_private.outside_graph(in_place_abn)
@@ -32,8 +37,11 @@ class ABN(NormBase):
     The input is N × C or N × C × anything. The parameters, buffers and state-dict keys are
     BatchNorm's. `activation` is relu, leaky_relu, elu or identity, and `activation_param` is the
     leaky slope or ELU's α. This class never changes its input, whatever `inplace` says.
+
+    mapillary/inplace_abn's older forms work too: "none", `slope=`, and the activation fifth.
     """
 
+    @older_arguments(synchronised=False)
     def __init__(
         self,
         num_features: int,
@@ -46,10 +54,11 @@ class ABN(NormBase):
         *,
         inplace: bool = True,
     ) -> None:
-        check_activation(activation, activation_param)
+        check_activation(activation_name(activation), activation_param)
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
         self.activation = activation
         self.activation_param = activation_param
+        vars(self)["slope"] = activation_param  # its older name
         self.inplace = inplace
 
     def forward(self, x: Tensor, residual: Tensor | None = None, repeats: Repeats = None) -> Tensor:
@@ -110,6 +119,37 @@ class ABN(NormBase):
             text += f"({self.activation_param})"
         return text
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Residual blocks written for mapillary/inplace_abn set these on a finished layer.
+        # On a converted norm, the names are its class's own.
+        if not isinstance(self, BatchNorm):
+            state = vars(self)
+            if name == "activation":
+                value = activation_name(value)
+            elif name == "activation_param" and "slope" in state:
+                state["slope"] = value
+            elif name == "slope" and isinstance(value, Real) and state.get("activation") != "elu":
+                state["activation_param"] = value
+        super().__setattr__(name, value)
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        yield from super().named_modules(memo, prefix, remove_duplicate)
+        if shows_stand_in(self, "update_bn"):
+            yield f"{prefix}.{STAND_IN}", StandIn(self)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        yield from super().named_children()
+        if not isinstance(self, _AcrossRanks) and shows_stand_in(self, "convert_sync_batchnorm"):
+            yield STAND_IN, StandIn(self)
+
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if name == STAND_IN and isinstance(module, nn.SyncBatchNorm):
+            _synchronise(self, module.process_group)
+        else:
+            super().add_module(name, module)
+
 
 class InPlaceABN(ABN):
     """ABN's function and gradients, keeping only the output for backward.
@@ -121,6 +161,7 @@ class InPlaceABN(ABN):
     writes true zeros for readers such as sqrt, and gives up this layer's saving.
     """
 
+    @older_arguments(synchronised=False)
     def __init__(
         self,
         num_features: int,
@@ -168,6 +209,11 @@ class InPlaceABN(ABN):
 class _AcrossRanks(ABN):
     group: Group | None
 
+    def set_group(self, group: Group | None) -> None:
+        """The ranks of later forward passes, and of their backward passes. None stands for all."""
+        converted = isinstance(self, nn.SyncBatchNorm)
+        setattr(self, "process_group" if converted else "group", group)
+
     def _group(self) -> Group | None:
         return group_to_join(self.group) if self.training else None
 
@@ -178,6 +224,7 @@ class _AcrossRanks(ABN):
 class ABNSync(_AcrossRanks):
     """ABN whose statistics cover the batches of every rank in `group` (by default, all)."""
 
+    @older_arguments(synchronised=True)
     def __init__(self, *args: Any, group: Group | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.group = group
@@ -189,6 +236,7 @@ class InPlaceABNSync(_AcrossRanks, InPlaceABN):
     Batches may differ in size, or be empty. Without a process group it is InPlaceABN.
     """
 
+    @older_arguments(synchronised=True)
     def __init__(
         self,
         num_features: int,
@@ -206,3 +254,17 @@ class InPlaceABNSync(_AcrossRanks, InPlaceABN):
         settings = eps, momentum, affine, track_running_stats, activation, activation_param
         super().__init__(num_features, *settings, inplace=inplace, exact_zeros=exact_zeros)
         self.group = group
+
+
+def _synchronise(layer: ABN, group: Group | None) -> None:
+    """In place, so that the parameters, the hooks and every reference to the layer stay."""
+    kind = InPlaceABNSync if isinstance(layer, InPlaceABN) else ABNSync
+    if type(layer) in (ABN, InPlaceABN):
+        layer.__class__ = kind
+        vars(layer)["group"] = group
+    else:
+        warnings.warn(
+            f"convert_sync_batchnorm leaves {type(layer).__name__} unsynchronised, because it "
+            f"cannot replace a subclass: derive it from leanseg.ops.{kind.__name__}",
+            stacklevel=3,
+        )
