@@ -11,10 +11,12 @@ import torch.multiprocessing as mp
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from leanseg.ops import ABNSync, InPlaceABNSync
+from leanseg import ops
+from leanseg.ops import ABN, ABNSync, InPlaceABN, InPlaceABNSync
 from leanseg.ops.abn.backends import backend_name
 from leanseg.ops.runtime.torch_private import SyncBatchNormFunction
 from tests.ops.reference import assert_matches, channels_last, error, expected_from, make_layer, run
+from tests.ops.test_mapillary import Functional
 
 # Each rank's images, and their side.
 SPLITS = [((3, 3), 4), ((1, 5), 4), ((0, 4), 4), ((3, 0), 3), ((1, 1), 1)]
@@ -61,6 +63,48 @@ def check_checkpointing(rank):
     assert error(own.grad, expected) < 1e-5
 
 
+def check_covers(ranks, rank, layer, call=None):
+    """This rank's statistics are those of `ranks`. A rank outside them has its own."""
+    torch.manual_seed(1)
+    ranks = ranks if rank in ranks else [rank]
+    x, dy = torch.randn(2, 2, 3, 5, 4, dtype=torch.float64)
+    expected = expected_from(layer, x[ranks].flatten(0, 1), None, dy[ranks].flatten(0, 1))
+    found = run(call or layer, x[rank], None, dy[rank])
+    for name in ("y", "dx"):
+        assert error(found[name], expected[name].split(3)[ranks.index(rank)]) < 1e-8, (ranks, name)
+    assert error(found["running_var"], expected["running_var"]) < 1e-8
+
+
+def check_active_groups(rank):
+    torch.manual_seed(0)
+    layer = make_layer(5, dtype=torch.float64, kind=InPlaceABNSync)
+    stock = nn.Sequential(nn.Conv1d(5, 5, 1), nn.SyncBatchNorm(5), nn.ReLU(), nn.Conv1d(5, 5, 1))
+    others = nn.ModuleList([stock, ops.convert(copy.deepcopy(stock)), ops.revert(ABNSync(5))])
+    assert isinstance(others[1][1], InPlaceABNSync)
+    with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        for ranks in ([1], [0, 1], [0], [1]):
+            group = ops.active_group(rank in ranks)
+            ops.set_active_group(nn.Sequential(layer, others), group)
+            assert rank not in ranks or dist.get_process_group_ranks(group) == ranks
+            check_covers(ranks, rank, layer)
+            check_covers(ranks, rank, layer, Functional(layer, ops.inplace_abn_sync, group))
+            assert all(n.process_group is group for n in (stock[1], others[1][1], others[2]))
+    assert new_group.call_count == 2
+    assert ops.active_group(False) is None
+    layer.set_group(None)
+    check_covers([0, 1], rank, layer)
+    check_covers([0, 1], rank, layer, Functional(layer, ops.inplace_abn_sync, True))
+    check_covers([rank], rank, layer, Functional(layer))
+
+
+def check_convert_sync_batchnorm(rank):
+    for kind in (ABN, InPlaceABN):
+        torch.manual_seed(0)
+        layer = make_layer(5, dtype=torch.float64, kind=kind)
+        check_covers([0, 1], rank, nn.SyncBatchNorm.convert_sync_batchnorm(layer))
+    nn.parallel.DistributedDataParallel(layer)  # which refuses a SyncBatchNorm on a CPU
+
+
 def work(rank, store, backends):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -73,6 +117,8 @@ def work(rank, store, backends):
         with mock.patch.dict("os.environ", LEANSEG_BACKEND=backend):
             check_residue(rank)
     check_checkpointing(rank)
+    check_active_groups(rank)
+    check_convert_sync_batchnorm(rank)
     dist.destroy_process_group()
 
 
