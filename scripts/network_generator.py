@@ -144,7 +144,7 @@ class _Writer:
 
     def network(self, images: Tensor) -> Part | None:
         """None if stock cannot differentiate it."""
-        outputs = self.write([images.clone().requires_grad_()], self.rng.randint(3, 7))
+        outputs = self.write([images.clone().requires_grad_()], self.rng.randint(3, 6))
         if self.wrote_late:
             try:
                 torch.stack([y.sample.sum() for y in outputs]).sum().backward()

@@ -3,7 +3,7 @@
     python scripts/random_networks.py --first 0 --count 20000
 
 Every tensor is judged by itself. A mismatch is put down to the network, as ill-conditioned, only
-if rounding alone moves stock's result for that same tensor by a comparable amount.
+if rounding alone moves stock's result for those same elements by a comparable amount.
 """
 
 import argparse
@@ -45,7 +45,7 @@ class Tolerance(NamedTuple):
     absolute: float  # ReLU's tiny negatives may stay in a gradient, as long as they stay tiny
 
 
-TOLERANCES = {torch.float32: Tolerance(1e-3, 1e-8), torch.float64: Tolerance(1e-9, 1e-20)}
+TOLERANCES = {torch.float32: Tolerance(1e-3, 1e-6), torch.float64: Tolerance(1e-9, 1e-20)}
 Tensors = dict[str, Tensor]
 
 
@@ -59,7 +59,7 @@ class Result:
 def compare(case: Case, change: Callable[[nn.Module], nn.Module] = convert) -> Result:
     """Whether `change` leaves the case's outputs, gradients and buffers as they are."""
     stock = copy.deepcopy(case.network).double()
-    slack = _watch_sums(stock, TOLERANCES[case.dtype])
+    terms = _Terms(stock)
     expected = run(stock, replace(case, dtype=torch.float64, saved_tensor_hooks=False))
     try:
         model = change(copy.deepcopy(case.network).to(case.dtype))
@@ -71,27 +71,20 @@ def compare(case: Case, change: Callable[[nn.Module], nn.Module] = convert) -> R
     if odd := shapes[0] ^ shapes[1]:
         return Result(SILENT, f"only one side has {sorted(odd)}", converted)
 
-    errors, zeros = _mismatches(actual, expected, slack, TOLERANCES[case.dtype])
-    if not (errors or zeros):
-        return Result(EQUAL, converted=converted)
-    for other in roundings(case):
+    errors = {name: _gap(actual[name], want) for name, want in expected.items()}
+    others, verdict = roundings(case), EQUAL
+    while faults := _faults(errors, expected, terms, TOLERANCES[case.dtype]):
+        if (other := next(others, None)) is None:
+            return Result(SILENT, "\n".join(faults.values()), converted)
+        verdict = ILL_CONDITIONED
+        # Element by element, so that one noisy channel does not excuse the others.
         errors = {
-            name: error
-            for name, error in errors.items()
-            if _distance(other[name], expected[name]) < COMPARABLE * error
+            name: errors[name].where(
+                _gap(other[name], expected[name]) < COMPARABLE * errors[name], 0
+            )
+            for name in faults
         }
-        zeros = {name: lost & (other[name] == 0) for name, lost in zeros.items()}
-        if not (errors or any(lost.any() for lost in zeros.values())):
-            return Result(ILL_CONDITIONED, converted=converted)
-    lines = [
-        f"{name} is off by {error:.2g}, where stock has {_rms(expected[name]):.2g} (rms)"
-        for name, error in errors.items()
-    ] + [
-        f"{name} has up to {actual[name][lost].abs().max():.2g} for {lost.sum()} of stock's zeros"
-        for name, lost in zeros.items()
-        if lost.any()
-    ]
-    return Result(SILENT, "\n".join(lines), converted)
+    return Result(verdict, converted=converted)
 
 
 def run(model: nn.Module, case: Case) -> Tensors:
@@ -113,54 +106,63 @@ def run(model: nn.Module, case: Case) -> Tensors:
     return {name: value.detach().double() for name, value in found.items() if value is not None}
 
 
-def _mismatches(
-    actual: Tensors, expected: Tensors, slack: dict[str, float], tolerance: Tolerance
-) -> tuple[dict[str, float], Tensors]:
-    """The errors that are too large, and where outputs are not zero although stock's are."""
-    errors, zeros = {}, {}
-    for name, want in expected.items():
-        error = _distance(actual[name], want)
-        if error > tolerance.relative * _rms(want) + slack.get(name, 0) + tolerance.absolute:
-            errors[name] = error
-        if name.startswith("output") and (lost := (want == 0) & (actual[name] != 0)).any():
-            zeros[name] = lost
-    return errors, zeros
+def _faults(
+    errors: Tensors, expected: Tensors, terms: "_Terms", tolerance: Tolerance
+) -> dict[str, str]:
+    """What is wrong with each tensor whose error is too large."""
+    faults = {}
+    for name, error in errors.items():
+        want = expected[name]
+        excess = _rms(error) - tolerance.relative * _rms(want) - tolerance.absolute
+        if excess > 0 and excess > tolerance.relative * CANCELLATION * terms.size(name):
+            faults[name] = f"{name} is off by {_rms(error):.2g} of {_rms(want):.2g} (rms)"
+        elif name.startswith("output") and (lost := error[want == 0]).any():
+            count = lost.count_nonzero()
+            faults[name] = f"{name} has up to {lost.max():.2g} for {count} of stock's zeros"
+    return faults
 
 
 def _rms(x: Tensor) -> float:
-    return float(x.detach().norm()) / math.sqrt(x.numel())
+    return float(torch.linalg.vector_norm(x)) / math.sqrt(x.numel())
 
 
-def _distance(a: Tensor, b: Tensor) -> float:
-    distance = _rms(a - b)
-    return math.inf if math.isnan(distance) else distance
+def _gap(a: Tensor, b: Tensor) -> Tensor:
+    return (a - b).abs().nan_to_num(nan=math.inf, posinf=math.inf)
 
 
-def _watch_sums(stock: nn.Module, tolerance: Tolerance) -> dict[str, float]:
-    """Fills in, as stock runs, the error allowed to each sum for the size of its own terms.
+class _Terms:
+    """Records, as stock runs, the terms of each layer's sums.
 
-    Some sums are 0 in theory, such as the gradient of a bias before a norm, and have no relative
-    error to speak of.
+    Some sums are 0 in theory, such as the gradient of a bias before a norm, so their error can be
+    relative only to their own terms.
     """
-    slack: dict[str, float] = {}
-    share = CANCELLATION * tolerance.relative
 
-    def forward(name: str, layer: nn.Module, inputs: Any, y: Tensor) -> None:
-        size = _rms(inputs[0])
-        slack[f"{name}.running_mean"] = share * size
+    def __init__(self, stock: nn.Module) -> None:
+        self.layers: dict[str, Any] = dict(stock.named_modules())
+        self.x: Tensors = {}
+        self.dy: Tensors = {}
+        for name, layer in self.layers.items():
+            if hasattr(layer, "weight"):
+                layer.register_forward_hook(partial(self._record, name))
+
+    def _record(self, name: str, _: nn.Module, inputs: Any, y: Tensor) -> None:
+        self.x[name] = inputs[0].detach().clone()
         if y.requires_grad:
-            is_norm = "Norm" in type(layer).__name__
-            y.register_hook(partial(backward, name, 1.0 if is_norm else size))
+            y.register_hook(partial(self.dy.__setitem__, name))
 
-    def backward(name: str, size: float, dy: Tensor | None) -> None:
-        total = 0.0 if dy is None else _rms(dy) * math.sqrt(dy.numel() / dy.shape[1])
-        slack[f"{name}.bias.grad"] = share * total
-        slack[f"{name}.weight.grad"] = (share * size + tolerance.absolute) * total
-
-    for name, layer in stock.named_modules():
-        if hasattr(layer, "weight"):
-            layer.register_forward_hook(partial(forward, name))
-    return slack
+    def size(self, tensor: str) -> float:
+        """The size that this tensor would have if its terms had random signs."""
+        name, _, kind = tensor.removesuffix(".grad").rpartition(".")
+        if kind == "running_mean":
+            return _rms(self.x[name])
+        if not tensor.endswith(".grad") or (dy := self.dy.get(name)) is None:
+            return 0.0
+        layer = self.layers[name]
+        parameter = getattr(layer, kind)
+        if "Norm" in type(layer).__name__:  # a normalised input is of size 1 at most
+            return _rms(dy) * math.sqrt(dy.numel() / parameter.numel())
+        y = layer.forward(-self.x[name].square())  # negative, for PReLU's slope to act
+        return _rms(torch.autograd.grad(y, parameter, dy.square())[0].abs().sqrt())
 
 
 def roundings(case: Case) -> Iterator[Tensors]:

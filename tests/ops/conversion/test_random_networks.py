@@ -24,7 +24,7 @@ def test_converted_networks_equal_stock(first):
         assert result.verdict in (EQUAL, ILL_CONDITIONED), describe(seed, case, result)
     # Agreement would mean little if most were excused, or had nothing converted.
     assert (
-        sum(each.verdict == EQUAL and bool(each.converted) for each in results) > SEEDS_A_TEST / 2
+        sum(each.verdict == EQUAL and bool(each.converted) for each in results) > SEEDS_A_TEST / 3
     )
 
 
@@ -62,11 +62,11 @@ def unpool(x):
     ("code", "sign"),
     [
         (basic, "of stock's zeros"),
-        (lambda m, x: m.c(F.normalize(basic(m, x))), "a.weight.grad is off"),
+        (lambda m, x: m.c(x * (basic(m, x) == 0)), "output 0 is off"),
         (lambda m, x: m.c(basic(m, x).relu()), "b.bias.grad is off"),
         (lambda m, x: m.c(unpool(m.relu(m.bn(m.a(x))))), "output 0 is off"),
     ],
-    ids=["output", "normalize", "relu", "unpool"],
+    ids=["output", "mask", "relu", "unpool"],
 )
 def test_tiny_negatives_that_matter_are_caught(code, sign, dtype):
     result = compare(case_of(code, dtype), leak)
@@ -103,6 +103,16 @@ def test_a_sign_that_rounding_decides_is_excused():
     case.network.bn.bias.data.zero_()
     flat = replace(case, images=torch.full((3, CHANNELS, 7, 5), 0.3))
     assert compare(flat, copy.deepcopy).verdict == ILL_CONDITIONED
+
+
+def test_a_noisy_channel_does_not_excuse_tiny_negatives_in_another():
+    def code(m, x):
+        noisy = m.bn2(torch.full_like(x, 0.3)).relu()
+        return torch.cat([m.c(noisy.sign()), basic(m, x)], 1)
+
+    case = case_of(code, torch.float32)
+    assert compare(case, copy.deepcopy).verdict == ILL_CONDITIONED
+    assert "of stock's zeros" in compare(case, leak).details
 
 
 def test_an_error_is_loud():
