@@ -101,7 +101,8 @@ class Case:
 
 def generate(seed: int) -> Case:
     rng = random.Random(seed)
-    with torch.random.fork_rng(devices=[]):
+    # oneDNN takes longer to prepare for a new shape than these convolutions take to run.
+    with torch.random.fork_rng(devices=[]), torch.backends.mkldnn.flags(False, None, None, None):
         torch.default_generator.manual_seed(seed)
         kind = rng.choice(["smooth"] * 4 + ["noisy"] * 4 + ["half blank"] * 2 + ["flat", "zero"])
         images = _images(rng, kind)

@@ -97,7 +97,8 @@ def run(model: nn.Module, case: Case) -> Tensors:
         torch.default_generator.manual_seed(0)
         with hooks if case.saved_tensor_hooks else nullcontext():
             outputs = model(images)
-        loss = sum((y * torch.randn(y.shape, dtype=torch.float32)).sum() for y in outputs)
+        # Drawn in float32 for every dtype, so that all runs have the same loss.
+        loss = torch.stack([(y * torch.randn(y.shape)).sum() for y in outputs]).sum()
         if loss.requires_grad:
             loss.backward()
     found = {f"output {index}": y for index, y in enumerate(outputs)}
