@@ -4,6 +4,7 @@ A network is written as Python source, so its listing is the code that ran.
 """
 
 import random
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -276,9 +277,10 @@ class _Writer:
         """Changes a value in place that other lines may have read already."""
         x = self.rng.choice(self.values[1:])
         code = x.name + self.rng.choice([".mul_(0.5)", ".relu_()", "[:, :1].zero_()", ".sub_(1)"])
-        self.lines.append(code)
-        eval(code, _GLOBALS, self.names)
-        self.wrote_late = True
+        with suppress(RuntimeError):  # autograd refuses a write to a view of the input
+            eval(code, _GLOBALS, self.names)
+            self.lines.append(code)
+            self.wrote_late = True
 
     def activate(self, x: _Value) -> _Value:
         in_place = x.writable and self.chance(0.5)
