@@ -13,6 +13,7 @@ import math
 import random
 import sys
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -227,5 +228,6 @@ def main(argv: list[str] | None = None) -> int:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # the tensors are tiny
+    warnings.filterwarnings("ignore", "leanseg: convert left")
     gc.freeze()  # convert may collect, and would walk all that the imports made
     sys.exit(main())
