@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import nn
 
+from leanseg.engine.inference.evaluation import evaluate
 from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.feed import Feed
 from leanseg.engine.training.loop import Trainer
@@ -80,6 +83,20 @@ class Samples:
     def __getitem__(self, k):
         image, mask = self.load(k)
         return image * np.float32("nan" if k in self.poisoned else 1), mask, k
+
+
+class Relabelled(Samples):
+    def load(self, index):
+        image, mask = super().load(index)
+        return image, np.where(mask == 255, mask, (mask + 1) % 3)
+
+
+def saved_miou(folder, val):
+    """Of the run's weights file, by `evaluate` and not by the trainer."""
+    model = Toy()
+    model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+    predict = Predictor(model.eval(), Normalise(MEAN, STD))
+    return evaluate(predict, [val], np.arange(256, dtype=np.uint8), 3, 0).confusion.miou()
 
 
 def toy_step(model=None, optimiser="adamw", objective=None, **options):

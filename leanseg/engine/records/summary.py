@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from leanseg.errors import UserError
+from leanseg.files import writing
 from leanseg.sizes import format_size
 
 SUMMARY = "summary.json"
@@ -21,6 +22,7 @@ ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
 
 Summary = dict[str, Any]
 TIMES_KEPT = 1000
+SAME_IOU = 5e-5  # other batches, threads or norms round differently, which turns a few pixels
 
 
 @dataclass
@@ -69,6 +71,23 @@ def summarise(history: History, **setting: Any) -> Summary:
     }
 
 
+def same_scores(old: dict[str, float | None], new: dict[str, float | None]) -> bool:
+    """Whether two sets of IoU by class agree, but for rounding."""
+    pairs = ((iou, new[name]) for name, iou in old.items())
+    return old.keys() == new.keys() and all(
+        a is b if a is None or b is None else abs(a - b) <= SAME_IOU for a, b in pairs
+    )
+
+
+def say_new_best(
+    say: Callable[[str], None], label: str, old: tuple[float, int], new: tuple[float, int]
+) -> None:
+    """From one mIoU and its step to another, if they read differently."""
+    was, now = (f"{miou:.4f} (step {step})" for miou, step in (old, new))
+    if was != now:
+        say(f"{label}: on the present data, the best mIoU changes from {was} to {now}.")
+
+
 def read_summary(run: Path) -> Summary:
     try:
         summary: Summary = json.loads((run / SUMMARY).read_bytes())
@@ -80,6 +99,12 @@ def read_summary(run: Path) -> Summary:
         f"{run} is not the folder of a finished run: it has no whole {SUMMARY}. If the run was "
         f"stopped, finish it with resume={run}."
     )
+
+
+def remove_summary(run: Path) -> None:
+    """Before a run goes on, so that no summary outlives the weights that it describes."""
+    with writing(run / SUMMARY):
+        (run / SUMMARY).unlink(missing_ok=True)
 
 
 def report(summary: Summary) -> str:

@@ -29,11 +29,13 @@ class ModelInfo:
     crop: tuple[int, int]  # height and width in training
 
 
-def save_weights(path: Path, model: nn.Module, info: ModelInfo) -> None:
+def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None = None) -> None:
     # safetensors refuses channels_last tensors.
     tensors = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
     metadata = {key: json.dumps(value) for key, value in asdict(info).items()}
     metadata |= {"format": "leanseg", "format_version": str(FORMAT_VERSION)}
+    if step is not None:  # here, since a kill can come before any other file has it
+        metadata["step"] = str(step)
     with atomic_file(path) as file:
         file.write(safetensors.torch.save(tensors, metadata))
 
@@ -51,6 +53,13 @@ def load_weights(path: str | Path, *, norm: str = "inplace") -> tuple[Segmenter,
             f"{FILE_NAME} that `leanseg train` wrote, unchanged."
         ) from None
     return model.eval(), info
+
+
+def saved_step(path: Path) -> int | None:
+    """The training step of a whole file's weights. Older files do not have it."""
+    with safetensors.safe_open(path, "pt") as file:
+        step = (file.metadata() or {}).get("step", "")
+    return int(step) if step.isdecimal() else None
 
 
 def weights_file(path: str | Path) -> Path:

@@ -16,7 +16,7 @@ from leanseg.engine.records.weights import FILE_NAME
 from leanseg.engine.training.world import World, is_lost_rank, join_world
 from leanseg.errors import Stopped, UserError
 from leanseg.ops import InPlaceABNSync
-from tests.engine.toy import Samples, Toy, toy_trainer
+from tests.engine.toy import Relabelled, Samples, Toy, saved_miou, toy_trainer
 
 RANKS = 3
 
@@ -58,6 +58,9 @@ def scenarios(rank, port, folder):
     with pytest.raises(UserError, match=r"sample-33.png: cut off(.|\n)*after step 5"):
         resumed("broken", samples=Samples(unreadable=(33,))).run()  # and one meets the bad file
     resumed("broken").run()
+
+    resumed("relabelled", steps=4).run()
+    seen["relabelled"] = resumed("relabelled", steps=5, val=Relabelled()).run().best["val_miou"]
 
     poisoned = resumed("poisoned", samples=Samples(poisoned=(9,)))
     seen["skipped"] = poisoned.run().skipped
@@ -101,6 +104,11 @@ def test_ranks_stop_together_and_resume_bit_for_bit(job):
         assert column(job / "broken", key) == column(job / "alone", key)
     ours, theirs = (load_file(job / name / FILE_NAME) for name in ("broken", "alone"))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_every_rank_has_the_saved_weights_score_on_new_labels(job):
+    scores = [json.loads((job / f"{rank}.json").read_text())["relabelled"] for rank in (0, 2)]
+    assert scores == pytest.approx([saved_miou(job / "relabelled", Relabelled())] * 2)
 
 
 def test_all_ranks_skip_the_step_of_one_and_notice_its_death(job):

@@ -1,0 +1,47 @@
+"""The best weights of a stopped run. A kill can leave them ahead of its checkpoint."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+from torch import Tensor
+
+from leanseg.engine.records.log import read_records
+from leanseg.engine.records.weights import FILE_NAME, ModelInfo, read_info, saved_step
+from leanseg.errors import UserError
+
+
+class BestWeights(NamedTuple):
+    tensors: dict[str, Tensor]
+    step: int
+
+
+def read_best(run: Path, info: ModelInfo, best: dict[str, Any]) -> BestWeights | None:
+    """`best` is the checkpoint's record of them. None if the file has been deleted."""
+    path = run / FILE_NAME
+    if not path.exists():
+        return None
+    try:
+        is_ours = replace(read_info(path), colours=info.colours) == info
+    except UserError:
+        is_ours = False
+    if not is_ours:
+        raise UserError(
+            f"{path} cannot be read, or is not this run's. Restore it, or move it away to go on "
+            "without the best weights so far."
+        )
+    tensors = safetensors.torch.load(path.read_bytes())  # not mapped: the file may be replaced
+    return BestWeights(tensors, saved_step(path) or _logged_step(run, best))
+
+
+def _logged_step(run: Path, best: dict[str, Any]) -> int:
+    """For a file without its step. The log, not cut back yet, may have a later best."""
+    with suppress(OSError, ValueError):
+        for record in read_records(run):
+            if record.get("val_step", 0) > best["val_step"] and (
+                record["val_miou"] >= best["val_miou"]
+            ):
+                best = record
+    return int(best["val_step"])
