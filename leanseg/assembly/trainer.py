@@ -1,7 +1,7 @@
 """From a resolved config to a trainer: with its first weights, or those of its last checkpoint."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -149,13 +149,17 @@ def setting_of(cfg: Config, data_set: DataSet, device: torch.device, ranks: int)
     }
 
 
-def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], None]) -> None:
-    """Refuses or reports what has changed since the checkpoint, in the config or around it."""
-    if old["classes"] != new["classes"]:
+def require_same_classes(old: Sequence[str], new: Sequence[str]) -> None:
+    if old != new:
         raise UserError(
             "The data's classes are no longer those that this run was trained on. Restore the "
             "data, or start a new run from this one's weights with init=."
         )
+
+
+def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], None]) -> None:
+    """Refuses or reports what has changed since the checkpoint, in the config or around it."""
+    require_same_classes(old["classes"], new["classes"])
     if old["images_per_step"] != new["images_per_step"]:
         raise UserError(
             f"This run takes {old['images_per_step']} images a step, on {old['ranks']} rank(s), "

@@ -5,23 +5,26 @@ import os
 from contextlib import ExitStack, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from leanseg.assembly.data import checked_data
 from leanseg.assembly.processes import program, shell_line, train_line
+from leanseg.assembly.scoring import READING_KEYS, record_scores, rescored
 from leanseg.assembly.step import pick_device
-from leanseg.assembly.trainer import layer_backend, make_trainer, summary_of
-from leanseg.comparison.baseline import baseline_summary, check_baseline
+from leanseg.assembly.trainer import layer_backend, make_trainer, require_same_classes, summary_of
+from leanseg.comparison.baseline import baseline_summary, check_baseline, rescored_baseline
 from leanseg.config.data import crop_size
 from leanseg.config.load import key_of
 from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.memory.budget import suppress_out_of_memory
+from leanseg.engine.records.checkpoints import checkpoint_files
 from leanseg.engine.records.run_folder import claimed, discard_if_unsaved, new_folder
-from leanseg.engine.records.summary import SUMMARY, Summary, read_summary, report
-from leanseg.engine.records.weights import FILE_NAME
+from leanseg.engine.records.summary import SUMMARY, Summary, read_summary, remove_summary, report
+from leanseg.engine.records.weights import FILE_NAME, read_info
 from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import (
     World,
@@ -31,7 +34,7 @@ from leanseg.engine.training.world import (
     spans_machines,
 )
 from leanseg.errors import Stopped, UserError
-from leanseg.files import write_json, write_text, writing
+from leanseg.files import write_json, write_text
 from leanseg.planning.out_of_memory import out_of_memory_advice, surely_too_large
 from leanseg.planning.resolve import anchor_paths, settled
 
@@ -80,12 +83,29 @@ def _claim(cfg: Config, stack: ExitStack) -> Path:
 
 
 def _finished(cfg: Config, folder: Path) -> Summary | None:
-    """The summary of a resumed run that has nothing left to do."""
+    """The summary of a resumed run that has nothing left to do, on the present data."""
     if not (cfg.resume and (folder / SUMMARY).exists()):
         return None
-    summary = read_summary(folder)
-    if not summary.get("finished") or changed_keys(read_config(folder / CONFIG_FILE), cfg):
+    recorded = read_summary(folder)
+    changes = changed_keys(read_config(folder / CONFIG_FILE), cfg)
+    if not recorded.get("finished") or changes.keys() - READING_KEYS:
         return None
+    # With a checkpoint the trainer can do more: the last step's weights may now be the best.
+    has_checkpoint = bool(checkpoint_files(folder))
+    if has_checkpoint and (changes or not (folder / FILE_NAME).exists()):
+        return None
+    if cfg.data.root and not changes and not os.path.exists(cfg.data.root):
+        print(f"{folder} has finished. {cfg.data.root} is gone, so its scores are as recorded.")
+        return recorded
+    data_set = checked_data(cfg.data, crop_size(cfg.data.crop))
+    require_same_classes(read_info(folder).classes, data_set.classes)
+    summary = rescored(recorded, folder, cfg, data_set)
+    if has_checkpoint and summary != recorded:
+        return None
+    baseline = rescored_baseline(recorded["baseline"], cfg, data_set, folder)
+    summary = summary | {"baseline": baseline}
+    _say_changes(changes)
+    record_scores(recorded, summary, folder, cfg)
     print(f"{folder} has finished. To train it for longer, raise train.steps.")
     return summary
 
@@ -154,14 +174,17 @@ def _open_data(cfg: Config, world: World) -> DataSet:
 def _save_config(cfg: Config, folder: Path) -> None:
     if cfg.resume:
         changes = changed_keys(read_config(folder / CONFIG_FILE), cfg)
-        for key, (old, new) in changes.items():
-            print(f"{key} changes from {old} to {new}.")
+        _say_changes(changes)
         moves_the_rate = any(key.startswith(("optim.", "train.steps")) for key in changes)
         if cfg.baseline == "train" and moves_the_rate:
             print("The baseline run gets the new learning rate at its own last step.")
-        with writing(folder / SUMMARY):
-            (folder / SUMMARY).unlink(missing_ok=True)
+        remove_summary(folder)
     write_text(folder / CONFIG_FILE, as_yaml(cfg))
+
+
+def _say_changes(changes: dict[str, tuple[Any, Any]]) -> None:
+    for key, (old, new) in changes.items():
+        print(f"{key} changes from {old} to {new}.")
 
 
 def _describe(cfg: Config, data_set: DataSet, folder: Path, world: World) -> str:

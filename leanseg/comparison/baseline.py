@@ -12,14 +12,17 @@ from typing import Any
 import torch
 
 from leanseg.assembly.processes import python_command, python_environment
+from leanseg.assembly.scoring import READING_KEYS, record_scores, rescored, say_if_changed
 from leanseg.assembly.step import pick_device
 from leanseg.comparison.twin import DOES_NOT_FIT, GPU_IS_BUSY, train_twin
 from leanseg.config.saved import CONFIG_FILE, changed_keys, read_config
 from leanseg.config.schema import BASELINES, Config
 from leanseg.data.source import DataSet
 from leanseg.engine.memory.budget import choose_budget, free_bytes
+from leanseg.engine.records.checkpoints import checkpoint_files
 from leanseg.engine.records.log import METRICS, RunLog, read_records
-from leanseg.engine.records.summary import SHARED_KEYS, Summary, read_summary
+from leanseg.engine.records.summary import SHARED_KEYS, SUMMARY, Summary, read_summary
+from leanseg.engine.records.weights import FILE_NAME
 from leanseg.engine.training.signals import StopRequest, deaf_children
 from leanseg.engine.training.world import World
 from leanseg.errors import Stopped, UserError
@@ -28,6 +31,7 @@ from leanseg.sizes import parse_size
 
 KILLED = -9  # as the kernel ends a process when the machine is out of memory
 GRACE_SECONDS = 30.0  # for a twin to end by itself, once another rank's has failed or stopped
+NOT_SCORED = "The baseline's weights cannot be scored on this data, so its mIoU is as recorded."
 
 
 def check_baseline(cfg: Config) -> None:
@@ -42,19 +46,15 @@ def baseline_summary(
     if cfg.baseline == "none":
         return None
     if cfg.baseline not in BASELINES:
-        return world.on_rank_zero(lambda: _earlier_run(cfg, folder))
+        return world.on_rank_zero(lambda: _earlier_run(cfg, data_set, folder))
     if cfg.bn.name.startswith("standard"):
         print("This run has standard BN, so it is its own twin.")
         return None
 
     trial = cfg.baseline == "memory"
-    twin = replace(
-        cfg,
-        bn=replace(cfg.bn, name=cfg.bn.name.replace("inplace", "standard")),
-        baseline="none",
-        out=str(folder.resolve() / ("baseline_step" if trial else "baseline")),
-        resume=None,
-    )
+    twin = _twin_config(cfg, folder)
+    if not trial and world.on_rank_zero(lambda: _has_only_its_result(twin)):
+        return world.on_rank_zero(lambda: _rescored_twin(twin, data_set))
     if beyond := world.on_rank_zero(lambda: _beyond_budget(twin, data_set)):
         return beyond
     print(f"Now the twin, with bn={twin.bn.name}" + (": only its step." if trial else "."))
@@ -67,6 +67,57 @@ def baseline_summary(
     if not any(statuses):
         return world.on_rank_zero(lambda: _as_baseline(read_summary(Path(str(twin.out)))))
     return world.on_rank_zero(lambda: _failed(twin, data_set, statuses))
+
+
+def rescored_baseline(
+    baseline: Summary | None, cfg: Config, data_set: DataSet, folder: Path
+) -> Summary | None:
+    """The baseline of a finished run, on the present data. Nothing is trained or timed again."""
+    if baseline is None or baseline["miou"] is None:
+        return baseline
+    if cfg.baseline not in BASELINES:
+        return _rescored_if_possible(baseline, Path(cfg.baseline), cfg, data_set)
+    twin = _twin_config(cfg, folder)
+    if all(Path(str(twin.out), name).exists() for name in (SUMMARY, FILE_NAME)):
+        return _rescored_twin(twin, data_set)
+    return _rescored_if_possible(baseline, Path(str(twin.out)), cfg, data_set)
+
+
+def _twin_config(cfg: Config, folder: Path) -> Config:
+    return replace(
+        cfg,
+        bn=replace(cfg.bn, name=cfg.bn.name.replace("inplace", "standard")),
+        baseline="none",
+        out=str(folder.resolve() / ("baseline_step" if cfg.baseline == "memory" else "baseline")),
+        resume=None,
+    )
+
+
+def _has_only_its_result(twin: Config) -> bool:
+    """It has finished and its checkpoints are deleted, so it would train again from step 0."""
+    run = Path(str(twin.out))
+    if checkpoint_files(run) or not all((run / name).exists() for name in (SUMMARY, FILE_NAME)):
+        return False
+    return changed_keys(read_config(run / CONFIG_FILE), twin).keys() <= READING_KEYS
+
+
+def _rescored_twin(twin: Config, data_set: DataSet) -> Summary:
+    run = Path(str(twin.out))
+    recorded = read_summary(run)
+    summary = rescored(recorded, run, twin, data_set)
+    record_scores(recorded, summary, run, twin)
+    return _as_baseline(summary)
+
+
+def _rescored_if_possible(baseline: Summary, run: Path, cfg: Config, data_set: DataSet) -> Summary:
+    """Its weights may be gone or have other classes, and its memory and time still count."""
+    note = baseline.get("note", "").removesuffix(NOT_SCORED).strip()
+    try:
+        summary = rescored(baseline, run, cfg, data_set)
+        say_if_changed(baseline, summary, "The baseline")
+    except UserError:
+        summary, note = baseline, f"{note} {NOT_SCORED}".strip()
+    return summary | {"note": note} if note or "note" in summary else summary
 
 
 def _job(twin: Config, trial: bool) -> dict[str, Any]:
@@ -161,7 +212,7 @@ def _estimated(twin: Config, data_set: DataSet, reason: str) -> Summary:
     }
 
 
-def _earlier_run(cfg: Config, folder: Path) -> Summary:
+def _earlier_run(cfg: Config, data_set: DataSet, folder: Path) -> Summary:
     earlier = Path(cfg.baseline)
     summary = _as_baseline(read_summary(earlier))
     if (earlier / METRICS).is_file():
@@ -173,7 +224,9 @@ def _earlier_run(cfg: Config, folder: Path) -> Summary:
         keys = set(changed_keys(read_config(earlier / CONFIG_FILE), cfg)) - {"bn.name", "baseline"}
         if keys:
             summary["note"] += f" It also differs in {', '.join(sorted(keys))}."
-    return summary
+    if summary["miou"] is None:  # a twin that only measured its step
+        return summary
+    return _rescored_if_possible(summary, earlier, cfg, data_set)
 
 
 def _as_baseline(summary: Summary) -> Summary:

@@ -50,7 +50,7 @@ def train_twin(job: dict[str, Any], stop: StopRequest) -> int:
     from leanseg.config.saved import CONFIG_FILE, as_yaml, from_values
     from leanseg.engine.gpu import GpuBusy, within_the_card
     from leanseg.engine.records.checkpoints import checkpoint_files
-    from leanseg.engine.records.summary import SUMMARY
+    from leanseg.engine.records.summary import SUMMARY, remove_summary
     from leanseg.engine.training.world import failing_alone, is_lost_rank, join_world
     from leanseg.errors import is_out_of_memory
     from leanseg.files import write_json, write_text
@@ -61,6 +61,7 @@ def train_twin(job: dict[str, Any], stop: StopRequest) -> int:
         device = pick_device(cfg)
         world = join_world(device)
         data_set = checked_data(cfg.data, crop_size(cfg.data.crop))
+        world.on_rank_zero(lambda: remove_summary(folder))
         world.on_rank_zero(lambda: write_text(folder / CONFIG_FILE, as_yaml(cfg)))
 
         def say(line: str) -> None:  # of a fresh start, the parent has said it all

@@ -1,5 +1,6 @@
 """Small real runs of `leanseg train`: in this process, and as a user's own."""
 
+import json
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+from leanseg.cli import main
 from leanseg.engine.records.log import read_records
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +33,19 @@ def write_export(root, train=6, val=3):
                 (root / split / kind).mkdir(parents=True, exist_ok=True)
                 PIL.Image.fromarray(pixels).save(root / split / kind / f"{split}{index}.png")
     return root
+
+
+def relabel(masks, classes=3):
+    """Every labelled pixel gets the next class."""
+    for path in masks.iterdir():
+        mask = np.array(PIL.Image.open(path))
+        PIL.Image.fromarray(np.where(mask < classes, (mask + 1) % classes, mask)).save(path)
+
+
+def evaluated(run, *overrides):
+    """The mIoU of `leanseg evaluate`."""
+    assert main(["evaluate", f"weights={run}", "evaluate.worst=0", *overrides]) == 0
+    return json.loads((run / "evaluation" / "evaluation.json").read_text())["miou"]
 
 
 def small(data, out, *more):

@@ -1,0 +1,51 @@
+"""The scores of a finished run's weights on the data as it is now. It needs no checkpoint."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from leanseg.assembly.predictor import load_predictor
+from leanseg.config.commands import ViewsConfig
+from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
+from leanseg.config.schema import Config
+from leanseg.data.source import DataSet
+from leanseg.engine.inference.evaluation import evaluate, model_ids
+from leanseg.engine.records.summary import SUMMARY, Summary, same_scores, say_new_best
+from leanseg.files import write_json, write_text
+
+# Where and how the data is read. A run can take new ones without making a step.
+READING_KEYS = {"data.root", "data.download", "data.skip_bad", "data.workers", "data.cache"}
+
+
+def rescored(summary: Summary, run: Path, cfg: Config, data_set: DataSet) -> Summary:
+    """`summary` is that of `run`, and comes back as it is if its scores still hold."""
+    precision = "tf32" if cfg.train.precision == "tf32" else "fp32"  # as in validation
+    cfg = replace(cfg, weights=str(run), train=replace(cfg.train, precision=precision))
+    torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
+    predict, info = load_predictor(cfg, ViewsConfig())
+    ids = model_ids(data_set.classes, info.classes, by_name=True)
+    confusion = evaluate(predict, [data_set.val], ids, len(info.classes), worst=0).confusion
+    class_iou = dict(zip(info.classes, confusion.class_iou(), strict=True))
+    if same_scores(summary["class_iou"], class_iou):
+        return summary
+    is_last = summary.get("best_step") == summary.get("steps")
+    return summary | {
+        "miou": confusion.miou(),
+        "class_iou": class_iou,
+        "final_miou": confusion.miou() if is_last else None,
+    }
+
+
+def record_scores(old: Summary, new: Summary, run: Path, cfg: Config) -> None:
+    """With the config that names their data. What has not changed is not written."""
+    say_if_changed(old, new, new["bn"])
+    if new != old:
+        write_json(run / SUMMARY, new)
+    if changed_keys(read_config(run / CONFIG_FILE), cfg):
+        write_text(run / CONFIG_FILE, as_yaml(cfg))
+
+
+def say_if_changed(old: Summary, new: Summary, label: str) -> None:
+    was, now = ((summary["miou"], summary["best_step"]) for summary in (old, new))
+    say_new_best(print, label, was, now)
