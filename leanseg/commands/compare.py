@@ -6,13 +6,14 @@ from pathlib import Path
 from leanseg.assembly.data import checked_data
 from leanseg.assembly.predictor import load_predictor
 from leanseg.assembly.processes import python_command, run_child
+from leanseg.assembly.scoring import READING_KEYS
 from leanseg.comparison.arms import PLAN_FILE, Arm, asked_arms, settled_arms
 from leanseg.comparison.figures import Pictures
 from leanseg.comparison.report import results_table, write_report
 from leanseg.comparison.results import ArmResult, read_run
 from leanseg.config.commands import ViewsConfig
 from leanseg.config.data import crop_size
-from leanseg.config.load import load_config
+from leanseg.config.load import key_of, load_config
 from leanseg.config.saved import CONFIG_FILE, read_config
 from leanseg.config.schema import Config
 from leanseg.data.palette import overlay, viewable
@@ -20,6 +21,7 @@ from leanseg.engine.records.run_folder import claimed, new_folder
 from leanseg.engine.records.summary import SUMMARY
 from leanseg.engine.training.signals import StopRequest
 from leanseg.errors import Stopped, UserError
+from leanseg.planning.resolve import anchor_paths
 
 EXAMPLES = 4
 
@@ -37,8 +39,8 @@ def run(cfg: Config) -> None:
         arms = settled_arms(arms, ranks, folder)
         for arm in arms:
             print(f"{arm.name}: {' '.join([*arm.own, *arm.size])}")
-        failures = _train_all(arms, seeds, ranks, folder, again)
-        results = [result for arm in arms if (result := _result(arm, seeds, ranks, folder))]
+        done, failures = _train_all(arms, seeds, ranks, folder, again)
+        results = [_result(arm, done[arm.name], ranks, folder) for arm in arms if done[arm.name]]
         if results:
             shared = " ".join(arms[0].shared)
             report = write_report(folder, results, shared, _examples(arms, results), failures)
@@ -49,25 +51,31 @@ def run(cfg: Config) -> None:
 
 def _train_all(
     arms: list[Arm], seeds: list[int], ranks: int, folder: Path, again: str
-) -> list[str]:
-    """Seed by seed, so that a slow spell of the machine hits all arms. Returns what failed."""
+) -> tuple[dict[str, list[int]], list[str]]:
+    """Seed by seed, so that a slow spell of the machine hits all arms.
+
+    Returns each arm's finished seeds, and what failed. A run that had finished is resumed too,
+    so that all are scored on the same data.
+    """
     jobs = [(arm, seed) for seed in seeds for arm in arms]
+    done: dict[str, list[int]] = {arm.name: [] for arm in arms}
     failures: dict[str, str] = {}
     stop = StopRequest()
     with stop.listening():
         for number, (arm, seed) in enumerate(jobs, 1):
             out = _run_folder(folder, arm, seed)
-            title = f"Run {number} of {len(jobs)}: {arm.name}, seed {seed}"
-            if (out / SUMMARY).is_file():
-                print(f"{title}, is done already.")
-            elif arm.name not in failures:  # its other seeds would fail alike
-                print(f"\n{title}", flush=True)
-                status = run_child(_command(arm, seed, ranks, out), stop)
-                if stop:
-                    raise Stopped(f"The comparison is stopped. {again}", 128 + stop.signal)
-                if status:
-                    failures[arm.name] = f"{arm.name} failed on seed {seed} (status {status})."
-    return list(failures.values())
+            if arm.name in failures and not (out / SUMMARY).is_file():
+                continue  # it would fail alike
+            print(f"\nRun {number} of {len(jobs)}: {arm.name}, seed {seed}", flush=True)
+            status = run_child(_command(arm, seed, ranks, out), stop)
+            if stop:
+                raise Stopped(f"The comparison is stopped. {again}", 128 + stop.signal)
+            if status:
+                failure = f"{arm.name} failed on seed {seed} (status {status})."
+                failures.setdefault(arm.name, failure)
+            else:
+                done[arm.name].append(seed)
+    return done, list(failures.values())
 
 
 def _run_folder(folder: Path, arm: Arm, seed: int) -> Path:
@@ -75,19 +83,26 @@ def _run_folder(folder: Path, arm: Arm, seed: int) -> Path:
 
 
 def _command(arm: Arm, seed: int, ranks: int, out: Path) -> list[str]:
-    place = "resume" if (out / CONFIG_FILE).is_file() else "out"
-    words = ["train", *arm.overrides, f"seed={seed}", "baseline=none", f"{place}={out}"]
+    if (out / CONFIG_FILE).is_file():
+        words = ["train", *_reading_overrides(arm), f"resume={out}"]
+    else:
+        words = ["train", *arm.overrides, f"seed={seed}", "baseline=none", f"out={out}"]
     if ranks == 1:
         return python_command("leanseg", *words)
     launcher = ["--standalone", f"--nproc-per-node={ranks}", "--module", "leanseg"]
     return python_command("torch.distributed.run", *launcher, *words)
 
 
-def _result(arm: Arm, seeds: list[int], ranks: int, folder: Path) -> ArmResult | None:
-    folders = {seed: _run_folder(folder, arm, seed) for seed in seeds}
-    runs = [read_run(out, seed) for seed, out in folders.items() if (out / SUMMARY).is_file()]
-    if not runs:
-        return None
+def _reading_overrides(arm: Arm) -> list[str]:
+    """For a run that has begun, and has its other settings. All must read the same data."""
+    cfg = load_config(arm.overrides)
+    anchor_paths(cfg)
+    given = [item for item in arm.overrides if key_of(item) in READING_KEYS - {"data.root"}]
+    return [*given, f"data.root={cfg.data.root}"] if cfg.data.root else given
+
+
+def _result(arm: Arm, seeds: list[int], ranks: int, folder: Path) -> ArmResult:
+    runs = [read_run(_run_folder(folder, arm, seed), seed) for seed in seeds]
     cfg = read_config(runs[0].folder / CONFIG_FILE)
     batch = cfg.data.batch * cfg.train.accumulate * ranks
     return ArmResult(

@@ -14,10 +14,12 @@ from leanseg.config.load import load_config
 from leanseg.config.saved import changed_keys, read_config
 from leanseg.data.demo import open_demo
 from leanseg.engine.records.log import read_records
+from leanseg.engine.records.summary import read_summary
 from leanseg.engine.records.weights import save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.planning.planner import FitPlan, MemoryOptions, Planner
+from tests.commands.training import evaluated, relabel
 from tests.data.sources import save_camvid
 from tests.engine.toy import INFO
 
@@ -152,13 +154,21 @@ def test_it_stops_on_a_signal_picks_up_and_reports(tiny, tmp_path, monkeypatch):
     for run in (standard, inplace):
         assert f"| {100 * json.loads((run / 'summary.json').read_text())['miou']:.1f} " in report
 
-    # Finished runs are left alone, and a new arm that fails costs the others nothing.
-    started = []
-    monkeypatch.setattr(compare, "run_child", lambda command, stop: started.append(command) or 1)
+    # Finished runs are only scored again, and a new arm that fails costs the others nothing.
+    def run_or_fail(command, stop):
+        return 1 if "bn=inplace_sync" in command else run_here(command, stop)
+
+    monkeypatch.setattr(compare, "run_child", run_or_fail)
+    old = read_summary(standard)["miou"]
+    moved = (tmp_path / "data").rename(tmp_path / "moved data")
+    relabel(moved / "valannot", classes=11)
     arms = [f"compare.arms.{name}=bn={name}" for name in ("standard", "inplace", "inplace_sync")]
-    assert main([*words, *arms]) == 2
-    assert len(started) == 1 and "bn=inplace_sync" in started[0]
-    assert "inplace_sync failed on seed 5" in (out / "report.md").read_text("utf-8")
+    assert main([*words, *arms, f"data.root={moved}"]) == 2
+    report = (out / "report.md").read_text("utf-8")
+    assert "inplace_sync failed on seed 5" in report
+    assert read_records(standard)[: len(records)] == records
+    assert old != read_summary(standard)["miou"] == pytest.approx(evaluated(standard))
+    assert f"| {100 * evaluated(inplace):.1f} " in report
 
 
 @pytest.mark.slow
