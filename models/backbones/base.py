@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from leanseg.models.layers import Conv
 from leanseg.models.recompute.plan import TensorSizes
 from leanseg.models.recompute.runner import PLAIN, Runner
+from leanseg.ops.modules import ABN, InPlaceABN
 
 
 class BackboneStep(NamedTuple):
@@ -48,6 +50,19 @@ class Backbone(nn.Module):
         for module in self.modules():
             if isinstance(module, Conv):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+
+def zeros_for_groups(y: Tensor, norm: ABN, reader: Conv, run: Runner) -> Tensor:
+    """`norm`'s output y, with true zeros if a grouped convolution is to read it in float16.
+
+    A group is a few channels, which may all be dead. In float16 the next norm cannot tell their
+    tiny negatives from real values, and magnifies them. A lean model rebuilds this copy in
+    backward, where `exact_zeros` would hold one.
+    """
+    if reader.groups == 1 or y.dtype != torch.float16 or not isinstance(norm, InPlaceABN):
+        return y
+    slope = {"relu": 0, "identity": 1}.get(norm.activation, norm.activation_param)
+    return run.call(torch.relu, y) if norm.training and slope == 0 else y
 
 
 def stage_geometry(output_stride: int) -> list[tuple[int, int]]:

@@ -5,7 +5,13 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from leanseg.choices import RESNEXT_DEPTHS
-from leanseg.models.backbones.base import Backbone, BackboneStep, Tap, stage_geometry
+from leanseg.models.backbones.base import (
+    Backbone,
+    BackboneStep,
+    Tap,
+    stage_geometry,
+    zeros_for_groups,
+)
 from leanseg.models.layers import Conv, Norms, saves_input
 from leanseg.models.recompute.plan import TensorSizes
 from leanseg.models.recompute.runner import PLAIN, Runner
@@ -61,8 +67,9 @@ class PreactivationBlock(nn.Module):
         if self.proj_conv is not None:
             x = run.conv(self.proj_conv, y, "passing")
         for number in range(1, self.depth):
-            conv, norm = self.convs[f"conv{number}"], self.convs[f"bn{number + 1}"]
-            y = run.conv_norm(cast(Conv, conv), cast(ABN, norm), y, "narrow")
+            conv, reader = (cast(Conv, self.convs[f"conv{n}"]) for n in (number, number + 1))
+            norm = cast(ABN, self.convs[f"bn{number + 1}"])
+            y = zeros_for_groups(run.conv_norm(conv, norm, y, "narrow"), norm, reader, run)
         y = run.dropout(y, self.dropout, self.training, channels=True)
         return run.conv_add(cast(Conv, self.convs[f"conv{self.depth}"]), y, x, "output")
 

@@ -5,7 +5,13 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from leanseg.choices import DESIGNS, Design
-from leanseg.models.backbones.base import Backbone, BackboneStep, Tap, stage_geometry
+from leanseg.models.backbones.base import (
+    Backbone,
+    BackboneStep,
+    Tap,
+    stage_geometry,
+    zeros_for_groups,
+)
 from leanseg.models.layers import Conv, Norms, saves_input
 from leanseg.models.recompute.plan import TensorSizes
 from leanseg.models.recompute.runner import PLAIN, Runner
@@ -42,6 +48,7 @@ class Block(nn.Module):
         y = x
         for number in range(1, self.depth):
             y = run.conv_norm(*self.layer(number), y, "narrow")
+            y = zeros_for_groups(y, self.layer(number)[1], self.layer(number + 1)[0], run)
         if self.downsample is not None:  # made late, so that backward is done with it early
             conv, norm = self.downsample
             x = run.conv_norm(cast(Conv, conv), cast(ABN, norm), x, "shortcut")

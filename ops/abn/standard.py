@@ -20,7 +20,8 @@ class _SyncBatchNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, group: Group
     ) -> Tensor:
-        identity = resolve_activation("identity", 0.0, x.dtype, False)
+        # Without a residue floor, as the CUDA operator.
+        identity = resolve_activation("identity", 0.0, x.dtype, False)._replace(residue_floor=0.0)
         saved = forward_pass(x, None, norm, identity, False, None, group)
         ctx.save_for_backward(x, saved.table)
         ctx.group = group

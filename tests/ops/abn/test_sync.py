@@ -51,6 +51,7 @@ def check_residue(rank):
     expected = expected_from(layer, x, None, dy)
     found = run(layer, (x + residue * 2.0**-40).chunk(2)[rank], None, dy.chunk(2)[rank])
     assert max(error(found[name], expected[name].chunk(2)[rank]) for name in ("y", "dx")) < 1e-5
+    assert ABNSync(2)(residue.chunk(2)[rank] * 2.0**-40).all()  # stock operators have no floor
 
 
 def check_checkpointing(rank):

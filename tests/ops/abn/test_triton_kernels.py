@@ -205,7 +205,7 @@ def test_a_tensor_on_another_gpu():
 
 
 def test_a_launcher_takes_its_sizes_with_each_call():
-    partials, table = torch.randn(5, 3, 4, device=DEVICE), torch.ones(6, 4, device=DEVICE)
+    partials, table = torch.randn(5, 3, 4, device=DEVICE), torch.ones(Table.ROWS, 4, device=DEVICE)
     sums = torch.empty(3, 4, device=DEVICE)
     Launcher(merge_sums)(sums.get_device(), 1, (partials, table, sums), (0, 5, 4), (8, 4))
     torch.testing.assert_close(sums, partials.sum(0))
