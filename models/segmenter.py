@@ -13,7 +13,7 @@ from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.recompute.tape import Tape
 from leanseg.ops.runtime.ownership import hooks_active
-from leanseg.ops.runtime.torch_private import NormBase
+from leanseg.ops.runtime.torch_private import NormBase, needs_stock_operators
 
 
 class Logits(NamedTuple):
@@ -54,7 +54,7 @@ class Segmenter(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Logits:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or needs_stock_operators():
             return self._run(images, None)
         if self.recompute != "none":
             if torch.compiler.is_compiling():  # a compiled graph would keep what it likes

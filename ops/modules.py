@@ -19,7 +19,13 @@ from leanseg.ops.abn.standard import standard_batch_norm
 from leanseg.ops.arguments import activation_name, older_arguments
 from leanseg.ops.kept import KeptBudget
 from leanseg.ops.runtime import torch_private
-from leanseg.ops.runtime.torch_private import BatchNorm, FakeTensor, NormBase, in_export
+from leanseg.ops.runtime.torch_private import (
+    BatchNorm,
+    FakeTensor,
+    NormBase,
+    in_export,
+    needs_stock_operators,
+)
 from leanseg.ops.stand_in import STAND_IN, StandIn, shows_stand_in
 
 Repeats = list[Repeat] | None
@@ -183,7 +189,7 @@ class InPlaceABN(ABN):
     def _compute(
         self, x: Tensor, residual: Tensor | None, norm: Norm, group: Group | None, repeats: Repeats
     ) -> Tensor:
-        if is_exporting() or (group is None and x.numel() == 0):
+        if needs_stock_operators() or is_exporting() or (group is None and x.numel() == 0):
             return super()._compute(x, residual, norm, group, repeats)
         x, residual = matched(x, residual)
         activation = self.activation, self.activation_param, self.exact_zeros

@@ -24,6 +24,7 @@ from leanseg.errors import UserError
 from leanseg.models.pretrained import load_initial, load_pretrained
 from leanseg.models.segmenter import Segmenter
 from leanseg.ops.abn.backends import backend_name
+from leanseg.ops.runtime.torch_private import CAN_SAVE
 
 Say = Callable[[str], None]
 Setting = dict[str, Any]  # part of the checkpoint's format
@@ -94,6 +95,8 @@ def make_trainer(
 
 def layer_backend(cfg: Config) -> str:
     """Standard BN runs on PyTorch's own operators, and on none of the layer's back ends."""
+    if not CAN_SAVE:
+        return "standard"
     try:
         return backend_name(pick_device(cfg)) if cfg.bn.name.startswith("inplace") else "standard"
     except (ValueError, RuntimeError) as error:

@@ -7,6 +7,7 @@ from leanseg.assembly.data import checked_data
 from leanseg.assembly.predictor import load_predictor
 from leanseg.assembly.processes import python_command, run_child
 from leanseg.assembly.scoring import READING_KEYS
+from leanseg.assembly.step import pick_device
 from leanseg.comparison.arms import PLAN_FILE, Arm, asked_arms, settled_arms
 from leanseg.comparison.figures import Pictures
 from leanseg.comparison.report import results_table, write_report
@@ -17,6 +18,7 @@ from leanseg.config.load import key_of, load_config
 from leanseg.config.saved import CONFIG_FILE, read_config
 from leanseg.config.schema import Config
 from leanseg.data.palette import overlay, viewable
+from leanseg.engine.memory.meters import require_meter
 from leanseg.engine.records.run_folder import claimed, new_folder
 from leanseg.engine.records.summary import SUMMARY
 from leanseg.engine.training.signals import StopRequest
@@ -31,6 +33,7 @@ def run(cfg: Config) -> None:
         raise UserError("Start `leanseg compare` without torchrun, and set compare.ranks instead.")
     arms, seeds, ranks = asked_arms(cfg), cfg.compare.seeds, cfg.compare.ranks
     first = load_config(arms[0].overrides)
+    require_meter(pick_device(first))  # before hours of training, for a report of memory
     if first.data.crop != "auto":  # bad data is reported once, and not by every arm
         checked_data(first.data, crop_size(first.data.crop))
     folder = Path(cfg.out) if cfg.out else new_folder("compare")

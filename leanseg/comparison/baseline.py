@@ -18,6 +18,7 @@ from leanseg.comparison.twin import DOES_NOT_FIT, GPU_IS_BUSY, train_twin
 from leanseg.config.saved import CONFIG_FILE, changed_keys, read_config
 from leanseg.config.schema import BASELINES, Config
 from leanseg.data.source import DataSet
+from leanseg.engine.estimate.estimator import can_estimate
 from leanseg.engine.memory.budget import choose_budget, free_bytes
 from leanseg.engine.records.checkpoints import checkpoint_files
 from leanseg.engine.records.log import METRICS, RunLog, read_records
@@ -178,7 +179,7 @@ def _beyond_budget(twin: Config, data_set: DataSet) -> Summary | None:
     """A GPU that is too small says so, but a CPU would swap, or have some process killed."""
     if surely_too_large(twin, data_set):
         return _estimated(twin, data_set, "it needs more memory than is free")
-    if twin.memory.budget:
+    if twin.memory.budget and can_estimate():
         budget = choose_budget(pick_device(twin), parse_size(twin.memory.budget))
         estimate = _estimated(twin, data_set, f"it needs more than memory.budget, {budget}")
         if estimate["peak_bytes"] > budget.tensors:

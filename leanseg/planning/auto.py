@@ -6,7 +6,9 @@ from dataclasses import replace
 from leanseg.config.data import LARGEST_CROP
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
+from leanseg.engine.estimate.estimator import can_estimate
 from leanseg.engine.memory.budget import Budget
+from leanseg.engine.memory.meters import can_measure
 from leanseg.errors import UserError
 from leanseg.planning.planner import (
     SMALLEST_CROP,
@@ -35,7 +37,7 @@ def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
     }
     keys = [key for key, value in values.items() if value == "auto"]
     if not keys:
-        if cfg.memory.budget:
+        if cfg.memory.budget and can_estimate():
             _warn_if_over(Planner(cfg, data_set, with_weights=False))
         return cfg
     planner = Planner(cfg, data_set)
@@ -125,6 +127,9 @@ def prove(
     found: FitPlan | None = plan
     for _ in range(TRIALS):
         if found is None or not planner.present:
+            return found
+        if not can_measure(planner.device):
+            print(f"  {name}, {describe(found)}: not run, since memory cannot be measured")
             return found
         estimate, measured = planner.step(found).peak_bytes, planner.measure(found)
         line = f"  {name}, {describe(found)}:"

@@ -2,7 +2,7 @@
 
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
-from leanseg.engine.estimate.estimator import Footprint
+from leanseg.engine.estimate.estimator import Footprint, can_estimate
 from leanseg.engine.memory.budget import Budget, choose_budget, free_bytes, own_bytes
 from leanseg.planning.fit_table import (
     best_row,
@@ -34,6 +34,8 @@ def surely_too_large(cfg: Config, data_set: DataSet) -> bool:
     planner, plan = Planner(cfg, data_set, with_weights=False), asked_plan(cfg)
     if planner.device.type != "cpu":  # a GPU's allocator raises an error, which can be caught
         return False
+    if not can_estimate():
+        return False
     promised = parse_size(cfg.memory.budget) if cfg.memory.budget else 0
     free = max(free_bytes(planner.device), promised)
     pixels = plan.batch * plan.crop[0] * plan.crop[1]
@@ -42,6 +44,8 @@ def surely_too_large(cfg: Config, data_set: DataSet) -> bool:
 
 def out_of_memory_advice(cfg: Config, data_set: DataSet) -> str:
     """It allocates nothing on the device, which may still be full."""
+    if not can_estimate():
+        return "Out of memory. Lower data.batch or data.crop."
     planner, asked = Planner(cfg, data_set, with_weights=False), asked_plan(cfg)
     room = free_bytes(planner.device) + own_bytes(planner.device)
     budget, needed = choose_budget(planner.device, None, free=room), planner.peak(asked)

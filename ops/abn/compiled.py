@@ -11,7 +11,7 @@ from torch import Tensor
 
 from leanseg.ops.abn.activation import resolve_activation
 from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
-from leanseg.ops.abn.function import refuse_double_backward
+from leanseg.ops.abn.function import refuse_double_backward, refuse_tangent
 from leanseg.ops.abn.layout import dense
 from leanseg.ops.abn.passes import Saved, backward_pass, forward_pass
 from leanseg.ops.kept import Kept, KeptBudget
@@ -107,6 +107,7 @@ def abn_backward(
     wants_dz: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dx, dz (empty unless wanted), and the sums that start with dβ and dγ."""
+    refuse_tangent(dy)
     activation = resolve_activation(name, param, y.dtype, batch_statistics, exact_zeros)
     y = _in_forward_layout(y, channels_last)
     saved = Saved(y, residual, table, _unpack(handle, slots, y))

@@ -12,6 +12,7 @@ from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.exchange import Group
 from leanseg.ops.abn.passes import Repeat, backward_pass, forward_pass, repeat_pass
 from leanseg.ops.kept import NOTHING_KEPT, Kept, KeptBudget
+from leanseg.ops.runtime.gradients import BATCHED, has_tangent, is_batched
 from leanseg.ops.runtime.ownership import Witness, hooks_active, may_overwrite
 from leanseg.ops.runtime.torch_private import in_func_transform
 
@@ -22,6 +23,26 @@ def refuse_double_backward() -> None:
     # once_differentiable would silently drop a gradient penalty when dy is a constant.
     if torch.is_grad_enabled():
         raise RuntimeError(f"this layer has no double backward (create_graph=True). {_USE_STOCK}")
+
+
+def refuse_tangent(tensor: Tensor | None) -> None:
+    if has_tangent(tensor):  # it would be dropped without a word
+        raise RuntimeError(f"this layer cannot pass on a tangent of forward-mode AD. {_USE_STOCK}")
+
+
+def refuse_func_transform() -> None:
+    if in_func_transform():
+        raise RuntimeError(f"this layer does not work under torch.func. {_USE_STOCK}")
+
+
+def require_plain_backward(dy: Tensor) -> None:
+    refuse_double_backward()
+    if is_batched(dy):
+        raise RuntimeError(
+            f"this layer takes no {BATCHED}. Take one gradient at a time, with vectorize=False "
+            f"or check_batched_grad=False. Or: {_USE_STOCK}"
+        )
+    refuse_tangent(dy)
 
 
 class InPlaceABNFunction(torch.autograd.Function):
@@ -50,7 +71,7 @@ class InPlaceABNFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        require_plain_backward(dy)
         for witness in ctx.witnesses:
             witness.check()
         y, residual, table, values, slots = ctx.saved_tensors
@@ -85,9 +106,7 @@ def in_place_abn(
     group: Group | None,
     repeats: list[Repeat] | None,
 ) -> Tensor:
-    """The residual has x's shape, dtype and device."""
-    if in_func_transform():
-        raise RuntimeError(f"this layer does not work under torch.func. {_USE_STOCK}")
+    """The residual has x's shape, dtype and device, and `needs_stock_operators()` is false."""
     recording = is_recording(x, residual, norm)
     activation = resolve_activation(
         name, param, x.dtype, recording and norm.batch_statistics, exact_zeros

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanseg.ops.abn.activation import resolve_activation
+from leanseg.ops.abn.backends import torch_backend
 from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
 from leanseg.ops.abn.exchange import Group, total_sums
-from leanseg.ops.abn.function import refuse_double_backward
+from leanseg.ops.abn.function import refuse_func_transform, refuse_tangent, require_plain_backward
 from leanseg.ops.abn.passes import forward_pass
-from leanseg.ops.runtime.torch_private import SyncBatchNormFunction
+from leanseg.ops.runtime.torch_private import CAN_SAVE, SyncBatchNormFunction
 
 
 class _SyncBatchNorm(torch.autograd.Function):
@@ -22,14 +23,15 @@ class _SyncBatchNorm(torch.autograd.Function):
     ) -> Tensor:
         # Without a residue floor, as the CUDA operator.
         identity = resolve_activation("identity", 0.0, x.dtype, False)._replace(residue_floor=0.0)
-        saved = forward_pass(x, None, norm, identity, False, None, group)
+        backend = None if CAN_SAVE else torch_backend  # the kernels rely on private calls
+        saved = forward_pass(x, None, norm, identity, False, None, group, backend)
         ctx.save_for_backward(x, saved.table)
         ctx.group = group
         return saved.y
 
     @staticmethod
     def backward(ctx: Any, dz: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        require_plain_backward(dz)
         x, table = ctx.saved_tensors
         per_channel = (-1, x.shape[1], *[1] * (x.dim() - 2))
         rows = table.view(per_channel)
@@ -45,8 +47,12 @@ class _SyncBatchNorm(torch.autograd.Function):
 
 def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
     """Batch norm on stock operators, across `group` if there is one."""
-    if group is not None and not x.is_cuda:
-        return cast(Tensor, _SyncBatchNorm.apply(x, norm.weight, norm.bias, norm, group))
+    if group is not None:
+        refuse_func_transform()
+        for tensor in (x, norm.weight, norm.bias):
+            refuse_tangent(tensor)
+        if not x.is_cuda or SyncBatchNormFunction is None:
+            return cast(Tensor, _SyncBatchNorm.apply(x, norm.weight, norm.bias, norm, group))
     momentum = 0.0
     if norm.batches is not None:
         norm.batches.add_(1)

@@ -11,7 +11,13 @@ from leanseg.ops.conversion.hooks import Scope, Watch
 from leanseg.ops.conversion.pending import Pending, Work, without_residue
 from leanseg.ops.conversion.planner import FusionPlan
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
-from leanseg.ops.runtime.torch_private import BatchNorm, in_backward, in_func_transform, pytree
+from leanseg.ops.runtime.torch_private import (
+    CAN_CONVERT,
+    BatchNorm,
+    in_backward,
+    needs_stock_operators,
+    pytree,
+)
 
 # With fewer values per channel, the layer's statistics are larger than the input it frees.
 MIN_VALUES = 8
@@ -61,7 +67,11 @@ class ConvertedNorm(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         fusion, group = self._fusion, self._sync_group()
         allowed = fusion.is_allowed(group is not None)
-        if not torch.is_grad_enabled() or in_func_transform() or is_exporting():
+        if (
+            not (CAN_CONVERT and torch.is_grad_enabled())
+            or needs_stock_operators()
+            or is_exporting()
+        ):
             return super().forward(*args, **kwargs)
         if not (allowed and args and _can_fuse(args[0], group)):
             if fusion.absorbs and self.training:

@@ -12,7 +12,7 @@ from leanseg.ops.conversion.planner import FusionPlan, plan_model
 from leanseg.ops.conversion.report import ConversionReport
 from leanseg.ops.conversion.stock import make_stock
 from leanseg.ops.modules import ABN
-from leanseg.ops.runtime.torch_private import BatchNorm
+from leanseg.ops.runtime.torch_private import CAN_CONVERT, CAN_REVERT, BatchNorm
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,6 +26,11 @@ def convert(model: Model, /, *example: Any, **keywords: Any) -> Model:
     """
     _check_is_module(model, "convert")
     _undo_conversion(model)
+    if not CAN_CONVERT:
+        for norm in model.modules():
+            if isinstance(norm, BatchNorm):
+                norm.__dict__["_left_alone"] = "this torch has changed: see the warning at import"
+        return model
     outcomes = plan_model(model, (example, keywords) if example or keywords else None)
     plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, FusionPlan)}
     by_scope = defaultdict(list)
@@ -56,6 +61,8 @@ def revert(model: Model) -> Model:
     _check_is_module(model, "revert")
     for name, module in model.named_modules():
         hand_placed = isinstance(module, ABN) and not isinstance(module, ConvertedNorm)
+        if hand_placed and not CAN_REVERT:
+            raise RuntimeError("revert does not suit this torch: use leanseg.ops.ABN in the model")
         if hand_placed and type(module).forward is not ABN.forward:
             raise ValueError(
                 f"{name or 'the model'} is a {type(module).__name__}, a subclass of ABN with its "

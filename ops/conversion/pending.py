@@ -181,6 +181,8 @@ def settled(thing: Any) -> Any:
     """`thing`, with an ordinary tensor in place of each Pending one."""
     if isinstance(thing, Tensor):
         return thing.work.settle() if isinstance(thing, Pending) else thing
+    if not torch_private.CAN_CONVERT:  # an unpickled model still has its hooks
+        return thing
     if not any(isinstance(leaf, Pending) for leaf in pytree.tree_leaves(thing)):
         return thing
     return pytree.tree_map(settled, thing)

@@ -11,9 +11,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from leanseg.ops.loss import stock
 from leanseg.ops.loss.backends import loss_backend
 from leanseg.ops.loss.backends.interface import working_dtype
-from leanseg.ops.runtime.torch_private import assert_async, is_zero_tensor, without_dispatch_modes
+from leanseg.ops.runtime.torch_private import (
+    assert_async,
+    is_zero_tensor,
+    needs_stock_operators,
+    without_dispatch_modes,
+)
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LABELS = (torch.uint8, torch.int64)  # what the kernels read and write
@@ -41,9 +47,11 @@ def upsample_cross_entropy(
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     if weight is not None:
         _check_weight(logits, weight)
+    rest = target, weight, ignore_index, float(label_smoothing), reduction == "mean"
+    if needs_stock_operators():
+        return stock.cross_entropy(logits, *rest)
     run = _cross_entropy if _in_plain_memory(logits, target) else _cross_entropy_op
-    options = ignore_index, float(label_smoothing), reduction == "mean", _needs_grad(logits)
-    loss: Tensor = _LossWithGradient.apply(logits, run, (target, weight, *options))
+    loss: Tensor = _LossWithGradient.apply(logits, run, (*rest, _needs_grad(logits)))
     return loss
 
 
@@ -54,6 +62,8 @@ def upsample_dice(logits: Tensor, target: Tensor, ignore_index: int = 255) -> Te
     whole batch, without its ignored pixels. Where no pixel counts, the loss is 0.
     """
     target = _checked_target(logits, target)
+    if needs_stock_operators():
+        return stock.dice(logits, target, ignore_index)
     run = _dice if _in_plain_memory(logits, target) else _dice_op
     loss: Tensor = _LossWithGradient.apply(logits, run, (target, ignore_index, _needs_grad(logits)))
     return loss
@@ -68,6 +78,8 @@ def upsample_argmax(
         raise ValueError(f"size must be (height, width), not {tuple(size)}")
     if dtype not in _LABELS or (dtype == torch.uint8 and logits.shape[1] > 256):
         raise ValueError(f"dtype must be int64, or uint8 for up to 256 classes, not {dtype}")
+    if needs_stock_operators():
+        return stock.argmax(logits, size, dtype)
     run = _argmax if _in_plain_memory(logits) else _argmax_op
     labels: Tensor = run(logits.detach(), size[0], size[1], dtype)
     return labels

@@ -11,6 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
+
+from leanseg.ops.runtime.gradients import is_batched
+from leanseg.ops.runtime.torch_private import needs_stock_operators
 
 
 def unfolds_every_dilation() -> bool:
@@ -24,6 +28,8 @@ def is_worthwhile(dilation: int) -> bool:
 
 def atrous_conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
     """Stride 1, one group, no bias, padded to keep the size. x and weight share a dtype."""
+    if needs_stock_operators():
+        return F.conv2d(x, weight, padding=dilation, dilation=dilation)
     y: Tensor = _AtrousConv.apply(x, weight, dilation)
     return y
 
@@ -48,7 +54,9 @@ class _AtrousConv(torch.autograd.Function):
         dilation = ctx.dilation
         dx = dweight = None
         with torch.autocast("cpu", enabled=False):
-            if ctx.needs_input_grad[1]:  # first, so that its copies are gone before dx is made
+            if ctx.needs_input_grad[1] and is_batched(dy):  # a batch fits in no single dweight
+                dweight = conv2d_weight(x, weight.shape, dy, padding=dilation, dilation=dilation)
+            elif ctx.needs_input_grad[1]:  # first, so that its copies are gone before dx is made
                 dweight = torch.zeros_like(weight)
                 for row, column in itertools.product(range(3), repeat=2):
                     down, right = (row - 1) * dilation, (column - 1) * dilation

@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from leanseg.ops.runtime.gradients import BATCHED
+
 
 def repeatable_mask(x: Tensor, p: float, channels: bool) -> tuple[Tensor, Callable[[], Tensor]]:
     """0 or 1/(1 − p) for each value of x, or for each channel; and a function to draw it again.
@@ -25,4 +27,16 @@ def repeatable_mask(x: Tensor, p: float, channels: bool) -> tuple[Tensor, Callab
         state = torch.get_rng_state()
     else:
         state = torch.get_device_module(device).get_rng_state(device)
-    return draw(None), lambda: draw(torch.Generator(device).set_state(state))
+
+    def draw_again() -> Tensor:
+        try:
+            return draw(torch.Generator(device).set_state(state))
+        except RuntimeError as error:
+            if "vmap" not in str(error):  # it forbids random numbers, and has no public flag
+                raise
+            raise RuntimeError(
+                f"a dropout mask cannot be drawn again for {BATCHED}. Take one gradient at a "
+                "time, or build the model with lean=False and recompute='none'."
+            ) from error
+
+    return draw(None), draw_again

@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanseg.ops.runtime.gradients import has_tangent, is_batched
+from leanseg.ops.runtime.torch_private import needs_stock_operators
+
 SIZE, STRIDE, PADDING = 3, 2, 1
 _WINDOW = (SIZE, SIZE), (STRIDE, STRIDE), (PADDING, PADDING)
 
@@ -16,12 +19,16 @@ def max_pool(x: Tensor) -> Tensor:
 
 def lean_max_pool(x: Tensor) -> Tensor:
     """Keeps one byte for each output, where `max_pool` keeps eight, and the input."""
+    if needs_stock_operators():
+        return max_pool(x)
     pooled: Tensor = _MaxPool.apply(x)
     return pooled
 
 
 def lean_global_average(x: Tensor) -> Tensor:
     """Its gradient is a broadcast view, where PyTorch's is a full tensor, and not channels_last."""
+    if needs_stock_operators():
+        return F.adaptive_avg_pool2d(x, 1)
     pooled: Tensor = _GlobalAverage.apply(x)
     return pooled
 
@@ -73,7 +80,8 @@ class _MaxPool(torch.autograd.Function):
         # The operator reads only the input's shape and layout, so dx stands in for it.
         settings = *_WINDOW, (1, 1), False
         backward = torch.ops.aten.max_pool2d_with_indices_backward
-        if torch.is_grad_enabled():  # for a second derivative, which out= does not have
+        # out= has no second derivative, and takes no batch of gradients.
+        if torch.is_grad_enabled() or is_batched(dy) or has_tangent(dy):
             return torch.as_tensor(backward(dy, dx, *settings, indices))
         backward.grad_input(dy, dx, *settings, indices, grad_input=dx)
         return dx

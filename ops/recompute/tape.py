@@ -20,7 +20,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from leanseg.ops.runtime.ownership import trusted_hooks
-from leanseg.ops.runtime.torch_private import version_of
+from leanseg.ops.runtime.torch_private import CAN_SAVE, in_func_transform, version_of
 
 Recipe = Callable[..., Tensor]
 ALWAYS, NEVER = math.inf, -math.inf  # as `hold_from`: not dropped at all; only while being read
@@ -73,6 +73,11 @@ class Tape:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
+        if not CAN_SAVE or in_func_transform():
+            raise RuntimeError(
+                "a tape cannot record under torch.func, nor with a torch that "
+                "leanseg has warned about: run the operators without it"
+            )
         try:
             with saved_tensors_hooks(self._pack, self._unpack), trusted_hooks():
                 yield

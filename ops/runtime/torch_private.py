@@ -1,74 +1,205 @@
 """Every private part of torch that leanseg uses, under a plain name. A new torch may change them.
 
+So each is looked up and probed at import. One that fails gets a stand-in or closes a gate, and one
+warning says what is lost. Results stay right.
+
 C functions are bound and not wrapped, because the layer calls several of them in every pass.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, _compile, nn
-from torch._subclasses import fake_tensor
-from torch.nn.modules import _functions, batchnorm
-from torch.utils import _python_dispatch, _pytree
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils.module_tracker import ModuleTracker
 
-# Tensors
-FakeTensor = fake_tensor.FakeTensor
-is_view = Tensor._is_view
-is_zero_tensor = Tensor._is_zerotensor  # autograd's zeros, which have no memory
-version_of: Callable[[Tensor], int] = attrgetter("_version")  # raised by each in-place change
-tensor_use_count: Callable[[Tensor], int] = Tensor._use_count  # type: ignore[attr-defined]
-storage_use_count = torch._C._storage_Use_Count  # takes a `storage_handle`
-storage_handle: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
-tensor_without_storage = Tensor._make_wrapper_subclass
-assert_async = torch._assert_async
-copy_each = torch._foreach_copy_  # (targets, sources)
-pytree = _pytree
+from leanseg.ops.runtime import fallbacks, probes
+from leanseg.ops.runtime.lookup import Part, warn_of, working
 
-# Autograd, dispatch and tracing
-forward_grad_enabled = torch._C._is_fwd_grad_enabled
-in_func_transform = torch._C._are_functorch_transforms_active
-current_saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
-TorchDispatchMode = _python_dispatch.TorchDispatchMode
-without_dispatch_modes = _python_dispatch._disable_current_modes
-without_torch_function = torch._C.DisableTorchFunctionSubclass
-outside_graph = _compile._disable_dynamo  # torch.compiler.disable, with a lazy compiler import
-profiler_is_running = torch._C._autograd._profiler_enabled
-ProfilerEvent = torch._C._profiler._EventType
+# What a failure costs
+SAVINGS = (
+    "no memory is saved: the layer and the loss run on stock operators, convert leaves every norm "
+    "alone, and nothing is recomputed"
+)
+OVERWRITING = "the layer writes to a new tensor, and not over its input"
+CONVERSION = "convert leaves every norm alone"
+REVERSION = "convert leaves every norm alone, and revert refuses hand-placed layers"
+COMPILED_SAVING = "under torch.compile the layer may run on stock operators, and save no memory"
+MEASURING = "memory is not measured on a CPU"
+ESTIMATING = "memory is not estimated, so `leanseg fit` and sizes of `auto` are refused"
+BFLOAT16 = "train.precision=auto is fp32 on every CPU"
+SPEED = "a stand-in runs, which may be slower"
 
-# Modules and loaders
-NormBase = batchnorm._NormBase
-BatchNorm = batchnorm._BatchNorm
-SyncBatchNormFunction = _functions.SyncBatchNorm
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_HOOK_TABLES = tuple(getattr(nn.modules.module, f"_global{name}") for name in HOOK_TABLES)
-children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+_ALWAYS_CALLED = "_forward_hooks_always_called"
+_global_tables = attrgetter(*(f"_global{name}" for name in HOOK_TABLES))
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that Module.compile sets
 RANK_CHECK, CHANNEL_CHECK = "_check_input_dim", "_check_non_zero_input_channels"  # norms' methods
+
+# fmt: off
+PARTS = {
+    # Whether anything else reads a tensor. Each stand-in says that something may.
+    "is_view": Part("torch:Tensor._is_view", OVERWRITING, probes.tells_views, lambda _: True),
+    "tensor_use_count": Part(
+        "torch:Tensor._use_count", OVERWRITING, probes.counts_tensor_users, lambda _: 0),
+    "storage_use_count": Part(
+        "torch._C:_storage_Use_Count", OVERWRITING,
+        partial(probes.counts_storage_users, handle_of=attrgetter("_cdata")), lambda _: 0),
+    "forward_grad_enabled": Part(
+        "torch._C:_is_fwd_grad_enabled", OVERWRITING, probes.tells_function_forward, lambda: False),
+    # Tensors
+    "version_of": Part(
+        "torch:Tensor._version", SAVINGS, probes.follows_changes, getter=attrgetter("_version")),
+    "is_zero_tensor": Part(
+        "torch:Tensor._is_zerotensor", SAVINGS,
+        lambda part: probes.tells_zeros(part, torch._efficientzerotensor), lambda _: False),
+    "FakeTensor": Part("torch._subclasses.fake_tensor:FakeTensor", SAVINGS, None, fallbacks.Absent),
+    "assert_async": Part("torch:_assert_async", SAVINGS, probes.asserts),
+    "copy_each": Part("torch:_foreach_copy_", SPEED, probes.copies_each, fallbacks.copy_each),
+    "tensor_without_storage": Part(
+        "torch:Tensor._make_wrapper_subclass", CONVERSION, probes.makes_hollow_tensors),
+    "pytree": Part("torch.utils._pytree:", CONVERSION, probes.walks_trees),
+    # Autograd, dispatch and tracing
+    "in_func_transform": Part(
+        "torch._C:_are_functorch_transforms_active", SAVINGS, probes.tells_transforms,
+        lambda: False),
+    "dual_level": Part(
+        "torch.autograd.forward_ad:_current_level", SAVINGS, probes.tells_dual_level,
+        getter=lambda: forward_ad._current_level),
+    "current_saved_tensor_hooks": Part(
+        "torch._C:_autograd._top_saved_tensors_default_hooks", SAVINGS,
+        probes.gives_saved_tensor_hooks, lambda _: None),
+    "without_dispatch_modes": Part(
+        "torch.utils._python_dispatch:_disable_current_modes", SAVINGS, probes.is_context,
+        nullcontext),
+    "without_torch_function": Part(
+        "torch._C:DisableTorchFunctionSubclass", CONVERSION, probes.bypasses_subclasses),
+    "outside_graph": Part(
+        "torch._compile:_disable_dynamo", SPEED, probes.wraps, torch.compiler.disable),
+    "export_flag": Part(
+        "torch.compiler:_is_exporting_flag", COMPILED_SAVING,
+        lambda _: "_is_exporting_flag" in torch.compiler.is_exporting.__code__.co_names),
+    # Slow to try, so the meters do that at their first use.
+    "TorchDispatchMode": Part(
+        "torch.utils._python_dispatch:TorchDispatchMode", ESTIMATING, None, fallbacks.Absent),
+    "profiler_is_running": Part("torch._C:_autograd._profiler_enabled", MEASURING),
+    "ProfilerEvent": Part("torch._C:_profiler._EventType", MEASURING),
+    # Modules, loaders and processors
+    "members": Part(
+        "torch.nn:Module._parameters, _buffers and _modules", CONVERSION, probes.holds_members,
+        getter=attrgetter("_parameters", "_buffers", "_modules")),
+    "hooks": Part(
+        "torch.nn:Module._forward_hooks and its siblings", SAVINGS, probes.holds_hooks,
+        getter=attrgetter(*HOOK_TABLES, _ALWAYS_CALLED)),
+    "global_hooks": Part(
+        "torch.nn.modules.module:_global_forward_hooks and its siblings", CONVERSION,
+        probes.holds_global_hooks, lambda _: (), getter=_global_tables),
+    "compiled_call": Part(f"torch.nn:Module.{COMPILED_CALL}", CONVERSION),
+    "rank_check": Part(f"torch.nn:BatchNorm2d.{RANK_CHECK}", REVERSION, probes.takes("input")),
+    "channel_check": Part(
+        f"torch.nn:SyncBatchNorm.{CHANNEL_CHECK}", REVERSION, probes.takes("input")),
+    "convolution": Part(
+        "torch.nn:Conv2d._conv_forward", ESTIMATING, probes.takes("input", "weight", "bias")),
+    "SyncBatchNormFunction": Part(
+        "torch.nn.modules._functions:SyncBatchNorm", SPEED, probes.takes_sync_arguments),
+    "stop_workers": Part(
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._shutdown_workers", SPEED,
+        probes.takes(), methodcaller("__del__")),
+    "cpu_has_bfloat16": Part(
+        "torch.cpu:_is_avx512_bf16_supported", BFLOAT16, probes.gives_a_flag, lambda: False),
+}
+# fmt: on
+
+_working = working(PARTS)
+_parts = {key: part.stand_in for key, part in PARTS.items()} | _working
+BROKEN = {part.name: part.cost for key, part in PARTS.items() if key not in _working}
+if BROKEN:
+    warn_of(BROKEN.items())
+
+# The gates. They never change, so torch.compile takes them as constants.
+LOST = frozenset(BROKEN.values())
+CAN_SAVE = SAVINGS not in LOST
+CAN_REVERT = REVERSION not in LOST
+CAN_CONVERT = CAN_SAVE and CAN_REVERT and CONVERSION not in LOST
+
+# Tensors
+is_view: Callable[[Tensor], bool] = _parts["is_view"]
+is_zero_tensor: Callable[[Tensor], bool] = _parts["is_zero_tensor"]  # autograd's, without memory
+version_of: Callable[[Tensor], int] = _parts["version_of"]  # raised by each in-place change
+tensor_use_count: Callable[[Tensor], int] = _parts["tensor_use_count"]
+storage_use_count: Callable[[int], int] = _parts["storage_use_count"]  # takes a `storage_handle`
+storage_handle: Callable[[torch.UntypedStorage], int] = (
+    attrgetter("_cdata") if "storage_use_count" in _working else id
+)
+assert_async = _parts["assert_async"]
+copy_each = _parts["copy_each"]  # (targets, sources)
+pytree = _parts["pytree"]
+
+# Autograd, dispatch and tracing
+forward_grad_enabled: Callable[[], bool] = _parts["forward_grad_enabled"]
+in_func_transform: Callable[[], bool] = _parts["in_func_transform"]
+current_saved_tensor_hooks = partial(_parts["current_saved_tensor_hooks"], False)
+without_dispatch_modes = _parts["without_dispatch_modes"]
+without_torch_function = _parts["without_torch_function"]
+outside_graph = _parts["outside_graph"]  # torch.compiler.disable, with a lazy compiler import
+profiler_is_running = _parts["profiler_is_running"]
+ProfilerEvent = _parts["ProfilerEvent"]
+_tracker = ModuleTracker()
+
+# Modules, loaders and processors
+SyncBatchNormFunction = _parts["SyncBatchNormFunction"]  # or None
+GLOBAL_HOOK_TABLES: tuple[dict[int, Any], ...] = _parts["global_hooks"](nn.modules.module)
 get_convolution: Callable[[nn.Conv2d], Callable[..., Tensor]] = attrgetter("_conv_forward")
-stop_workers: Callable[[Any], None] = methodcaller("_shutdown_workers")  # of a loader's iterator
+stop_workers: Callable[[Any], None] = _parts["stop_workers"]  # of a loader's iterator
+cpu_has_bfloat16: Callable[[], bool] = _parts["cpu_has_bfloat16"]
+_HAS_MEMBERS, _HAS_CONVOLUTION = "members" in _working, "convolution" in _working
+_HAS_EXPORT_FLAG = "export_flag" in _working
+
+if TYPE_CHECKING:
+    from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
+    from torch.nn.modules import batchnorm
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+    tensor_without_storage = Tensor._make_wrapper_subclass
+    NormBase = batchnorm._NormBase
+    BatchNorm = batchnorm._BatchNorm
+else:
+    FakeTensor, TorchDispatchMode = _parts["FakeTensor"], _parts["TorchDispatchMode"]
+    tensor_without_storage = _parts["tensor_without_storage"]
+    NormBase = fallbacks.common_base(nn.BatchNorm2d, nn.InstanceNorm2d)
+    BatchNorm = fallbacks.common_base(nn.BatchNorm2d, nn.SyncBatchNorm)
+
+
+def needs_stock_operators() -> bool:
+    """Also under torch.func and forward-mode AD, for which our own operators have no rules."""
+    return not CAN_SAVE or in_func_transform() or forward_ad._current_level >= 0
+
+
+def may_have_tangents() -> bool:
+    return not CAN_SAVE or forward_ad._current_level >= 0
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    """Asks a public class, since no probe may run backward."""
+    return bool(_tracker.is_bw)
 
 
 def in_export() -> bool:
     """torch.compiler.is_exporting() is true under torch.compile too, in torch 2.11."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 def profiler_roots(profile: Any) -> Any:
     return profile.kineto_results.experimental_event_tree()
 
 
-def cpu_has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
-
-
 def parameters_and_buffers(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    if not _HAS_MEMBERS:
+        return fallbacks.parameters_and_buffers(module)
     return module._parameters, module._buffers
 
 
@@ -77,13 +208,16 @@ def has_pre_hooks(module: nn.Module) -> bool:
 
 
 def remove_forward_hooks(module: nn.Module, unwanted: Callable[[object], bool]) -> None:
-    for table in (module._forward_pre_hooks, module._forward_hooks):
+    for name in HOOK_TABLES[:2]:
+        table = getattr(module, name, {})  # convert and revert call this before any gate
         for key in [key for key, hook in table.items() if unwanted(hook)]:
             del table[key]
-            module._forward_hooks_always_called.pop(key, None)
+            getattr(module, _ALWAYS_CALLED, {}).pop(key, None)
 
 
 def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not _HAS_CONVOLUTION:
+        return fallbacks.convolve(conv, x, weight, bias)
     return conv._conv_forward(x, weight, bias)  # type: ignore[no-any-return]
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from leanseg.engine.estimate.shapes import META, ShapeCounter
 from leanseg.engine.memory.measure import StepMemory, state_tensors, tensor_bytes
+from leanseg.engine.memory.meters import can_measure, require_meter
 from leanseg.engine.training.step import Batch, TrainStep
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv
@@ -24,6 +25,10 @@ class Footprint(NamedTuple):
 
     peak_bytes: int
     activation_bytes: int
+
+
+def can_estimate() -> bool:
+    return can_measure(META)
 
 
 class Estimator:
@@ -44,6 +49,7 @@ class Estimator:
         distributed: bool = False,
         layouts: dict[Hashable, Any] | None = None,
     ) -> None:
+        require_meter(META)
         self._step, self._target, self._pixels = step, target, pixels
         self._accumulate, self._distributed = accumulate, distributed
         self._layouts = {} if layouts is None else layouts

@@ -7,7 +7,8 @@ operator allocates and frees inside itself.
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -15,7 +16,16 @@ from torch import Tensor
 from torch.autograd.profiler import profile, record_function
 
 from leanseg.engine.memory.storages import StorageCounter, distinct_storages
-from leanseg.ops.runtime.torch_private import ProfilerEvent, profiler_is_running, profiler_roots
+from leanseg.errors import UserError
+from leanseg.ops.runtime.lookup import warn_of
+from leanseg.ops.runtime.torch_private import (
+    ESTIMATING,
+    LOST,
+    MEASURING,
+    ProfilerEvent,
+    profiler_is_running,
+    profiler_roots,
+)
 
 _MARK = "leanseg.memory.mark"
 _FREED = "leanseg.memory.freed:"
@@ -65,6 +75,11 @@ def _without_native_logs() -> Iterator[None]:
         os.close(saved)
 
 
+def _require_idle_profiler() -> None:
+    if profiler_is_running():
+        raise RuntimeError("CPU memory cannot be measured while another profiler is running")
+
+
 class _CpuMeter:
     """The CPU allocator keeps no peak, but it reports every call to the profiler."""
 
@@ -82,8 +97,7 @@ class _CpuMeter:
             pass
 
     def start(self) -> None:
-        if profiler_is_running():
-            raise RuntimeError("CPU memory cannot be measured while another profiler is running")
+        _require_idle_profiler()
         older = torch.empty(1)
         with _without_native_logs():
             self.profile.__enter__()
@@ -123,7 +137,55 @@ class _CpuMeter:
             pending.extend(event.children)
 
 
+def can_measure(device: torch.device) -> bool:
+    """False, after one warning, if the device's meter does not suit this version of torch."""
+    return device.type == "cuda" or _meter_works("cpu" if device.type == "cpu" else "meta")
+
+
+@cache
+def _meter_works(kind: str) -> bool:
+    part, cost = "torch.utils._python_dispatch.TorchDispatchMode", ESTIMATING
+    if kind == "cpu":
+        part, cost = "torch.autograd.profiler's experimental_event_tree", MEASURING
+    if cost in LOST:
+        return False
+    with suppress(Exception):  # a changed call fails in many ways
+        if _reads_known_sizes(torch.device(kind)):
+            return True
+    if kind == "cpu":
+        _require_idle_profiler()
+    warn_of([(part, cost)])
+    return False
+
+
+def _reads_known_sizes(device: torch.device) -> bool:
+    meter = _unchecked_meter(device, [])
+    meter.start()
+    try:
+        for size in (4096, 1024):  # each is freed at once
+            torch.empty(size, dtype=torch.uint8, device=device)
+            meter.mark()
+    finally:
+        peaks = meter.stop()
+    return peaks == [4096, 1024, 0]
+
+
+def require_meter(device: torch.device) -> None:
+    if not can_measure(device):
+        verb = "estimated" if device.type == "meta" else f"measured on {device.type}"
+        raise UserError(
+            f"Memory cannot be {verb} with torch {torch.__version__}: see the warning above. "
+            "Update leanseg, or use an earlier torch. Training works without it, if data.batch, "
+            "data.crop and memory.recompute are not auto."
+        )
+
+
 def meter_for(device: torch.device, held: list[Tensor]) -> Meter:
+    require_meter(device)
+    return _unchecked_meter(device, held)
+
+
+def _unchecked_meter(device: torch.device, held: list[Tensor]) -> Meter:
     if device.type == "cuda":
         return _CudaMeter(device)
     return _CpuMeter(held) if device.type == "cpu" else StorageCounter(device, held)

@@ -15,6 +15,7 @@ import torch
 from leanseg.data.io.text import printable
 from leanseg.data.source import Source
 from leanseg.engine.memory.measure import StepMemory
+from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.best import BestWeights, read_best
 from leanseg.engine.records.checkpoints import save_checkpoint
 from leanseg.engine.records.log import RunLog
@@ -347,6 +348,7 @@ def launch(
     step: TrainStep, batches: Sequence[Batch], lr_scale: float, *, measure: bool
 ) -> tuple[dict[str, Any], StepResult, tuple[Any, Any]]:
     """Runs the step between two timing events, and if asked under the memory meter."""
+    measure = measure and can_measure(step.device)
     start, end = timing_event(step.device), timing_event(step.device)
     held = [tensor for batch in batches for tensor in batch]
     with StepMemory(step.model, step.optimiser, held) if measure else nullcontext() as memory:

@@ -16,6 +16,7 @@ from leanseg.data.source import Colour, Image, Mask, Source
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.memory.measure import PeakMemory
+from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.feed import load_ahead
 from leanseg.engine.training.signals import StopRequest
@@ -80,7 +81,7 @@ def _predictions(
     """Batches, in any order. Their labels and their predicted masks are on the device."""
     device = predict.device
     waiting: dict[torch.Size, list[_Sample]] = {}
-    most_pixels: int | None = None  # that may wait, of all sizes together
+    most_pixels = None if can_measure(device) else 0  # that may wait, of all sizes together
 
     def on_device(tensor: Tensor) -> Tensor:  # a copy on the CPU too, to free the shared memory
         return tensor.to(device, non_blocking=True, copy=True)

@@ -1,13 +1,16 @@
 import json
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
 from torch import nn
 
 from leanseg.assembly.processes import python_environment
+from leanseg.engine.memory import meters
 from leanseg.engine.memory.measure import PeakMemory, StepMemory, tensor_bytes
+from leanseg.errors import UserError
 
 DEVICES = ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 KIB = 1024
@@ -130,3 +133,21 @@ def test_the_measured_peak_agrees_with_resident_memory():
         print(f"{arm}: measured {measured / 2**20:.1f} MiB, resident {resident / 2**20:.1f} MiB")
         # Small blocks come from pages that the heap has already.
         assert measured == pytest.approx(resident, rel=0.05, abs=8 * 2**20), arm
+
+
+@pytest.mark.parametrize(
+    ("device", "owner", "name", "changed"),
+    [
+        ("cpu", meters, "profiler_roots", lambda profile: []),
+        ("cpu", meters, "profiler_roots", lambda profile: profile.gone),
+        ("meta", meters.StorageCounter, "_watch", None),
+    ],
+)
+def test_a_meter_that_torch_has_broken_gives_no_figure(monkeypatch, device, owner, name, changed):
+    monkeypatch.setattr(meters, "_meter_works", cache(meters._meter_works.__wrapped__))
+    monkeypatch.setattr(owner, name, changed)
+    with pytest.warns(RuntimeWarning, match="memory is not") as caught:
+        assert not meters.can_measure(torch.device(device))
+        with pytest.raises(UserError, match="Training works without it"), PeakMemory(device):
+            pass
+    assert sum("memory is not" in str(warning.message) for warning in caught) == 1

@@ -209,3 +209,9 @@ def one_rank(rank, folder):
 
 def test_two_ranks_with_one_image_each_equal_one_process(tmp_path):
     mp.spawn(one_rank, (tmp_path,), nprocs=2)
+
+
+def test_under_torch_func_a_lean_model_runs_as_plain_pytorch():
+    model, x = small_model("resnet18", recompute="max").eval(), torch.randn(1, 3, 16, 16)
+    expected = torch.autograd.grad(loss_of(model(x.requires_grad_())), x)[0]
+    torch.testing.assert_close(torch.func.grad(lambda x: loss_of(model(x)))(x.detach()), expected)

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.ops import ABN, InPlaceABN
@@ -159,11 +158,6 @@ def test_a_zero_gradient_that_has_no_memory(device):
     assert torch.equal(x.grad, torch.zeros_like(x))
 
 
-def test_function_transforms_are_an_error():
-    with pytest.raises(RuntimeError, match=r"leanseg\.ops\.ABN"):
-        torch.func.grad(lambda x: InPlaceABN(4).eval()(x).sum())(torch.randn(3, 4))
-
-
 def test_retain_graph(device):
     x = torch.randn(3, 4, 5, device=device, requires_grad=True)
     loss = make_layer(4, device=device)(x * 2).square().sum()
@@ -210,11 +204,6 @@ def test_double_backward_is_an_error(device):
     x = torch.randn(3, 4, 5, device=device, requires_grad=True)
     with pytest.raises(RuntimeError, match="double backward"):
         torch.autograd.grad(make_layer(4, device=device)(x).sum(), x, create_graph=True)
-
-
-def test_forward_mode_is_an_error():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        InPlaceABN(4)(forward_ad.make_dual(torch.randn(3, 4), torch.ones(3, 4)))
 
 
 def test_torch_sync_conversion_leaves_the_layer_alone():

@@ -1,0 +1,49 @@
+"""The losses and the argmax on stock operators, which hold the upsampled logits."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from leanseg.ops.loss.backends.interface import working_dtype
+from leanseg.ops.upsample import upsample
+
+
+def _upsampled(logits: Tensor, size: Sequence[int]) -> Tensor:
+    wide = logits.to(working_dtype(logits))
+    if size[0] == 0 or size[1] == 0:  # which interpolate refuses
+        return wide[:, :, :1, :1].expand(-1, -1, *size)
+    return upsample(wide, size)
+
+
+def _ratio(total: Tensor, count: Tensor) -> Tensor:
+    """0 where nothing is counted."""
+    return total * (count != 0) / count.where(count != 0, 1)
+
+
+def cross_entropy(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore: int, smoothing: float, mean: bool
+) -> Tensor:
+    full, labels = _upsampled(logits, target.shape[1:]), target.long()
+    weight = full.new_ones(full.shape[1]) if weight is None else weight.to(full.dtype)
+    total = F.cross_entropy(
+        full, labels, weight, ignore_index=ignore, reduction="sum", label_smoothing=smoothing
+    )
+    counted = labels != ignore
+    return _ratio(total, (weight[labels * counted] * counted).sum()) if mean else total
+
+
+def dice(logits: Tensor, target: Tensor, ignore: int) -> Tensor:
+    labels = target.long()[:, None]
+    counted, axes = labels != ignore, (0, 2, 3)
+    p = _upsampled(logits, target.shape[1:]).softmax(1) * counted
+    own = (labels == torch.arange(p.shape[1], device=p.device)[:, None, None]) & counted
+    overlap = (p.gather(1, labels * counted) * own).sum(axes)  # gather refuses a bad label
+    labelled = own.sum(axes)
+    score = 2 * overlap / (p.sum(axes) + labelled).clamp(min=1)  # clamps absent classes only
+    return _ratio(((1 - score) * (labelled > 0)).sum(), (labelled > 0).sum())
+
+
+def argmax(logits: Tensor, size: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return _upsampled(logits.detach(), size).argmax(1).to(dtype)

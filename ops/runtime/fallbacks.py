@@ -1,0 +1,33 @@
+"""Public replacements for private parts of torch. They are slower, and give the same results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Absent:
+    """In place of a class. Nothing is an instance of it."""
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    padding: Any = conv.padding
+    if conv.padding_mode != "zeros":
+        rows, columns = padding
+        x, padding = F.pad(x, (columns, columns, rows, rows), conv.padding_mode), 0
+    return F.conv2d(x, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
+
+
+def parameters_and_buffers(norm: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    names = "running_mean", "running_var", "num_batches_tracked"
+    return {"weight": norm.weight, "bias": norm.bias}, {name: getattr(norm, name) for name in names}
+
+
+def common_base(one: type, other: type) -> Any:
+    return next(base for base in one.__mro__ if issubclass(other, base))

@@ -1,0 +1,23 @@
+"""Gradients that are more than a plain tensor, which kernels and collectives cannot take."""
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from leanseg.ops.runtime.torch_private import may_have_tangents
+
+BATCHED = "batched gradients (is_grads_batched=True, vectorize=True, or vmap over autograd.grad)"
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """vmap wraps a batch in what looks like one tensor, but has no address."""
+    if type(tensor) is Tensor:
+        try:
+            tensor.data_ptr()
+        except RuntimeError:
+            return tensor.layout == torch.strided
+    return False
+
+
+def has_tangent(tensor: Tensor | None) -> bool:
+    return may_have_tangents() and tensor is not None and unpack_dual(tensor).tangent is not None

@@ -1,0 +1,189 @@
+"""Tiny experiments that tell whether a private part of torch still does what leanseg relies on.
+
+Each takes the part, and returns False or raises if it does not. They run at import, so none may
+draw a random number, touch a GPU, import the compiler, or run backward, whose threads forbid a
+later fork.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.autograd.graph import saved_tensors_hooks
+
+
+def _ones() -> Tensor:
+    return torch.ones(2, dtype=torch.float32, device="cpu")
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+def takes(*names: str) -> Callable[[Any], bool]:
+    """For a function that is too costly to run: these are its arguments, after `self`."""
+    return lambda f: f.__code__.co_varnames[1 : f.__code__.co_argcount] == names
+
+
+def takes_sync_arguments(function: Any) -> bool:
+    tensors = "input", "weight", "bias", "running_mean", "running_var"
+    return takes(*tensors, "eps", "momentum", "process_group", "world_size")(function.forward)
+
+
+def gives_a_flag(function: Any) -> bool:
+    return isinstance(function(), bool)
+
+
+def tells_views(is_view: Any) -> bool:
+    x = _ones()
+    return bool(is_view(x.view(2)) and not is_view(x))
+
+
+def tells_zeros(is_zero: Any, make_zeros: Any) -> bool:
+    return bool(is_zero(make_zeros(2, device="cpu")) and not is_zero(_ones()))
+
+
+def follows_changes(version_of: Any) -> bool:
+    x = _ones()
+    alias = x.detach()
+    alias.data = x.new_empty(0)  # as a Witness does
+    before = version_of(alias)
+    x.zero_()
+    return bool(before != version_of(alias) == version_of(x))
+
+
+def counts_tensor_users(count: Any) -> bool:
+    x = _ones().requires_grad_().clone()
+    alone, reader = count(x), x.sin()
+    saved = count(x)
+    del reader
+    return bool(alone == count(x) == 1 < saved)
+
+
+def counts_storage_users(count: Any, handle_of: Any) -> bool:
+    x = _ones()
+    storage = x.untyped_storage()
+    alone, alias = count(handle_of(storage)), x.detach()
+    shared = count(handle_of(storage))
+    del alias
+    return bool(alone == count(handle_of(storage)) == 2 < shared)
+
+
+def tells_function_forward(forward_grad_enabled: Any) -> bool:
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any) -> Any:
+            return forward_grad_enabled()
+
+    return bool(forward_grad_enabled() and not Asks.apply())
+
+
+def tells_transforms(is_active: Any) -> bool:
+    inside = []
+    torch.func.functionalize(lambda: inside.append(is_active()))()
+    return inside == [True] and not is_active()
+
+
+def tells_dual_level(level: Callable[[], int]) -> bool:
+    if level() >= 0:  # levels belong to the process, and do not nest
+        return forward_ad.unpack_dual(x := _ones()).primal is not x
+    with forward_ad.dual_level():
+        return level() >= 0
+
+
+def gives_saved_tensor_hooks(current: Any) -> bool:
+    pack, unpack = Tensor.detach, Tensor.clone
+    with saved_tensors_hooks(pack, unpack):
+        inside = current(False)
+    return tuple(inside) == (pack, unpack) and current(False) is None
+
+
+def asserts(check: Any) -> bool:
+    check(_ones()[0], "passes")
+    try:
+        check(_ones().zero_()[0], "fails")
+    except RuntimeError:
+        return True
+    return False
+
+
+def copies_each(copy: Any) -> bool:
+    target = _ones().zero_()
+    copy([target], [_ones()])
+    return target.tolist() == [1, 1]
+
+
+def is_context(make: Any) -> bool:
+    return isinstance(make(), AbstractContextManager)
+
+
+def wraps(decorator: Any) -> bool:
+    return decorator(_ignore).__wrapped__ is _ignore
+
+
+class _Hollow(Tensor):
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> str:
+        return "function"
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> None:
+        pass
+
+
+def makes_hollow_tensors(make: Any) -> bool:
+    x = make(_Hollow, (2, 3), dtype=torch.float64, device=torch.device("cpu"))
+    is_hollow = type(x) is _Hollow
+    x.__class__ = Tensor
+    return is_hollow and (x.shape, x.dtype) == ((2, 3), torch.float64)
+
+
+def bypasses_subclasses(context: Any) -> bool:
+    x = _ones().as_subclass(_Hollow)
+    with context():
+        return x.dim() == 1
+
+
+def walks_trees(pytree: Any) -> bool:
+    tree = {"a": [1, ("b",)]}
+    return bool(
+        pytree.tree_leaves(tree) == pytree.tree_flatten(tree)[0] == [1, "b"]
+        and pytree.tree_map(lambda a, b: a + b, tree, tree) == {"a": [2, ("bb",)]}
+        and pytree.tree_map_only(int, str, tree) == {"a": ["1", ("b",)]}
+    )
+
+
+def holds_members(tables_of: Any) -> bool:
+    module, weight, mean, child = nn.Module(), nn.Parameter(_ones()), _ones(), nn.Module()
+    module.weight, module.child = weight, child
+    module.register_buffer("mean", mean)
+    parameters, buffers, children = tables_of(module)
+    return parameters["weight"] is weight and buffers["mean"] is mean and children["child"] is child
+
+
+def holds_hooks(tables_of: Any) -> bool:
+    module = nn.Module()
+    tables = tables_of(module)
+    handles = (
+        module.register_forward_pre_hook(_ignore),
+        module.register_forward_hook(_ignore, always_call=True),
+        module.register_full_backward_pre_hook(_ignore),
+        module.register_full_backward_hook(_ignore),
+    )
+    expected = [[handle.id] for handle in (*handles, handles[1])]
+    return [list(table) for table in tables] == expected
+
+
+def holds_global_hooks(tables_of: Any) -> bool:
+    """Without a full backward hook, after which torch would refuse the older kind for good."""
+    hooks = nn.modules.module
+    tables = tables_of(hooks)
+    with (
+        hooks.register_module_forward_pre_hook(_ignore) as before,
+        hooks.register_module_forward_hook(_ignore) as after,
+        hooks.register_module_full_backward_pre_hook(_ignore) as backward,
+    ):
+        return before.id in tables[0] and after.id in tables[1] and backward.id in tables[2]
