@@ -1,5 +1,7 @@
 """The in-place layer as a function, for modules that hold their own weights and statistics."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -110,4 +112,4 @@ def _run_layer(
     return layer._compute(x, None, norm, group, None)
 
 
-_run_outside_graph = outside_graph(_run_layer)
+_run_outside_graph: Callable[..., Tensor] = outside_graph(_run_layer)
