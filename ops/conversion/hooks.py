@@ -46,7 +46,7 @@ class Scope:
     def enter(self, module: nn.Module, args: Any) -> None:
         self.depth = 1
         self.absorbs = all(_absorbs(_part(module, path)) for path in self.absorbers)
-        if any(type(_part(module, path)) is nn.SyncBatchNorm for path in self.norms):
+        if any(_is_resynchronised(_part(module, path)) for path in self.norms):
             self.norms = []
             warnings.warn(_RESYNCHRONISED, stacklevel=1)
         if not torch.compiler.is_compiling():
@@ -81,6 +81,11 @@ def _part(module: Any, path: Path) -> Any:
     for name in path:
         module = getattr(module, name, None)
     return module
+
+
+def _is_resynchronised(norm: Any) -> bool:
+    """timm's convert_sync_batchnorm leaves a subclass in a converted norm's place."""
+    return isinstance(norm, nn.SyncBatchNorm) and not hasattr(norm, "_fusion")
 
 
 def _absorbs(norm: Any) -> bool:

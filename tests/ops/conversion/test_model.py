@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from timm.layers import BatchNormAct2d
+from timm.layers import BatchNormAct2d, convert_sync_batchnorm
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -77,6 +77,15 @@ def test_convert_sync_batchnorm_afterwards_warns_once_and_the_cure_works():
     with pytest.warns(UserWarning, match=r"saving is gone. Call leanseg.ops.convert\(model\)"):
         assert agree(stock, converted) == 1
     agree(stock, converted)
+    assert agree(stock, convert(converted)) < 0.8
+
+
+@pytest.mark.filterwarnings("error")
+def test_timms_convert_sync_batchnorm_warns_too():
+    stock, converted = pair(nn.Sequential(conv(), BatchNormAct2d(CHANNELS), conv()))
+    converted = convert_sync_batchnorm(converted)
+    with pytest.warns(UserWarning, match="saving is gone"):
+        assert agree(stock, converted) == 1
     assert agree(stock, convert(converted)) < 0.8
 
 
