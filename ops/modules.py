@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator
-from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -64,7 +63,6 @@ class ABN(NormBase):
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
         self.activation = activation
         self.activation_param = activation_param
-        vars(self)["slope"] = activation_param  # its older name
         self.inplace = inplace
 
     def forward(self, x: Tensor, residual: Tensor | None = None, repeats: Repeats = None) -> Tensor:
@@ -127,15 +125,14 @@ class ABN(NormBase):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Residual blocks written for mapillary/inplace_abn set these on a finished layer.
-        # On a converted norm, the names are its class's own.
-        if not isinstance(self, BatchNorm):
-            state = vars(self)
-            if name == "activation":
-                value = activation_name(value)
-            elif name == "activation_param" and "slope" in state:
-                state["slope"] = value
-            elif name == "slope" and isinstance(value, Real) and state.get("activation") != "elu":
-                state["activation_param"] = value
+        # On a converted norm, the names are its class's own. So is `slope` on a subclass.
+        if name == "activation" and not isinstance(self, BatchNorm):
+            value = activation_name(value)
+        is_slope = name in ("activation_param", "slope") and isinstance(value, int | float)
+        if is_slope and type(self).__module__ == __name__:
+            vars(self)["slope"] = value
+            if self.activation != "elu":
+                vars(self)["activation_param"] = value
         super().__setattr__(name, value)
 
     def named_modules(

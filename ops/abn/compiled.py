@@ -60,6 +60,7 @@ def abn_forward(
     param: float,
     exact_zeros: bool,
     budget_token: int,
+    clears_residue: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """y, the table, the kept values and slots, and the batch's [mean, unbiased variance].
 
@@ -68,9 +69,9 @@ def abn_forward(
     moments = x.new_zeros((2, x.shape[1]), dtype=statistics_dtype(x.dtype))
     if running_mean is None:  # a momentum of 1 writes the batch's moments out
         batches = x.new_zeros((), dtype=torch.int64)
-        norm = Norm(weight, bias, moments[0], moments[1], batches, 1.0, eps, True)
+        norm = Norm(weight, bias, moments[0], moments[1], batches, 1.0, eps, True, clears_residue)
     else:
-        norm = Norm(weight, bias, running_mean, running_var, None, None, eps, False)
+        norm = Norm(weight, bias, running_mean, running_var, None, None, eps, False, clears_residue)
     activation = resolve_activation(name, param, x.dtype, norm.batch_statistics, exact_zeros)
     budget = KeptBudget.of(budget_token)
     y, _, table, kept = forward_pass(x, residual, norm, activation, False, budget, None)
@@ -126,7 +127,7 @@ def _(dy: Tensor, y: Tensor, residual: Tensor | None, table: Tensor, *rest: obje
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    _, residual, _, _, running_mean, _, _, name, param, exact_zeros, _ = inputs
+    _, residual, _, _, running_mean, _, _, name, param, exact_zeros, *_ = inputs
     y, table, handle, slots, moments = output
     ctx.mark_non_differentiable(table, handle, slots, moments)
     ctx.save_for_backward(y, residual, table, handle, slots)
@@ -138,7 +139,7 @@ def _backward(ctx: Any, dy: Tensor, *_: object) -> tuple[Tensor | None, ...]:
     wanted = ctx.needs_input_grad
     dx, dz, sums = abn_backward(dy, *ctx.saved_tensors, *ctx.settings, wanted[1])
     gradients = zip((dx, dz, sums[1], sums[0]), wanted, strict=False)
-    return *(gradient if want else None for gradient, want in gradients), *[None] * 7
+    return *(gradient if want else None for gradient, want in gradients), *[None] * len(wanted[4:])
 
 
 abn_forward.register_autograd(_backward, setup_context=_save)
@@ -154,7 +155,7 @@ def compiled_abn(
     budget: KeptBudget,
 ) -> Tensor:
     frozen = (None, None) if norm.batch_statistics else (norm.running_mean, norm.running_var)
-    settings = norm.eps, name, param, exact_zeros, budget.token
+    settings = norm.eps, name, param, exact_zeros, budget.token, norm.clears_residue
     y: Tensor
     y, *_, moments = abn_forward(x, residual, norm.weight, norm.bias, *frozen, *settings)
     if norm.batches is not None and norm.running_mean is not None and norm.running_var is not None:

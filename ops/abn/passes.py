@@ -80,6 +80,8 @@ def forward_pass(
     dtype = statistics_dtype(x.dtype)
     given, norm = norm, _checked_for_kernels(norm, device, geometry.channels, dtype)
 
+    if not norm.clears_residue:
+        activation = activation._replace(residue_floor=0.0)
     partials = kept = None
     empty = not geometry.outer * geometry.inner
     if empty:

@@ -5,11 +5,12 @@ of them saves that copy, the layer's own output is saved instead, and backward m
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.ops.conversion import operators
@@ -64,13 +65,14 @@ def call_saving_sources(function: Callable[..., Any], /, *args: Any, **kwargs: A
             return function(_TrueZeros.apply(source), *args[1:], **kwargs)
 
         return checkpoint(read, exact[0].source, use_reentrant=False)
-    hooks = _SourceHooks(exact)
+    hooks = _SourceHooks(list(exact))
     trust = trusted_hooks() if hooks.outer is None else nullcontext()
-    try:
-        with trust, torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack):
-            result = function(*args, **kwargs)
-    finally:
-        hooks.exact = []  # the hooks live until backward
+    with ExitStack() as stack:
+        stack.callback(hooks.exact.clear)  # the hooks live until backward
+        with suppress(RuntimeError):  # under disable_saved_tensors_hooks, the copy is saved
+            stack.enter_context(saved_tensors_hooks(hooks.pack, hooks.unpack))
+            stack.enter_context(trust)
+        result = function(*args, **kwargs)
     # An operation may return its input, as dropout does when it has nothing to drop.
     return next((each for each in exact if result is each.plain), result)
 

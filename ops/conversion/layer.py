@@ -28,10 +28,11 @@ class Fusion:
 
     # For a pickle that has neither: its tiny negatives were allowed by a weaker rule.
     exact, absorbs = "the model was converted by an earlier release", False
+    guessed = False
 
     def __init__(self, plan: FusionPlan, scope: Scope) -> None:
         self.pattern, self.compiles = plan.pattern, plan.compiles
-        self.exact, self.absorbs = plan.exact, plan.absorbs
+        self.exact, self.absorbs, self.guessed = plan.exact, plan.absorbs, plan.guessed
         self.scope, self.watch = scope, Watch(plan.watched)
         # Holds no tensors: each call passes in the norm's own.
         self.layer = InPlaceABN(0, 0, None, False, False, *plan.pattern[:2])
@@ -81,6 +82,7 @@ class ConvertedNorm(nn.Module):
         work = Work(
             fusion.layer, fusion.pattern, group, args[0], exact=exact, absorbs=fusion.absorbs
         )
+        work.spare = args[0] if fusion.guessed else None
         # The norm's own forward still runs, so a subclass keeps whatever it does.
         return super().forward(Pending.of(work), *args[1:], **kwargs)
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from leanseg.ops.conversion import operators
-from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Graph, Operation
+from leanseg.ops.conversion.graph import BOUNDARY, MERGE, OUTPUT, UNKNOWN, Graph, Operation, Value
 
 
 @dataclass
@@ -45,7 +45,7 @@ def follow_negatives(graph: Graph, relu: Operation) -> Reach:
             if op.norm is not None and maker.result not in op.inputs[1:]:
                 reach.absorbers.add(op.norm)
             elif not (op.name in operators.ABSORB_TINY or (lower and _is_relu(op))):
-                if not _passes_on(graph, op):
+                if not _passes_on(graph, op, maker.result):
                     return Reach(danger=_danger(op))
                 onward = op, lower and (_keeps_order(op) or op.name in operators.MAXIMA)
                 if onward not in seen:
@@ -62,13 +62,26 @@ def _danger(op: Operation) -> str:
     return f"its ReLU is read by {op.name}, which may need true zeros"
 
 
-def _passes_on(graph: Graph, op: Operation) -> bool:
+def _passes_on(graph: Graph, op: Operation, value: Value) -> bool:
     """Whether the result is all that the difference changes, and only by about as much."""
     if op.in_place and graph.is_shared(op.result, op.time):
         return False
     if op.name in operators.MAXIMA:
         return not op.kwargs.get("return_indices") and _reads_only_relus(graph, op)
+    if op.name == "mul":
+        others = [arg for arg in op.args if arg is not value]
+        return len(others) == 1 and not op.kwargs and _is_at_most_one(graph, others[0], op.time)
     return op.name == MERGE or op.name in operators.PASS_TINY
+
+
+def _is_at_most_one(graph: Graph, factor: object, time: int) -> bool:
+    """A larger factor could lift the difference to where a norm takes it for a real value."""
+    if not isinstance(factor, Value):
+        return isinstance(factor, int | float) and abs(factor) <= 1
+    maker = graph.maker(factor, time)
+    if maker is None or maker.conditional or maker.name not in operators.GATES:
+        return False
+    return not any(op.time < time for op in graph.writes(factor, maker.time))
 
 
 def _is_relu(op: Operation) -> bool:

@@ -37,7 +37,8 @@ KEEP_INPUT = (
 KEEP_OUTPUT = _names("relu sigmoid tanh softmax")
 
 # What these do to ReLU's tiny negatives; negatives.py has the argument.
-ABSORB_TINY = _names("sigmoid hardsigmoid softmax log_softmax")
+GATES = _names("sigmoid hardsigmoid softmax")
+ABSORB_TINY = GATES | {"log_softmax"}
 MAXIMA = _MAX_POOLS | _names("amax")
 MEAN_INTERPOLATIONS = _names("nearest nearest-exact linear bilinear trilinear area")
 MOVE_OR_AVERAGE = (

@@ -45,6 +45,7 @@ class Work:
     versions: tuple[int, ...] = ()
     exact: bool = False  # a ReLU's readers must get true zeros
     absorbs: bool = False  # x may hold what is left of another norm's tiny negatives
+    spare: Tensor | None = None  # x once more, for a reader on a branch that was not seen
 
     def advance(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """The call's result if it is the pattern's next step, with this as its first argument."""
@@ -53,7 +54,8 @@ class Work:
         if self.norm is None:
             if func is not F.batch_norm:
                 return None
-            return replace(self, norm=_norm_arguments(*args, **kwargs))._fuse_or_wait()
+            norm = _norm_arguments(self.absorbs, *args, **kwargs)
+            return replace(self, norm=norm)._fuse_or_wait()
         name, in_place = operators.identify(operators.FUSABLE.get(func, ""), args, kwargs)
         if self.pattern.residual and self.residual is None:
             if not operators.is_plain_sum(name, args, kwargs):
@@ -76,6 +78,12 @@ class Work:
     def settle(self) -> Tensor:
         """The value, computed without fusion by stock operators."""
         if self.result is None:
+            if self.x is None and self.spare is not None and self.norm is not None:
+                self.x = self.spare
+                if self.norm.batch_statistics:  # the first reader updates the running statistics
+                    self.norm = self.norm._replace(
+                        running_mean=None, running_var=None, batches=None
+                    )
             if self.x is None:
                 raise RuntimeError(f"a converted norm's output was read twice. {_CHANGED}")
             if not torch.is_grad_enabled():  # inside a custom Function, the gradient would be lost
@@ -196,6 +204,8 @@ def without_residue(x: Tensor) -> Tensor:
 
 
 def _norm_arguments(
+    absorbs: bool,
+    /,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -209,4 +219,4 @@ def _norm_arguments(
     counter = None
     if training and running_mean is not None:
         counter = running_mean.new_zeros((), dtype=torch.int64)
-    return Norm(weight, bias, running_mean, running_var, counter, momentum, eps, training)
+    return Norm(weight, bias, running_mean, running_var, counter, momentum, eps, training, absorbs)

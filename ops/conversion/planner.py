@@ -29,6 +29,7 @@ class FusionPlan:
     absorbers: set[nn.Module] = field(default_factory=set)  # or the norms that its negatives reach
     batch_statistics: bool = True  # whether it uses them in training
     absorbs: bool = False  # whether it is one of another plan's absorbers
+    guessed: bool = False  # a size was made up, so a branch may have been missed
 
 
 Outcome = FusionPlan | str  # a plan, or the reason why there is none
@@ -118,6 +119,7 @@ def _strictest(plans: list[FusionPlan], callers: list[nn.Module]) -> FusionPlan:
         exact=next((plan.exact for plan in plans if plan.exact), ""),
         absorbers=set().union(*(plan.absorbers for plan in plans)),
         batch_statistics=any(plan.batch_statistics for plan in plans),
+        guessed=any(plan.guessed for plan in plans),
     )
 
 
@@ -150,7 +152,7 @@ class _Site:
         self.graph, self.norm, self.names = graph, norm, names
         # SyncBatchNorm is always traced in eval mode.
         trains = bool(norm.kwargs.get("training")) or isinstance(norm.norm, nn.SyncBatchNorm)
-        self.plan = FusionPlan(Pattern(), [], batch_statistics=trains)
+        self.plan = FusionPlan(Pattern(), [], batch_statistics=trains, guessed=graph.guessed)
         self.chain = [norm]  # the operations to fuse
         self.readers: list[Operation] = []  # of the result
 

@@ -149,3 +149,11 @@ def test_the_function_refuses_bad_arguments():
             inplace_abn(*arguments)
     with pytest.raises(TypeError, match="DistributedDataParallel"):
         inplace_abn_sync(x, ones, ones, ones, ones, {"is_master": True})
+
+
+def test_a_subclass_keeps_its_own_slope():
+    layer = type("Mine", (InPlaceABN,), {"__module__": __name__})(4)
+    layer.register_buffer("slope", torch.ones(1))
+    del layer.slope
+    layer.slope = 0.5
+    assert layer.activation_param == 0.01

@@ -52,6 +52,7 @@ class Norm(NamedTuple):
     momentum: float | None  # None: 1 / batches, after the increment
     eps: float
     batch_statistics: bool  # False: normalise by the running statistics
+    clears_residue: bool = True  # False where no ReLU's tiny negatives can reach x
 
 
 class Backend(Protocol):

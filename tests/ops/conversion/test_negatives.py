@@ -14,7 +14,16 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models import resnet18
 
 from leanseg.ops import conversion_report, convert
-from tests.ops.conversion.checks import CHANNELS, Net, agree, basic, images, pair
+from tests.ops.conversion.checks import (
+    CHANNELS,
+    Net,
+    agree,
+    basic,
+    gradient_error,
+    images,
+    pair,
+    run,
+)
 
 
 def hostile(code, **extra):
@@ -91,6 +100,9 @@ NEED_TRUE_ZEROS = [
     ("read by group_norm", lambda m, x: F.group_norm(basic(m, x), CHANNELS).relu()),
     ("read by max_pool2d", lambda m, x: second_norm(m, F.max_pool2d(basic(m, x), 2))),
     ("read by max_pool2d", lambda m, x: F.max_pool2d(rectified(m, x) + (x - x.data), 2).sigmoid()),
+    ("read by mul", lambda m, x: second_norm(m, m.b(rectified(m, x) * 1e4))),
+    ("read by mul", lambda m, x: second_norm(m, m.b(rectified(m, x) * x.detach()))),
+    ("read by mul", lambda m, x: second_norm(m, m.b(rectified(m, x) * (x + 1).sigmoid_().add_(9)))),
     ("read by add", added_under_a_view),
     ("model's output", lambda m, x: m.maybe(rectified(m, x) + 0)),
     ("a norm that is left alone", lambda m, x: m.bn2(basic(m, x)).relu()),
@@ -112,6 +124,7 @@ def test_max_pool_indices_come_from_true_zeros():
 INDIFFERENT = [
     two_norms,
     as_a_shortcut,
+    lambda m, x: second_norm(m, m.b(0.5 * rectified(m, x) * x.mean().sigmoid())),
     lambda m, x: m.c(rectified(m, x)).softmax(1),
     lambda m, x: second_norm(m, m.b(F.max_pool2d(rectified(m, x), 2))),
     lambda m, x: second_norm(m, m.b(F.interpolate(rectified(m, x), 16, mode="bilinear"))),
@@ -274,3 +287,34 @@ def test_a_pickle_planned_without_the_rule_gets_true_zeros():
         del norm._fusion.exact, norm._fusion.absorbs
     assert conversion_report(converted).exact_zeros.keys() == {"bn", "bn2"}
     assert agree(stock, converted) < 0.8
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_norm_that_no_negatives_reach_takes_tiny_values_for_real(compiled):
+    stock, converted = hostile(lambda m, x: m.d(m.relu(m.bn(m.a(x) * 2.0**-95))))
+    x, outputs = images().double(), []
+    for model in (stock, converted):
+        model.bn.eps = 2.0**-200
+        outputs.append(torch.compile(model, backend="eager", disable=not compiled)(x))
+    assert outputs[0].std() > 0.01
+    torch.testing.assert_close(*outputs)
+
+
+def test_a_second_reader_behind_a_made_up_size():
+    def code(m, x):
+        z = m.bn(m.a(x))
+        y = m.b(F.relu(z))
+        return m.d(y + z if int(x.shape[1]) == CHANNELS else y)
+
+    stock, converted = hostile(code)
+    x = images()
+    torch.testing.assert_close(run(converted, x)[0], run(stock, x)[0])
+    assert gradient_error(stock, converted) < 1e-7
+    torch.testing.assert_close(converted.state_dict(), stock.state_dict())
+
+
+def test_true_zeros_where_saved_tensor_hooks_are_disabled():
+    stock, converted = hostile(basic)
+    x = images().double()
+    with torch.autograd.graph.disable_saved_tensors_hooks("not here"):
+        torch.testing.assert_close(converted(x), stock(x))
