@@ -328,7 +328,7 @@ def test_balanced_weights_favour_rare_classes():
 
 @pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp32")])
 def test_auto_precision_is_bfloat16_only_in_hardware(monkeypatch, native, precision):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr("leanseg.assembly.step.cpu_has_bfloat16", lambda: native)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     assert pick_precision(load_config([]), torch.device("cpu")) == precision
 

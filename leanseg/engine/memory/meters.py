@@ -144,7 +144,7 @@ def can_measure(device: torch.device) -> bool:
 
 @cache
 def _meter_works(kind: str) -> bool:
-    part, cost = "torch.utils._python_dispatch.TorchDispatchMode", ESTIMATING
+    part, cost = "TorchDispatchMode", ESTIMATING
     if kind == "cpu":
         part, cost = "torch.autograd.profiler's experimental_event_tree", MEASURING
     if cost in LOST:

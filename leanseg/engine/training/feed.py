@@ -1,6 +1,7 @@
 """Batches for the loop. Which samples a step gets follows from its number and nothing else."""
 
 import multiprocessing
+import sys
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,14 @@ class _Reader(Dataset[Any]):
         return items
 
 
+def _start_method() -> str | None:
+    """Python 3.14's default on Linux, a fork server, would import torch again for every
+    validation, and would keep its workers alive after the run is killed.
+    """
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return "fork" if sys.platform == "linux" and chosen != "spawn" else chosen
+
+
 def load_ahead(
     read: Callable[[int], Any], numbers: Sequence[int], *, workers: int, pinned: bool = False
 ) -> Generator[Any]:
@@ -76,6 +85,7 @@ def load_ahead(
         prefetch_factor=PREFETCH if workers else None,
         pin_memory=pinned,
         worker_init_fn=ignore_ctrl_c,
+        multiprocessing_context=_start_method() if workers else None,
         generator=torch.Generator(),  # or it would draw from the one that dropout uses
     )
     others = set(multiprocessing.active_children())

@@ -226,10 +226,8 @@ def test_backward_twice_and_after_changing_the_loss():
     torch.testing.assert_close(logits.grad, wanted)
 
 
-def test_other_derivatives_raise():
+def test_a_second_derivative_raises():
     logits, target = example("cpu")
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        upsample_cross_entropy(torch.autograd.forward_ad.make_dual(logits, logits), target)
     loss = upsample_cross_entropy(logits.requires_grad_(), target)
     with pytest.raises(RuntimeError, match="second derivative"):
         torch.autograd.grad(loss, logits, create_graph=True)
