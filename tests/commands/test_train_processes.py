@@ -134,6 +134,8 @@ def test_signals_stop_the_run_and_then_its_twin_and_both_resume_offline(data, al
         with started(arguments, environment=offline) as process:
             wait_for(process, has_steps(watched, 1))
             family = process.children(recursive=True)
+            # Python 3.14 starts a helper of its own, which ends just after its parent.
+            family = [each for each in family if "resource_tracker" not in str(each.cmdline())]
             os.killpg(process.pid, number)  # as a terminal or a scheduler does
             status, output = ended(process)
         assert status == 128 + number, output

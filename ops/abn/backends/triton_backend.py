@@ -108,7 +108,7 @@ def statistics(
 
 
 def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
-    weight, bias, mean, variance, batches, momentum, eps, batch_statistics = norm
+    weight, bias, mean, variance, batches, momentum, eps, batch_statistics, _ = norm
     per_channel = mean if partials is None else partials
     assert per_channel is not None
     shape = (0, 0, len(per_channel)) if partials is None else partials.shape
