@@ -9,6 +9,7 @@ from leanseg.ops.functional import inplace_abn, inplace_abn_sync
 from leanseg.ops.groups import active_group, set_active_group
 from leanseg.ops.loss.functions import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.modules import ABN, ABNSync, InPlaceABN, InPlaceABNSync
+from leanseg.ops.recompute.recorder import recomputing
 
 __all__ = [
     "ABN",
@@ -25,6 +26,7 @@ __all__ = [
     "convert",
     "inplace_abn",
     "inplace_abn_sync",
+    "recomputing",
     "revert",
     "set_active_group",
     "upsample_argmax",

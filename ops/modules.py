@@ -17,6 +17,7 @@ from leanseg.ops.abn.passes import Repeat
 from leanseg.ops.abn.standard import standard_batch_norm
 from leanseg.ops.arguments import activation_name, older_arguments
 from leanseg.ops.kept import KeptBudget
+from leanseg.ops.recompute.recipe import Recipe
 from leanseg.ops.runtime import torch_private
 from leanseg.ops.runtime.torch_private import (
     BatchNorm,
@@ -184,7 +185,13 @@ class InPlaceABN(ABN):
         self.exact_zeros = exact_zeros
 
     def _compute(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, group: Group | None, repeats: Repeats
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        norm: Norm,
+        group: Group | None,
+        repeats: Repeats,
+        source: Recipe | None = None,  # gives x again, which is better than keeping most of it
     ) -> Tensor:
         if needs_stock_operators() or is_exporting() or (group is None and x.numel() == 0):
             return super()._compute(x, residual, norm, group, repeats)
@@ -194,7 +201,7 @@ class InPlaceABN(ABN):
         if eager or group is not None or repeats is not None:  # neither fits in a compiled graph
             run = in_place_abn if eager else _in_place_abn_outside_graph
             inplace = eager and self.inplace
-            return run(x, residual, norm, *activation, inplace, self.budget, group, repeats)
+            return run(x, residual, norm, *activation, inplace, self.budget, group, repeats, source)
         if is_recording(x, residual, norm):
             return compiled_abn(x, residual, norm, *activation, self.budget)
         # There is nothing to save, and the compiler can fuse stock operators.

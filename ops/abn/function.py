@@ -10,8 +10,10 @@ from leanseg.ops.abn.activation import Activation, resolve_activation
 from leanseg.ops.abn.backends import backend_for
 from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.exchange import Group
-from leanseg.ops.abn.passes import Repeat, backward_pass, forward_pass, repeat_pass
+from leanseg.ops.abn.passes import Repeat, backward_pass, every_channel, forward_pass, repeat_pass
 from leanseg.ops.kept import NOTHING_KEPT, Kept, KeptBudget
+from leanseg.ops.recompute.recipe import Recipe, as_a_repeat
+from leanseg.ops.recompute.recorder import before_kernel
 from leanseg.ops.runtime.gradients import BATCHED, has_tangent, is_batched
 from leanseg.ops.runtime.ownership import Witness, hooks_active, may_overwrite
 from leanseg.ops.runtime.torch_private import in_func_transform
@@ -55,16 +57,23 @@ class InPlaceABNFunction(torch.autograd.Function):
         bias: Tensor | None,
         call: tuple[Norm, Activation, bool, KeptBudget | None, Group | None],
         repeats: tuple[list[Repeat], bool] | None,
+        source: Recipe | None = None,  # of x
     ) -> Tensor:
-        norm, activation, _, budget, group = call
+        norm, activation, overwrite, budget, group = call
         backend = backend_for(x.device)
+        finish = before_kernel((x, residual), (x if overwrite else None, *norm[2:5]))
         y, _, table, kept = forward_pass(x, residual, *call, backend)
+        if finish is not None:
+            finish(partial(repeat_pass, table, activation, y is x), y, y is x)
         if repeats is not None:
             repeats[0].append(partial(repeat_pass, table, activation, repeats[1]))
         if y is x:
             ctx.mark_dirty(x)
         if budget is not None:
-            ctx.save_for_backward(y, residual, table, *(kept or NOTHING_KEPT))
+            sources: tuple[Tensor, ...] = ()
+            if source and kept and 2 * kept.values.shape[1] > x.shape[1]:  # as where γ starts at 0
+                kept, ctx.make_input, sources = None, source.function, source.sources
+            ctx.save_for_backward(y, residual, table, *(kept or NOTHING_KEPT), *sources)
             ctx.settings = activation, norm.batch_statistics, group, backend, y.stride()
             ctx.witnesses = ()
         return y
@@ -74,17 +83,21 @@ class InPlaceABNFunction(torch.autograd.Function):
         require_plain_backward(dy)
         for witness in ctx.witnesses:
             witness.check()
-        y, residual, table, values, slots = ctx.saved_tensors
+        y, residual, table, values, slots, *sources = ctx.saved_tensors
         activation, batch_statistics, group, backend, strides = ctx.settings
         if y.stride() != strides:  # a hook changed y's layout, which must match the kept values
             y = y.new_empty_strided(y.shape, strides).copy_(y)
+        if sources:
+            with as_a_repeat():
+                values, slots = every_channel(ctx.make_input(*sources), y)
         saved = y, residual, table, None if values is None else Kept(values.contiguous(), slots)
-        _, wants_dz, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
+        _, wants_dz, wants_weight, wants_bias, *rest = ctx.needs_input_grad
         dx, dz, sums = backward_pass(
             dy, saved, activation, batch_statistics, wants_dz, group, backend
         )
         dbias, dweight, _ = sums.unbind()
-        return dx, dz, dweight if wants_weight else None, dbias if wants_bias else None, None, None
+        wanted = dweight if wants_weight else None, dbias if wants_bias else None
+        return dx, dz, *wanted, *[None] * len(rest)
 
 
 def is_recording(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
@@ -105,6 +118,7 @@ def in_place_abn(
     budget: KeptBudget,
     group: Group | None,
     repeats: list[Repeat] | None,
+    source: Recipe | None = None,
 ) -> Tensor:
     """The residual has x's shape, dtype and device, and `needs_stock_operators()` is false."""
     recording = is_recording(x, residual, norm)
@@ -114,7 +128,9 @@ def in_place_abn(
     overwrite = inplace and may_overwrite(x, residual)
     call = (norm, activation, overwrite, budget if recording else None, group)
     repeating = None if repeats is None else (repeats, inplace)
-    y: Tensor = InPlaceABNFunction.apply(x, residual, norm.weight, norm.bias, call, repeating)
+    y: Tensor = InPlaceABNFunction.apply(
+        x, residual, norm.weight, norm.bias, call, repeating, source
+    )
     if recording and hooks_active():
         watched = {"output": y, "residual": residual}
         node: Any = y.grad_fn

@@ -112,6 +112,13 @@ def repeat_pass(
     return y
 
 
+def every_channel(x: Tensor, y: Tensor) -> Kept:
+    """The whole input of a forward pass as its kept channels."""
+    y, geometry = dense(y)
+    slots = torch.arange(geometry.channels, dtype=torch.int32, device=y.device)
+    return Kept(geometry.view(laid_out_as(x, y)), slots)
+
+
 def backward_pass(
     dy: Tensor,
     saved: tuple[Tensor, Tensor | None, Tensor, Kept | None],  # as in `Saved`

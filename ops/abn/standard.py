@@ -1,5 +1,6 @@
 """Standard batch norm, which keeps its input. torch cannot sync it on CPUs, so this does."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,8 @@ from leanseg.ops.abn.backends import torch_backend
 from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
 from leanseg.ops.abn.exchange import Group, total_sums
 from leanseg.ops.abn.function import refuse_func_transform, refuse_tangent, require_plain_backward
-from leanseg.ops.abn.passes import forward_pass
+from leanseg.ops.abn.passes import forward_pass, repeat_pass
+from leanseg.ops.recompute.recorder import before_kernel
 from leanseg.ops.runtime.torch_private import CAN_SAVE, SyncBatchNormFunction
 
 
@@ -24,7 +26,10 @@ class _SyncBatchNorm(torch.autograd.Function):
         # Without a residue floor, as the CUDA operator.
         identity = resolve_activation("identity", 0.0, x.dtype, False)._replace(residue_floor=0.0)
         backend = None if CAN_SAVE else torch_backend  # the kernels rely on private calls
+        finish = before_kernel((x, None), norm[2:5])
         saved = forward_pass(x, None, norm, identity, False, None, group, backend)
+        if finish is not None:
+            finish(partial(repeat_pass, saved.table, identity, False), saved.y, False)
         ctx.save_for_backward(x, saved.table)
         ctx.group = group
         return saved.y

@@ -11,7 +11,13 @@ import torch
 from torch import nn
 
 from leanseg.ops.conversion.pending import settled
-from leanseg.ops.runtime.torch_private import GLOBAL_HOOK_TABLES, HOOK_TABLES, remove_forward_hooks
+from leanseg.ops.conversion.rebuilt import plain
+from leanseg.ops.runtime.torch_private import (
+    CAN_CONVERT,
+    GLOBAL_HOOK_TABLES,
+    HOOK_TABLES,
+    remove_forward_hooks,
+)
 
 Path = tuple[str, ...]  # the names that lead from a module to one of its parts
 
@@ -34,12 +40,14 @@ class Scope:
         module: nn.Module,
         norms: Iterable[nn.Module] = (),  # those whose scope this is
         absorbers: Iterable[nn.Module] = (),  # those at which their tiny negatives end
+        is_model: bool = False,  # its callers get plain tensors
     ) -> None:
         paths = {part: tuple(name.split(".")) for name, part in module.named_modules() if name}
         paths[module] = ()
         self.__setstate__({})
         self.norms = [paths[norm] for norm in norms]
         self.absorbers = [paths[norm] for norm in absorbers]
+        self.is_model = is_model
         module.register_forward_pre_hook(self.enter)
         module.register_forward_hook(self.leave, prepend=True, always_call=True)
 
@@ -56,7 +64,7 @@ class Scope:
         self.depth = 0
         if not torch.compiler.is_compiling():
             self._callers.pop(threading.get_ident(), None)
-        return settled(output)
+        return plain(settled(output)) if self.is_model and CAN_CONVERT else settled(output)
 
     def is_open(self) -> bool:
         """torch skips `leave` after a KeyboardInterrupt, so the call stack has the last word."""
@@ -69,10 +77,11 @@ class Scope:
         return frame is not None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"norms": self.norms, "absorbers": self.absorbers}
+        return {"norms": self.norms, "absorbers": self.absorbers, "is_model": self.is_model}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.norms, self.absorbers = state.get("norms", []), state.get("absorbers", [])
+        self.is_model = state.get("is_model", False)
         self.depth, self.absorbs = 0, False
         self._callers: dict[int, FrameType] = {}  # by thread
 

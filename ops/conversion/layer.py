@@ -10,6 +10,7 @@ from leanseg.ops.abn.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.conversion.hooks import Scope, Watch
 from leanseg.ops.conversion.pending import Pending, Work, without_residue
 from leanseg.ops.conversion.planner import FusionPlan
+from leanseg.ops.conversion.rebuilt import Rebuilt
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
 from leanseg.ops.runtime.torch_private import (
     CAN_CONVERT,
@@ -26,13 +27,14 @@ MIN_VALUES = 8
 class Fusion:
     """All the state that conversion adds to a norm, under one name that no subclass uses."""
 
-    # For a pickle that has neither: its tiny negatives were allowed by a weaker rule.
+    # For a pickle without these: its tiny negatives were allowed by a weaker rule.
     exact, absorbs = "the model was converted by an earlier release", False
-    guessed = False
+    guessed = is_source = False
 
     def __init__(self, plan: FusionPlan, scope: Scope) -> None:
         self.pattern, self.compiles = plan.pattern, plan.compiles
-        self.exact, self.absorbs, self.guessed = plan.exact, plan.absorbs, plan.guessed
+        self.exact, self.absorbs = plan.exact, plan.absorbs
+        self.guessed, self.is_source = plan.guessed, plan.is_source
         self.scope, self.watch = scope, Watch(plan.watched)
         # Holds no tensors: each call passes in the norm's own.
         self.layer = InPlaceABN(0, 0, None, False, False, *plan.pattern[:2])
@@ -74,13 +76,21 @@ class ConvertedNorm(nn.Module):
             or is_exporting()
         ):
             return super().forward(*args, **kwargs)
+        if args and isinstance(args[0], Rebuilt) and allowed:
+            args = (args[0].plain, *args[1:])
         if not (allowed and args and _can_fuse(args[0], group)):
             if fusion.absorbs and self.training:
                 args, kwargs = pytree.tree_map_only(Tensor, without_residue, (args, kwargs))
             return super().forward(*args, **kwargs)
         exact = fusion.needs_true_zeros(args[0].dtype)
         work = Work(
-            fusion.layer, fusion.pattern, group, args[0], exact=exact, absorbs=fusion.absorbs
+            fusion.layer,
+            fusion.pattern,
+            group,
+            args[0],
+            exact=exact,
+            absorbs=fusion.absorbs,
+            is_source=fusion.is_source,
         )
         work.spare = args[0] if fusion.guessed else None
         # The norm's own forward still runs, so a subclass keeps whatever it does.

@@ -33,11 +33,18 @@ def convert(model: Model, /, *example: Any, **keywords: Any) -> Model:
         return model
     outcomes = plan_model(model, (example, keywords) if example or keywords else None)
     plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, FusionPlan)}
-    by_scope = defaultdict(list)
+    by_scope: dict[nn.Module, list[nn.Module]] = defaultdict(list)
+    if any(plan.is_source for plan in plans.values()):
+        by_scope[model] = []
     for norm, plan in plans.items():
         by_scope[plan.callers[-1]].append(norm)
     scopes = {
-        module: Scope(module, norms, {each for norm in norms for each in plans[norm].absorbers})
+        module: Scope(
+            module,
+            norms,
+            {each for norm in norms for each in plans[norm].absorbers},
+            module is model,
+        )
         for module, norms in by_scope.items()
     }
     for norm, plan in plans.items():

@@ -71,6 +71,16 @@ FUSABLE = {
     if hasattr(owner, name)
 }
 WEIGHTED = tuple(getattr(F, name) for name in (*sorted(CONVOLUTIONS), "linear"))
+# What backward may repeat instead of keeping the result: see rebuilt.py.
+CHEAP = KEEP_INPUT_IN_PLACE | _names("gelu prelu mul add interpolate pad cat concat avg_pool2d")
+KEEP_OTHER_OPERANDS = CONVOLUTIONS | _names("mul prelu")
+REPEATABLE = {
+    getattr(owner, name): stem
+    for owner in (torch, F, torch.Tensor)
+    for stem in CHEAP | CONVOLUTIONS
+    for name in (stem, f"__{stem}__", f"__r{stem}__")
+    if hasattr(owner, name)
+}
 METADATA = (
     *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel")),
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),

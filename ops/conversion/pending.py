@@ -19,7 +19,13 @@ from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.exchange import Group
 from leanseg.ops.abn.standard import standard_batch_norm
 from leanseg.ops.conversion import operators
-from leanseg.ops.conversion.exact import Exact, call_saving_sources
+from leanseg.ops.conversion.rebuilt import (
+    Rebuilt,
+    as_a_source,
+    call_saving_sources,
+    convolution_of,
+    with_true_zeros,
+)
 from leanseg.ops.conversion.report import Pattern
 from leanseg.ops.modules import InPlaceABN
 from leanseg.ops.runtime import torch_private
@@ -46,6 +52,7 @@ class Work:
     exact: bool = False  # a ReLU's readers must get true zeros
     absorbs: bool = False  # x may hold what is left of another norm's tiny negatives
     spare: Tensor | None = None  # x once more, for a reader on a branch that was not seen
+    is_source: bool = False  # later tensors can be rebuilt from the output
 
     def advance(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """The call's result if it is the pattern's next step, with this as its first argument."""
@@ -64,14 +71,12 @@ class Work:
         if name == self.pattern.then and in_place:
             options = {key: value for key, value in kwargs.items() if key != "inplace"}
             rest = [arg for arg in args[1:] if arg is not True]
-            activated: Tensor = getattr(F, name)(self._fuse(), *rest, **options)
+            activated: Tensor = getattr(F, name)(self._output(), *rest, **options)
             self.result = activated
             return activated
         if operators.invertible_activation(name, args, kwargs) != self.pattern[:2]:
             return None
-        y = self._fuse()
-        if self.exact and self.norm.batch_statistics and y.requires_grad:  # or it has true zeros
-            y = Exact.of(y)
+        y = self._output()
         self.result = y if in_place else None
         return y
 
@@ -99,7 +104,7 @@ class Work:
 
     def _add(self, pending: Tensor, other: Any, in_place: bool) -> Tensor | None:
         assert self.x is not None
-        if type(other) not in (Tensor, Exact):
+        if type(other) not in (Tensor, Rebuilt):
             return None
         if other.shape != self.x.shape or other.dtype != self.x.dtype:
             return None  # the layer would have to keep a converted copy
@@ -116,20 +121,31 @@ class Work:
         waits_for_sum = self.pattern.residual and self.residual is None
         if waits_for_sum or self.pattern.then or self.pattern.activation != "identity":
             return Pending.of(self) if pending is None else pending
-        self.result = self._fuse()
+        self.result = self._output()
         return self.result
+
+    def _output(self) -> Tensor:
+        assert self.norm is not None
+        y = self._fuse()
+        if self.exact and self.norm.batch_statistics and y.requires_grad:  # or it has true zeros
+            return with_true_zeros(y)
+        return as_a_source(y) if self.is_source else y
 
     def _fuse(self) -> Tensor:
         self._check_versions()
         x, self.x = self.x, None
         assert x is not None and self.norm is not None
+        source = None
         if not torch.compiler.is_compiling():
+            source = convolution_of(x)
             # The layer notices when autograd or a view still holds x, but not a Python variable.
             # In that case it gets a view of x, because it never overwrites a view.
             one_reference = object()
             if sys.getrefcount(x) > sys.getrefcount(one_reference) or x.grad_fn is None:
                 x = x.view_as(x)
-        compute = partial(self.layer._compute, x, norm=self.norm, group=self.group, repeats=None)
+        compute = partial(
+            self.layer._compute, x, norm=self.norm, group=self.group, repeats=None, source=source
+        )
         return cast(Tensor, call_saving_sources(compute, self.residual))
 
     def _versions(self) -> tuple[int, ...]:
@@ -145,7 +161,7 @@ class Work:
 
 class Pending(Tensor):
     work: Work
-    reads_exact = True  # an Exact tensor leaves their sum to this class
+    reads_rebuilt = True  # a Rebuilt tensor leaves their sum to this class
 
     @staticmethod
     def of(work: Work) -> "Pending":

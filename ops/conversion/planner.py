@@ -30,6 +30,7 @@ class FusionPlan:
     batch_statistics: bool = True  # whether it uses them in training
     absorbs: bool = False  # whether it is one of another plan's absorbers
     guessed: bool = False  # a size was made up, so a branch may have been missed
+    is_source: bool = False  # whether a tensor that backward needs can be rebuilt from its output
 
 
 Outcome = FusionPlan | str  # a plan, or the reason why there is none
@@ -120,6 +121,7 @@ def _strictest(plans: list[FusionPlan], callers: list[nn.Module]) -> FusionPlan:
         absorbers=set().union(*(plan.absorbers for plan in plans)),
         batch_statistics=any(plan.batch_statistics for plan in plans),
         guessed=any(plan.guessed for plan in plans),
+        is_source=any(plan.is_source for plan in plans),
     )
 
 
@@ -165,6 +167,7 @@ class _Site:
         except _LeaveAlone as reason:
             return str(reason)
         last = self.chain[-1]
+        self.plan.is_source = bool(self.plan.pattern.then) or self._is_source(last)
         # After an in-place operation, the code may go on using the Pending tensor for the result.
         later = self.graph.readers(last.result, last.time) if last.in_place else []
         functions = {op.function for op in self.chain + later} - {None}
@@ -173,6 +176,24 @@ class _Site:
         stacks = [op.calls or self.norm.calls[:1] for op in self.chain + self.readers]
         self.plan.callers = _common_prefix([[call.module for call in stack] for stack in stacks])
         return self.plan
+
+    def _is_source(self, maker: Operation, depth: int = 0) -> bool:
+        """Whether cheap operations lead from the result to a tensor that is saved.
+
+        The input of a block's last norm counts, since that is kept while its γ is near 0.
+        """
+        for op in self.graph.readers(maker.result, maker.time):
+            if depth and (op.name in operators.KEEP_INPUT or op.name == "mul"):
+                return True
+            if op.name in operators.CONVOLUTIONS:
+                norm = self.graph.only_reader(op)
+                total = self.graph.only_reader(norm) if norm and norm.norm else None
+                if total is not None and total.name == "add":
+                    return True
+            onward = op.name == MERGE or (op.name in operators.CHEAP and not op.in_place)
+            if onward and depth < 6 and self._is_source(op, depth + 1):
+                return True
+        return False
 
     def _find_pattern(self) -> None:
         reader, residual = self.graph.only_reader(self.norm), False

@@ -14,13 +14,18 @@ _local = threading.local()
 
 @contextmanager
 def trusted_hooks() -> Iterator[None]:
-    """Promise that no saved-tensor hook in this block holds on to a layer's input."""
-    before = getattr(_local, "trusted", False)
-    _local.trusted = True
+    """Promise that the present saved-tensor hooks hold on to no layer's input unseen."""
+    before = getattr(_local, "trusted", None)
+    _local.trusted = torch_private.current_saved_tensor_hooks()
     try:
         yield
     finally:
         _local.trusted = before
+
+
+def hooks_are_trusted() -> bool:
+    hooks = torch_private.current_saved_tensor_hooks()
+    return hooks is None or hooks == getattr(_local, "trusted", None)
 
 
 def hooks_active() -> bool:
@@ -40,12 +45,35 @@ def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
         x.is_inference() or not torch_private.forward_grad_enabled()
     ):
         return False
-    if hooks_active() and not getattr(_local, "trusted", False):
+    if not hooks_are_trusted():
         return False
     # Autograd holds a saved input itself, and a saved output or a view holds its storage.
     storage = x.untyped_storage()  # this and x are the two expected users of the storage
     handle = torch_private.storage_handle(storage)
     return torch_private.tensor_use_count(x) == 1 and torch_private.storage_use_count(handle) == 2
+
+
+class Held:
+    """A tensor for backward, with the version check that autograd leaves out under hooks."""
+
+    def __init__(self, tensor: Tensor, version: int | None = None) -> None:
+        self.tensor = tensor
+        self.version = torch_private.version_of(tensor) if version is None else version
+
+    def detach(self) -> None:
+        """A saved output that refers to its own graph would never be freed."""
+        self.tensor = self.tensor.detach()  # shares the version counter
+
+    def is_unchanged(self) -> bool:
+        return torch_private.version_of(self.tensor) == self.version
+
+    def read(self) -> Tensor:
+        if not self.is_unchanged():
+            raise RuntimeError(
+                f"a tensor of shape {tuple(self.tensor.shape)} that backward needs was modified by "
+                "an inplace operation. Make that operation out of place, or run backward before it."
+            )
+        return self.tensor
 
 
 class Witness:

@@ -101,6 +101,13 @@ def gives_saved_tensor_hooks(current: Any) -> bool:
     return tuple(inside) == (pack, unpack) and current(False) is None
 
 
+def tells_writes(schema_of: Any) -> bool:
+    schema = schema_of(torch.ops.aten.add_.Tensor)
+    target, other = schema.arguments[:2]
+    names = schema.name, target.name
+    return names == ("aten::add_", "self") and target.alias_info.is_write and not other.alias_info
+
+
 def asserts(check: Any) -> bool:
     check(_ones()[0], "passes")
     try:

@@ -29,8 +29,11 @@ OVERWRITING = "the layer writes to a new tensor, and not over its input"
 CONVERSION = "convert leaves every norm alone"
 REVERSION = "convert leaves every norm alone, and revert refuses hand-placed layers"
 COMPILED_SAVING = "under torch.compile the layer may run on stock operators, and save no memory"
+RECORDING = "only leanseg's own networks are recomputed"
 MEASURING = "memory is not measured on a CPU"
-ESTIMATING = "memory is not estimated, so `leanseg fit` and sizes of `auto` are refused"
+ESTIMATING = (
+    f"memory is not estimated, so `leanseg fit` and sizes of `auto` are refused; {RECORDING}"
+)
 BFLOAT16 = "train.precision=auto is fp32 on every CPU"
 SPEED = "a stand-in runs, which may be slower"
 
@@ -83,6 +86,8 @@ PARTS = {
     "export_flag": Part(
         "torch.compiler:_is_exporting_flag", COMPILED_SAVING,
         lambda _: "_is_exporting_flag" in torch.compiler.is_exporting.__code__.co_names),
+    "schema_of": Part(
+        "torch:ops.aten.add_.Tensor._schema", RECORDING, probes.tells_writes, getter=attrgetter("_schema")),
     # Slow to try, so the meters do that at their first use.
     "TorchDispatchMode": Part(
         "torch.utils._python_dispatch:TorchDispatchMode", ESTIMATING, None, fallbacks.Absent),
@@ -125,6 +130,7 @@ LOST = frozenset(BROKEN.values())
 CAN_SAVE = SAVINGS not in LOST
 CAN_REVERT = REVERSION not in LOST
 CAN_CONVERT = CAN_SAVE and CAN_REVERT and CONVERSION not in LOST
+CAN_RECORD = CAN_SAVE and not LOST & {RECORDING, ESTIMATING}
 
 # Tensors
 is_view: Callable[[Tensor], bool] = _parts["is_view"]
@@ -146,6 +152,7 @@ current_saved_tensor_hooks = partial(_parts["current_saved_tensor_hooks"], False
 without_dispatch_modes = _parts["without_dispatch_modes"]
 without_torch_function = _parts["without_torch_function"]
 outside_graph = _parts["outside_graph"]  # torch.compiler.disable, with a lazy compiler import
+schema_of = _parts["schema_of"]  # of an operator that a dispatch mode is given
 profiler_is_running = _parts["profiler_is_running"]
 ProfilerEvent = _parts["ProfilerEvent"]
 _tracker = ModuleTracker()

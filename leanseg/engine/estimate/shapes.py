@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanseg.engine.memory.storages import StorageCounter, tensors_in
+from leanseg.engine.memory.storages import StorageCounter
 from leanseg.ops.recompute.atrous import unfolds_every_dilation
+from leanseg.ops.recompute.history import tensors_in
 from leanseg.ops.runtime.torch_private import in_backward
 
 META = torch.device("meta")

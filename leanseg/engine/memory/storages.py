@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from leanseg.ops.recompute.history import tensors_in
 from leanseg.ops.runtime.torch_private import TorchDispatchMode
 
 
@@ -17,14 +18,6 @@ def distinct_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
     # A storage has one Python object for as long as it lives. Meta storages have no address.
     storages = (tensor.untyped_storage() for tensor in tensors)
     return list({id(storage): storage for storage in storages}.values())
-
-
-def tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
 
 
 class StorageCounter(TorchDispatchMode):

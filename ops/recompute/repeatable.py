@@ -1,0 +1,105 @@
+"""Which of PyTorch's operators can be called again, how, and at what cost."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanseg.ops.recompute.history import Layout
+from leanseg.ops.recompute.segments import Cost
+from leanseg.ops.runtime.torch_private import schema_of
+
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
+_DRAWS_IN_PLACE = ("bernoulli_", "uniform_", "normal_")
+
+
+class Traits(NamedTuple):
+    name: str
+    arguments: tuple[str, ...]
+    writes: tuple[int, ...]  # the arguments that it may change
+    statistics: tuple[int, ...]  # running statistics, which norms change without saying so
+    repeatable: bool
+    random: bool
+
+
+@cache
+def traits_of(operator: Any) -> Traits:
+    schema = schema_of(operator)
+    space, _, name = schema.name.partition("::")
+    arguments = tuple(argument.name for argument in schema.arguments)
+    statistics = tuple(i for i, each in enumerate(arguments) if each.startswith("running_"))
+    writes = tuple(
+        index
+        for index, argument in enumerate(schema.arguments)
+        # Collectives write to their arguments without saying so, too.
+        if space == "c10d" or (argument.alias_info and argument.alias_info.is_write)
+        if index not in statistics
+    )
+    reshapes = torch.Tag.inplace_view in operator.tags and not name.startswith(("resize", "set_"))
+    # A blank tensor may be filled by a kernel that PyTorch knows nothing of.
+    blank = name.startswith(("new_", "resize", "set_")) or name.endswith("_like")
+    repeatable = space == "aten" and not (blank or reshapes or operator.is_view)
+    repeatable &= not {"out", "dropout_state"} & set(arguments)
+    random = torch.Tag.nondeterministic_seeded in operator.tags
+    return Traits(name, arguments, () if reshapes else writes, statistics, repeatable, random)
+
+
+def fills_storage(traits: Traits, args: tuple[Any, ...]) -> bool:
+    """Whether it draws every number of its first argument's storage, as for a dropout mask."""
+    return traits.name in _DRAWS_IN_PLACE and args[0].nbytes == args[0].untyped_storage().nbytes()
+
+
+def on_blank(operator: Any, layout: Layout, device: torch.device, *args: Any, **kwargs: Any) -> Any:
+    blank = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
+    return operator(blank, *args, **kwargs)
+
+
+def on_copies(
+    function: Callable[..., Any], args: Sequence[Any], places: tuple[int, ...]
+) -> tuple[Callable[..., Any], list[Any]]:
+    """A function that gets copies of those arguments as they are now, and the other arguments."""
+    copies = {i: args[i].clone() for i in places if i < len(args) and args[i] is not None}
+
+    def again(*rest: Any, **kwargs: Any) -> Any:
+        fresh = (copies[i].clone() if i in copies else arg for i, arg in enumerate(rest))
+        return function(*fresh, **kwargs)
+
+    return again, [None if i in copies else arg for i, arg in enumerate(args)]
+
+
+def with_same_draws(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Call this before the first call. A repeat leaves the generator as it finds it."""
+    if device.type == "meta":
+        return function
+    get_state: Callable[[], Tensor] = torch.get_rng_state
+    set_state: Callable[[Tensor], None] = torch.set_rng_state
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        get_state = partial(module.get_rng_state, device)
+        set_state = partial(module.set_rng_state, device=device)
+    first = get_state()
+
+    def again(*args: Any, **kwargs: Any) -> Any:
+        present = get_state()
+        set_state(first)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_state(present)
+
+    return again
+
+
+def cost_of(traits: Traits, args: tuple[Any, ...], result: Tensor) -> Cost:
+    """A layer that sums over as many numbers as it has outputs, or more, is dear to repeat."""
+    if traits.name == "convolution":
+        terms, outputs = args[1].shape[1:].numel(), result.shape[1]
+    elif traits.name in _PRODUCTS:
+        terms, outputs = args[-1].shape[-2], result.shape[-1]
+    elif "attention" in traits.name or "rnn" in traits.name:
+        return Cost.DEAR
+    else:
+        return Cost.FAIR if traits.random else Cost.CHEAP
+    return Cost.DEAR if terms >= outputs else Cost.FAIR
