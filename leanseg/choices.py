@@ -55,6 +55,12 @@ HEADS = {  # (spec, backbone, norms) -> Head
     "deeplab_plus": Choice("models.heads.deeplab:deeplab_plus"),
     "deeplab_mapillary": Choice("models.heads.mapillary:mapillary"),
 }
+# Networks from elsewhere. A spec names them as timm:NAME and smp:ARCH.
+TIMM, SMP, CUSTOM = "timm", "smp", "custom"
+SMP_ARCHS = (
+    *("Unet", "UnetPlusPlus", "MAnet", "Linknet", "FPN", "PSPNet", "PAN"),
+    *("DeepLabV3", "DeepLabV3Plus", "UPerNet", "Segformer", "DPT"),
+)
 NORMS = {
     "inplace": Choice("ops.modules:InPlaceABN"),
     "inplace_sync": Choice("ops.modules:InPlaceABNSync"),

@@ -1,12 +1,12 @@
 """A backbone and its heads: normalised images in, low-resolution logits out."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from leanseg.models.backbones.base import Backbone
+from leanseg.models.backbones.base import Backbone, Features
 from leanseg.models.heads.base import Head
 from leanseg.models.recompute.plan import HoldSchedule, plan
 from leanseg.models.recompute.runner import PLAIN, Runner
@@ -21,13 +21,16 @@ class Logits(NamedTuple):
     aux: Tensor | None
 
 
-class Segmenter(nn.Module):
+class Model(nn.Module):
+    """What the trainer needs of any network. Calling it gives `Logits`."""
+
+    backbone: nn.Module
+    # Code that leanseg did not write may leave weights unused, and is planned from its last pass.
+    is_external = False
+
     def __init__(
         self,
         spec: ModelSpec,
-        backbone: Backbone,
-        head: Head,
-        aux_head: Head | None,
         *,
         frozen_statistics: bool,
         frozen_backbone: bool,
@@ -36,10 +39,13 @@ class Segmenter(nn.Module):
     ) -> None:
         super().__init__()
         self.spec = spec
-        self.backbone, self.head, self.aux_head = backbone, head, aux_head
         self.frozen_statistics, self.frozen_backbone = frozen_statistics, frozen_backbone
         self.lean, self.recompute = lean, recompute
-        self.backbone.requires_grad_(not frozen_backbone)
+
+    def freeze(self) -> None:
+        """The last step of making one."""
+        if self.frozen_backbone:
+            self.backbone.requires_grad_(False)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
@@ -52,6 +58,17 @@ class Segmenter(nn.Module):
                 if isinstance(module, NormBase):  # an ABN, or what `revert` makes of one
                     module.eval()
         return self
+
+
+class Segmenter(Model):
+    backbone: Backbone
+
+    def __init__(
+        self, spec: ModelSpec, backbone: Backbone, head: Head, aux_head: Head | None, **options: Any
+    ) -> None:
+        super().__init__(spec, **options)
+        self.backbone, self.head, self.aux_head = backbone, head, aux_head
+        self.freeze()
 
     def forward(self, images: Tensor) -> Logits:
         if not torch.is_grad_enabled() or needs_stock_operators():
@@ -83,6 +100,8 @@ class Segmenter(nn.Module):
 
     def _run(self, images: Tensor, runners: Sequence[Runner] | None) -> Logits:
         features = self.backbone(images.contiguous(memory_format=torch.channels_last), runners)
-        run = PLAIN if runners is None else runners[-1].enter()
+        return self._run_heads(features, PLAIN if runners is None else runners[-1].enter())
+
+    def _run_heads(self, features: Features, run: Runner) -> Logits:
         main = self.head(features, run)
         return Logits(main, None if self.aux_head is None else self.aux_head(features, run))

@@ -13,8 +13,8 @@ HEADS, BACKBONES = tuple(choices.HEADS), tuple(choices.BACKBONES)
 class ModelSpec:
     """The choice of norm and the memory options are not here: they change no weight."""
 
-    head: str = "deeplab"
-    backbone: str = "resnet50"
+    head: str = "deeplab"  # or smp:ARCH, or custom
+    backbone: str = "resnet50"  # or timm:NAME
     classes: int
     output_stride: int = 16
     aux: bool = False
@@ -26,8 +26,16 @@ class ModelSpec:
     pooling_size: int = 84  # of deeplab_mapillary's window in evaluation, in cells; 0 is global
 
     def __post_init__(self) -> None:
-        check_choice("model", self.head, tuple(choices.HEADS))
-        check_choice("backbone", self.backbone, tuple(choices.BACKBONES))
+        if self.smp_arch is not None:
+            check_choice("model.arch", self.smp_arch, choices.SMP_ARCHS)
+            if self.timm_name is None:
+                raise UserError(f"smp has no {self.backbone}: choose a ResNet, or backbone=timm")
+        elif self.head != choices.CUSTOM:
+            check_choice("model", self.head, tuple(choices.HEADS))
+        if self.head != choices.CUSTOM and self.timm_name is None:
+            check_choice("backbone", self.backbone, tuple(choices.BACKBONES))
+        if self.aux and self.head not in choices.HEADS:
+            raise UserError(f"{self.head} has no auxiliary head: use model.aux=false")
         check_choice("model.output_stride", self.output_stride, (8, 16))
         for name, least in (
             ("classes", 1),
@@ -44,6 +52,26 @@ class ModelSpec:
             check_activation(self.activation, self.activation_param)
         except ValueError as error:
             raise UserError(str(error)) from None
+
+    @property
+    def title(self) -> str:
+        if self.head == choices.CUSTOM:
+            return "your own network"
+        stride = "" if self.smp_arch else f", stride {self.output_stride}"
+        return f"{self.head} on {self.backbone}{stride}"
+
+    @property
+    def smp_arch(self) -> str | None:
+        source, _, arch = self.head.partition(":")
+        return arch if source == choices.SMP else None
+
+    @property
+    def timm_name(self) -> str | None:
+        """Of the backbone, if timm makes it. Under smp, it makes the ResNets too."""
+        source, _, name = self.backbone.partition(":")
+        if self.smp_arch is not None and self.backbone in choices.DESIGNS:
+            return choices.DESIGNS[self.backbone].imagenet
+        return name if source == choices.TIMM else None
 
 
 def check_choice(key: str, value: object, choices: tuple[object, ...]) -> None:

@@ -22,7 +22,7 @@ from leanseg.models.backbones.base import Backbone, BackboneStep, Features
 from leanseg.models.build import build_model
 from leanseg.models.pretrained import load_pretrained
 from leanseg.models.recompute.runner import PLAIN
-from leanseg.models.segmenter import Segmenter
+from leanseg.models.segmenter import Model, Segmenter
 from leanseg.models.spec import BACKBONES, HEADS, ModelSpec
 
 
@@ -39,6 +39,7 @@ RIVALS = {
     "stock": Rival(),
     "compiled": Rival(compiled=True),
     "checkpoint": Rival(checkpointed=True),
+    "twin_checkpoint": Rival(fused=True, lean=True, checkpointed=True),
     "twin": Rival(fused=True, lean=True),
     "twin_light": Rival(fused=True, lean=True, recompute="light"),
     "twin_max": Rival(fused=True, lean=True, recompute="max"),
@@ -63,8 +64,12 @@ class Setting:
 
     @staticmethod
     def add_flags(parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("--model", choices=HEADS, default=Setting.model)
-        parser.add_argument("--backbone", choices=BACKBONES, default=Setting.backbone)
+        parser.add_argument(
+            "--model", help=f"{', '.join(HEADS)} or smp:ARCH", default=Setting.model
+        )
+        parser.add_argument(
+            "--backbone", help=f"{', '.join(BACKBONES)} or timm:NAME", default=Setting.backbone
+        )
         parser.add_argument("--classes", type=int, default=Setting.classes)
         parser.add_argument("--stride", type=int, choices=(8, 16), default=Setting.stride)
         parser.add_argument("--precision", choices=tuple(DTYPES), default=Setting.precision)
@@ -96,7 +101,10 @@ def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainSte
         model = _build_model(setting, rival)
     if setting.pretrained and device != META:
         load_pretrained(model, True)
-    if rival.checkpointed:
+    if rival.checkpointed and model.is_external:
+        features: Any = model.backbone.timm if isinstance(model, Segmenter) else model.timm
+        getattr(features, "model", features).set_grad_checkpointing()
+    elif rival.checkpointed:
         vars(model.backbone)["forward"] = partial(_checkpointed_forward, model.backbone)
     model.to(device).train()
     return TrainStep(
@@ -117,7 +125,7 @@ def build_estimator(setting: Setting, rival: Rival, target: str) -> Estimator:
     return Estimator(build_step(setting, rival, META), target, kept=kept)
 
 
-def _build_model(setting: Setting, rival: Rival) -> Segmenter:
+def _build_model(setting: Setting, rival: Rival) -> Model:
     spec = ModelSpec(
         head=setting.model,
         backbone=setting.backbone,

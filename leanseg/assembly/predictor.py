@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from leanseg.assembly.network import custom_network
 from leanseg.assembly.step import pick_device
 from leanseg.config.commands import ViewsConfig
 from leanseg.config.schema import Config
@@ -38,7 +39,7 @@ def made_folder(out: Path) -> Path:
 
 def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predict, ModelInfo]:
     # Nothing is kept for backward here, so stock operators do as well.
-    model, info = load_weights(weights_path(cfg), norm="standard")
+    model, info = load_weights(weights_path(cfg), norm="standard", network=custom_network(cfg))
     allow_tf32(cfg.train.precision == "tf32")
     predictor = Predictor(
         model.to(pick_device(cfg)),

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from leanseg.assembly.network import custom_network, names_in_spec
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.gpu import allow_tf32, require_usable
@@ -13,7 +14,7 @@ from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import TrainStep
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
-from leanseg.models.segmenter import Segmenter
+from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.runtime.torch_private import cpu_has_bfloat16
 
@@ -43,9 +44,10 @@ def pick_precision(cfg: Config, device: torch.device) -> str:
 
 
 def model_spec(cfg: Config, data_set: DataSet) -> ModelSpec:
+    head, backbone = names_in_spec(cfg)
     return ModelSpec(
-        head=cfg.model.name,
-        backbone=cfg.backbone.name,
+        head=head,
+        backbone=backbone,
         classes=len(data_set.classes),
         output_stride=cfg.model.output_stride,
         aux=cfg.model.aux,
@@ -58,7 +60,7 @@ def model_spec(cfg: Config, data_set: DataSet) -> ModelSpec:
     )
 
 
-def make_model(cfg: Config, spec: ModelSpec) -> Segmenter:
+def make_model(cfg: Config, spec: ModelSpec) -> Model:
     """With random weights, drawn from torch's global generator."""
     return build_model(
         spec,
@@ -67,6 +69,7 @@ def make_model(cfg: Config, spec: ModelSpec) -> Segmenter:
         frozen_backbone=cfg.backbone.frozen,
         lean=cfg.memory.lean,
         recompute=cfg.memory.recompute,
+        network=custom_network(cfg),
     )
 
 

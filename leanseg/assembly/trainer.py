@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from leanseg.assembly.loading import Loading
+from leanseg.assembly.network import describe_intake, with_normalisation_of
 from leanseg.assembly.step import make_model, make_step, model_spec, pick_device
 from leanseg.config.data import crop_size
 from leanseg.config.schema import Config
@@ -22,7 +23,7 @@ from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.models.pretrained import load_initial, load_pretrained
-from leanseg.models.segmenter import Segmenter
+from leanseg.models.segmenter import Model
 from leanseg.ops.abn.backends import backend_name
 from leanseg.ops.runtime.torch_private import CAN_SAVE
 
@@ -37,10 +38,13 @@ def make_trainer(
     torch.backends.cudnn.benchmark = True  # crops have one size
     torch.manual_seed(cfg.seed)
     model = make_model(cfg, model_spec(cfg, data_set))
+    if note := describe_intake(model):
+        say(f"Note:    {note}")
+    loading = Loading(cfg, data_set, device, world)
+    data_set = with_normalisation_of(model.spec, data_set)
     info = ModelInfo(
         model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std, crop
     )
-    loading = Loading(cfg, data_set, device, world)
     optim = cfg.optim
     schedule = LrSchedule(cfg.train.steps, optim.warmup_steps, optim.power, optim.schedule)
     setting = setting_of(cfg, data_set, device, world.size)
@@ -120,7 +124,7 @@ def summary_of(cfg: Config, history: History, world: World) -> Summary:
     )
 
 
-def _load_first_weights(cfg: Config, model: Segmenter, data_set: DataSet) -> str:
+def _load_first_weights(cfg: Config, model: Model, data_set: DataSet) -> str:
     if cfg.init:
         path = Path(cfg.init)
         same = cfg.data.name == "voc"  # torchvision's models have VOC's classes

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from leanseg.assembly.network import custom_network
 from leanseg.assembly.predictor import made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.io.text import printable
@@ -24,7 +25,7 @@ def run(cfg: Config) -> None:
     weights = weights_path(cfg)
     if cfg.export.onnx:
         require_packages()
-    model, info = load_weights(weights, norm="standard")
+    model, info = load_weights(weights, norm="standard", network=custom_network(cfg))
     out = Path(cfg.out) if cfg.out else weights.parent
     onnx_file = out if out.suffix.lower() == ".onnx" else out / f"{weights.stem}.onnx"
     stem = made_folder(onnx_file.parent) / onnx_file.stem

@@ -39,7 +39,7 @@ def run(cfg: Config) -> None:
     budget, spec = planner.budget(), planner.spec
     device = str(planner.device) if planner.present else "a GPU that is not here"
     print(
-        f"{spec.head} on {spec.backbone}, stride {spec.output_stride}, {spec.classes} classes, "
+        f"{spec.title}, {spec.classes} classes, "
         f"{planner.precision}, {cfg.optim.name}\nBudget on {device}: {budget}\n"
     )
     rows = fit_rows(planner, asked, budget.tensors)

@@ -12,12 +12,12 @@ import torch
 from leanseg.assembly.data import checked_data
 from leanseg.assembly.processes import program, shell_line, train_line
 from leanseg.assembly.scoring import READING_KEYS, record_scores, rescored
-from leanseg.assembly.step import pick_device
+from leanseg.assembly.step import model_spec, pick_device
 from leanseg.assembly.trainer import layer_backend, make_trainer, require_same_classes, summary_of
 from leanseg.comparison.baseline import baseline_summary, check_baseline, rescored_baseline
 from leanseg.config.data import crop_size
 from leanseg.config.load import key_of
-from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
+from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, network_overrides, read_config
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.memory.budget import suppress_out_of_memory
@@ -55,16 +55,16 @@ def run(cfg: Config) -> None:
                 finished = world.on_rank_zero(lambda: _finished(cfg, folder))
                 summary = finished or _train(cfg, folder, world)
         except UserError as error:
-            raise UserError(f"{error}{_how_to_resume(folder)}") from None
+            raise UserError(f"{error}{_how_to_resume(cfg, folder)}") from None
         except Stopped as stop:
-            message = f"{stop}{_how_to_resume(folder)}" if world.is_first else ""
+            message = f"{stop}{_how_to_resume(cfg, folder)}" if world.is_first else ""
             raise Stopped(message, stop.status) from None
         except KeyboardInterrupt:
-            raise Stopped(f"Interrupted.{_how_to_resume(folder)}", 130) from None
+            raise Stopped(f"Interrupted.{_how_to_resume(cfg, folder)}", 130) from None
         except RuntimeError as error:
             if not (cause := _outside_cause(error, world)):
                 raise
-            raise Stopped(f"error: {cause}{_how_to_resume(folder)}", 1) from None
+            raise Stopped(f"error: {cause}{_how_to_resume(cfg, folder)}", 1) from None
         print(f"\n{report(summary)}\n")
         print(f"Weights: {folder / FILE_NAME} (step {summary['best_step']})")
         print(f"Charts:  {shell_line(program('tensorboard'), '--logdir', str(folder))}")
@@ -195,8 +195,8 @@ def _describe(cfg: Config, data_set: DataSet, folder: Path, world: World) -> str
     batches = f"{cfg.train.accumulate} batches of " if cfg.train.accumulate > 1 else ""
     return (
         f"Run:     {folder}\n"
-        f"Model:   {cfg.model.name} on {cfg.backbone.name}, stride {cfg.model.output_stride}, "
-        f"bn={cfg.bn.name}, back end: {layer_backend(cfg)}\n"
+        f"Model:   {model_spec(cfg, data_set).title}, bn={cfg.bn.name}, "
+        f"back end: {layer_backend(cfg)}\n"
         f"Data:    {cfg.data.name}, {len(data_set.classes)} classes, {len(data_set.train):,} "
         f"training and {len(data_set.val):,} validation images\n"
         f"Plan:    {cfg.train.steps:,} steps of {batches}{cfg.data.batch}×{height}×{width}, "
@@ -218,8 +218,8 @@ def _outside_cause(error: RuntimeError, world: World) -> str | None:
     return None
 
 
-def _how_to_resume(folder: Path) -> str:
+def _how_to_resume(cfg: Config, folder: Path) -> str:
     if not (folder / CONFIG_FILE).exists():
         return ""
     shared = f"\nEvery machine must see {folder / CONFIG_FILE}." if spans_machines() else ""
-    return f"\nTo continue: {train_line(f'resume={folder}')}{shared}"
+    return f"\nTo continue: {train_line(f'resume={folder}', *network_overrides(cfg))}{shared}"

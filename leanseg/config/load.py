@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf, StringNode
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 import leanseg.configs
+from leanseg.choices import TIMM
 from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.schema import Config
 from leanseg.config.values import nearest, one_of
@@ -38,6 +39,8 @@ def compose_tree(overrides: Sequence[str]) -> DictConfig:
     """The typed tree, before the checks of its values."""
     pairs = [split_override(override) for override in overrides]
     names = {f"{group}.name": group for group in GROUPS}  # a name alone would skip its file
+    if ("backbone", TIMM) in [(key.lstrip("+"), text) for key, text in pairs]:
+        del names["backbone.name"]
     pairs = [(names.get(key, key), text) for key, text in pairs]
     tree = _compose_groups({key.lstrip("+"): text for key, text in pairs})
     OmegaConf.set_struct(tree, None)  # typed nodes stay closed; plain dicts take new entries

@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.load import (
+    SEARCH_PATH,
     checked,
     compose_tree,
     key_of,
@@ -119,7 +120,25 @@ def config_for(overrides: list[str]) -> Config:
             "that `leanseg train` wrote, or start a new run with out=."
         )
     given = [item for item in overrides if split_override(item)[0] not in ("resume", "out")]
-    return replace(_overridden(read_config(path), given), resume=folder, out=folder)
+    saved = read_config(path)
+    if saved.model.network and not _names_network(given, saved):
+        raise UserError(
+            f"{folder} trains a network of your own, and no file may name code to run. Name it "
+            "again as in the first command: model=custom +model.network._target_=..., with the "
+            "same arguments."
+        )
+    return replace(_overridden(saved, given), resume=folder, out=folder)
+
+
+def network_overrides(cfg: Config) -> list[str]:
+    """What a command that resumes this config's run has to say again."""
+    keys = ("model", "experiment", SEARCH_PATH) if cfg.model.network else ()
+    return [item for item in cfg.overrides if key_of(item).startswith(keys)]
+
+
+def _names_network(given: list[str], saved: Config) -> bool:
+    named = OmegaConf.to_container(compose_tree(given).model, resolve=True)
+    return isinstance(named, dict) and bool(named["network"] == saved.model.network)
 
 
 def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:

@@ -6,7 +6,17 @@ from typing import Any
 
 from omegaconf import MISSING
 
-from leanseg.choices import BACKBONES, HEADS, NORMS, OPTIMISERS, SCHEDULES
+from leanseg.choices import (
+    BACKBONES,
+    CUSTOM,
+    HEADS,
+    NORMS,
+    OPTIMISERS,
+    SCHEDULES,
+    SMP,
+    SMP_ARCHS,
+    TIMM,
+)
 from leanseg.config.commands import (
     CompareConfig,
     EvaluateConfig,
@@ -31,9 +41,23 @@ class ModelConfig:
     dropout: float = 0.0
     head_channels: int = 256
     pooling_size: int = 84  # deeplab_mapillary's window in evaluation, in cells; 0 is global
+    arch: str | None = None  # of model=smp
+    network: Any = None  # of model=custom: `_target_` and its arguments, for Hydra's instantiate
 
     def __post_init__(self) -> None:
-        one_of("model", self.name, HEADS)
+        one_of("model", self.name, (*HEADS, SMP, CUSTOM))
+        if self.name == SMP:
+            spellings = {arch.lower(): arch for arch in SMP_ARCHS}
+            self.arch = spellings.get(str(self.arch).lower(), str(self.arch))
+            one_of("model.arch", self.arch, SMP_ARCHS)
+        elif self.arch is not None:
+            raise UserError(f"model.arch={self.arch} names a decoder of smp: add model=smp.")
+        names_a_class = isinstance(self.network, dict) and "_target_" in self.network
+        if names_a_class != (self.name == CUSTOM) or (self.network and not names_a_class):
+            raise UserError(
+                "A network of your own needs both model=custom and its class, as in "
+                "+model.network._target_=package.Class. Its arguments go beside that key."
+            )
         one_of("model.output_stride", self.output_stride, (8, 16))
         between("model.dropout", self.dropout, 0, 0.9)
         at_least("model.head_channels", self.head_channels, 1)
@@ -49,9 +73,12 @@ class ModelConfig:
 class BackboneConfig:
     name: str = "resnet50"
     frozen: bool = False
+    source: str = "leanseg"  # backbone=timm sets it
 
     def __post_init__(self) -> None:
-        one_of("backbone", self.name, BACKBONES)
+        one_of("backbone.source", self.source, ("leanseg", TIMM))
+        if self.source != TIMM:
+            one_of("backbone", self.name, BACKBONES)
 
 
 @dataclass

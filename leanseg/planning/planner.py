@@ -19,6 +19,7 @@ from leanseg.engine.estimate.estimator import (
     Estimator,
     Footprint,
     Size,
+    cannot_estimate,
     count_kept,
     measure_step,
     noise_batch,
@@ -128,8 +129,12 @@ class Planner:
     def estimator(self, arm: MemoryOptions) -> Estimator:
         if arm not in self._estimators:
             cfg = self._config(arm)
-            with META:
-                model = make_model(cfg, self.spec)
+            try:
+                with META, torch.random.fork_rng([]):
+                    model = make_model(cfg, self.spec)
+            except UserError as error:
+                self._real_model(arm)  # raises whatever has nothing to do with shapes
+                raise cannot_estimate(error) from error
             self._estimators[arm] = Estimator(
                 make_step(cfg, model, self.data_set, META),
                 self.device.type,
@@ -261,9 +266,9 @@ class Planner:
         return model.state_dict()
 
     def _real_model(self, arm: MemoryOptions) -> torch.nn.Module:
-        with META:
+        with torch.random.fork_rng([]):
             model = make_model(self._config(arm), self.spec)
-        model.load_state_dict({k: v.clone() for k, v in self._weights.items()}, assign=True)
+        model.load_state_dict(self._weights)
         return model
 
     @cached_property
@@ -276,7 +281,7 @@ class Planner:
         if self.present:
             return kept
         # A GPU sizes its buffers ahead of need, with spare slots.
-        widths = {name: model.get_submodule(name).get_parameter("bias").numel() for name in kept}
+        widths = {name: vars(model.get_submodule(name))["num_features"] for name in kept}
         return {name: min(n, kept[name] * 3 // 2 + 1 + n // 128) for name, n in widths.items()}
 
 

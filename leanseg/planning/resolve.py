@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from leanseg.assembly.step import pick_precision
+from leanseg.choices import CUSTOM
 from leanseg.config.data import crop_size
 from leanseg.config.load import typed_keys
-from leanseg.config.schema import BASELINES, Config
+from leanseg.config.schema import BASELINES, BackboneConfig, Config
 from leanseg.data.source import IGNORE, DataSet
 from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_file
 from leanseg.errors import UserError
@@ -99,9 +100,18 @@ def follow_initial_model(cfg: Config) -> None:
     if "experiment" in given or not is_leanseg_model(path):
         return
     spec = read_info(path).spec
+    if CUSTOM in (spec.head, cfg.model.name):
+        if cfg.model.name != CUSTOM:
+            raise UserError(f"{path} is a network of your own: name it, with model=custom.")
+        return
+    source, _, backbone = spec.backbone.rpartition(":")
+    if not {"backbone", "backbone.name"} & given:
+        cfg.backbone.source = source or BackboneConfig.source
+    if not {"model", "model.name"} & given:
+        cfg.model.arch = spec.smp_arch
     for key, value in {
-        "model.name": spec.head,
-        "backbone.name": spec.backbone,
+        "model.name": spec.head.partition(":")[0],
+        "backbone.name": backbone,
         "model.output_stride": spec.output_stride,
         "model.aux": spec.aux,
         "model.head_channels": spec.head_channels,

@@ -12,7 +12,7 @@ from leanseg.ops.modules import ABN
 
 
 def atrous_convs(inputs: int, channels: int, output_stride: int) -> list[Conv]:
-    rates = (rate * 16 // output_stride for rate in (6, 12, 18))
+    rates = (max(1, rate * 16 // output_stride) for rate in (6, 12, 18))
     return [Conv(inputs, channels, 1), *(Conv(inputs, channels, 3, dilation=r) for r in rates)]
 
 

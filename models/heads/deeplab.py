@@ -76,13 +76,13 @@ class DeepLabV3Plus(Head):
 
 def deeplab(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
     channels, classes = spec.head_channels, spec.classes
-    aspp = ASPP(backbone.high.channels, channels, spec.output_stride, norms)
+    aspp = ASPP(backbone.high.channels, channels, backbone.stride or spec.output_stride, norms)
     return DeepLabV3(aspp, channels=channels, classes=classes, dropout=spec.dropout, norms=norms)
 
 
 def deeplab_plus(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
     channels, classes, low = spec.head_channels, spec.classes, backbone.low.channels
-    aspp = ASPP(backbone.high.channels, channels, spec.output_stride, norms)
+    aspp = ASPP(backbone.high.channels, channels, backbone.stride or spec.output_stride, norms)
     return DeepLabV3Plus(
         aspp, low=low, channels=channels, classes=classes, dropout=spec.dropout, norms=norms
     )

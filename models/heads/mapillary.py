@@ -57,7 +57,7 @@ def mapillary(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
         backbone.high.channels,
         channels=spec.head_channels,
         classes=spec.classes,
-        output_stride=spec.output_stride,
+        output_stride=backbone.stride or spec.output_stride,
         pooling_size=spec.pooling_size,
         norms=norms,
     )

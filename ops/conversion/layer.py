@@ -11,6 +11,7 @@ from leanseg.ops.conversion.hooks import Scope, Watch
 from leanseg.ops.conversion.pending import Pending, Work, without_residue
 from leanseg.ops.conversion.planner import FusionPlan
 from leanseg.ops.conversion.rebuilt import Rebuilt
+from leanseg.ops.conversion.synchronised import Synchronised
 from leanseg.ops.modules import InPlaceABN, InPlaceABNSync, is_exporting
 from leanseg.ops.runtime.torch_private import (
     CAN_CONVERT,
@@ -97,7 +98,7 @@ class ConvertedNorm(nn.Module):
         return super().forward(Pending.of(work), *args[1:], **kwargs)
 
     def _sync_group(self) -> Group | None:
-        if self.training and isinstance(self, nn.SyncBatchNorm):
+        if self.training and isinstance(self, nn.SyncBatchNorm | Synchronised):
             return group_to_join(self.process_group)
         return None
 

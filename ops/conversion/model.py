@@ -25,7 +25,7 @@ def convert(model: Model, /, *example: Any, **keywords: Any) -> Model:
     dicts or optional arguments; their tensors' sizes and values are not used.
     """
     _check_is_module(model, "convert")
-    _undo_conversion(model)
+    undo_conversion(model)
     if not CAN_CONVERT:
         for norm in model.modules():
             if isinstance(norm, BatchNorm):
@@ -75,7 +75,7 @@ def revert(model: Model) -> Model:
                 f"{name or 'the model'} is a {type(module).__name__}, a subclass of ABN with its "
                 "own forward, which revert would lose: wrap the layer instead of subclassing it"
             )
-    _undo_conversion(model)
+    undo_conversion(model)
     for module in model.modules():
         if isinstance(module, ABN):
             make_stock(module)
@@ -100,7 +100,7 @@ def _check_is_module(model: object, function: str) -> None:
         raise TypeError(f"{function} takes a torch.nn.Module, got {type(model).__name__}")
 
 
-def _undo_conversion(model: nn.Module) -> None:
+def undo_conversion(model: nn.Module) -> None:
     for module in model.modules():
         remove_scopes(module)
         vars(module).pop("_left_alone", None)

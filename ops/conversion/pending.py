@@ -61,7 +61,7 @@ class Work:
         if self.norm is None:
             if func is not F.batch_norm:
                 return None
-            norm = _norm_arguments(self.absorbs, *args, **kwargs)
+            norm = norm_arguments(self.absorbs, *args, **kwargs)
             return replace(self, norm=norm)._fuse_or_wait()
         name, in_place = operators.identify(operators.FUSABLE.get(func, ""), args, kwargs)
         if self.pattern.residual and self.residual is None:
@@ -219,7 +219,7 @@ def without_residue(x: Tensor) -> Tensor:
     return x - values * (squares < residue_floor(x.dtype) ** 2)
 
 
-def _norm_arguments(
+def norm_arguments(
     absorbs: bool,
     /,
     input: Tensor,

@@ -27,6 +27,7 @@ ALWAYS, NEVER = math.inf, -math.inf  # as `hold_from`: not dropped at all; only 
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
+    device_type = "cpu" if device_type == "meta" else device_type  # as in estimates from shapes
     if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
         return torch.get_autocast_dtype(device_type)
     return None

@@ -87,10 +87,12 @@ PARTS = {
         "torch.compiler:_is_exporting_flag", COMPILED_SAVING,
         lambda _: "_is_exporting_flag" in torch.compiler.is_exporting.__code__.co_names),
     "schema_of": Part(
-        "torch:ops.aten.add_.Tensor._schema", RECORDING, probes.tells_writes, getter=attrgetter("_schema")),
+        "torch:ops.aten.add_.Tensor._schema", RECORDING, probes.tells_writes,
+        getter=attrgetter("_schema")),
     # Slow to try, so the meters do that at their first use.
     "TorchDispatchMode": Part(
         "torch.utils._python_dispatch:TorchDispatchMode", ESTIMATING, None, fallbacks.Absent),
+    "fused_attention": Part("torch:_scaled_dot_product_flash_attention_for_cpu", ESTIMATING),
     "profiler_is_running": Part("torch._C:_autograd._profiler_enabled", MEASURING),
     "ProfilerEvent": Part("torch._C:_profiler._EventType", MEASURING),
     # Modules, loaders and processors
@@ -153,6 +155,7 @@ without_dispatch_modes = _parts["without_dispatch_modes"]
 without_torch_function = _parts["without_torch_function"]
 outside_graph = _parts["outside_graph"]  # torch.compiler.disable, with a lazy compiler import
 schema_of = _parts["schema_of"]  # of an operator that a dispatch mode is given
+fused_attention = _parts["fused_attention"]
 profiler_is_running = _parts["profiler_is_running"]
 ProfilerEvent = _parts["ProfilerEvent"]
 _tracker = ModuleTracker()

@@ -1,15 +1,18 @@
 """The memory of a training step: estimated on meta tensors, or measured on made-up pixels."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from leanseg.engine.estimate.autocast import AsOnDevice
 from leanseg.engine.estimate.shapes import META, ShapeCounter
 from leanseg.engine.memory.measure import StepMemory, state_tensors, tensor_bytes
 from leanseg.engine.memory.meters import can_measure, require_meter
 from leanseg.engine.training.step import Batch, TrainStep
+from leanseg.errors import UserError
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv
 from leanseg.ops.loss.functions import upsample_argmax
@@ -29,6 +32,22 @@ class Footprint(NamedTuple):
 
 def can_estimate() -> bool:
     return can_measure(META)
+
+
+class CannotEstimate(UserError):
+    """The network does not run on shapes alone."""
+
+
+def cannot_estimate(error: Exception) -> CannotEstimate:
+    cause = str(error).partition("\n")[0]
+    return CannotEstimate(
+        f"This network's memory cannot be estimated from shapes ({cause}). Give data.batch, "
+        "data.crop and memory.recompute yourself; batch norm needs a batch of 2 or more."
+    )
+
+
+def _plans_in_first_pass(step: TrainStep) -> bool:
+    return step.is_external and step.model.recompute != "none"
 
 
 class Estimator:
@@ -69,18 +88,31 @@ class Estimator:
 
     def step(self, batch: int, crop: Size) -> Footprint:
         if (batch, crop) not in self._footprints:
+            if _plans_in_first_pass(self._step):
+                self._trace(batch, crop)
             self._footprints[batch, crop] = self._trace(batch, crop)
         return self._footprints[batch, crop]
 
     def validation(self, size: Size) -> int:
         """The peak of predicting one image in one piece, beside the state of training."""
         model = self._step.model.eval()
-        with self._counter(()) as counter, torch.no_grad():
+        with self._counter(()) as counter, torch.no_grad(), self._as_on_device(torch.float32):
             logits = model(self._step.normalise(self._batch(1, size)[0])).main
             upsample_argmax(logits, size, dtype=torch.uint8)
         model.train()
         held: int = self.fixed_bytes if self._distributed else self._state_bytes
         return held + int(counter.peaks[0])
+
+    @contextmanager
+    def _as_on_device(self, dtype: torch.dtype) -> Iterator[None]:
+        if not self._step.is_external:
+            yield
+            return
+        try:
+            with AsOnDevice(self._target, dtype):
+                yield
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise cannot_estimate(error) from error
 
     def _counter(self, held: Iterable[Tensor]) -> ShapeCounter:
         return ShapeCounter(self._target, held, self._layouts)
@@ -99,7 +131,11 @@ class Estimator:
         held = [tensor for pair in batches for tensor in pair]
         # The tape reads the CPU's autocast for meta tensors.
         autocast = torch.autocast("cpu", step.dtype, enabled=step.dtype != torch.float32)
-        with StepMemory(step.model, step.optimiser, held, meter=self._counter) as memory, autocast:
+        with (
+            StepMemory(step.model, step.optimiser, held, meter=self._counter) as memory,
+            autocast,
+            self._as_on_device(step.dtype),
+        ):
             step.forward_backward(batches[-1:])
         step.optimiser.zero_grad()
         return Footprint(memory.peak_bytes, memory.activation_bytes)
@@ -146,7 +182,7 @@ def noise_batch(
 
 def measure_step(step: TrainStep, batches: list[Batch], *, alone: bool = True) -> Footprint:
     """A whole step, whose update is then skipped. `alone` is PeakMemory's."""
-    if step.device.type == "cuda":  # cuDNN tries out its algorithms in the first step
+    if step.device.type == "cuda" or _plans_in_first_pass(step):  # cuDNN tunes in the first too
         step(batches, rehearsal=True)
     held = [tensor for batch in batches for tensor in batch]
     with StepMemory(step.model, step.optimiser, held, alone=alone) as memory:

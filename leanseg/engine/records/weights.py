@@ -6,13 +6,15 @@ from pathlib import Path
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import nn
 
+from leanseg.choices import CUSTOM
 from leanseg.data.source import Colour
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
 from leanseg.models.build import build_model
-from leanseg.models.segmenter import Segmenter
+from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 
 FORMAT_VERSION = 1
@@ -30,8 +32,11 @@ class ModelInfo:
 
 
 def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None = None) -> None:
-    # safetensors refuses channels_last tensors.
-    tensors = {key: value.cpu().contiguous() for key, value in model.state_dict().items()}
+    # safetensors refuses channels_last tensors, and two names for one tensor.
+    layout = torch.contiguous_format
+    tensors = {
+        k: v.to("cpu", memory_format=layout, copy=True) for k, v in model.state_dict().items()
+    }
     metadata = {key: json.dumps(value) for key, value in asdict(info).items()}
     metadata |= {"format": "leanseg", "format_version": str(FORMAT_VERSION)}
     if step is not None:  # here, since a kill can come before any other file has it
@@ -40,14 +45,24 @@ def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None
         file.write(safetensors.torch.save(tensors, metadata))
 
 
-def load_weights(path: str | Path, *, norm: str = "inplace") -> tuple[Segmenter, ModelInfo]:
-    """The model, on the CPU and in eval mode. `path` is the file or its run's folder."""
+def load_weights(
+    path: str | Path, *, norm: str = "inplace", network: nn.Module | None = None
+) -> tuple[Model, ModelInfo]:
+    """The model, on the CPU and in eval mode. `path` is the file or its run's folder.
+
+    `network` is the module of a custom model, since the file cannot name its class.
+    """
     path = weights_file(path)
     info = read_info(path)
     try:
-        model = build_model(info.spec, norm=norm)
+        model = build_model(info.spec, norm=norm, network=network)
         model.load_state_dict(safetensors.torch.load_file(path))
     except (RuntimeError, ValueError, TypeError):
+        if info.spec.head == CUSTOM:
+            raise UserError(
+                f"The tensors in {path} do not fit {type(network).__name__}. Name the network with "
+                "the class and the arguments that it was trained with."
+            ) from None
         raise UserError(
             f"The tensors in {path} do not fit the model that it describes. Use the "
             f"{FILE_NAME} that `leanseg train` wrote, unchanged."

@@ -40,9 +40,10 @@ def build_optimiser(
 ) -> Optimizer:
     """Whatever is outside `model.backbone` is the head. Norms and biases get no weight decay."""
     members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
-    for key, parameter in model.named_parameters():
+    backbone = set(getattr(model, "backbone", nn.Module()).parameters())
+    for parameter in model.parameters():
         if parameter.requires_grad:
-            kind = (key.startswith("backbone."), parameter.ndim > 1)
+            kind = (parameter in backbone, parameter.ndim > 1)
             members.setdefault(kind, []).append(parameter)
     groups = [
         {

@@ -36,6 +36,13 @@ class StepResult(NamedTuple):
     failed: Tensor  # skipped, and not merely to lower float16's loss scale
 
 
+def _changing_buffers(model: nn.Module) -> list[Tensor]:
+    """Not the constants that a state dict leaves out, nor a mask that is infinite on purpose."""
+    stored = model.state_dict().keys()
+    buffers = (b for name, b in model.named_buffers() if name in stored and b.is_contiguous())
+    return [buffer for buffer in buffers if buffer.is_meta or not buffer.isinf().any()]
+
+
 class TrainStep:
     def __init__(
         self,
@@ -53,10 +60,12 @@ class TrainStep:
         self.device = next(model.parameters()).device
         self.dtype = DTYPES[precision]
         self.objective, self.normalise = objective.to(self.device), normalise.to(self.device)
+        self.is_external = bool(getattr(model, "is_external", False))  # see Model
         self.ranks = dist.get_world_size() if distributed else 1
 
-        self.statistics = [b.view(-1) for b in model.buffers() if b.is_floating_point()]
-        self.counters = [b.view(-1) for b in model.buffers() if not b.is_floating_point()]
+        buffers = [buffer.view(-1) for buffer in _changing_buffers(model)]
+        self.statistics = [buffer for buffer in buffers if buffer.is_floating_point()]
+        self.counters = [buffer for buffer in buffers if not buffer.is_floating_point()]
 
         # torch.amp.GradScaler would do, but it cannot be told to skip for other reasons.
         self.loss_scale = torch.full((), FIRST_LOSS_SCALE, device=self.device)
@@ -69,6 +78,7 @@ class TrainStep:
             off: dict[str, Any] = {
                 "forward_sync_buffers" if renamed else "broadcast_buffers": False
             }
+            off["find_unused_parameters"] = self.is_external
             self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **off)
         network = self.ddp or model
         self.network = torch.compile(network) if compiled else network

@@ -1,0 +1,3 @@
+# Any timm network that gives feature maps: add backbone.name=NAME
+source: timm
+name: resnet50

@@ -1,0 +1,3 @@
+# Your own module: add +model.network._target_=package.Class and its arguments
+name: custom
+network: {}

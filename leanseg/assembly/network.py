@@ -1,0 +1,74 @@
+"""From the config to a model with its random start."""
+
+import os
+import sys
+from dataclasses import replace
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from torch import nn
+
+from leanseg.choices import CUSTOM, SMP, TIMM
+from leanseg.config.schema import Config
+from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD, DataSet
+from leanseg.errors import UserError
+from leanseg.models.external.timm_backbone import TimmBackbone
+from leanseg.models.external.timm_models import normalisation
+from leanseg.models.external.whole import WholeNetwork
+from leanseg.models.segmenter import Model
+from leanseg.models.spec import ModelSpec
+
+
+def names_in_spec(cfg: Config) -> tuple[str, str]:
+    """The head's and the backbone's."""
+    if cfg.model.name == CUSTOM:
+        return CUSTOM, CUSTOM
+    head = f"{SMP}:{cfg.model.arch}" if cfg.model.name == SMP else cfg.model.name
+    if cfg.backbone.source != TIMM:
+        return head, cfg.backbone.name
+    name, weights = cfg.backbone.name, str(cfg.model.pretrained).removeprefix("timm/")
+    if weights.startswith(f"{name.partition('.')[0]}.") and not os.path.exists(weights):
+        name = weights  # its tag decides the normalisation
+    return head, f"{TIMM}:{name}"
+
+
+def custom_network(cfg: Config) -> nn.Module | None:
+    """`cfg.model.network` must come from the user's own command, and never from a run's files."""
+    if not cfg.model.network:
+        return None
+    if os.getcwd() not in sys.path:  # where a user's own module is, as for `python script.py`
+        sys.path.append(os.getcwd())
+    target = cfg.model.network["_target_"]
+    try:
+        network = instantiate(cfg.model.network, _convert_="all")
+    except InstantiationException as error:
+        cause = error.__cause__ or error
+        raise UserError(
+            f"model.network: {target} could not be made ({' '.join(str(cause).split())}). Check "
+            "its arguments, and that Python can import it from this folder."
+        ) from error
+    if not isinstance(network, nn.Module):
+        raise UserError(f"{target} gives a {type(network).__name__}: name a torch.nn.Module.")
+    return network
+
+
+def with_normalisation_of(spec: ModelSpec, data_set: DataSet) -> DataSet:
+    """A timm network's own, where the data has the default for 8-bit colour."""
+    is_default = (tuple(data_set.mean), tuple(data_set.std)) == (IMAGENET_MEAN, IMAGENET_STD)
+    if spec.timm_name is None or not is_default:
+        return data_set
+    mean, std = normalisation(spec.timm_name)
+    return replace(data_set, mean=mean, std=std) if len(mean) == spec.bands else data_set
+
+
+def describe_intake(model: Model) -> str:
+    """Where a network from elsewhere does not run as asked."""
+    spec, notes = model.spec, []
+    if isinstance(model.backbone, TimmBackbone):
+        if (stride := model.backbone.stride) != spec.output_stride:
+            notes.append(f"it cannot run at stride {spec.output_stride}, so it uses {stride}")
+        notes.append(str(model.backbone.intake))
+    elif isinstance(model, WholeNetwork):
+        notes.append(str(model.intake))
+    text = "; ".join(filter(None, notes))
+    return text and f"{spec.timm_name or 'Your network'}: {text}."

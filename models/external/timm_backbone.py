@@ -1,0 +1,98 @@
+"""Any timm network that gives feature maps, under leanseg's heads."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanseg.models.backbones.base import Backbone, BackboneStep, Features, Tap
+from leanseg.models.external.norms import apply_norm
+from leanseg.models.external.sizes import find_intake
+from leanseg.models.external.timm_models import Make, first_that_builds, published
+from leanseg.models.layers import Norms
+from leanseg.models.recompute.runner import Runner
+from leanseg.models.segmenter import Logits, Segmenter
+from leanseg.ops.recompute.recorder import recomputing
+from leanseg.ops.recompute.tape import Tape, autocast_dtype
+
+
+def _features_of(name: str, bands: int, **options: Any) -> nn.Module:
+    import timm
+
+    return timm.create_model(name, features_only=True, in_chans=bands, **options)
+
+
+class _Taps(nn.Module):
+    """Returns only the maps that a head reads: a ReLU whose output leaves is not converted."""
+
+    def __init__(self, timm: nn.Module) -> None:
+        super().__init__()
+        self.timm = timm
+        self.wanted: list[int] = []
+        self.is_nhwc = getattr(timm, "output_fmt", None) == "NHWC"
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = self.timm(images)
+        return [maps[i].permute(0, 3, 1, 2) if self.is_nhwc else maps[i] for i in self.wanted]
+
+
+class TimmBackbone(Backbone):
+    def __init__(self, name: str, *, output_stride: int, bands: int) -> None:
+        super().__init__()
+        make = partial(_features_of, name, bands)
+        dilations = ({"output_stride": stride} for stride in (8, 16) if stride >= output_stride)
+        timm, options = first_that_builds(make, name, *dilations, {})
+        self.make_timm: Make = partial(make, **options)
+        self.taps = _Taps(timm)
+        info: Any = timm.feature_info
+        strides, channels = info.reduction(), info.channels()
+        last = len(strides) - 1
+        low = max((i for i, stride in enumerate(strides) if stride <= 4), default=0)
+        self._indices = low, max(last - 1, 0), last
+        self.low, self.middle, self.high = (Tap(0, channels[i]) for i in self._indices)
+        self.taps.wanted = sorted(set(self._indices))
+        window = published(name).input_size[1:]
+        self.intake = find_intake(self.taps, self.taps, bands, name, window)
+        self.stride = self._measured_stride(bands, window)
+        first = (n for n, m in self.named_modules() if getattr(m, "in_channels", None) == bands)
+        self.first_conv = f"{next(first, '')}.weight"
+
+    @torch.no_grad()
+    def _measured_stride(self, bands: int, size: tuple[int, int]) -> int:
+        """Several families take `output_stride` and ignore it, or misreport it."""
+        size = size if self.intake.windows else (128, 128)
+        images = torch.zeros(1, bands, *size, device=next(self.parameters()).device)
+        return round(size[0] / self(images).high.shape[2])
+
+    @property
+    def timm(self) -> nn.Module:
+        return self.taps.timm
+
+    def prepare(self, norms: Norms, *, low: bool, middle: bool) -> None:
+        """For heads that read those maps besides the last."""
+        reads = zip(self._indices, (low, middle, True), strict=True)
+        self.taps.wanted = sorted({index for index, is_read in reads if is_read})
+        apply_norm(self.taps, norms.layer)
+
+    def steps(self) -> list[BackboneStep]:
+        return []  # `recomputing` finds its own segments
+
+    def forward(self, x: Tensor, runners: Sequence[Runner] | None = None) -> Features:
+        maps = [m.contiguous(memory_format=torch.channels_last) for m in self.intake(self.taps, x)]
+        by_index = dict(zip(self.taps.wanted, maps, strict=True))
+        return Features(*(by_index.get(index, maps[-1]) for index in self._indices))
+
+
+class TimmSegmenter(Segmenter):
+    is_external = True
+
+    def _run_on_tape(self, images: Tensor) -> Logits:
+        dtype = autocast_dtype(images.device.type) or images.dtype
+        head_peak = int(self.head.peak * images[:, 0].numel() * dtype.itemsize)
+        with recomputing(self.backbone, self.recompute, after=head_peak):
+            features = self.backbone(images)
+        tape = Tape(images.device)
+        with tape.recording():
+            return self._run_heads(features, Runner(tape, self.schedules()[-1]))

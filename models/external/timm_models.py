@@ -1,0 +1,84 @@
+"""Making timm's networks by name, with or without their weights. It imports timm only on use."""
+
+import difflib
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanseg.errors import UserError, is_out_of_memory
+
+Make = Callable[..., nn.Module]  # takes further arguments of timm.create_model
+# With these, a transformer that is published for one image size takes any.
+_ANY_SIZE: tuple[dict[str, bool], ...] = (
+    {"dynamic_img_size": True, "dynamic_img_pad": True},
+    {"strict_img_size": False},
+    {},
+)
+_UNUSUAL_SEED = 0x1EA45E6
+
+
+def published(name: str) -> Any:
+    """timm's record of the network's weights. No name may reach timm without passing here.
+
+    timm would read a name such as `hf-hub:...` as a place to get a network's description from.
+    """
+    import timm
+
+    architecture, _, tag = name.partition(".")
+    if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and timm.is_model(architecture)):
+        close = difflib.get_close_matches(architecture, timm.list_models(), 3)
+        guess = f"Did you mean {' or '.join(close)}? " if close else ""
+        raise UserError(
+            f"timm {timm.__version__} has no network called {name}. {guess}"
+            "timm.list_models() lists them."
+        )
+    try:
+        return timm.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        names = ", ".join(timm.list_pretrained(f"{architecture}.*")) or architecture
+        raise UserError(f"timm has no weights tagged {tag} for it: choose {names}") from None
+
+
+def normalisation(name: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The mean and the deviation that its weights expect, for 8-bit pixels."""
+    record = published(name)
+    mean, std = (tuple(round(255 * v, 4) for v in each) for each in (record.mean, record.std))
+    return mean, std
+
+
+def first_that_builds(make: Make, name: str, *choices: dict[str, Any]) -> tuple[nn.Module, Any]:
+    """The network, and the arguments that made it: the first choice that timm takes."""
+    sizes = _ANY_SIZE if published(name).fixed_input_size else ({},)
+    for options in (choice | size for choice in choices for size in sizes):
+        try:
+            return make(**options), options
+        except Exception as error:  # each family refuses an argument in its own way
+            if is_out_of_memory(error):
+                raise
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+    raise UserError(f"{name} cannot serve as this model's backbone ({cause}). Choose another.")
+
+
+def fitted_weights(make: Make, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A classifier's weights as those of what `make` builds. Raises ValueError if they are not.
+
+    timm renames them, and adapts them to the bands. For some families it also passes over missing
+    ones in silence, which shows in a tensor that still has its random start.
+    """
+    built = []
+    for options in ({}, {"pretrained": True, "pretrained_cfg_overlay": {"state_dict": state}}):
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(_UNUSUAL_SEED)
+            try:
+                built.append(make(**options).state_dict())
+            except (RuntimeError, KeyError, AssertionError) as error:
+                raise ValueError(" ".join(str(error).split())[:200]) from None
+    fresh, loaded = built
+    for key, value in fresh.items():
+        is_random = key.endswith("weight") and value.dim() > 1 and value.min() < value.max()
+        if is_random and torch.equal(value, loaded[key]):
+            raise ValueError(f"{key} is missing")
+    return loaded

@@ -1,0 +1,112 @@
+"""A whole network from elsewhere: one of segmentation_models.pytorch's, or the user's own."""
+
+from collections.abc import Mapping
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanseg.errors import UserError
+from leanseg.models.external.norms import apply_norm
+from leanseg.models.external.sizes import find_intake
+from leanseg.models.external.timm_models import Make, first_that_builds, published
+from leanseg.models.segmenter import Logits, Model
+from leanseg.models.spec import ModelSpec
+from leanseg.ops.modules import ABN
+from leanseg.ops.recompute.recorder import recomputing
+
+
+class WholeNetwork(Model):
+    is_external = True
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        network: nn.Module,
+        norm: type[ABN],
+        make_timm: Make | None = None,  # of an smp network's encoder
+        **options: Any,
+    ) -> None:
+        super().__init__(spec, **options)
+        self.network, self.make_timm = network, make_timm
+        if not any(True for _ in network.parameters()):
+            raise UserError(f"{type(network).__name__} has no parameters, so it cannot be trained.")
+        if self.frozen_backbone and self.backbone is network:
+            raise UserError(
+                f"backbone.frozen=true, but {type(network).__name__} has no part called backbone "
+                "or encoder. Give it one, or freeze what you like in its own code."
+            )
+        window = published(spec.timm_name).input_size[1:] if spec.timm_name else None
+        self.intake = find_intake(network, self._logits, spec.bands, type(network).__name__, window)
+        apply_norm(network, norm)
+        self.freeze()
+
+    @property
+    def backbone(self) -> nn.Module:  # type: ignore[override]
+        """The whole network, if it names no part so."""
+        parts = dict(self.network.named_children())
+        return parts.get("backbone", parts.get("encoder", self.network))
+
+    @property
+    def timm(self) -> nn.Module:
+        return self.backbone.get_submodule("model")
+
+    def forward(self, images: Tensor) -> Logits:
+        run = self._run
+        if self.recompute != "none" and torch.compiler.is_compiling():
+            run = torch.compiler.disable(run)  # a compiled graph would keep what it likes
+        return run(images)
+
+    def _run(self, images: Tensor) -> Logits:
+        if self.recompute == "none":
+            return Logits(self.intake(self._logits, images)[0], None)
+        with recomputing(self.network, self.recompute):
+            return Logits(self.intake(self._logits, images)[0], None)
+
+    def _logits(self, images: Tensor) -> list[Tensor]:
+        logits = self.network(images)
+        if isinstance(logits, Mapping):  # as torchvision's and Hugging Face's models return
+            logits = logits.get("out", logits.get("logits", logits))
+        wanted = images.shape[0], self.spec.classes
+        if not isinstance(logits, Tensor) or logits.dim() != 4 or logits.shape[:2] != wanted:
+            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise UserError(
+                f"{type(self.network).__name__} returns {found}, and this data needs logits of "
+                f"N × {self.spec.classes} × rows × columns: one tensor, or a dict with it under "
+                f"'out' or 'logits'. Give the network {self.spec.classes} outputs."
+            )
+        return [logits]
+
+
+def smp_network(spec: ModelSpec) -> tuple[nn.Module, Make]:
+    """And a function that makes its encoder's timm network again."""
+    if find_spec("segmentation_models_pytorch") is None:
+        raise UserError("model=smp needs an extra: run pip install segmentation-models-pytorch")
+    assert spec.timm_name is not None
+    make = partial(_smp_model, spec)
+    network, options = first_that_builds(make, spec.timm_name, {})
+    # The loss upsamples the logits by itself, and so never holds them at full size.
+    network.get_submodule("segmentation_head").apply(_remove_last_upsampling)
+    return network, partial(_smp_encoder, spec, **options)
+
+
+def _remove_last_upsampling(head: nn.Module) -> None:
+    if isinstance(head, nn.Sequential) and len(head) == 3 and isinstance(head[1], nn.Upsample):
+        head[1] = nn.Identity()
+
+
+def _smp_model(spec: ModelSpec, pretrained: bool = False, **options: Any) -> nn.Module:
+    import segmentation_models_pytorch as smp
+
+    if spec.smp_arch in ("DeepLabV3", "DeepLabV3Plus"):
+        options["encoder_output_stride"] = spec.output_stride
+    name, weights = f"tu-{spec.timm_name}", pretrained or None
+    network: nn.Module
+    network = smp.create_model(spec.smp_arch, name, weights, spec.bands, spec.classes, **options)
+    return network
+
+
+def _smp_encoder(spec: ModelSpec, **options: Any) -> nn.Module:
+    return _smp_model(spec, **options).get_submodule("encoder.model")
