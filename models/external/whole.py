@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from leanseg.errors import UserError
 from leanseg.models.external.norms import apply_norm
 from leanseg.models.external.sizes import find_intake
+from leanseg.models.external.smp_decoders import reorder_decoder
 from leanseg.models.external.timm_models import Make, first_that_builds, published
 from leanseg.models.segmenter import Logits, Model
 from leanseg.models.spec import ModelSpec
@@ -31,7 +32,7 @@ class WholeNetwork(Model):
     ) -> None:
         super().__init__(spec, **options)
         self.network, self.make_timm = network, make_timm
-        if not any(True for _ in network.parameters()):
+        if (weight := next(network.parameters(), None)) is None:
             raise UserError(f"{type(network).__name__} has no parameters, so it cannot be trained.")
         if self.frozen_backbone and self.backbone is network:
             raise UserError(
@@ -40,6 +41,10 @@ class WholeNetwork(Model):
             )
         window = published(spec.timm_name).input_size[1:] if spec.timm_name else None
         self.intake = find_intake(network, self._logits, spec.bands, type(network).__name__, window)
+        if self.lean or self.recompute != "none":
+            size = self.intake.multiple if self.intake.windows else (128, 128)
+            example = torch.arange(spec.bands * size[0] * size[1], device=weight.device).square().sin()
+            reorder_decoder(network, spec.smp_arch, example.view(1, spec.bands, *size))
         apply_norm(network, norm)
         self.freeze()
 
