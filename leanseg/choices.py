@@ -54,6 +54,7 @@ HEADS = {  # (spec, backbone, norms) -> Head
     "deeplab": Choice("models.heads.deeplab:deeplab"),
     "deeplab_plus": Choice("models.heads.deeplab:deeplab_plus"),
     "deeplab_mapillary": Choice("models.heads.mapillary:mapillary"),
+    "deeplab_mmseg": Choice("models.heads.mmseg:mmseg"),
 }
 # Networks from elsewhere. A spec names them as timm:NAME and smp:ARCH.
 TIMM, SMP, CUSTOM = "timm", "smp", "custom"

@@ -138,7 +138,7 @@ examples:
   leanseg evaluate weights=model.safetensors data=custom data.root=my_export evaluate.flip=true
 
 keys:
-  weights              a model.safetensors, or its run's folder
+  weights              a model.safetensors, its run's folder, or the paper's Vistas file
   data, data.root      the kind of data set, and its folder
   out                  the folder for the report; evaluation/ beside the weights by default
   evaluate.split       val, train, or all: for a folder that is held out as a whole
@@ -153,7 +153,7 @@ example:
   leanseg predict weights=runs/my_run/model.safetensors input=photos/ out=masks/
 
 keys:
-  weights              a model.safetensors, or its run's folder
+  weights              a model.safetensors, its run's folder, or the paper's Vistas file
   input                an image, or a folder of them, with its subfolders
   out                  the folder for the masks; predictions/ by default
   predict.overlays     false writes the masks alone
@@ -168,7 +168,7 @@ example:
   leanseg export weights=runs/my_run/model.safetensors
 
 keys:
-  weights              a model.safetensors, or its run's folder
+  weights              a model.safetensors, its run's folder, or the paper's Vistas file
   out                  a folder, or the .onnx file's name; beside the weights by default
   export.onnx          false writes the state dict alone""",
 }

@@ -17,7 +17,7 @@ CLASSES = (
     *("sheep", "sofa", "train", "tvmonitor"),
 )
 VOC = Archive(
-    "http://host.robots.ox.ac.uk/pascal/VOC/voc2012/VOCtrainval_11-May-2012.tar",
+    "https://thor.robots.ox.ac.uk/pascal/VOC/voc2012/VOCtrainval_11-May-2012.tar",
     "sha256:e14f763270cf193d0b5f74b169f44157a4b0c6efa708f4dd0ff78ee691763bcb",
     {"VOCdevkit/VOC2012": "VOCdevkit/VOC2012"},
 )

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from leanseg.assembly.network import custom_network
+from leanseg.assembly.published import load_published
 from leanseg.assembly.step import pick_device
 from leanseg.config.commands import ViewsConfig
 from leanseg.config.schema import Config
@@ -18,6 +19,7 @@ from leanseg.engine.records.weights import ModelInfo, load_weights, weights_file
 from leanseg.engine.training.step import DTYPES
 from leanseg.errors import UserError
 from leanseg.files import writing
+from leanseg.models.segmenter import Model
 
 Predict = Callable[[Image], Mask]
 
@@ -37,9 +39,14 @@ def made_folder(out: Path) -> Path:
     return out
 
 
+def load_model(cfg: Config) -> tuple[Model, ModelInfo]:
+    """Nothing is kept for backward here, so stock operators do as well."""
+    path = weights_path(cfg)
+    return load_published(path) or load_weights(path, norm="standard", network=custom_network(cfg))
+
+
 def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predict, ModelInfo]:
-    # Nothing is kept for backward here, so stock operators do as well.
-    model, info = load_weights(weights_path(cfg), norm="standard", network=custom_network(cfg))
+    model, info = load_model(cfg)
     allow_tf32(cfg.train.precision == "tf32")
     predictor = Predictor(
         model.to(pick_device(cfg)),

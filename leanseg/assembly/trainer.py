@@ -10,6 +10,7 @@ import torch
 
 from leanseg.assembly.loading import Loading
 from leanseg.assembly.network import describe_intake, with_normalisation_of
+from leanseg.assembly.published import has_published_classes
 from leanseg.assembly.step import make_model, make_step, model_spec, pick_device
 from leanseg.config.data import crop_size
 from leanseg.config.schema import Config
@@ -130,6 +131,7 @@ def _load_first_weights(cfg: Config, model: Model, data_set: DataSet) -> str:
         same = cfg.data.name == "voc"  # torchvision's models have VOC's classes
         if is_leanseg_model(path):
             same = read_info(path).classes == data_set.classes
+        same = same or has_published_classes(path, data_set.classes)
         return load_initial(model, path, same_classes=same)
     if cfg.model.pretrained:
         return load_pretrained(model, cfg.model.pretrained)

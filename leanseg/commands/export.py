@@ -4,8 +4,7 @@ from pathlib import Path
 
 import torch
 
-from leanseg.assembly.network import custom_network
-from leanseg.assembly.predictor import made_folder, weights_path
+from leanseg.assembly.predictor import load_model, made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.io.text import printable
 from leanseg.engine.inference.onnx_export import (
@@ -15,7 +14,6 @@ from leanseg.engine.inference.onnx_export import (
     require_packages,
     to_onnx,
 )
-from leanseg.engine.records.weights import load_weights
 from leanseg.files import atomic_file
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.foreign import State, translate
@@ -25,7 +23,7 @@ def run(cfg: Config) -> None:
     weights = weights_path(cfg)
     if cfg.export.onnx:
         require_packages()
-    model, info = load_weights(weights, norm="standard", network=custom_network(cfg))
+    model, info = load_model(cfg)
     out = Path(cfg.out) if cfg.out else weights.parent
     onnx_file = out if out.suffix.lower() == ".onnx" else out / f"{weights.stem}.onnx"
     stem = made_folder(onnx_file.parent) / onnx_file.stem

@@ -43,7 +43,9 @@ class WholeNetwork(Model):
         self.intake = find_intake(network, self._logits, spec.bands, type(network).__name__, window)
         if self.lean or self.recompute != "none":
             size = self.intake.multiple if self.intake.windows else (128, 128)
-            example = torch.arange(spec.bands * size[0] * size[1], device=weight.device).square().sin()
+            example = (
+                torch.arange(spec.bands * size[0] * size[1], device=weight.device).square().sin()
+            )
             reorder_decoder(network, spec.smp_arch, example.view(1, spec.bands, *size))
         apply_norm(network, norm)
         self.freeze()

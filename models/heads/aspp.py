@@ -33,12 +33,14 @@ def _spans_ranks(norm: ABN) -> bool:
 
 
 class ASPP(nn.Module):
-    def __init__(self, inputs: int, channels: int, output_stride: int, norms: Norms) -> None:
+    def __init__(
+        self, inputs: int, channels: int, output_stride: int, norms: Norms, project_size: int = 1
+    ) -> None:
         super().__init__()
         convs = atrous_convs(inputs, channels, output_stride)
         self.branches = nn.ModuleList(ConvNorm(conv, norms) for conv in convs)
         self.pooling = ConvNorm(Conv(inputs, channels, 1), norms)
-        self.project = ConvNorm(Conv(5 * channels, channels, 1), norms)
+        self.project = ConvNorm(Conv(5 * channels, channels, project_size), norms)
         self.peak = (2 * inputs + 10 * channels) / output_stride**2
 
     def forward(self, x: Tensor, run: Runner = PLAIN) -> Tensor:

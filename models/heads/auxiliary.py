@@ -19,4 +19,5 @@ class AuxiliaryHead(Head):
 
     def forward(self, features: Features, run: Runner = PLAIN) -> Tensor:
         x = run.conv_norm(self.refine.conv, self.refine.bn, features.middle)
-        return run.conv(self.classifier, run.dropout(x, self.dropout, self.training))
+        x = run.dropout(x, self.dropout, self.training, channels=self.drops_channels)
+        return run.conv(self.classifier, x)

@@ -10,6 +10,7 @@ from leanseg.models.layers import Conv
 class Head(nn.Module):
     classifier: Conv
     reads_low = False  # the backbone's features at stride 4, which recomputation must then hold
+    drops_channels = False  # dropout takes whole channels, here and in the auxiliary head
     upsamples_in_float32 = False  # CUDA's autocast does so anyway; its memory estimate sets this
     peak: float  # roughly what its backward needs, in values for each pixel of the image
 

@@ -16,6 +16,7 @@ from leanseg.errors import UserError
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model")
 _PREFIXES = ("module", "_orig_mod")  # of DataParallel and of torch.compile
+_TORCH_STARTS = (b"PK\x03\x04", b"\x80")  # torch.save's format, and its older one
 
 
 def read_state_dict(path: str | Path) -> dict[str, Tensor]:
@@ -41,7 +42,7 @@ def read_state_dict(path: str | Path) -> dict[str, Tensor]:
             content = load_file(path)
         except SafetensorError as error:
             raise _damaged(path, error) from None
-    elif start.startswith((b"PK\x03\x04", b"\x80")):  # torch.save's format, and its older one
+    elif start.startswith(_TORCH_STARTS):
         content = _unpickle(path)
     else:
         hint = " It is a Git LFS pointer." if start.startswith(b"version https://git-lfs") else ""
@@ -59,6 +60,18 @@ def read_state_dict(path: str | Path) -> dict[str, Tensor]:
     if not state:
         raise UserError(f"{path} holds no named tensors: save a model's state_dict()")
     return state
+
+
+def is_torch_file(path: Path) -> bool:
+    """Whether `torch.save` wrote it, or its name says so and its download may have failed."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(9)
+    except OSError:
+        return False
+    if start[8:9] == b"{":  # safetensors
+        return False
+    return start.startswith(_TORCH_STARTS) or path.suffix in (".tar", ".pth", ".pt")
 
 
 def _unpickle(path: Path) -> object:

@@ -1,6 +1,7 @@
 """Other projects' state dicts, in the keys and the conventions of a `Segmenter`."""
 
 import hashlib
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +18,11 @@ AUTHORS_IMAGENET_MD5 = {
     "resnext152": "2c8d572587961ed74611d534c5b2e9ce",
 }
 AUTHORS_STANDARD_BN_MD5 = "448438885986d14db5e870b95f814f91"  # their other ResNeXt-101
+AUTHORS_VISTAS_MD5 = "913f78486a34aa1577a7cd295e8a33bb"
 _AUTHORS_EPS = 1e-5
 
 _VISTAS_PREFIXES = {"body.": "backbone.", "head.": "head.", "cls.": "head.classifier."}
+_RESNET_LAYERS = {"convs.": "", "proj_conv.": "downsample.0.", "proj_bn.": "downsample.1."}
 _TORCHVISION_PREFIXES = {
     "backbone.": "backbone.",
     **{
@@ -64,6 +67,11 @@ def translate(state: State, path: Path) -> Imported:
     )
 
 
+def md5_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
 def _as_backbone(state: State, classifier: str) -> State:
     return {f"backbone.{k}": v for k, v in state.items() if not k.startswith(classifier)}
 
@@ -79,14 +87,30 @@ def _renamed(state: State, prefixes: dict[str, str]) -> State:
 def _from_authors(state: State, path: Path) -> Imported:
     """The authors' in-place layers scale by |γ| + ε, where BatchNorm and ours scale by γ.
 
-    Their files do not say which layer made them. One published file used standard BN, and only
-    standard BN counts batches.
+    Their files do not say which layer made them. One published file used standard BN. None of them
+    counts batches, so a file that does is taken for standard BN's too.
     """
-    with path.open("rb") as file:
-        md5 = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-    if md5 == AUTHORS_STANDARD_BN_MD5 or any(key.endswith("num_batches_tracked") for key in state):
+    if "backbone.tra2.conv.weight" in state:
+        raise UserError(
+            f"{path} holds a DenseNet in the paper's format, which leanseg cannot load. Use the "
+            "authors' file of a ResNet, a ResNeXt or WideResNet-38"
+        )
+    if "backbone.mod2.block1.convs.bn1.weight" in state:  # a pre-activation block has bn1 outside
+        state = {_resnet_key(key): value for key, value in state.items()}
+    counts_batches = any(key.endswith("num_batches_tracked") for key in state)
+    if counts_batches or md5_of(path) == AUTHORS_STANDARD_BN_MD5:
         return Imported(state, "the paper's format, standard BN, scales as they are", "leaky_relu")
     norms = [key.removesuffix("running_var") for key in state if key.endswith(".running_var")]
     scales = {key: state[key].abs() + _AUTHORS_EPS for n in norms if (key := f"{n}weight") in state}
     origin = "the paper's format, each norm's weight replaced by |weight| + eps"
     return Imported(state | scales, origin, "leaky_relu")
+
+
+def _resnet_key(key: str) -> str:
+    """The authors' ResNets are torchvision's, under other names and counted from another start."""
+    found = re.fullmatch(r"backbone\.mod(\d+)\.block(\d+)\.(\w+\.)(.+)", key)
+    if found is None:
+        return key.replace("backbone.mod1.", "backbone.")
+    stage, block, layer, rest = found.groups()
+    layer = _RESNET_LAYERS.get(layer, layer)
+    return f"backbone.layer{int(stage) - 1}.{int(block) - 1}.{layer}{rest}"

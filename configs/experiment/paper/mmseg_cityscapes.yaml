@@ -2,7 +2,7 @@
 # A modern reference: mmsegmentation's DeepLabV3 ResNet-50 recipe, for four GPUs.
 # Scale, flip, colour jitter and the 75% limit on a class come with data=cityscapes.
 defaults:
-  - override /model: deeplab
+  - override /model: deeplab_mmseg
   - override /backbone: resnet50c
   - override /data: cityscapes
   - override /bn: inplace_sync

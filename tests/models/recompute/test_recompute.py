@@ -36,6 +36,7 @@ def every_mode(model, images, **options):
         ("resnet50c", "deeplab_mapillary", {"activation": "leaky_relu", "bands": 1}, {}),
         ("resnet18", "deeplab_plus", {"aux": True, "output_stride": 16}, {}),
         ("resnext101", "deeplab_plus", {"output_stride": 16}, {}),
+        ("resnet50c", "deeplab_mmseg", {"aux": True}, {}),
     ],
 )
 def test_both_norms_in_every_mode_equal_plain_pytorch(backbone, head, spec, options):

@@ -1,0 +1,2 @@
+# DeepLabV3 as in mmsegmentation
+name: deeplab_mmseg

@@ -1,0 +1,102 @@
+"""The authors' Vistas file as a whole model. It holds only tensors, so the rest is stated here."""
+
+import sys
+from pathlib import Path
+
+from leanseg.data.io.text import printable
+from leanseg.data.official.vistas import MEAN, STD
+from leanseg.data.official.vistas_classes import CLASSES, COLOURS
+from leanseg.engine.records.weights import FILE_NAME, ModelInfo
+from leanseg.errors import UserError
+from leanseg.models.build import build_model
+from leanseg.models.segmenter import Model
+from leanseg.models.spec import ModelSpec
+from leanseg.models.weights.files import is_torch_file, read_state_dict
+from leanseg.models.weights.foreign import (
+    AUTHORS_REPOSITORY,
+    AUTHORS_VISTAS_MD5,
+    State,
+    md5_of,
+    translate,
+)
+
+_COUNTER = "num_batches_tracked"
+VISTAS = ModelInfo(
+    ModelSpec(
+        head="deeplab_mapillary",
+        backbone="wide_resnet38",
+        classes=len(CLASSES),
+        output_stride=8,
+        activation="leaky_relu",
+        activation_param=0.01,
+        head_channels=256,
+        pooling_size=84,
+    ),
+    CLASSES,
+    COLOURS,
+    MEAN,
+    STD,
+    crop=(672, 672),  # what the pooling window covers; the training crop is unconfirmed
+)
+
+
+def load_published(path: Path) -> tuple[Model, ModelInfo] | None:
+    """The model with standard norms, in eval mode. None if the file is one for `load_weights`."""
+    if not is_torch_file(path):
+        return None
+    state = read_state_dict(path)
+    if not _has_authors_layout(state):
+        raise UserError(
+            f"{path} is not a leanseg model, nor the Vistas model of {AUTHORS_REPOSITORY}. Give "
+            f"the {FILE_NAME} that `leanseg train` wrote in its run's folder. Other weights can "
+            "start a training run, through init= or model.pretrained=."
+        )
+    # Their script runs every such file through in-place layers, whether or not it counts batches.
+    imported = translate({k: v for k, v in state.items() if not k.endswith(_COUNTER)}, path)
+    model = build_model(VISTAS.spec, norm="standard")
+    own = model.state_dict()
+    counters = {key: value for key, value in own.items() if key.endswith(_COUNTER)}
+    given = counters | imported.state
+    if fault := _first_difference(given, own):
+        raise UserError(
+            f"{path} has the layout of the authors' Vistas model, but is another network: {fault}. "
+            f"Give their file (md5 {AUTHORS_VISTAS_MD5}), or fine-tune this one with init=."
+        )
+    model.load_state_dict(given)
+    print(printable(f"Model: the authors' WideResNet-38 for Vistas ({imported.origin})"))
+    _warn_unless_published(path)
+    return model.eval(), VISTAS
+
+
+def has_published_classes(path: Path, classes: tuple[str, ...]) -> bool:
+    """Whether the file is the authors' Vistas model, and `classes` are those that it predicts."""
+    path = path.expanduser()
+    if not (classes == CLASSES and is_torch_file(path)):
+        return False
+    if not _has_authors_layout(read_state_dict(path)):
+        return False
+    _warn_unless_published(path)
+    return True
+
+
+def _has_authors_layout(state: State) -> bool:
+    return "body.mod1.conv1.weight" in state and "cls.weight" in state
+
+
+def _first_difference(given: State, own: State) -> str | None:
+    for key, value in own.items():
+        if key not in given:
+            return f"{key} is missing"
+        if given[key].shape != value.shape:
+            return f"{key} has shape {tuple(given[key].shape)}, not {tuple(value.shape)}"
+    return next((f"{key} is extra" for key in given if key not in own), None)
+
+
+def _warn_unless_published(path: Path) -> None:
+    if md5_of(path) != AUTHORS_VISTAS_MD5:
+        warning = (
+            f"warning: {path} is not the file that the authors published (md5 "
+            f"{AUTHORS_VISTAS_MD5}). It is taken to have the same classes, in the same order, and "
+            "the same normalisation. If it was trained with others, its labels are wrong."
+        )
+        print(printable(warning), file=sys.stderr)
