@@ -60,7 +60,10 @@ examples:
 
 keys:
   model                {_listed(HEADS)}
+  model=smp            with model.arch=Unet, FPN, UPerNet, ...: a decoder of smp
+  model=custom         with +model.network._target_=package.Class: your own module
   backbone             {_listed(BACKBONES)}; backbone.frozen=true
+  backbone=timm        with backbone.name=NAME: any timm network that gives feature maps
   model.output_stride  8 or 16
   model.pretrained     true, false, a timm name or a file
   bn                   {_listed(NORMS)}; bn.frozen=true

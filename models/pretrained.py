@@ -2,13 +2,17 @@
 
 import re
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from leanseg.choices import DESIGNS
+from leanseg.choices import CUSTOM, DESIGNS
 from leanseg.errors import UserError
-from leanseg.models.segmenter import Segmenter
+from leanseg.models.backbones.base import Backbone
+from leanseg.models.external.timm_models import fitted_weights, published
+from leanseg.models.external.whole import WholeNetwork
+from leanseg.models.segmenter import Model
 from leanseg.models.weights.files import read_state_dict
 from leanseg.models.weights.foreign import (
     AUTHORS_IMAGENET_MD5,
@@ -21,31 +25,41 @@ from leanseg.models.weights.foreign import (
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
 
 
-def load_pretrained(model: Segmenter, source: bool | str) -> str:
+def load_pretrained(model: Model, source: bool | str) -> str:
     """Load the backbone from its default weights (True), a timm name or a file.
 
     Returns a line that says what was loaded. Weights that cannot be had are an error.
     """
     if source is False:
         return "random weights"
+    if model.spec.head == CUSTOM:
+        if source is True:
+            return "the weights that your network makes for itself"
+        raise UserError(f"a network of your own takes its weights as init={source}")
+    timm_name = model.spec.timm_name
     if source is True:
-        source = default_weights(model.spec.backbone)
+        source = _hub_name(timm_name) if timm_name else default_weights(model.spec.backbone)
     if _is_hub_name(source):
         source = source if "/" in source else f"timm/{source}"
         path = _download(source)
     else:
         path = Path(source).expanduser()
+    if timm_name:
+        _load_timm(model, read_state_dict(path), source)
+        return f"backbone from {source} (a timm network)"
     imported = translate(read_state_dict(path), path)
     notes = _load_backbone(model, imported, source)
     return "; ".join([f"backbone from {source} ({imported.origin})", *notes])
 
 
-def load_initial(model: Segmenter, path: str | Path, same_classes: bool) -> str:
+def load_initial(model: Model, path: str | Path, same_classes: bool) -> str:
     """Load the backbone, and each part of the heads that the file has in the same shape.
 
     The classifiers stay new unless the classes are the same. Returns a line that says all this.
     """
     path = Path(path).expanduser()
+    if isinstance(model, WholeNetwork):
+        return _load_whole(model, read_state_dict(path), str(path), same_classes)
     imported = translate(read_state_dict(path), path)
     notes = _load_backbone(model, imported, str(path))
     loaded, new = ["backbone"], []
@@ -92,6 +106,56 @@ def adapt_bands(weight: Tensor, bands: int) -> Tensor:
     return weight[:, taken] / taken.bincount()[taken].view(1, bands, 1, 1)
 
 
+def _hub_name(timm_name: str) -> str:
+    record = published(timm_name)
+    if not record.hf_hub_id or record.hf_hub_filename:
+        raise UserError(
+            f"timm publishes no weights for {timm_name} that leanseg can fetch: use "
+            "model.pretrained=FILE, or false for a random start"
+        )
+    return str(record.hf_hub_id)
+
+
+def _load_timm(model: Model, state: State, source: str) -> None:
+    owner: Any = model if isinstance(model, WholeNetwork) else model.backbone
+    try:
+        _load(owner.timm, fitted_weights(owner.make_timm, state), source)
+    except ValueError as error:
+        raise UserError(
+            f"the weights in {source} are not timm's for a {model.spec.timm_name}: {error}. Set "
+            "backbone.name= to the network that they are for. A leanseg model goes in as init="
+        ) from None
+
+
+def _load_whole(model: WholeNetwork, state: State, source: str, same_classes: bool) -> str:
+    """From a leanseg model, or the network's own state dict. Only its ends may differ."""
+    network, notes = model.network, []
+    own = network.state_dict()
+    if state.keys().isdisjoint(own):
+        state = _below(state, "network")
+    if model.spec.smp_arch and not _below(state, "encoder.model"):  # smp's own ResNet encoders
+        state = {re.sub(r"^encoder\.", "encoder.model.", key): state[key] for key in state}
+    layers = [(n, m) for n, m in network.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+    classifiers = [name for name, layer in layers if len(layer.weight) == model.spec.classes]
+    for name, layer in layers:
+        key = f"{name}.weight"
+        old, new = state.get(key, layer.weight), layer.weight
+        is_last = [name] == classifiers[-1:]
+        if name in classifiers and (len(old) != len(new) or (is_last and not same_classes)):
+            state |= {f"{name}.{part}": value for part, value in layer.state_dict().items()}
+            notes.append(f"new: {name}")
+        elif new.dim() == old.dim() == 4 and old.shape[1] != new.shape[1] == model.spec.bands:
+            state[key] = adapt_bands(old, model.spec.bands)
+            notes.append(f"{name} adapted from {old.shape[1]} bands to {model.spec.bands}")
+    if problem := _mismatch(network, state):
+        raise UserError(
+            f"the weights in {source} are not those of {model.spec.title}: {problem}. Choose the "
+            "network that they are for, or give a backbone's weights as model.pretrained="
+        )
+    _load(network, state, source)
+    return "; ".join([f"the network from {source}", *notes])
+
+
 def _is_hub_name(source: str) -> bool:
     return (
         not Path(source).expanduser().exists()
@@ -118,11 +182,12 @@ def _download(repository: str) -> Path:
         ) from error
 
 
-def _load_backbone(model: Segmenter, imported: Imported, source: str) -> list[str]:
+def _load_backbone(model: Model, imported: Imported, source: str) -> list[str]:
     spec, state, notes = model.spec, _below(imported.state, "backbone"), []
-    first = state.get(model.backbone.first_conv)
+    first_conv = cast(Backbone, model.backbone).first_conv
+    first = state.get(first_conv)
     if first is not None and first.dim() == 4 and first.shape[1] != spec.bands:
-        state[model.backbone.first_conv] = adapt_bands(first, spec.bands)
+        state[first_conv] = adapt_bands(first, spec.bands)
         notes.append(f"first convolution adapted from {first.shape[1]} bands to {spec.bands}")
     if problem := _mismatch(model.backbone, state):
         raise UserError(

@@ -104,7 +104,7 @@ def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainSte
     if rival.checkpointed and model.is_external:
         features: Any = model.backbone.timm if isinstance(model, Segmenter) else model.timm
         getattr(features, "model", features).set_grad_checkpointing()
-    elif rival.checkpointed:
+    elif rival.checkpointed and isinstance(model, Segmenter):
         vars(model.backbone)["forward"] = partial(_checkpointed_forward, model.backbone)
     model.to(device).train()
     return TrainStep(

@@ -15,7 +15,7 @@ from leanseg.comparison.results import ArmResult, read_run
 from leanseg.config.commands import ViewsConfig
 from leanseg.config.data import crop_size
 from leanseg.config.load import key_of, load_config
-from leanseg.config.saved import CONFIG_FILE, read_config
+from leanseg.config.saved import CONFIG_FILE, network_overrides, read_config
 from leanseg.config.schema import Config
 from leanseg.data.palette import overlay, viewable
 from leanseg.engine.memory.meters import require_meter
@@ -101,6 +101,7 @@ def _reading_overrides(arm: Arm) -> list[str]:
     cfg = load_config(arm.overrides)
     anchor_paths(cfg)
     given = [item for item in arm.overrides if key_of(item) in READING_KEYS - {"data.root"}]
+    given += network_overrides(cfg)
     return [*given, f"data.root={cfg.data.root}"] if cfg.data.root else given
 
 

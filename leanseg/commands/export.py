@@ -7,14 +7,9 @@ import torch
 from leanseg.assembly.predictor import load_model, made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.io.text import printable
-from leanseg.engine.inference.onnx_export import (
-    CHECKED,
-    Deployed,
-    largest_error,
-    require_packages,
-    to_onnx,
-)
+from leanseg.engine.inference.onnx_export import Deployed, checked_onnx, require_packages
 from leanseg.files import atomic_file
+from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.foreign import State, translate
 
@@ -28,7 +23,8 @@ def run(cfg: Config) -> None:
     onnx_file = out if out.suffix.lower() == ".onnx" else out / f"{weights.stem}.onnx"
     stem = made_folder(onnx_file.parent) / onnx_file.stem
 
-    state = {key: value.contiguous() for key, value in model.state_dict().items()}
+    module = model.network if isinstance(model, WholeNetwork) else model
+    state = {key: value.contiguous() for key, value in module.state_dict().items()}
     _save(state, Path(f"{stem}_state_dict.pt"), "with BatchNorm's keys")
     if _is_torchvisions(info.spec):
         arguments = f"num_classes={info.spec.classes}, aux_loss={info.spec.aux}"
@@ -43,17 +39,19 @@ def run(cfg: Config) -> None:
 
     print("Tracing the model for ONNX...", flush=True)
     deployed = Deployed(model, info).eval()
-    content = to_onnx(deployed, info)
-    error = largest_error(content, deployed)
+    content, error, sizes = checked_onnx(deployed, info)
     with atomic_file(onnx_file) as file:
         file.write(content)
     print(printable(f"Wrote {onnx_file} ({len(content) / 2**20:.1f} MiB)"))
     print(
         f"  image: float32, batch × {info.spec.bands} × height × width, not normalised\n"
         f"  logits: batch × {info.spec.classes} × height × width; labels: batch × height × width\n"
-        f"  onnxruntime agrees with PyTorch at {len(CHECKED)} sizes, to {error:.0e} of the largest "
-        "logit"
+        f"  onnxruntime agrees with PyTorch at {len(sizes)} size{'s' * (len(sizes) > 1)}, to "
+        f"{error:.0e} of the largest logit"
     )
+    if len(sizes) == 1:
+        size = "×".join(map(str, info.crop))
+        print(f"  This network's code fixes its sizes, so the file takes one image of {size}.")
 
 
 def _is_torchvisions(spec: ModelSpec) -> bool:

@@ -24,6 +24,7 @@ from leanseg.engine.inference.predictions import (
 )
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
+from leanseg.models.external.timm_models import normalisation
 
 
 def run(cfg: Config) -> None:
@@ -101,7 +102,11 @@ def _other_units(image: Image, info: ModelInfo) -> str | None:
             return None
         found, trained = "has 8 bits", f"values around {max(info.mean):.4g}"
     else:
-        if tuple(info.mean) != IMAGENET_MEAN or 1 < (top := image.max()) <= 255:
+        name = info.spec.timm_name
+        if (
+            tuple(info.mean) != (normalisation(name)[0] if name else IMAGENET_MEAN)
+            or 1 < (top := image.max()) <= 255
+        ):
             return None
         found, trained = f"has values up to {top:.5g}", "8-bit images"
     return (

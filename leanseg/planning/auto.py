@@ -1,12 +1,13 @@
 """Chooses data.batch, data.crop and memory.recompute where they are `auto`, and proves them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from leanseg.config.data import LARGEST_CROP
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
-from leanseg.engine.estimate.estimator import can_estimate
+from leanseg.engine.estimate.estimator import CannotEstimate, can_estimate
 from leanseg.engine.memory.budget import Budget
 from leanseg.engine.memory.meters import can_measure
 from leanseg.errors import UserError
@@ -38,7 +39,8 @@ def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
     keys = [key for key, value in values.items() if value == "auto"]
     if not keys:
         if cfg.memory.budget and can_estimate():
-            _warn_if_over(Planner(cfg, data_set, with_weights=False))
+            with suppress(CannotEstimate):
+                _warn_if_over(Planner(cfg, data_set, with_weights=False))
         return cfg
     planner = Planner(cfg, data_set)
     budget, asked = planner.budget(), asked_plan(cfg)

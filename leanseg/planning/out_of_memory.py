@@ -1,8 +1,10 @@
 """A run that does not fit: how to foresee it, and what to advise."""
 
+from contextlib import suppress
+
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
-from leanseg.engine.estimate.estimator import Footprint, can_estimate
+from leanseg.engine.estimate.estimator import CannotEstimate, Footprint, can_estimate
 from leanseg.engine.memory.budget import Budget, choose_budget, free_bytes, own_bytes
 from leanseg.planning.fit_table import (
     best_row,
@@ -39,13 +41,20 @@ def surely_too_large(cfg: Config, data_set: DataSet) -> bool:
     promised = parse_size(cfg.memory.budget) if cfg.memory.budget else 0
     free = max(free_bytes(planner.device), promised)
     pixels = plan.batch * plan.crop[0] * plan.crop[1]
-    return MOST_FIXED + pixels * MOST_PER_PIXEL > free and planner.step(plan).peak_bytes > free
+    with suppress(CannotEstimate):
+        return MOST_FIXED + pixels * MOST_PER_PIXEL > free and planner.step(plan).peak_bytes > free
+    return False
 
 
 def out_of_memory_advice(cfg: Config, data_set: DataSet) -> str:
     """It allocates nothing on the device, which may still be full."""
-    if not can_estimate():
-        return "Out of memory. Lower data.batch or data.crop."
+    if can_estimate():
+        with suppress(CannotEstimate):
+            return _advice_from_estimates(cfg, data_set)
+    return "Out of memory. Lower data.batch or data.crop."
+
+
+def _advice_from_estimates(cfg: Config, data_set: DataSet) -> str:
     planner, asked = Planner(cfg, data_set, with_weights=False), asked_plan(cfg)
     room = free_bytes(planner.device) + own_bytes(planner.device)
     budget, needed = choose_budget(planner.device, None, free=room), planner.peak(asked)

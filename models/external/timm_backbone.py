@@ -64,7 +64,7 @@ class TimmBackbone(Backbone):
         """Several families take `output_stride` and ignore it, or misreport it."""
         size = size if self.intake.windows else (128, 128)
         images = torch.zeros(1, bands, *size, device=next(self.parameters()).device)
-        return round(size[0] / self(images).high.shape[2])
+        return round(size[0] / self.forward(images).high.shape[2])
 
     @property
     def timm(self) -> nn.Module:

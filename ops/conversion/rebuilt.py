@@ -177,7 +177,8 @@ class _SourceHooks:
 
     def __init__(self, rebuilt: list[Rebuilt]) -> None:
         self.rebuilt = rebuilt
-        self.save, self.load = current_saved_tensor_hooks() or (_hold, Held.read)
+        outer: Any = current_saved_tensor_hooks() or (_hold, Held.read)
+        self.save, self.load = outer
 
     def pack(self, tensor: Tensor) -> tuple[Callable[..., Tensor], list[Any]]:
         matches = (each for each in self.rebuilt if tensor is each.plain and _is_current(each))

@@ -46,7 +46,7 @@ class _AcrossRanks(TorchFunctionMode):
 
 
 @cache
-def _synchronised_class(original: Any) -> type[nn.Module]:
+def _synchronised_class(original: Any) -> Any:
     return type(f"Synchronised{original.__name__}", (Synchronised, original), {})
 
 
@@ -59,4 +59,4 @@ def synchronise_norms(model: nn.Module) -> None:
             kind: Any = type(module)
             module.__class__ = _synchronised_class(kind)
         elif isinstance(module, ABN):
-            nn.SyncBatchNorm.convert_sync_batchnorm(module)  # type: ignore[no-untyped-call]
+            nn.SyncBatchNorm.convert_sync_batchnorm(module)

@@ -59,7 +59,7 @@ class AsOnDevice(TorchFunctionMode):
         learns_mask = attn_mask is not None and attn_mask.requires_grad
         cpu_can = not (dropout_p or learns_mask) and query.shape[-1] == value.shape[-1]
         if query.dim() != 4 or (self.target == "cpu" and not cpu_can):
-            arguments = query, key, value, attn_mask, dropout_p, *others
+            arguments: Any = (query, key, value, attn_mask, dropout_p, *others)
             return F.scaled_dot_product_attention(*arguments, **options)
         mask = None if attn_mask is None else attn_mask.detach().to(query.dtype)
         result: Tensor = fused_attention(query, key, value, attn_mask=mask)[0]

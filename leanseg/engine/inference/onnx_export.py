@@ -1,11 +1,12 @@
 """A model as one ONNX file, from raw pixels to labels, and the proof that it computes the same."""
 
+import io
 import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
 
 import numpy as np
@@ -17,9 +18,11 @@ from leanseg import __version__
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 
+Size = tuple[int, int, int]  # batch, height, width
 OPSET = 18
-TRACED = (2, 96, 128)  # batch, height, width
+TRACED = (2, 96, 128)
 CHECKED = ((1, 160, 224), (3, 75, 53), (1, 9, 12))  # unlike the traced size, and unlike each other
+CHECKED_EXTERNAL = ((1, 160, 224), (3, 139, 101), (1, 290, 96))  # some take nothing tiny
 TOLERANCE = 1e-3  # of the largest logit
 
 
@@ -70,14 +73,15 @@ def _quiet() -> Iterator[None]:
 
 
 @torch.no_grad()
-def to_onnx(deployed: Deployed, info: ModelInfo) -> bytes:
+def to_onnx(deployed: Deployed, info: ModelInfo, only: Size | None = None) -> bytes:
+    """For any batch, height and width, or for the one size given."""
     with _quiet():
         program = torch.onnx.export(
             deployed,
-            (deployed.example(*TRACED),),
+            (deployed.example(*only or TRACED),),
             input_names=["image"],
             output_names=["logits", "labels"],
-            dynamic_shapes=({0: "batch", 2: "height", 3: "width"},),
+            dynamic_shapes=None if only else ({0: "batch", 2: "height", 3: "width"},),
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
@@ -95,13 +99,15 @@ def to_onnx(deployed: Deployed, info: ModelInfo) -> bytes:
 
 
 @torch.no_grad()
-def largest_error(content: bytes, deployed: Deployed) -> float:
+def largest_error(content: bytes, deployed: Deployed, sizes: Sequence[Size] = CHECKED) -> float:
     """Between onnxruntime's logits and PyTorch's, relative to the largest. Raises if too big."""
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # a failure is raised as well
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     errors = []
-    for size in CHECKED:
+    for size in sizes:
         image = deployed.example(*size)
         wanted = deployed(image)[0].numpy()
         if not np.isfinite(wanted).all():
@@ -118,3 +124,22 @@ def largest_error(content: bytes, deployed: Deployed) -> float:
             )
         errors.append(float(error))
     return max(errors)
+
+
+def checked_onnx(deployed: Deployed, info: ModelInfo) -> tuple[bytes, float, Sequence[Size]]:
+    """The file, its largest error, and the sizes checked: one, if it takes no other."""
+    if not getattr(deployed.model, "is_external", False):
+        content = to_onnx(deployed, info)
+        return content, largest_error(content, deployed), CHECKED
+    crop = 1, *info.crop
+    for only, sizes in ((None, CHECKED_EXTERNAL), (crop, (crop,))):
+        try:  # code that computes with its sizes in Python can be traced at one size only
+            with redirect_stderr(io.StringIO()):
+                content = to_onnx(deployed, info, only)
+            return content, largest_error(content, deployed, sizes), sizes
+        except Exception as error:  # of the exporter, of onnxruntime, or of the check
+            cause = " ".join(str(error.__cause__ or error).split())[:300]
+    raise UserError(
+        f"This network cannot be exported to ONNX ({cause}). Add export.onnx=false for the state "
+        "dict alone."
+    )

@@ -1,5 +1,6 @@
 """From an image of any size to its mask: whole or in tiles, at one scale or several."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -45,8 +46,9 @@ class Predictor:
         self.mirrors = (False, True) if flip else (False,)
         self.tile, self.overlap = tile, overlap
         with torch.no_grad():
-            probe = self._logits(normalise.mean.expand(1, GRID, GRID, -1))
-        self._classes, self._stride = probe.shape[1], GRID // probe.shape[2]
+            probe = self._logits(normalise.mean.expand(1, 4 * GRID, 4 * GRID, -1))
+        halvings = round(math.log2(4 * GRID / probe.shape[2]))
+        self._classes, self._stride = probe.shape[1], min(2 ** max(halvings, 0), GRID)
 
     @torch.no_grad()
     def __call__(self, image: Image) -> Mask:
@@ -108,6 +110,9 @@ class Predictor:
         def run(rows: slice, columns: slice) -> Tensor:
             piece = pixels[None, rows, columns]
             logits = self._logits(piece.flip(2)).flip(3) if mirror else self._logits(piece)
+            cells = tuple(math.ceil(side / self._stride) for side in piece.shape[1:3])
+            if logits.shape[2:] != cells:  # a network that rounds down, or has patches of 14
+                logits = F.interpolate(logits.float(), cells, mode="bilinear")
             return logits[0].permute(1, 2, 0).float()
 
         if turned:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-GRID = 32  # a multiple of every stride inside every network
+GRID = 32  # a multiple of every stride inside leanseg's own networks
 
 
 class Span(NamedTuple):
