@@ -27,7 +27,7 @@ NETWORKS: dict[str, Callable[[], nn.Module]] = {
     **{
         f"timm {name}": partial(timm.create_model, name)
         for name in (
-            "resnet26d",
+            "resnet50d",
             "regnetx_004",
             "tf_efficientnet_b0",
             "hrnet_w18_small",
@@ -82,9 +82,6 @@ def peak_bytes(model: nn.Module, images: Tensor) -> int:
 def row(name: str, batch: int, side: int) -> str:
     torch.manual_seed(0)
     stock = NETWORKS[name]()
-    for module in stock.modules():
-        if isinstance(module, nn.BatchNorm2d):  # timm starts some at 0, and those are kept whole
-            nn.init.ones_(module.weight)
     models = stock, convert(copy.deepcopy(stock))
     images = torch.randn(batch, 3, side, side)
     kept = [run(model, images)[1] for model in models]

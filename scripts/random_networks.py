@@ -2,8 +2,9 @@
 
     python scripts/random_networks.py --first 0 --count 20000
 
-Every tensor is judged by itself. A mismatch is put down to the network, as ill-conditioned, only
-if rounding alone moves stock's result for those same elements by a comparable amount.
+Half of them also run under `recomputing`. Every tensor is judged by itself. A mismatch is put down
+to the network, as ill-conditioned, only if rounding alone moves stock's result for those same
+elements by a comparable amount.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from leanseg.ops.conversion import conversion_report, convert
+from leanseg.ops.recompute.recorder import recomputing
 from scripts.network_generator import Case, generate
 
 EQUAL, ILL_CONDITIONED, LOUD, SILENT = VERDICTS = (
@@ -57,14 +59,21 @@ class Result:
     converted: tuple[str, ...] = ()  # the norms' names
 
 
-def compare(case: Case, change: Callable[[nn.Module], nn.Module] = convert) -> Result:
+def compare(
+    case: Case, change: Callable[[nn.Module], nn.Module] = convert, recompute: str = "none"
+) -> Result:
     """Whether `change` leaves the case's outputs, gradients and buffers as they are."""
     stock = copy.deepcopy(case.network).double()
     terms = _Terms(stock)
     expected = run(stock, replace(case, dtype=torch.float64, saved_tensor_hooks=False))
     try:
         model = change(copy.deepcopy(case.network).to(case.dtype))
-        actual = run(model, case)
+        if recompute != "none":  # a first pass makes the plan
+            state = copy.deepcopy(model.state_dict())
+            run(model, case, recompute)
+            model.load_state_dict(state)
+            model.zero_grad()
+        actual = run(model, case, recompute)
     except Exception:
         return Result(LOUD, traceback.format_exc(limit=-3))
     converted = tuple(conversion_report(model).converted)
@@ -88,7 +97,7 @@ def compare(case: Case, change: Callable[[nn.Module], nn.Module] = convert) -> R
     return Result(verdict, converted=converted)
 
 
-def run(model: nn.Module, case: Case) -> Tensors:
+def run(model: nn.Module, case: Case, recompute: str = "none") -> Tensors:
     """One training step's outputs, gradients and buffers."""
     layout = torch.channels_last if case.channels_last else torch.contiguous_format
     images = case.images.to(case.dtype, memory_format=layout, copy=True)
@@ -96,7 +105,7 @@ def run(model: nn.Module, case: Case) -> Tensors:
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        with hooks if case.saved_tensor_hooks else nullcontext():
+        with hooks if case.saved_tensor_hooks else nullcontext(), recomputing(model, recompute):
             outputs = model(images)
         # Drawn in float32 for every dtype, so that all runs have the same loss.
         loss = torch.stack([(y * torch.randn(y.shape)).sum() for y in outputs]).sum()
@@ -206,6 +215,10 @@ def describe(seed: int, case: Case, result: Result) -> str:
     return f"seed {seed}: {result.verdict}\n{result.details}\nconverted: {converted}\n{case}\n"
 
 
+def recompute_for(seed: int) -> str:
+    return ("none", "light", "none", "max")[seed % 4]
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
@@ -214,7 +227,7 @@ def main(argv: list[str] | None = None) -> int:
     verdicts: Counter[str] = Counter()
     converted = norms = 0
     for seed in range(args.first, args.first + args.count):
-        result = compare(case := generate(seed))
+        result = compare(case := generate(seed), recompute=recompute_for(seed))
         verdicts[result.verdict] += 1
         converted += len(result.converted)
         norms += sum(isinstance(module, nn.BatchNorm2d) for module in case.network.modules())

@@ -8,6 +8,7 @@ loss, gradients and running statistics. The exit status is 1 if one differs, or 
 """
 
 import argparse
+import copy
 import gc
 import sys
 import warnings
@@ -27,7 +28,7 @@ from leanseg.models.spec import ModelSpec
 from scripts.step_arms import RIVALS
 
 TOLERANCE = 1e-7  # of each tensor's norm, beside a thousandth of the largest tensor's
-CLASSES, SIZE = 3, (96, 128)
+CLASSES, SIZE = 3, (80, 96)
 CANDIDATES = 6  # of a family's names, whose parameters are counted
 SMALL_WORDS = "test zepto atto femto pico nano xxs xs tiny small mini lite 050 b0 _t _s".split()  # noqa: SIM905
 
@@ -94,12 +95,13 @@ def check(name: str) -> tuple[str, str]:
     try:
         stock, ours = build(name, "stock"), build(name, "inplace")
         for model in (stock, ours):
-            torch.manual_seed(0)
             unsettle(model.double())
-        errors = []
+        start = copy.deepcopy(stock.state_dict())
+        expected, errors = step(stock, False), []
         for recompute in ("none", "max", "max"):  # the second `max` follows the first one's plan
             ours.recompute = recompute
-            errors.append(largest_error(step(ours, True), step(stock, False)))
+            ours.load_state_dict(start)
+            errors.append(largest_error(step(ours, True), expected))
     except UserError as error:
         return "refused", str(error)
     except Exception as error:

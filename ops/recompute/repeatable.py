@@ -35,13 +35,14 @@ def traits_of(operator: Any) -> Traits:
         for index, argument in enumerate(schema.arguments)
         # Collectives write to their arguments without saying so, too.
         if space == "c10d" or (argument.alias_info and argument.alias_info.is_write)
-        if index not in statistics
+        # RReLU's noise is saved before it is drawn, so the saved tensor must follow that write.
+        if index not in statistics and argument.name != "noise"
     )
     reshapes = torch.Tag.inplace_view in operator.tags and not name.startswith(("resize", "set_"))
     # A blank tensor may be filled by a kernel that PyTorch knows nothing of.
     blank = name.startswith(("new_", "resize", "set_")) or name.endswith("_like")
     repeatable = space == "aten" and not (blank or reshapes or operator.is_view)
-    repeatable &= not {"out", "dropout_state"} & set(arguments)
+    repeatable &= not {"out", "noise", "dropout_state"} & set(arguments)
     random = torch.Tag.nondeterministic_seeded in operator.tags
     return Traits(name, arguments, () if reshapes else writes, statistics, repeatable, random)
 

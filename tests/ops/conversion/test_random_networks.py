@@ -20,7 +20,8 @@ both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], i
 def test_converted_networks_equal_stock(first):
     results = []
     for seed in range(first, first + SEEDS_A_TEST):
-        results.append(result := compare(case := generate(seed)))
+        case = generate(seed)
+        results.append(result := compare(case, recompute=random_networks.recompute_for(seed)))
         assert result.verdict in (EQUAL, ILL_CONDITIONED), describe(seed, case, result)
     # Agreement would mean little if most were excused, or had nothing converted.
     assert (
