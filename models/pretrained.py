@@ -220,7 +220,8 @@ def _mismatch(module: nn.Module, state: State) -> str | None:
 
 
 def _load(module: nn.Module, state: State, source: str) -> None:
+    own = module.state_dict()
     for key, value in state.items():
-        if not value.isfinite().all():
+        if not value.isfinite().all() and own[key].isfinite().all():  # or it is a mask
             raise UserError(f"{source} has NaN or infinite values in {key}: use an earlier file")
-    module.load_state_dict(module.state_dict() | state)
+    module.load_state_dict(own | state)

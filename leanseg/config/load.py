@@ -118,7 +118,11 @@ def _compose_groups(given: dict[str, str]) -> DictConfig:
         sources = parse_value(SEARCH_PATH, given[SEARCH_PATH], is_text=False)
         folders += [Path(str(source).removeprefix("file://")) for source in sources]
     for group, name in chosen.items():
-        one_of(group, name.removesuffix(".yaml"), _choices(group, folders))
+        try:
+            one_of(group, name.removesuffix(".yaml"), _choices(group, folders))
+        except UserError as error:
+            others = f"\nFor one of timm's, use backbone=timm backbone.name={name}."
+            raise UserError(f"{error}{others if group == 'backbone' else ''}") from None
     with initialize_config_module("leanseg.configs", version_base="1.3"):
         try:
             return compose("config", search + [f"{g}='{name}'" for g, name in chosen.items()])

@@ -1,0 +1,131 @@
+"""Every command on timm's, smp's and a user's own network."""
+
+import json
+import shlex
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from leanseg.cli import main
+from leanseg.config.load import load_config
+from leanseg.engine.records.weights import load_weights, read_info
+from leanseg.errors import UserError
+from tests.commands.training import ended, evaluated, losses, small, started, write_export
+
+
+class Mine(nn.Module):
+    """With what real code has: a subclassed norm, tied and unused weights, an infinite mask."""
+
+    def __init__(self, classes, width=4, dropout=0.1):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Conv2d(3, width, 3, 2, 1), NormAndSiLU(width))
+        self.mix, self.tied, self.unused = (nn.Conv2d(width, width, 1) for _ in range(3))
+        self.tied.weight = self.mix.weight
+        self.norm, self.last = nn.BatchNorm2d(width), nn.Conv2d(width, classes, 1)
+        self.register_buffer("floor", torch.full((1,), -torch.inf))
+        self.dropout = dropout
+
+    def forward(self, x):
+        x = self.norm(self.mix(self.encoder(x))).maximum(self.floor)
+        return self.last(F.dropout(self.tied(x).relu(), self.dropout, self.training))
+
+
+class NormAndSiLU(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.silu(super().forward(x), inplace=True)
+
+
+TARGET = "+model.network._target_=tests.commands.test_external_networks.Mine"
+MINE = ["model=custom", TARGET, "+model.network.classes=3"]
+TIMM = ["backbone=timm", "backbone.name=test_vit", "model=deeplab_plus", "model.aux=true"]
+SMP = ["backbone=timm", "backbone.name=test_efficientnet", "model=smp", "model.arch=fpn"]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_export(tmp_path_factory.mktemp("export"))
+
+
+def arguments(data, out, network, *more):
+    usual = [word for word in small(data, out, *more) if word != "backbone=resnet18"]
+    return [*usual, *network]
+
+
+@pytest.mark.parametrize("network", [TIMM, SMP, MINE], ids=["timm", "smp", "custom"])
+def test_train_resume_fine_tune_and_predict(data, tmp_path, network):
+    whole, cut, again = (tmp_path / name for name in ("whole", "cut", "again"))
+    named = MINE if network is MINE else []
+    flat = "optim.power=0", "optim.warmup_steps=0"
+    assert main(["train", *arguments(data, whole, network, *flat, "train.steps=4")]) == 0
+    assert main(["train", *arguments(data, cut, network, *flat, "train.steps=2")]) == 0
+    assert main(["train", f"resume={cut}", "train.steps=4", "memory.recompute=max", *named]) == 0
+    assert losses(cut) == losses(whole)
+    summary = json.loads((whole / "summary.json").read_text())
+    assert summary["skipped_steps"] == 0 and evaluated(whole, *named) == summary["miou"]
+
+    options = f"init={whole}", "train.steps=1", "backbone.frozen=true"
+    assert main(["train", *arguments(data, again, named, *options)]) == 0
+    first, tuned = (load_weights(run, network=Mine(3))[0] for run in (whole, again))
+    assert tuned.spec == first.spec
+    torch.testing.assert_close(tuned.backbone.state_dict(), first.backbone.state_dict())
+
+    PIL.Image.fromarray(np.zeros((75, 150, 3), np.uint8)).save(image := tmp_path / "image.png")
+    words = f"weights={whole}", f"input={image}", f"out={tmp_path}/masks", "predict.tile=64"
+    assert main(["predict", *words, "predict.flip=true", *named]) == 0
+    assert PIL.Image.open(tmp_path / "masks/image.png").size == (150, 75)
+    if network is TIMM:
+        assert read_info(whole).mean == (127.5,) * 3
+
+
+def test_a_custom_class_comes_only_from_the_command(data, tmp_path, capsys):
+    assert main(["train", *arguments(data, tmp_path, MINE, "train.steps=1")]) == 0
+    for words in (["train", f"resume={tmp_path}"], ["evaluate", f"weights={tmp_path}"]):
+        assert main(words) == 2
+        assert "no file may name code" in capsys.readouterr().err
+    assert main(["evaluate", f"weights={tmp_path}", *MINE, "+model.network.width=5"]) == 2
+    assert "arguments that it was trained with" in capsys.readouterr().err
+    assert main(["train", f"resume={tmp_path}", "data.batch=3", "train.steps=2", *MINE]) == 2
+    advised = shlex.split(capsys.readouterr().err.rpartition("To continue:")[2])
+    assert main(["train", *advised[advised.index(f"resume={tmp_path}") :]]) == 0
+
+    assert main(["export", f"weights={tmp_path}", *MINE]) == 0
+    assert "agrees with PyTorch at 3 sizes" in capsys.readouterr().out
+    Mine(3).load_state_dict(torch.load(tmp_path / "model_state_dict.pt"))
+
+
+@pytest.mark.parametrize(
+    "norm", ["inplace_sync", pytest.param("standard_sync", marks=pytest.mark.slow)]
+)
+def test_two_ranks_equal_one_process(data, tmp_path, norm):
+    network = [*MINE, "+model.network.dropout=0"]
+    assert main(["train", *arguments(data, tmp_path / "one", network, "bn=standard")]) == 0
+    options = f"bn={norm}", "data.batch=1", "memory.recompute=max"
+    with started(arguments(data, tmp_path / "two", network, *options), ranks=2) as process:
+        status, output = ended(process)
+    assert status == 0, output
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
+
+
+def test_auto_sizes_and_the_note_on_the_stride(data, tmp_path, capsys):
+    network = ["backbone=timm", "backbone.name=test_vit", "model.output_stride=8"]
+    options = "data.batch=auto", "memory.budget=2GiB", "train.steps=1", "fit.prove=false"
+    assert main(["train", *arguments(data, tmp_path, network, *options)]) == 0
+    assert "cannot run at stride 8, so it uses 16" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["model=custom"], "_target_"),
+        (["model.arch=Unet"], "add model=smp"),
+        (["model=smp", "model.arch=Unett"], "Unet"),
+        (["backbone.name=convnext_tiny"], "backbone=timm"),
+    ],
+)
+def test_keys_that_need_each_other(words, message):
+    with pytest.raises(UserError, match=message):
+        load_config(words)
