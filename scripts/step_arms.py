@@ -119,7 +119,8 @@ def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainSte
 
 def build_estimator(setting: Setting, rival: Rival, target: str) -> Estimator:
     kept = None
-    if setting.pretrained and rival.norm == "inplace":  # fresh weights keep no channel
+    is_external = ":" in setting.model + setting.backbone  # leanseg's fresh weights keep no channel
+    if (setting.pretrained or is_external) and rival.norm == "inplace":
         model = build_step(setting, rival, torch.device("cpu")).model
         kept = count_kept(model, 3, DTYPES[setting.precision])
     return Estimator(build_step(setting, rival, META), target, kept=kept)

@@ -33,8 +33,8 @@ CANDIDATES = 6  # of a family's names, whose parameters are counted
 SMALL_WORDS = "test zepto atto femto pico nano xxs xs tiny small mini lite 050 b0 _t _s".split()  # noqa: SIM905
 
 
-def smallest_member(family: str) -> str | None:
-    """None if no member gives feature maps."""
+def smallest_member(family: str) -> tuple[int, str]:
+    """Its parameters and its name, which is empty if no member gives feature maps."""
 
     def rank(name: str) -> int:
         return next((i for i, word in enumerate(SMALL_WORDS) if word in name), len(SMALL_WORDS))
@@ -46,7 +46,7 @@ def smallest_member(family: str) -> str | None:
             sizes[name] = sum(weight.numel() for weight in network.parameters())
         if len(sizes) == CANDIDATES:
             break
-    return min(sizes, key=sizes.__getitem__, default=None)
+    return min(((size, name) for name, size in sizes.items()), default=(0, ""))
 
 
 def build(name: str, arm: str) -> Model:
@@ -115,15 +115,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", metavar="FAMILY", default=timm.list_modules())
     parser.add_argument("--part", default="1/1", help="such as 2/4, to share the work")
+    parser.add_argument("--most", type=int, default=120, help="parameters, in millions")
     options = parser.parse_args(arguments)
     part, parts = map(int, options.part.split("/"))
     verdicts: Counter[str] = Counter()
     for family in sorted(options.only)[part - 1 :: parts]:
         with warnings.catch_warnings(action="ignore"):
-            name = smallest_member(family)
-            verdict, details = check(name) if name else ("no feature maps", "")
+            size, name = smallest_member(family)
+            verdict, details = "too large" if name else "no feature maps", ""
+            if 0 < size <= options.most * 1e6:
+                verdict, details = check(name)
         verdicts[verdict] += 1
-        print(f"{family:<28}{name or '':<34}{verdict}  {details}", flush=True)
+        print(f"{family:<28}{name:<34}{verdict}  {details}", flush=True)
         gc.collect()
     print(", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common()))
     return int(bool(verdicts["FAILED"] or verdicts["DIFFERENT"]))

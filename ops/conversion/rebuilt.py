@@ -31,12 +31,17 @@ _convolved = WeakIdKeyDictionary()
 class _TrueZeros(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor) -> Tensor:
-        with nullcontext() if torch.compiler.is_compiling() else torch.enable_grad():
+        with torch.enable_grad():
             return source.detach().relu()  # `recomputing` repeats only what runs with gradients
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient  # the layer applies ReLU's mask
+
+
+def _compiled_true_zeros(source: Tensor) -> Tensor:
+    """torch 2.11's compiler would not recompute an autograd function."""
+    return source - source.detach().clamp(max=0)
 
 
 class Rebuilt(Tensor):
@@ -72,7 +77,7 @@ def with_true_zeros(output: Tensor) -> Tensor:
     if not torch.compiler.is_compiling():
         recipe = compose(torch.relu, (Recipe.of(output),), {}, output.dtype)
         return Rebuilt.of(_TrueZeros.apply(output), recipe)
-    plain = checkpoint(_TrueZeros.apply, output, use_reentrant=False)  # so that it is not saved
+    plain = checkpoint(_compiled_true_zeros, output, use_reentrant=False)  # so that it is not saved
     rebuilt: Rebuilt = plain.as_subclass(Rebuilt)
     rebuilt.plain, rebuilt.source = plain, output
     return rebuilt
@@ -152,7 +157,7 @@ def _call_compiled(function: Any, first: Rebuilt, args: Any, kwargs: dict[str, A
         return function(*args, **kwargs)
 
     def read(source: Tensor) -> Any:
-        return function(_TrueZeros.apply(source), *args[1:], **kwargs)
+        return function(_compiled_true_zeros(source), *args[1:], **kwargs)
 
     return checkpoint(read, first.source, use_reentrant=False)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from leanseg.engine.memory.storages import StorageCounter
 from leanseg.ops.recompute.atrous import unfolds_every_dilation
 from leanseg.ops.recompute.history import tensors_in
-from leanseg.ops.runtime.torch_private import in_backward
+from leanseg.ops.runtime.torch_private import cpu_has_bfloat16, in_backward
 
 META = torch.device("meta")
 _aten = torch.ops.aten
@@ -32,10 +32,20 @@ class ShapeCounter(StorageCounter):
         result = self._call(operator, args, kwargs)
         if operator is _aten.convolution.default:
             # The meta kernel forgets the layout, which would make later layers copy.
+            if result.dim() != 4:
+                return result, 0
             result = torch.empty_like(result, memory_format=torch.channels_last)
+            if self.target == "cpu" and _is_emulated(result.dtype):
+                return result, _unfolded_bytes(result, args[0], args[1], args[5])
             return result, args[1].nbytes if self.target == "cpu" else 0  # the weight, reordered
-        if self.target == "cpu" and operator is _aten.convolution_backward.default:
+        if (
+            self.target == "cpu"
+            and operator is _aten.convolution_backward.default
+            and args[0].dim() == 4
+        ):
             dy, x, weight, _, stride, _, dilation = args[:7]
+            if _is_emulated(x.dtype):
+                return result, _unfolded_bytes(dy, x, weight, dilation)
             return result, _onednn_backward_bytes(dy, x, weight, stride, dilation, args[-1][1])
         return result, 0  # cuDNN's workspaces are left to the budget's reserve
 
@@ -99,6 +109,20 @@ def _rebuild(record: Any, args: Any) -> Any:
     return args[0] if record else None
 
 
+def _is_emulated(dtype: torch.dtype) -> bool:
+    """oneDNN has no half precision for AVX2, so PyTorch's own convolution runs."""
+    return dtype.itemsize == 2 and unfolds_every_dilation() and not cpu_has_bfloat16()
+
+
+def _unfolded_bytes(y: Tensor, x: Tensor, weight: Tensor, dilation: list[int]) -> int:
+    """im2col of one group: for the whole batch, or for one image if it is dilated."""
+    taps, groups = weight.shape[2:].numel(), max(1, x.shape[1] // weight.shape[1])
+    if taps == groups == 1 and x.shape[2:] == y.shape[2:]:
+        return 0
+    columns = y.nbytes // y.shape[1] * weight.shape[1] * taps // (len(x) if dilation[0] > 1 else 1)
+    return columns if groups == 1 else max(columns, y.nbytes)
+
+
 def _onednn_backward_bytes(
     dy: Tensor, x: Tensor, weight: Tensor, stride: list[int], dilation: list[int], dweight: bool
 ) -> int:
@@ -112,6 +136,8 @@ def _onednn_backward_bytes(
     if dilation[0] > 1 and (is_taller or unfolds_every_dilation()):
         # im2col, one image at a time. On small maps each thread takes images of its own.
         copies = threads if batch > 1 and dy.shape[2] * dy.shape[3] < 256 * threads else 1
+        if weight.shape[1] < x.shape[1]:  # a few groups at a time
+            return copies * 4 * image
         return copies * ((rows * columns + 1) * image + 4 * wide_weight)
     if weight.element_size() == 2:  # each thread transposes an image
         return min(threads, 2) * wide_weight + threads * (image + image_dy)

@@ -92,9 +92,11 @@ def test_converted(pattern, code):
 def test_every_spelling_survives_the_compilers_tracing(code):
     torch._dynamo.reset()
     stock, converted = pair(Net(code))
-    converted.compile(backend="eager", fullgraph=True)
+    # In torch 2.11 the quicker back end takes no notice of a checkpoint.
+    backend = "eager" if torch.__version__ >= "2.12" else "aot_eager"
+    converted.compile(backend=backend, fullgraph=True)
     if "checkpoint" in code.__code__.co_names:  # torch 2.11's compiler does not count its repeat
-        stock.compile(backend="eager")
+        stock.compile(backend=backend)
     out_of_reach = {"relu_", "leaky_relu_", "elu_", "hardswish"} & set(code.__code__.co_names)
     assert agree(stock, converted) < 0.9 or out_of_reach
 
