@@ -1,5 +1,6 @@
 """How to make a tensor again from others that backward keeps anyway."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -10,11 +11,19 @@ from torch import Tensor
 from leanseg.ops.recompute.history import replaced
 from leanseg.ops.runtime.torch_private import version_of
 
+_local = threading.local()
+
+
+def is_repeating() -> bool:
+    return bool(getattr(_local, "repeating", False))
+
 
 @contextmanager
 def as_a_repeat() -> Iterator[None]:
     """No gradients, and no autocast, whose casts a repeat makes by itself."""
     with ExitStack() as stack:
+        stack.callback(setattr, _local, "repeating", is_repeating())
+        _local.repeating = True
         stack.enter_context(torch.no_grad())
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
             stack.enter_context(torch.autocast(kind, enabled=False))

@@ -108,12 +108,12 @@ class _Blocks:
                     self.ending[self.ends_in[number]].append((block, tensor.nbytes))
             change[tensor.position] += tensor.nbytes
             change[ends[number] + 1] -= tensor.nbytes
-        # In backward, whatever was alive at a call has a gradient, and its inputs are made again.
+        # In backward, whatever was alive at a call has a gradient, and its own tensors are there too.
         alive = list(accumulate(change))
         self.work = [0] * (self.count - 1) + [after]
         for block, tensor in zip(self.made_in, tensors, strict=True):
             made = sum(tensors[n].nbytes for n in tensor.sources if n not in staying)
-            self.work[block] = max(self.work[block], alive[tensor.position] + made)
+            self.work[block] = max(self.work[block], alive[tensor.position] + made + tensor.nbytes)
 
     def _segments_from(self, first: int) -> Iterator[tuple[int, int, int]]:
         """For each end: the next segment's start, this one's peak, and the bytes that it leaves."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from leanseg.engine.memory.storages import StorageCounter
 from leanseg.ops.recompute.atrous import unfolds_every_dilation
 from leanseg.ops.recompute.history import tensors_in
+from leanseg.ops.recompute.recipe import is_repeating
 from leanseg.ops.runtime.torch_private import cpu_has_bfloat16, in_backward
 
 META = torch.device("meta")
@@ -67,6 +68,7 @@ def _sums_gradients(total: Tensor, part: object) -> bool:
     """Autograd adds a tensor's gradients in place, except when it is being watched, as here."""
     return (
         in_backward()
+        and not is_repeating()
         and isinstance(part, Tensor)
         and (part.shape, part.dtype) == (total.shape, total.dtype)
         and total.untyped_storage().nbytes() == total.nbytes
