@@ -66,10 +66,10 @@ def unsettle(model: nn.Module) -> None:
             module.drop_prob = 0.2
 
 
-def step(model: Model, fused: bool) -> dict[str, Tensor]:
+def step(model: Model, fused: bool, size: tuple[int, int]) -> dict[str, Tensor]:
     torch.manual_seed(1)
-    images = torch.randn(2, 3, *SIZE, dtype=torch.float64)
-    masks = torch.randint(CLASSES, (2, *SIZE), dtype=torch.uint8)
+    images = torch.randn(2, 3, *size, dtype=torch.float64)
+    masks = torch.randint(CLASSES, (2, *size), dtype=torch.uint8)
     objective = Objective(fused=fused)
     loss = objective(*model(images), masks, objective.labelled_weight(masks), 1)
     loss.backward()
@@ -96,12 +96,16 @@ def check(name: str) -> tuple[str, str]:
         stock, ours = build(name, "stock"), build(name, "inplace")
         for model in (stock, ours):
             unsettle(model.double())
+        with torch.no_grad():  # a norm over two or three values magnifies any rounding
+            cells = stock.backbone.eval()(torch.zeros(1, 3, *SIZE).double()).high[0, 0].numel()
+        size = SIZE if cells >= 4 else (2 * SIZE[0], 2 * SIZE[1])
+        stock.train()
         start = copy.deepcopy(stock.state_dict())
-        expected, errors = step(stock, False), []
+        expected, errors = step(stock, False, size), []
         for recompute in ("none", "max", "max"):  # the second `max` follows the first one's plan
             ours.recompute = recompute
             ours.load_state_dict(start)
-            errors.append(largest_error(step(ours, True), expected))
+            errors.append(largest_error(step(ours, True, size), expected))
     except UserError as error:
         return "refused", str(error)
     except Exception as error:

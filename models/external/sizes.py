@@ -24,6 +24,19 @@ class Intake(NamedTuple):
 
     def __call__(self, run: Run, images: Tensor) -> list[Tensor]:
         """The maps of the images, without the cells that lie wholly in the padding."""
+        try:
+            return self._run(run, images)
+        except (RuntimeError, ValueError, AssertionError) as error:
+            cause = str(error).partition("\n")[0]
+            if is_out_of_memory(error) or "size" not in cause.lower():
+                raise
+            count, _, height, width = images.shape
+            raise UserError(
+                f"The network fails on {count} image(s) of {height}×{width} ({cause}). Use larger "
+                "images or crops, and for training data.batch=2 or more."
+            ) from error
+
+    def _run(self, run: Run, images: Tensor) -> list[Tensor]:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         if self.multiple == (1, 1):
             return list(run(images.contiguous(memory_format=layout)))

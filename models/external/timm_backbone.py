@@ -62,9 +62,14 @@ class TimmBackbone(Backbone):
     @torch.no_grad()
     def _measured_stride(self, bands: int, size: tuple[int, int]) -> int:
         """Several families take `output_stride` and ignore it, or misreport it."""
-        size = size if self.intake.windows else (128, 128)
-        images = torch.zeros(1, bands, *size, device=next(self.parameters()).device)
-        return round(size[0] / self.forward(images).high.shape[2])
+        device = next(self.parameters()).device
+
+        def rows(height: int, width: int) -> int:
+            return self.forward(torch.zeros(1, bands, height, width, device=device)).high.shape[2]
+
+        if self.intake.windows:
+            return round(size[0] / rows(*size))
+        return round(256 / max(1, rows(384, 128) - rows(128, 128)))  # both may lose a border
 
     @property
     def timm(self) -> nn.Module:

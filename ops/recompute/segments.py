@@ -108,7 +108,7 @@ class _Blocks:
                     self.ending[self.ends_in[number]].append((block, tensor.nbytes))
             change[tensor.position] += tensor.nbytes
             change[ends[number] + 1] -= tensor.nbytes
-        # In backward, whatever was alive at a call has a gradient, and its own tensors are there too.
+        # A call's backward has its own tensors, and a gradient for whatever was alive.
         alive = list(accumulate(change))
         self.work = [0] * (self.count - 1) + [after]
         for block, tensor in zip(self.made_in, tensors, strict=True):

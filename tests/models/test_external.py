@@ -217,3 +217,8 @@ def test_the_estimate_is_the_measurement(head, backbone, precision, arm):
     measured = measure_step(step, [noise_batch(4, size, 3)]).peak_bytes
     estimated = build_estimator(setting, RIVALS[arm], "cpu").step(4, size).peak_bytes
     assert estimated == pytest.approx(measured, rel=0.05)
+
+
+def test_a_size_that_a_network_cannot_take_is_named():
+    with pytest.raises(UserError, match=r"1 image\(s\) of 32×32.*data.batch=2"):
+        model_of("smp:UPerNet")(torch.randn(1, 3, 32, 32))

@@ -42,7 +42,7 @@ def cannot_estimate(error: Exception) -> CannotEstimate:
     cause = str(error).partition("\n")[0]
     return CannotEstimate(
         f"This network's memory cannot be estimated from shapes ({cause}). Give data.batch, "
-        "data.crop and memory.recompute yourself; batch norm needs a batch of 2 or more."
+        "data.crop and memory.recompute yourself."
     )
 
 
@@ -111,7 +111,7 @@ class Estimator:
         try:
             with AsOnDevice(self._target, dtype):
                 yield
-        except (RuntimeError, ValueError, TypeError) as error:
+        except (RuntimeError, ValueError, TypeError, UserError) as error:
             raise cannot_estimate(error) from error
 
     def _counter(self, held: Iterable[Tensor]) -> ShapeCounter:
