@@ -151,9 +151,15 @@ def _overridden(saved: Config, given: list[str]) -> Config:
     """Only what is new in `given` counts. So repeating the first command changes nothing, not
     even where it said `auto` and the saved config holds the number that was chosen.
     """
-    given = [item for item in given if item not in saved.overrides]
+    typed, given = given, [item for item in given if item not in saved.overrides]
     if not given:
         return saved
+    for item in saved.overrides:
+        if item not in typed and _may_import(item):
+            raise UserError(
+                f"This run was started with {item}, and no file may name code to run. If that "
+                "package is yours, add this setting to the command."
+            )
     named = {split_override(item)[0] for item in given}
     joint = [item for item in saved.overrides if split_override(item)[0] not in named] + given
     before, after = _values_of(saved.overrides), _values_of(joint)
@@ -173,6 +179,16 @@ def _overridden(saved: Config, given: list[str]) -> Config:
         section, _, name = key.rpartition(".")
         (values[section] if section else values)[name] = new
     return from_values(values | {"overrides": joint})
+
+
+def _may_import(override: str) -> bool:
+    """Hydra imports a package on its search path. A folder is only read."""
+    if key_of(override) != SEARCH_PATH:
+        return False
+    sources = parse_value(SEARCH_PATH, split_override(override)[1], is_text=False)
+    return not isinstance(sources, list) or any(
+        "://" in source.removeprefix("file://") or "$" in source for source in map(str, sources)
+    )
 
 
 def _tree_of(values: dict[str, Any]) -> DictConfig:

@@ -2,12 +2,14 @@
 
 import json
 import shlex
+import sys
 
 import numpy as np
 import PIL.Image
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from torch import nn
 
 from leanseg.cli import main
@@ -95,6 +97,21 @@ def test_a_custom_class_comes_only_from_the_command(data, tmp_path, capsys):
     assert main(["export", f"weights={tmp_path}", *MINE]) == 0
     assert "agrees with PyTorch at 3 sizes" in capsys.readouterr().out
     Mine(3).load_state_dict(torch.load(tmp_path / "model_state_dict.pt"))
+
+
+def test_a_saved_search_path_imports_nothing(data, tmp_path, capsys, monkeypatch):
+    assert main(["train", *arguments(data, tmp_path, MINE, "train.steps=1")]) == 0
+    (tmp_path / "their_configs").mkdir()
+    (tmp_path / "their_configs/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    search, path = "hydra.searchpath=[pkg://their_configs]", tmp_path / "config.yaml"
+    saved = yaml.safe_load(path.read_text())
+    path.write_text(yaml.safe_dump(saved | {"overrides": [*saved["overrides"], search]}))
+    words = ["train", f"resume={tmp_path}", "train.steps=2", *MINE]
+    assert main(words) == 2
+    assert "no file may name code" in capsys.readouterr().err
+    assert "their_configs" not in sys.modules
+    assert main([*words, search]) == 0
 
 
 @pytest.mark.parametrize(
