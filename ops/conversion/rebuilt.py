@@ -24,6 +24,8 @@ from leanseg.ops.runtime.torch_private import current_saved_tensor_hooks, pytree
 
 MOST_CALLS = 24  # in one recipe
 
+_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
 # A convolution is too dear to repeat for any reader but a norm that could not invert its output.
 _convolved = WeakIdKeyDictionary()
 
@@ -103,6 +105,8 @@ def call_saving_sources(function: Callable[..., Any], /, *args: Any, **kwargs: A
         return function(*args, **kwargs)
     if torch.compiler.is_compiling():
         return _call_compiled(function, rebuilt[0], *plain((args, kwargs)))
+    if function in _DATA:  # a write through it raises no version
+        rebuilt[0].version = -1
     current = [each for each in rebuilt if _is_current(each)]
     if function in operators.WEIGHTED and args and current and args[0] is current[0]:
         x, dtype = current[0].plain, autocast_dtype(current[0].plain.device.type)

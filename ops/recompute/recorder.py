@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import increment_version, saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from leanseg.ops.recompute import history, repeatable, segments
@@ -89,6 +89,20 @@ def _key(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())  # reserves its identity, but not its memory
 
 
+class _HeldStorage(Held):
+    """Keeps the old numbers after `tensor.data = ...`, which raises no version."""
+
+    def __init__(self, tensor: Tensor, version: int | None = None) -> None:
+        super().__init__(tensor, version)
+        self.storage = tensor.untyped_storage()
+
+    def read(self) -> Tensor:
+        tensor = super().read()
+        if tensor.untyped_storage() is self.storage:
+            return tensor
+        return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, plan: Plan) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -119,6 +133,8 @@ class _Recorder(TorchDispatchMode):
         ):
             self._before_write(target)
         result = func(*args, **kwargs)
+        if traits.name.startswith("_foreach_"):  # under a dispatch mode, nothing else does this
+            increment_version(targets)
         if call is not None and (outputs := tensors_in(result)):
             cost = repeatable.cost_of(traits, args, outputs[0])
             known = {_key(tensor) for tensor in inputs}
@@ -205,7 +221,7 @@ class _Recorder(TorchDispatchMode):
             return value
         if value is not None:  # changed unseen, or read through .data
             self._set_aside(value)
-        value = Value(tensor.untyped_storage().nbytes(), version, Held(tensor))
+        value = Value(tensor.untyped_storage().nbytes(), version, _HeldStorage(tensor))
         self.current[key] = value
         self.given.append(value)
         return value
@@ -213,7 +229,7 @@ class _Recorder(TorchDispatchMode):
     def _define(self, call: Call, tensor: Tensor, cost: Cost, version: int) -> None:
         value = Value(tensor.untyped_storage().nbytes(), version, None, call, len(self.made))
         if value.number in self.plan.held:
-            value.held = Held(tensor, version)
+            value.held = _HeldStorage(tensor, version)
         self.current[_key(tensor)] = value
         self.made.append((value, cost))
         call.outputs.append((weakref.ref(value), Layout.of(tensor)))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from leanseg.ops import convert
+from leanseg.ops import convert, recomputing
 from scripts.conversion_table import gradient_error, run
 from tests.ops.conversion.checks import Net, agree, images, pair, residual
 
@@ -80,16 +80,38 @@ def changed_before_it_is_saved(m, x):
     return m.b(y).sum() + m.c(z).square().sum()
 
 
+def changed_through_data(m, x):
+    y = F.silu(m.bn(m.a(x)))
+    z = y * 2
+    y.data = y.data.round()
+    z.data.clamp_(max=0.3)
+    return m.b(y) + m.c(z)
+
+
 def checkpointed(m, x):
     return checkpoint(excited, m, x, use_reentrant=False)
 
 
-@pytest.mark.parametrize("code", [changed_before_it_is_saved, checkpointed])
+@pytest.mark.parametrize("code", [changed_before_it_is_saved, changed_through_data, checkpointed])
 def test_other_uses_give_stocks_gradients(code):
     stock, converted = pair(Net(code, act=nn.SiLU()))
     x = images()
     torch.testing.assert_close(run(converted, x)[0], run(stock, x)[0])
     assert gradient_error(stock, converted) < 1e-9
+
+
+def test_a_foreach_write_under_recomputing():
+    def code(m, x):
+        y = F.silu(m.bn(m.a(x)))
+        torch._foreach_mul_([y], 2.0)
+        return m.b(y)
+
+    stock, converted = (model.double() for model in pair(Net(code)))
+    x = images().double()
+    with recomputing(converted):
+        y = converted(x)
+    (y + stock(x)).sum().backward()
+    torch.testing.assert_close(converted.b.weight.grad, stock.b.weight.grad)
 
 
 def test_the_models_caller_gets_plain_tensors():

@@ -83,6 +83,13 @@ def given_then_overwritten(m, x):
     return (y + 1).sin() + m.abn(y)
 
 
+def given_other_data(m, x):
+    y = (x + m.average).tanh()
+    m.average.data = m.average * 0.9
+    y.data = y.data.round()
+    return y.sin()
+
+
 BETWEEN = {
     "nothing": lambda m, x: x,
     "dropout": lambda m, x: F.dropout(F.dropout2d(x, 0.2), 0.3, inplace=True).sin(),
@@ -99,6 +106,7 @@ BETWEEN = {
     "complex": lambda m, x: torch.fft.irfft2(torch.fft.rfft2(x).conj() * 0.5j).sin(),
     "selection": lambda m, x: x.sin() * x[x > 0].mean(),
     "data": lambda m, x: (x + x.data.cos() + m.bn.weight.data[0]).sin() * m.bn.weight[0],
+    "other data": given_other_data,
     "pointer": lambda m, x: WritesThroughAPointer.apply(x, False).sin(),
     "pointer in place": lambda m, x: (x + 1).sin() + WritesThroughAPointer.apply(x, True).sin(),
     "hand-placed": lambda m, x: m.abn(x),
