@@ -52,12 +52,14 @@ class Rebuilt(Tensor):
     plain: Tensor
     recipe: Recipe
     version: int  # of `plain`, while the recipe gives it
-    source: Tensor  # under torch.compile, in place of those two
+    hooks: Any  # for saved tensors, when it was made
+    source: Tensor  # under torch.compile, in place of those three
 
     @staticmethod
     def of(plain: Tensor, recipe: Recipe) -> "Rebuilt":
         rebuilt: Rebuilt = plain.as_subclass(Rebuilt)
         rebuilt.plain, rebuilt.recipe, rebuilt.version = plain, recipe, version_of(plain)
+        rebuilt.hooks = current_saved_tensor_hooks()
         return rebuilt
 
     @classmethod
@@ -94,8 +96,9 @@ def plain(thing: Any) -> Any:
 
 def convolution_of(x: Tensor) -> Recipe | None:
     """The recipe for a convolution's output, if its input could be rebuilt. Ask only once."""
-    version, recipe = _convolved.pop(x, (None, None))
-    return recipe if version == version_of(x) and recipe.is_current() else None
+    state, recipe = _convolved.pop(x, (None, None))
+    is_same = state == (version_of(x), current_saved_tensor_hooks())
+    return recipe if is_same and recipe.is_current() else None
 
 
 def call_saving_sources(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +110,7 @@ def call_saving_sources(function: Callable[..., Any], /, *args: Any, **kwargs: A
         return _call_compiled(function, rebuilt[0], *plain((args, kwargs)))
     if function in _DATA:  # a write through it raises no version
         rebuilt[0].version = -1
-    current = [each for each in rebuilt if _is_current(each)]
+    current = [each for each in rebuilt if _is_usable(each)]
     if function in operators.WEIGHTED and args and current and args[0] is current[0]:
         x, dtype = current[0].plain, autocast_dtype(current[0].plain.device.type)
         if dtype not in (None, x.dtype) and x.dtype is not torch.float64:  # it would save a copy
@@ -130,13 +133,18 @@ def _is_current(rebuilt: Rebuilt) -> bool:
     return version == version_of(rebuilt.plain) and rebuilt.recipe.is_current()
 
 
+def _is_usable(rebuilt: Rebuilt) -> bool:
+    """Not inside a checkpoint, if made outside: the second run may be given a plain tensor."""
+    return _is_current(rebuilt) and rebuilt.hooks == current_saved_tensor_hooks()
+
+
 def _with_recipe(
     result: Tensor, name: str, function: Any, args: Any, kwargs: dict[str, Any]
 ) -> Tensor:
     keeps_others = name in operators.KEEP_OTHER_OPERANDS
     for tensor in tensors_in([*args, *kwargs.values()]):
         if isinstance(tensor, Rebuilt):
-            known = _is_current(tensor)
+            known = _is_usable(tensor)
         else:
             known = keeps_others and type(tensor) in (Tensor, torch.nn.Parameter)
             known = known and tensor.is_floating_point() and not tensor.is_inference()
@@ -149,7 +157,7 @@ def _with_recipe(
     if recipe.calls > MOST_CALLS:
         return result
     if name in operators.CONVOLUTIONS:
-        _convolved[result] = version_of(result), recipe
+        _convolved[result] = (version_of(result), current_saved_tensor_hooks()), recipe
         return result
     return Rebuilt.of(result, recipe)
 

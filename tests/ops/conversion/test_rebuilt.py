@@ -1,11 +1,13 @@
 """One tensor for each norm: what follows cheaply from its output is not kept."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.ops import convert, recomputing
@@ -98,6 +100,27 @@ def test_other_uses_give_stocks_gradients(code):
     x = images()
     torch.testing.assert_close(run(converted, x)[0], run(stock, x)[0])
     assert gradient_error(stock, converted) < 1e-9
+
+
+def read_in_a_checkpoint(m, x):
+    return checkpoint(m.b, F.silu(m.bn(m.a(x))), use_reentrant=False)
+
+
+def normalised_in_a_checkpoint(m, x):
+    y = m.b(F.silu(m.bn(m.a(x))))
+    return checkpoint(lambda y: m.c(m.relu(m.bn2(y) + x)), y, use_reentrant=False)
+
+
+@pytest.mark.parametrize("code", [read_in_a_checkpoint, normalised_in_a_checkpoint])
+@pytest.mark.parametrize("around", [recomputing, lambda _: save_on_cpu(), nullcontext])
+def test_a_checkpoint_may_get_a_plain_tensor_in_its_second_run(code, around):
+    stock = Net(code).double()
+    stock.bn2.weight.data[:3] = 0
+    converted, x = convert(copy.deepcopy(stock)), images().double()
+    with around(converted):
+        y = converted(x)
+    (y.square() + stock(x).square()).sum().backward()
+    torch.testing.assert_close(converted.b.weight.grad, stock.b.weight.grad)
 
 
 def test_a_foreach_write_under_recomputing():
