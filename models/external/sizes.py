@@ -68,9 +68,18 @@ class Intake(NamedTuple):
 
 @torch.no_grad()
 def find_intake(
-    network: nn.Module, run: Run, bands: int, name: str, window: tuple[int, int] | None = None
+    network: nn.Module,
+    run: Run,
+    bands: int,
+    name: str,
+    window: tuple[int, int] | None = None,
+    *,
+    gives_logits: bool = False,
 ) -> Intake:
-    """The first that works, by trying. The convolutions' weights are left in its layout."""
+    """The first that works, by trying. The convolutions' weights are left in its layout.
+
+    Logits get stretched over the image, so for them it also pads where that keeps them in place.
+    """
     trials: dict[Intake, Sequence[tuple[int, int]]]
     trials = {Intake((multiple, multiple)): sizes for multiple, sizes in _TRIALS.items()}
     if window is not None:
@@ -78,12 +87,17 @@ def find_intake(
     device = next(network.parameters()).device
     network.eval()
     for layout in (torch.channels_last, torch.contiguous_format):  # `view` may need the second
+        loses_border = None
         for intake, sizes in trials.items():
+            if loses_border and intake.windows:
+                break
+            sides: list[tuple[int, int]] = []
             try:
                 for size in sizes:
                     images = torch.zeros(1, bands, *size, device=device)
                     _lay_out(network, layout)
-                    run(images.contiguous(memory_format=layout))
+                    last = run(images.contiguous(memory_format=layout))[-1]
+                    sides += zip(size, last.shape[2:], strict=False)
             except UserError:
                 raise
             except Exception as error:  # foreign code refuses a size in many ways
@@ -91,11 +105,22 @@ def find_intake(
                     raise
                 cause = f"{size[0]}×{size[1]}: {type(error).__name__}: {error}".partition("\n")[0]
             else:
-                return intake._replace(channels_last=layout is torch.channels_last)
+                found = intake._replace(channels_last=layout is torch.channels_last)
+                if not gives_logits or _has_one_stride(sides):
+                    return found
+                loses_border = loses_border or found
+        if loses_border:  # at every size, so padding does not help
+            return loses_border
     raise UserError(
         f"{name} fails on a float32 image of {bands} bands, at every size tried ({cause}). It must "
         "take N × bands × H × W, at least where H and W are multiples of 64."
     )
+
+
+def _has_one_stride(sides: Sequence[tuple[int, int]]) -> bool:
+    """To within a cell, for pairs of pixels and cells. Not if it rounds and then upsamples."""
+    least = max((cells - 1) / pixels for pixels, cells in sides)
+    return least < min((cells + 1) / pixels for pixels, cells in sides)
 
 
 def _lay_out(network: nn.Module, layout: torch.memory_format) -> None:

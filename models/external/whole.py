@@ -40,7 +40,9 @@ class WholeNetwork(Model):
                 "or encoder. Give it one, or freeze what you like in its own code."
             )
         window = published(spec.timm_name).input_size[1:] if spec.timm_name else None
-        self.intake = find_intake(network, self._logits, spec.bands, type(network).__name__, window)
+        self.intake = find_intake(
+            network, self._logits, spec.bands, type(network).__name__, window, gives_logits=True
+        )
         if self.lean or self.recompute != "none":
             size = self.intake.multiple if self.intake.windows else (128, 128)
             example = (

@@ -163,6 +163,21 @@ def test_a_network_gets_the_sizes_and_the_layout_that_it_takes():
     torch.testing.assert_close(model(x).main, expected)
 
 
+@pytest.mark.parametrize("rounds_up", [False, True])
+def test_logits_stay_on_their_pixels_if_a_network_rounds_and_then_upsamples(rounds_up):
+    pool = nn.MaxPool2d(16, ceil_mode=rounds_up)
+    network = nn.Sequential(nn.Conv2d(3, 3, 1, bias=False), pool, nn.Upsample(scale_factor=16))
+    nn.init.ones_(network[0].weight)
+    x = torch.zeros(1, 3, 111, 65)
+    x[..., 80:96, 48:64] = 1
+    assert torch.equal(custom(network)(x).main, 3 * x)
+
+
+def test_no_padding_where_it_would_not_help():
+    for network in (nn.Conv2d(3, 3, 4, 4), nn.Conv2d(3, 3, 3, 4, 1), nn.Conv2d(3, 3, 15)):
+        assert custom(network).intake == Intake()
+
+
 def test_windows_are_put_back_where_they_were():
     x = torch.randn(2, 3, 10, 21)
 
