@@ -23,6 +23,8 @@ from leanseg.models.weights.foreign import (
 )
 
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
+_LATE_STAGES = r"encoder\.model\.layer[34]\."
+_LAYERS = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 
 
 def load_pretrained(model: Model, source: bool | str) -> str:
@@ -135,16 +137,21 @@ def _load_whole(model: WholeNetwork, state: State, source: str, same_classes: bo
         state = _below(state, "network")
     if model.spec.smp_arch and not _below(state, "encoder.model"):  # smp's own ResNet encoders
         state = {re.sub(r"^encoder\.", "encoder.model.", key): state[key] for key in state}
-    layers = [(n, m) for n, m in network.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-    classifiers = [name for name, layer in layers if len(layer.weight) == model.spec.classes]
-    for name, layer in layers:
+        if model.spec.smp_arch == "PSPNet":  # they hold two stages that it never runs
+            state = {k: v for k, v in state.items() if not re.match(_LATE_STAGES, k)}
+    layers = {n: m for n, m in network.named_modules() if isinstance(m, _LAYERS)}
+    last = set() if same_classes else model.last_of(layers.values())
+    for name, layer in layers.items():
         key = f"{name}.weight"
         old, new = state.get(key, layer.weight), layer.weight
-        is_last = [name] == classifiers[-1:]
-        if name in classifiers and (len(old) != len(new) or (is_last and not same_classes)):
+        axis = int(isinstance(layer, nn.ConvTranspose2d))  # of the outputs
+        if old.dim() != new.dim():
+            continue
+        outputs = new.shape[axis]
+        if outputs == model.spec.classes and (old.shape[axis] != outputs or layer in last):
             state |= {f"{name}.{part}": value for part, value in layer.state_dict().items()}
             notes.append(f"new: {name}")
-        elif new.dim() == old.dim() == 4 and old.shape[1] != new.shape[1] == model.spec.bands:
+        elif isinstance(layer, nn.Conv2d) and old.shape[1] != new.shape[1] == model.spec.bands:
             state[key] = adapt_bands(old, model.spec.bands)
             notes.append(f"{name} adapted from {old.shape[1]} bands to {model.spec.bands}")
     if problem := _mismatch(network, state):

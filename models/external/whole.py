@@ -1,6 +1,7 @@
 """A whole network from elsewhere: one of segmentation_models.pytorch's, or the user's own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -61,6 +62,28 @@ class WholeNetwork(Model):
     @property
     def timm(self) -> nn.Module:
         return self.backbone.get_submodule("model")
+
+    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    def last_of(self, layers: Iterable[nn.Module]) -> set[nn.Module]:
+        """Those whose outputs reach the logits without passing through another of them."""
+        outputs: list[tuple[nn.Module, Tensor]] = []
+
+        def cut(layer: nn.Module, _: object, output: Tensor) -> Tensor:
+            outputs.append((layer, output.detach().requires_grad_()))
+            return outputs[-1][1].clone()  # what follows may work in place
+
+        size = self.intake.multiple if self.intake.windows else (128, 192)
+        images = next(self.parameters()).new_zeros(1, self.spec.bands, *size)
+        with ExitStack() as stack:
+            stack.callback(self.train, self.training)
+            for layer in layers:
+                stack.enter_context(layer.register_forward_hook(cut))
+            logits = self.eval().intake(self._logits, images)[0]
+        if not (outputs and logits.requires_grad):
+            return set()
+        ran, leaves = zip(*outputs, strict=True)
+        gradients = torch.autograd.grad(logits.sum(), leaves, allow_unused=True)
+        return {layer for layer, found in zip(ran, gradients, strict=True) if found is not None}
 
     def forward(self, images: Tensor) -> Logits:
         run = self._run

@@ -218,6 +218,38 @@ def test_fine_tuning_keeps_all_but_the_classifier(tmp_path):
         load_initial(custom(nn.Conv2d(3, 3, 1)), tmp_path / "old.pth", same_classes=False)
 
 
+class TwoClassifiers(nn.Module):
+    """They are not declared last, and a hidden layer is as wide as they are."""
+
+    def __init__(self, classes=3):
+        super().__init__()
+        self.fine, self.coarse = nn.Conv2d(3, classes, 1), nn.ConvTranspose2d(3, classes, 1)
+        self.encoder = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.ReLU(inplace=True))
+
+    def forward(self, x):
+        x = self.encoder(x)
+        return self.fine(x) + self.coarse(x)
+
+
+@pytest.mark.parametrize(("classes", "same"), [(3, True), (3, False), (5, False)])
+def test_fine_tuning_finds_the_classifiers_by_what_they_feed(tmp_path, classes, same):
+    torch.save(old := TwoClassifiers(classes).state_dict(), tmp_path / "old.pth")
+    model = custom(TwoClassifiers())
+    load_initial(model, tmp_path / "old.pth", same_classes=same)
+    state = model.network.state_dict()
+    new = {key.split(".")[0] for key in state if not torch.equal(state[key], old[key])}
+    assert new == (set() if same else {"fine", "coarse"})
+    assert model.network.training and all(p.grad is None for p in model.parameters())
+
+
+def test_fine_tuning_takes_smps_own_pspnet(tmp_path):
+    theirs = smp.PSPNet("resnet18", None, classes=5)
+    torch.save(theirs.state_dict(), tmp_path / "old.pth")
+    model = model_of("smp:PSPNet", "resnet18")
+    assert load_initial(model, tmp_path / "old.pth", False).endswith("; new: segmentation_head.0")
+    assert torch.equal(model.timm.conv1.weight, theirs.encoder.conv1.weight)
+
+
 @pytest.mark.parametrize(
     ("head", "backbone", "precision", "arm"),
     [
