@@ -52,6 +52,8 @@ class WholeNetwork(Model):
             reorder_decoder(network, spec.smp_arch, example.view(1, spec.bands, *size))
         apply_norm(network, norm)
         self.freeze()
+        if not any(each.requires_grad for each in network.parameters()):
+            raise UserError(f"All of {type(network).__name__} is frozen, so it cannot be trained.")
 
     @property
     def backbone(self) -> nn.Module:  # type: ignore[override]
@@ -101,13 +103,22 @@ class WholeNetwork(Model):
         logits = self.network(images)
         if isinstance(logits, Mapping):  # as torchvision's and Hugging Face's models return
             logits = logits.get("out", logits.get("logits", logits))
-        wanted = images.shape[0], self.spec.classes
-        if not isinstance(logits, Tensor) or logits.dim() != 4 or logits.shape[:2] != wanted:
-            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        name, classes = type(self.network).__name__, self.spec.classes
+        if not isinstance(logits, Tensor):
             raise UserError(
-                f"{type(self.network).__name__} returns {found}, and this data needs logits of "
-                f"N × {self.spec.classes} × rows × columns: one tensor, or a dict with it under "
-                f"'out' or 'logits'. Give the network {self.spec.classes} outputs."
+                f"{name} returns a {type(logits).__name__}. Return the logits as one tensor, or in "
+                "a dict under 'out' or 'logits'."
+            )
+        if logits.dim() != 4 or logits.shape[:2] != (images.shape[0], classes):
+            raise UserError(
+                f"{name} returns {list(logits.shape)}, and this data needs logits of "
+                f"N × {classes} × rows × columns. Give the network {classes} outputs, on axis 1."
+            )
+        is_training = self.network.training and torch.is_grad_enabled()
+        if not logits.is_floating_point() or (is_training and not logits.requires_grad):
+            raise UserError(
+                f"No gradient can pass through what {name} returns. Return the logits themselves, "
+                "without argmax, detach or no_grad."
             )
         return [logits]
 

@@ -188,6 +188,12 @@ def test_windows_are_put_back_where_they_were():
     assert torch.equal(Intake((4, 8), windows=True)(halved, x)[0], x[..., ::2, ::2])
 
 
+def ending_in(function):
+    network = nn.Conv2d(3, 3, 1)
+    network.register_forward_hook(lambda _, __, y: function(y))
+    return network
+
+
 @pytest.mark.parametrize(
     ("network", "options", "words"),
     [
@@ -195,11 +201,15 @@ def test_windows_are_put_back_where_they_were():
         (Picky(bands=4), {}, "fails on a float32 image of 3 bands"),
         (nn.Conv2d(3, 3, 1), {"frozen_backbone": True}, "no part called backbone"),
         (nn.Identity(), {}, "no parameters"),
+        (nn.Conv2d(3, 3, 1).requires_grad_(False), {}, "All of Conv2d is frozen"),
+        (ending_in(lambda y: (y, y)), {}, "returns a tuple. Return the logits as one tensor"),
+        (ending_in(torch.Tensor.long), {}, "No gradient can pass"),
+        (ending_in(torch.Tensor.detach), {}, "No gradient can pass"),
     ],
 )
 def test_a_network_that_cannot_serve_is_told_why(network, options, words):
     with pytest.raises(UserError, match=words):
-        custom(network, **options)
+        custom(network, **options)(torch.zeros(2, 3, 8, 8))
 
 
 def test_the_twin_of_a_network_with_hand_placed_layers_is_standard():
