@@ -4,9 +4,10 @@ import os
 import sys
 from dataclasses import replace
 
+import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from torch import nn
+from torch import Tensor, nn
 
 from leanseg.choices import CUSTOM, SMP, TIMM
 from leanseg.config.schema import Config
@@ -40,7 +41,8 @@ def custom_network(cfg: Config) -> nn.Module | None:
         sys.path.append(os.getcwd())
     target = cfg.model.network["_target_"]
     try:
-        network = instantiate(cfg.model.network, _convert_="all")
+        with torch.device("cpu"):  # also for an estimate: it may read values, or load weights
+            network = instantiate(cfg.model.network, _convert_="all")
     except InstantiationException as error:
         cause = error.__cause__ or error
         raise UserError(
@@ -49,7 +51,19 @@ def custom_network(cfg: Config) -> nn.Module | None:
         ) from error
     if not isinstance(network, nn.Module):
         raise UserError(f"{target} gives a {type(network).__name__}: name a torch.nn.Module.")
-    return network
+    return _without_values(network) if torch.get_default_device().type == "meta" else network
+
+
+def _without_values(network: nn.Module) -> nn.Module:
+    """As if made on the meta device: `to` alone unties weights, and leaves plain tensors behind."""
+    moved: dict[Tensor, Tensor] = {}
+    for module in network.modules():
+        for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if not nn.parameter.is_lazy(weight):
+                empty = nn.Parameter(weight.to("meta"), weight.requires_grad)
+                setattr(module, name, moved.setdefault(weight, empty))
+        vars(module).update({k: v.to("meta") for k, v in vars(module).items() if type(v) is Tensor})
+    return network.to("meta")
 
 
 def with_normalisation_of(spec: ModelSpec, data_set: DataSet) -> DataSet:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import yaml
 from torch import nn
 
+from leanseg.assembly.network import custom_network
 from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.engine.records.weights import load_weights, read_info
@@ -132,6 +133,25 @@ def test_auto_sizes_and_the_note_on_the_stride(data, tmp_path, capsys):
     options = "data.batch=auto", "memory.budget=2GiB", "train.steps=1", "fit.prove=false"
     assert main(["train", *arguments(data, tmp_path, network, *options)]) == 0
     assert "cannot run at stride 8, so it uses 16" in capsys.readouterr().out
+
+
+def made_from_values():
+    """As networks with stochastic depth or weights of their own are."""
+    network = Mine(3, dropout=torch.linspace(0, 0.1, 2)[1].item())
+    network.norm.load_state_dict(nn.BatchNorm2d(4, device="cpu").state_dict())
+    network.scale = torch.ones(1, 3, 1, 1)
+    network.register_forward_hook(lambda module, _, logits: logits * module.scale)
+    return network
+
+
+@pytest.mark.filterwarnings("error:.*meta parameter")
+def test_a_network_that_is_made_from_values_can_be_estimated(data, tmp_path):
+    network = ["model=custom", TARGET.replace("Mine", "made_from_values")]
+    options = "memory.budget=1GiB", "fit.prove=false"
+    assert main(["fit", *arguments(data, tmp_path, network, *options)]) == 0
+    with torch.device("meta"):
+        made = custom_network(load_config(network))
+    assert made.tied.weight is made.mix.weight and made.mix.weight.is_meta
 
 
 @pytest.mark.parametrize(
