@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import leanseg.configs
+from leanseg.choices import CUSTOM, SMP, TIMM
 from leanseg.config.load import GROUPS, expand_sweeps, leaves, load_config
 from leanseg.config.saved import as_yaml, changed_keys, config_for, read_config
 from leanseg.errors import UserError
@@ -18,8 +19,8 @@ def choices(group):
 
 
 def test_the_groups_offer_what_the_code_builds():
-    assert choices("backbone") == sorted(BACKBONES)
-    assert choices("model") == sorted(HEADS)
+    assert choices("backbone") == sorted([*BACKBONES, TIMM])
+    assert choices("model") == sorted([*HEADS, SMP, CUSTOM])
     assert choices("bn") == sorted(NORMS)
     for name in BACKBONES:
         assert (CONFIGS / "backbone" / f"{name}.yaml").read_text().endswith(f"name: {name}\n")
@@ -28,7 +29,8 @@ def test_the_groups_offer_what_the_code_builds():
 @pytest.mark.parametrize("group", ["model", "bn", "data", "optim"])
 def test_every_choice_composes_and_survives_saving(group, tmp_path):
     for name in choices(group):
-        cfg = load_config([f"{group}={name}"])
+        needed = ["+model.network._target_=mine.Net"] if name == CUSTOM else []
+        cfg = load_config([f"{group}={name}", *needed])
         assert getattr(cfg, group).name == name
         (tmp_path / "config.yaml").write_text(as_yaml(cfg), "utf-8")
         assert read_config(tmp_path / "config.yaml") == cfg
