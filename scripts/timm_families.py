@@ -18,6 +18,7 @@ from contextlib import suppress
 
 import timm
 import torch
+from timm.layers.drop import DropPath
 from torch import Tensor, nn
 
 from leanseg.engine.training.objective import Objective
@@ -62,7 +63,7 @@ def unsettle(model: nn.Module) -> None:
         if weight.numel() and weight.abs().max() < 1e-3 and number % 3:
             weight.data.normal_(std=0.3 / weight[0].numel() ** 0.5 if weight.dim() else 0.3)
     for module in model.modules():
-        if isinstance(module, timm.layers.DropPath):
+        if isinstance(module, DropPath):
             module.drop_prob = 0.2
 
 

@@ -121,7 +121,7 @@ def _compose_groups(given: dict[str, str]) -> DictConfig:
         try:
             one_of(group, name.removesuffix(".yaml"), _choices(group, folders))
         except UserError as error:
-            others = f"\nFor one of timm's, use backbone=timm backbone.name={name}."
+            others = f" For one of timm's, use backbone=timm backbone.name={name}."
             raise UserError(f"{error}{others if group == 'backbone' else ''}") from None
     with initialize_config_module("leanseg.configs", version_base="1.3"):
         try:

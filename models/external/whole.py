@@ -56,7 +56,7 @@ class WholeNetwork(Model):
             raise UserError(f"All of {type(network).__name__} is frozen, so it cannot be trained.")
 
     @property
-    def backbone(self) -> nn.Module:  # type: ignore[override]
+    def backbone(self) -> nn.Module:
         """The whole network, if it names no part so."""
         parts = dict(self.network.named_children())
         return parts.get("backbone", parts.get("encoder", self.network))

@@ -29,7 +29,8 @@ def test_the_groups_offer_what_the_code_builds():
 @pytest.mark.parametrize("group", ["model", "bn", "data", "optim"])
 def test_every_choice_composes_and_survives_saving(group, tmp_path):
     for name in choices(group):
-        needed = ["+model.network._target_=mine.Net"] if name == CUSTOM else []
+        is_own = (group, name) == ("model", CUSTOM)
+        needed = ["+model.network._target_=mine.Net"] if is_own else []
         cfg = load_config([f"{group}={name}", *needed])
         assert getattr(cfg, group).name == name
         (tmp_path / "config.yaml").write_text(as_yaml(cfg), "utf-8")
