@@ -66,7 +66,9 @@ def assert_most_probable(mask, p):
 def test_equals_plain_passes(size, tile, scales, flip, monkeypatch):
     monkeypatch.setattr(predictor, "BAND_VALUES", 9000)
     model, image = Local(), noise(*size)
-    mask = make(model, scales=scales, flip=flip, tile=tile)(image)
+    predict = make(model, scales=scales, flip=flip, tile=tile)
+    model.seen.clear()  # the probe for the stride
+    mask = predict(image)
     assert tile is None or max(map(max, model.seen)) <= -(-tile // 32) * 32
     assert_most_probable(mask, plain_probabilities(model, image, scales, flip))
 
