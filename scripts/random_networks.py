@@ -32,9 +32,10 @@ from leanseg.ops.conversion import conversion_report, convert
 from leanseg.ops.recompute.recorder import recomputing
 from scripts.network_generator import Case, generate
 
-EQUAL, ILL_CONDITIONED, LOUD, SILENT = VERDICTS = (
+EQUAL, ILL_CONDITIONED, INVALID, LOUD, SILENT = VERDICTS = (
     "equal",
     "ill-conditioned",
+    "refused by stock",
     "loud errors",
     "silently different",
 )
@@ -65,7 +66,10 @@ def compare(
     """Whether `change` leaves the case's outputs, gradients and buffers as they are."""
     stock = copy.deepcopy(case.network).double()
     terms = _Terms(stock)
-    expected = run(stock, replace(case, dtype=torch.float64, saved_tensor_hooks=False))
+    try:
+        expected = run(stock, replace(case, dtype=torch.float64, saved_tensor_hooks=False))
+    except RuntimeError as error:  # such as an in-place write to a checkpoint's input
+        return Result(INVALID, str(error))
     try:
         model = change(copy.deepcopy(case.network).to(case.dtype))
         if recompute != "none":  # a first pass makes the plan
