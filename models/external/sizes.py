@@ -83,6 +83,8 @@ def find_intake(
     trials: dict[Intake, Sequence[tuple[int, int]]]
     trials = {Intake((multiple, multiple)): sizes for multiple, sizes in _TRIALS.items()}
     if window is not None:
+        taller = (window[0] // 64 * 64 + 64, 128)  # tables of positions may end at the window
+        trials = {intake: [*sizes, taller] for intake, sizes in trials.items()}
         trials[Intake(window, windows=True)] = [window]
     device = next(network.parameters()).device
     network.eval()

@@ -16,7 +16,7 @@ from leanseg.engine.records.weights import ModelInfo, load_weights, save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.external import smp_decoders
-from leanseg.models.external.sizes import Intake
+from leanseg.models.external.sizes import Intake, find_intake
 from leanseg.models.pretrained import load_initial, load_pretrained
 from leanseg.models.spec import ModelSpec
 from leanseg.ops import InPlaceABN
@@ -186,6 +186,15 @@ def test_windows_are_put_back_where_they_were():
         return [windows[..., ::2, ::2]]
 
     assert torch.equal(Intake((4, 8), windows=True)(halved, x)[0], x[..., ::2, ::2])
+
+
+def test_a_network_that_takes_small_images_alone_gets_windows():
+    network, positions = nn.Conv2d(3, 3, 1), torch.zeros(224)
+
+    def run(images):
+        return [network(images) + positions[torch.arange(images.shape[2]), None]]
+
+    assert find_intake(network, run, 3, "it", (224, 224)) == Intake((224, 224), windows=True)
 
 
 def ending_in(function):
