@@ -33,6 +33,7 @@ class Backbone(nn.Module):
     middle: Tap
     high: Tap
     stride: int | None = None  # of the last map, if that need not be the spec's output stride
+    low_stride = 4
     first_conv = ""  # the key of the weight that reads the image, if other bands may adapt it
 
     def steps(self) -> list[BackboneStep]:

@@ -50,6 +50,7 @@ class TimmBackbone(Backbone):
         strides, channels = info.reduction(), info.channels()
         last = len(strides) - 1
         low = max((i for i, stride in enumerate(strides) if stride <= 4), default=0)
+        self.low_stride = strides[low]
         self._indices = low, max(last - 1, 0), last
         self.low, self.middle, self.high = (Tap(0, channels[i]) for i in self._indices)
         self.taps.wanted = sorted(set(self._indices))

@@ -49,7 +49,15 @@ class DeepLabV3Plus(Head):
     reads_low = True
 
     def __init__(
-        self, aspp: ASPP, *, low: int, channels: int, classes: int, dropout: float, norms: Norms
+        self,
+        aspp: ASPP,
+        *,
+        low: int,
+        channels: int,
+        classes: int,
+        dropout: float,
+        norms: Norms,
+        low_stride: int = 4,
     ) -> None:
         super().__init__()
         self.aspp, self.dropout = aspp, dropout
@@ -59,7 +67,7 @@ class DeepLabV3Plus(Head):
             Separable(inputs, channels, norms) for inputs in (joined, channels)
         )
         self.add_classifier(channels, classes)
-        self.peak = max(aspp.peak, 4 * joined / 4**2)
+        self.peak = max(aspp.peak, 4 * joined / low_stride**2)
 
     def forward(self, features: Features, run: Runner = PLAIN) -> Tensor:
         x = run.dropout(self.aspp(features.high, run), self.dropout, self.training)
@@ -84,5 +92,11 @@ def deeplab_plus(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
     channels, classes, low = spec.head_channels, spec.classes, backbone.low.channels
     aspp = ASPP(backbone.high.channels, channels, backbone.stride or spec.output_stride, norms)
     return DeepLabV3Plus(
-        aspp, low=low, channels=channels, classes=classes, dropout=spec.dropout, norms=norms
+        aspp,
+        low=low,
+        channels=channels,
+        classes=classes,
+        dropout=spec.dropout,
+        norms=norms,
+        low_stride=backbone.low_stride,
     )
