@@ -122,7 +122,9 @@ def test_an_error_is_loud():
 
 @pytest.mark.parametrize(("verdict", "status"), [(ILL_CONDITIONED, 0), (SILENT, 1), (LOUD, 1)])
 def test_the_script_lists_what_differs(monkeypatch, capsys, verdict, status):
-    monkeypatch.setattr(random_networks, "compare", lambda _: random_networks.Result(verdict))
+    monkeypatch.setattr(
+        random_networks, "compare", lambda _, recompute: random_networks.Result(verdict)
+    )
     assert random_networks.main(["--first", "7", "--count", "2"]) == status
     printed = capsys.readouterr().out
     assert f"2  {verdict}" in printed
