@@ -56,7 +56,7 @@ class WholeNetwork(Model):
             raise UserError(f"All of {type(network).__name__} is frozen, so it cannot be trained.")
 
     @property
-    def backbone(self) -> nn.Module:
+    def backbone(self) -> nn.Module:  # type: ignore[override]
         """The whole network, if it names no part so."""
         parts = dict(self.network.named_children())
         return parts.get("backbone", parts.get("encoder", self.network))
@@ -65,7 +65,7 @@ class WholeNetwork(Model):
     def timm(self) -> nn.Module:
         return self.backbone.get_submodule("model")
 
-    @torch.enable_grad()  # type: ignore[no-untyped-call]
+    @torch.enable_grad()
     def last_of(self, layers: Iterable[nn.Module]) -> set[nn.Module]:
         """Those whose outputs reach the logits without passing through another of them."""
         outputs: list[tuple[nn.Module, Tensor]] = []
