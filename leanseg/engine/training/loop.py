@@ -19,24 +19,22 @@ from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.best import BestWeights, read_best
 from leanseg.engine.records.checkpoints import save_checkpoint
 from leanseg.engine.records.log import RunLog
-from leanseg.engine.records.summary import History, same_scores, say_new_best
-from leanseg.engine.records.weights import FILE_NAME, ModelInfo, save_weights
+from leanseg.engine.records.summary import History
+from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.feed import Feed
+from leanseg.engine.training.halt import Halt, halt_together
 from leanseg.engine.training.optimiser import LrSchedule
 from leanseg.engine.training.pace import Pace, Supply
 from leanseg.engine.training.progress import ProgressBar
+from leanseg.engine.training.scorer import Scorer
 from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.step import Batch, StepResult, TrainStep
 from leanseg.engine.training.timing import LaunchedStep, read_back, timing_event
-from leanseg.engine.training.validate import Picture, validate
 from leanseg.engine.training.world import World
-from leanseg.errors import Stopped, UserError
-from leanseg.files import atomic_file
+from leanseg.errors import UserError
 
 READ_EVERY = {"cpu": 1, "cuda": 5}  # steps between two waits for the device
 MOST_FAILURES = 10  # steps in a row that may be skipped
-
-Record = dict[str, Any]  # a validation's line in the log
 
 
 @dataclass(kw_only=True)
@@ -90,8 +88,9 @@ class Trainer:
             )
             batches = self._batches(stack)
             try:
-                if not trial:
-                    self._score_again()
+                if not trial and self._scorer().score_again(self._best_weights):
+                    self._save()
+                self._best_weights = None
                 while True:
                     if not trial:
                         self._validate_and_save()
@@ -106,7 +105,7 @@ class Trainer:
                     self._train_step(batches)
                     if history.done % READ_EVERY[kind] == 0 or history.done == self._end:
                         self._record()
-            except _Halt as halt:
+            except Halt as halt:
                 self._record()
                 if not trial and history.done > self._saved:
                     self._save()
@@ -125,7 +124,7 @@ class Trainer:
         except UserError as error:
             problem = str(error)
         wait = time.perf_counter() - asked
-        self._halt_together(problem)
+        halt_together(self.world, self.stop, problem)
 
         batches = [(images, masks) for images, masks, _ in loaded]
         scale = self.schedule.scale(done)
@@ -209,7 +208,7 @@ class Trainer:
         due = done == self._end or self._validates(done)
         if due and not (latest and latest["val_step"] == done):
             self._record()
-            self._validate()
+            self._scorer().validate()
         elif self.checkpoint_every and done % self.checkpoint_every == 0 and done > self._saved:
             self._record()
         else:
@@ -218,90 +217,16 @@ class Trainer:
         if len(self._failures) < 2 or done == self._end:
             self._save()
 
-    def _score_again(self) -> None:
-        """A checkpoint's scores may be of other data, and after a kill of other weights."""
-        history = self.history
-        best, latest = history.best, history.latest
-        if not (best and latest):
-            return
-        weights, self._best_weights = self._best_weights, None
-        history.best = weights and self._score_of(weights)
-        if history.best and _agree(history.best, best):
-            history.best = best
-        # The checkpoint's own weights were validated too, and may now be the better ones.
-        if latest["val_step"] == history.done and (
-            history.done == self._end or history.best != best
-        ):
-            record, picture = self._score(history.done)
-            if not _agree(record, latest):
-                self._keep_if_best(record)
-                self._report(record, picture)
-            elif history.best != best:
-                self._keep_if_best(latest)
-        if weights is None:
-            self._bar.say(f"{self.folder / FILE_NAME} was gone, so the best is chosen afresh.")
-        if history.best:
-            old, new = ((r["val_miou"], r["val_step"]) for r in (best, history.best))
-            say_new_best(self._bar.say, self.label, old, new)
-        if (history.best, history.latest) != (best, latest):
-            self._save()
-
-    def _score_of(self, weights: BestWeights) -> Record:
-        """In the run's own model, since the device may have no room for a second."""
-        model = self.step.model
-        own = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
-        try:
-            model.load_state_dict(weights.tensors)
-            return self._score(weights.step)[0]
-        finally:
-            model.load_state_dict(own)
-
-    def _validate(self) -> None:
-        record, picture = self._score(self.history.done)
-        self._keep_if_best(record)
-        self._report(record, picture)
-
-    def _score(self, number: int) -> tuple[Record, Picture | None]:
-        """Of the model as it is, whose weights are those of step `number`."""
-        outcome, problem = None, None
-        self.step.share_statistics()
-        try:
-            outcome = validate(
-                *(self.step, self.val, self.info, self.world, self.stop),
-                workers=self.feed.workers,
-                room=self.history.activation_bytes or 0,
-            )
-        except UserError as error:
-            problem = str(error)
-        self._halt_together(problem)
-        assert outcome is not None
-        confusion, picture = outcome
-        confusion.counts = torch.stack(self.world.gather(confusion.counts.cpu())).sum(0)
-        record = {
-            "val_step": number,
-            "val_miou": confusion.miou(),
-            "val_pixel_accuracy": confusion.pixel_accuracy(),
-            "val_class_iou": dict(zip(self.info.classes, confusion.class_iou(), strict=True)),
-        }
-        return record, picture
-
-    def _keep_if_best(self, record: Record) -> None:
-        history, path = self.history, self.folder / FILE_NAME
-        if history.best is None or record["val_miou"] >= history.best["val_miou"]:
-            history.best = record
-            self.world.on_rank_zero(
-                lambda: save_weights(path, self.step.model, self.info, history.done)
-            )
-
-    def _report(self, record: Record, picture: Picture | None) -> None:
-        done, self.history.latest = self.history.done, record
-        if self._log:
-            self._log.write(record)
-            if picture:
-                self._log.write_picture(done, *picture)
-                with atomic_file(self.folder / "overlays.jpg") as file:
-                    file.write(picture[0])
-        self._bar.say(f"{self.label} {done}/{self._end}: val mIoU {record['val_miou']:.4f}")
+    def _scorer(self) -> Scorer:
+        return Scorer(
+            *(self.step, self.val, self.info, self.world, self.stop, self.history),
+            workers=self.feed.workers,
+            steps=self._end,
+            folder=self.folder,
+            label=self.label,
+            log=self._log,
+            say=self._bar.say,
+        )
 
     def _save(self) -> None:
         def save() -> None:
@@ -319,29 +244,6 @@ class Trainer:
 
     def _open_log(self, stack: ExitStack) -> None:
         self._log = stack.enter_context(RunLog(self.folder, self.label, self.log_lengths))
-
-    def _halt_together(self, problem: str | None) -> None:
-        """A signal or a bad file reaches one rank, and all of them must stop at the same step."""
-        if self.world.any(bool(problem or self.stop)):
-            problems, signals = zip(*self.world.gather((problem, self.stop.signal)), strict=True)
-            raise _Halt(next(filter(None, problems), None), max(signals))
-
-
-class _Halt(Exception):
-    """The run is between two steps, and can be saved."""
-
-    def reason(self, done: int) -> Exception:
-        problem, signal = self.args
-        if problem:
-            return UserError(f"{problem}\nThe run is saved, and stopped after step {done}.")
-        status = 128 + signal  # the shells' convention
-        return Stopped(f"Saved, and stopped after step {done}.", status)
-
-
-def _agree(new: Record, old: Record) -> bool:
-    """Then the old one stands, so that a resume on the same data changes no result."""
-    same_step = new["val_step"] == old["val_step"]
-    return same_step and same_scores(old["val_class_iou"], new["val_class_iou"])
 
 
 def launch(

@@ -1,0 +1,23 @@
+"""Stops all ranks between the same two steps."""
+
+from leanseg.engine.training.signals import StopRequest
+from leanseg.engine.training.world import World
+from leanseg.errors import Stopped, UserError
+
+
+class Halt(Exception):
+    """The run is between two steps, and can be saved."""
+
+    def reason(self, done: int) -> Exception:
+        problem, signal = self.args
+        if problem:
+            return UserError(f"{problem}\nThe run is saved, and stopped after step {done}.")
+        status = 128 + signal  # the shells' convention
+        return Stopped(f"Saved, and stopped after step {done}.", status)
+
+
+def halt_together(world: World, stop: StopRequest, problem: str | None) -> None:
+    """A signal or a bad file reaches one rank, and all of them must stop at the same step."""
+    if world.any(bool(problem or stop)):
+        problems, signals = zip(*world.gather((problem, stop.signal)), strict=True)
+        raise Halt(next(filter(None, problems), None), max(signals))

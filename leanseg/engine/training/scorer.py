@@ -1,0 +1,134 @@
+"""Scores a run's model, and keeps its best weights beside the score that is theirs."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from leanseg.data.source import Source
+from leanseg.engine.records.best import BestWeights
+from leanseg.engine.records.log import RunLog
+from leanseg.engine.records.summary import History, same_scores, say_new_best
+from leanseg.engine.records.weights import FILE_NAME, ModelInfo, save_weights
+from leanseg.engine.training.halt import halt_together
+from leanseg.engine.training.signals import StopRequest
+from leanseg.engine.training.step import TrainStep
+from leanseg.engine.training.validate import Picture, validate
+from leanseg.engine.training.world import World
+from leanseg.errors import UserError
+from leanseg.files import atomic_file
+
+Record = dict[str, Any]  # a validation's line in the log
+
+
+@dataclass
+class Scorer:
+    """All ranks must call its methods together."""
+
+    step: TrainStep
+    val: Source
+    info: ModelInfo
+    world: World
+    stop: StopRequest
+    history: History
+    _: KW_ONLY
+    workers: int
+    steps: int  # of the whole run
+    folder: Path
+    label: str
+    log: RunLog | None
+    say: Callable[[str], None]
+
+    def validate(self) -> None:
+        record, picture = self._score(self.history.done)
+        self._keep_if_best(record)
+        self._report(record, picture)
+
+    def score_again(self, weights: BestWeights | None) -> bool:
+        """A checkpoint's scores may be of other data, and after a kill of other weights.
+
+        `weights` are the saved best ones. True if the history has changed.
+        """
+        history = self.history
+        best, latest = history.best, history.latest
+        if not (best and latest):
+            return False
+        history.best = weights and self._score_of(weights)
+        if history.best and _agree(history.best, best):
+            history.best = best
+        # The checkpoint's own weights were validated too, and may now be the better ones.
+        if latest["val_step"] == history.done and (
+            history.done == self.steps or history.best != best
+        ):
+            record, picture = self._score(history.done)
+            if not _agree(record, latest):
+                self._keep_if_best(record)
+                self._report(record, picture)
+            elif history.best != best:
+                self._keep_if_best(latest)
+        if weights is None:
+            self.say(f"{self.folder / FILE_NAME} was gone, so the best is chosen afresh.")
+        if history.best:
+            old, new = ((r["val_miou"], r["val_step"]) for r in (best, history.best))
+            say_new_best(self.say, self.label, old, new)
+        return (history.best, history.latest) != (best, latest)
+
+    def _score_of(self, weights: BestWeights) -> Record:
+        """In the run's own model, since the device may have no room for a second."""
+        model = self.step.model
+        own = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
+        try:
+            model.load_state_dict(weights.tensors)
+            return self._score(weights.step)[0]
+        finally:
+            model.load_state_dict(own)
+
+    def _score(self, number: int) -> tuple[Record, Picture | None]:
+        """Of the model as it is, whose weights are those of step `number`."""
+        outcome, problem = None, None
+        self.step.share_statistics()
+        try:
+            outcome = validate(
+                *(self.step, self.val, self.info, self.world, self.stop),
+                workers=self.workers,
+                room=self.history.activation_bytes or 0,
+            )
+        except UserError as error:
+            problem = str(error)
+        halt_together(self.world, self.stop, problem)
+        assert outcome is not None
+        confusion, picture = outcome
+        confusion.counts = torch.stack(self.world.gather(confusion.counts.cpu())).sum(0)
+        record = {
+            "val_step": number,
+            "val_miou": confusion.miou(),
+            "val_pixel_accuracy": confusion.pixel_accuracy(),
+            "val_class_iou": dict(zip(self.info.classes, confusion.class_iou(), strict=True)),
+        }
+        return record, picture
+
+    def _keep_if_best(self, record: Record) -> None:
+        history, path = self.history, self.folder / FILE_NAME
+        if history.best is None or record["val_miou"] >= history.best["val_miou"]:
+            history.best = record
+            self.world.on_rank_zero(
+                lambda: save_weights(path, self.step.model, self.info, history.done)
+            )
+
+    def _report(self, record: Record, picture: Picture | None) -> None:
+        done, self.history.latest = self.history.done, record
+        if self.log:
+            self.log.write(record)
+            if picture:
+                self.log.write_picture(done, *picture)
+                with atomic_file(self.folder / "overlays.jpg") as file:
+                    file.write(picture[0])
+        self.say(f"{self.label} {done}/{self.steps}: val mIoU {record['val_miou']:.4f}")
+
+
+def _agree(new: Record, old: Record) -> bool:
+    """Then the old one stands, so that a resume on the same data changes no result."""
+    same_step = new["val_step"] == old["val_step"]
+    return same_step and same_scores(old["val_class_iou"], new["val_class_iou"])
