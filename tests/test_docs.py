@@ -48,7 +48,7 @@ def test_every_key_is_in_the_manual():
         section, _, name = key.rpartition(".")
         shared = section in ("evaluate", "predict") and f"| `{name}` |" in manual
         whole = re.search(rf"(?<![\w.]){re.escape(key)}(?!\w)", manual)
-        assert name in ("name", "overrides") or shared or whole, key
+        assert name in ("name", "overrides", "from_python") or shared or whole, key
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -37,12 +38,23 @@ def custom_network(cfg: Config) -> nn.Module | None:
     """`cfg.model.network` must come from the user's own command, and never from a run's files."""
     if not cfg.model.network:
         return None
+    with torch.device("cpu"):  # also for an estimate: it may read values, or load weights
+        network = _given_network(cfg) if "network" in cfg.from_python else _named_network(cfg)
+    return _without_values(network) if torch.get_default_device().type == "meta" else network
+
+
+def _given_network(cfg: Config) -> nn.Module:
+    if cfg.given is None or cfg.given.network is None:
+        raise UserError("This network was an object in Python: give it again, as network=.")
+    return deepcopy(cfg.given.network)  # the twin starts from the same weights
+
+
+def _named_network(cfg: Config) -> nn.Module:
     if os.getcwd() not in sys.path:  # where a user's own module is, as for `python script.py`
         sys.path.append(os.getcwd())
     target = cfg.model.network["_target_"]
     try:
-        with torch.device("cpu"):  # also for an estimate: it may read values, or load weights
-            network = instantiate(cfg.model.network, _convert_="all")
+        network = instantiate(cfg.model.network, _convert_="all")
     except InstantiationException as error:
         cause = error.__cause__ or error
         raise UserError(
@@ -51,7 +63,7 @@ def custom_network(cfg: Config) -> nn.Module | None:
         ) from error
     if not isinstance(network, nn.Module):
         raise UserError(f"{target} gives a {type(network).__name__}: name a torch.nn.Module.")
-    return _without_values(network) if torch.get_default_device().type == "meta" else network
+    return network
 
 
 def _without_values(network: nn.Module) -> nn.Module:

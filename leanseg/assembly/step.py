@@ -5,11 +5,11 @@ import os
 import torch
 
 from leanseg.assembly.network import custom_network, names_in_spec
+from leanseg.assembly.objective import make_objective
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.gpu import allow_tf32, require_usable
 from leanseg.engine.inference.normalise import Normalise
-from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import TrainStep
 from leanseg.errors import UserError
@@ -84,21 +84,6 @@ def make_step(
     """Moves the model to the device, and puts it in training mode."""
     allow_tf32(cfg.train.precision == "tf32")
     model.to(device).train()
-    weights = cfg.loss.class_weights
-    if weights == "balanced":  # training has put the numbers here; other commands only need shapes
-        weights = [1.0] * len(data_set.classes)
-    if weights is not None and len(weights) != len(data_set.classes):
-        raise UserError(
-            f"loss.class_weights has {len(weights)} numbers for {len(data_set.classes)} classes. "
-            "Give one for each class, or use loss.class_weights=balanced."
-        )
-    objective = Objective(
-        fused=cfg.loss.fused,
-        class_weights=weights,
-        smoothing=cfg.loss.smoothing,
-        dice=cfg.loss.dice,
-        aux_weight=cfg.loss.aux_weight,
-    )
     optimiser = build_optimiser(
         cfg.optim.name,
         model,
@@ -110,7 +95,7 @@ def make_step(
     return TrainStep(
         model,
         optimiser,
-        objective,
+        make_objective(cfg, data_set, device),
         Normalise(data_set.mean, data_set.std),
         precision=pick_precision(cfg, device),
         clip=cfg.optim.clip,

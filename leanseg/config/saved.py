@@ -121,7 +121,8 @@ def config_for(overrides: list[str]) -> Config:
         )
     given = [item for item in overrides if split_override(item)[0] not in ("resume", "out")]
     saved = read_config(path)
-    if saved.model.network and not _names_network(given, saved):
+    is_named = "network" not in saved.from_python  # or else it is an object, and is never made
+    if saved.model.network and is_named and not _names_network(given, saved):
         raise UserError(
             f"{folder} trains a network of your own, and no file may name code to run. Name it "
             "again as in the first command: model=custom +model.network._target_=..., with the "

@@ -1,8 +1,8 @@
 """Every key of the config, with its type, its default and its limits."""
 
 import os
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import MISSING
 
@@ -25,6 +25,7 @@ from leanseg.config.commands import (
     PredictConfig,
 )
 from leanseg.config.data import DataConfig
+from leanseg.config.given import Given
 from leanseg.config.values import at_least, between, count_or_auto, nearest, one_of
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
@@ -122,8 +123,12 @@ class LossConfig:
     smoothing: float = 0.0
     dice: float = 0.0  # the weight of a Dice term beside the cross-entropy
     aux_weight: float = 0.4
+    focal: float = 0.0  # the exponent γ of (1 − p)^γ; 0 is plain cross-entropy
+    ohem: float = 0.0  # only pixels whose label has a lower probability count; 0: all of them
 
     def __post_init__(self) -> None:
+        between("loss.focal", self.focal, 0, 10)
+        between("loss.ohem", self.ohem, 0, 1)
         between("loss.smoothing", self.smoothing, 0, 1)
         at_least("loss.dice", self.dice, 0)
         at_least("loss.aux_weight", self.aux_weight, 0)
@@ -197,8 +202,16 @@ class Config:
     input: str | None = None
 
     overrides: list[str] = field(default_factory=list)  # as typed; filled in by the loader
+    from_python: list[str] = field(default_factory=list)  # the objects that the run was given
 
-    def __post_init__(self) -> None:
+    # Those objects; None in a command. It is no field, so `replace` keeps it and no file gets it.
+    if TYPE_CHECKING:
+        given: Given | None = None
+    else:
+        given: InitVar[Given | None] = None
+
+    def __post_init__(self, given: Given | None = None) -> None:
+        self.given = given
         between("seed", self.seed, 0, 2**32 - 1)
         is_path = os.path.isabs(self.baseline) or os.path.isdir(self.baseline)
         if self.baseline not in BASELINES and not is_path:

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +14,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from leanseg.files import writing
 
+Listener = Callable[[dict[str, Any]], None]  # gets each record, once it is written
 METRICS = "metrics.jsonl"
 CHARTS = {  # key -> tag, and the unit to divide by
     "loss": ("train/loss", 1),
@@ -31,8 +33,14 @@ class RunLog:
     is missing or repeated. SummaryWriter cannot do that, and its thread would hide a full disk.
     """
 
-    def __init__(self, run: Path, label: str, lengths: dict[str, int] | None = None) -> None:
-        self.run = run
+    def __init__(
+        self,
+        run: Path,
+        label: str,
+        lengths: dict[str, int] | None = None,
+        listener: Listener | None = None,
+    ) -> None:
+        self.run, self._listener = run, listener
         with writing(run):
             for path in self._files():
                 length = (lengths or {}).get(path.relative_to(run).as_posix(), 0)
@@ -71,6 +79,8 @@ class RunLog:
             self._lines.flush()
         step = record["step"] if "step" in record else record["val_step"]
         self._write_event(step=step, summary=Summary(value=values))
+        if self._listener:
+            self._listener(record)
 
     def write_picture(self, step: int, encoded: bytes, height: int, width: int) -> None:
         image = Summary.Image(

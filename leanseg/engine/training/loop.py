@@ -18,7 +18,7 @@ from leanseg.engine.memory.measure import StepMemory
 from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.best import BestWeights, read_best
 from leanseg.engine.records.checkpoints import save_checkpoint
-from leanseg.engine.records.log import RunLog
+from leanseg.engine.records.log import Listener, RunLog
 from leanseg.engine.records.summary import History
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.feed import Feed
@@ -55,6 +55,7 @@ class Trainer:
     setting: dict[str, Any]  # saved with each checkpoint, for a resume to compare
     supply: Supply | None = None  # what can be done about a slow feed
     advises_on_data: bool = True  # a twin does not repeat its run's advice
+    listener: Listener | None = None
     history: History = field(default_factory=History)
     log_lengths: dict[str, int] = field(default_factory=dict)
     _best_weights: BestWeights | None = field(default=None, init=False)  # until they are scored
@@ -243,7 +244,8 @@ class Trainer:
         self._saved = self.history.done
 
     def _open_log(self, stack: ExitStack) -> None:
-        self._log = stack.enter_context(RunLog(self.folder, self.label, self.log_lengths))
+        log = RunLog(self.folder, self.label, self.log_lengths, self.listener)
+        self._log = stack.enter_context(log)
 
 
 def launch(
