@@ -1,10 +1,37 @@
 """DeepLab training with in-place activated batch norm. Importing this loads no library."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
 from leanseg import moved as moved  # old import paths work from here on
 
+if TYPE_CHECKING:
+    from leanseg.api.functions import check, evaluate, train
+    from leanseg.api.model import TrainedModel, load
+    from leanseg.commands.train import Run
+    from leanseg.errors import Stopped, UserError
+
 __version__ = "0.1.0"
+__all__ = ["Run", "Stopped", "TrainedModel", "UserError", "check", "evaluate", "load", "train"]
+
+_HOMES = {
+    **dict.fromkeys(("check", "evaluate", "train"), "api.functions"),
+    **dict.fromkeys(("TrainedModel", "load"), "api.model"),
+    **dict.fromkeys(("Stopped", "UserError"), "errors"),
+    "Run": "commands.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'leanseg' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"leanseg.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
 
 # ops/, models/, data/ and configs/ are symlinked into this folder. A checkout without symlinks
 # (Git on Windows) has small text files in their place, so look beside the package instead.

@@ -57,13 +57,14 @@ def check(
     found: Sequence[Problem] = (),
     rotation_settled: bool = False,
     fresh: bool = False,
+    threads: bool = True,
 ) -> Report:
     """`others` are splits that training does not use; `found` are problems met while opening."""
     problems = list(found)
     sources = {"train": data_set.train, "val": data_set.val, **(others or {})}
     splits = {name: Split(source, {}) for name, source in sources.items()}
     for name, split in splits.items():
-        problems += _read(name, split, root, len(data_set.classes), fresh)
+        problems += _read(name, split, root, len(data_set.classes), fresh, threads)
     problems += _drop_odd_images(splits)
     if not rotation_settled:
         problems += _doubtful_rotations(splits)
@@ -74,11 +75,15 @@ def check(
     return Report(_normalised(usable, list(splits["train"].good.values())), splits, problems)
 
 
-def _read(name: str, split: Split, root: str, classes: int, fresh: bool) -> Iterator[Problem]:
+def _read(
+    name: str, split: Split, root: str, classes: int, fresh: bool, threads: bool
+) -> Iterator[Problem]:
     """Fills `split.good`, and gives a problem for each other pair."""
     source, title = split.source, f"Checking {name}"
     keys = [f"{classes} {source.fingerprint(index)}" for index in range(len(source))]
-    answers = sweep(title, root, keys, lambda index: vars(inspect(source, index, classes)), fresh)
+    answers = sweep(
+        title, root, keys, lambda index: vars(inspect(source, index, classes)), fresh, threads
+    )
     for index, answer in enumerate(answers):
         if isinstance(answer, UserError):
             yield Problem.from_error(answer, source.name(index))

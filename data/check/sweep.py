@@ -20,7 +20,12 @@ Answer = dict[str, Any]  # must survive JSON unchanged
 
 
 def sweep(
-    title: str, scope: str, keys: Sequence[str], job: Callable[[int], Answer], fresh: bool = False
+    title: str,
+    scope: str,
+    keys: Sequence[str],
+    job: Callable[[int], Answer],
+    fresh: bool = False,
+    threads: bool = True,
 ) -> list[Answer | UserError]:
     """`job(i)` or its UserError, for every i. An answer is reused while `keys[i]` stays the same.
 
@@ -44,7 +49,7 @@ def sweep(
         reused = len(known)
         pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
         try:
-            answers = pool.map(attempt, unread)
+            answers = pool.map(attempt, unread) if threads else map(attempt, unread)
             bar = tqdm(answers, title, len(unread), unit="file", delay=1, leave=False, disable=None)
             for answer, index in zip(bar, unread, strict=True):
                 if isinstance(answer, UserError):

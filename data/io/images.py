@@ -25,6 +25,7 @@ MAX_SAMPLES = 4 * MAX_PIXELS  # pixels × bands
 MAX_BANDS = 512
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir", "__pycache__"})
+_WITH_ALPHA = {"P": "RGBA", "PA": "RGBA", "RGBa": "RGBA", "La": "LA"}  # Pillow's modes
 _ORIENTATION = 274
 _GDAL_NODATA = 42113
 
@@ -44,19 +45,24 @@ def read_image(path: Path | str, bands: int | None = None) -> Image:
     path = Path(path)
     with reading(path):
         pixels, alpha = _read_tiff(path, bands) if is_tiff(path) else _read_picture(path)
-        if pixels.ndim == 2:
-            pixels = pixels[..., None]
-        if alpha and pixels.shape[2] != bands:
-            pixels = pixels[..., :-1]
-        if pixels.dtype == np.bool_:
-            pixels = np.where(pixels, np.uint8(255), np.uint8(0))
-        if pixels.dtype != np.uint8:
-            pixels = _fill_gaps(pixels.astype(np.float32, copy=False))
-        if pixels.shape[2] == 1 and (bands == 3 or (bands is None and pixels.dtype == np.uint8)):
-            pixels = np.repeat(pixels, 3, axis=2)
+        return as_image(pixels, alpha, bands, path)
+
+
+def as_image(pixels: NDArray[Any], alpha: bool, bands: int | None, name: Path | str) -> Image:
+    """From decoded pixels, which it may write to. `alpha` says what their last band is."""
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if alpha and pixels.shape[2] != bands:
+        pixels = pixels[..., :-1]
+    if pixels.dtype == np.bool_:
+        pixels = np.where(pixels, np.uint8(255), np.uint8(0))
+    if pixels.dtype != np.uint8:
+        pixels = _fill_gaps(pixels.astype(np.float32, copy=False))
+    if pixels.shape[2] == 1 and (bands == 3 or (bands is None and pixels.dtype == np.uint8)):
+        pixels = np.repeat(pixels, 3, axis=2)
     if bands is not None and pixels.shape[2] != bands:
         raise UserError(
-            f"{path}: has {pixels.shape[2]} bands where {bands} are expected. "
+            f"{name}: has {pixels.shape[2]} bands where {bands} are expected. "
             "Use images with the same bands as the training images."
         )
     return np.ascontiguousarray(pixels)
@@ -209,11 +215,15 @@ def _read_picture(path: Path) -> tuple[NDArray[Any], bool]:
         tag = rotation_tag(picture)
         if (pixels := direct_png(path, picture)) is not None:
             return upright(pixels, tag), pixels.shape[2] in (2, 4)
-        if picture.mode in ("P", "PA"):
-            picture = picture.convert("RGBA")
-        elif picture.mode not in ("1", "L", "LA", "RGB", "RGBA", "F") and picture.mode[0] != "I":
-            picture = picture.convert("RGB")
-        return upright(np.array(picture), tag), picture.mode in ("LA", "RGBA")
+        pixels, alpha = picture_pixels(picture)
+        return upright(pixels, tag), alpha
+
+
+def picture_pixels(picture: PIL.Image.Image) -> tuple[NDArray[Any], bool]:
+    """Grey or RGB, as they are stored, and whether a last band of alpha follows."""
+    if picture.mode not in ("1", "L", "LA", "RGB", "RGBA", "F") and picture.mode[0] != "I":
+        picture = picture.convert(_WITH_ALPHA.get(picture.mode, "RGB"))
+    return np.array(picture), picture.mode in ("LA", "RGBA")
 
 
 def _read_tiff(path: Path, bands: int | None) -> tuple[NDArray[Any], bool]:

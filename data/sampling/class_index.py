@@ -15,6 +15,14 @@ from leanseg.data.source import IGNORE, Source
 
 def images_by_class(source: Source) -> dict[int, NDArray[np.intp]]:
     """For each class that occurs, the indices of its images. Cached until a file changes."""
+    if labels := getattr(source, "labels", None):  # a data set from Python, as the check saw it
+        present = np.stack([np.bincount(row, minlength=IGNORE)[:IGNORE] > 0 for row in labels])
+    else:
+        present = _cached_scan(source)
+    return {int(c): np.flatnonzero(present[:, c]) for c in np.flatnonzero(present.any(axis=0))}
+
+
+def _cached_scan(source: Source) -> NDArray[np.bool_]:
     key = digest(source.name(i) + source.fingerprint(i) for i in range(len(source)))
     path = cache_folder("class-index") / f"{key}.npy"
     with locked(path):
@@ -22,7 +30,7 @@ def images_by_class(source: Source) -> dict[int, NDArray[np.intp]]:
         if present is None or present.shape != (len(source), IGNORE):
             present = _scan(source)
             write_array(path, present)
-    return {int(c): np.flatnonzero(present[:, c]) for c in np.flatnonzero(present.any(axis=0))}
+    return present
 
 
 def _scan(source: Source) -> NDArray[np.bool_]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from leanseg.choices import DATA_SETS
 from leanseg.config.data import CustomDataConfig, DataConfig
+from leanseg.config.given import Given
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.report import Report, check
 from leanseg.data.check.split import Subset
@@ -13,6 +14,7 @@ from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
 from leanseg.data.demo import open_demo
 from leanseg.data.io.text import printable
+from leanseg.data.items import check_items
 from leanseg.data.official.download import with_downloads
 from leanseg.data.source import DataSet
 from leanseg.errors import UserError
@@ -35,11 +37,11 @@ def open_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
     return data_set
 
 
-def checked_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
+def checked_data(data: DataConfig, crop: tuple[int, int], given: Given | None = None) -> DataSet:
     """The data set without surprises: every pair in it has been loaded once."""
     if data.name == "demo":  # generated, so there is nothing to get wrong
         return open_data(data, crop)
-    report = check_data(data, crop, fresh=False)
+    report = check_data(data, crop, fresh=False, given=given)
     errors = report.errors
     if errors and not data.skip_bad:
         raise UserError(
@@ -56,7 +58,9 @@ def checked_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
     )
 
 
-def check_data(data: DataConfig, crop: tuple[int, int], fresh: bool) -> Report:
+def check_data(
+    data: DataConfig, crop: tuple[int, int], fresh: bool, given: Given | None = None
+) -> Report:
     if not isinstance(data, CustomDataConfig):
         data_set = open_data(data, crop)
         if data.name == "demo":
@@ -64,24 +68,31 @@ def check_data(data: DataConfig, crop: tuple[int, int], fresh: bool) -> Report:
             note = f"The demo is generated, so only {DEMO_SAMPLES} training scenes are checked."
             data_set = replace(data_set, train=few, notes=(*data_set.notes, note))
         return check(data_set, data.root or data.name, fresh=fresh)
-    if data.root is None:
-        raise UserError("data=custom needs the folder of your export: add data.root=my_export.")
-    root = Path(data.root).expanduser().absolute()
-    options = Options(**{field.name: getattr(data, field.name) for field in fields(Options)})
-    try:
-        report = check_export(root, options, fresh)
-    except UserError as error:
-        error.args = (printable(str(error)),)  # it may quote names from the export
-        raise
+    if given and given.has_data:
+        report = check_items(given.train_set, given.val_set, data.classes, data.val_share)
+    else:
+        report = _check_export(data, fresh)
     data_set = report.data_set
-    for key, given in (("mean", data.mean), ("std", data.std)):
-        if given is not None and len(given) != len(data_set.mean):
+    for key, numbers in (("mean", data.mean), ("std", data.std)):
+        if numbers is not None and len(numbers) != len(data_set.mean):
             raise UserError(f"data.{key} needs one number a band: {len(data_set.mean)} of them.")
     if data.mean or data.std:
         mean, std = tuple(data.mean or data_set.mean), tuple(data.std or data_set.std)
         note = f"Normalisation is overridden: mean {mean}, deviation {std}."
         data_set = replace(data_set, mean=mean, std=std, notes=(*data_set.notes, note))
     return replace(report, data_set=data_set)
+
+
+def _check_export(data: CustomDataConfig, fresh: bool) -> Report:
+    if data.root is None:
+        raise UserError("data=custom needs the folder of your export: add data.root=my_export.")
+    root = Path(data.root).expanduser().absolute()
+    options = Options(**{field.name: getattr(data, field.name) for field in fields(Options)})
+    try:
+        return check_export(root, options, fresh)
+    except UserError as error:
+        error.args = (printable(str(error)),)  # it may quote names from the export
+        raise
 
 
 def require_pairs(report: Report) -> None:

@@ -12,6 +12,7 @@ import torch
 from leanseg.cache import cache_folder
 from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
+from leanseg.data.items import Items
 from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.source import DataSet
@@ -38,6 +39,7 @@ class Loading:
         self._data, self._source = cfg.data, data_set.train
         self._crops = training_crops(cfg.data, data_set, crop_size(cfg.data.crop), cfg.seed)
         self._cached, self._no_room = cfg.data.cache is True, ""
+        self._is_cachable = not isinstance(self._source, Items)
         self._cache = DecodedCache(self._source, cache_folder("decoded"))
         self._cores = cores_of_rank(world.gather)
         self._fitting = _workers_that_fit(cfg, data_set)
@@ -56,7 +58,7 @@ class Loading:
         )
 
     def is_limited_by_decoding(self, step_seconds: float) -> bool:
-        if self._data.cache != "auto":
+        if self._data.cache != "auto" or not self._is_cachable:
             return False
         indices: list[int] = []
         try:
@@ -118,7 +120,7 @@ class Loading:
             )
         if self._no_room:
             return f"{self._no_room}."
-        if self._data.cache is False:
+        if self._data.cache is False and self._is_cachable:
             return "Use data.cache=auto, which keeps decoded images on disk."
         return (
             f"Give the run more than its {self._cores} cores a rank, take the slowest steps out "

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from copy import deepcopy
 from dataclasses import replace
 
 import torch
@@ -14,6 +13,7 @@ from leanseg.choices import CUSTOM, SMP, TIMM
 from leanseg.config.schema import Config
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD, DataSet
 from leanseg.errors import UserError
+from leanseg.models.external.copies import copy_of
 from leanseg.models.external.timm_backbone import TimmBackbone
 from leanseg.models.external.timm_models import normalisation
 from leanseg.models.external.whole import WholeNetwork
@@ -46,7 +46,7 @@ def custom_network(cfg: Config) -> nn.Module | None:
 def _given_network(cfg: Config) -> nn.Module:
     if cfg.given is None or cfg.given.network is None:
         raise UserError("This network was an object in Python: give it again, as network=.")
-    return deepcopy(cfg.given.network)  # the twin starts from the same weights
+    return copy_of(cfg.given.network).cpu()  # the twin starts from the same weights
 
 
 def _named_network(cfg: Config) -> nn.Module:

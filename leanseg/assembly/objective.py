@@ -5,10 +5,14 @@ import torch
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.own_loss import OwnLoss
 from leanseg.errors import UserError
+from leanseg.models.external.copies import copy_of
 
 
 def make_objective(cfg: Config, data_set: DataSet, device: torch.device) -> Objective:
+    if "loss" in cfg.from_python:
+        return _own_loss(cfg, device)
     weights = cfg.loss.class_weights
     if weights == "balanced":  # training has put the numbers here; other commands only need shapes
         weights = [1.0] * len(data_set.classes)
@@ -24,3 +28,13 @@ def make_objective(cfg: Config, data_set: DataSet, device: torch.device) -> Obje
         dice=cfg.loss.dice,
         aux_weight=cfg.loss.aux_weight,
     )
+
+
+def _own_loss(cfg: Config, device: torch.device) -> Objective:
+    if device.type == "meta":  # the user's code may read values, so PyTorch's loss stands in
+        return Objective(fused=False, aux_weight=cfg.loss.aux_weight)
+    if cfg.given is None or (loss := cfg.given.loss) is None:
+        raise UserError("This run's loss was a function in Python: give it again, as loss=.")
+    if isinstance(loss, torch.nn.Module) and loss.state_dict():  # its tensors go to the device
+        loss = copy_of(loss)
+    return OwnLoss(loss, cfg.loss.aux_weight)

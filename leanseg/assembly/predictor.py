@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+from torch import nn
 
 from leanseg.assembly.network import custom_network
 from leanseg.assembly.published import load_published
@@ -21,6 +23,7 @@ from leanseg.errors import UserError
 from leanseg.files import writing
 from leanseg.models.segmenter import Model
 
+T = TypeVar("T")
 Predict = Callable[[Image], Mask]
 
 
@@ -40,19 +43,28 @@ def made_folder(out: Path) -> Path:
 
 
 def load_model(cfg: Config) -> tuple[Model, ModelInfo]:
+    return read_model(weights_path(cfg), custom_network(cfg))
+
+
+def read_model(path: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]:
     """Nothing is kept for backward here, so stock operators do as well."""
-    path = weights_path(cfg)
-    return load_published(path) or load_weights(path, norm="standard", network=custom_network(cfg))
+    return load_published(path) or load_weights(path, norm="standard", network=network)
 
 
 def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predict, ModelInfo]:
     model, info = load_model(cfg)
-    allow_tf32(cfg.train.precision == "tf32")
-    predictor = Predictor(
-        model.to(pick_device(cfg)),
+    predictor = make_predictor(model.to(pick_device(cfg)), info, views, cfg.train.precision)
+    prefix = "predict." if views is cfg.predict else "evaluate."
+    return within_memory(predictor, views, prefix), info
+
+
+def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision: str) -> Predictor:
+    allow_tf32(precision == "tf32")
+    return Predictor(
+        model,
         Normalise(info.mean, info.std),
         # `auto` is float32 here, as in training's validation, so that the scores agree.
-        dtype=DTYPES.get(cfg.train.precision, torch.float32),
+        dtype=DTYPES.get(precision, torch.float32),
         scales=views.scales,
         flip=views.flip,
         longer_side=views.longer_side,
@@ -60,13 +72,18 @@ def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predict, ModelInfo]
         overlap=views.overlap,
     )
 
-    def predict(image: Image) -> Mask:
+
+def within_memory(
+    work: Callable[[Image], T], views: ViewsConfig, prefix: str
+) -> Callable[[Image], T]:
+    """`prefix` is what the user writes before the names of `views`."""
+
+    def guarded(image: Image) -> T:
         with suppress_out_of_memory():
-            return predictor(image)
-        section = "predict" if views is cfg.predict else "evaluate"
+            return work(image)
         raise UserError(
-            f"out of memory. Use smaller tiles, as in {section}.tile={(views.tile or TILE) // 2}, "
+            f"out of memory. Use smaller tiles, as in {prefix}tile={(views.tile or TILE) // 2}, "
             "or fewer scales."
         )
 
-    return predict, info
+    return guarded

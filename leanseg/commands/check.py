@@ -21,14 +21,15 @@ SHEET_CROP = (512, 512)  # for data.crop=auto
 LISTED_BY_CHECK = 200
 
 
-def run(cfg: Config) -> None:
+def run(cfg: Config) -> dict[str, Any]:
+    """Returns what check.json holds."""
     data = cfg.data
     crop = SHEET_CROP if data.crop == "auto" else crop_size(data.crop)
     out = _folder(cfg.out, data.root)
     for name in ("check.json", "contact_sheet.png"):  # an earlier check's must not pass for ours
         (out / name).unlink(missing_ok=True)
     try:
-        report = check_data(data, crop, fresh=True)
+        report = check_data(data, crop, fresh=True, given=cfg.given)
     except Ambiguous as stop:
         if stop.pairs:
             nothing = {"classes": [], "ignored_pixels": 0}
@@ -58,6 +59,7 @@ def run(cfg: Config) -> None:
     if errors and not data.skip_bad:
         raise UserError(errors_message(errors))
     require_pairs(report)
+    return report.as_json()
 
 
 def _shares(report: Report) -> list[str]:

@@ -1,22 +1,31 @@
 """`leanseg evaluate`: IoU by class, a confusion matrix and the worst images."""
 
-from dataclasses import asdict
+import json
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from leanseg.assembly.data import checked_data
 from leanseg.assembly.predictor import load_predictor, made_folder, weights_path
+from leanseg.config.data import CustomDataConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted
 from leanseg.data.io.text import printable
+from leanseg.data.source import DataSet
 from leanseg.engine.inference.evaluation import evaluate, model_ids
 from leanseg.engine.inference.evaluation_report import score_table, write_report
+from leanseg.engine.inference.units import other_units
+from leanseg.engine.records.weights import ModelInfo
+from leanseg.errors import UserError
 
 
-def run(cfg: Config) -> None:
+def run(cfg: Config) -> dict[str, Any]:
+    """Returns what evaluation.json holds."""
     weights, data, options = weights_path(cfg), cfg.data, cfg.evaluate
     predictor, info = load_predictor(cfg, options)
-    print(printable(f"Data: {data.name}" + (f", in {data.root}" if data.root else "")))
-    data_set = checked_data(data, info.crop)
+    name = "from Python" if "val_set" in cfg.from_python else data.name
+    print(printable(f"Data: {name}" + (f", in {data.root}" if data.root else "")))
+    data_set = _open_data(cfg, info)
     for note in data_set.notes:  # how the labels were read, and which pairs are left out
         print(note)
     ids = model_ids(data_set.classes, info.classes, by_name=options.match == "names")
@@ -30,3 +39,15 @@ def run(cfg: Config) -> None:
     write_report(out, evaluation, info.classes, info.colours, settings)
     scored = counted(len(evaluation.images), "image")
     print(printable(f"Scored {scored} (evaluate.split={options.split}). Report: {out}"))
+    return dict(json.loads((out / "evaluation.json").read_bytes()))
+
+
+def _open_data(cfg: Config, info: ModelInfo) -> DataSet:
+    if "val_set" not in cfg.from_python:
+        return checked_data(cfg.data, info.crop)
+    assert isinstance(cfg.data, CustomDataConfig)
+    data = replace(cfg.data, classes=cfg.data.classes or list(info.classes))
+    data_set = checked_data(data, info.crop, cfg.given)
+    if doubt := other_units(data_set.val.load(0)[0], info):
+        raise UserError(f"{data_set.val.name(0)}: {doubt}")
+    return data_set

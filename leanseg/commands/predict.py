@@ -4,7 +4,6 @@ import sys
 import textwrap
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from leanseg.assembly.predictor import Predict, load_predictor, made_folder
@@ -14,7 +13,7 @@ from leanseg.data.check.problems import counted, some
 from leanseg.data.io.images import read_image
 from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
-from leanseg.data.source import IMAGENET_MEAN, Image, Mask
+from leanseg.data.source import Image, Mask
 from leanseg.engine.inference.predictions import (
     find_images,
     is_prediction,
@@ -22,9 +21,9 @@ from leanseg.engine.inference.predictions import (
     write_mask,
     write_overlay,
 )
+from leanseg.engine.inference.units import other_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
-from leanseg.models.external.timm_models import normalisation
 
 
 def run(cfg: Config) -> None:
@@ -57,7 +56,7 @@ def run(cfg: Config) -> None:
             failed += 1
             tqdm.write(printable(f"error: {error}"), file=sys.stderr)
             continue
-        if doubt := _other_units(image, info):
+        if doubt := other_units(image, info):
             tqdm.write(printable(f"warning: {path}: {doubt}"), file=sys.stderr)
         _write(files, image, mask, info, cfg.predict)  # a full disk does stop the rest
         del image, mask  # before the next one is read
@@ -93,26 +92,6 @@ def _predict(predictor: Predict, path: Path, bands: int) -> tuple[Image, Mask]:
         return image, predictor(image)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-
-
-def _other_units(image: Image, info: ModelInfo) -> str | None:
-    """The model's file has no bit depth, but its normalisation shows the training images' range."""
-    if image.dtype == np.uint8:
-        if 1 < max(info.mean) <= 255 or max(info.std) > 1 >= max(info.mean):
-            return None
-        found, trained = "has 8 bits", f"values around {max(info.mean):.4g}"
-    else:
-        name = info.spec.timm_name
-        if (
-            tuple(info.mean) != (normalisation(name)[0] if name else IMAGENET_MEAN)
-            or 1 < (top := image.max()) <= 255
-        ):
-            return None
-        found, trained = f"has values up to {top:.5g}", "8-bit images"
-    return (
-        f"{found}, but the model was trained on {trained}, so its mask is likely wrong. "
-        "Save it as the training images were."
-    )
 
 
 def _write(

@@ -3,13 +3,20 @@
 import gc
 import os
 from contextlib import ExitStack, redirect_stdout
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from leanseg.assembly.data import checked_data
+from leanseg.assembly.given import (
+    checked_items,
+    given_as_at_first,
+    python_line,
+    require_same_objects,
+    save_first_weights,
+)
 from leanseg.assembly.processes import program, shell_line, train_line
 from leanseg.assembly.scoring import READING_KEYS, record_scores, rescored
 from leanseg.assembly.step import model_spec, pick_device
@@ -25,6 +32,7 @@ from leanseg.engine.records.checkpoints import checkpoint_files
 from leanseg.engine.records.run_folder import claimed, discard_if_unsaved, new_folder
 from leanseg.engine.records.summary import SUMMARY, Summary, read_summary, remove_summary, report
 from leanseg.engine.records.weights import FILE_NAME, read_info
+from leanseg.engine.training.callbacks import calling
 from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import (
     World,
@@ -41,9 +49,18 @@ from leanseg.planning.resolve import anchor_paths, settled
 UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
 
 
-def run(cfg: Config) -> None:
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    folder: Path
+    summary: Summary = field(repr=False)  # as in its summary.json
+
+
+def run(cfg: Config) -> Run:
     if cfg.weights:
         raise UserError(f"Training does not read weights=. Did you mean init={cfg.weights}?")
+    require_same_objects(cfg)
     world = join_world(pick_device(cfg))
     anchor_paths(cfg)
     with ExitStack() as stack:
@@ -68,6 +85,7 @@ def run(cfg: Config) -> None:
         print(f"\n{report(summary)}\n")
         print(f"Weights: {folder / FILE_NAME} (step {summary['best_step']})")
         print(f"Charts:  {shell_line(program('tensorboard'), '--logdir', str(folder))}")
+    return Run(folder.absolute(), summary)
 
 
 def _claim(cfg: Config, stack: ExitStack) -> Path:
@@ -97,7 +115,7 @@ def _finished(cfg: Config, folder: Path) -> Summary | None:
     if cfg.data.root and not changes and not os.path.exists(cfg.data.root):
         print(f"{folder} has finished. {cfg.data.root} is gone, so its scores are as recorded.")
         return recorded
-    data_set = checked_data(cfg.data, crop_size(cfg.data.crop))
+    data_set = checked_data(cfg.data, crop_size(cfg.data.crop), cfg.given)
     require_same_classes(read_info(folder).classes, data_set.classes)
     summary = rescored(recorded, folder, cfg, data_set)
     if has_checkpoint and summary != recorded:
@@ -116,8 +134,9 @@ def _train(cfg: Config, folder: Path, world: World) -> Summary:
     data_set = _open_data(cfg, world)
     for note in data_set.notes:
         print(note)
-    first_crop = cfg.data.crop
+    first_crop, given = cfg.data.crop, given_as_at_first(cfg, folder, world)
     cfg = world.on_rank_zero(lambda: settled(cfg, data_set, pick_device(cfg), world.size))
+    cfg = replace(cfg, given=given)
     if cfg.data.name == "demo" and cfg.data.crop != first_crop:  # its scenes have the crop's size
         data_set = _open_data(cfg, world)
 
@@ -149,7 +168,8 @@ def _train_ours(
     if cfg.train.compile and cfg.memory.recompute != "none":
         print(f"With memory.recompute={cfg.memory.recompute}, the network runs without compiling.")
     trainer = make_trainer(cfg, data_set, folder, world, stop, print)
-    with stop.listening():
+    with stop.listening(), calling(cfg.given.callbacks if cfg.given else (), stop) as listener:
+        trainer.listener = listener
         world.on_rank_zero(lambda: _save_config(cfg, folder))  # only now, after every refusal
         return summary_of(cfg, trainer.run(), world)
 
@@ -168,6 +188,8 @@ def _memory_advice(cfg: Config, data_set: DataSet, folder: Path) -> str:
 def _open_data(cfg: Config, world: World) -> DataSet:
     """Rank 0 downloads and checks, and the others get its list of files."""
     crop = UNSETTLED_CROP if cfg.data.crop == "auto" else crop_size(cfg.data.crop)
+    if cfg.given and cfg.given.has_data:
+        return checked_items(cfg.data, crop, cfg.given, world)
     return world.on_rank_zero(lambda: checked_data(cfg.data, crop))
 
 
@@ -179,6 +201,8 @@ def _save_config(cfg: Config, folder: Path) -> None:
         if cfg.baseline == "train" and moves_the_rate:
             print("The baseline run gets the new learning rate at its own last step.")
         remove_summary(folder)
+    else:
+        save_first_weights(cfg, folder)
     write_text(folder / CONFIG_FILE, as_yaml(cfg))
 
 
@@ -192,12 +216,13 @@ def _describe(cfg: Config, data_set: DataSet, folder: Path, world: World) -> str
     device = pick_device(cfg)
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     where += f", {world.size} ranks" if world.size > 1 else ""
+    name = "from Python" if "train_set" in cfg.from_python else cfg.data.name
     batches = f"{cfg.train.accumulate} batches of " if cfg.train.accumulate > 1 else ""
     return (
         f"Run:     {folder}\n"
         f"Model:   {model_spec(cfg, data_set).title}, bn={cfg.bn.name}, "
         f"back end: {layer_backend(cfg)}\n"
-        f"Data:    {cfg.data.name}, {len(data_set.classes)} classes, {len(data_set.train):,} "
+        f"Data:    {name}, {len(data_set.classes)} classes, {len(data_set.train):,} "
         f"training and {len(data_set.val):,} validation images\n"
         f"Plan:    {cfg.train.steps:,} steps of {batches}{cfg.data.batch}×{height}×{width}, "
         f"{cfg.optim.name}, {cfg.train.precision}, on {where}"
@@ -222,4 +247,6 @@ def _how_to_resume(cfg: Config, folder: Path) -> str:
     if not (folder / CONFIG_FILE).exists():
         return ""
     shared = f"\nEvery machine must see {folder / CONFIG_FILE}." if spans_machines() else ""
-    return f"\nTo continue: {train_line(f'resume={folder}', *network_overrides(cfg))}{shared}"
+    words = [f"resume={folder}", *([] if "network" in cfg.from_python else network_overrides(cfg))]
+    line = python_line(words, cfg.from_python) if cfg.given else train_line(*words)
+    return f"\nTo continue: {line}{shared}"

@@ -59,10 +59,12 @@ def baseline_summary(
     if beyond := world.on_rank_zero(lambda: _beyond_budget(twin, data_set)):
         return beyond
     print(f"Now the twin, with bn={twin.bn.name}" + (": only its step." if trial else "."))
-    statuses = world.gather(_run_twin(twin, trial, world, stop))
+    # Objects from Python stay in this process: they may be large, or hold open files.
+    statuses = [] if cfg.from_python else world.gather(_run_twin(twin, trial, world, stop))
     if GPU_IS_BUSY in statuses:
         print("The GPU takes one process at a time, so the twin runs in this one.")
-        statuses = world.gather(_run_twin_here(twin, trial, world, stop))
+    if cfg.from_python or GPU_IS_BUSY in statuses:
+        statuses = world.gather(_run_twin_here(twin, trial, world, stop, data_set))
     if signal := max(world.gather(stop.signal)):
         raise Stopped("Stopped in the twin's run. The run itself is complete.", 128 + signal)
     if not any(statuses):
@@ -125,8 +127,10 @@ def _job(twin: Config, trial: bool) -> dict[str, Any]:
     return {"config": asdict(twin), "trial": trial, "threads": torch.get_num_threads()}
 
 
-def _run_twin_here(twin: Config, trial: bool, world: World, stop: StopRequest) -> int:
-    status = train_twin(_job(twin, trial), stop)
+def _run_twin_here(
+    twin: Config, trial: bool, world: World, stop: StopRequest, data_set: DataSet | None = None
+) -> int:
+    status = train_twin(_job(twin, trial), stop, twin.given, data_set)
     gc.collect()
     if world.size > 1 and status in (1, DOES_NOT_FIT):  # the other ranks wait for this one's step
         cause = "ran out of memory" if status == DOES_NOT_FIT else "lost another rank"

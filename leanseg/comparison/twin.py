@@ -10,12 +10,17 @@ import os
 import signal
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from leanseg.engine.training.signals import StopRequest
 from leanseg.errors import Stopped, exit_status
 from leanseg.startup import import_quickly
+
+if TYPE_CHECKING:
+    from leanseg.config.given import Given
+    from leanseg.data.source import DataSet
 
 DOES_NOT_FIT, GPU_IS_BUSY = 3, 4  # exit statuses
 TRIAL_STEPS = {"cpu": 5, "cuda": 20}  # for baseline=memory
@@ -39,8 +44,13 @@ def main() -> int:
     return exit_status(lambda: train_twin(job, stop))
 
 
-def train_twin(job: dict[str, Any], stop: StopRequest) -> int:
-    """Returns an exit status."""
+def train_twin(
+    job: dict[str, Any],
+    stop: StopRequest,
+    given: "Given | None" = None,
+    data_set: "DataSet | None" = None,
+) -> int:
+    """Returns an exit status. A twin in its run's own process gets that run's objects."""
     import torch
 
     from leanseg.assembly.data import checked_data
@@ -55,12 +65,12 @@ def train_twin(job: dict[str, Any], stop: StopRequest) -> int:
     from leanseg.errors import is_out_of_memory
     from leanseg.files import write_json, write_text
 
-    cfg, folder = from_values(job["config"]), Path(job["config"]["out"])
+    cfg, folder = replace(from_values(job["config"]), given=given), Path(job["config"]["out"])
     torch.set_num_threads(job["threads"])
     try:
         device = pick_device(cfg)
         world = join_world(device)
-        data_set = checked_data(cfg.data, crop_size(cfg.data.crop))
+        data_set = data_set or checked_data(cfg.data, crop_size(cfg.data.crop))
         world.on_rank_zero(lambda: remove_summary(folder))
         world.on_rank_zero(lambda: write_text(folder / CONFIG_FILE, as_yaml(cfg)))
 

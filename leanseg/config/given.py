@@ -16,9 +16,12 @@ class Given:
     network: "nn.Module | None" = None
     train_set: Any = None
     val_set: Any = None
-    classes: Sequence[str] | int | None = None
     loss: "Callable[[Tensor, Tensor], Tensor] | None" = None
     callbacks: Sequence[Callback] = ()
+
+    @property
+    def has_data(self) -> bool:
+        return self.train_set is not None or self.val_set is not None
 
     def names(self) -> list[str]:
         return [name for name in RECORDED if getattr(self, name) is not None]

@@ -1,11 +1,13 @@
 """From an image of any size to its mask: whole or in tiles, at one scale or several."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from leanseg.data.source import Image, Mask
@@ -18,6 +20,8 @@ WHOLE_PIXELS = 1 << 22  # unless a tile size is given, images up to this size go
 TILE = 1024
 MAX_SCALED_PIXELS = 2_000_000_000
 BAND_VALUES = 1 << 23  # full-resolution probabilities at a time
+
+Combine = Callable[[list[Tensor], tuple[int, int]], Tensor]  # the views' logits, at full size
 
 
 class Predictor:
@@ -52,30 +56,42 @@ class Predictor:
 
     @torch.no_grad()
     def __call__(self, image: Image) -> Mask:
-        pixels = torch.from_numpy(image if image.flags.writeable else image.copy())
-        size = image.shape[:2]
+        size, copies = image.shape[:2], self._copies(image)
+        if len(copies) == len(self.mirrors) == 1 and self.takes_whole(copies[0]):
+            return self.whole(copies[0][None], size)[0].cpu().numpy()
+        return self._fill(torch.empty(size, dtype=torch.uint8), copies, _vote).numpy()
+
+    @torch.no_grad()
+    def probabilities(self, image: Image) -> NDArray[np.float32]:
+        """Classes × height × width."""
+        result = torch.empty(self._classes, *image.shape[:2], dtype=torch.float32)
+        self._fill(result, self._copies(image), _summed_probabilities)
+        return result.div_(len(self.scales) * len(self.mirrors)).numpy()
+
+    def _copies(self, image: Image) -> list[Tensor]:
+        """One for each scale."""
         if image.shape[2] != len(self.normalise.mean):
             raise UserError(
                 f"the image has {image.shape[2]} bands, and the model was trained on "
                 f"{len(self.normalise.mean)}. Use images like those that it was trained on."
             )
-        base = self.longer_side / max(size) if self.longer_side else 1
-        copies = [_resized(pixels, base * scale) for scale in self.scales]
-        if len(copies) == len(self.mirrors) == 1 and self.takes_whole(copies[0]):
-            return self.whole(copies[0][None], size)[0].cpu().numpy()
+        is_plain = image.flags.writeable and min(image.strides) >= 0  # as torch needs it
+        pixels = torch.from_numpy(image if is_plain else image.copy())
+        base = self.longer_side / max(image.shape[:2]) if self.longer_side else 1
+        return [_resized(pixels, base * scale) for scale in self.scales]
 
-        # Bands lie across the shorter side, which bounds their size.
-        turned = size[1] > size[0]
+    def _fill(self, result: Tensor, copies: list[Tensor], combine: Combine) -> Tensor:
+        """In bands that lie across the shorter side, which bounds their size."""
+        turned = result.shape[-1] > result.shape[-2]
         views = [self._view(copy, mirror, turned) for copy in copies for mirror in self.mirrors]
-        mask = torch.empty(size, dtype=torch.uint8)
-        target = mask.T if turned else mask
-        height, width = target.shape
+        target = result.mT if turned else result
+        height, width = target.shape[-2:]
         step = max(1, BAND_VALUES // (self._classes * width))
         for top in range(0, height, step):
             rows = range(top, min(top + step, height))
             bands = [view.stretched(rows, height) for view in views]
-            target[rows.start : rows.stop] = _vote(bands, (len(rows), width))[0]
-        return mask.numpy()
+            target[..., rows.start : rows.stop, :] = combine(bands, (len(rows), width))[0]
+        return result
 
     def takes_whole(self, pixels: Tensor) -> bool:
         return self._tile(pixels) is None
@@ -134,7 +150,11 @@ def _resized(pixels: Tensor, scale: float) -> Tensor:
 def _vote(views: list[Tensor], size: tuple[int, int]) -> Tensor:
     if len(views) == 1:
         return upsample_argmax(views[0], size, dtype=torch.uint8)
+    return _summed_probabilities(views, size).argmax(1)
+
+
+def _summed_probabilities(views: list[Tensor], size: tuple[int, int]) -> Tensor:
     total = F.interpolate(views[0], size, mode="bilinear").softmax(1)
     for logits in views[1:]:
         total += F.interpolate(logits, size, mode="bilinear").softmax(1)
-    return total.argmax(1)
+    return total

@@ -1,0 +1,1 @@
+"""What `import leanseg` offers: the commands as functions, and a trained model."""

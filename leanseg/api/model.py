@@ -1,0 +1,159 @@
+"""A trained model, for prediction from Python."""
+
+import os
+from collections.abc import Callable
+from dataclasses import fields
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from numpy.typing import NDArray
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from torch import nn
+
+from leanseg.api.objects import require_module
+from leanseg.api.state import as_it_was, inference_settings
+from leanseg.assembly.predictor import make_predictor, read_model, within_memory
+from leanseg.choices import CUSTOM
+from leanseg.config.commands import ViewsConfig
+from leanseg.data.io.arrays import image_of
+from leanseg.data.io.images import read_image, reading, rotation_tag, upright
+from leanseg.data.source import Image, Mask
+from leanseg.engine.gpu import allow_tf32, require_usable
+from leanseg.engine.inference.predictor import Predictor
+from leanseg.engine.inference.units import other_units
+from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info, weights_file
+from leanseg.errors import UserError
+from leanseg.models.external.copies import copy_of
+from leanseg.models.external.whole import WholeNetwork
+from leanseg.models.segmenter import Model
+
+OPTIONS = tuple(field.name for field in fields(ViewsConfig))
+UNDOING = {6: 8, 8: 6}  # of EXIF's orientations; each of the others undoes itself
+
+
+class TrainedModel:
+    """`classes` are the names, by id. `network` takes images less `mean` and over `std`."""
+
+    def __init__(self, model: Model, info: ModelInfo) -> None:
+        self._model, self._info = model, info
+        self._latest: tuple[ViewsConfig, Predictor] | None = None  # making one costs a pass
+        self.classes, self.colours = list(info.classes), list(info.colours)
+        self.mean, self.std = info.mean, info.std
+        self.network: nn.Module = model.network if isinstance(model, WholeNetwork) else model
+
+    def __repr__(self) -> str:
+        return f"<TrainedModel: {self._info.spec.title}, {len(self.classes)} classes>"
+
+    def predict(self, image: Any, **options: Any) -> Mask:
+        """The class ids of a path, a PIL image or an array, as height × width uint8.
+
+        The options are those of `leanseg predict`: scales, flip, longer_side, tile and overlap.
+        """
+        return self._apply(Predictor.__call__, image, options)
+
+    def probabilities(self, image: Any, **options: Any) -> NDArray[np.float32]:
+        """As `predict`, but classes × height × width."""
+        return self._apply(Predictor.probabilities, image, options)
+
+    def _apply(
+        self,
+        method: Callable[[Predictor, Image], NDArray[Any]],
+        image: Any,
+        options: dict[str, Any],
+    ) -> NDArray[Any]:
+        views = _views(options)
+        with inference_settings():
+            pixels, tag = self._pixels(image)
+            predictor = self._predictor(views)
+            result = within_memory(lambda each: method(predictor, each), views, "")(pixels)
+        # The network saw the picture upright, and the result lies on the pixels as they were given.
+        turned = upright(np.moveaxis(result, (-2, -1), (0, 1)), UNDOING.get(tag, tag))
+        return np.ascontiguousarray(np.moveaxis(turned, (0, 1), (-2, -1)))
+
+    def _pixels(self, image: Any) -> tuple[Image, int]:
+        """Upright, and the EXIF orientation that a PIL image was turned by."""
+        bands, name, tag = self._info.spec.bands, "the image", 1
+        if isinstance(image, str | os.PathLike):
+            name = os.path.expanduser(image)
+            pixels = read_image(name, bands)
+        else:
+            if isinstance(image, PIL.Image.Image):
+                with reading(Path(getattr(image, "filename", "") or name)):
+                    image.load()
+                tag = rotation_tag(image)
+            pixels = upright(image_of(image, name, bands), tag)
+        if doubt := other_units(pixels, self._info):
+            raise UserError(f"{name}: {doubt}")
+        return pixels, tag
+
+    def _predictor(self, views: ViewsConfig) -> Predictor:
+        self._model.eval()  # the user has the network too, and may have trained or moved it
+        device = next(self._model.parameters()).device
+        if not self._latest or (self._latest[0], self._latest[1].device) != (views, device):
+            self._latest = views, make_predictor(self._model, self._info, views, "fp32")
+        allow_tf32(False)
+        return self._latest[1]
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    device: str | torch.device = "auto",
+    network: nn.Module | None = None,
+) -> TrainedModel:
+    """From a run's folder or a weights file.
+
+    A model that was trained with a network of your own needs that `network` again, with any
+    weights. The trained ones go into a copy of it.
+    """
+    require_module(network)
+    file = weights_file(os.path.expanduser(path))
+    is_custom = is_leanseg_model(file) and read_info(file).spec.head == CUSTOM
+    if is_custom and network is None:
+        raise UserError(
+            f"{file} is a network of your own, and no file may name code to run. Make it as for "
+            "training, and give it: leanseg.load(path, network=...)."
+        )
+    with as_it_was():
+        model, info = read_model(
+            file, copy_of(network) if is_custom and network is not None else None
+        )
+        if network is not None and not is_custom:
+            raise UserError(
+                f"{file} is {info.spec.title}, which leanseg builds. Leave out network=."
+            )
+        return TrainedModel(model.to(_device(device)), info)
+
+
+def _device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(name).partition(":")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if kind == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or (index or "0") not in map(str, range(gpus)):
+        choices = ", ".join(["auto", "cpu", *(f"cuda:{number}" for number in range(gpus))])
+        raise UserError(f"device={name!r} is not one that PyTorch sees here. Choices: {choices}.")
+    require_usable(torch.device(name))
+    return torch.device(name)
+
+
+def _views(options: dict[str, Any]) -> ViewsConfig:
+    if unknown := [name for name in options if name not in OPTIONS]:
+        raise UserError(f"There is no option {unknown[0]}. Options: {', '.join(OPTIONS)}.")
+    plain = {name: np.asarray(value).tolist() for name, value in options.items()}  # NumPy's too
+    if isinstance(plain.get("scales"), Real):
+        plain["scales"] = [plain["scales"]]
+    try:
+        views = OmegaConf.to_object(OmegaConf.merge(ViewsConfig, plain)) if plain else ViewsConfig()
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    assert isinstance(views, ViewsConfig)
+    views.check()
+    return views

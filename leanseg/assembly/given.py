@@ -1,0 +1,102 @@
+"""A run with objects from Python: on several ranks, and when it is resumed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from leanseg.assembly.data import checked_data
+from leanseg.config.data import DataConfig
+from leanseg.config.given import Given
+from leanseg.config.schema import Config
+from leanseg.data.items import Items
+from leanseg.data.source import DataSet, Source
+from leanseg.engine.training.world import World
+from leanseg.errors import UserError
+from leanseg.files import atomic_file
+from leanseg.models.external.copies import copy_of
+
+FIRST_WEIGHTS = "first_weights.safetensors"
+
+
+def require_same_objects(cfg: Config) -> None:
+    """Or else a run would go on with the default in the place of one of them."""
+    names = cfg.given.names() if cfg.given else []
+    if names == cfg.from_python:
+        return
+    words = [f"resume={cfg.resume}"] if cfg.resume else []
+    if missing := [name for name in cfg.from_python if name not in names]:
+        raise UserError(
+            f"This run was given its {' and '.join(missing)} in Python, and no file can hold "
+            f"that. Give the same again: {python_line(words, cfg.from_python)}"
+        )
+    extra = " or ".join(f"{name}=" for name in names if name not in cfg.from_python)
+    raise UserError(
+        f"This run was started without {extra}. Leave that out, or start a new run from this "
+        f"one's weights with init={cfg.resume}."
+    )
+
+
+def python_line(overrides: Sequence[str], names: Sequence[str]) -> str:
+    arguments = [repr(list(overrides)) if overrides else "...", *(f"{name}=..." for name in names)]
+    return f"leanseg.train({', '.join(arguments)})"
+
+
+def checked_items(data: DataConfig, crop: tuple[int, int], given: Given, world: World) -> DataSet:
+    """Rank 0 checks, and sends the others its findings. Each rank has the items themselves."""
+
+    def holding(data_set: DataSet, objects: Given) -> DataSet:
+        def held(source: Source) -> Items:
+            assert isinstance(source, Items)
+            return replace(source, items=getattr(objects, source.title))
+
+        return replace(data_set, train=held(data_set.train), val=held(data_set.val))
+
+    findings = world.on_rank_zero(lambda: holding(checked_data(data, crop, given), Given()))
+    return holding(findings, given)
+
+
+def save_first_weights(cfg: Config, folder: Path) -> None:
+    """A module that is made again for a resume has other random weights. The twin needs these."""
+    if cfg.given and cfg.given.network is not None:
+        layout, state = torch.contiguous_format, _state(cfg.given.network)
+        tensors = {key: state[key].to("cpu", memory_format=layout, copy=True) for key in state}
+        with atomic_file(folder / FIRST_WEIGHTS) as file:
+            file.write(safetensors.torch.save(tensors))
+
+
+def given_as_at_first(cfg: Config, folder: Path, world: World) -> Given | None:
+    """In a resumed run, with the weights that its network was first given with."""
+    given = cfg.given
+    if not (cfg.resume and given and given.network is not None):
+        return given
+    first = world.on_rank_zero(lambda: _read(folder / FIRST_WEIGHTS))
+    if first is None:
+        return given
+    network = copy_of(given.network)
+    was, now = ({k: list(v.shape) for k, v in state.items()} for state in (first, _state(network)))
+    if key := next((key for key in now | was if was.get(key) != now.get(key)), None):
+        raise UserError(
+            f"This {type(network).__name__} is not the run's network: its {key} is "
+            f"{now.get(key, 'missing')}, and the run's is {was.get(key, 'missing')}. Make it with "
+            "the same class and arguments."
+        )
+    network.load_state_dict(first, strict=False)
+    return replace(given, network=network)
+
+
+def _read(path: Path) -> dict[str, Tensor] | None:
+    try:
+        return safetensors.torch.load(path.read_bytes())
+    except (OSError, SafetensorError):
+        print(f"{path} cannot be read, so a new twin starts from the weights given now.")
+        return None
+
+
+def _state(network: nn.Module) -> dict[str, Tensor]:
+    state = network.state_dict()
+    return {key: value for key, value in state.items() if not nn.parameter.is_lazy(value)}
