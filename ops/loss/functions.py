@@ -13,7 +13,7 @@ from torch import Tensor
 
 from leanseg.ops.loss import stock
 from leanseg.ops.loss.backends import loss_backend
-from leanseg.ops.loss.backends.interface import working_dtype
+from leanseg.ops.loss.backends.interface import focus_of, working_dtype
 from leanseg.ops.runtime.torch_private import (
     assert_async,
     is_zero_tensor,
@@ -24,6 +24,7 @@ from leanseg.ops.runtime.torch_private import (
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LABELS = (torch.uint8, torch.int64)  # what the kernels read and write
 _WIDENED = (torch.int8, torch.int16, torch.int32)
+_MAX_FOCAL = 100  # far beyond any use; the exponent multiplies the rounding error of log(1 − p)
 
 
 def upsample_cross_entropy(
@@ -33,21 +34,34 @@ def upsample_cross_entropy(
     weight: Tensor | None = None,
     *,
     label_smoothing: float = 0.0,
-    reduction: Literal["mean", "sum"] = "mean",
+    reduction: Literal["mean", "sum", "scaled_sum"] = "mean",
+    focal: float = 0.0,
+    ohem: float = 0.0,
 ) -> Tensor:
     """`cross_entropy(interpolate(logits, target's size, mode="bilinear"), target, ...)`.
 
     Logits are N × C × h × w and the target is N × H × W, at any ratio. The result is float32, or
     float64 for float64 logits. Where no pixel counts, it is 0 and not NaN.
+
+    With p the probability of a pixel's label, `focal` multiplies its loss by (1 − p)^focal, and
+    `ohem` counts only the hard pixels, whose p is lower. 0 switches either off. "scaled_sum" is
+    the hard pixels' mean times the weight of all labelled ones: without `ohem`, the sum.
     """
     target = _checked_target(logits, target)
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if reduction not in ("mean", "sum", "scaled_sum"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'scaled_sum', not {reduction!r}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    if not 0 <= focal <= _MAX_FOCAL:
+        raise ValueError(f"focal must be an exponent from 0 to {_MAX_FOCAL}, not {focal}")
+    if not 0 <= ohem <= 1:
+        raise ValueError(f"ohem must be a probability from 0 to 1, not {ohem}")
     if weight is not None:
         _check_weight(logits, weight)
-    rest = target, weight, ignore_index, float(label_smoothing), reduction == "mean"
+    if reduction == "scaled_sum" and not 0 < ohem < 1:
+        reduction = "sum"
+    options = float(label_smoothing), float(focal), float(ohem), reduction
+    rest = target, weight, ignore_index, *options
     if needs_stock_operators():
         return stock.cross_entropy(logits, *rest)
     run = _cross_entropy if _in_plain_memory(logits, target) else _cross_entropy_op
@@ -213,7 +227,9 @@ def _cross_entropy(
     weight: Tensor | None,
     ignore: int,
     smoothing: float,
-    mean: bool,
+    focal: float,
+    ohem: float,
+    reduction: str,
     differentiate: bool,
 ) -> tuple[Tensor, Tensor]:
     if target.numel() == 0:
@@ -223,12 +239,15 @@ def _cross_entropy(
     weights = _constant(shares, (classes, 3), gradient.dtype, gradient.device)
     if weight is not None:
         weights = weights * weight.to(gradient.dtype)[:, None]
-    sums = loss_backend(logits, target).cross_entropy(
-        logits, target.contiguous(), ignore, weights, gradient if differentiate else None
-    )
-    loss, total_weight, bad = sums.unbind()
-    if mean:
-        scale = _reciprocal(total_weight)
+    arguments = logits, target.contiguous(), ignore, weights, gradient if differentiate else None
+    if focus := focus_of(focal, ohem, classes):
+        sums = loss_backend(logits, target, focal=True).focal(*arguments, focus)
+        loss, labelled, bad, kept = sums.unbind()
+    else:
+        loss, labelled, bad = loss_backend(logits, target).cross_entropy(*arguments).unbind()
+        kept = labelled
+    if reduction != "sum":
+        scale = _reciprocal(kept) if reduction == "mean" else _reciprocal(kept) * labelled
         loss.mul_(scale)
         gradient.mul_(scale)
     return _refuse_bad_labels(loss, bad, target, classes, ignore), gradient

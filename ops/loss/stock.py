@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leanseg.ops.loss.backends.interface import working_dtype
+from leanseg.ops.loss.backends.interface import Focus, focus_of, working_dtype
 from leanseg.ops.upsample import upsample
 
 
@@ -23,8 +23,19 @@ def _ratio(total: Tensor, count: Tensor) -> Tensor:
 
 
 def cross_entropy(
-    logits: Tensor, target: Tensor, weight: Tensor | None, ignore: int, smoothing: float, mean: bool
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore: int,
+    smoothing: float,
+    focal: float,
+    ohem: float,
+    reduction: str,
 ) -> Tensor:
+    focus = focus_of(focal, ohem, logits.shape[1])
+    if focus is not None:
+        return _focal(logits, target, weight, ignore, smoothing, focus, reduction)
+    mean = reduction == "mean"
     full, labels = _upsampled(logits, target.shape[1:]), target.long()
     weight = full.new_ones(full.shape[1]) if weight is None else weight.to(full.dtype)
     total = F.cross_entropy(
@@ -32,6 +43,37 @@ def cross_entropy(
     )
     counted = labels != ignore
     return _ratio(total, (weight[labels * counted] * counted).sum()) if mean else total
+
+
+def _focal(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore: int,
+    smoothing: float,
+    focus: Focus,
+    reduction: str,
+) -> Tensor:
+    log_p, labels = _upsampled(logits, target.shape[1:]).log_softmax(1), target.long()
+    weight = log_p.new_ones(log_p.shape[1]) if weight is None else weight.to(log_p.dtype)
+    losses = F.nll_loss(log_p, labels, weight, ignore_index=ignore, reduction="none")
+    if smoothing:
+        smooth = (log_p * weight[:, None, None]).sum(1)
+        losses = (1 - smoothing) * losses - smoothing / len(weight) * smooth
+    counted = labels != ignore
+    labels = labels * counted
+    at_label = log_p.gather(1, labels[:, None])[:, 0]
+    if focus.exponent:  # not from 1 − p, which cancels, and whose root has no finite slope at 0
+        odds = log_p.scatter(1, labels[:, None], -torch.inf).logsumexp(1) - at_label
+        losses = losses * (focus.exponent * F.logsigmoid(odds)).exp()
+    else:  # exact enough for a comparison, and needs no copy of log_p
+        odds = (-at_label.detach()).expm1().log()
+    kept = counted & ~(odds <= focus.least_odds)
+    total = (losses * kept).where(counted, 0).sum()
+    if reduction == "sum":
+        return total
+    mean = _ratio(total, (weight[labels] * kept).sum())
+    return mean if reduction == "mean" else mean * (weight[labels] * counted).sum()
 
 
 def dice(logits: Tensor, target: Tensor, ignore: int) -> Tensor:

@@ -21,6 +21,7 @@ struct Call {
   int64_t dtype, label_bytes, ignore;
   int64_t batch, classes, height, width, full_height, full_width;
   int64_t strides[4], gradient_strides[4];
+  double exponent, least_odds;
 };
 
 // Cells are numbered from 0 here: cell q lies between logits q - 1 and q.

@@ -10,12 +10,14 @@ from typing import Any
 
 import triton.language as tl
 
+from leanseg.ops.kernels.loss.focal import focal_terms
 from leanseg.ops.kernels.triton_jit import inline, kernel
 
 CROSS_ENTROPY = tl.constexpr(0)
 DICE_SUMS = tl.constexpr(1)
 DICE_GRADIENT = tl.constexpr(2)
 ARGMAX = tl.constexpr(3)
+FOCAL = tl.constexpr(4)
 
 
 @inline
@@ -45,9 +47,11 @@ def _add(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
 def loss_kernel(
     logits: tl.tensor,  # [batch, classes, height, width], by the strides
     labels: tl.tensor,  # [batch, full_height, full_width]; written by ARGMAX
-    table: tl.tensor,  # CROSS_ENTROPY: weights [classes, 3]. DICE_GRADIENT: slopes [classes, 2]
+    table: tl.tensor,  # weights [classes, 3], or for DICE_GRADIENT slopes [classes, 2]
     gradient: tl.tensor,  # as logits, by the d_ strides
-    sums: tl.tensor,  # by program. CROSS_ENTROPY: [3]. DICE_SUMS: [classes, 3], then bad labels
+    sums: tl.tensor,  # by program. CROSS_ENTROPY: [3]. FOCAL: [4]. DICE_SUMS: [3·classes + 1]
+    exponent: tl.float64,  # these two are FOCAL's
+    least_odds: tl.float64,
     ignore: tl.tensor,
     batch: tl.tensor,
     classes: tl.tensor,
@@ -97,16 +101,17 @@ def loss_kernel(
     z11 = tl.load(at + down + right, mask=live, other=0.0).to(FLOAT)
     corner = labels + (image * full_height + y0) * full_width + x0
 
-    if TASK == CROSS_ENTROPY or TASK == DICE_GRADIENT:  # noqa: SIM109  Triton has no `in`
+    if TASK != DICE_SUMS and TASK != ARGMAX:
         # The table's second column, which all pixels share. Loaded as a whole tile, or the compiler
         # gives it another layout and converts between the two at every pixel.
-        second = table + c * (3 if TASK == CROSS_ENTROPY else 2) + 1
+        second = table + c * (2 if TASK == DICE_GRADIENT else 3) + 1
         shared = tl.load(tl.broadcast_to(second, (CLASSES, CELLS)), mask=is_class, other=0.0)
         shared_sum = tl.sum(shared, 0, keep_dims=True)
     zero = tl.zeros((CLASSES, CELLS), FLOAT)
     d00, d01, d10, d11 = zero, zero, zero, zero
     losses, overlap, predicted, labelled = zero, zero, zero, zero
     weights = tl.zeros((1, CELLS), FLOAT)
+    focal_losses, kept_weights = weights, weights
     bad = tl.zeros((1, CELLS), tl.int32)
 
     i = 0
@@ -132,11 +137,23 @@ def loss_kernel(
                 bad += (wanted != counted).to(tl.int32)
                 own_class = tl.where(counted, label, -1).to(tl.int32)
                 z = tl.where(counted, z, 0.0)
-                z -= tl.max(tl.where(is_class, z, float("-inf")), 0, keep_dims=True)
-                e = tl.exp(tl.where(is_class, z, float("-inf")))
-                total = tl.sum(e, 0, keep_dims=True)
-                p = e * tl.where(counted, 1 / total, 0.0)
-                if TASK == CROSS_ENTROPY:
+                if TASK != FOCAL:
+                    z -= tl.max(tl.where(is_class, z, float("-inf")), 0, keep_dims=True)
+                    e = tl.exp(tl.where(is_class, z, float("-inf")))
+                    total = tl.sum(e, 0, keep_dims=True)
+                    p = e * tl.where(counted, 1 / total, 0.0)
+                if TASK == FOCAL:
+                    hard = tl.load(table + 3 * own_class, mask=counted, other=0.0)
+                    weight = tl.load(table + 3 * own_class + 2, mask=counted, other=0.0)
+                    own, other = c == own_class, is_class & (c != own_class)
+                    gamma, least = tl.full((), exponent, FLOAT), tl.full((), least_odds, FLOAT)
+                    loss, kept, dz = focal_terms(
+                        z, own, other, shared, counted, hard, shared_sum, gamma, least
+                    )
+                    focal_losses += loss
+                    weights += weight
+                    kept_weights += tl.where(kept, weight, 0.0)
+                elif TASK == CROSS_ENTROPY:
                     hard = tl.load(table + 3 * own_class, mask=counted, other=0.0)
                     weights += tl.load(table + 3 * own_class + 2, mask=counted, other=0.0)
                     target = tl.where(c == own_class, hard, 0.0) + tl.where(counted, shared, 0.0)
@@ -175,6 +192,11 @@ def loss_kernel(
         tl.store(sums + 3 * program, tl.sum(losses))
         tl.store(sums + 3 * program + 1, tl.sum(weights))
         tl.store(sums + 3 * program + 2, tl.sum(bad).to(FLOAT))
+    elif TASK == FOCAL:
+        tl.store(sums + 4 * program, tl.sum(focal_losses))
+        tl.store(sums + 4 * program + 1, tl.sum(weights))
+        tl.store(sums + 4 * program + 2, tl.sum(bad).to(FLOAT))
+        tl.store(sums + 4 * program + 3, tl.sum(kept_weights))
     elif TASK == DICE_SUMS:
         mine = sums + program * (3 * classes + 1)
         tl.store(mine + 3 * c, tl.sum(overlap, 1, keep_dims=True), mask=is_class)

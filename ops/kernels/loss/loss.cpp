@@ -5,12 +5,13 @@
 #include <new>
 
 #include "cells.h"
+#include "focal.h"
 #include "threads.h"
 
 namespace leanseg {
 namespace {
 
-enum Job { kCrossEntropy, kDiceSums, kDiceGradient, kArgmax };
+enum Job { kCrossEntropy, kFocal, kDiceSums, kDiceGradient, kArgmax };
 
 constexpr int64_t kValuesWorthAThread = 65536;
 
@@ -18,7 +19,8 @@ constexpr int64_t kValuesWorthAThread = 65536;
 template <class R, Job job>
 class Worker {
   using V = Vector<R>;
-  static constexpr int kTableWidth = job == kCrossEntropy ? 3 : 2;
+  static constexpr bool kWeighted = job == kCrossEntropy || job == kFocal;
+  static constexpr int kTableWidth = kWeighted ? 3 : 2;
 
   const Call& call;
   const Columns<R>& columns;
@@ -39,7 +41,7 @@ class Worker {
 
  public:
   Worker(const Call& call, const Columns<R>& columns) : call(call), columns(columns) {
-    if (job == kCrossEntropy)
+    if (kWeighted)
       for (int64_t c = 0; c < classes; ++c) shared_sum += table[3 * c + 1];
   }
 
@@ -62,13 +64,14 @@ class Worker {
         });
       } else {
         const int64_t bad = read_labels(image, top, tall, pixel);
-        V loss{}, weight{};
+        V loss{}, weight{}, kept{};
         for (int64_t j = 0; j < tall; ++j) {
-          loss += score(fys[j], owns[j], firsts[j]);
+          if constexpr (job == kFocal) loss += focal(fys[j], owns[j], firsts[j], thirds[j], kept);
+          else loss += score(fys[j], owns[j], firsts[j]);
           weight += thirds[j];
         }
-        if (job == kCrossEntropy)
-          sums[0] += sum_lanes(loss), sums[1] += sum_lanes(weight), sums[2] += bad;
+        if (kWeighted) sums[0] += sum_lanes(loss), sums[1] += sum_lanes(weight), sums[2] += bad;
+        if (job == kFocal) sums[3] += sum_lanes(kept);
         if (job == kDiceSums) sums[3 * classes] += bad;
         if (call.gradient) spread(v, fx);
       }
@@ -111,7 +114,7 @@ class Worker {
       if (label < 0 || label >= classes) return void(++bad);
       owns.lanes(j)[lane] = R(label);
       if (job != kDiceSums) firsts.lanes(j)[lane] = table[kTableWidth * label];
-      if (job == kCrossEntropy) thirds.lanes(j)[lane] = table[3 * label + 2];
+      if (kWeighted) thirds.lanes(j)[lane] = table[3 * label + 2];
     });
     return bad;
   }
@@ -167,6 +170,45 @@ class Worker {
     if (job != kCrossEntropy) return V{};
     return own >= R(0) ? (first + shared_sum) * log(total) - first * at_label - shared : V{};
   }
+
+  // One vector of pixels: adds to the gradient and to the kept weight, and returns the focal loss.
+  INLINE V focal(R fy, V own, V hard, V weight, V& kept_weight) {
+    V peak = splat(R(-INFINITY)), id{};  // of the other classes
+    for (int64_t c = 0; c < classes; ++c, id += R(1)) {
+      powers[c] = upper[c] + fy * rise[c];
+      peak = own == id ? peak : maximum(peak, powers[c]);
+    }
+
+    V rest{}, at_label{}, shared{};
+    id = V{};
+    for (int64_t c = 0; c < classes; ++c, id += R(1)) {
+      const V z = powers[c] - peak;
+      const V power = exp(maximum(own == id ? V{} : z, splat(kLeastShare<R>)));
+      rest += powers[c] = own == id ? V{} : power;
+      at_label = own == id ? z : at_label;
+      shared += table[3 * c + 1] * z;
+    }
+
+    const R exponent = call.exponent;
+    const V log_rest = log(rest), odds = log_rest - at_label;
+    const FocalTerms<R> terms(odds, exponent);
+    const V kept = (own < R(0)) | (odds <= R(call.least_odds)) ? V{} : splat(R(1));
+    const V factor = kept * terms.factor;
+    const V smooth = shared_sum * (log_rest + terms.minus_log_q) - shared;
+    const V loss = own >= R(0) ? kept * hard * terms.factor_log + factor * smooth : V{};
+    kept_weight += kept * weight;
+    if (call.gradient) {
+      const V push = kept * terms.factor_q * (hard + shared_sum) + exponent * terms.p * loss;
+      const V at_own = factor * shared_sum - push, scale = push / rest;
+      id = V{};
+      for (int64_t c = 0; c < classes; ++c, id += R(1)) {
+        const V dz = (own == id ? at_own : powers[c] * scale) - table[3 * c + 1] * factor;
+        d_both[c] += dz;
+        d_lower[c] += fy * dz;
+      }
+    }
+    return loss;
+  }
 };
 
 // Returns false if memory ran out.
@@ -174,7 +216,10 @@ template <class R, Job job>
 bool run_as(const Call& call) {
   const Columns<R> columns(Axis{call.width, call.full_width});
   const int64_t rows = call.height + 1, rounds = call.gradient ? 2 : 1;
-  const int64_t width = job == kCrossEntropy ? 3 : job == kDiceSums ? 3 * call.classes + 1 : 0;
+  const int64_t width = job == kCrossEntropy ? 3
+                        : job == kFocal      ? 4
+                        : job == kDiceSums   ? 3 * call.classes + 1
+                                             : 0;
   const int64_t values = call.classes * call.full_width * call.full_height / rows + 1;
   std::vector<double> sums(call.batch * rows * width);
   std::vector<char> done(call.batch * rows);
@@ -210,6 +255,7 @@ bool run(const Call& call) {
 
 extern "C" {
 int cross_entropy(const Call* call) { return run<kCrossEntropy>(*call); }
+int focal(const Call* call) { return run<kFocal>(*call); }
 int dice_sums(const Call* call) { return run<kDiceSums>(*call); }
 int dice_gradient(const Call* call) { return run<kDiceGradient>(*call); }
 int argmax(const Call* call) { return run<kArgmax>(*call); }

@@ -17,8 +17,8 @@ from leanseg.ops.runtime.native import load_library
 TRITON_CLASSES = 1024  # a pixel's classes must fit in one program's registers
 
 
-def loss_backend(logits: Tensor, labels: Tensor) -> LossBackend:
-    variant = logits.device, logits.dtype, labels.dtype, logits.shape[1]
+def loss_backend(logits: Tensor, labels: Tensor, *, focal: bool = False) -> LossBackend:
+    variant = logits.device, logits.dtype, labels.dtype, logits.shape[1], focal
     return _chosen(os.environ.get("LEANSEG_BACKEND"), *variant)
 
 

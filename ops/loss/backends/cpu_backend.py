@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from leanseg.ops.loss.backends.interface import working_dtype
+from leanseg.ops.loss.backends.interface import Focus, working_dtype
 from leanseg.ops.runtime.native import DTYPE_CODES, addresses, load_library
 
 
@@ -17,6 +17,7 @@ class Call(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("dtype", "label_bytes", "ignore")),
         ("sizes", ctypes.c_int64 * 6),
         ("strides", ctypes.c_int64 * 8),
+        *((name, ctypes.c_double) for name in Focus._fields),
     )
 
 
@@ -28,6 +29,7 @@ def _call(
     table: Tensor | None = None,
     gradient: Tensor | None = None,
     sums: int = 0,
+    focus: tuple[float, float] = (0.0, 0.0),
 ) -> Tensor:
     totals = logits.new_zeros(sums, dtype=torch.float64)
     call = Call(
@@ -37,6 +39,7 @@ def _call(
         ignore,
         (*logits.shape, *labels.shape[1:]),
         (*logits.stride(), *(logits if gradient is None else gradient).stride()),
+        *focus,
     )
     if not getattr(load_library("loss"), name)(ctypes.byref(call)):
         raise torch.OutOfMemoryError("out of memory for the fused loss's work space")
@@ -47,6 +50,17 @@ def cross_entropy(
     logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
 ) -> Tensor:
     return _call("cross_entropy", logits, target, ignore, weights, gradient, sums=3)
+
+
+def focal(
+    logits: Tensor,
+    target: Tensor,
+    ignore: int,
+    weights: Tensor,
+    gradient: Tensor | None,
+    focus: Focus,
+) -> Tensor:
+    return _call("focal", logits, target, ignore, weights, gradient, sums=4, focus=focus)
 
 
 def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,8 @@ first and last cells lie outside the outermost logits and repeat them. All back 
 in integers, so that they agree on every pixel's cell at any size.
 """
 
-from typing import Protocol
+import math
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +21,25 @@ from torch import Tensor
 
 def working_dtype(logits: Tensor) -> torch.dtype:
     return torch.float64 if logits.dtype == torch.float64 else torch.float32
+
+
+class Focus(NamedTuple):
+    """How the focal loss weighs a pixel. The defaults give plain cross-entropy.
+
+    With p the label's probability and q = 1 − p, a pixel's *odds* are log(q / p): the logsumexp of
+    the other classes' logits, less the label's. Both p and q follow from them without cancelling,
+    and log q stays exact where q itself would underflow.
+    """
+
+    exponent: float = 0.0  # γ
+    least_odds: float = -math.inf  # drops the pixels whose odds are at most this, which keeps NaN
+
+
+def focus_of(focal: float, ohem: float, classes: int) -> Focus | None:
+    """None if plain cross-entropy is the same. Every p is below 1, and one class loses nothing."""
+    if classes == 1 or not (focal or 0 < ohem < 1):
+        return None
+    return Focus(focal, math.log(1 - ohem) - math.log(ohem)) if 0 < ohem < 1 else Focus(focal)
 
 
 class LossBackend(Protocol):
@@ -30,6 +50,23 @@ class LossBackend(Protocol):
 
         `weights` is [C, 3]: hard, soft and the class weight. A pixel with label t loses
         −hard[t]·log p[t] − Σ soft[c]·log p[c]. `gradient` receives that of the summed loss.
+        """
+
+    def focal(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        ignore: int,
+        weights: Tensor,
+        gradient: Tensor | None,
+        focus: Focus,
+    ) -> Tensor:
+        """[4]: the sums of `cross_entropy`, then the kept pixels' class weights. C is at least 2.
+
+        A pixel's loss L is its cross-entropy times a factor F: q^γ if it is kept, else 0. With
+        S = Σ soft and push = F·q·(hard[t] + S) + γ·p·L, the gradient is F·(S − soft[t]) − push for
+        the label, and push·p[c]/q − F·soft[c] for the others. p[c]/q is the softmax of the other
+        classes alone, so nothing is divided by q.
         """
 
     def dice_sums(self, logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:

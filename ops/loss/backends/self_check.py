@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanseg.ops.loss.backends import torch_backend
-from leanseg.ops.loss.backends.interface import LossBackend, working_dtype
+from leanseg.ops.loss.backends.interface import Focus, LossBackend, working_dtype
 from leanseg.ops.runtime.torch_private import without_dispatch_modes
 
 
@@ -18,6 +18,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     label_dtype: torch.dtype
     classes: int
+    focal: bool = False  # checked apart, so that only its users compile it or fall back for it
 
 
 def self_check(backend: LossBackend, variant: Variant) -> None:
@@ -32,7 +33,7 @@ def self_check(backend: LossBackend, variant: Variant) -> None:
 
 
 def _results(backend: LossBackend, variant: Variant) -> dict[str, Tensor]:
-    device, dtype, label_dtype, classes = variant
+    device, dtype, label_dtype, classes, focal = variant
     generator = torch.Generator().manual_seed(0)  # the user's random state must not move
 
     def random_ints(high: int, *shape: int) -> Tensor:
@@ -42,6 +43,8 @@ def _results(backend: LossBackend, variant: Variant) -> dict[str, Tensor]:
     target = random_ints(min(classes + 1, 256), 2, 20, 18).to(label_dtype)  # some labels are bad
     weights = (random_ints(8, classes, 3) / 8).to(working_dtype(logits))
     gradient, dice_gradient = (torch.zeros_like(logits, dtype=weights.dtype) for _ in range(2))
+    if focal:
+        return _focal_results(backend, logits, target, weights, gradient)
     loss, weight, bad = backend.cross_entropy(logits, target, 1, weights, gradient)
     dice_sums, dice_bad = backend.dice_sums(logits, target, 1)
     backend.dice_gradient(logits, target, 1, weights[:, :2].contiguous(), dice_gradient)
@@ -60,3 +63,28 @@ def _results(backend: LossBackend, variant: Variant) -> dict[str, Tensor]:
         "Dice gradient": dice_gradient,
         "argmax": chosen,
     }
+
+
+def _focal_results(
+    backend: LossBackend, logits: Tensor, target: Tensor, weights: Tensor, gradient: Tensor
+) -> dict[str, Tensor]:
+    focus = Focus(1.5, _clear_odds(logits, target))
+    loss, weight, bad, kept = backend.focal(logits, target, 1, weights, gradient, focus)
+    return {
+        "focal loss": loss,
+        "focal loss without a gradient": backend.focal(logits, target, 1, weights, None, focus)[0],
+        "sum of weights": weight,
+        "count of bad labels": bad,
+        "weight of the hard pixels": kept,
+        "focal gradient": gradient,
+    }
+
+
+def _clear_odds(logits: Tensor, target: Tensor) -> float:
+    """A bound in the widest gap among the middle half of the odds: rounding moves no pixel over."""
+    full = F.interpolate(logits.cpu().double(), target.shape[1:], mode="bilinear")
+    labels = target.cpu().long().clamp(max=full.shape[1] - 1)[:, None]
+    odds = full.scatter(1, labels, -torch.inf).logsumexp(1, True) - full.gather(1, labels)
+    middle = odds.flatten().sort().values[odds.numel() // 4 : -odds.numel() // 4]
+    gap = int(middle.diff().argmax())
+    return float(middle[gap : gap + 2].mean())

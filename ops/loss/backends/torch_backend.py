@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from leanseg.ops.loss.backends.interface import working_dtype
+from leanseg.ops.loss.backends.interface import Focus, working_dtype
 
 CHUNK = 1 << 20  # upsampled logits in one band, or one row if that is more
 
@@ -64,11 +65,12 @@ class _Band(NamedTuple):
         return labels * counted, counted, (wanted & ~counted).sum()
 
 
-def _bands(logits: Tensor, target: Tensor) -> Iterator[_Band]:
+def _bands(logits: Tensor, target: Tensor, extra: int = 0) -> Iterator[_Band]:
+    """`extra` counts as that many more classes, to leave room for values held by pixel."""
     batch, classes, height, width = logits.shape
     _, full_height, full_width = target.shape
     down, across = _axis(height, full_height, logits), _axis(width, full_width, logits)
-    step = max(1, CHUNK // (classes * max(width, full_width)))
+    step = max(1, CHUNK // ((classes + extra) * max(width, full_width)))
     for image in range(batch):
         for top in range(0, full_height, step):
             rows = slice(top, top + step)
@@ -90,6 +92,43 @@ def cross_entropy(
         if gradient is not None:
             dz = log_p.exp_().mul_(own + soft.sum()).sub_(soft).scatter_add_(2, labels, -own)
             band.spread(dz.masked_fill_(~counted, 0), gradient)
+    return torch.stack(sums).sum(0)
+
+
+def focal(
+    logits: Tensor,
+    target: Tensor,
+    ignore: int,
+    weights: Tensor,
+    gradient: Tensor | None,
+    focus: Focus,
+) -> Tensor:
+    hard, soft, weight = weights.T
+    # Of a logarithm. Smaller factors would end as subnormals, which slow a CPU's backward pass.
+    least = -350 if weights.dtype == torch.float64 else -40
+    soft_sum, sums = soft.sum(), []
+    for band in _bands(logits, target, extra=4):
+        labels, counted, bad = band.labels(target, ignore, len(hard))
+        z = band.upsample(logits)
+        z.sub_(z.scatter(2, labels, -torch.inf).amax(2, keepdim=True))
+        at_label, shared = z.gather(2, labels), (z * soft).sum(2, keepdim=True)
+        powers = z.scatter_(2, labels, -torch.inf).exp_()
+        rest = powers.sum(2, keepdim=True)
+        odds = rest.log() - at_label
+        log_p, log_q = F.logsigmoid(-odds), F.logsigmoid(odds)
+        kept = counted & ~(odds <= focus.least_odds)
+        factor = F.threshold(focus.exponent * log_q, least, -torch.inf).exp_().mul_(kept)
+        fading = factor * ((focus.exponent + 1) * log_q > least)  # for terms that fall as q
+        own = hard[labels]
+        losses = factor * (soft_sum * (rest.log() - log_q) - shared) - fading * own * log_p
+        total, labelled = losses.where(counted, 0).sum(), weight[labels] * counted
+        sums.append(
+            torch.stack([total, labelled.sum(), bad.to(total.dtype), (labelled * kept).sum()])
+        )
+        if gradient is not None:
+            push = fading * log_q.exp_() * (own + soft_sum) + focus.exponent * log_p.exp_() * losses
+            dz = powers.mul_(push / rest).scatter_(2, labels, factor * soft_sum - push)
+            band.spread(dz.addcmul_(factor, soft, value=-1).masked_fill_(~counted, 0), gradient)
     return torch.stack(sums).sum(0)
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from leanseg.ops.kernels.loss import cells
-from leanseg.ops.loss.backends.interface import working_dtype
+from leanseg.ops.loss.backends.interface import Focus, working_dtype
 from leanseg.ops.runtime.triton_launch import Launch
 
 
@@ -46,12 +46,14 @@ def _launches(
     step = 1 if gradient_strides is None else 2
     sizes = (ignore, *shape, *size[1:], *strides, *(gradient_strides or strides))
     constants = task, step == 2, tl.float64 if double else tl.float32, tile.cells, tile.classes
+    # Given no limit, the assembler spills a few of the focal loss's values to reach a round number.
+    limits = 32 * tile.warps, 255 if task == cells.FOCAL.value else None  # threads, registers
     launches, earlier = [], 0
     for row, column in itertools.product(range(-1, step - 1), repeat=2):
         rows, columns = len(range(row, height, step)), len(range(column, width, step))
         programs = triton.cdiv(batch * rows * columns, tile.cells)
         last = (*sizes, row, column, rows, columns, earlier, *constants)
-        launches.append(Launch(cells.loss_kernel, device, programs, last, 32 * tile.warps))
+        launches.append(Launch(cells.loss_kernel, device, programs, last, *limits))
         earlier += programs
     return launches, earlier
 
@@ -64,6 +66,7 @@ def _launch(
     table: Tensor | None = None,
     gradient: Tensor | None = None,
     sums: int = 0,
+    focus: tuple[float, float] = (0.0, 0.0),
 ) -> Tensor:
     """Returns the `sums` numbers that each program writes."""
     strides = logits.stride(), None if gradient is None else gradient.stride()
@@ -73,7 +76,7 @@ def _launch(
     )
     partials = torch.empty(programs, sums, dtype=working_dtype(logits), device=logits.device)
     for launch in launches:
-        launch(logits, labels, table, gradient, partials if sums else None)
+        launch(logits, labels, table, gradient, partials if sums else None, *focus)
     return partials
 
 
@@ -81,6 +84,17 @@ def cross_entropy(
     logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
 ) -> Tensor:
     return _launch(cells.CROSS_ENTROPY, logits, target, ignore, weights, gradient, sums=3).sum(0)
+
+
+def focal(
+    logits: Tensor,
+    target: Tensor,
+    ignore: int,
+    weights: Tensor,
+    gradient: Tensor | None,
+    focus: Focus,
+) -> Tensor:
+    return _launch(cells.FOCAL, logits, target, ignore, weights, gradient, 4, focus).sum(0)
 
 
 def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:

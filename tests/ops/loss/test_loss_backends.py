@@ -15,19 +15,22 @@ from leanseg.ops import upsample_cross_entropy
 from leanseg.ops.loss import backends as loss_choice
 from leanseg.ops.loss.backends import cpu_backend as loss_cpu
 from leanseg.ops.loss.backends import torch_backend as loss_torch
+from leanseg.ops.loss.backends.interface import Focus
 from leanseg.ops.loss.backends.self_check import Variant, self_check
 from leanseg.ops.runtime import native
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VARIANT = Variant(torch.device("cpu"), torch.bfloat16, torch.uint8, 3)
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
-TASKS = ("cross_entropy", "dice_sums", "dice_gradient", "argmax")
+TASKS = ("cross_entropy", "focal", "dice_sums", "dice_gradient", "argmax")
 QUICK = [
     (75, "cross_entropy", 2, "float16"),
     (80, "cross_entropy", 19, "bfloat16"),
+    (80, "focal", 150, "float32"),
     (86, "dice_sums", 19, "float32"),
     (89, "dice_gradient", 65, "bfloat16"),
     (90, "cross_entropy", 150, "float32"),
+    (90, "focal", 19, "bfloat16"),
     (100, "argmax", 1024, "bfloat16"),
     (120, "cross_entropy", 19, "float64"),
 ]
@@ -106,13 +109,17 @@ def test_nothing_is_written_outside_the_results(name, request):
     backend.cross_entropy(logits, labels, 255, torch.ones(3, 3, device=device), gradient)
     assert gradient.all()
     gradient.fill_(-0.0)
+    backend.focal(logits, labels, 255, torch.ones(3, 3, device=device), gradient, Focus(2.0))
+    assert gradient.all()
+    gradient.fill_(-0.0)
     assert around.signbit().all()
     assert not around.any()
 
 
-def test_the_self_check_passes_triton_and_leaves_the_random_state(loss_triton):
+@pytest.mark.parametrize("focal", [False, True])
+def test_the_self_check_passes_triton_and_leaves_the_random_state(loss_triton, focal):
     state = torch.get_rng_state()
-    self_check(loss_triton, VARIANT._replace(device=torch.device(DEVICE)))
+    self_check(loss_triton, VARIANT._replace(device=torch.device(DEVICE), focal=focal))
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -121,9 +128,22 @@ def test_the_self_check_notices_a_wrong_kernel(task):
     def mirrored(logits, *rest):
         return getattr(loss_cpu, task)(logits.flip(3), *rest)
 
-    self_check(loss_cpu, VARIANT._replace(classes=300))
+    variant = VARIANT._replace(focal=task == "focal")
+    self_check(loss_cpu, variant._replace(classes=300))
     with pytest.raises(RuntimeError, match="self-check failed"):
-        self_check(SimpleNamespace(**vars(loss_cpu) | {task: mirrored}), VARIANT)
+        self_check(SimpleNamespace(**vars(loss_cpu) | {task: mirrored}), variant)
+
+
+@pytest.mark.parametrize("field", Focus._fields)
+def test_a_focal_kernel_that_drops_an_option_falls_back_alone(field, monkeypatch):
+    def forgetful(*arguments, real=loss_cpu.focal):
+        return real(*arguments[:-1], arguments[-1]._replace(**{field: getattr(Focus(), field)}))
+
+    monkeypatch.setattr(loss_cpu, "focal", forgetful)
+    start = loss_choice._started.__wrapped__
+    assert start("cpu", VARIANT, None) is loss_cpu
+    with pytest.warns(RuntimeWarning, match="the focal loss is off"):
+        assert start("cpu", VARIANT._replace(focal=True), None) is loss_torch
 
 
 def test_the_self_check_lets_a_tie_fall_either_way():
@@ -164,16 +184,18 @@ def test_narrower_vectors(flags, monkeypatch):
     monkeypatch.setattr(loss_cpu, "load_library", lambda name: library)
     for dtype in native.DTYPE_CODES:
         self_check(loss_cpu, VARIANT._replace(dtype=dtype, classes=19))
+        self_check(loss_cpu, VARIANT._replace(dtype=dtype, classes=19, focal=True))
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
-def test_the_host_never_waits_for_the_gpu():
+@pytest.mark.parametrize("options", [{}, {"focal": 2.0, "ohem": 0.7, "reduction": "scaled_sum"}])
+def test_the_host_never_waits_for_the_gpu(options):
     logits = torch.randn(2, 19, 9, 9, device="cuda", requires_grad=True)
     target = torch.randint(19, (2, 65, 65), device="cuda")
-    upsample_cross_entropy(logits, target)  # the self-check does wait
+    upsample_cross_entropy(logits, target, **options)  # the self-check does wait
     torch.cuda.set_sync_debug_mode("error")
     try:
-        upsample_cross_entropy(logits, target).backward()
+        upsample_cross_entropy(logits, target, **options).backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert logits.grad.isfinite().all()
