@@ -27,6 +27,8 @@ def make_objective(cfg: Config, data_set: DataSet, device: torch.device) -> Obje
         smoothing=cfg.loss.smoothing,
         dice=cfg.loss.dice,
         aux_weight=cfg.loss.aux_weight,
+        focal=cfg.loss.focal,
+        ohem=cfg.loss.ohem,
     )
 
 

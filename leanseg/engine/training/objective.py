@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg.data.source import IGNORE
+from leanseg.ops.loss import stock
 from leanseg.ops.loss.functions import upsample_cross_entropy, upsample_dice
 from leanseg.ops.upsample import upsample
 
@@ -16,6 +17,9 @@ class Objective(nn.Module):
 
     The cross-entropy is a sum over pixels, divided by `mass`: the step's `labelled_weight`. A mean
     of the batches' means would be wrong wherever their counts of ignored pixels differ.
+
+    With `ohem`, a batch's sum is the mean of its hard pixels times its own labelled weight. How
+    many pixels of the step are hard is not known until its last batch has run.
     """
 
     weights: Tensor | None
@@ -28,9 +32,12 @@ class Objective(nn.Module):
         smoothing: float = 0.0,
         dice: float = 0.0,
         aux_weight: float = 0.4,
+        focal: float = 0.0,
+        ohem: float = 0.0,
     ) -> None:
         super().__init__()
         self.fused, self.smoothing, self.dice, self.aux_weight = fused, smoothing, dice, aux_weight
+        self.focal, self.ohem = focal, ohem
         weights = torch.tensor(class_weights, dtype=torch.float32) if class_weights else None
         self.register_buffer("weights", weights)
 
@@ -58,8 +65,18 @@ class Objective(nn.Module):
     def _cross_entropy(self, logits: Tensor, masks: Tensor) -> Tensor:
         if self.fused:
             return upsample_cross_entropy(
-                logits, masks, IGNORE, self.weights, label_smoothing=self.smoothing, reduction="sum"
+                logits,
+                masks,
+                IGNORE,
+                self.weights,
+                label_smoothing=self.smoothing,
+                reduction="scaled_sum",
+                focal=self.focal,
+                ohem=self.ohem,
             )
+        if self.focal or self.ohem:
+            options = self.smoothing, self.focal, self.ohem, "scaled_sum"
+            return stock.cross_entropy(logits, masks, self.weights, IGNORE, *options)
         # In float32 from the start, as under CUDA's autocast: the backward of upsampling adds with
         # atomics, which in 16 bits lose a good part of the gradient.
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
