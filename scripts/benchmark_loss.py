@@ -3,6 +3,7 @@
     python scripts/benchmark_loss.py [--task dice] [--reuse-memory] [--rivals stock torch compiled]
 
 Stock is `interpolate` and then `cross_entropy`, a Dice loss on its softmax, or `argmax`.
+`--task focal` has focal=2 and ohem=0.7, and its stock is what `loss.fused=false` runs.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from leanseg.engine.memory.measure import PeakMemory
 from leanseg.ops import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.abn.backends import backend_name
+from leanseg.ops.loss import stock as stock_losses
 from scripts.benchmark_layer import DTYPES, LAYOUTS, reuse_memory, seconds
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -49,6 +52,10 @@ def stock_dice(logits: Tensor, target: Tensor) -> Tensor:
 
 TASKS: dict[str, tuple[Loss, Loss]] = {  # ours, stock
     "cross_entropy": (upsample_cross_entropy, stock_cross_entropy),
+    "focal": (
+        partial(upsample_cross_entropy, focal=2.0, ohem=0.7),
+        lambda x, target: stock_losses.cross_entropy(x, target, None, 255, 0.0, 2.0, 0.7, "mean"),
+    ),
     "dice": (upsample_dice, stock_dice),
     "argmax": (
         lambda logits, target: upsample_argmax(logits, target.shape[1:]),

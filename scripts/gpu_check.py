@@ -39,7 +39,7 @@ LIMITS = {"tests": 125, "layer": 70, "steps": 80, "train": 190}
 TESTS = [
     *(f"tests/ops/abn/test_triton_{name}.py" for name in ("self_check", "kernels", "capacity")),
     *(f"tests/ops/abn/test_{name}.py" for name in ("layer", "reports", "autograd", "compile")),
-    "tests/ops/loss/test_loss_backends.py",
+    *(f"tests/ops/loss/test_{name}.py" for name in ("loss_backends", "focal")),
 ]
 TRAINER_TESTS = ["tests/engine/training", "tests/engine/memory"]
 
