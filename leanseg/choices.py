@@ -74,6 +74,8 @@ OPTIMISERS = {  # (parameter groups, lr, momentum) -> a fused optimiser with its
 }
 SCHEDULES = {  # (the share of the run that is done, power) -> the share of the full rate
     "poly": Choice("engine.training.optimiser:polynomial"),
+    "cosine": Choice("engine.training.optimiser:cosine"),
+    "constant": Choice("engine.training.optimiser:constant"),
 }
 FORMATS = {  # of an annotation tool's export; see data/custom/export.py
     "masks": Choice("data.custom.formats.mask_files:detect"),

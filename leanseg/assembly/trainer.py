@@ -186,4 +186,5 @@ def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], No
     if (old["lr"], old["schedule"]) != (new["lr"], new["schedule"]):
         decay = {"name": new.get("decay", LrSchedule.name)}
         was, now = (s["lr"] * LrSchedule(*s["schedule"], **decay).scale(done) for s in (old, new))
-        say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")
+        if was != now:
+            say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")

@@ -1,5 +1,6 @@
 """The fused optimisers, and the schedule of their rates."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,14 @@ class LrSchedule:
 
 def polynomial(progress: float, power: float) -> float:
     return float((1 - progress) ** power)
+
+
+def cosine(progress: float, _power: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+def constant(_progress: float, _power: float) -> float:
+    return 1.0
 
 
 def build_optimiser(
