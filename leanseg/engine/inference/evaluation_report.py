@@ -10,11 +10,11 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from leanseg.data.io.text import printable
 from leanseg.data.palette import overlay, viewable
 from leanseg.data.source import IGNORE, Colour
 from leanseg.engine.inference.evaluation import Evaluation, Example
 from leanseg.engine.inference.metrics import Confusion
+from leanseg.engine.records.scores import short_name
 from leanseg.engine.records.tables import write_csv
 from leanseg.files import write_figure, write_json, writing
 
@@ -30,33 +30,37 @@ class ClassScore(NamedTuple):
     recall: float | None
     pixels: int
     taken_for: str  # the class that most of its missed pixels went to
+    dice: float | None = None  # last, since readers of the CSV file may count its columns
 
 
 def class_scores(confusion: Confusion, classes: Sequence[str]) -> list[ClassScore]:
     counts = confusion.counts.numpy()
     missed = counts - np.diag(counts.diagonal())
+    shares = confusion.class_iou(), confusion.class_precision(), confusion.class_recall()
+    rows = zip(classes, *shares, confusion.class_dice(), strict=True)
     scores = []
-    for i, (name, iou) in enumerate(zip(classes, confusion.class_iou(), strict=True)):
-        hits, labelled, predicted = int(counts[i, i]), int(counts[i].sum()), int(counts[:, i].sum())
-        precision = hits / predicted if predicted else None
-        recall = hits / labelled if labelled else None
+    for i, (name, iou, precision, recall, dice) in enumerate(rows):
         taken_for = classes[missed[i].argmax()] if missed[i].any() else ""
-        scores.append(ClassScore(name, iou, precision, recall, labelled, taken_for))
+        scores.append(
+            ClassScore(name, iou, precision, recall, int(counts[i].sum()), taken_for, dice)
+        )
     return scores
 
 
 def score_table(confusion: Confusion, classes: Sequence[str]) -> str:
-    width = max(len("class"), *(len(_short(name)) for name in classes))
-    lines = [f"{'class':<{width}}{'IoU':>7}{'precision':>11}{'recall':>8}{'pixels':>15}  taken for"]
+    width = max(len("class"), *(len(short_name(name)) for name in classes))
+    titles = f"{'IoU':>7}{'Dice':>7}{'precision':>11}{'recall':>8}{'pixels':>15}  taken for"
+    lines = [f"{'class':<{width}}{titles}"]
     for score in class_scores(confusion, classes):
-        shares = score.iou, score.precision, score.recall
-        iou, precision, recall = ("-" if x is None else f"{100 * x:.1f}" for x in shares)
+        shares = score.iou, score.dice, score.precision, score.recall
+        iou, dice, precision, recall = ("-" if x is None else f"{100 * x:.1f}" for x in shares)
         lines.append(
-            f"{_short(score.name):<{width}}{iou:>7}{precision:>11}{recall:>8}{score.pixels:>15,}"
-            f"  {_short(score.taken_for)}".rstrip()
+            f"{short_name(score.name):<{width}}{iou:>7}{dice:>7}{precision:>11}{recall:>8}"
+            f"{score.pixels:>15,}  {short_name(score.taken_for)}".rstrip()
         )
     lines.append(
-        f"mIoU {100 * confusion.miou():.2f}, pixel accuracy {100 * confusion.pixel_accuracy():.2f}"
+        f"mIoU {100 * confusion.miou():.2f}, mean Dice {100 * confusion.dice():.2f}, "
+        f"pixel accuracy {100 * confusion.pixel_accuracy():.2f}"
     )
     return "\n".join(lines)
 
@@ -71,11 +75,10 @@ def write_report(
     confusion = evaluation.confusion
     counts = confusion.counts.tolist()
     summary = {
-        "miou": confusion.miou(),
+        **confusion.scores(classes),
         "pixel_accuracy": confusion.pixel_accuracy(),
         "images": len(evaluation.images),
         "classes": list(classes),
-        "class_iou": dict(zip(classes, confusion.class_iou(), strict=True)),
         "confusion": counts,
         "settings": settings,
     }
@@ -97,11 +100,6 @@ def write_report(
             )
 
 
-def _short(name: str, most: int = 40) -> str:
-    name = printable(name)
-    return name if len(name) <= most else name[: most - 1] + "…"
-
-
 def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:
     counts = confusion.counts.numpy()
     shown = np.flatnonzero(counts.sum(0) + counts.sum(1))
@@ -112,7 +110,7 @@ def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:
     figure = Figure((side, side), layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=100)
-    names, size = [_short(classes[i], 24) for i in shown.tolist()], 9 if roomy else 6
+    names, size = [short_name(classes[i], 24) for i in shown.tolist()], 9 if roomy else 6
     axes.set_xticks(range(len(shown)), names, rotation=90, fontsize=size)
     axes.set_yticks(range(len(shown)), names, fontsize=size)
     axes.set(xlabel="predicted", ylabel="labelled", title="% of each class's pixels")
@@ -142,10 +140,10 @@ def _example_figure(example: Example, classes: Sequence[str], colours: Sequence[
         axes.imshow(pixels, interpolation="nearest")
         axes.set_title(title)
         axes.set_axis_off()
-    figure.suptitle(f"{_short(PurePath(score.name).name, 90)}: {score.wrong:.1%} wrong")
+    figure.suptitle(f"{short_name(PurePath(score.name).name, 90)}: {score.wrong:.1%} wrong")
     figure.legend(
         [Patch(facecolor="#" + bytes(colours[i]).hex(), edgecolor="black") for i in largest],
-        [f"{i} {_short(classes[i], 20)}" for i in largest],
+        [f"{i} {short_name(classes[i], 20)}" for i in largest],
         loc="outside lower center",
         ncols=6,
         frameon=False,

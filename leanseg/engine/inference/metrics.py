@@ -1,9 +1,13 @@
-"""The benchmarks' IoU: one confusion matrix over the whole set, and not a mean over images."""
+"""The benchmarks' scores: one confusion matrix over the whole set, and not a mean over images."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from leanseg.data.source import IGNORE
+from leanseg.engine.records.scores import mean_of
 
 CHUNK = 1 << 22  # pixels counted at once, which bounds the integer copies
 
@@ -28,13 +32,41 @@ class Confusion:
     def class_iou(self) -> list[float | None]:
         """None for a class that is neither labelled nor predicted anywhere."""
         hits = self.counts.diagonal()
-        unions = self.counts.sum(0) + self.counts.sum(1) - hits
-        pairs = zip(hits.tolist(), unions.tolist(), strict=True)
-        return [hit / union if union else None for hit, union in pairs]
+        return _shares(hits, self.counts.sum(0) + self.counts.sum(1) - hits)
+
+    def class_dice(self) -> list[float | None]:
+        """None where the IoU is."""
+        return _shares(2 * self.counts.diagonal(), self.counts.sum(0) + self.counts.sum(1))
+
+    def class_precision(self) -> list[float | None]:
+        """None for a class that is never predicted."""
+        return _shares(self.counts.diagonal(), self.counts.sum(0))
+
+    def class_recall(self) -> list[float | None]:
+        """None for a class that is never labelled."""
+        return _shares(self.counts.diagonal(), self.counts.sum(1))
 
     def miou(self) -> float:
-        scores = [iou for iou in self.class_iou() if iou is not None]
-        return sum(scores) / len(scores) if scores else 0.0
+        return mean_of(self.class_iou())
+
+    def dice(self) -> float:
+        return mean_of(self.class_dice())
 
     def pixel_accuracy(self) -> float:
         return int(self.counts.trace()) / max(1, int(self.counts.sum()))
+
+    def scores(self, names: Sequence[str]) -> dict[str, Any]:
+        """Under the keys that every report gives them."""
+        by_class = {
+            "class_iou": self.class_iou(),
+            "class_dice": self.class_dice(),
+            "class_precision": self.class_precision(),
+            "class_recall": self.class_recall(),
+        }
+        named = {key: dict(zip(names, values, strict=True)) for key, values in by_class.items()}
+        return {"miou": self.miou(), "dice": self.dice(), **named}
+
+
+def _shares(parts: Tensor, wholes: Tensor) -> list[float | None]:
+    pairs = zip(parts.tolist(), wholes.tolist(), strict=True)
+    return [part / whole if whole else None for part, whole in pairs]

@@ -12,6 +12,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from leanseg.engine.records.scores import BY_CLASS
 from leanseg.files import writing
 
 Listener = Callable[[dict[str, Any]], None]  # gets each record, once it is written
@@ -25,6 +26,7 @@ CHARTS = {  # key -> tag, and the unit to divide by
     "peak_bytes": ("memory/peak_MiB", 2**20),
     "activation_bytes": ("memory/activation_MiB", 2**20),
     "val_miou": ("val/mIoU", 1),
+    "val_dice": ("val/Dice", 1),
 }
 
 
@@ -70,9 +72,10 @@ class RunLog:
             for key, (tag, unit) in CHARTS.items()
             if record.get(key) is not None
         }
-        for name, iou in record.get("val_class_iou", {}).items():
-            if iou is not None:
-                scalars[f"val_IoU/{name}"] = iou
+        for key, title in BY_CLASS.items():
+            for name, score in record.get(f"val_{key}", {}).items():
+                if score is not None:
+                    scalars[f"val_{title}/{name}"] = score
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         with writing(self.run / METRICS):
             self._lines.write(json.dumps(record, allow_nan=False).encode() + b"\n")

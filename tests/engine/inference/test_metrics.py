@@ -24,6 +24,13 @@ def test_iou_is_counted_over_the_whole_set(classes, monkeypatch):
     assert confusion.class_iou() == pytest.approx(expected)
     assert confusion.miou() == pytest.approx(np.mean(expected))
     assert confusion.pixel_accuracy() == pytest.approx((truth == guess).mean())
+    precision = np.array([(truth[guess == c] == c).mean() for c in range(classes)])
+    recall = np.array([(guess[truth == c] == c).mean() for c in range(classes)])
+    f1 = 2 / (1 / precision + 1 / recall)
+    scores = confusion.scores(range(classes))
+    for key, values in (("precision", precision), ("recall", recall), ("dice", f1)):
+        assert scores[f"class_{key}"] == pytest.approx(dict(enumerate(values)))
+    assert scores["dice"] == pytest.approx(f1.mean())
 
 
 def test_an_absent_class_is_left_out_unless_it_is_predicted():
@@ -31,3 +38,6 @@ def test_an_absent_class_is_left_out_unless_it_is_predicted():
     confusion.add(torch.tensor([0, 0, 1, 2, 3]), torch.tensor([0, 0, 1, 1, 255]))
     assert confusion.class_iou() == [1.0, 0.5, 0.0, None]
     assert confusion.miou() == 0.5
+    assert confusion.class_precision() == [1.0, 1.0, 0.0, None]
+    assert confusion.class_recall() == [1.0, 0.5, None, None]
+    assert confusion.dice() == pytest.approx((1 + 2 / 3 + 0) / 3)
