@@ -117,13 +117,14 @@ def toy_trainer(
     model=None,
     batch=2,
     accumulate=1,
+    ema=0.0,
     **fields,
 ):
     torch.manual_seed(0)
     samples, world = samples or Samples(), world or World()
     defaults = {"validate_every": 4, "checkpoint_every": 2, "val": Samples()}
     return Trainer(
-        step=toy_step(model or Toy(dropout=0.2), distributed=world.size > 1),
+        step=toy_step(model or Toy(dropout=0.2), distributed=world.size > 1, ema=ema),
         feed=Feed(samples, samples.name, batch, accumulate, workers, world.rank, world.size),
         info=INFO,
         schedule=LrSchedule(steps, 2, 0.9),

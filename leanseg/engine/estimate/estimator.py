@@ -74,8 +74,9 @@ class Estimator:
         self._layouts = {} if layouts is None else layouts
         self._footprints: dict[tuple[int, Size], Footprint] = {}
         self._weights = [weight for weight in step.model.parameters() if weight.requires_grad]
-        self._state_bytes = tensor_bytes(state_tensors(step.model, step.optimiser))
-        # Weights, gradients and optimiser state: no step needs less.
+        state = [*state_tensors(step.model, step.optimiser), *step.average_tensors]
+        self._state_bytes = tensor_bytes(state)
+        # Weights, their average, gradients and optimiser state: no step needs less.
         self.fixed_bytes = self._state_bytes + tensor_bytes(self._weights)
         for name, layer in step.model.named_modules():
             if kept and isinstance(layer, InPlaceABN):
@@ -132,7 +133,9 @@ class Estimator:
         # The tape reads the CPU's autocast for meta tensors.
         autocast = torch.autocast("cpu", step.dtype, enabled=step.dtype != torch.float32)
         with (
-            StepMemory(step.model, step.optimiser, held, meter=self._counter) as memory,
+            StepMemory(
+                step.model, step.optimiser, held, meter=self._counter, average=step.average_tensors
+            ) as memory,
             autocast,
             self._as_on_device(step.dtype),
         ):
@@ -185,6 +188,7 @@ def measure_step(step: TrainStep, batches: list[Batch], *, alone: bool = True) -
     if step.device.type == "cuda" or _plans_in_first_pass(step):  # cuDNN tunes in the first too
         step(batches, rehearsal=True)
     held = [tensor for batch in batches for tensor in batch]
-    with StepMemory(step.model, step.optimiser, held, alone=alone) as memory:
+    average = step.average_tensors
+    with StepMemory(step.model, step.optimiser, held, alone=alone, average=average) as memory:
         step(batches, rehearsal=True)
     return Footprint(memory.peak_bytes, memory.activation_bytes)

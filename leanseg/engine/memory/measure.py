@@ -77,7 +77,8 @@ class StepMemory(PeakMemory):
     """Measures one training step, and tells activations from the model's own state.
 
     Use it from the second step on, when the optimiser's state exists, around a step that starts
-    without gradients. `held` is the batch, if it is on the device already.
+    without gradients. `held` is the batch, if it is on the device already. `average` is an average
+    of the weights, which counts as they do.
 
     `activation_bytes` is the peak of forward and backward without weights, optimiser state and
     the gradients that exist at that moment. Most gradients do not exist yet when activations
@@ -94,11 +95,12 @@ class StepMemory(PeakMemory):
         *,
         alone: bool = True,
         meter: Callable[[list[Tensor]], Meter] | None = None,
+        average: Iterable[Tensor] = (),
     ) -> None:
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         self._optimizer = optimizer
         device = next(model.parameters()).device
-        state = [t for t in state_tensors(model, optimizer) if t.device == device]
+        state = [t for t in (*state_tensors(model, optimizer), *average) if t.device == device]
         self._state_bytes = tensor_bytes(state)
         gradients = [weight.grad for weight in self._weights if weight.grad is not None]
         super().__init__(device, [*state, *gradients, *held], alone=alone, meter=meter)

@@ -1,7 +1,7 @@
 """One optimisation step. Nothing in it waits for the device, not even the decision to skip it."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.training.average import Average
 from leanseg.engine.training.objective import Objective
 from leanseg.ops.runtime.torch_private import copy_each
 
@@ -32,15 +33,25 @@ class StepResult(NamedTuple):
 
     loss: Tensor
     gradient_norm: Tensor
-    skipped: Tensor  # the weights, the optimiser and the running statistics are as they were
+    skipped: Tensor  # weights, running statistics, their average and the optimiser are as before
     failed: Tensor  # skipped, and not merely to lower float16's loss scale
 
 
-def _changing_buffers(model: nn.Module) -> list[Tensor]:
+def _changing_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Not the constants that a state dict leaves out, nor a mask that is infinite on purpose."""
     stored = model.state_dict().keys()
-    buffers = (b for name, b in model.named_buffers() if name in stored and b.is_contiguous())
-    return [buffer for buffer in buffers if buffer.is_meta or not buffer.isinf().any()]
+    buffers = ((name, b) for name, b in model.named_buffers() if name in stored)
+    return {name: b for name, b in buffers if b.is_contiguous() and not _has_infinity(b)}
+
+
+def _has_infinity(tensor: Tensor) -> bool:
+    return not tensor.is_meta and bool(tensor.isinf().any())
+
+
+def _averaged_names(model: nn.Module) -> list[str]:
+    """Frozen weights need no copy, and tied ones are named once."""
+    weights = [n for n, p in model.named_parameters() if p.requires_grad and not _has_infinity(p)]
+    return weights + [name for name, b in _changing_buffers(model).items() if b.is_floating_point()]
 
 
 class TrainStep:
@@ -55,6 +66,7 @@ class TrainStep:
         clip: float = 0.0,
         compiled: bool = False,
         distributed: bool = False,
+        ema: float = 0.0,
     ) -> None:
         self.model, self.optimiser, self.clip = model, optimiser, clip
         self.device = next(model.parameters()).device
@@ -63,7 +75,7 @@ class TrainStep:
         self.is_external = bool(getattr(model, "is_external", False))  # see Model
         self.ranks = dist.get_world_size() if distributed else 1
 
-        buffers = [buffer.view(-1) for buffer in _changing_buffers(model)]
+        buffers = [buffer.view(-1) for buffer in _changing_buffers(model).values()]
         self.statistics = [buffer for buffer in buffers if buffer.is_floating_point()]
         self.counters = [buffer for buffer in buffers if not buffer.is_floating_point()]
 
@@ -82,6 +94,12 @@ class TrainStep:
             self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **off)
         network = self.ddp or model
         self.network = torch.compile(network) if compiled else network
+        # Only now, when DDP has given every rank the weights of rank 0.
+        self.average = Average(model, _averaged_names(model), ema) if ema else None
+
+    @property
+    def average_tensors(self) -> list[Tensor]:
+        return list(self.average.tensors.values()) if self.average else []
 
     def __call__(
         self, batches: Sequence[Batch], lr_scale: float = 1.0, *, rehearsal: bool = False
@@ -121,6 +139,8 @@ class TrainStep:
         for buffers, before in saved:
             chosen = torch.where(skipped, before, torch.cat(buffers))
             copy_each(buffers, chosen.split([len(b) for b in buffers]))
+        if self.average:
+            self.average.update(skipped)
         return StepResult(loss, norm, skipped, failed)
 
     def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
@@ -153,12 +173,27 @@ class TrainStep:
             dist.broadcast(joint, 0)
             copy_each(self.statistics, joint.split([len(b) for b in self.statistics]))
 
+    @contextmanager
+    def scored_weights(self) -> Iterator[None]:
+        """In this block the model has the weights to score and save, the same on every rank.
+
+        Rank 0's average follows from its own model alone, so a checkpoint needs no other rank's.
+        """
+        self.share_statistics()  # the model's own too, as in a run without an average
+        if self.average is None:
+            yield
+            return
+        with self.average.in_model():
+            self.share_statistics()
+            yield
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "model": self.model.state_dict(),
             "optimiser": self.optimiser.state_dict()["state"],
             "loss_scale": self.loss_scale,
             "good_steps": self.good_steps,
+            **({"average": self.average.state_dict()} if self.average else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -171,6 +206,8 @@ class TrainStep:
                 tensor.copy_(state["optimiser"][index][name])
         self.loss_scale.copy_(state["loss_scale"])
         self.good_steps.copy_(state["good_steps"])
+        if self.average:
+            self.average.load_state_dict(state["average"])
 
     def _loss(self, images: Tensor, masks: Tensor, mass: Tensor, batches: int) -> Tensor:
         mixed = self.dtype != torch.float32 and self.device.type != "meta"

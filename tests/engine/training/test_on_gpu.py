@@ -26,7 +26,9 @@ def no_waiting():
 @pytest.mark.parametrize(("optimiser", "precision"), [("adamw", "fp16"), ("sgd", "fp32")])
 def test_a_steady_step_with_every_option_never_waits(no_waiting, optimiser, precision):
     objective = Objective(class_weights=[1, 2, 3], dice=1.0, smoothing=0.1)
-    step = toy_step(Toy(aux=True).to(GPU), optimiser, objective, precision=precision, clip=1.0)
+    step = toy_step(
+        Toy(aux=True).to(GPU), optimiser, objective, precision=precision, clip=1.0, ema=0.9
+    )
     batches = [tuple(t.pin_memory() for t in batch(numbers)) for numbers in ([0, 1], [2, 3])]
     step(batches)
     no_waiting()

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from leanseg.engine.inference.normalise import Normalise
@@ -166,9 +167,9 @@ def test_the_step_reads_nothing_back_from_the_device():
             return op(*args, **(kwargs or {}))
 
     objective = Objective(class_weights=[1, 2, 3], dice=1.0)
-    step = toy_step(Toy().to("meta"), objective=objective, precision="fp16", clip=1.0)
+    step = toy_step(Toy().to("meta"), objective=objective, precision="fp16", clip=1.0, ema=0.9)
     assert step([batch([0, 1]), batch([2, 3])]).skipped.is_meta
-    real = toy_step(Toy(ABN), objective=Objective(fused=False))
+    real = toy_step(Toy(ABN), objective=Objective(fused=False), ema=0.9)
     with Reads():  # the optimiser too, which does not run on meta
         real([batch([0, 1])])
 
@@ -192,11 +193,19 @@ def test_normalise_is_channels_last_and_leaves_its_input_alone():
     assert torch.equal(images, before)
 
 
-def test_the_schedule_warms_up_and_then_is_pytorchs_polynomial():
+@pytest.mark.parametrize(
+    ("name", "pytorchs"),
+    [
+        ("poly", partial(lr_scheduler.PolynomialLR, total_iters=20, power=0.9)),
+        ("cosine", partial(lr_scheduler.CosineAnnealingLR, T_max=20)),
+        ("constant", partial(lr_scheduler.ConstantLR, factor=1.0)),
+    ],
+)
+def test_a_schedule_warms_up_and_then_is_pytorchs(name, pytorchs):
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    reference = torch.optim.lr_scheduler.PolynomialLR(optimiser, total_iters=20, power=0.9)
+    reference = pytorchs(optimiser)
     for done, ramp in enumerate([0.25, 0.5, 0.75] + [1] * 17):
-        assert LrSchedule(20, 3, 0.9).scale(done) == pytest.approx(
+        assert LrSchedule(20, 3, 0.9, name).scale(done) == pytest.approx(
             ramp * reference.get_last_lr()[0]
         )
         optimiser.step()
