@@ -11,7 +11,8 @@ from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.inference.evaluation import evaluate, model_ids
-from leanseg.engine.records.summary import SUMMARY, Summary, same_scores, say_new_best
+from leanseg.engine.records.final_table import monitor_of
+from leanseg.engine.records.summary import SUMMARY, Summary, completed, same_scores, say_new_best
 from leanseg.files import write_json, write_text
 
 # Where and how the data is read. A run can take new ones without making a step.
@@ -26,15 +27,13 @@ def rescored(summary: Summary, run: Path, cfg: Config, data_set: DataSet) -> Sum
     predict, info = load_predictor(cfg, ViewsConfig())
     ids = model_ids(data_set.classes, info.classes, by_name=True)
     confusion = evaluate(predict, [data_set.val], ids, len(info.classes), worst=0).confusion
-    class_iou = dict(zip(info.classes, confusion.class_iou(), strict=True))
-    if same_scores(summary["class_iou"], class_iou):
+    scores = confusion.scores(info.classes)
+    if same_scores(summary["class_iou"], scores["class_iou"]):
         return summary
     is_last = summary.get("best_step") == summary.get("steps")
-    return summary | {
-        "miou": confusion.miou(),
-        "class_iou": class_iou,
-        "final_miou": confusion.miou() if is_last else None,
-    }
+    new = completed(summary) | scores
+    # By the run's own monitor: an earlier run may have another than `cfg`.
+    return new | {"score": monitor_of(new).of(new), "final_miou": new["miou"] if is_last else None}
 
 
 def record_scores(old: Summary, new: Summary, run: Path, cfg: Config) -> None:
@@ -47,5 +46,5 @@ def record_scores(old: Summary, new: Summary, run: Path, cfg: Config) -> None:
 
 
 def say_if_changed(old: Summary, new: Summary, label: str) -> None:
-    was, now = ((summary["miou"], summary["best_step"]) for summary in (old, new))
-    say_new_best(print, label, was, now)
+    was, now = ((completed(summary)["score"], summary["best_step"]) for summary in (old, new))
+    say_new_best(print, label, was, now, monitor_of(new))

@@ -101,4 +101,5 @@ def make_step(
         clip=cfg.optim.clip,
         compiled=cfg.train.compile,
         distributed=distributed,
+        ema=cfg.train.ema,
     )

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from leanseg.assembly.loading import Loading
+from leanseg.assembly.monitor import checked_monitor, idle_patience
 from leanseg.assembly.network import describe_intake, with_normalisation_of
 from leanseg.assembly.published import has_published_classes
 from leanseg.assembly.step import make_model, make_step, model_spec, pick_device
@@ -16,6 +17,7 @@ from leanseg.config.data import crop_size
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.records.checkpoints import newest_checkpoint
+from leanseg.engine.records.scores import Monitor
 from leanseg.engine.records.summary import SUMMARY, History, Summary, summarise
 from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info
 from leanseg.engine.training.loop import Trainer
@@ -36,10 +38,11 @@ def make_trainer(
     cfg: Config, data_set: DataSet, folder: Path, world: World, stop: StopRequest, say: Say
 ) -> Trainer:
     device, crop = pick_device(cfg), crop_size(cfg.data.crop)
+    monitor = world.on_rank_zero(lambda: checked_monitor(cfg.train.monitor, data_set))
     torch.backends.cudnn.benchmark = True  # crops have one size
     torch.manual_seed(cfg.seed)
     model = make_model(cfg, model_spec(cfg, data_set))
-    if note := describe_intake(model):
+    for note in filter(None, (describe_intake(model), idle_patience(cfg.train))):
         say(f"Note:    {note}")
     loading = Loading(cfg, data_set, device, world)
     data_set = with_normalisation_of(model.spec, data_set)
@@ -85,12 +88,14 @@ def make_trainer(
         world=world,
         stop=stop,
         setting=setting,
+        monitor=monitor,
+        patience=cfg.train.patience or 0,
     )
     if checkpoint:
         trainer.restore(checkpoint)
         history = trainer.history
         if checkpoint["setting"]["costs"] != setting["costs"]:
-            if history.done < schedule.steps:
+            if history.done < schedule.steps and not trainer.stops_early():
                 history.forget_costs()
             else:
                 say("No step is left, so the run's memory and time are those of its old settings.")
@@ -111,8 +116,15 @@ def layer_backend(cfg: Config) -> str:
 
 
 def summary_of(cfg: Config, history: History, world: World) -> Summary:
+    train = cfg.train
+    # A twin that only measured its step has no scores, and so no classes to look among.
+    classes = history.best and history.best["val_class_iou"]
     return summarise(
         history,
+        Monitor.among(classes, train.monitor) if classes else Monitor(train.monitor),
+        stopped_early=history.stops_early(train.patience or 0, train.steps),
+        planned_steps=train.steps,
+        ema=train.ema,
         backend=layer_backend(cfg),
         bn=cfg.bn.name,
         device=pick_device(cfg).type,
@@ -149,6 +161,8 @@ def setting_of(cfg: Config, data_set: DataSet, device: torch.device, ranks: int)
         "threads": torch.get_num_threads(),
         "lr": cfg.optim.lr,
         "decay": cfg.optim.schedule,  # which a resume cannot change
+        "ema": cfg.train.ema,
+        "monitor": Monitor.among(data_set.classes, cfg.train.monitor).name,
         "schedule": [cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power],
         # What a step's memory and time depend on, of the things that a resume may change.
         "costs": [
@@ -169,6 +183,12 @@ def require_same_classes(old: Sequence[str], new: Sequence[str]) -> None:
 def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], None]) -> None:
     """Refuses or reports what has changed since the checkpoint, in the config or around it."""
     require_same_classes(old["classes"], new["classes"])
+    for key, default in (("ema", 0.0), ("monitor", Monitor.name)):  # as in format version 1
+        if (saved := old.get(key, default)) != new.get(key, default):
+            raise UserError(
+                f"The run's checkpoint has train.{key}={saved}, which cannot change to {new[key]}. "
+                "Set it back, or start a new run from this one's weights with init=."
+            )
     if old["images_per_step"] != new["images_per_step"]:
         raise UserError(
             f"This run takes {old['images_per_step']} images a step, on {old['ranks']} rank(s), "

@@ -165,8 +165,18 @@ class TrainConfig:
     compile: bool = False
     validate_every: Any = "auto"  # 0: only at the end
     checkpoint_every: int = 500  # 0: only after validation, and when stopped
+    ema: float = 0.0  # the decay of an average of the weights; 0 is none
+    monitor: str = "miou"  # or dice, or a class's name for its IoU: it chooses the best weights
+    patience: int | None = 0  # validations without a gain before the run stops; 0 or null: never
 
     def __post_init__(self) -> None:
+        self.patience = self.patience or 0
+        at_least("train.patience", self.patience, 0)
+        if not 0 <= self.ema < 1:
+            raise UserError(
+                f"train.ema={self.ema} makes no sense: use a decay below 1, such as "
+                "train.ema=0.999, or 0 for no average."
+            )
         count_or_auto("train.steps", self.steps)
         count_or_auto("train.validate_every", self.validate_every, 0)
         if self.epochs is not None:
@@ -210,7 +220,7 @@ class Config:
     else:
         given: InitVar[Given | None] = None
 
-    def __post_init__(self, given: Given | None = None) -> None:
+    def __post_init__(self, given: Given | None = None) -> None:  # noqa: RUF033
         self.given = given
         between("seed", self.seed, 0, 2**32 - 1)
         is_path = os.path.isabs(self.baseline) or os.path.isdir(self.baseline)

@@ -9,6 +9,7 @@ import safetensors.torch
 from torch import Tensor
 
 from leanseg.engine.records.log import read_records
+from leanseg.engine.records.scores import MIOU, Monitor
 from leanseg.engine.records.weights import FILE_NAME, ModelInfo, read_info, saved_step
 from leanseg.errors import UserError
 
@@ -18,7 +19,9 @@ class BestWeights(NamedTuple):
     step: int
 
 
-def read_best(run: Path, info: ModelInfo, best: dict[str, Any]) -> BestWeights | None:
+def read_best(
+    run: Path, info: ModelInfo, best: dict[str, Any], monitor: Monitor = MIOU
+) -> BestWeights | None:
     """`best` is the checkpoint's record of them. None if the file has been deleted."""
     path = run / FILE_NAME
     if not path.exists():
@@ -33,15 +36,15 @@ def read_best(run: Path, info: ModelInfo, best: dict[str, Any]) -> BestWeights |
             "without the best weights so far."
         )
     tensors = safetensors.torch.load(path.read_bytes())  # not mapped: the file may be replaced
-    return BestWeights(tensors, saved_step(path) or _logged_step(run, best))
+    return BestWeights(tensors, saved_step(path) or _logged_step(run, best, monitor))
 
 
-def _logged_step(run: Path, best: dict[str, Any]) -> int:
+def _logged_step(run: Path, best: dict[str, Any], monitor: Monitor) -> int:
     """For a file without its step. The log, not cut back yet, may have a later best."""
     with suppress(OSError, ValueError):
         for record in read_records(run):
             if record.get("val_step", 0) > best["val_step"] and (
-                record["val_miou"] >= best["val_miou"]
+                monitor.of_record(record) >= monitor.of_record(best)
             ):
                 best = record
     return int(best["val_step"])

@@ -14,7 +14,7 @@ from leanseg.files import PARTIAL, atomic_file
 
 FOLDER = "checkpoints"
 FORMAT = "leanseg checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no average of the weights, and no count for early stopping
 
 
 def checkpoint_files(run: Path) -> dict[int, Path]:

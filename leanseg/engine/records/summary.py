@@ -1,4 +1,4 @@
-"""What a run has measured so far, summary.json, and the table that ends a run."""
+"""What a run has measured so far, and summary.json."""
 
 import json
 import statistics
@@ -7,18 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from leanseg.engine.records.final_table import ROWS as ROWS
+from leanseg.engine.records.final_table import final_table
+from leanseg.engine.records.scores import BY_CLASS, MEANS, MIOU, Monitor, dice_of, mean_of
 from leanseg.errors import UserError
 from leanseg.files import writing
-from leanseg.sizes import format_size
 
 SUMMARY = "summary.json"
 SHARED_KEYS = ("miou", "class_iou", "peak_bytes", "activation_bytes", "step_seconds", "backend")
-ROWS: tuple[tuple[str, str, Callable[[float], str]], ...] = (
-    ("peak memory", "peak_bytes", format_size),
-    ("activation memory", "activation_bytes", format_size),
-    ("step time", "step_seconds", "{:.3f} s".format),
-    ("mIoU", "miou", "{:.4f}".format),
-)
 
 Summary = dict[str, Any]
 TIMES_KEPT = 1000
@@ -37,6 +33,21 @@ class History:
     activation_bytes: int | None = None
     step_seconds: list[float] = field(default_factory=list)
     wait_seconds: list[float] = field(default_factory=list)
+    # Apart from `best`, which a tie replaces, and which a kill can leave ahead of `done`.
+    to_beat: float | None = None  # the monitored score of the last gain
+    without_gain: int = 0  # validations since then
+
+    def add_score(self, score: float) -> None:
+        if self.to_beat is None or score > self.to_beat:
+            self.to_beat, self.without_gain = score, 0
+        else:
+            self.without_gain += 1
+
+    def is_validated(self) -> bool:
+        return self.latest is not None and self.latest["val_step"] == self.done
+
+    def stops_early(self, patience: int, steps: int) -> bool:
+        return 0 < patience <= self.without_gain and self.done < steps and self.is_validated()
 
     def add_memory(self, peak_bytes: int, activation_bytes: int) -> None:
         self.peak_bytes = max(self.peak_bytes or 0, peak_bytes)
@@ -52,13 +63,14 @@ class History:
         self.step_seconds, self.wait_seconds = [], []
 
 
-def summarise(history: History, **setting: Any) -> Summary:
+def summarise(history: History, monitor: Monitor = MIOU, **setting: Any) -> Summary:
     """The scores are those of the best validation, whose weights are the ones that were saved."""
     best, latest = history.best or {}, history.latest or {}
     waits = history.wait_seconds  # they come in bursts, which a median would hide
     return {
-        "miou": best.get("val_miou"),
-        "class_iou": best.get("val_class_iou"),
+        "monitor": monitor.name,
+        "score": monitor.of_record(best) if best else None,
+        **{key: best.get(f"val_{key}") for key in (*MEANS, *BY_CLASS)},
         "best_step": best.get("val_step"),
         "final_miou": latest.get("val_miou"),
         "peak_bytes": history.peak_bytes,
@@ -67,8 +79,26 @@ def summarise(history: History, **setting: Any) -> Summary:
         "data_wait_seconds": statistics.fmean(waits) if waits else None,
         "steps": history.done,
         "skipped_steps": history.skipped,
+        "without_gain": history.without_gain,
         **setting,
     }
+
+
+def completed(summary: Summary) -> Summary:
+    """With the keys that an older summary lacks. Dice follows from IoU; the other two do not."""
+    by_class = summary["class_iou"]
+    dice = by_class and {name: dice_of(iou) for name, iou in by_class.items()}
+    derived = {
+        "monitor": MIOU.name,
+        "score": summary["miou"],
+        "dice": mean_of(dice.values()) if dice else None,
+        "class_dice": dice,
+        "class_precision": None,
+        "class_recall": None,
+        "stopped_early": False,
+    }
+    whole = summary | {key: value for key, value in derived.items() if key not in summary}
+    return whole | {"baseline": completed(other)} if (other := whole.get("baseline")) else whole
 
 
 def same_scores(old: dict[str, float | None], new: dict[str, float | None]) -> bool:
@@ -80,20 +110,24 @@ def same_scores(old: dict[str, float | None], new: dict[str, float | None]) -> b
 
 
 def say_new_best(
-    say: Callable[[str], None], label: str, old: tuple[float, int], new: tuple[float, int]
+    say: Callable[[str], None],
+    label: str,
+    old: tuple[float, int],
+    new: tuple[float, int],
+    monitor: Monitor = MIOU,
 ) -> None:
-    """From one mIoU and its step to another, if they read differently."""
-    was, now = (f"{miou:.4f} (step {step})" for miou, step in (old, new))
+    """From one score and its step to another, if they read differently."""
+    was, now = (f"{score:.4f} (step {step})" for score, step in (old, new))
     if was != now:
-        say(f"{label}: on the present data, the best mIoU changes from {was} to {now}.")
+        say(f"{label}: on the present data, the best {monitor.title} changes from {was} to {now}.")
 
 
 def read_summary(run: Path) -> Summary:
     try:
         summary: Summary = json.loads((run / SUMMARY).read_bytes())
         if isinstance(summary, dict) and all(key in summary for key in SHARED_KEYS):
-            return summary
-    except (OSError, ValueError):
+            return completed(summary)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
     raise UserError(
         f"{run} is not the folder of a finished run: it has no whole {SUMMARY}. If the run was "
@@ -108,23 +142,18 @@ def remove_summary(run: Path) -> None:
 
 
 def report(summary: Summary) -> str:
-    other = summary.get("baseline")
-    lines = [["", summary["bn"], *([other.get("bn", "baseline"), "ratio"] if other else [])]]
-    for title, key, show in ROWS:
-        ours = summary[key]
-        cells = [title, "-" if ours is None else show(ours)]
-        if other:
-            theirs, mark = other[key], "~" if other.get("estimated") else ""
-            cells.append("-" if theirs is None else mark + show(theirs))
-            cells.append(f"{mark}{ours / theirs:.2f}" if theirs and ours is not None else "-")
-        lines.append(cells)
-    text = [
-        (f"{title:<17}" + "".join(f"{cell:>15}" for cell in cells)).rstrip()
-        for title, *cells in lines
-    ]
-    if other and other.get("note"):
-        text.append(other["note"])
-    return "\n".join(text)
+    summary = completed(summary)
+    return final_table(summary, summary.get("baseline"))
+
+
+def how_to_go_on(summary: Summary) -> str:
+    """For a resume that finds its run finished."""
+    if summary.get("stopped_early"):
+        return (
+            f"It stopped early: to train it further, set train.patience above "
+            f"{summary['without_gain']}, or to 0."
+        )
+    return "To train it for longer, raise train.steps."
 
 
 def _median(values: list[float]) -> float | None:

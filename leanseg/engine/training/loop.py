@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from leanseg.engine.memory.measure import StepMemory
 from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.best import BestWeights, read_best
 from leanseg.engine.records.checkpoints import save_checkpoint
+from leanseg.engine.records.final_table import why_stopped
 from leanseg.engine.records.log import Listener, RunLog
+from leanseg.engine.records.scores import MIOU, Monitor
 from leanseg.engine.records.summary import History
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.feed import Feed
@@ -56,6 +59,8 @@ class Trainer:
     supply: Supply | None = None  # what can be done about a slow feed
     advises_on_data: bool = True  # a twin does not repeat its run's advice
     listener: Listener | None = None
+    monitor: Monitor = MIOU
+    patience: int = 0  # validations without a gain before the run stops; 0 is never
     history: History = field(default_factory=History)
     log_lengths: dict[str, int] = field(default_factory=dict)
     _best_weights: BestWeights | None = field(default=None, init=False)  # until they are scored
@@ -67,16 +72,23 @@ class Trainer:
         self.log_lengths = checkpoint["log_lengths"]
         if best := self.history.best:  # or else the first validation replaces whatever is there
             self._best_weights = self.world.on_rank_zero(
-                lambda: read_best(self.folder, self.info, best)
+                lambda: read_best(self.folder, self.info, best, self.monitor)
             )
+            if self.history.to_beat is None:  # format version 1 kept no count
+                self.history.to_beat = self.monitor.of_record(best)
+
+    def stops_early(self) -> bool:
+        """The same on every rank, since all of them have every score."""
+        return self.history.stops_early(self.patience, self.schedule.steps)
 
     def run(self, trial: int | None = None) -> History:
-        """Trains to the end. A `trial` makes only that many steps, to measure them."""
+        """Trains to the end, or until it stops early. A `trial` only measures that many steps."""
         history, self._end = self.history, trial or self.schedule.steps
         self._start = self._saved = history.done
         self._pending: list[LaunchedStep] = []
         self._failures: deque[list[int]] = deque(maxlen=MOST_FAILURES)
         self._last_end: Any = None  # the timing event at the end of the latest step that was read
+        self._last_step: dict[str, Any] | None = None  # and that step's record
         kind = self.step.device.type
         with ExitStack() as stack:
             self._log: RunLog | None = None  # rank 0's alone
@@ -95,9 +107,8 @@ class Trainer:
                 while True:
                     if not trial:
                         self._validate_and_save()
-                    if history.done == self._end:
-                        if self._pace:
-                            self._pace.advise()
+                    if history.done == self._end or self.stops_early():
+                        self._finish()
                         return history
                     if self._pace and (faster := self._pace.faster_feed(self._end - history.done)):
                         batches.close()
@@ -111,6 +122,15 @@ class Trainer:
                 if not trial and history.done > self._saved:
                     self._save()
                 raise halt.reason(history.done) from None
+
+    def _finish(self) -> None:
+        if self._pace:
+            self._pace.advise()
+        if self.stops_early():
+            done, count = self.history.done, self.history.without_gain
+            self._bar.say(why_stopped(self.label, done, self._end, self.monitor, count))
+            if done == self._start:
+                self._bar.say(f"To train it further, set train.patience above {count}, or to 0.")
 
     def _batches(self, stack: ExitStack) -> Generator[Any]:
         pinned = self.step.device.type == "cuda"
@@ -153,7 +173,12 @@ class Trainer:
         """
         first = min(self._start + (2 if self.world.size == 1 else 3), self._end)
         last = number == self._end and number - self._start >= 10
-        return number == first or (number > first and (last or self._validates(number)))
+        if number < first:  # unless the run may stop here, with nothing measured
+            may_stop = (
+                self._validates(number) and 0 < self.patience <= self.history.without_gain + 1
+            )
+            return may_stop and self.history.best is not None and not self.history.peak_bytes
+        return number == first or last or self._validates(number)
 
     def _validates(self, done: int) -> bool:
         return bool(self.validate_every) and done > 0 and done % self.validate_every == 0
@@ -163,7 +188,7 @@ class Trainer:
             return
         history, pending, self._pending = self.history, self._pending, []
         records = read_back(pending, self._last_end)
-        self._last_end = pending[-1].events[1]
+        self._last_end, self._last_step = pending[-1].events[1], records[-1]
         for entry, record in zip(pending, records, strict=True):
             if "peak_bytes" in record:
                 history.add_memory(record["peak_bytes"], record["activation_bytes"])
@@ -205,17 +230,18 @@ class Trainer:
 
     def _validate_and_save(self) -> None:
         """Comes before each step, so that a resume makes up for a validation that was cut short."""
-        done, latest = self.history.done, self.history.latest
-        due = done == self._end or self._validates(done)
-        if due and not (latest and latest["val_step"] == done):
+        history, done = self.history, self.history.done
+        if (done == self._end or self._validates(done)) and not history.is_validated():
             self._record()
             self._scorer().validate()
         elif self.checkpoint_every and done % self.checkpoint_every == 0 and done > self._saved:
             self._record()
         else:
             return
+        if self.stops_early() and not history.step_seconds and (last := self._last_step):
+            history.add_times(last["step_seconds"], last["data_wait_seconds"])  # none was typical
         # One skipped step is chance. More may mean divergence: keep the checkpoints from before.
-        if len(self._failures) < 2 or done == self._end:
+        if len(self._failures) < 2 or done == self._end or self.stops_early():
             self._save()
 
     def _scorer(self) -> Scorer:
@@ -227,6 +253,8 @@ class Trainer:
             label=self.label,
             log=self._log,
             say=self._bar.say,
+            monitor=self.monitor,
+            patience=self.patience,
         )
 
     def _save(self) -> None:
@@ -255,7 +283,8 @@ def launch(
     measure = measure and can_measure(step.device)
     start, end = timing_event(step.device), timing_event(step.device)
     held = [tensor for batch in batches for tensor in batch]
-    with StepMemory(step.model, step.optimiser, held) if measure else nullcontext() as memory:
+    meter = partial(StepMemory, step.model, step.optimiser, held, average=step.average_tensors)
+    with meter() if measure else nullcontext() as memory:
         start.record()
         result = step(batches, lr_scale)
         end.record()

@@ -10,6 +10,7 @@ import torch
 from leanseg.data.source import Source
 from leanseg.engine.records.best import BestWeights
 from leanseg.engine.records.log import RunLog
+from leanseg.engine.records.scores import MIOU, Monitor
 from leanseg.engine.records.summary import History, same_scores, say_new_best
 from leanseg.engine.records.weights import FILE_NAME, ModelInfo, save_weights
 from leanseg.engine.training.halt import halt_together
@@ -40,10 +41,14 @@ class Scorer:
     label: str
     log: RunLog | None
     say: Callable[[str], None]
+    monitor: Monitor = MIOU
+    patience: int = 0
 
     def validate(self) -> None:
-        record, picture = self._score(self.history.done)
-        self._keep_if_best(record)
+        with self.step.scored_weights():
+            record, picture = self._score(self.history.done)
+            self._keep_if_best(record)
+        self.history.add_score(self.monitor.of_record(record))
         self._report(record, picture)
 
     def score_again(self, weights: BestWeights | None) -> bool:
@@ -55,24 +60,32 @@ class Scorer:
         best, latest = history.best, history.latest
         if not (best and latest):
             return False
+        has_ended = history.done == self.steps or history.stops_early(self.patience, self.steps)
         history.best = weights and self._score_of(weights)
         if history.best and _agree(history.best, best):
-            history.best = best
+            history.best = best = history.best | best  # an older record gains the scores it lacks
         # The checkpoint's own weights were validated too, and may now be the better ones.
-        if latest["val_step"] == history.done and (
-            history.done == self.steps or history.best != best
-        ):
-            record, picture = self._score(history.done)
-            if not _agree(record, latest):
-                self._keep_if_best(record)
-                self._report(record, picture)
-            elif history.best != best:
-                self._keep_if_best(latest)
+        if history.is_validated() and (has_ended or history.best != best):
+            with self.step.scored_weights():
+                record, picture = self._score(history.done)
+                if not _agree(record, latest):
+                    self._keep_if_best(record)
+                    self._report(record, picture)
+                elif history.best != best:
+                    self._keep_if_best(record | latest)
         if weights is None:
             self.say(f"{self.folder / FILE_NAME} was gone, so the best is chosen afresh.")
         if history.best:
-            old, new = ((r["val_miou"], r["val_step"]) for r in (best, history.best))
-            say_new_best(self.say, self.label, old, new)
+            old, new = ((self.monitor.of_record(r), r["val_step"]) for r in (best, history.best))
+            say_new_best(self.say, self.label, old, new, self.monitor)
+            # On the same data the count goes on untouched, even if the weights are gone or ahead.
+            is_other_data = history.latest != latest or (
+                weights is not None and history.best != best and (new[1] == old[1] or new < old)
+            )
+            if is_other_data:
+                history.to_beat = new[0]
+                if new[1] == history.done != old[1] and not has_ended:
+                    history.without_gain = 0
         return (history.best, history.latest) != (best, latest)
 
     def _score_of(self, weights: BestWeights) -> Record:
@@ -80,7 +93,7 @@ class Scorer:
         model = self.step.model
         own = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
         try:
-            model.load_state_dict(weights.tensors)
+            model.load_state_dict(weights.tensors)  # the same on every rank
             return self._score(weights.step)[0]
         finally:
             model.load_state_dict(own)
@@ -88,7 +101,6 @@ class Scorer:
     def _score(self, number: int) -> tuple[Record, Picture | None]:
         """Of the model as it is, whose weights are those of step `number`."""
         outcome, problem = None, None
-        self.step.share_statistics()
         try:
             outcome = validate(
                 *(self.step, self.val, self.info, self.world, self.stop),
@@ -101,17 +113,20 @@ class Scorer:
         assert outcome is not None
         confusion, picture = outcome
         confusion.counts = torch.stack(self.world.gather(confusion.counts.cpu())).sum(0)
+        scores = confusion.scores(self.info.classes)
         record = {
-            "val_step": number,
-            "val_miou": confusion.miou(),
-            "val_pixel_accuracy": confusion.pixel_accuracy(),
-            "val_class_iou": dict(zip(self.info.classes, confusion.class_iou(), strict=True)),
+            "step": number,
+            "monitor": self.monitor.name,
+            "score": self.monitor.of(scores),
+            "pixel_accuracy": confusion.pixel_accuracy(),
+            **scores,
         }
-        return record, picture
+        return {f"val_{key}": value for key, value in record.items()}, picture
 
     def _keep_if_best(self, record: Record) -> None:
-        history, path = self.history, self.folder / FILE_NAME
-        if history.best is None or record["val_miou"] >= history.best["val_miou"]:
+        """While the model has the weights that `record` is of. Of two equals, the later wins."""
+        history, path, score = self.history, self.folder / FILE_NAME, self.monitor.of_record
+        if history.best is None or score(record) >= score(history.best):
             history.best = record
             self.world.on_rank_zero(
                 lambda: save_weights(path, self.step.model, self.info, history.done)
@@ -125,7 +140,11 @@ class Scorer:
                 self.log.write_picture(done, *picture)
                 with atomic_file(self.folder / "overlays.jpg") as file:
                     file.write(picture[0])
-        self.say(f"{self.label} {done}/{self.steps}: val mIoU {record['val_miou']:.4f}")
+        shown = dict.fromkeys((MIOU, self.monitor))
+        parts = [f"{monitor.title} {monitor.of_record(record):.4f}" for monitor in shown]
+        if self.patience and self.history.without_gain:
+            parts.append(f"no gain ({self.history.without_gain} of {self.patience})")
+        self.say(f"{self.label} {done}/{self.steps}: val {', '.join(parts)}")
 
 
 def _agree(new: Record, old: Record) -> bool:

@@ -86,6 +86,11 @@ def test_the_logs_hold_every_step_and_every_chart(alone):
     assert {"val_IoU/b", "memory/peak_MiB", "time/step_seconds", "time/data_wait_seconds"} < {
         *drawn
     }
+    last = records[-1]
+    assert drawn["val/Dice"][-1][1].simple_value == pytest.approx(last["val_dice"])
+    for title in ("Dice", "precision", "recall"):
+        value = drawn[f"val_{title}/b"][-1][1].simple_value
+        assert value == pytest.approx(last[f"val_class_{title.lower()}"]["b"])
     picture = drawn["val/image_label_prediction"][0][1].image
     assert PIL.Image.open(io.BytesIO(picture.encoded_image_string)).size == (48, picture.height)
     assert list(checkpoint_files(alone)) == [8, 6]
@@ -192,8 +197,8 @@ def test_a_checkpoint_of_the_first_format_version_still_resumes(tmp_path, alone)
 
 
 def test_a_newer_format_version_is_refused(tmp_path):
-    torch.save(read_checkpoint(FIRST_VERSION) | {"format_version": 2}, tmp_path / "new.pt")
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade"):
+    torch.save(read_checkpoint(FIRST_VERSION) | {"format_version": 3}, tmp_path / "new.pt")
+    with pytest.raises(UserError, match=r"format version 3.*Upgrade"):
         read_checkpoint(tmp_path / "new.pt")
 
 

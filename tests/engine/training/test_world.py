@@ -59,6 +59,15 @@ def scenarios(rank, port, folder):
         resumed("broken", samples=Samples(unreadable=(33,))).run()  # and one meets the bad file
     resumed("broken").run()
 
+    recipe = {"ema": 0.9, "patience": 2, "validate_every": 2, "steps": 30, "val": Relabelled()}
+    seen["stopped"] = resumed("recipe", **recipe).run().done
+    with pytest.raises(Stopped):  # between validations, when the ranks' statistics differ
+        at_step(resumed("recipe_broken", **recipe), 3, 1, lambda t: t.stop.ask(15)).run()
+    resumed("recipe_broken", **recipe).run()
+    resumed("no_average", **recipe | {"ema": 0}).run(trial=6)
+    soon = resumed("soon", **recipe | {"validate_every": 1, "patience": 1}).run()
+    seen["soon"] = [soon.done, bool(soon.peak_bytes and soon.step_seconds)]
+
     resumed("relabelled", steps=4).run()
     seen["relabelled"] = resumed("relabelled", steps=5, val=Relabelled()).run().best["val_miou"]
 
@@ -104,6 +113,18 @@ def test_ranks_stop_together_and_resume_bit_for_bit(job):
         assert column(job / "broken", key) == column(job / "alone", key)
     ours, theirs = (load_file(job / name / FILE_NAME) for name in ("broken", "alone"))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_ranks_average_and_stop_early_together_and_resume_bit_for_bit(job):
+    seen = json.loads((job / "2.json").read_text())
+    assert 6 <= seen["stopped"] == column(job / "recipe", "step")[-1] < 30
+    for key in ("loss", "val_class_iou"):
+        assert column(job / "recipe_broken", key) == column(job / "recipe", key)
+    ours, theirs = (load_file(job / name / FILE_NAME) for name in ("recipe_broken", "recipe"))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+    assert saved_miou(job / "recipe", Relabelled()) == max(column(job / "recipe", "val_miou"))
+    assert column(job / "recipe", "loss")[:6] == column(job / "no_average", "loss")
+    assert seen["soon"] == [2, True]  # before the step that is measured first
 
 
 def test_every_rank_has_the_saved_weights_score_on_new_labels(job):
