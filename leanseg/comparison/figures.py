@@ -70,7 +70,10 @@ def _windowed(values: dict[int, float], steps: int) -> dict[int, float]:
 
 
 def _band(axes: Axes, curves: list[dict[int, float]], row: int, name: str, style: str) -> None:
-    steps = sorted(set(curves[0]).intersection(*curves))
-    values = np.array([[curve[step] for step in steps] for curve in curves])
-    axes.plot(steps, values.mean(axis=0), style, color=f"C{row}", label=name, markersize=4)
-    axes.fill_between(steps, values.min(0), values.max(0), color=f"C{row}", alpha=0.15, lw=0)
+    """At each step, of the seeds that got there."""
+    steps = sorted({step for curve in curves for step in curve})
+    values = np.array([[curve.get(step, np.nan) for step in steps] for curve in curves])
+    axes.plot(steps, np.nanmean(values, 0), style, color=f"C{row}", label=name, markersize=4)
+    axes.fill_between(
+        steps, np.nanmin(values, 0), np.nanmax(values, 0), color=f"C{row}", alpha=0.15, lw=0
+    )

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from leanseg.comparison.figures import Pictures, draw_curves, draw_examples, draw_results
-from leanseg.comparison.results import ArmResult
+from leanseg.comparison.results import ArmResult, Run
 from leanseg.data.io.text import printable
+from leanseg.engine.records.scores import BY_CLASS, MIOU, Monitor
 from leanseg.files import write_text
 from leanseg.sizes import format_size
 
@@ -25,21 +26,24 @@ def write_report(
         f"Every arm: {_text(shared) or 'the defaults'}",
         *(f"**Incomplete:** {_text(failure)}" for failure in failures),
         results_table(arms),
-        "mIoU is the mean ± the standard deviation over the seeds, of each run's best validation. "
+        "A score is the mean ± the standard deviation over the seeds, of each run's best "
+        f"validation by {_monitors(arms)}. "
         "Memory is measured, for one process, and is the highest of the seeds. Time is the median.",
         "\n".join(f"- {verdict(arm, arms[0])}" for arm in arms[1:]),
         "![mIoU, memory and time](results.png)",
         "## Arms and seeds",
+        "Each seed's mIoU.",
         _seeds_table(arms),
         "## Curves",
-        "Lines are means over the seeds, and bands their range. The loss is averaged in windows.",
+        "Lines are means over the seeds that reached a step, and bands their range. The loss is "
+        "averaged in windows.",
         "![Training loss and validation mIoU](curves.png)",
         "## Example predictions",
         "Evenly spaced validation images, by each arm's first seed.",
         "![Example predictions](examples.jpg)",
-        "## IoU by class",
-        _classes_table(arms),
     ]
+    for key, title in BY_CLASS.items():
+        parts += [f"## {title[0].upper()}{title[1:]} by class", _classes_table(arms, key)]
     path = folder / "report.md"
     write_text(path, "\n\n".join(filter(None, parts)) + "\n")
     return path
@@ -50,14 +54,17 @@ def results_table(arms: Sequence[ArmResult]) -> str:
         return f" ({value / first:.2f})" if first else ""
 
     first = arms[0]
-    rows = [["Arm", "Batch", "Crop", "Steps", "mIoU", "Peak memory", "Activations", "Step time"]]
+    wanted = dict.fromkeys((MIOU, Monitor("dice"), *(arm.monitor for arm in arms)))
+    scores = [score for score in wanted if any(arm.points(score) for arm in arms)]
+    titles = [_text(score.title) for score in scores]
+    rows = [["Arm", "Batch", "Crop", "Steps", *titles, "Peak memory", "Activations", "Step time"]]
     rows += [
         [
             arm.name,
             str(arm.batch),
             f"{arm.crop[0]}×{arm.crop[1]}",
-            str(arm.steps),
-            f"{arm.mean:.1f}" + ("" if arm.spread is None else f" ± {arm.spread:.1f}"),
+            "–".join(map(str, sorted({min(run.steps for run in arm.runs), arm.steps}))),
+            *(_mean_and_spread(arm.points(score)) for score in scores),
             format_size(arm.peak_bytes) + ratio(arm.peak_bytes, first.peak_bytes),
             format_size(arm.activation_bytes) + ratio(arm.activation_bytes, first.activation_bytes),
             f"{arm.step_seconds:.3f} s" + ratio(arm.step_seconds, first.step_seconds),
@@ -68,34 +75,57 @@ def results_table(arms: Sequence[ArmResult]) -> str:
 
 
 def verdict(arm: ArmResult, first: ArmResult) -> str:
-    """The spread is the root mean square of the two arms' standard deviations."""
-    gap = arm.mean - first.mean
+    """By the score that both monitor, or else by mIoU.
+
+    The spread is the root mean square of the two arms' standard deviations.
+    """
+    score = arm.monitor
+    if score != first.monitor or not (arm.points(score) and first.points(score)):
+        score = MIOU
+    ours, theirs = arm.points(score), first.points(score)
+    gap = statistics.mean(ours) - statistics.mean(theirs)
     text = f"{arm.name} is {gap:+.1f} points from {first.name}"
-    if arm.spread is None or first.spread is None:
+    if not arm.monitor == first.monitor == MIOU:
+        text += f" in {_text(score.title)}"
+    if min(len(ours), len(theirs)) < 2:
         text += ". One seed gives no spread to hold that against."
     else:
-        spread = math.hypot(arm.spread, first.spread) / math.sqrt(2)
+        spread = math.hypot(statistics.stdev(ours), statistics.stdev(theirs)) / math.sqrt(2)
         text += f", {'within' if abs(gap) <= spread else 'beyond'} their spread of {spread:.1f}."
     share = _pixels(arm) / _pixels(first)
     return text if abs(share - 1) < 0.005 else f"{text} It trained on {share:.2f} times the pixels."
 
 
-def _pixels(arm: ArmResult) -> int:
-    return arm.steps * arm.batch * arm.crop[0] * arm.crop[1]
+def _pixels(arm: ArmResult) -> float:
+    return statistics.fmean(run.steps for run in arm.runs) * arm.batch * arm.crop[0] * arm.crop[1]
+
+
+def _mean_and_spread(points: list[float]) -> str:
+    spread = f" ± {statistics.stdev(points):.1f}" if len(points) > 1 else ""
+    return f"{statistics.mean(points):.1f}{spread}" if points else "-"
+
+
+def _monitors(arms: Sequence[ArmResult]) -> str:
+    if len({arm.monitor for arm in arms}) == 1:
+        return _text(arms[0].monitor.title)
+    return ", ".join(f"{_text(arm.monitor.title)} for {arm.name}" for arm in arms)
 
 
 def _seeds_table(arms: Sequence[ArmResult]) -> str:
+    def cell(run: Run) -> str:
+        return f"{run.miou:.1f}" + (f", stopped at step {run.steps}" if run.stopped_early else "")
+
     seeds = sorted({run.seed for arm in arms for run in arm.runs})
     rows = [["Arm", "Settings", *(f"Seed {seed}" for seed in seeds)]]
     for arm in arms:
-        scores = {run.seed: f"{run.miou:.1f}" for run in arm.runs}
+        scores = {run.seed: cell(run) for run in arm.runs}
         rows.append([arm.name, _text(arm.settings), *(scores.get(seed, "-") for seed in seeds)])
     return _table(rows)
 
 
-def _classes_table(arms: Sequence[ArmResult]) -> str:
+def _classes_table(arms: Sequence[ArmResult], key: str) -> str:
     def mean(arm: ArmResult, name: str) -> str:
-        scores = [iou for run in arm.runs if (iou := run.class_iou.get(name)) is not None]
+        scores = [x for run in arm.runs if (x := getattr(run, key).get(name)) is not None]
         return f"{100 * statistics.mean(scores):.1f}" if scores else "-"
 
     names = dict.fromkeys(name for arm in arms for name in arm.runs[0].class_iou)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +6,7 @@ import PIL.Image
 
 from leanseg.comparison.report import results_table, verdict, write_report
 from leanseg.comparison.results import ArmResult, Run
+from leanseg.engine.records.scores import Monitor
 
 
 def arm(name, scores, batch=4, memory=2**30, classes=None):
@@ -32,6 +34,31 @@ def test_the_verdict_goes_either_way_and_owns_up_to_more_pixels():
         "b is -3.0 points from a, beyond their spread of 1.0. It trained on 1.50 times the pixels."
     )
     assert "no spread" in verdict(arm("b", [70]), first)
+
+
+def test_arms_that_stop_early_are_judged_by_their_monitor_and_show_their_steps(tmp_path):
+    def monitored(name, ious, steps):
+        plain = arm(name, [60, 60])
+        runs = [
+            replace(
+                run,
+                class_iou={"road": iou},
+                class_recall={"road": iou + 0.2},
+                dice=70,
+                validations={20: 50, end: 60},
+                monitor=Monitor("road", "road"),
+                stopped_early=end < 120,
+            )
+            for run, iou, end in zip(plain.runs, ious, steps, strict=True)
+        ]
+        return replace(plain, runs=runs)
+
+    arms = [monitored("a", [0.4, 0.42], [120, 120]), monitored("b", [0.5, 0.52], [40, 80])]
+    examples = [("image", [np.zeros((30, 40, 3), np.uint8)])]
+    text = " ".join(write_report(tmp_path, arms, "", examples, []).read_text("utf-8").split())
+    assert "| 40–80 | 60.0 ± 0.0 | 70.0 ± 0.0 | 51.0 ± 1.4 |" in text
+    assert "+10.0 points from a in IoU of road, beyond" in text and "0.50 times the pixels" in text
+    assert "60.0, stopped at step 40" in text and text.endswith("| road | 61.0 | 71.0 |")
 
 
 def test_the_report_has_its_figures_and_names_stay_text(tmp_path):
