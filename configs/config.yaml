@@ -1,4 +1,5 @@
 # Later entries win. Every key, with its default, is in leanseg/config/schema.py.
+# A primary config of your own can list this one as base_config.
 defaults:
   - schema
   - _self_

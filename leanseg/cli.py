@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -15,6 +16,11 @@ from leanseg.startup import import_quickly
 
 if TYPE_CHECKING:
     from leanseg.config.schema import Config
+
+INFO = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+# Options whose value may be left out, and is then the first. argparse would take a setting for it.
+SHOWN = {"--cfg": ("job", "hydra", "all"), "--info": INFO}
+SHORT = {"-c": "--cfg", "-i": "--info"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -34,26 +40,72 @@ def _dispatch(words: list[str]) -> int:
         return 0
     if command not in COMMANDS:
         meant = f"train {command}" if "=" in command else nearest(command, COMMANDS)
-        raise UserError(f"There is no command {command}. Did you mean `leanseg {meant}`?")
+        advice = f"Did you mean `leanseg {meant}`?" if meant else f"Use {', '.join(COMMANDS)}."
+        raise UserError(f"There is no command {command}. {advice}")
     if "-h" in rest or "--help" in rest:
         print(command_help(command))
         return 0
 
+    options = _options(command, rest)
+    overrides = [*_primary(options), *options.overrides, *_search_path(options.config_dir)]
+
+    from leanseg.sweep.plan import asks_for_sweep
+
+    is_sweep = options.multirun or asks_for_sweep(overrides)
+    if options.cfg or options.info:
+        _show(command, overrides, options, is_sweep=is_sweep)
+    elif is_sweep:
+        from leanseg.sweep.launch import sweep
+
+        return sweep(command, overrides, partial(_config, command), main)
+    else:
+        cfg = _config(command, overrides)
+        import_quickly(f"leanseg.commands.{command}").run(cfg)
+    return 0
+
+
+def _options(command: str, words: list[str]) -> argparse.Namespace:
+    """Hydra's options. Its own parser fails on Python 3.14."""
     parser = _Parser(prog=f"leanseg {command}", add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--cfg", action="store_true")
+    for option, choices in SHOWN.items():
+        parser.add_argument(option, choices=choices)
+    parser.add_argument("--package", "-p")
+    parser.add_argument("--resolve", action="store_true")
+    parser.add_argument("--config-path", "-cp")
+    parser.add_argument("--config-name", "-cn")
     parser.add_argument("--config-dir", "-cd", type=Path)
     parser.add_argument("--multirun", "-m", action="store_true")
-    rest = [word for word in rest if word != "job" or "--cfg" not in rest]  # Hydra's `--cfg job`
-    options = parser.parse_intermixed_args(rest)
-    overrides: list[str] = options.overrides
-    if options.config_dir:
-        if not options.config_dir.is_dir():
-            raise UserError(f"--config-dir {options.config_dir} is not a folder.")
-        overrides.append(f"hydra.searchpath=['file://{options.config_dir.resolve().as_posix()}']")
-    if options.multirun:
-        return _sweep(command, overrides, options.cfg)
-    return _run(command, overrides, options.cfg)
+    words = [SHORT.get(word, word) for word in words]
+    for at, (word, following) in enumerate(zip(words, [*words[1:], "-"], strict=False)):
+        if word in SHOWN and (following.startswith(("-", "~")) or "=" in following):
+            words[at] = f"{word}={SHOWN[word][0]}"
+    options = parser.parse_intermixed_args(words)
+    if (options.resolve or options.package) and not options.cfg:
+        raise UserError("--resolve and --package change what --cfg prints: add --cfg job.")
+    return options
+
+
+def _primary(options: argparse.Namespace) -> list[str]:
+    place, name = options.config_path, options.config_name
+    if place and "://" not in place:
+        place = os.path.abspath(os.path.expanduser(place))
+        if not os.path.isdir(place):
+            raise UserError(
+                f"--config-path {options.config_path} is not a folder. Give the folder, and the "
+                "file's name as --config-name."
+            )
+    words = [f"--config-path={place}"] if place else []
+    return words if name in (None, "config", "config.yaml") else [*words, f"--config-name={name}"]
+
+
+def _search_path(folder: Path | None) -> list[str]:
+    if folder is None:
+        return []
+    if not folder.is_dir():
+        raise UserError(f"--config-dir {folder} is not a folder.")
+    place = folder.resolve().as_posix().replace("'", r"\'")
+    return [f"hydra.searchpath=['file://{place}']"]
 
 
 def _config(command: str, overrides: list[str]) -> "Config":
@@ -64,37 +116,22 @@ def _config(command: str, overrides: list[str]) -> "Config":
     return loaders.get(command, load_config)(overrides)
 
 
-def _run(command: str, overrides: list[str], only_print: bool) -> int:
-    from leanseg.config.saved import as_yaml
+def _show(command: str, words: list[str], options: argparse.Namespace, *, is_sweep: bool) -> None:
+    from leanseg.config import show
+    from leanseg.config.words import texts_of
+    from leanseg.sweep.plan import Plan
 
-    cfg = _config(command, overrides)
-    if only_print:
-        print(as_yaml(cfg), end="")
-    else:
-        import_quickly(f"leanseg.commands.{command}").run(cfg)
-    return 0
-
-
-def _sweep(command: str, overrides: list[str], only_print: bool) -> int:
-    from leanseg.assembly.processes import python_command, run_child
-    from leanseg.config.load import expand_sweeps
-    from leanseg.engine.training.signals import StopRequest
-
-    jobs = expand_sweeps(overrides)
-    configs = [_config(command, job) for job in jobs]  # a typo in the last job stops the first
-    for number, (job, cfg) in enumerate(zip(jobs, configs, strict=True)):
-        if cfg.out and not cfg.resume:
-            job.append(f"out={Path(cfg.out, str(number))}")
-        if os.environ.get("RANK", "0") == "0":
-            print(f"Job {number + 1} of {len(jobs)}: {' '.join(job)}")
-        # A process each, so that no job's memory counts another's. But torchrun's ranks can
-        # meet only once, so there the jobs share theirs.
-        if only_print or "RANK" in os.environ:
-            _run(command, job, only_print)
-            continue
-        stop = StopRequest()
-        with stop.listening():
-            status = run_child(python_command("leanseg", command, *job), stop)
-        if stop or status:
-            return 128 + stop.signal if stop else status
-    return 0
+    # Only a run that starts needs a folder of its own, which a repeated one may not have yet.
+    loader = "check" if command == "train" and "resume" not in texts_of(words) else command
+    config_of = partial(_config, loader)
+    jobs = Plan(words).checked(config_of) if is_sweep else [(words, config_of(words))]
+    of_hydra = (options.package or "").partition(".")[0] == "hydra"
+    if options.info:
+        show.show_info(command, words, options.info)
+    if options.cfg == "hydra" or of_hydra or (options.cfg == "all" and not options.package):
+        show.show_hydra(command, words, options.package, resolve=options.resolve)
+    if options.cfg in ("job", "all") and not of_hydra:
+        for number, (job, cfg) in enumerate(jobs):
+            if is_sweep:
+                print(f"Job {number + 1} of {len(jobs)}: {' '.join(job)}")
+            show.show_job(cfg, options.package)

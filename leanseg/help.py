@@ -24,10 +24,14 @@ commands:
 
 OPTIONS = """\
 options:
-  --cfg              print every key with its value, and stop
-  --config-dir DIR   also look in DIR for group files, such as DIR/experiment/mine.yaml
-  -m, --multirun     one run for each combination of values such as seed=0,1,2
-  -h, --help         show this text"""
+  --cfg [job|hydra|all]  print every key with its value, and stop; also --resolve, --package KEY
+  --info [TOPIC]         print how Hydra composes the config: defaults, searchpath, plugins, ...
+  --config-dir DIR       also look in DIR for group files, such as DIR/experiment/mine.yaml
+  --config-path DIR      start from DIR/config.yaml: your own, or a run's, which repeats the run
+  --config-name NAME     start from NAME.yaml instead
+  -m, --multirun         one run for each combination of values such as seed=0,1,2, then a table;
+                         also with hydra/launcher=joblib or hydra/sweeper=optuna, if installed
+  -h, --help             show this text"""
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -56,6 +60,7 @@ examples:
   leanseg train data=custom data.root=my_export        fine-tune on your own data
   leanseg train experiment=camvid_cpu data.root=CamVid
   leanseg train resume=runs/my_run                     continue exactly where it stopped
+  leanseg train --config-path runs/my_run out=runs/2   repeat it
   torchrun --nproc-per-node 4 train.py data=cityscapes data.root=DIR bn=inplace_sync
 
 keys:
@@ -75,6 +80,11 @@ keys:
   optim.schedule       {_listed(SCHEDULES)}
   train.steps          a number, or auto: from train.epochs or the size of the data
   train.precision      auto, fp32, tf32, bf16, fp16
+  train.ema            the decay of an average of the weights, such as 0.999; 0 is none
+  train.monitor        what chooses the best weights: miou, dice or a class's name
+  train.patience       validations without a gain before the run stops; 0 never stops early
+  loss.focal           the exponent of the focal loss; 0 is plain cross-entropy
+  loss.ohem            only pixels whose label has a probability below this count; 0 counts all
   memory.recompute     none, light, max, or auto: the least that fits memory.budget
   baseline             train (the standard-BN twin), memory (its step only), none, or a run's folder
   init                 weights to fine-tune: a leanseg model, or torchvision's DeepLabV3

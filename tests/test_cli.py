@@ -49,6 +49,19 @@ def test_every_command_has_its_help_and_its_module(command, capsys):
         (["train", "bn=inplce"], "bn=inplace?"),
         (["train", "weights=a.safetensors"], "init=a.safetensors?"),
         (["train", "-m", "bn=inplace,standrd"], "bn=standard?"),
+        (["zzz"], "no command zzz. Use train, check"),
+        (["train", "bn=glob(*)"], "add --multirun"),
+        (["train", "-m", "bn=glob(x*)"], "matches no file"),
+        (["train", "-m", "seed=range(0)"], "no job"),
+        (["train", "-m", "optim.lr=interval(0,1)"], "hydra/sweeper=optuna"),
+        (["train", "-m", "lr=interval(0,1)", "hydra/sweeper=optuna"], "optim.lr?"),
+        (["train", "-m", "bn=inplace,standrd", "hydra/sweeper=optuna"], "bn=standard?"),
+        (["train", "-m", "seed=0,1", "hydra/launcher=joblb"], "hydra/launcher=joblib?"),
+        (["train", "hydra.job.chdir=true"], "never changes"),
+        (["train", "--resolve"], "add --cfg"),
+        (["train", "--config-path", "nowhere"], "not a folder"),
+        (["train", "--config-path", "."], "has no config.yaml"),
+        (["train", "--config-name", "mine"], "'mine'"),
     ],
 )
 def test_a_mistake_is_status_2_and_one_line_before_any_work(
@@ -67,16 +80,26 @@ def test_cfg_prints_the_config(capsys):
     assert (printed["seed"], printed["bn"]["name"]) == (3, "standard")
 
 
-def test_a_multirun_gives_each_job_a_process_and_a_folder(monkeypatch):
-    started = []
+def test_cfg_and_info_take_hydras_forms_and_leave_nothing(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
-    def run(command, stop):
-        started.append(command[command.index("leanseg") :])
-        return 0
+    def printed(*words):
+        assert main(["train", *words]) == 0
+        return capsys.readouterr().out
 
-    monkeypatch.setattr("leanseg.assembly.processes.run_child", run)
-    assert main(["train", "-m", "seed=4,5", "out=sweep"]) == 0
-    assert [(job[2], job[-1]) for job in started] == [
-        ("seed=4", f"out={Path('sweep', '0')}"),
-        ("seed=5", f"out={Path('sweep', '1')}"),
-    ]
+    assert yaml.safe_load(printed("--cfg", "job", "--resolve"))["memory"]["lean"] is True
+    assert printed("--cfg", "seed=3", "--package", "seed") == "3\n"
+    words = "seed=3", "hydra.run.dir=é/${seed}", "-c", "hydra", "--resolve"
+    assert yaml.safe_load(printed(*words))["run"]["dir"] == "é/3"
+    assert "bn/standard" in printed("--info", "defaults", "+bn=standard")
+    assert "out: café (1)" in printed("--info", "out=café (1)")
+    assert printed("-m", "seed=4,5", "--cfg").count("\nseed: ") == 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_loading_a_config_imports_no_torch():
+    code = (
+        "import sys; from leanseg.cli import main; import leanseg.sweep.launch; "
+        "assert main(['check', '--cfg']) == 0 and 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, capture_output=True)

@@ -28,13 +28,14 @@ def text_of(page):
 def test_every_command_in_the_manual_is_taken(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine/experiment").mkdir(parents=True)
-    overlay = re.search(r"```yaml\n(.*?)```", text_of(ROOT / "docs/configuration.md"), re.DOTALL)
-    (tmp_path / "mine/experiment/roads.yaml").write_text(overlay[1])
+    files = re.findall(r"```yaml\n(.*?)```", text_of(ROOT / "docs/configuration.md"), re.DOTALL)
+    for name, text in zip(("experiment/roads.yaml", "roads.yaml"), files, strict=True):
+        (tmp_path / "mine" / name).write_text(text)
     commands = [found for page in PAGES for found in COMMAND.findall(text_of(page))]
     assert len(commands) > 30
     for command, settings in commands:
         words = shlex.split(settings)
-        for run in re.findall(r"(?:resume|weights)=(runs/\w+|RUN)", settings):
+        for run in re.findall(r"(?:resume=|weights=|--config-path )(runs/\w+|RUN)", settings):
             data = ["data=camvid"] if "val_split" in settings else ["data=custom", "data.root=x"]
             Path(run).mkdir(parents=True, exist_ok=True)
             Path(run, "config.yaml").write_text(as_yaml(load_config(data)))

@@ -1,31 +1,35 @@
-"""A run's config.yaml, and the configs that build on it: to resume the run, or to evaluate it."""
+"""The configs that build on a run's saved one: to resume the run, or to evaluate it."""
 
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import OmegaConf
 
-from leanseg.config.data import CustomDataConfig, DataConfig
-from leanseg.config.load import (
+from leanseg.config.composer import one_line_errors
+from leanseg.config.hydra_state import own_hydra
+from leanseg.config.keys import set_value
+from leanseg.config.load import compose_tree, load_config, new_config
+from leanseg.config.repeat import repeated_file, sources
+from leanseg.config.run_file import CONFIG_FILE as CONFIG_FILE
+from leanseg.config.run_file import as_yaml as as_yaml
+from leanseg.config.run_file import checked, tree_of
+from leanseg.config.run_file import from_values as from_values
+from leanseg.config.run_file import read_config as read_config
+from leanseg.config.schema import Config
+from leanseg.config.words import (
+    CONFIG_PATH,
+    PRIMARY,
+    RUN_DIR,
     SEARCH_PATH,
-    checked,
-    compose_tree,
     key_of,
     leaves,
-    literal,
-    load_config,
     parse_value,
-    set_value,
     split_override,
+    texts_of,
 )
-from leanseg.config.schema import Config
 from leanseg.errors import UserError
-
-CONFIG_FILE = "config.yaml"
 
 # Prefixes of the keys that leave the weights' meaning and the order of the samples as they are.
 # Not data.classes and its like: they can give labels other ids while the names stay the same.
@@ -47,34 +51,23 @@ MAY_CHANGE = (
     "optim.power",
     "optim.warmup_steps",
     "optim.weight_decay",
-    "train.",
+    "train.accumulate",
+    "train.checkpoint_every",
+    "train.compile",
+    "train.device",
+    "train.epochs",
+    "train.patience",
+    "train.precision",
+    "train.steps",
+    "train.validate_every",
 )
 
 
-def as_yaml(cfg: Config) -> str:
-    return yaml.safe_dump(asdict(cfg), sort_keys=False, allow_unicode=True, default_flow_style=None)
-
-
-def read_config(path: Path) -> Config:
-    try:
-        values = yaml.safe_load(path.read_text(encoding="utf-8"))
-        return from_values(values)
-    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError, OmegaConfBaseException) as e:
-        cause = str(e).partition("\n")[0]
-        raise UserError(
-            f"{path} is not the config of a run of this leanseg ({cause}). Restore the file, or "
-            "upgrade leanseg if a newer one wrote it."
-        ) from None
-
-
-def from_values(values: dict[str, Any]) -> Config:
-    return checked(_tree_of(values))
-
-
+@own_hydra()
 def evaluation_config(overrides: list[str]) -> Config:
     """Unless a data set is named, that of the weights' run, with any `data.*` keys on top."""
     keys = [key_of(item) for item in overrides]
-    if "weights" not in keys or {"data", "data.name", "experiment"} & set(keys):
+    if "weights" not in keys or {"data", "data.name", "experiment", *PRIMARY} & set(keys):
         return load_config(overrides)
     of_data = [item for item in overrides if key_of(item).startswith("data.")]
     cfg = load_config([item for item in overrides if item not in of_data])
@@ -87,7 +80,7 @@ def evaluation_config(overrides: list[str]) -> Config:
                 "name the data set too, as in data=custom data.root=my_export."
             )
         return cfg
-    tree = _tree_of(asdict(read_config(path)))
+    tree = tree_of(asdict(read_config(path)))
     for item in of_data:
         set_value(tree, *split_override(item))
     return replace(cfg, data=checked(tree).data, overrides=overrides)
@@ -95,13 +88,18 @@ def evaluation_config(overrides: list[str]) -> Config:
 
 def config_for(overrides: list[str]) -> Config:
     """The config of a command line: a new one, or with `resume=` the one that the run saved."""
-    overrides = [item.lstrip("+") for item in overrides]  # Hydra's mark means nothing here
-    typed = dict(map(split_override, overrides))
-    folder, out = (parse_value(k, typed.get(k, "null"), is_text=True) for k in ("resume", "out"))
+    typed = texts_of(overrides)
+    typed.setdefault("out", typed.get(RUN_DIR, ""))
+    folder, out = (parse_value(k, typed.get(k) or "null", is_text=True) for k in ("resume", "out"))
     if folder is None:
-        cfg = load_config(overrides)
+        cfg = new_config(overrides, takes_objects=True)
         if cfg.resume:
             raise UserError(f"Give resume={cfg.resume} on the command line, not in a config file.")
+        if not cfg.out and (file := repeated_file(overrides)):
+            raise UserError(
+                f"A repeat of {file} needs a folder of its own, so that the first run stays as it "
+                f"is: add out=NEW. To continue the first run, use resume={file.parent} alone."
+            )
         return cfg
     if out and Path(out).resolve() != Path(folder).resolve():
         raise UserError(
@@ -119,7 +117,7 @@ def config_for(overrides: list[str]) -> Config:
             f"resume={folder} is not a run's folder: it has no {CONFIG_FILE}. Give the folder "
             "that `leanseg train` wrote, or start a new run with out=."
         )
-    given = [item for item in overrides if split_override(item)[0] not in ("resume", "out")]
+    given = [item for item in overrides if key_of(item) not in ("resume", "out", RUN_DIR)]
     saved = read_config(path)
     is_named = "network" not in saved.from_python  # or else it is an object, and is never made
     if saved.model.network and is_named and not _names_network(given, saved):
@@ -128,18 +126,19 @@ def config_for(overrides: list[str]) -> Config:
             "again as in the first command: model=custom +model.network._target_=..., with the "
             "same arguments."
         )
-    return replace(_overridden(saved, given), resume=folder, out=folder)
+    return replace(_overridden(saved, given, folder), resume=folder, out=folder)
 
 
 def network_overrides(cfg: Config) -> list[str]:
     """What a command that resumes this config's run has to say again."""
-    keys = ("model", "experiment", SEARCH_PATH) if cfg.model.network else ()
+    if not cfg.model.network:
+        return []
+    keys = ("model", "experiment", SEARCH_PATH, *(() if repeated_file(cfg.overrides) else PRIMARY))
     return [item for item in cfg.overrides if key_of(item).startswith(keys)]
 
 
 def _names_network(given: list[str], saved: Config) -> bool:
-    named = OmegaConf.to_container(compose_tree(given).model, resolve=True)
-    return isinstance(named, dict) and bool(named["network"] == saved.model.network)
+    return bool(_resolved(given)["model"]["network"] == saved.model.network)
 
 
 def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
@@ -148,29 +147,38 @@ def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     return {key: (before.get(key), after[key]) for key in settings if before.get(key) != after[key]}
 
 
-def _overridden(saved: Config, given: list[str]) -> Config:
-    """Only what is new in `given` counts. So repeating the first command changes nothing, not
+def _overridden(saved: Config, typed: list[str], folder: str) -> Config:
+    """Only what is new in `typed` counts. So repeating the first command changes nothing, not
     even where it said `auto` and the saved config holds the number that was chosen.
     """
-    typed, given = given, [item for item in given if item not in saved.overrides]
+    said = [item.lstrip("+") for item in saved.overrides]
+    given = [item for item in typed if item.lstrip("+") not in said]
     if not given:
         return saved
-    for item in saved.overrides:
+    named = set(map(key_of, given))
+    if named & set(PRIMARY):
+        raise UserError("resume= reads the run's own config: leave out --config-path and its name.")
+    joint = [item for item in saved.overrides if _target(item) not in map(_target, given)] + given
+    first, now = saved.overrides, joint
+    if set(PRIMARY) & set(map(key_of, first)):
+        # That config may be gone, or may name a package to import. The run's own holds its values.
+        places = [item for item in typed if key_of(item) == SEARCH_PATH]
+        first = [f"{CONFIG_PATH}={folder}", *places]
+        now = [*first, *given]
+    for item in first:
         if item not in typed and _may_import(item):
             raise UserError(
                 f"This run was started with {item}, and no file may name code to run. If that "
                 "package is yours, add this setting to the command."
             )
-    named = {split_override(item)[0] for item in given}
-    joint = [item for item in saved.overrides if split_override(item)[0] not in named] + given
-    before, after = _values_of(saved.overrides), _values_of(joint)
+    before, after = (dict(leaves(_resolved(words))) for words in (first, now))
     wanted = {key: new for key, new in after.items() if new != before.get(key) or key in named}
     if "train.epochs" in wanted and "train.steps" not in named:
         wanted["train.steps"] = "auto"
     values = asdict(saved)
     recorded = dict(leaves(values))
     for key, new in wanted.items():
-        if new == recorded.get(key):
+        if new == recorded.get(key) or key == "out" or key.partition(".")[0] not in values:
             continue
         if not key.startswith(MAY_CHANGE):
             raise UserError(
@@ -182,32 +190,16 @@ def _overridden(saved: Config, given: list[str]) -> Config:
     return from_values(values | {"overrides": joint})
 
 
+def _target(override: str) -> str:
+    return split_override(override)[0].lstrip("+")
+
+
 def _may_import(override: str) -> bool:
     """Hydra imports a package on its search path. A folder is only read."""
-    if key_of(override) != SEARCH_PATH:
-        return False
-    sources = parse_value(SEARCH_PATH, split_override(override)[1], is_text=False)
-    return not isinstance(sources, list) or any(
-        "://" in source.removeprefix("file://") or "$" in source for source in map(str, sources)
-    )
+    return any("://" in p.removeprefix("file://") or "$" in p for p in sources([override]))
 
 
-def _tree_of(values: dict[str, Any]) -> DictConfig:
-    data = CustomDataConfig if values["data"]["name"] == "custom" else DataConfig
-    tree = OmegaConf.structured(Config)
-    tree.data = OmegaConf.structured(data)
-    merged = OmegaConf.merge(tree, _escaped(values))
-    assert isinstance(merged, DictConfig)
-    return merged
-
-
-def _values_of(overrides: list[str]) -> dict[str, Any]:
-    return dict(leaves(OmegaConf.to_container(compose_tree(overrides), resolve=True)))
-
-
-def _escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    return literal(value) if isinstance(value, str) else value
+@own_hydra()
+def _resolved(overrides: list[str]) -> Any:
+    with one_line_errors():
+        return OmegaConf.to_container(compose_tree(overrides), resolve=True)

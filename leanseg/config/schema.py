@@ -26,7 +26,7 @@ from leanseg.config.commands import (
 )
 from leanseg.config.data import DataConfig
 from leanseg.config.given import Given
-from leanseg.config.values import at_least, between, count_or_auto, nearest, one_of
+from leanseg.config.values import at_least, between, count_or_auto, did_you_mean, one_of
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
 
@@ -226,6 +226,6 @@ class Config:
         is_path = os.path.isabs(self.baseline) or os.path.isdir(self.baseline)
         if self.baseline not in BASELINES and not is_path:
             raise UserError(
-                f"baseline={self.baseline} is not train, memory, none or an earlier run's folder. "
-                f"Did you mean baseline={nearest(self.baseline, BASELINES)}?"
+                f"baseline={self.baseline} is not train, memory, none or an earlier run's folder."
+                + did_you_mean("baseline", self.baseline, BASELINES)
             )

@@ -6,9 +6,39 @@ from collections.abc import Iterable
 
 from leanseg.errors import UserError
 
+CLOSE = 0.75  # of difflib's ratio: one wrong letter in four
+# What other trainers call our values and commands, where the spelling is not close.
+USUAL_WORDS = {
+    "bf16": "bfloat16 bf16-mixed",
+    "fp16": "float16 half 16 16-mixed",
+    "fp32": "float32 float 32",
+    "cuda": "gpu",
+    "deeplab_plus": "deeplabv3+ deeplabv3plus",
+    "evaluate": "val validate test",
+    "predict": "infer inference",
+}
+
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    return difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.0)[0]
+    """The choice that was probably meant. It is empty if none is close."""
+    word = word.lower()
+
+    def likeness(choice: str) -> float:
+        choice = choice.lower()
+        if word in USUAL_WORDS.get(choice, "").split():
+            return 1
+        ratio = difflib.SequenceMatcher(None, word, choice).ratio()
+        is_slip = sorted(word) == sorted(choice) or (len(word) > 2 and choice.startswith(word))
+        return CLOSE + ratio / 4 if is_slip or ratio >= CLOSE else 0
+
+    best = max(choices, key=likeness, default="")
+    return best if likeness(best) else ""
+
+
+def did_you_mean(key: str, value: object, choices: Iterable[str]) -> str:
+    """A sentence to append to a refusal, if there is a guess."""
+    meant = nearest(str(value), choices)
+    return f" Did you mean {key}={meant}?" if meant else ""
 
 
 def one_of(key: str, value: object, choices: Iterable[object]) -> None:
@@ -17,11 +47,11 @@ def one_of(key: str, value: object, choices: Iterable[object]) -> None:
         return
     names = [str(choice) for choice in choices]
     if isinstance(value, int) and all(isinstance(choice, int) for choice in choices):
-        closest = min(names, key=lambda name: abs(int(name) - value))
+        guess = f" Did you mean {key}={min(names, key=lambda name: abs(int(name) - value))}?"
     else:
-        closest = nearest(str(value), names)
-    listed = f" Choices: {', '.join(names)}." if len(names) <= 16 else ""
-    raise UserError(f"{key}={value} is not a choice. Did you mean {key}={closest}?{listed}")
+        guess = did_you_mean(key, value, names)
+    listed = f" Choices: {', '.join(names)}." if len(names) <= 16 or not guess else ""
+    raise UserError(f"{key}={value} is not a choice.{guess}{listed}")
 
 
 def at_least(key: str, value: float, lowest: float) -> None:

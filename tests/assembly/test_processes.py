@@ -34,7 +34,8 @@ print("saved", file=open(sys.argv[1], "a"), flush=True)
 def test_a_stopped_multirun_lets_its_job_save_and_starts_no_other(tmp_path, monkeypatch, number):
     job = [sys.executable, "-c", SLOW_SAVER, str(tmp_path / "log"), str(int(number))]
     monkeypatch.setattr(processes, "python_command", lambda *_: job)
-    assert main(["train", "-m", "seed=0,1"]) == 128 + number
+    assert main(["train", "-m", "seed=0,1", f"out={tmp_path}"]) == 128 + number
+    assert "stopped" in (tmp_path / "sweep.csv").read_text("utf-8")
     assert (tmp_path / "log").read_text() == "saved\n"
 
 

@@ -6,7 +6,8 @@ import pytest
 import leanseg.configs
 from leanseg.choices import CUSTOM, SMP, TIMM
 from leanseg.config.load import GROUPS, expand_sweeps, leaves, load_config
-from leanseg.config.saved import as_yaml, changed_keys, config_for, read_config
+from leanseg.config.saved import MAY_CHANGE, as_yaml, changed_keys, config_for, read_config
+from leanseg.config.schema import TrainConfig
 from leanseg.errors import UserError
 from leanseg.models.build import NORMS
 from leanseg.models.spec import BACKBONES, HEADS
@@ -73,6 +74,11 @@ def test_bn_changes_nothing_but_the_norm():
         ("trian.steps=2", "train.steps?"),
         ("steps=2", "train.steps?"),
         ("batch_size=2", "data.batch?"),
+        ("+lr=0.1", "optim.lr?"),
+        ("trainer.max_epochs=2", "train.epochs?"),
+        ("imgsz=512", "data.crop?"),
+        ("train.device=gpu", "train.device=cuda?"),
+        ("data.layout=coco", "data=custom"),
         ("train.precision=bfloat16", "train.precision=bf16?"),
         ("model.output_stride=32", "model.output_stride=16?"),
         ("baseline=trian", "baseline=train?"),
@@ -98,7 +104,27 @@ def test_a_mistake_is_one_line_with_the_nearest_right_choice(override, advice):
 
 @pytest.mark.parametrize("path", ["2024_01", "1e3", "true", "my runs/café (1), a=b", r"C:\runs\a"])
 def test_paths_are_taken_as_typed(path):
-    assert load_config([f"out={path}"]).out == path
+    assert load_config([f"out={path}"]).out == load_config([f"hydra.run.dir={path}"]).out == path
+
+
+@pytest.mark.parametrize(
+    "override", ["data.foo=1", "mosaic=1", "+optim.nesterov=true", "model=unet", "baseline=other"]
+)
+def test_nothing_is_guessed_from_afar(override):
+    with pytest.raises(UserError) as error:
+        load_config([override])
+    assert "Did you mean" not in str(error.value)
+
+
+def test_hydras_marks_add_and_delete():
+    cfg = load_config(["+tag=a", "+lr=0.5", "optim.lr=${lr}", "out=runs/${tag}", "++seed=2"])
+    assert (cfg.optim.lr, cfg.out, cfg.seed) == (0.5, "runs/a", 2)
+    cfg = load_config(["~train.steps", "~data.augment", "~experiment"])
+    assert (cfg.train.steps, cfg.data.augment) == ("auto", [])
+    (left,) = load_config(["data=camvid", "~data.augment.0"]).data.augment
+    assert left["name"] == "RandomBrightnessContrast"
+    words = "model=custom", "model.network={_target_:a.B,x:1}", "model.network={_target_:a.C}"
+    assert load_config(words).model.network == {"_target_": "a.C"}
 
 
 def test_a_folder_of_the_users_adds_experiments(tmp_path):
@@ -121,6 +147,18 @@ def test_sweeps_expand_but_lists_do_not():
         for seed in (0, 1)
         for bn in ("inplace", "standard")
     ]
+    assert expand_sweeps(["data=glob(c*,exclude=co*)", "out=é/${seed}", "init=2024_01,1e3"]) == [
+        [f"data={name}", "out=é/${seed}", f"init='{init}'"]
+        for name in ("camvid", "cityscapes", "custom")
+        for init in ("2024_01", "1e3")
+    ]
+    assert len(expand_sweeps(["data=glob(*)"])) == len(choices("data"))
+
+
+def test_a_resume_cannot_change_which_weights_are_kept():
+    assert not any(key.startswith(MAY_CHANGE) for key in ("train.ema", "train.monitor"))
+    others = {f"train.{key}" for key in asdict(TrainConfig())} - {"train.ema", "train.monitor"}
+    assert all(key.startswith(MAY_CHANGE) for key in {*others, "train.patience"})
 
 
 def test_resuming_applies_only_what_is_new(tmp_path):

@@ -1,0 +1,75 @@
+"""Hydra keeps its state in globals. We use a set of our own, so a caller's Hydra is not touched."""
+
+import copy
+import functools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.conf import HydraConf
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobRuntime, setup_globals
+from omegaconf import OmegaConf
+from omegaconf.basecontainer import BaseContainer
+
+import leanseg.configs
+from leanseg.config.data import CustomDataConfig, DataConfig
+from leanseg.config.schema import Config
+
+BASE = "base_config"  # configs/config.yaml, under a name that a user's config.yaml does not hide
+HYDRAS_GROUPS = {"output": "leanseg", "hydra_logging": "leanseg", "job_logging": "none"}
+# Every score is better when higher, and a study should outlive its failed trials.
+OPTUNA = {"direction": "maximize", "max_failure_rate": 1.0}
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """The caller's resolvers and plugins work in this block, and its stored configs are hidden."""
+    plugins, root = Plugins.instance(), logging.getLogger()
+    instances, resolvers = Singleton._instances, BaseContainer._resolvers
+    handlers, level = list(root.handlers), root.level
+    if ConfigStore.instance() is _store():  # nested
+        yield
+        return
+    own: list[Any] = [plugins, SourcesRegistry.instance(), _store()]
+    Singleton._instances = {type(instance): instance for instance in own}
+    BaseContainer._resolvers = dict(resolvers)
+    try:
+        version.setbase("1.3")
+        setup_globals()
+        JobRuntime().set("name", "leanseg")
+        yield
+    finally:
+        Singleton._instances, BaseContainer._resolvers = instances, resolvers
+        root.handlers = handlers
+        root.setLevel(level)
+
+
+@functools.cache
+def _store() -> ConfigStore:
+    store = copy.copy(ConfigStore.instance())
+    hydras = ("hydra", "_dummy_empty_config_.yaml")
+    store.repo = {name: copy.deepcopy(store.repo[name]) for name in hydras}
+    store.store(name="schema", node=Config)
+    store.store(
+        name=BASE, node=OmegaConf.load(Path(leanseg.configs.__file__).with_name("config.yaml"))
+    )
+    store.store(group="data", name="base_data", node=DataConfig)
+    store.store(group="data", name="base_custom", node=CustomDataConfig)
+
+    # As Hydra's own defaults, these also hold under a user's primary config, which can change them.
+    settings = HydraConf(output_subdir=None)  # a run saves its own config.yaml
+    settings.defaults = [
+        {group: HYDRAS_GROUPS.get(group, name) for group, name in entry.items()}
+        for entry in settings.defaults
+    ]
+    store.store(group="hydra", name="config", node=settings, provider="hydra")
+    if optuna := store.repo["hydra"]["sweeper"].get("optuna.yaml"):
+        optuna.node.merge_with({key: value for key, value in OPTUNA.items() if key in optuna.node})
+    return store
