@@ -118,13 +118,15 @@ def _config(command: str, overrides: list[str]) -> "Config":
 
 def _show(command: str, words: list[str], options: argparse.Namespace, *, is_sweep: bool) -> None:
     from leanseg.config import show
+    from leanseg.config.hydra_state import own_hydra
     from leanseg.config.words import texts_of
     from leanseg.sweep.plan import Plan
 
     # Only a run that starts needs a folder of its own, which a repeated one may not have yet.
     loader = "check" if command == "train" and "resume" not in texts_of(words) else command
     config_of = partial(_config, loader)
-    jobs = Plan(words).checked(config_of) if is_sweep else [(words, config_of(words))]
+    with own_hydra():
+        jobs = Plan(words).checked(config_of) if is_sweep else [(words, config_of(words))]
     of_hydra = (options.package or "").partition(".")[0] == "hydra"
     if options.info:
         show.show_info(command, words, options.info)

@@ -15,12 +15,11 @@ from leanseg.config.given import Given
 from leanseg.config.schema import Config
 from leanseg.data.items import Items
 from leanseg.data.source import DataSet, Source
+from leanseg.engine.records.run_folder import FIRST_WEIGHTS
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
 from leanseg.models.external.copies import copy_of
-
-FIRST_WEIGHTS = "first_weights.safetensors"
 
 
 def require_same_objects(cfg: Config) -> None:

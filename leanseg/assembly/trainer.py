@@ -40,7 +40,9 @@ def make_trainer(
     device, crop = pick_device(cfg), crop_size(cfg.data.crop)
     monitor = world.on_rank_zero(lambda: checked_monitor(cfg.train.monitor, data_set))
     torch.backends.cudnn.benchmark = True  # crops have one size
-    torch.manual_seed(cfg.seed)
+    torch.default_generator.manual_seed(cfg.seed)  # torch.manual_seed would seed every GPU
+    if device.type == "cuda":
+        torch.cuda.manual_seed(cfg.seed)
     model = make_model(cfg, model_spec(cfg, data_set))
     for note in filter(None, (describe_intake(model), idle_patience(cfg.train))):
         say(f"Note:    {note}")

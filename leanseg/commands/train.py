@@ -30,7 +30,14 @@ from leanseg.data.source import DataSet
 from leanseg.engine.memory.budget import suppress_out_of_memory
 from leanseg.engine.records.checkpoints import checkpoint_files
 from leanseg.engine.records.run_folder import claimed, discard_if_unsaved, new_folder
-from leanseg.engine.records.summary import SUMMARY, Summary, read_summary, remove_summary, report
+from leanseg.engine.records.summary import (
+    SUMMARY,
+    Summary,
+    how_to_go_on,
+    read_summary,
+    remove_summary,
+    report,
+)
 from leanseg.engine.records.weights import FILE_NAME, read_info
 from leanseg.engine.training.callbacks import calling
 from leanseg.engine.training.signals import StopRequest
@@ -124,7 +131,7 @@ def _finished(cfg: Config, folder: Path) -> Summary | None:
     summary = summary | {"baseline": baseline}
     _say_changes(changes)
     record_scores(recorded, summary, folder, cfg)
-    print(f"{folder} has finished. To train it for longer, raise train.steps.")
+    print(f"{folder} has finished. {how_to_go_on(summary)}")
     return summary
 
 

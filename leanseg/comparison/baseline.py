@@ -209,6 +209,8 @@ def _estimated(twin: Config, data_set: DataSet, reason: str) -> Summary:
     return dict.fromkeys(SHARED_KEYS) | {
         "peak_bytes": estimate.peak_bytes,
         "activation_bytes": estimate.activation_bytes,
+        "monitor": twin.train.monitor,
+        "score": None,
         "backend": "standard",
         "bn": twin.bn.name,
         "fits": False,

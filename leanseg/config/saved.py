@@ -151,8 +151,9 @@ def _overridden(saved: Config, typed: list[str], folder: str) -> Config:
     """Only what is new in `typed` counts. So repeating the first command changes nothing, not
     even where it said `auto` and the saved config holds the number that was chosen.
     """
-    said = [item.lstrip("+") for item in saved.overrides]
-    given = [item for item in typed if item.lstrip("+") not in said]
+    said = {_target(item): item.lstrip("+") for item in saved.overrides}  # a key's last word
+    last = {_target(item): item for item in typed}
+    given = [item for key, item in last.items() if item.lstrip("+") != said.get(key)]
     if not given:
         return saved
     named = set(map(key_of, given))

@@ -161,6 +161,13 @@ def test_a_resume_cannot_change_which_weights_are_kept():
     assert all(key.startswith(MAY_CHANGE) for key in {*others, "train.patience"})
 
 
+def test_resuming_goes_by_the_last_word_for_a_key(tmp_path):
+    first = ["baseline=none", "baseline=train"]
+    (tmp_path / "config.yaml").write_text(as_yaml(load_config(first)))
+    assert config_for([f"resume={tmp_path}", *first]).baseline == "train"
+    assert config_for([f"resume={tmp_path}", "baseline=none"]).baseline == "none"
+
+
 def test_resuming_applies_only_what_is_new(tmp_path):
     first = ["data=camvid", "data.root=here", "data.batch=auto", "optim=sgd", "optim.lr=0.1"]
     saved = load_config(first)

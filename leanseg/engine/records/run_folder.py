@@ -13,11 +13,13 @@ from leanseg.errors import UserError
 from leanseg.files import writing
 
 LOCK = ".lock"
+FIRST_WEIGHTS = "first_weights.safetensors"
 RUN_FILES = (
     "config.yaml",
     "metrics.jsonl",
     "summary.json",
     "model.safetensors",
+    FIRST_WEIGHTS,
     "overlays.jpg",
     "checkpoints",
     "tensorboard",
@@ -43,7 +45,7 @@ def discard_if_unsaved(run: Path) -> None:
     if (run / "checkpoints").exists() or (run / "model.safetensors").exists():
         return
     shutil.rmtree(run / "tensorboard", ignore_errors=True)
-    for name in ("metrics.jsonl", "config.yaml"):
+    for name in ("metrics.jsonl", "config.yaml", FIRST_WEIGHTS):
         with suppress(OSError):
             (run / name).unlink()
 
