@@ -126,7 +126,7 @@ def _show(command: str, words: list[str], options: argparse.Namespace, *, is_swe
     loader = "check" if command == "train" and "resume" not in texts_of(words) else command
     config_of = partial(_config, loader)
     with own_hydra():
-        jobs = Plan(words).checked(config_of) if is_sweep else [(words, config_of(words))]
+        jobs = Plan(words).shown(config_of) if is_sweep else [(words, config_of(words))]
     of_hydra = (options.package or "").partition(".")[0] == "hydra"
     if options.info:
         show.show_info(command, words, options.info)

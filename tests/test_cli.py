@@ -94,6 +94,13 @@ def test_cfg_and_info_take_hydras_forms_and_leave_nothing(capsys, tmp_path, monk
     assert "bn/standard" in printed("--info", "defaults", "+bn=standard")
     assert "out: café (1)" in printed("--info", "out=café (1)")
     assert printed("-m", "seed=4,5", "--cfg").count("\nseed: ") == 2
+    for folders, outs in {
+        (): ["null", "null"],
+        ("out=é",): [Path("é/0"), Path("é/1")],
+        ("hydra.sweep.dir=s", "hydra.sweep.subdir=${seed}"): [Path("s/4"), Path("s/5")],
+    }.items():
+        lines = printed("-m", "seed=4,5", *folders, "--cfg").splitlines()
+        assert [line for line in lines if line.startswith("out: ")] == [f"out: {o}" for o in outs]
     assert not list(tmp_path.iterdir())
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.hydra_config import HydraConfig
@@ -18,7 +19,16 @@ from leanseg.config.repeat import repeated_file, require_network
 from leanseg.config.run_file import checked as checked
 from leanseg.config.schema import Config
 from leanseg.config.words import GROUPS as GROUPS
-from leanseg.config.words import RUN_DIR, as_typed, for_hydra, is_hydras, is_sweep, quoted, texts_of
+from leanseg.config.words import (
+    RUN_DIR,
+    SWEEP_DIR,
+    as_typed,
+    for_hydra,
+    is_hydras,
+    is_sweep,
+    quoted,
+    texts_of,
+)
 from leanseg.config.words import SEARCH_PATH as SEARCH_PATH
 from leanseg.config.words import key_of as key_of
 from leanseg.config.words import leaves as leaves
@@ -63,6 +73,12 @@ def chosen_out(tree: DictConfig, overrides: Sequence[str], rival: str) -> str | 
     typed = texts_of(overrides)
     follows_hydra = "${hydra" in str(tree._get_node("out"))
     return None if follows_hydra or (rival in typed and "out" not in typed) else tree.out
+
+
+def job_folder(tree: DictConfig, hydra: DictConfig, overrides: Sequence[str]) -> str | None:
+    """That of one job of a sweep, unless the sweep has no folder yet."""
+    sweep = chosen_out(tree, overrides, SWEEP_DIR) or hydra.sweep.dir
+    return str(Path(sweep, str(hydra.sweep.subdir))) if sweep else None
 
 
 @own_hydra()

@@ -14,7 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from leanseg.assembly import processes
-from leanseg.config.load import chosen_out
+from leanseg.config.load import chosen_out, job_folder
 from leanseg.config.words import SWEEP_DIR, literal, quoted
 from leanseg.engine.training.signals import SIGNALS, StopRequest, ignore_ctrl_c
 from leanseg.sweep.ledger import Ledger, Outcome
@@ -83,10 +83,8 @@ class Job:
         return score
 
     def _folder(self, cfg: DictConfig, hydra: Any) -> str | None:
-        out = chosen_out(cfg, self.typed, SWEEP_DIR)
-        if not (out or self.gives_folders):
-            return None
-        return str(Path(out or hydra.sweep.dir, str(hydra.sweep.subdir)))
+        is_wanted = self.gives_folders or chosen_out(cfg, self.typed, SWEEP_DIR)
+        return job_folder(cfg, hydra, self.typed) if is_wanted else None
 
     def _run(self, words: list[str]) -> int:
         if self.in_process:

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from leanseg.config.composer import Composer, one_line_errors
 from leanseg.config.hydra_state import own_hydra
-from leanseg.config.load import chosen_out, expand_sweeps, for_sweeper
+from leanseg.config.load import chosen_out, expand_sweeps, for_sweeper, job_folder
 from leanseg.config.schema import Config
 from leanseg.config.words import (
     PRIMARY,
@@ -100,15 +100,31 @@ class Plan:
         """So that a typo in the last job stops the first."""
         configs = []
         for number, job in enumerate(self.jobs()):
-            numbered = [f"hydra.job.num={number}", f"hydra.job.id={number}"]
+            words = [*job, *_numbered(number)]
             folder = f"hydra.run.dir={Path('sweep', str(number))}"  # it stands in for the job's
             try:
-                cfg = config_of([*job, *numbered, *([] if "resume" in texts_of(job) else [folder])])
+                cfg = config_of(words if "resume" in texts_of(job) else [*words, folder])
             except UserError as error:
                 own = " ".join(word for word in job if key_of(word) in self.swept)
                 raise UserError(f"In the job {own}: {error}" if own else str(error)) from None
             configs.append((job, cfg))
         return configs
+
+    def shown(self, config_of: Callable[[list[str]], Config]) -> list[tuple[list[str], Config]]:
+        """With the folder that each job would get, in place of the stand-in."""
+        composer, configs = self.composer, self.checked(config_of)
+        for number, (job, cfg) in enumerate(configs):
+            words = [*filter(is_hydras, self.words), *job, *_numbered(number)]
+            words = [word for word in words if word not in composer.sources]
+            with one_line_errors():
+                tree = composer.load_configuration(composer.name, words, RunMode.RUN)
+                HydraConfig.instance().set_config(tree)
+                cfg.out = cfg.resume or job_folder(tree, tree.hydra, composer.overrides)
+        return configs
+
+
+def _numbered(number: int) -> list[str]:
+    return [f"hydra.job.num={number}", f"hydra.job.id={number}"]
 
 
 def _samples(word: str) -> Iterator[str]:
