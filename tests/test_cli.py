@@ -58,6 +58,8 @@ def test_every_command_has_its_help_and_its_module(command, capsys):
         (["train", "-m", "bn=inplace,standrd", "hydra/sweeper=optuna"], "bn=standard?"),
         (["train", "-m", "seed=0,1", "hydra/launcher=joblb"], "hydra/launcher=joblib?"),
         (["train", "hydra.job.chdir=true"], "never changes"),
+        (["train", "~data"], "data=demo"),
+        (["train", "data=null"], "data=demo"),
         (["train", "--resolve"], "add --cfg"),
         (["train", "--config-path", "nowhere"], "not a folder"),
         (["train", "--config-path", "."], "has no config.yaml"),

@@ -159,6 +159,8 @@ class Composer(ConfigLoaderImpl):
                 continue
             elif not (is_group or path.startswith("hydra/")) or text.startswith("{"):
                 values.append((key, text))
+            elif path == "data" and (key[0] == "~" or text == "null"):
+                raise UserError("Every command needs a data set: choose one, such as data=demo.")
             elif key[0] == "~":
                 composing.append(key)
             else:
