@@ -74,8 +74,8 @@ def _open(cfg: Config, crop: Size) -> DataSet:
 def _counted(planner: Planner) -> list[str]:
     arm, size = ARMS["in-place"], planner.validation_size
     lines = [
-        "These peaks are estimated from shapes. They include kept channels, and weights, "
-        f"gradients and optimiser state of {format_size(planner.estimator(arm).fixed_bytes)}."
+        "These peaks are estimated from shapes. They include kept channels, and "
+        f"{planner.fixed_parts} of {format_size(planner.estimator(arm).fixed_bytes)}."
     ]
     if size:
         lines.append(

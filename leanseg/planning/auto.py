@@ -113,7 +113,7 @@ def _nothing_fits(planner: Planner, asked: FitPlan, budget: Budget) -> str:
     text = (
         f"Nothing fits in {budget}. By estimate, {describe(least)} with "
         f"memory.recompute={least.arm.recompute} needs {format_size(needed)}, "
-        f"of which weights, gradients and optimiser state are {format_size(fixed)}."
+        f"of which {planner.fixed_parts} are {format_size(fixed)}."
     )
     if validation > budget.tensors:
         text += f" Validation on whole images needs {format_size(validation)}."

@@ -112,6 +112,12 @@ class Planner:
         self._validations: dict[MemoryOptions, int] = {}
         self._layouts: dict[Hashable, Any] = {}
 
+    @property
+    def fixed_parts(self) -> str:
+        """What an estimator's `fixed_bytes` counts, in words."""
+        average = " their average," if self.cfg.train.ema else ""
+        return f"weights,{average} gradients and optimiser state"
+
     def budget(self) -> Budget:
         """memory.budget, or else the memory that is free now."""
         memory = self.cfg.memory

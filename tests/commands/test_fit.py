@@ -118,6 +118,9 @@ def test_recompute_auto_takes_the_least_that_fits(planner):
     assert chosen(peaks["none"] - MIB) == "light"
     with pytest.raises(UserError, match=r"Nothing fits.*memory\.recompute=max needs"):
         chosen(peaks["max"] - MIB)
+    keys += ("train.ema=0.9",)
+    with pytest.raises(UserError, match="of which weights, their average, gradients"):
+        chosen(peaks["max"] - MIB)
 
 
 def test_an_auto_crop_stops_at_the_images_and_leaves_the_seed_alone():
