@@ -52,7 +52,8 @@ def build_model(
     if network is None:
         raise UserError(
             "This model is a network of your own, and no file may name code to run. Name it as in "
-            "training: model=custom +model.network._target_=package.Class, with its arguments."
+            "training: model=custom +model.network._target_=package.Class, with its arguments. "
+            "In Python, give it as network=."
         )
     return WholeNetwork(spec, network, norms.layer, None, **options)
 

@@ -80,9 +80,15 @@ def evaluation_config(overrides: list[str]) -> Config:
                 "name the data set too, as in data=custom data.root=my_export."
             )
         return cfg
-    tree = tree_of(asdict(read_config(path)))
+    saved = read_config(path)
+    tree = tree_of(asdict(saved))
     for item in of_data:
         set_value(tree, *split_override(item))
+    if "train_set" in saved.from_python and not tree.data.root:
+        raise UserError(
+            f"{weights} was given its data in Python, and no file can hold that. Use "
+            "leanseg.evaluate(..., val_set=...), or name a folder as data.root=my_export."
+        )
     return replace(cfg, data=checked(tree).data, overrides=overrides)
 
 

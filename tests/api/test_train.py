@@ -105,6 +105,10 @@ def test_a_run_leaves_its_objects_alone_and_repeats(tmp_path):
     np.testing.assert_equal(given["train_set"], fresh["train_set"])
     scores = leanseg.evaluate([f"weights={first.folder}"], network=Net(), val_set=given["val_set"])
     assert scores["class_iou"] == pytest.approx(first.summary["class_iou"], abs=1e-4)
+    with pytest.raises(UserError, match="val_set="):
+        leanseg.evaluate([f"weights={first.folder}"], network=Net())
+    with pytest.raises(UserError, match="as network="):
+        leanseg.evaluate([f"weights={first.folder}"], val_set=given["val_set"])
 
 
 def test_a_loss_of_ones_own_gets_full_size_logits_and_trains_as_ours(tmp_path):
