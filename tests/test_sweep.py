@@ -10,7 +10,7 @@ import yaml
 
 from leanseg.assembly import processes
 from leanseg.cli import main
-from leanseg.config.saved import config_for
+from leanseg.config.saved import config_for, evaluation_config
 from tests.commands.training import (
     ended,
     has_steps,
@@ -67,6 +67,30 @@ def test_hydras_keys_name_the_folders(jobs):
     assert main(["train", "-m", "+trial=a,b", "seed=${hydra:job.num}"]) == 0
     (folder,) = Path("runs").iterdir()
     assert [(cfg.seed, Path(cfg.out)) for cfg in jobs[2:]] == [(n, folder / str(n)) for n in (0, 1)]
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib"])
+def test_a_sweep_of_evaluations_has_their_scores(launcher, tmp_path, monkeypatch):
+    def run(command, stop):
+        cfg = evaluation_config(command[command.index("evaluate") + 1 :])
+        folder = Path(cfg.out or Path(cfg.weights, "evaluation"))
+        folder.mkdir(parents=True)
+        (folder / "evaluation.json").write_text(json.dumps({"miou": len(cfg.weights) / 10}))
+        return 0
+
+    words = ["evaluate", "-m", "weights=a,bb", f"hydra/launcher={launcher}"]
+    if launcher == "joblib":
+        pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
+        words.append("hydra.launcher.n_jobs=1")  # in this process, which has the stand-in
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(processes, "run_child", run)
+    for name in ("a", "bb"):
+        Path(name).mkdir()
+    assert main(words) == 0
+    (folder,) = Path("runs").iterdir()
+    assert [row["score"] for row in table(folder)] == ["0.1", "0.2"]
+    first = Path("a/evaluation") if launcher == "basic" else folder / "0"
+    assert Path(table(folder)[0]["folder"]) == first
 
 
 def test_a_config_file_can_ask_for_the_sweep(jobs, tmp_path):

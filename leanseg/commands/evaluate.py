@@ -8,6 +8,7 @@ from typing import Any
 from leanseg.assembly.data import checked_data
 from leanseg.assembly.predictor import load_predictor, made_folder, weights_path
 from leanseg.config.data import CustomDataConfig
+from leanseg.config.saved import evaluation_folder
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted
 from leanseg.data.io.text import printable
@@ -29,7 +30,7 @@ def run(cfg: Config) -> dict[str, Any]:
     for note in data_set.notes:  # how the labels were read, and which pairs are left out
         print(note)
     ids = model_ids(data_set.classes, info.classes, by_name=options.match == "names")
-    out = made_folder(Path(cfg.out) if cfg.out else weights.parent / "evaluation")
+    out = made_folder(Path(cfg.out) if cfg.out else evaluation_folder(weights))
 
     splits = {"val": data_set.val, "train": data_set.train}
     sources = [source for name, source in splits.items() if options.split in (name, "all")]

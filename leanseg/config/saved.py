@@ -72,7 +72,7 @@ def evaluation_config(overrides: list[str]) -> Config:
     of_data = [item for item in overrides if key_of(item).startswith("data.")]
     cfg = load_config([item for item in overrides if item not in of_data])
     weights = Path(str(cfg.weights))
-    path = weights / CONFIG_FILE if weights.is_dir() else weights.with_name(CONFIG_FILE)
+    path = _folder_of(weights) / CONFIG_FILE
     if not path.is_file():
         if of_data and weights.exists():  # or else loading it names the real fault
             raise UserError(
@@ -90,6 +90,15 @@ def evaluation_config(overrides: list[str]) -> Config:
             "leanseg.evaluate(..., val_set=...), or name a folder as data.root=my_export."
         )
     return replace(cfg, data=checked(tree).data, overrides=overrides)
+
+
+def evaluation_folder(weights: Path) -> Path:
+    """Where `evaluate` writes without `out`."""
+    return _folder_of(weights) / "evaluation"
+
+
+def _folder_of(weights: Path) -> Path:
+    return weights if weights.is_dir() else weights.parent
 
 
 def config_for(overrides: list[str]) -> Config:

@@ -15,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from leanseg.assembly import processes
 from leanseg.config.load import chosen_out, job_folder
+from leanseg.config.saved import evaluation_folder
 from leanseg.config.words import SWEEP_DIR, literal, quoted
 from leanseg.engine.training.signals import SIGNALS, StopRequest, ignore_ctrl_c
 from leanseg.sweep.ledger import Ledger, Outcome
@@ -83,8 +84,11 @@ class Job:
         return score
 
     def _folder(self, cfg: DictConfig, hydra: Any) -> str | None:
-        is_wanted = self.gives_folders or chosen_out(cfg, self.typed, SWEEP_DIR)
-        return job_folder(cfg, hydra, self.typed) if is_wanted else None
+        if self.gives_folders or chosen_out(cfg, self.typed, SWEEP_DIR):
+            return job_folder(cfg, hydra, self.typed)
+        if self.command == "evaluate" and cfg.weights:  # the table needs the score from there
+            return str(evaluation_folder(Path(cfg.weights)))
+        return None
 
     def _run(self, words: list[str]) -> int:
         if self.in_process:

@@ -57,12 +57,14 @@ def sweep(
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         ledger = Ledger(folder)
         stack.callback(ledger.remove)
+        # A launcher's jobs may run at once, and would overwrite the report beside shared weights.
+        needs_folders = command == "train" or (command == "evaluate" and not plan.is_local)
         job = Job(
             command,
             typed=words,
             shared=plan.shared,
             ledger=ledger,
-            gives_folders=command == "train" or bool(plan.folder),
+            gives_folders=needs_folders or bool(plan.folder),
             raises=not plan.is_grid,
             # A process each, so that no job's memory counts another's. But torchrun's ranks can
             # meet only once, so there the jobs share theirs.

@@ -55,7 +55,7 @@ class Plan:
             self.folder: str = self.out or hydra.sweep.dir
             composer.resolved = OmegaConf.get_cache(tree)
             self.is_grid: bool = hydra.sweeper._target_.startswith(HYDRAS_OWN)
-            is_local = hydra.launcher._target_.startswith(HYDRAS_OWN)
+            self.is_local: bool = hydra.launcher._target_.startswith(HYDRAS_OWN)
             params = (hydra.sweeper.get("params") or {}).items()
         task = [word for word in self.words if not is_hydras(word)]
         ranges = [
@@ -64,7 +64,7 @@ class Plan:
         self.task = [*ranges, *task]
         self.swept = [key for key, text in texts_of(self.task).items() if is_sweep(text)]
         self.shared = [*composer.sources, *([f"{MODE}=RUN"] if hydra.mode else [])]
-        if "RANK" in os.environ and not (is_local and self.is_grid):
+        if "RANK" in os.environ and not (self.is_local and self.is_grid):
             raise UserError(
                 "Under torchrun every rank runs the sweep, so it takes no launcher or sweeper "
                 "plugin. Leave out the plugin, or torchrun."
