@@ -9,6 +9,7 @@ import PIL.Image
 import pytest
 import torch
 import torch.nn.functional as F
+from matplotlib.figure import Figure
 
 from leanseg.assembly import published, trainer
 from leanseg.assembly.step import make_model, model_spec
@@ -16,6 +17,7 @@ from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.data.official.vistas import open_vistas
 from leanseg.data.official.vistas_classes import CLASSES, COLOURS
+from leanseg.engine.inference import evaluation_report
 from leanseg.engine.inference.normalise import Normalise
 from leanseg.models.layers import Conv, Norms
 from tests.models.authors import Checkpoint, vistas_logits
@@ -126,11 +128,10 @@ def test_predict_and_evaluate_give_the_authors_labels(authors, thin_layers, tmp_
     # A label list in another order is matched by its names.
     write_vistas(root, image, np.where(scored, 64 - truth, truth), order=range(64, -1, -1))
     data = ["data=vistas", f"data.root={root}", "data.longer_side=null", "evaluate.worst=0"]
-    reports = []
     with pytest.MonkeyPatch.context() as patch:  # a figure of 65 × 65 cells takes seconds
-        patch.setattr("leanseg.commands.evaluate.write_report", lambda *a: reports.append(a[1]))
+        patch.setattr(evaluation_report, "_confusion_figure", lambda *_: Figure())
         assert main(["evaluate", *settings, *data, *(f"evaluate.{view}" for view in views)]) == 0
-    assert reports[0].confusion.miou() == pytest.approx(miou)
+    assert json.loads((tmp_path / "out/evaluation.json").read_text())["miou"] == pytest.approx(miou)
 
 
 def test_only_the_published_file_gets_no_warning(authors, thin_layers, monkeypatch, capsys):
