@@ -7,7 +7,8 @@ import difflib
 import inspect
 import os
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import cv2
@@ -109,6 +110,8 @@ def _transform(step: TransformSpec) -> Any:
         raise UserError(f"data.augment: {name} has no argument {key}. {_nearest(key, [*accepted])}")
     if "transforms" in arguments:
         arguments["transforms"] = [_transform(inner) for inner in arguments["transforms"]]
+    for key in arguments.keys() & {"first", "second"}:  # OneOrOther's
+        arguments[key] = _transform(arguments[key])
     if "fill_mask" in accepted and accepted["fill_mask"].default is not None:
         arguments.setdefault("fill_mask", IGNORE)  # the library's 0 would label borders as class 0
     if name in RESIZING:
@@ -120,9 +123,29 @@ def _transform(step: TransformSpec) -> Any:
     if "InitSchema" in vars(known[name]):
         arguments["strict"] = True  # or some bad values give a warning and the defaults
     try:
-        return known[name](**arguments)
+        transform = known[name](**arguments)
     except (TypeError, ValueError, NotImplementedError) as error:
         raise UserError(f"data.augment: {name} refused its arguments: {_one_line(error)}") from None
+    _protect_labels(name, transform)
+    return transform
+
+
+def _protect_labels(name: str, transform: Any) -> None:
+    """For the transforms that write false labels, and have no argument to prevent it."""
+    if name in ("FrequencyMasking", "TimeMasking"):
+        transform.fill_mask = IGNORE
+    elif name == "GridElasticDeform":  # it draws its warped tiles on zeros
+        transform._key2func["mask"] = partial(_with_gaps_ignored, transform.apply_to_mask)
+    elif name == "Morphological":  # it would spread the lowest or highest id over its neighbours
+        transform._key2func["mask"] = _unchanged
+
+
+def _with_gaps_ignored(warp: Callable[..., Mask], mask: Mask, **settings: Any) -> Mask:
+    return np.uint8(IGNORE) - warp(np.uint8(IGNORE) - mask, **settings)
+
+
+def _unchanged(mask: Mask, **_: Any) -> Mask:
+    return mask
 
 
 def _nearest(word: str, choices: list[str]) -> str:
