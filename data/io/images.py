@@ -13,6 +13,8 @@ import PIL.Image
 import tifffile
 from numpy.typing import NDArray
 
+from leanseg.data.io import samples
+from leanseg.data.io.samples import tiff_palette as tiff_palette
 from leanseg.data.source import Image
 from leanseg.errors import UserError
 
@@ -38,14 +40,34 @@ def is_litter(name: str) -> bool:
 def read_image(path: Path | str, bands: int | None = None) -> Image:
     """Height × width × bands: uint8, or float32 in the file's own units for deeper files.
 
-    8-bit grey, palette, RGBA and CMYK files become RGB. Pixels without data (NaN, or a TIFF's
-    no-data value) take their band's mean. `bands` is what the caller expects, if it knows: it
-    settles whether grey is repeated and alpha is kept, and any other number is an error.
+    8-bit grey, palette, RGBA, CMYK, YCbCr and Lab files become RGB. Pixels without data (NaN, or a
+    TIFF's no-data value) take their band's mean. `bands` is what the caller expects, if it knows:
+    it settles whether grey is repeated and alpha is kept, and any other number is an error.
     """
     path = Path(path)
     with reading(path):
-        pixels, alpha = _read_tiff(path, bands) if is_tiff(path) else _read_picture(path)
-        return as_image(pixels, alpha, bands, path)
+        return as_image(*_decode(path, bands), bands, path)
+
+
+def _decode(path: Path, bands: int | None) -> tuple[NDArray[Any], bool]:
+    """The upright pixels, and whether their last band is alpha."""
+    if is_tiff(path):
+        pixels, alpha = _read_tiff(path)
+    elif header := samples.jpeg2000_header(path):
+        refuse_if_huge(path, header.height, header.width, len(header.depths))
+        pixels = _read_picture(path)[0] if header.suits_pillow else header.decode(path)
+        alpha = pixels.shape[2:] in ((2,), (4,))
+    else:
+        return _read_picture(path)
+    # GDAL and tifffile call any fourth band alpha, near infrared included. So in the formats of
+    # satellite images, it counts as alpha only if it is all opaque or clear.
+    return pixels, alpha and (bands is not None or _is_opaque_or_clear(pixels[..., -1]))
+
+
+def _is_opaque_or_clear(band: NDArray[Any]) -> bool:
+    shown = band[band > 0]  # which leaves out the NaN of pixels without data
+    opaque = (255,) if band.dtype == np.uint8 else [2**bits - 1 for bits in (1, *range(8, 33))]
+    return not shown.size or bool(shown[0] in opaque and (shown == shown[0]).all())
 
 
 def as_image(pixels: NDArray[Any], alpha: bool, bands: int | None, name: Path | str) -> Image:
@@ -75,6 +97,9 @@ def image_header(path: Path | str) -> tuple[int, int, int]:
         if is_tiff(path):
             with tifffile.TiffFile(path) as tiff:
                 (height, width), tag = _tiff_size(tiff), _tiff_tag(tiff.pages.first)
+            refuse_if_huge(path, height, width)
+        elif header := samples.jpeg2000_header(path):
+            height, width, tag = header.height, header.width, 1
             refuse_if_huge(path, height, width)
         else:
             with open_picture(path) as picture:
@@ -106,10 +131,12 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"{path}: permission denied. Make the file readable.") from None
     except PIL.UnidentifiedImageError:
         raise UserError(
-            f"{path}: the file is empty, cut off or not an image. "
-            "Copy it again, or save it as PNG, JPEG or TIFF."
+            f"{path}: the file is empty, cut off or not an image, or is of a rare kind such as "
+            "12-bit JPEG. Copy it again, or save it as PNG or TIFF."
         ) from None
     except Exception as error:  # each codec has error classes of its own
+        if isinstance(error, NotImplementedError) or "not supported" in str(error):
+            raise samples.unreadable(path, str(error)) from None
         raise UserError(
             f"{path}: the file is cut off or damaged ({error}). Copy or export it again."
         ) from None
@@ -169,11 +196,7 @@ def direct_png(path: Path, picture: PIL.Image.Image) -> NDArray[Any] | None:
 def tiff_pixels(path: Path, tiff: tifffile.TiffFile) -> NDArray[Any]:
     """Upright height × width × bands, whether bands are interleaved, planes or pages."""
     series, page = tiff.series[0], tiff.pages.first
-    height, width = _tiff_size(tiff)
-    refuse_if_huge(path, height, width, series.size // max(height * width, 1))
-    ends = (start + size for start, size in zip(page.dataoffsets, page.databytecounts, strict=True))
-    if max(ends, default=0) > tiff.filehandle.size:
-        raise OSError("it ends before its pixels do")
+    _require_whole(path, tiff)
     pixels, axes = series.asarray(), series.axes
     if "Y" in axes and "X" in axes:
         pixels = np.moveaxis(pixels, (axes.index("Y"), axes.index("X")), (0, 1))
@@ -185,6 +208,16 @@ def tiff_pixels(path: Path, tiff: tifffile.TiffFile) -> NDArray[Any]:
             "Save each slice or frame as a file."
         )
     return upright(pixels.reshape(*pixels.shape[:2], -1), _tiff_tag(page))
+
+
+def _require_whole(path: Path, tiff: tifffile.TiffFile) -> None:
+    page, (height, width) = tiff.pages.first, _tiff_size(tiff)
+    refuse_if_huge(path, height, width, tiff.series[0].size // max(height * width, 1))
+    ends = (start + size for start, size in zip(page.dataoffsets, page.databytecounts, strict=True))
+    if max(ends, default=0) > tiff.filehandle.size:
+        raise OSError("it ends before its pixels do")
+    if page.dtype is None:  # tifffile would give an empty array
+        raise samples.unreadable(path, f"samples of {page.bitspersample} bits")
 
 
 def _tiff_size(tiff: tifffile.TiffFile) -> tuple[int, ...]:
@@ -215,6 +248,8 @@ def _read_picture(path: Path) -> tuple[NDArray[Any], bool]:
         tag = rotation_tag(picture)
         if (pixels := direct_png(path, picture)) is not None:
             return upright(pixels, tag), pixels.shape[2] in (2, 4)
+        if (pixels := samples.deep_netpbm(path, picture)) is not None:
+            return pixels, False
         pixels, alpha = picture_pixels(picture)
         return upright(pixels, tag), alpha
 
@@ -226,35 +261,26 @@ def picture_pixels(picture: PIL.Image.Image) -> tuple[NDArray[Any], bool]:
     return np.array(picture), picture.mode in ("LA", "RGBA")
 
 
-def _read_tiff(path: Path, bands: int | None) -> tuple[NDArray[Any], bool]:
-    kinds = tifffile.PHOTOMETRIC
+def _read_tiff(path: Path) -> tuple[NDArray[Any], bool]:
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
-        pixels = tiff_pixels(path, tiff)
-        if page.photometric == kinds.PALETTE and page.colormap is not None:
-            return tiff_palette(page.colormap)[pixels[..., 0].astype(np.intp)], False
-        if page.photometric == kinds.SEPARATED and pixels.shape[2] >= 4:
-            top = np.iinfo(pixels.dtype).max
-            paper = top - pixels[..., :4].astype(np.float32)
-            return np.rint(paper[..., :3] * paper[..., 3:] / top).astype(pixels.dtype), False
-        if page.photometric == kinds.MINISWHITE and pixels.dtype.kind in "bu":
-            pixels = ~pixels
-        # GDAL and tifffile call any fourth band alpha, near infrared included. So it counts as
-        # alpha only if it is all opaque or clear.
-        alpha = pixels.shape[2] in (2, 4) and tuple(page.extrasamples) in ((1,), (2,))
-        if alpha and bands is None:
-            top = np.iinfo(pixels.dtype).max if pixels.dtype.kind in "iu" else 1
-            alpha = bool(((pixels[..., -1] == top) | (pixels[..., -1] == 0)).all())
-        if pixels.dtype != np.uint8 and (no_data := _no_data(page)) is not None:
+        if samples.needs_libtiff(page) and len(tiff.series[0]) == 1:
+            _require_whole(path, tiff)
+            # libtiff mirrors as the tag says, but takes 5 to 8 for 1 to 4.
+            tag = _tiff_tag(page)
+            return upright(upright(samples.libtiff_rgb(path, page), (tag - 1) % 4 + 1), tag), False
+        stored, missing = tiff_pixels(path, tiff), None
+        if stored.dtype not in (np.uint8, np.bool_) and (no_data := _no_data(page)) is not None:
             with np.errstate(over="ignore"):
-                missing, pixels = pixels == no_data, pixels.astype(np.float32)
+                missing = stored == no_data
+        pixels = samples.tiff_colours(path, page, stored)
+        if pixels.shape != stored.shape:  # turned into RGB, without any further band
+            return pixels, False
+        if missing is not None:
+            with np.errstate(over="ignore"):
+                pixels = pixels.astype(np.float32)
             pixels[missing] = np.nan
-    return pixels, alpha
-
-
-def tiff_palette(colormap: NDArray[Any]) -> NDArray[np.uint8]:
-    """Entries × 3. TIFF's entries have 16 bits, but some writers fill only the low 8."""
-    return np.asarray(colormap.T >> (8 if colormap.max() > 255 else 0), dtype=np.uint8)
+        return pixels, pixels.shape[2] in (2, 4) and tuple(page.extrasamples) in ((1,), (2,))
 
 
 def _fill_gaps(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
