@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from leanseg.data.custom.classes.table import read_table
-from leanseg.data.official.download import Archive, MissingData
+from leanseg.data.official.download import Archive, MissingData, require_train
 from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
 from leanseg.data.palette import default_colours
 from leanseg.data.source import DataSet
@@ -29,11 +29,12 @@ def open_ade20k(root: Path) -> DataSet:
         for split in ("training", "validation")
     )
     listing = base / "objectInfo150.txt"
-    if not (train and val and listing.is_file()):
+    if not (val and listing.is_file()):
         raise MissingData("whole ADE20K", root, LAYOUT, [ARCHIVE])
     table = label_table(range(1, COUNT + 1), [0])
     colours = default_colours(COUNT + 1)[1:]  # no class is a background
-    return DataSet(FilePairs(train, table), FilePairs(val, table), _names(listing), colours)
+    data_set = DataSet(FilePairs(train, table), FilePairs(val, table), _names(listing), colours)
+    return require_train(data_set, MissingData("ADE20K training split", root, LAYOUT, [ARCHIVE]))
 
 
 def _names(listing: Path) -> tuple[str, ...]:

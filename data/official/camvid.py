@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from leanseg.data.official.download import Archive, MissingData
+from leanseg.data.official.download import Archive, MissingData, require_train
 from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
 from leanseg.data.source import DataSet
 
@@ -32,11 +32,15 @@ def open_camvid(root: Path, val_split: str = "val") -> DataSet:
     base = first_folder(root, "CamVid", ".")
     table = label_table(range(len(COLOURS)), [VOID])
 
-    def split(name: str) -> FilePairs:
-        pairs = find_pairs(base / name, (".png", ".jpg"), base / f"{name}annot", ".png")
-        if not pairs:
-            layout = f"{name}/*.png (or .jpg)\n{name}annot/*.png"
-            raise MissingData(f"CamVid {name} split", root, layout, [ARCHIVE])
-        return FilePairs(pairs, table)
+    def missing(name: str) -> MissingData:
+        layout = f"{name}/*.png (or .jpg)\n{name}annot/*.png"
+        return MissingData(f"CamVid {name} split", root, layout, [ARCHIVE])
 
-    return DataSet(split("train"), split(val_split), tuple(COLOURS), tuple(COLOURS.values()))
+    train, val = (
+        FilePairs(find_pairs(base / name, (".png", ".jpg"), base / f"{name}annot", ".png"), table)
+        for name in ("train", val_split)
+    )
+    if not val:
+        raise missing(val_split)
+    data_set = DataSet(train, val, tuple(COLOURS), tuple(COLOURS.values()))
+    return require_train(data_set, missing("train"))

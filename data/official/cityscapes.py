@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from leanseg.data.official.download import MissingData
+from leanseg.data.official.download import MissingData, require_train
 from leanseg.data.official.pairs import FilePairs, Pair, find_pairs, label_table
 from leanseg.data.source import DataSet, Mask
 
@@ -36,12 +36,16 @@ LABEL_IDS = tuple(label_id for label_id, _ in LABELS.values())
 def open_cityscapes(root: Path, coarse: bool = False) -> DataSet:
     """`coarse` adds the train_extra images, with their coarse labels, to the training split."""
     table = label_table(LABEL_IDS, [*range(34), 255])  # 255 is the licence plate's −1
-    train = _pairs(root, "train", "gtFine")
-    if coarse:
-        train += _pairs(root, "train_extra", "gtCoarse")
-    val = _pairs(root, "val", "gtFine")
+    train, val = _pairs(root, "train", "gtFine"), _pairs(root, "val", "gtFine")
+    if not val:
+        raise _missing(root, "val", "gtFine")
+    if coarse and train:
+        if not (extra := _pairs(root, "train_extra", "gtCoarse")):
+            raise _missing(root, "train_extra", "gtCoarse")
+        train += extra
     colours = tuple(colour for _, colour in LABELS.values())
-    return DataSet(FilePairs(train, table), FilePairs(val, table), CLASSES, colours)
+    data_set = DataSet(FilePairs(train, table), FilePairs(val, table), CLASSES, colours)
+    return require_train(data_set, _missing(root, "train", "gtFine"))
 
 
 def to_label_ids(mask: Mask) -> Mask:
@@ -52,14 +56,16 @@ def to_label_ids(mask: Mask) -> Mask:
 
 
 def _pairs(root: Path, split: str, labels: str) -> list[Pair]:
+    images, masks = root / "leftImg8bit" / split, root / labels / split
+    return find_pairs(images, ["_leftImg8bit.png"], masks, f"_{labels}_labelIds.png")
+
+
+def _missing(root: Path, split: str, labels: str) -> MissingData:
     ending = f"_{labels}_labelIds.png"
-    images = root / "leftImg8bit" / split
-    if pairs := find_pairs(images, ["_leftImg8bit.png"], root / labels / split, ending):
-        return pairs
     files = "leftImg8bit_trainvaltest.zip and gtFine_trainvaltest.zip"
     if labels == "gtCoarse":
         files = "leftImg8bit_trainextra.zip and gtCoarse.zip"
-    raise MissingData(
+    return MissingData(
         f"Cityscapes {split} split",
         root,
         f"leftImg8bit/{split}/CITY/*_leftImg8bit.png\n{labels}/{split}/CITY/*{ending}",

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from leanseg.data.official import pairs
-from leanseg.data.official.download import Archive, MissingData
+from leanseg.data.official.download import Archive, MissingData, require_train
 from leanseg.data.palette import default_colours
 from leanseg.data.source import DataSet
 
@@ -58,17 +58,23 @@ def open_coco_stuff(root: Path, things: bool = False) -> DataSet:
         classes = (*names[FIRST_STUFF:], "other")
         ids = {v: v - FIRST_STUFF if v >= FIRST_STUFF else len(classes) - 1 for v in range(END)}
         table = pairs.mapped_table(ids, [UNLABELLED])
-        if all(folder.is_dir() for folder in challenge.values()):
+        suits_train = challenge["train2017"].is_dir() or not folders["train2017"].is_dir()
+        if challenge["val2017"].is_dir() and suits_train:
             folders = challenge  # COCO ids, with 183 for "other"
             table = pairs.label_table(range(FIRST_STUFF + 1, END + 2), [0])
             notes = ("Using the challenge's own masks, in annotations/stuff_*_pixelmaps.",)
 
-    def split(name: str) -> pairs.FilePairs:
-        images = pairs.first_folder(root, name, f"images/{name}")
-        if found := pairs.find_pairs(images, [".jpg"], folders[name], ".png"):
-            return pairs.FilePairs(found, table)
-        archives = [MASKS] if any(images.glob("*.jpg")) else [MASKS, IMAGES[name]]
-        raise MissingData(f"COCO-Stuff {name} split", root, LAYOUT, archives)
+    images = {name: pairs.first_folder(root, name, f"images/{name}") for name in IMAGES}
 
+    def missing(name: str) -> MissingData:
+        archives = [MASKS] if any(images[name].glob("*.jpg")) else [MASKS, IMAGES[name]]
+        return MissingData(f"COCO-Stuff {name} split", root, LAYOUT, archives)
+
+    train, val = (
+        pairs.FilePairs(pairs.find_pairs(images[name], [".jpg"], folders[name], ".png"), table)
+        for name in ("train2017", "val2017")
+    )
+    if not val:
+        raise missing("val2017")
     colours = default_colours(len(classes) + 1)[1:]  # no class is a background
-    return DataSet(split("train2017"), split("val2017"), classes, colours, notes=notes)
+    return require_train(DataSet(train, val, classes, colours, notes=notes), missing("train2017"))

@@ -5,7 +5,7 @@ import sys
 import tarfile
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -39,6 +39,23 @@ class MissingData(UserError):
 
     def __reduce__(self) -> tuple[type[UserError], tuple[str]]:
         return UserError, (str(self),)  # ranks and workers pass errors on by pickling them
+
+
+class MissingTrain(MissingData):
+    """Only the training split is missing, and `data_set` has the rest."""
+
+    def __init__(self, missing: MissingData, data_set: DataSet) -> None:
+        advice = "The validation split is there, and is enough for leanseg check and evaluate."
+        UserError.__init__(self, f"{missing}\n{advice}")
+        note = "Found no training split, so only the validation split is read."
+        self.archives = missing.archives
+        self.data_set = replace(data_set, notes=(*data_set.notes, note))
+
+
+def require_train(data_set: DataSet, missing: MissingData) -> DataSet:
+    if not len(data_set.train):
+        raise MissingTrain(missing, data_set)
+    return data_set
 
 
 def with_downloads(read: Callable[[], DataSet], root: Path) -> DataSet:

@@ -5,7 +5,7 @@ from typing import Any
 
 from leanseg.data.custom.classes.cells import parse_colour, tidy_name
 from leanseg.data.io.text import fold, read_json
-from leanseg.data.official.download import MissingData
+from leanseg.data.official.download import MissingData, require_train
 from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
 from leanseg.data.source import Colour, DataSet
 from leanseg.errors import UserError
@@ -27,7 +27,7 @@ def open_vistas(root: Path, longer_side: int | None = None) -> DataSet:
     masks = "v1.2/labels" if both_versions else "labels"
     folders = first_folder(root, "train", "training"), first_folder(root, "val", "validation")
     train, val = (find_pairs(at / "images", [".jpg"], at / masks, ".png") for at in folders)
-    if not (train and val and listing.is_file()):
+    if not (val and listing.is_file()):
         raise MissingData("whole Mapillary Vistas", root, LAYOUT, advice=ADVICE)
 
     try:
@@ -42,7 +42,8 @@ def open_vistas(root: Path, longer_side: int | None = None) -> DataSet:
     classes, colours = zip(*kept.values(), strict=True)
     table = label_table(list(kept), range(len(labels)))
     splits = FilePairs(train, table, longer_side), FilePairs(val, table, longer_side)
-    return DataSet(*splits, classes, colours, MEAN, STD)
+    missing = MissingData("Mapillary Vistas training split", root, LAYOUT, advice=ADVICE)
+    return require_train(DataSet(*splits, classes, colours, MEAN, STD), missing)
 
 
 def _scored(value: int, label: dict[str, Any]) -> tuple[str, Colour] | None:

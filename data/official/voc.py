@@ -5,7 +5,7 @@ from pathlib import Path
 
 from leanseg.data.check.problems import some
 from leanseg.data.io.text import printable, read_lines
-from leanseg.data.official.download import Archive, MissingData
+from leanseg.data.official.download import Archive, MissingData, MissingTrain
 from leanseg.data.official.pairs import FilePairs, Pair, find_pairs, first_folder, label_table
 from leanseg.data.palette import default_colours
 from leanseg.data.source import DataSet
@@ -41,7 +41,15 @@ def open_voc(root: Path, sbd: bool | None = None) -> DataSet:
     """With `sbd=None`, the SBD labels are used if they are there. A note says which it was."""
     base = first_folder(root, "VOCdevkit/VOC2012", "VOC2012", ".")
     notes: list[str] = []
-    train, val = _listed(root, base, "train", notes), _listed(root, base, "val", notes)
+    train, val = _listed(base, "train", notes), _listed(base, "val", notes)
+    if not val:
+        raise MissingData("VOC 2012", root, VOC_LAYOUT, [VOC])
+    table, colours = label_table(range(len(CLASSES)), [255]), default_colours(len(CLASSES))
+    scored = FilePairs(list(val.values()), table)
+    # A copy of the validation files may well keep train.txt.
+    if not train or _kinds_present(train) < _kinds_present(val):
+        rest = DataSet(FilePairs([], table), scored, CLASSES, colours, notes=tuple(notes))
+        raise MissingTrain(MissingData("VOC 2012 train split", root, VOC_LAYOUT, [VOC]), rest)
     extra = {} if sbd is False else _sbd_pairs(root, base)
     if extra:
         notes.append(f"SBD adds {len(extra.keys() - train.keys() - val.keys())} training images.")
@@ -58,17 +66,15 @@ def open_voc(root: Path, sbd: bool | None = None) -> DataSet:
     chosen = [pair for stem, pair in sorted((extra | train).items()) if stem not in val]
     if not chosen:
         raise UserError(f"Every image of train.txt in {base} is in val.txt. Get the lists again.")
-    table = label_table(range(len(CLASSES)), [255])
-    splits = FilePairs(chosen, table), FilePairs(list(val.values()), table)
-    return DataSet(*splits, CLASSES, default_colours(len(CLASSES)), notes=tuple(notes))
+    return DataSet(FilePairs(chosen, table), scored, CLASSES, colours, notes=tuple(notes))
 
 
-def _listed(root: Path, base: Path, split: str, notes: list[str]) -> dict[str, Pair]:
+def _listed(base: Path, split: str, notes: list[str]) -> dict[str, Pair]:
     listing = base / "ImageSets" / "Segmentation" / f"{split}.txt"
     images, masks = base / "JPEGImages", base / "SegmentationClass"
     rows = list(filter(None, map(_cells, read_lines(listing)))) if listing.is_file() else []
     if not (rows and images.is_dir() and masks.is_dir()):
-        raise MissingData("VOC 2012", root, VOC_LAYOUT, [VOC])
+        return {}
     known = {file.stem for file in masks.iterdir()}
     named = [[cell for cell in row if cell in known or _STEM.fullmatch(cell)] for row in rows]
     places = [place for place, own in enumerate(named) if own] or [0, len(rows) - 1]
@@ -78,6 +84,11 @@ def _listed(root: Path, base: Path, split: str, notes: list[str]) -> dict[str, P
     # An odd line among the others stays, so that the check reports it.
     stems = (stem for place in range(first, end) for stem in named[place] or rows[place][:1])
     return {stem: (images / f"{stem}.jpg", masks / f"{stem}.png") for stem in stems}
+
+
+def _kinds_present(pairs: dict[str, Pair]) -> set[int]:
+    """0 if any of the images is there, and 1 if any of the masks is."""
+    return {kind for kind in (0, 1) if any(pair[kind].is_file() for pair in pairs.values())}
 
 
 def _cells(line: str) -> list[str]:

@@ -1,7 +1,6 @@
 """From the `data` config to a data set, checked or not. It imports no torch."""
 
 from dataclasses import fields, replace
-from functools import partial
 from pathlib import Path
 
 from leanseg.choices import DATA_SETS
@@ -15,7 +14,7 @@ from leanseg.data.custom.options import Options
 from leanseg.data.demo import open_demo
 from leanseg.data.io.text import printable
 from leanseg.data.items import check_items
-from leanseg.data.official.download import with_downloads
+from leanseg.data.official.download import MissingTrain, with_downloads
 from leanseg.data.source import DataSet
 from leanseg.errors import UserError
 
@@ -23,7 +22,7 @@ DEMO_SAMPLES = 100
 LISTED = 10  # problems of each severity, when training starts
 
 
-def open_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
+def open_data(data: DataConfig, crop: tuple[int, int], needs_train: bool = True) -> DataSet:
     """A built-in data set. `crop` is the size of the demo's scenes, and matters to no other."""
     if data.name == "demo":
         return open_demo(crop)
@@ -32,16 +31,26 @@ def open_data(data: DataConfig, crop: tuple[int, int]) -> DataSet:
     root = Path(data.root or f"datasets/{data.name}").expanduser()
     if data.name == "voc" and data.download and data.sbd is None:
         data = replace(data, sbd=True)
-    open_it = partial(entry.open, root, *([getattr(data, entry.key)] if entry.key else []))
-    data_set: DataSet = with_downloads(open_it, root) if data.download else open_it()
-    return data_set
+
+    def open_it() -> DataSet:
+        try:
+            data_set: DataSet = entry.open(root, *([getattr(data, entry.key)] if entry.key else []))
+        except MissingTrain as missing:
+            if needs_train:
+                raise
+            return missing.data_set
+        return data_set
+
+    return with_downloads(open_it, root) if data.download else open_it()
 
 
-def checked_data(data: DataConfig, crop: tuple[int, int], given: Given | None = None) -> DataSet:
+def checked_data(
+    data: DataConfig, crop: tuple[int, int], given: Given | None = None, needs_train: bool = True
+) -> DataSet:
     """The data set without surprises: every pair in it has been loaded once."""
     if data.name == "demo":  # generated, so there is nothing to get wrong
         return open_data(data, crop)
-    report = check_data(data, crop, fresh=False, given=given)
+    report = check_data(data, crop, fresh=False, given=given, needs_train=needs_train)
     errors = report.errors
     if errors and not data.skip_bad:
         raise UserError(
@@ -59,10 +68,15 @@ def checked_data(data: DataConfig, crop: tuple[int, int], given: Given | None = 
 
 
 def check_data(
-    data: DataConfig, crop: tuple[int, int], fresh: bool, given: Given | None = None
+    data: DataConfig,
+    crop: tuple[int, int],
+    fresh: bool,
+    given: Given | None = None,
+    needs_train: bool | None = None,
 ) -> Report:
+    """By default, an official data set needs its training split only if it is to be downloaded."""
     if not isinstance(data, CustomDataConfig):
-        data_set = open_data(data, crop)
+        data_set = open_data(data, crop, data.download if needs_train is None else needs_train)
         if data.name == "demo":
             few = Subset(data_set.train, tuple(range(DEMO_SAMPLES)))
             note = f"The demo is generated, so only {DEMO_SAMPLES} training scenes are checked."

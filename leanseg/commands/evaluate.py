@@ -45,7 +45,7 @@ def run(cfg: Config) -> dict[str, Any]:
 
 def _open_data(cfg: Config, info: ModelInfo) -> DataSet:
     if "val_set" not in cfg.from_python:
-        return checked_data(cfg.data, info.crop)
+        return checked_data(cfg.data, info.crop, needs_train=cfg.evaluate.split == "train")
     assert isinstance(cfg.data, CustomDataConfig)
     data = replace(cfg.data, classes=cfg.data.classes or list(info.classes))
     data_set = checked_data(data, info.crop, cfg.given)
