@@ -18,6 +18,15 @@ Mask = NDArray[np.uint8]  # height × width; class ids, or IGNORE
 Colour = tuple[int, int, int]
 
 
+def fitted_size(height: int, width: int, longer_side: int | None) -> tuple[int, int]:
+    """In whole numbers, so that training, prediction and an ONNX graph all round alike."""
+    if not longer_side:
+        return height, width
+    longer = max(height, width)
+    down, across = ((2 * side * longer_side + longer) // (2 * longer) for side in (height, width))
+    return max(1, down), max(1, across)
+
+
 class Source(Protocol):
     """One split. It is pickled for loader workers, so it holds paths and not pixels."""
 

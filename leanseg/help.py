@@ -43,7 +43,7 @@ def _view_keys(section: str) -> str:
     rows = {
         f"{section}.scales": "such as [0.75,1,1.25]; the probabilities are averaged",
         f"{section}.flip": "true adds the mirror image at each scale",
-        f"{section}.longer_side": "resize every image to this first",
+        f"{section}.longer_side": "resize to this first; as in training by default; 0 for none",
         f"{section}.tile": "a tile's side; by default 1024, for images over 4 megapixels",
         f"{section}.overlap": "the share of a tile that its neighbour covers too (0.2)",
         "train.device": "auto, cpu, cuda; train.precision=bf16 or fp16 lowers the precision",
@@ -109,6 +109,7 @@ data=custom works these out, says what it found, and takes an override for each:
   data.ignore          class names, mask values or colours to leave out
   data.mask_values     indices, colours or binary
   data.train, data.val a split's name, a folder or a list's file
+  data.bands           the bands to read, such as [4,3,2]; data.longer_side scales each pair
   and others, in docs/custom-data.md""",
     "fit": """\
 Find the largest batch and crop that fit in memory, and print a command to paste.

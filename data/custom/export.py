@@ -17,6 +17,7 @@ from leanseg.data.custom.files.tree import File, Tree, rasters
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, PairSource, Survey
 from leanseg.data.io.text import fold, read_ends
+from leanseg.data.prepared import prepared
 from leanseg.data.source import DataSet, Source
 from leanseg.errors import UserError
 
@@ -63,10 +64,11 @@ def open_export(root: Path, options: Options, bad: Collection[str] = ()) -> Expo
     found.notes.append(f"{counted(len(found.classes), 'class')}: {some(found.classes, 12)}.")
     division = divide(tree, found, options, bad)
     problems = found.problems + list(_without_partner(found, division.unlisted))
-    train, val, test = (
+    sources = (
         PairSource(tuple(sorted(own, key=lambda pair: pair.image.parts)), options.rotate_masks)
         for own in division.pairs.values()
     )
+    train, val, test = (prepared(each, options.bands, options.longer_side) for each in sources)
     data_set = DataSet(train, val, found.classes, found.colours, notes=tuple(found.notes))
     return Export(data_set, {"test": test} if len(test) else {}, problems)
 

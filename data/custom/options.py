@@ -23,3 +23,5 @@ class Options:
     train: str | None = None
     val: str | None = None
     val_share: float = 0.2
+    bands: Sequence[int] | None = None
+    longer_side: int | None = None

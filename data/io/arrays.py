@@ -1,14 +1,17 @@
 """Images and masks that are in memory already: arrays, tensors and PIL images."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from leanseg.data.io.images import as_image, picture_pixels, refuse_if_huge
+from leanseg.data.io.images import as_image, picture_pixels, refuse_if_huge, with_bands
 from leanseg.data.source import IGNORE, Image, Mask
 from leanseg.errors import UserError
+
+FEW_BANDS = 16  # an axis this short is taken for the bands, and not for the height
 
 
 def image_of(value: object, name: str, bands: int | None = None) -> Image:
@@ -32,6 +35,16 @@ def image_of(value: object, name: str, bands: int | None = None) -> Image:
     if pixels.dtype != np.uint8 and pixels.dtype != np.bool_:  # a copy, whose gaps get filled
         pixels = np.ma.filled(pixels.astype(np.float32), np.nan)
     return as_image(np.asarray(pixels), alpha, bands, name)
+
+
+def bands_of(value: object, name: str, chosen: Sequence[int]) -> Image:
+    """As `read_bands` would give the same pixels from a file."""
+    if isinstance(value, PIL.Image.Image):
+        value = picture_pixels(value)[0]
+    shape = _numbers(value, f"{name}: the image").shape
+    if len(shape) == 3 and max(chosen) <= shape[0] <= FEW_BANDS < shape[2]:
+        raise UserError(f"{name}: {bands_first(shape)}")
+    return with_bands(image_of(value, name), chosen, name)
 
 
 def bands_first(shape: tuple[int, ...]) -> str:

@@ -3,7 +3,7 @@
 An image is rotated by its EXIF orientation, as viewers and annotation tools show it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,27 @@ def read_image(path: Path | str, bands: int | None = None) -> Image:
     path = Path(path)
     with reading(path):
         return as_image(*_decode(path, bands), bands, path)
+
+
+def read_bands(path: Path | str, chosen: Sequence[int]) -> Image:
+    """As `read_image`, but just these bands, counted from 1. Alpha is a band like any other."""
+    path = Path(path)
+    with reading(path):
+        return with_bands(_decode(path, len(chosen))[0], chosen, path)
+
+
+def with_bands(pixels: NDArray[Any], chosen: Sequence[int], name: Path | str) -> Image:
+    """A new image, from decoded pixels."""
+    pixels = np.atleast_3d(pixels)
+    count = pixels.shape[2]
+    if count == 1 and max(chosen) <= 3 and pixels.dtype in (np.uint8, np.bool_):
+        chosen = [1] * len(chosen)  # a grey photograph among colour ones
+    if max(chosen) > count:
+        raise UserError(
+            f"{name}: has {count} band{'s' * (count > 1)}, but data.bands={list(chosen)} needs "
+            f"band {max(chosen)}. Bands count from 1, and each image needs all those named."
+        )
+    return as_image(pixels[..., [band - 1 for band in chosen]], False, len(chosen), name)
 
 
 def _decode(path: Path, bands: int | None) -> tuple[NDArray[Any], bool]:

@@ -17,11 +17,11 @@ from torch import nn
 
 from leanseg.api.objects import require_module
 from leanseg.api.state import as_it_was, inference_settings
-from leanseg.assembly.predictor import make_predictor, read_model, within_memory
+from leanseg.assembly.predictor import make_predictor, read_input, read_model, within_memory
 from leanseg.choices import CUSTOM
 from leanseg.config.commands import ViewsConfig
-from leanseg.data.io.arrays import image_of
-from leanseg.data.io.images import read_image, reading, rotation_tag, upright
+from leanseg.data.io.arrays import bands_of, image_of
+from leanseg.data.io.images import reading, rotation_tag, upright
 from leanseg.data.source import Image, Mask
 from leanseg.engine.gpu import allow_tf32, require_usable
 from leanseg.engine.inference.predictor import Predictor
@@ -44,6 +44,10 @@ class TrainedModel:
         self._latest: tuple[ViewsConfig, Predictor] | None = None  # making one costs a pass
         self.classes, self.colours = list(info.classes), list(info.colours)
         self.mean, self.std = info.mean, info.std
+        self.bands, self.longer_side = (
+            info.bands,
+            info.longer_side,
+        )  # None, unless training set them
         self.network: nn.Module = model.network if isinstance(model, WholeNetwork) else model
 
     def __repr__(self) -> str:
@@ -80,13 +84,16 @@ class TrainedModel:
         bands, name, tag = self._info.spec.bands, "the image", 1
         if isinstance(image, str | os.PathLike):
             name = os.path.expanduser(image)
-            pixels = read_image(name, bands)
+            pixels = read_input(name, self._info)
         else:
             if isinstance(image, PIL.Image.Image):
                 with reading(Path(getattr(image, "filename", "") or name)):
                     image.load()
                 tag = rotation_tag(image)
-            pixels = upright(image_of(image, name, bands), tag)
+            pixels = (
+                bands_of(image, name, self.bands) if self.bands else image_of(image, name, bands)
+            )
+            pixels = upright(pixels, tag)
         if doubt := other_units(pixels, self._info):
             raise UserError(f"{name}: {doubt}")
         return pixels, tag

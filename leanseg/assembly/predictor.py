@@ -12,6 +12,7 @@ from leanseg.assembly.published import load_published
 from leanseg.assembly.step import pick_device
 from leanseg.config.commands import ViewsConfig
 from leanseg.config.schema import Config
+from leanseg.data.io.images import read_bands, read_image
 from leanseg.data.source import Image, Mask
 from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.inference.normalise import Normalise
@@ -31,6 +32,11 @@ def weights_path(cfg: Config) -> Path:
     if cfg.weights is None:
         raise UserError("Name the trained model, as in weights=runs/my_run/model.safetensors.")
     return weights_file(cfg.weights)
+
+
+def read_input(path: Path | str, info: ModelInfo) -> Image:
+    """With the bands that the model was trained on."""
+    return read_bands(path, info.bands) if info.bands else read_image(path, info.spec.bands)
 
 
 def made_folder(out: Path) -> Path:
@@ -67,7 +73,7 @@ def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision:
         dtype=DTYPES.get(precision, torch.float32),
         scales=views.scales,
         flip=views.flip,
-        longer_side=views.longer_side,
+        longer_side=info.longer_side if views.longer_side is None else views.longer_side,
         tile=views.tile,
         overlap=views.overlap,
     )

@@ -13,7 +13,7 @@ from leanseg.assembly.monitor import checked_monitor, idle_patience
 from leanseg.assembly.network import describe_intake, with_normalisation_of
 from leanseg.assembly.published import has_published_classes
 from leanseg.assembly.step import make_model, make_step, model_spec, pick_device
-from leanseg.config.data import crop_size
+from leanseg.config.data import CustomDataConfig, crop_size
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.records.checkpoints import newest_checkpoint
@@ -51,6 +51,8 @@ def make_trainer(
     info = ModelInfo(
         model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std, crop
     )
+    bands = cfg.data.bands if isinstance(cfg.data, CustomDataConfig) else None
+    info = replace(info, bands=bands and tuple(bands), longer_side=cfg.data.longer_side)
     optim = cfg.optim
     schedule = LrSchedule(cfg.train.steps, optim.warmup_steps, optim.power, optim.schedule)
     setting = setting_of(cfg, data_set, device, world.size)

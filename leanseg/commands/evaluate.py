@@ -1,16 +1,18 @@
 """`leanseg evaluate`: IoU by class, a confusion matrix and the worst images."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from leanseg.assembly.data import checked_data
-from leanseg.assembly.predictor import load_predictor, made_folder, weights_path
+from leanseg.assembly.predictor import Predict, load_predictor, made_folder, weights_path
 from leanseg.config.data import CustomDataConfig
 from leanseg.config.saved import evaluation_folder
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted
+from leanseg.data.io.images import with_bands
 from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet
 from leanseg.engine.inference.evaluation import evaluate, model_ids
@@ -22,11 +24,17 @@ from leanseg.errors import UserError
 
 def run(cfg: Config) -> dict[str, Any]:
     """Returns what evaluation.json holds."""
-    weights, data, options = weights_path(cfg), cfg.data, cfg.evaluate
+    weights, data = weights_path(cfg), cfg.data
+    options = asked = cfg.evaluate
+    if data.longer_side and options.longer_side is None:  # the data is scaled already
+        options = replace(options, longer_side=0)
+        cfg = replace(cfg, evaluate=options)
     predictor, info = load_predictor(cfg, options)
     name = "from Python" if "val_set" in cfg.from_python else data.name
     print(printable(f"Data: {name}" + (f", in {data.root}" if data.root else "")))
     data_set = _open_data(cfg, info)
+    if info.bands and not _is_export(cfg):
+        predictor = _choosing(info.bands, predictor)
     for note in data_set.notes:  # how the labels were read, and which pairs are left out
         print(note)
     ids = model_ids(data_set.classes, info.classes, by_name=options.match == "names")
@@ -36,19 +44,31 @@ def run(cfg: Config) -> dict[str, Any]:
     sources = [source for name, source in splits.items() if options.split in (name, "all")]
     evaluation = evaluate(predictor, sources, ids, len(info.classes), options.worst)
     print(score_table(evaluation.confusion, info.classes), flush=True)
-    settings = {"weights": str(weights), "data": data.name, "root": data.root, **asdict(options)}
+    settings = {"weights": str(weights), "data": data.name, "root": data.root, **asdict(asked)}
     write_report(out, evaluation, info.classes, info.colours, settings)
     scored = counted(len(evaluation.images), "image")
     print(printable(f"Scored {scored} (evaluate.split={options.split}). Report: {out}"))
     return dict(json.loads((out / "evaluation.json").read_bytes()))
 
 
+def _is_export(cfg: Config) -> bool:
+    """Then the bands are chosen as the files are read."""
+    return isinstance(cfg.data, CustomDataConfig) and "val_set" not in cfg.from_python
+
+
+def _choosing(bands: Sequence[int], predict: Predict) -> Predict:
+    return lambda image: predict(with_bands(image, bands, "the image"))
+
+
 def _open_data(cfg: Config, info: ModelInfo) -> DataSet:
-    if "val_set" not in cfg.from_python:
-        return checked_data(cfg.data, info.crop, needs_train=cfg.evaluate.split == "train")
-    assert isinstance(cfg.data, CustomDataConfig)
-    data = replace(cfg.data, classes=cfg.data.classes or list(info.classes))
+    data = cfg.data
+    if not isinstance(data, CustomDataConfig):
+        return checked_data(data, info.crop, needs_train=cfg.evaluate.split == "train")
+    if _is_export(cfg):
+        return checked_data(replace(data, bands=data.bands or info.bands), info.crop)
+    data = replace(data, classes=data.classes or list(info.classes))
     data_set = checked_data(data, info.crop, cfg.given)
-    if doubt := other_units(data_set.val.load(0)[0], info):
-        raise UserError(f"{data_set.val.name(0)}: {doubt}")
+    name, image = data_set.val.name(0), data_set.val.load(0)[0]
+    if doubt := other_units(with_bands(image, info.bands, name) if info.bands else image, info):
+        raise UserError(f"{name}: {doubt}")
     return data_set

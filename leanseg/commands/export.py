@@ -43,8 +43,15 @@ def run(cfg: Config) -> None:
     with atomic_file(onnx_file) as file:
         file.write(content)
     print(printable(f"Wrote {onnx_file} ({len(content) / 2**20:.1f} MiB)"))
+    if info.bands:
+        print(f"  Give it all of an image's bands: it takes {list(info.bands)}, counted from 1.")
+    if info.longer_side:
+        print(
+            f"  It scales each image to a longer side of {info.longer_side}, and the result back."
+        )
+    bands = "bands" if info.bands else info.spec.bands
     print(
-        f"  image: float32, batch × {info.spec.bands} × height × width, not normalised\n"
+        f"  image: float32, batch × {bands} × height × width, not normalised\n"
         f"  logits: batch × {info.spec.classes} × height × width; labels: batch × height × width\n"
         f"  onnxruntime agrees with PyTorch at {len(sizes)} size{'s' * (len(sizes) > 1)}, to "
         f"{error:.0e} of the largest logit"

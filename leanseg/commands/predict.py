@@ -6,11 +6,10 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from leanseg.assembly.predictor import Predict, load_predictor, made_folder
+from leanseg.assembly.predictor import Predict, load_predictor, made_folder, read_input
 from leanseg.config.commands import PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
-from leanseg.data.io.images import read_image
 from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
 from leanseg.data.source import Image, Mask
@@ -51,7 +50,7 @@ def run(cfg: Config) -> None:
         files = [out / f"{stem}.png"] + [out / "overlays" / f"{stem}.jpg"] * cfg.predict.overlays
         try:
             _protect(files, inputs, cfg.predict.overwrite)
-            image, mask = _predict(predictor, path, info.spec.bands)
+            image, mask = _predict(predictor, path, info)
         except UserError as error:
             failed += 1
             tqdm.write(printable(f"error: {error}"), file=sys.stderr)
@@ -83,9 +82,9 @@ def _protect(files: list[Path], inputs: set[Path], overwrite: bool) -> None:
             )
 
 
-def _predict(predictor: Predict, path: Path, bands: int) -> tuple[Image, Mask]:
+def _predict(predictor: Predict, path: Path, info: ModelInfo) -> tuple[Image, Mask]:
     try:
-        image = read_image(path, bands)
+        image = read_input(path, info)
     except MemoryError:
         raise UserError(f"{path}: does not fit in memory. Cut it into parts.") from None
     try:

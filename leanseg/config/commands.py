@@ -13,7 +13,8 @@ from leanseg.sizes import parse_size
 class ViewsConfig:
     scales: list[float] = field(default_factory=lambda: [1.0])
     flip: bool = False
-    longer_side: int | None = None  # every image is resized to it, before the scales
+    # Every image is resized to it, before the scales. null: as in training; 0: not at all.
+    longer_side: int | None = None
     tile: int | None = None  # null: whole images up to 4 megapixels, then tiles of 1024
     overlap: float = 0.2  # the share of a tile that its neighbour covers too
 
@@ -26,7 +27,7 @@ class ViewsConfig:
                 f"{prefix}scales={self.scales} makes no sense: give factors from 0.01 to 8, "
                 f"as in {prefix}scales=[0.75,1,1.25]."
             )
-        if self.longer_side is not None:
+        if self.longer_side:
             between(f"{prefix}longer_side", self.longer_side, 16, 65536)
         if self.tile is not None:
             between(f"{prefix}tile", self.tile, 64, 65536)

@@ -59,8 +59,10 @@ class DataConfig:
             between("data.longer_side", self.longer_side, SMALLEST_CROP, LARGEST_CROP)
         one_of("data.val_split", self.val_split, ("val", "test"))
         for key, owner in OWNERS.items():
-            if self.name != owner and getattr(self, key) != getattr(DataConfig, key):
-                raise UserError(f"data.{key} is for data={owner}, not data={self.name}: remove it.")
+            owners = (owner, "custom") if key == "longer_side" else (owner,)
+            if self.name not in owners and getattr(self, key) != getattr(DataConfig, key):
+                names = " or ".join(owners)
+                raise UserError(f"data.{key} is for data={names}, not data={self.name}: remove it.")
         if self.name == "demo" and self.root is not None:
             raise UserError(
                 "data.root is set, but data=demo is generated and reads no files. "
@@ -89,6 +91,16 @@ def crop_size(crop: Any) -> tuple[int, int]:
     return sides[0], sides[1]
 
 
+def _band_numbers(bands: Any) -> list[int]:
+    numbers = list(bands) if isinstance(bands, list | tuple) else [bands]
+    if not numbers or not all(type(number) is int and number >= 1 for number in numbers):
+        raise UserError(
+            f"data.bands={bands} makes no sense: list band numbers, counted from 1, "
+            "as in data.bands=[4,3,2]."
+        )
+    return numbers
+
+
 @dataclass
 class CustomDataConfig(DataConfig):
     layout: str = "auto"
@@ -106,6 +118,7 @@ class CustomDataConfig(DataConfig):
     train: str | None = None  # a split's name, a folder, a pattern or a list's file
     val: str | None = None
     val_share: float = 0.2  # of the training pairs, when there is no validation split
+    bands: Any = None  # which of the images' bands to read, counted from 1
     mean: list[float] | None = None  # one a band, in the images' own units
     std: list[float] | None = None
 
@@ -123,5 +136,7 @@ class CustomDataConfig(DataConfig):
                 f"data.classes={self.classes} makes no sense: use a table's file, "
                 "or a list of names such as data.classes=[background,road]."
             )
+        if self.bands is not None:
+            self.bands = _band_numbers(self.bands)
         if self.std is not None and not all(value > 0 for value in self.std):
             raise UserError(f"data.std={self.std} makes no sense: use numbers above 0.")

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,12 +35,18 @@ class Deployed(nn.Module):
 
     def __init__(self, model: nn.Module, info: ModelInfo) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.bands, self.longer_side = model, info.bands, info.longer_side
         self.register_buffer("mean", torch.tensor(info.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(info.std).view(-1, 1, 1))
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.model((image - self.mean) / self.std).main
+        pixels = image
+        if self.bands:
+            pixels = pixels.index_select(1, torch.tensor([band - 1 for band in self.bands]))
+        if self.longer_side:
+            size = _fitted_size(image.shape[2], image.shape[3], self.longer_side)
+            pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
+        logits = self.model((pixels - self.mean) / self.std).main
         logits = F.interpolate(logits, image.shape[2:], mode="bilinear", align_corners=False)
         return logits, logits.argmax(1)
 
@@ -48,7 +55,19 @@ class Deployed(nn.Module):
         generator = torch.Generator().manual_seed(0)
         coarse = torch.randn(batch, len(self.mean), 6, 6, generator=generator)
         grain = torch.randn(batch, len(self.mean), height, width, generator=generator)
-        return (F.interpolate(coarse, (height, width)) + grain / 4) * self.std + self.mean
+        image = (F.interpolate(coarse, (height, width)) + grain / 4) * self.std + self.mean
+        if not self.bands:
+            return image
+        # One band to spare, since tracing would fix an axis of length 1.
+        whole = image.new_zeros(batch, max(self.bands) + 1, height, width)
+        return whole.index_copy(1, torch.tensor(self.bands) - 1, image)
+
+
+def _fitted_size(height: int, width: int, longer_side: int) -> list[Any]:
+    """`fitted_size`, for traced sizes."""
+    longer = torch.sym_max(height, width)
+    sides = ((2 * side * longer_side + longer) // (2 * longer) for side in (height, width))
+    return [torch.sym_max(1, side) for side in sides]
 
 
 def require_packages() -> None:
@@ -75,13 +94,15 @@ def _quiet() -> Iterator[None]:
 @torch.no_grad()
 def to_onnx(deployed: Deployed, info: ModelInfo, only: Size | None = None) -> bytes:
     """For any batch, height and width, or for the one size given."""
+    axes = {} if only else {0: "batch", 2: "height", 3: "width"}
+    axes |= {1: "bands"} if info.bands else {}
     with _quiet():
         program = torch.onnx.export(
             deployed,
             (deployed.example(*only or TRACED),),
             input_names=["image"],
             output_names=["logits", "labels"],
-            dynamic_shapes=None if only else ({0: "batch", 2: "height", 3: "width"},),
+            dynamic_shapes=(axes,) if axes else None,
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
@@ -93,7 +114,7 @@ def to_onnx(deployed: Deployed, info: ModelInfo, only: Size | None = None) -> by
         part.ClearField("metadata_props")  # stack traces, with this machine's paths
     proto.producer_name, proto.producer_version = "leanseg", __version__
     proto.doc_string = "Give pixel values as they are in the file: normalisation is in the graph."
-    for key in ("classes", "colours", "mean", "std", "crop"):
+    for key in ("classes", "colours", "mean", "std", "crop", "bands", "longer_side"):
         proto.metadata_props.add(key=key, value=json.dumps(getattr(info, key)))
     return bytes(proto.SerializeToString())
 
@@ -108,7 +129,8 @@ def largest_error(content: bytes, deployed: Deployed, sizes: Sequence[Size] = CH
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     errors = []
     for size in sizes:
-        image = deployed.example(*size)
+        # Scaled to the longer side, a batch could be far larger than anything in training.
+        image = deployed.example(1 if deployed.longer_side else size[0], *size[1:])
         wanted = deployed(image)[0].numpy()
         if not np.isfinite(wanted).all():
             raise UserError("The model's output is not finite, so its weights are damaged.")

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from leanseg.data.source import Image, Mask
+from leanseg.data.source import Image, Mask, fitted_size
 from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.tiles import GRID, BlendedLogits, spans
 from leanseg.errors import UserError
@@ -77,8 +77,8 @@ class Predictor:
             )
         is_plain = image.flags.writeable and min(image.strides) >= 0  # as torch needs it
         pixels = torch.from_numpy(image if is_plain else image.copy())
-        base = self.longer_side / max(image.shape[:2]) if self.longer_side else 1
-        return [_resized(pixels, base * scale) for scale in self.scales]
+        base = fitted_size(image.shape[0], image.shape[1], self.longer_side)
+        return [_resized(pixels, base, scale) for scale in self.scales]
 
     def _fill(self, result: Tensor, copies: list[Tensor], combine: Combine) -> Tensor:
         """In bands that lie across the shorter side, which bounds their size."""
@@ -136,8 +136,8 @@ class Predictor:
         return BlendedLogits(run, down, across)
 
 
-def _resized(pixels: Tensor, scale: float) -> Tensor:
-    height, width = (max(1, round(side * scale)) for side in pixels.shape[:2])
+def _resized(pixels: Tensor, base: tuple[int, int], scale: float) -> Tensor:
+    height, width = (max(1, round(side * scale)) for side in base)
     if (height, width) == pixels.shape[:2]:
         return pixels
     if height * width > MAX_SCALED_PIXELS:

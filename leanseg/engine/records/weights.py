@@ -17,7 +17,7 @@ from leanseg.models.build import build_model
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no choice of bands, and no longer side
 FILE_NAME = "model.safetensors"
 
 
@@ -29,6 +29,8 @@ class ModelInfo:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     crop: tuple[int, int]  # height and width in training
+    bands: tuple[int, ...] | None = None  # those of an image that the model takes, counted from 1
+    longer_side: int | None = None  # what the training images were scaled to
 
 
 def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None = None) -> None:
@@ -37,8 +39,10 @@ def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None
     tensors = {
         k: v.to("cpu", memory_format=layout, copy=True) for k, v in model.state_dict().items()
     }
-    metadata = {key: json.dumps(value) for key, value in asdict(info).items()}
-    metadata |= {"format": "leanseg", "format_version": str(FORMAT_VERSION)}
+    metadata = {key: json.dumps(value) for key, value in asdict(info).items() if value is not None}
+    # An older leanseg may open the file, unless it would then misread images.
+    version = FORMAT_VERSION if info.bands or info.longer_side else 1
+    metadata |= {"format": "leanseg", "format_version": str(version)}
     if step is not None:  # here, since a kill can come before any other file has it
         metadata["step"] = str(step)
     with atomic_file(path) as file:
@@ -90,6 +94,12 @@ def is_leanseg_model(path: Path) -> bool:
         return False
 
 
+def _positive(number: object) -> int:
+    if type(number) is not int or not 1 <= number <= 2**16:
+        raise ValueError(f"{number!r} is no band or size")
+    return number
+
+
 def read_info(path: str | Path) -> ModelInfo:
     path = weights_file(path)
     fix = f"Give the {FILE_NAME} that `leanseg train` wrote in its run's folder."
@@ -109,6 +119,7 @@ def read_info(path: str | Path) -> ModelInfo:
                 f"{FORMAT_VERSION}. Upgrade leanseg."
             )
         height, width = json.loads(metadata["crop"])
+        bands, side = (json.loads(metadata.get(key, "null")) for key in ("bands", "longer_side"))
         info = ModelInfo(
             spec=ModelSpec(**json.loads(metadata["spec"])),
             classes=tuple(map(str, json.loads(metadata["classes"]))),
@@ -116,10 +127,13 @@ def read_info(path: str | Path) -> ModelInfo:
             mean=tuple(map(float, json.loads(metadata["mean"]))),
             std=tuple(map(float, json.loads(metadata["std"]))),
             crop=(int(height), int(width)),
+            bands=None if bands is None else tuple(map(_positive, bands)),
+            longer_side=None if side is None else _positive(side),
         )
         if not len(info.classes) == len(info.colours) == info.spec.classes:
             raise ValueError("the counts of classes differ")
-        if not len(info.mean) == len(info.std) == info.spec.bands:
+        taken = info.spec.bands if info.bands is None else len(info.bands)
+        if not len(info.mean) == len(info.std) == info.spec.bands == taken:
             raise ValueError("the counts of bands differ")
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"The metadata in {path} is damaged ({error}). {fix}") from None

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -24,17 +25,37 @@ def test_a_saved_model_loads_under_every_norm(tmp_path):
         torch.testing.assert_close(loaded(images).main, model.eval()(images).main)
 
 
+@pytest.mark.parametrize(
+    ("settings", "version"), [({}, "1"), ({"bands": (4, 1, 2)}, "2"), ({"longer_side": 64}, "2")]
+)
+def test_only_files_that_an_older_leanseg_would_misread_get_the_new_version(
+    tmp_path, settings, version
+):
+    save_weights(tmp_path / "model.safetensors", Toy(), replace(INFO, **settings))
+    assert read_info(tmp_path) == replace(INFO, **settings)
+    with safetensors.safe_open(tmp_path / "model.safetensors", "pt") as file:
+        assert file.metadata()["format_version"] == version
+
+
 def test_the_metadata_of_the_first_format_version_still_reads():
     assert read_info(FIRST_VERSION) == INFO
+
+
+def test_the_metadata_of_the_second_format_version_still_reads():
+    info = read_info(FIRST_VERSION.with_name("model-v2.safetensors"))
+    assert info == replace(INFO, bands=(4, 1, 2), longer_side=64)
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format_version": "2"}, "Upgrade leanseg"),
+        ({"format_version": "3"}, "Upgrade leanseg"),
         ({"format": "pt"}, "not a leanseg model"),
         ({"spec": '{"classes": 3, "_target_": "os.system"}'}, "damaged"),
         ({"classes": '["a"]'}, "damaged"),
+        ({"bands": "[1, 2]"}, "damaged"),
+        ({"bands": "[0, 1, 2]"}, "damaged"),
+        ({"longer_side": "-5"}, "damaged"),
         ({"mean": "[1"}, "damaged"),
         ({}, "do not fit"),
     ],
