@@ -82,6 +82,7 @@ FORMATS = {  # of an annotation tool's export; see data/custom/export.py
     "coco": Choice("data.custom.formats.coco:detect"),
     "labelme": Choice("data.custom.formats.labelme:detect"),
     "yolo": Choice("data.custom.formats.yolo:detect"),
+    "label_studio": Choice("data.custom.formats.label_studio:detect"),
 }
 
 

@@ -91,10 +91,12 @@ keys:
   out, seed, resume    the run's folder; the seed; a run's folder to continue""",
     "check": f"""\
 Read every image and mask. Lists each problem with its fix, and writes check.json and a
-contact sheet of augmented samples. The exit status is 2 if there are errors.
+contact sheet of augmented samples. The exit status is 2 if there are errors. For data=custom
+it also writes pairs.csv and classes.csv, to edit and pass back, and unused.csv.
 
-example:
+examples:
   leanseg check data=custom data.root=my_export
+  leanseg check data=custom data.root=my_export data.pairs=runs/check/pairs.csv
 
 keys:
   data, data.root      the kind of data set, and its folder
@@ -102,6 +104,7 @@ keys:
   out                  the folder for the report; runs/check by default
 
 data=custom works these out, says what it found, and takes an override for each:
+  data.pairs           a table with the columns image and mask, and maybe split, class and group
   data.layout          {_listed(FORMATS)}
   data.images          the images' folder, or a pattern
   data.masks           the same for masks or annotation files; data.mask_suffix ends their names

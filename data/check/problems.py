@@ -1,6 +1,6 @@
 """What the check can find."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from leanseg.errors import UserError
@@ -30,6 +30,24 @@ class Ambiguous(UserError):
         super().__init__(f"{file}: {message}")
         self.problem = Problem(str(file), message)
         self.pairs = pairs
+
+
+class Unpaired(Ambiguous):
+    """Names do not settle which labels go with which image. A table of pairs would."""
+
+    def __init__(
+        self, file: object, message: str, pairs: int = 0, proposal: Sequence[Sequence[str]] = ()
+    ) -> None:
+        super().__init__(file, message, pairs)
+        self.proposal = proposal  # such a table with its header, for the user to correct
+
+    def with_way_out(self) -> "Unpaired":
+        way_out = (
+            "Any layout can be listed in a CSV file with the columns image and mask, and passed as "
+            "data.pairs=FILE."
+        )
+        message = f"{self.problem.message} {way_out}"
+        return Unpaired(self.problem.file, message, self.pairs, self.proposal)
 
 
 def some(items: Iterable[object], most: int = 6) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from leanseg.data.check.repeats import repeats
 from leanseg.data.check.sample import Sample, inspect
 from leanseg.data.check.split import Split, count_pixels
 from leanseg.data.check.sweep import sweep
+from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
 from leanseg.data.source import IGNORE, DataSet, Source
 from leanseg.errors import UserError
 
@@ -22,6 +23,7 @@ class Report:
     data_set: DataSet  # without the bad pairs, and with normalisation that suits its images
     splits: dict[str, Split]
     problems: list[Problem]  # errors first
+    tables: Tables = field(default_factory=Tables)  # of an export
 
     @property
     def errors(self) -> list[Problem]:
@@ -38,7 +40,7 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         pixels = self.pixels().tolist()
-        names = self.data_set.classes
+        names, unused = self.data_set.classes, self.tables.files.get("unused", ())[1:]
         return {
             "pairs": self.pairs,
             "splits": {name: len(split.source) for name, split in self.splits.items()},
@@ -46,6 +48,7 @@ class Report:
             "ignored_pixels": pixels[IGNORE],
             "problems": [asdict(problem) for problem in self.problems],
             "notes": list(self.data_set.notes),
+            "unused": [dict(zip(UNUSED_COLUMNS, row, strict=True)) for row in unused],
         }
 
 
@@ -61,6 +64,9 @@ def check(
 ) -> Report:
     """`others` are splits that training does not use; `found` are problems met while opening."""
     problems = list(found)
+    # JSON and file names can hold half a character, which no log or terminal takes.
+    classes = tuple(name.encode(errors="backslashreplace").decode() for name in data_set.classes)
+    data_set = replace(data_set, classes=classes)
     sources = {"train": data_set.train, "val": data_set.val, **(others or {})}
     splits = {name: Split(source, {}) for name, source in sources.items()}
     for name, split in splits.items():

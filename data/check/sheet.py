@@ -10,6 +10,7 @@ from PIL import ImageDraw, ImageFont
 from leanseg.data.io.text import printable
 from leanseg.data.palette import colourise, viewable
 from leanseg.data.source import IGNORE, Colour, DataSet, Image, Mask
+from leanseg.files import atomic_file
 
 SIDE, GAP, LINE, COLUMNS, LEGEND_COLUMNS = 224, 10, 20, 3, 6
 WIDTH = COLUMNS * (2 * SIDE + GAP) + GAP
@@ -54,4 +55,5 @@ def draw_sheet(samples: Sequence[tuple[Image, Mask, int]], data_set: DataSet, fi
         top = legend_top + place // LEGEND_COLUMNS * LINE
         draw.rectangle((left, top + 2, left + 15, top + 17), tuple(colour), "black")
         write(left + LINE, top, name, WIDTH // LEGEND_COLUMNS - LINE - GAP)
-    sheet.save(file)
+    with atomic_file(file) as stream:
+        sheet.save(stream, "PNG")

@@ -20,8 +20,11 @@ class Options:
     tolerance: int = 8
     soft_edges: bool = False
     rotate_masks: bool = False
-    train: str | None = None
-    val: str | None = None
+    train: str | Sequence[str] | None = None
+    val: str | Sequence[str] | None = None
     val_share: float = 0.2
     bands: Sequence[int] | None = None
     longer_side: int | None = None
+    pairs: str | None = None
+    encoding: str | None = None
+    resize_masks: bool = False

@@ -8,11 +8,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from leanseg.data.check.problems import Problem
+from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.options import Options
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import IMAGE_SUFFIXES, image_header, read_image, upright
+from leanseg.data.sampling.window import resize_mask
 from leanseg.data.source import Colour, Image, Mask
 from leanseg.errors import UserError
 
@@ -30,10 +32,24 @@ class Labels(Protocol):
 
 
 @dataclass(frozen=True)
+class NoObject:
+    file: Path
+    outside: int
+
+    def draw(self, height: int, width: int) -> Mask:
+        return np.full((height, width), self.outside, np.uint8)
+
+    def key(self) -> str:
+        return f"all {self.outside}"
+
+
+@dataclass(frozen=True)
 class Pair:
     image: File
     labels: Labels
     split: str | None  # from the name of its folder or its annotation file
+    group: str = ""  # pairs of one group stay in one split
+    rows: tuple[Row, ...] = ()  # as in the table of pairs; none for an image without objects
 
 
 @dataclass
@@ -47,6 +63,9 @@ class Found:
     problems: list[Problem] = field(default_factory=list)
     lone_images: list[File] = field(default_factory=list)  # without labels
     lone_labels: list[File] = field(default_factory=list)  # without an image
+    ids: dict[str, int] = field(default_factory=dict)  # by each value, colour or label in the files
+    outside: int = 0  # the id of an image that shows no object
+    splits_listed: bool = False  # by data.pairs, so that folders and lists do not count
 
 
 class Survey(NamedTuple):
@@ -58,6 +77,7 @@ class Survey(NamedTuple):
     images: list[File]
     masks: Matches  # the image files that are named like masks
     json_keys: dict[File, set[bytes]]  # near the start and the end of each JSON file
+    rows: list[Row] | None = None  # of data.pairs
 
 
 class Detected(NamedTuple):
@@ -70,6 +90,7 @@ class Detected(NamedTuple):
 class PairSource:
     pairs: tuple[Pair, ...]
     rotate_masks: bool = False  # the labels were drawn on the pixels as stored, not upright
+    resize_masks: bool = False
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -79,7 +100,9 @@ class PairSource:
 
     def fingerprint(self, index: int) -> str:
         pair = self.pairs[index]
-        return f"{stamp(pair.image.path)} {pair.labels.key()} {self.rotate_masks}"
+        return (
+            f"{stamp(pair.image.path)} {pair.labels.key()} {self.rotate_masks} {self.resize_masks}"
+        )
 
     def load(self, index: int) -> tuple[Image, Mask]:
         mask = self.load_mask(index)
@@ -96,8 +119,13 @@ class PairSource:
             mask = upright(mask, tag)
         if mask.shape == (height, width):
             return np.ascontiguousarray(mask)
+        # Each side of the smaller one may have been rounded.
+        skew = abs(mask.shape[0] * width - mask.shape[1] * height)
+        in_proportion = skew < max(height, width, *mask.shape)
+        if in_proportion and self.resize_masks:
+            return resize_mask(np.ascontiguousarray(mask), (height, width))
         sizes = f"{mask.shape[1]}×{mask.shape[0]}, but its image {image.name} is {width}×{height}"
-        advice = ". Export both at one size."
+        advice = f". Export both at one size{', or pass data.resize_masks=true' * in_proportion}."
         if tag >= 5 and mask.shape == (width, height):
             drawn, value = ("upright", "false") if turn else ("unturned", "true")
             advice = (

@@ -1,11 +1,11 @@
 """Reads the text files that come with data, however people and spreadsheets saved them."""
 
-import codecs
 import json
 import unicodedata
 from pathlib import Path
 from typing import Any
 
+import chardet
 import yaml
 
 from leanseg.errors import UserError
@@ -13,17 +13,15 @@ from leanseg.errors import UserError
 MAX_ANNOTATION_BYTES = 2**30  # JSON takes several times its size in memory
 MAX_TABLE_BYTES = 2**20
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 
-
-def read_text(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> str:
+def read_text(path: Path, limit: int = MAX_ANNOTATION_BYTES, encoding: str | None = None) -> str:
     """The text, with "\\n" for line ends and no byte-order mark."""
+    text = decode(path, limit, encoding)[0]
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
+
+
+def decode(path: Path, limit: int, encoding: str | None) -> tuple[str, str]:
+    """The text and its encoding. The user's `encoding` is for files that are not Unicode."""
     try:
         size = path.stat().st_size
         if size > limit:
@@ -31,10 +29,18 @@ def read_text(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> str:
                 f"{path}: {size / 2**20:,.0f} MiB is over the limit of {limit // 2**20:,} MiB "
                 "for such a file. Split it into several."
             )
-        text = _decode(path.read_bytes())
+        raw = path.read_bytes()
+        found = chardet.detect(
+            raw.rstrip(b"\x1a"), max_bytes=size + 1, encoding_era=chardet.EncodingEra.MODERN_WEB
+        )["encoding"]
+        name = found if found and found.lower().startswith("utf") else encoding or found or "utf-8"
+        return raw.decode(name), name.lower()
     except OSError as error:
         raise UserError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
+    except UnicodeError:
+        raise UserError(
+            f"{path}: is not {name} text. Save it as UTF-8, or name its encoding in data.encoding."
+        ) from None
 
 
 def read_ends(path: Path, head: int, tail: int = 0) -> bytes:
@@ -53,45 +59,23 @@ def read_lines(path: Path) -> list[str]:
     return [line for raw in read_text(path).split("\n") if (line := raw.strip())]
 
 
-def read_json(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> Any:
+def read_json(path: Path, limit: int = MAX_ANNOTATION_BYTES, encoding: str | None = None) -> Any:
     try:
-        return json.loads(read_text(path, limit))
+        return json.loads(read_text(path, limit, encoding))
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"{path}: is cut off or not valid JSON ({error}). Export it again."
         ) from None
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, encoding: str | None = None) -> Any:
     """Every scalar stays text, so that a class called `no` or `007` keeps its name."""
     try:
-        text = read_text(path, MAX_TABLE_BYTES).replace("\xa0", " ").expandtabs(2)
+        text = read_text(path, MAX_TABLE_BYTES, encoding).replace("\xa0", " ").expandtabs(2)
         return yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         reason = " ".join(str(error).split())
         raise UserError(f"{path}: is not valid YAML ({reason}). Correct that line.") from None
-
-
-def _decode(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return raw.decode(encoding, "replace")
-    head = raw[:400]
-    if head.count(0) > len(head) // 4:  # UTF-16 without a mark
-        little = head[1::2].count(0) > head[::2].count(0)
-        return raw.decode("utf-16-le" if little else "utf-16-be", "replace")
-    try:
-        return raw.decode("utf-8")
-    except UnicodeDecodeError:
-        pass
-    # Short cp1252 text misleads the detector, but it rarely has three non-ASCII bytes in a row.
-    western = raw.decode("cp1252", "replace")
-    if not any(min(raw[at : at + 3]) > 127 for at in range(min(len(raw), 2**16) - 2)):
-        return western
-    import charset_normalizer
-
-    best = charset_normalizer.from_bytes(raw).best()
-    return western if best is None else str(best)
 
 
 def fold(name: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from leanseg.choices import DATA_SETS
 from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.given import Given
-from leanseg.data.check.problems import Problem, counted
+from leanseg.data.check.problems import Problem, Unpaired, counted
 from leanseg.data.check.report import Report, check
 from leanseg.data.check.split import Subset
 from leanseg.data.custom.export import check_export
@@ -105,8 +105,10 @@ def _check_export(data: CustomDataConfig, fresh: bool) -> Report:
     try:
         return check_export(root, options, fresh)
     except UserError as error:
-        error.args = (printable(str(error)),)  # it may quote names from the export
-        raise
+        stop = error.with_way_out() if isinstance(error, Unpaired) else error
+        # It may quote names from the export. Its indented lines are a table of ours.
+        stop.args = ("\n  ".join(map(printable, str(stop).split("\n  "))),)
+        raise stop from None
 
 
 def require_pairs(report: Report) -> None:

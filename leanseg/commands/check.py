@@ -10,11 +10,13 @@ from leanseg.assembly.data import check_data, errors_message, problem_lines, req
 from leanseg.cache import cache_folder
 from leanseg.config.data import crop_size
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import Ambiguous, counted
+from leanseg.data.check.problems import Ambiguous, Unpaired, counted
 from leanseg.data.check.report import Report
+from leanseg.data.check.tables import Tables
 from leanseg.data.io.text import printable
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
+from leanseg.files import write_text, writing
 
 SHEET_SAMPLES = 12
 SHEET_CROP = (512, 512)  # for data.crop=auto
@@ -27,15 +29,20 @@ def run(cfg: Config) -> dict[str, Any]:
     crop = SHEET_CROP if data.crop == "auto" else crop_size(data.crop)
     out = _folder(cfg.out, data.root)
     for name in ("check.json", "contact_sheet.png"):  # an earlier check's must not pass for ours
-        (out / name).unlink(missing_ok=True)
+        with writing(out / name):
+            (out / name).unlink(missing_ok=True)
     try:
         report = check_data(data, crop, fresh=True, given=cfg.given)
     except Ambiguous as stop:
         if stop.pairs:
             nothing = {"classes": [], "ignored_pixels": 0}
             _write(out, {"pairs": stop.pairs, **nothing, "problems": [asdict(stop.problem)]})
+        if isinstance(stop, Unpaired) and stop.proposal:
+            (path,) = Tables({"pairs": stop.proposal}).write(out)
+            print(f"A table to start from: {path}")
         raise
     _write(out, report.as_json())
+    tables = report.tables.write(out)
     print("\n".join([*map(printable, report.data_set.notes), "", *_shares(report), ""]))
     errors = report.errors
     for problems in (report.problems[len(errors) :], errors):
@@ -47,6 +54,8 @@ def run(cfg: Config) -> dict[str, Any]:
         f"\n{counted(report.pairs, 'pair')}, {counted(len(errors), 'error')}, "
         f"{counted(warnings, 'warning')}. Report: {out / 'check.json'}"
     )
+    if tables:
+        print("To edit and pass back: data.pairs={} data.classes={}\nNot used: {}".format(*tables))
     if len(report.data_set.train):
         # These import torch and albumentations, which take seconds: the findings come first.
         from leanseg.assembly.loading import training_crops
@@ -93,6 +102,6 @@ def _folder(out: str | None, root: str | None) -> Path:
 def _write(out: Path, report: dict[str, Any]) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
-        (out / "check.json").write_text(json.dumps(report, indent=1) + "\n", "ascii")
     except OSError as error:
         raise UserError(f"out={out} cannot be written ({error.strerror}). Name another.") from None
+    write_text(out / "check.json", json.dumps(report, indent=1) + "\n")

@@ -101,6 +101,16 @@ def _band_numbers(bands: Any) -> list[int]:
     return numbers
 
 
+def _places(key: str, given: Any) -> str | list[str] | None:
+    """As text: a folder may be called 2024."""
+    items = given if isinstance(given, list) else [given]
+    if not items or any(isinstance(item, list | dict) for item in items):
+        raise UserError(
+            f"{key}={given} makes no sense: use a folder, or several: {key}=[east,west]."
+        )
+    return list(map(str, items)) if items is given else None if given is None else str(given)
+
+
 @dataclass
 class CustomDataConfig(DataConfig):
     layout: str = "auto"
@@ -115,12 +125,15 @@ class CustomDataConfig(DataConfig):
     tolerance: int = 8  # levels by which a colour may miss the table
     soft_edges: bool = False
     rotate_masks: bool = False
-    train: str | None = None  # a split's name, a folder, a pattern or a list's file
-    val: str | None = None
+    train: Any = None  # a split's name, a folder, a pattern or a list's file; or several
+    val: Any = None
     val_share: float = 0.2  # of the training pairs, when there is no validation split
-    bands: Any = None  # which of the images' bands to read, counted from 1
     mean: list[float] | None = None  # one a band, in the images' own units
     std: list[float] | None = None
+    bands: Any = None  # which of the images' bands to read, counted from 1
+    pairs: str | None = None  # a CSV file of images and masks, in place of pairing by name
+    encoding: str | None = None  # of text files that are not Unicode
+    resize_masks: bool = False  # scale a mask of the same proportions to its image
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,6 +149,13 @@ class CustomDataConfig(DataConfig):
                 f"data.classes={self.classes} makes no sense: use a table's file, "
                 "or a list of names such as data.classes=[background,road]."
             )
+        self.train, self.val = _places("data.train", self.train), _places("data.val", self.val)
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(
+                f"data.encoding={self.encoding} is unknown. Use a name such as cp1252 or gbk."
+            ) from None
         if self.bands is not None:
             self.bands = _band_numbers(self.bands)
         if self.std is not None and not all(value > 0 for value in self.std):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from leanseg.config.words import parsed, texts_of
-from leanseg.engine.records.tables import write_csv
+from leanseg.data.io.tables import write_csv
 from leanseg.sizes import format_size
 from leanseg.sweep.job import STOPPED
 from leanseg.sweep.ledger import Outcome

@@ -1,7 +1,7 @@
 """One class of a table, from a record whose columns may have any of the usual titles."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from leanseg.data.custom.classes.cells import parse_colour, parse_value, tidy_name
@@ -32,6 +32,9 @@ class Entry:
     name: str
     value: int | None = None
     colour: Colour | None = None
+    source: str | None = None  # in a table that the check wrote: what the export's files hold
+    spare: dict[str, Any] = field(default_factory=dict, compare=False)  # the other columns' cells
+    sure: bool = field(default=False, compare=False)  # `value` is titled as the pixels' value
 
 
 def as_title(cell: object) -> str:
@@ -45,7 +48,9 @@ def from_record(record: dict[str, Any]) -> Entry | None:
     name = next((key for key in named if values.get(key) is None), next(iter(named), None))
     if name is None:
         return None
-    value = next((v for key, v in values.items() if v is not None and key != name), None)
+    title, value = next(
+        ((k, v) for k, v in values.items() if v is not None and k != name), ("", None)
+    )
     colour = next((parse_colour(record[key]) for key in COLOUR_TITLES if key in record), None)
     for keys in (("r", "g", "b"), ("red", "green", "blue")):
         if record.keys() >= set(keys):
@@ -55,4 +60,7 @@ def from_record(record: dict[str, Any]) -> Entry | None:
     has_colour = any(map(record.get, (*COLOUR_TITLES, "r", "red")))
     if value is None and colour is None and (has_value or has_colour):
         return None
-    return Entry(str(record[name]), value, colour)
+    used = {name, title, *COLOUR_TITLES, "r", "g", "b", "red", "green", "blue"}
+    spare = {key: cell for key, cell in record.items() if key not in used}
+    sure = title in VALUE_TITLES[: VALUE_TITLES.index("id")]
+    return Entry(str(record[name]), value, colour, spare=spare, sure=sure)

@@ -1,24 +1,17 @@
-"""Finds an export's class table, and numbers the classes."""
+"""Numbers the classes, and doubts a table that might give them the wrong names."""
 
 import re
-import shlex
-from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
 
-from leanseg.data.check.problems import Ambiguous, Problem, some
+from leanseg.data.check.problems import Ambiguous, some
 from leanseg.data.custom.classes.cells import parse_value
-from leanseg.data.custom.classes.entry import Entry
-from leanseg.data.custom.classes.table import Table, by_value, class_rows, parse_table, read_table
-from leanseg.data.custom.files import names
-from leanseg.data.custom.files.tree import File, Tree
+from leanseg.data.custom.classes.table import OTHER, Table
 from leanseg.data.custom.options import Options
-from leanseg.data.io.text import fold, read_ends
+from leanseg.data.io.text import fold
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IGNORE, MAX_CLASSES, Colour
 from leanseg.errors import UserError
 
-_TABLE_NAME = re.compile(r"class|label|colou?r|categor|palette|legend|names|mapping|objectinfo")
-_TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names", ".labels")
 _BACKGROUND = ("background", "bg", "back ground")
 _VOID = ("void", "unlabeled", "unlabelled", "unknown", "ignore", "ignored", "nodata", "no data")
 _TITLE_TRAITS: tuple[Callable[[str], object], ...] = (
@@ -34,85 +27,6 @@ def is_background(name: str) -> bool:
 
 def is_void(name: str) -> bool:
     return fold(name).strip("_") in _VOID
-
-
-def find_table(
-    tree: Tree, options: Options, labels: Iterable[File], problems: list[Problem]
-) -> Table | None:
-    """The table that the user names, or else the one that lies beside the `labels` files."""
-    given = options.classes
-    if given is None:
-        return _table_beside(tree, set(labels), problems)
-    if isinstance(given, str):
-        if fold(given) == "none":
-            return None
-        files = tree.select("data.classes", given)
-        return _agreed([read_table(file.path) for file in files[:100]], tree.root)
-    items = [str(item).strip() for item in given]
-    if all(":" in item for item in items):  # name:value, or name:colour
-        return parse_table("\n".join(items), "data.classes")
-    return Table("data.classes", tuple(Entry(item) for item in items))
-
-
-def _table_beside(tree: Tree, own: set[File], problems: list[Problem]) -> Table | None:
-    above = {file.folders[:depth] for file in own for depth in range(len(file.folders) + 1)}
-    files = [file for file in tree.files if file not in own and _may_be_table(file)]
-    near = [file for file in files if file.folders in above]
-    tables = []
-    for file in near or (files if len(files) < 5 else []):
-        try:
-            table = read_table(file.path)
-        except UserError as error:
-            if _TABLE_NAME.search(fold(file.path.name)):  # else it may be any program's settings
-                problem = Problem.from_error(error, str(file.path))
-                message = f"{problem.message} Or pass data.classes=none to do without it."
-                raise Ambiguous(problem.file, message, len(own)) from None
-            continue
-        if any(re.search(r"\.(png|jpe?g|tiff?)\b", fold(entry.name)) for entry in table.entries):
-            problems.append(Problem(str(file.path), "lists files, so it is not used.", False))
-        else:
-            tables.append(table)
-    return _agreed(tables, tree.root, len(own)) if tables else None
-
-
-def _may_be_table(file: File) -> bool:
-    name = fold(file.path.name)
-    if file.suffix not in _TABLE_SUFFIXES or names.split_of([file.stem]) or "readme" in name:
-        return False
-    if _TABLE_NAME.search(name):
-        return True
-    if file.suffix in (".yaml", ".yml"):  # YOLO's data.yaml
-        return bool(re.search(rb"(?im)^\W*(names|classes)\W*:", read_ends(file.path, 2**14)))
-    # Vistas' config.json, or Supervisely's meta.json
-    likely = file.suffix == ".json" and name.startswith(("config", "meta", "dataset"))
-    return likely and bool(re.search(rb'"(labels|classes)"\s*:', read_ends(file.path, 2**14)))
-
-
-def _agreed(tables: list[Table], root: Path, pairs: int = 0) -> Table:
-    """The fullest table, if it holds every row of the others."""
-
-    def meanings(table: Table, by_colour: bool) -> dict[object, str]:
-        if by_colour:
-            return {entry.colour: fold(entry.name) for entry in class_rows(table)}
-        return {value: fold(entry.name) for value, entry in by_value(class_rows(table)).items()}
-
-    fullest = max(tables, key=lambda t: (t.has_colours, len(t.entries), not t.plain_text))
-    for table in tables:
-        by_colour = table.has_colours and fullest.has_colours
-        if not meanings(table, by_colour).items() <= meanings(fullest, by_colour).items():
-            paths = [Path(one.origin) for one in (fullest, table)]
-            first, second = (
-                shlex.quote(p.relative_to(root).as_posix() if p.is_relative_to(root) else str(p))
-                for p in paths
-            )
-            raise Ambiguous(
-                table.origin,
-                f"lists other classes than {fullest.origin}. If one table fits all the masks, "
-                f"choose it with data.classes={first} or data.classes={second}. "
-                "data.classes=none does without.",
-                pairs,
-            )
-    return fullest
 
 
 def may_have_title(table: Table) -> bool:
@@ -142,6 +56,25 @@ def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
         raise Ambiguous(table.origin, doubt, pairs)
     special = is_void(others[-1]) or is_background(others[-1])  # 255, or what no shape covers
     return [f"{table.origin}: {doubt}"] if set(used) == set(range(last)) and not special else []
+
+
+def check_columns(table: Table, listed: Sequence[int], used: Collection[int], pairs: int) -> None:
+    """`listed` is each row's value. Another column of numbers may fit the `used` ones as well."""
+    names = [entry.name for entry in table.entries]
+    taken = dict(zip(listed, names, strict=True))
+    for title in () if table.entries[0].sure else table.entries[0].spare:
+        column = [parse_value(entry.spare.get(title)) for entry in table.entries]
+        other = dict(zip(column, names, strict=True))
+        fits = None not in column and all(column.count(value) == 1 for value in used)
+        if fits and any(other[value] != taken.get(value) for value in used):
+            ours = "values" if table.has_values else "rows, counted from 0,"
+            raise Ambiguous(
+                table.origin,
+                f'its {ours} and its column "{title}" give the labels different names. Title the '
+                'right column "value", remove the other, or list the classes with their values, '
+                f"as in data.classes=[{names[0]}:{column[0]},...].",
+                pairs,
+            )
 
 
 class Numbering:
@@ -185,9 +118,19 @@ class Numbering:
         return tuple(self.names), tuple(given) if own else default_colours(len(self.names))
 
 
-def number_shapes(labels: Sequence[str], options: Options) -> tuple[Numbering, int, str]:
+def number_shapes(
+    labels: Sequence[str], options: Options, table: Table | None = None
+) -> tuple[Numbering, int, str]:
     """For polygon formats: the numbering, the id outside all shapes, and a note that says so."""
     numbering = Numbering(options)
+    if table and table.exact:
+        ids = {
+            entry.source or "": numbering.add(entry.name, entry.colour) for entry in table.entries
+        }
+        if OTHER not in ids:
+            raise UserError(f"{table.origin}: add a row {OTHER}, for pixels outside every shape.")
+        numbering.ids = ids
+        return numbering, ids[OTHER], f"{table.origin} gives each label its class."
     if options.unlabelled == "ignore":
         outside, note = IGNORE, "Pixels outside every shape are ignored."
     else:
@@ -198,4 +141,5 @@ def number_shapes(labels: Sequence[str], options: Options) -> tuple[Numbering, i
         )
     for label in labels:
         numbering.add(label)
+    numbering.ids[OTHER] = outside
     return numbering, outside, note

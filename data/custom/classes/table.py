@@ -1,15 +1,23 @@
 """Reads a class table: names, with mask values, colours, both or neither."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from leanseg.data.check.tables import CLASS_COLUMNS
 from leanseg.data.custom.classes.cells import parse_colour, parse_value, tidy_name
 from leanseg.data.custom.classes.entry import Entry, as_title, from_record
 from leanseg.data.custom.classes.table_rows import parse_rows
-from leanseg.data.io.text import MAX_TABLE_BYTES, read_json, read_text, read_yaml
+from leanseg.data.io.tables import read_csv
+from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_json, read_text, read_yaml
 from leanseg.errors import UserError
+
+DOCUMENTS = (".json", ".yaml", ".yml")
+OTHER = "(other)"  # in an exact table: every other value, or the pixels outside every shape
+_LISTS = ("names", "classes", "labels", "categories", "classnames", "id2label", "colors", "colours")
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,12 @@ class Table:
     origin: str  # the file, or the option
     entries: tuple[Entry, ...]
     plain_text: bool = False  # and so may have a title, unlike JSON, YAML or an option
+    headings: tuple[str, ...] = ()  # the lines that name no class
+
+    @property
+    def exact(self) -> bool:
+        """Whether it says what the files hold for each class, so that nothing is worked out."""
+        return self.entries[0].source is not None
 
     @property
     def has_values(self) -> bool:
@@ -37,14 +51,35 @@ def by_value(entries: Iterable[Entry]) -> dict[int, Entry]:
     return {row if entry.value is None else entry.value: entry for row, entry in enumerate(entries)}
 
 
-def read_table(path: Path) -> Table:
-    suffix = path.suffix.lower()
+def read_table(path: Path, encoding: str | None = None) -> Table:
+    suffix, origin = path.suffix.lower(), str(path)
     if suffix in (".xlsx", ".xls", ".ods"):
         raise UserError(f"{path}: is a spreadsheet. Save it as CSV.")
-    if suffix not in (".json", ".yaml", ".yml"):
-        return replace(parse_table(read_text(path, MAX_TABLE_BYTES), str(path)), plain_text=True)
-    document = read_json(path, MAX_TABLE_BYTES) if suffix == ".json" else read_yaml(path)
-    return _checked(_from_document(document, str(path)), str(path))
+    if suffix in DOCUMENTS:
+        return _checked(_from_document(read_document(path, encoding), origin), origin)
+    text = read_text(path, MAX_TABLE_BYTES, encoding)
+    if rows := read_csv(path, CLASS_COLUMNS[:2], encoding):
+        return _exact(list(rows.values()), origin)
+    table = parse_table(text, origin)
+    lines = filter(re.compile(r"\w").search, map(tidy_name, text.split("\n")[:300]))
+    headings = [line for line in lines if not any(e.name in line for e in table.entries[:300])]
+    return replace(table, plain_text=True, headings=tuple(headings))
+
+
+def read_document(path: Path, encoding: str | None) -> Any:
+    is_json = path.suffix.lower() == ".json"
+    return read_json(path, MAX_TABLE_BYTES, encoding) if is_json else read_yaml(path, encoding)
+
+
+def _exact(rows: list[dict[str, str]], origin: str) -> Table:
+    sources = [fold(row["in_export"]) for row in rows]
+    if twice := [source for source, count in Counter(sources).items() if count > 1 or not source]:
+        raise UserError(f'{origin}: in_export is empty or repeated ("{twice[0]}"). Keep one row.')
+    entries = [
+        Entry(row["class"], None, parse_colour(row.get("colour")), source)
+        for row, source in zip(rows, sources, strict=True)
+    ]
+    return _checked(entries, origin)
 
 
 def parse_table(text: str, origin: str) -> Table:
@@ -54,7 +89,7 @@ def parse_table(text: str, origin: str) -> Table:
 def _from_document(document: Any, origin: str) -> list[Entry]:
     if isinstance(document, dict):
         parts = {as_title(key): part for key, part in document.items()}
-        for key in ("names", "classes", "labels", "categories", "classnames", "id2label"):
+        for key in _LISTS:
             if isinstance(parts.get(key), list | dict):
                 return _from_document(parts[key], origin)
     items = list(document.items()) if isinstance(document, dict) else []
@@ -91,7 +126,7 @@ def _checked(entries: list[Entry], origin: str) -> Table:
         name = tidy_name(name)
         return name[1:-1].strip() if len(name) > 2 and name[0] == name[-1] in "\"'" else name
 
-    entries = [Entry(tidy(entry.name), entry.value, entry.colour) for entry in entries]
+    entries = [replace(entry, name=tidy(entry.name)) for entry in entries]
     if not entries or not all(entry.name for entry in entries):
         raise UserError(f"{origin}: a class has no name, or there is none. Write one class a line.")
     owners: dict[object, str] = {}

@@ -19,6 +19,7 @@ _REAL = r"\d+(?:\.\d+)?"
 _EXPONENT = re.compile(r"(?<![^,;|\t])\d(\.\d+)?E\+0\d(?![^,;|\t])")  # a spreadsheet's whole cell
 _REMARK = re.compile(rf"//|(?!{HEX}\b|#N/A|#[A-Z/0]+[!?])#")  # but no colour, and no #DIV/0!
 _LEVEL = re.compile(rf"(?i)'?(?:rgba?)? ?[(\[]? ?\.?{_REAL} ?[)\]]?'?")
+_NUMBER_CELL = re.compile(rf"[,;|\t][ \"]*{_NUMBER}[ \"]*($|[,;|\t])")
 _FOUR = re.compile(
     rf"(?<![\w.#])({_REAL}){GAP}+({_REAL}){GAP}+({_REAL})(?P<last>{GAP}+({_REAL}))"
     rf"(?![\w.]|{GAP}+{_REAL}(?![\w.]))"
@@ -59,16 +60,24 @@ def parse_rows(text: str, origin: str) -> list[Entry]:
     if entries is None:
         rows = {n: row for n, row in rows.items() if not _REMARK.match(row)}
         entries = _by_form(_without_alpha(rows, origin), origin)
+        if 2 * sum(bool(_NUMBER_CELL.search(one.name)) for one in entries) > len(entries):
+            entries = _by_header(rows, origin, least=1)
+    if entries is None:
+        raise UserError(
+            f"{origin}: has columns whose meaning is not clear. Add a header that calls the "
+            'names "name" and the masks\' values "value".'
+        )
     return entries
 
 
-def _by_header(rows: dict[int, str], origin: str) -> list[Entry] | None:
+def _by_header(rows: dict[int, str], origin: str, least: int = 2) -> list[Entry] | None:
     for number in list(rows)[:10]:
         numbers_follow = any(re.search(r"[\d#]", rows[n]) for n in rows if n > number)
         for mark in "\t;,|" + " " * numbers_follow:  # "class b" may be a name
-            titles = [as_title(cell) for cell in _cells(rows[number], mark)]
+            header = _cells(rows[number], mark)
+            titles = [as_title(cell) for cell in header]
             known = [title for title in titles if title in entry.TITLES]
-            if len(known) < 2 or not set(known) & set(NAME_TITLES):
+            if len(titles) < 2 or len(known) < least or not set(known) & set(NAME_TITLES):
                 continue
             if mark == " " or ":" in rows[number]:  # names may hold spaces; CVAT has its own form
                 if set(titles) <= entry.TITLES:
@@ -76,6 +85,8 @@ def _by_header(rows: dict[int, str], origin: str) -> list[Entry] | None:
                         del rows[above]
                 return None
             body = {n: _cells(row, mark, len(titles)) for n, row in rows.items() if n > number}
+            # A title that is not known stays as it is written, for messages.
+            titles = [t if t in known else cell for t, cell in zip(titles, header, strict=True)]
             return _columns(titles, body, mark, origin)
     return None
 
@@ -91,7 +102,9 @@ def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: s
     entries: dict[int, Entry | None] = {}
     colour_at = next((at for at, title in enumerate(titles) if title in entry.COLOUR_TITLES), None)
     for number, cells in body.items():
-        if [as_title(cell) for cell in cells] == titles or not re.search(r"\w", "".join(cells)):
+        if [*map(as_title, cells)] == [*map(as_title, titles)] or not re.search(
+            r"\w", "".join(cells)
+        ):
             continue  # the header again, or a rule under it
         if colour_at is not None:  # r,g,b or r,g,b,a without quotes
             room = cells[colour_at : colour_at + 1 + len(cells) - len(titles)][:4]
@@ -170,12 +183,10 @@ def _title_rows(names: list[str], numbers: list[int]) -> int:
     wordy = " " in names[0] and len(names) > 2
     if wordy and as_title(names[1]) in _LIST_TITLES:
         return 2
-    about = re.search(r"(?i)\b(class|classes|labels|categories|names|list|legend)\b", names[0])
     set_apart = wordy and numbers[1] - numbers[0] > 1 == numbers[2] - numbers[1]
     above_background = wordy and as_title(names[1]) == "background" and not names[0].islower()
-    described = wordy and about and not re.search(r"(?i)\bclass \w{1,3}$", names[0])
     plain = as_title(names[0]) in _LIST_TITLES or names[0].endswith(":")
-    return int(bool(plain or set_apart or above_background or described))
+    return int(bool(plain or set_apart or above_background))
 
 
 def _last_number_is_value(matches: list[re.Match[str] | None], rows: dict[int, str]) -> bool:

@@ -2,39 +2,48 @@
 
 import shlex
 from collections import defaultdict
+from collections.abc import Sequence
 
-from leanseg.data.check.problems import Ambiguous, Problem, counted, some
+from leanseg.data.check.problems import Problem, Unpaired, counted, some
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, shared_depth
 
 
-def one_to_one(matches: Matches) -> tuple[dict[File, File], list[Problem], list[str]]:
-    """Each image's mask, problems and notes. If conflicts are common, the user must choose."""
+def masks_by_image(matches: Matches) -> tuple[dict[File, list[File]], list[File]]:
+    """Each image's masks, and the instance masks and previews beside them."""
     masks_of: dict[File, list[File]] = defaultdict(list)
-    shared = {mask: images for mask, images in matches.candidates.items() if len(images) > 1}
     for mask, images in matches.candidates.items():
         if len(images) == 1:
             masks_of[images[0]].append(mask)
-    passed_over = 0
+    decoys = []
     for image, masks in masks_of.items():
-        plain = [mask for mask in masks if not is_decoy(mask, image)]
-        passed_over += len(masks) - len(plain or masks)
-        masks[:] = plain or masks
-    crowded = {image: masks for image, masks in masks_of.items() if len(masks) > 1}
+        if len(masks) > 1 and (plain := [mask for mask in masks if not is_decoy(mask, image)]):
+            decoys += [mask for mask in masks if mask not in plain]
+            masks[:] = plain
+    return masks_of, decoys
 
+
+def one_to_one(
+    matches: Matches, doubt: str = "", proposal: Sequence[Sequence[str]] = ()
+) -> tuple[dict[File, File], list[Problem], list[str]]:
+    """Each image's mask, problems and notes. If conflicts are common, the user must choose."""
+    masks_of, decoys = masks_by_image(matches)
+    shared = {mask: images for mask, images in matches.candidates.items() if len(images) > 1}
+    crowded = {image: masks for image, masks in masks_of.items() if len(masks) > 1}
     problems, pairs = [], matches.count()
     for rivals, kind, key in ((shared, "image", "images"), (crowded, "mask", "masks")):
         for file, others in rivals.items():
             listed = some("/".join(other.parts) for other in others)
-            message = f"has {counted(len(others), kind)}: {listed}."
+            message = f"has {counted(len(others), kind)}: {listed}.{doubt}"
             choice = " or ".join(_choice(file, other, others[:6], key) for other in others[:6])
             if 2 * len(rivals) >= pairs:
-                raise Ambiguous(file.path, f"{message} Choose with {choice}.", pairs)
-            problems.append(Problem(str(file.path), f"{message} Keep one, or pass {choice}."))
-    note = f"Instance masks and previews are passed over: {counted(passed_over, 'file')}."
+                raise Unpaired(file.path, f"{message} Choose with {choice}.", pairs, proposal)
+            fix = f"Keep one, pass {choice}, or list the pairs in data.pairs."
+            problems.append(Problem(str(file.path), f"{message} {fix}"))
+    note = f"Instance masks and previews are passed over: {counted(len(decoys), 'file')}."
     mask_of = {image: masks[0] for image, masks in masks_of.items() if len(masks) == 1}
-    return mask_of, problems, [note] if passed_over else []
+    return mask_of, problems, [note] if decoys else []
 
 
 def is_decoy(mask: File, other: File) -> bool:

@@ -23,11 +23,11 @@ _PADDING = "\"' \t\xa0\u200b"
 Columns = dict[int, list[str]]  # cells by the column's place
 
 
-def read_list(file: File, found: Found, strict: bool) -> set[File]:
+def read_list(file: File, found: Found, strict: bool, encoding: str | None = None) -> set[File]:
     """The images that the list names. If `strict`, a line that names none is a problem."""
     finder = Finder(dict.fromkeys(_nearest_images(file, found)))
     paired = {pair.image for pair in found.pairs}
-    lines = list(filter(str.strip, read_text(file.path).split("\n")))
+    lines = list(filter(str.strip, read_text(file.path, encoding=encoding).split("\n")))
     rows = [_cells(line, finder) for line in lines]
     places = _image_columns(rows, finder)
     listed: set[File] = set()

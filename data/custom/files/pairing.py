@@ -5,12 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from leanseg.data.custom.files import names
+from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.tree import File, shared_depth
+from leanseg.data.io.masks import read_mask
 from leanseg.data.io.text import fold
+from leanseg.errors import UserError
 
 _SEPARATOR = re.compile(r"[_\-. ]+")
 _GLUED = re.compile(r"(?<=.)(masks?|labels?|seg|gt)$")
+_NUMBER = re.compile(r"[_\-. ]+\d+$")
 _JPEG = (".jpg", ".jpeg", ".jfif")
 
 Context = tuple[str, ...]
@@ -20,6 +26,11 @@ Context = tuple[str, ...]
 class Matches:
     images: list[File]
     candidates: dict[File, list[File]]  # for each mask, the images that it may belong to
+    rows: list[Row] | None = None  # the user's table, which leaves nothing to decide
+
+    @classmethod
+    def listed(cls, rows: list[Row]) -> "Matches":
+        return cls([r.image for r in rows], {r.mask: [r.image] for r in rows if r.mask}, rows)
 
     def count(self) -> int:
         return len({images[0] for images in self.candidates.values() if images})
@@ -90,6 +101,16 @@ def match(
         tries = [(0, fold(mask.stem))] if exact else _mask_keys(mask, suffix, len(masks) > 1)
         found = (look_up(key, contexts[mask.folders]) for key in tries)
         candidates[mask] = next((images for images in found if images), [])
+    if not exact and not any(candidates.values()):  # a_1.png or a/1.png, for the objects in a.jpg
+        for mask in masks:
+            head = look_up((0, _NUMBER.sub("", fold(mask.stem))), contexts[mask.folders])
+            above = names.context(mask.folders[:-1])
+            candidates[mask] = head or look_up((0, fold("".join(mask.folders[-1:]))), above)
+        # Or a folder for each case, with one image and masks of any name.
+        counts = Counter(contexts[image.folders] for image in images)
+        if len(counts) == len(images) > 3 and not any(candidates.values()):
+            cases = {contexts[image.folders]: [image] for image in images}
+            candidates = {mask: cases.get(contexts[mask.folders], []) for mask in masks}
     return Matches(images, candidates)
 
 
@@ -122,19 +143,35 @@ def _named_after_others(files: list[File]) -> set[File]:
     stems: dict[tuple[tuple[str, ...], str], list[File]] = defaultdict(list)
     for file in files:
         stems[file.folders, fold(file.stem)].append(file)
+    flatter: dict[frozenset[str], str | None] = {}  # by the suffixes of one name, the mask's
     found = set()
     for file in files:
         if file.suffix in _JPEG and names.role(_last_part(file.stem)) != "mask":
             continue
         stem = fold(file.stem)
-        beside = {other.suffix for other in stems[file.folders, stem]}
+        beside = frozenset(other.suffix for other in stems[file.folders, stem])
+        photo = not beside.isdisjoint(_JPEG)
+        if len(beside) == 2 and not photo and beside not in flatter:
+            flatter[beside] = _far_flatter(stems[file.folders, stem])
         if (
-            (beside.intersection(_JPEG) and file.suffix not in _JPEG)
-            or (beside & {".tif", ".tiff"} and file.suffix in (".png", ".gif"))
+            (photo and file.suffix not in _JPEG)
+            or flatter.get(beside) == file.suffix
             or any((file.folders, head) in stems for head, _ in _cuts(stem))
         ):
             found.add(file)
     return found
+
+
+def _far_flatter(files: list[File]) -> str | None:
+    """The suffix of the file with far fewer values than the other, as a mask has."""
+    levels = {}
+    for file in files:
+        try:
+            levels[file.suffix] = len(np.unique(read_mask(file.path).values[::2, ::2]))
+        except UserError:  # fractions, or many bands
+            levels[file.suffix] = 2**16
+    least = min(levels, key=levels.__getitem__)
+    return least if max(levels.values()) > max(16, 2 * levels[least]) else None
 
 
 def _image_keys(images: list[File], exact: bool) -> Iterator[tuple[File, set[tuple[int, str]]]]:

@@ -3,16 +3,16 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.lists import read_list
 from leanseg.data.custom.files.tree import File, Tree, rasters
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
-from leanseg.data.io.text import fold, read_yaml
+from leanseg.data.io.text import fold, read_ends, read_yaml
 from leanseg.errors import UserError
 
 SPLITS = ("train", "val", "test")
@@ -33,12 +33,12 @@ def divide(tree: Tree, found: Found, options: Options, bad: Collection[str] = ()
     division = Division()
     pairs = division.pairs
     by_folder = {pair.split for pair in found.pairs} - {None}
-    lists = {} if by_folder >= {"train", "val"} else _find_lists(tree, found)
+    lists = {} if by_folder >= {"train", "val"} or found.splits_listed else _find_lists(tree, found)
     overridden = all(key and key not in SPLITS for key in (options.train, options.val))
     if lists and not overridden and len(by_folder) < 2:
-        _by_lists(lists, found, division)
+        _by_lists(tree, lists, found, division)
     else:
-        _by_folders(tree, lists if options.val is None else {}, found, pairs)
+        _by_folders(tree, lists if options.val is None else {}, found, options, pairs)
     _by_options(tree, found, options, pairs)
     if not pairs["train"]:
         name = "val" if pairs["val"] else "test"
@@ -46,31 +46,41 @@ def divide(tree: Tree, found: Found, options: Options, bad: Collection[str] = ()
         found.notes.append(f"There is no training split, so the pairs in {name} are divided.")
     if not pairs["val"]:
         _hold_out(pairs, found, options.val_share, bad)
+    _refuse_divided_groups(tree, pairs)
     sizes = ", ".join(f"{name} {len(own):,}" for name, own in pairs.items() if own)
     unused = " Training does not use test; data.val=test validates on it." if pairs["test"] else ""
     found.notes.append(f"Splits: {sizes}.{unused}")
     return division
 
 
-def _by_folders(tree: Tree, lists: dict[File, str], found: Found, pairs: _Splits) -> None:
-    val: set[File] = set()
-    if all(pair.split != "val" for pair in found.pairs):  # val.txt may lie beside train/ and test/
-        own = [read_list(file, found, strict=True) for file in lists if lists[file] == "val"]
+def _by_folders(
+    tree: Tree, lists: dict[File, str], found: Found, options: Options, pairs: _Splits
+) -> None:
+    moved: dict[File, str] = {}
+    # val.txt may lie beside train/ and test/.
+    if not found.splits_listed and all(pair.split != "val" for pair in found.pairs):
+        own = [_listed(tree, file, found) for file in lists if lists[file] == "val"]
         listed, in_test = set().union(*own), {p.image for p in found.pairs if p.split == "test"}
-        val = _declared_val(tree, found) | (listed - in_test or listed)
+        moved = _declared(tree, found, options) | dict.fromkeys(listed - in_test or listed, "val")
     for pair in found.pairs:
-        pairs["val" if pair.image in val else pair.split or "train"].append(pair)
-    if 0 < (loose := sum(pair.split is None for pair in found.pairs)) < len(found.pairs):
-        found.notes.append(f"In no split's folder, so in train: {counted(loose, 'pair')}.")
+        pairs[moved.get(pair.image) or pair.split or "train"].append(pair)
+    if (
+        0
+        < (loose := sum(not (p.split or p.image in moved) for p in found.pairs))
+        < len(found.pairs)
+    ):
+        where = "Without a split" if found.splits_listed else "In no split's folder"
+        found.notes.append(f"{where}, so in train: {counted(loose, 'pair')}.")
 
 
 def _by_options(tree: Tree, found: Found, options: Options, pairs: _Splits) -> None:
     """data.train and data.val replace those splits, and take their pairs out of the others."""
-    chosen = {
-        name: pairs.get(text) or _chosen(tree, f"data.{name}", text, found)
-        for name, text in (("train", options.train), ("val", options.val))
-        if text is not None
-    }
+    chosen = {}
+    for name, given in (("train", options.train), ("val", options.val)):
+        if given is not None:
+            texts = [given] if isinstance(given, str) else given
+            each = (pairs.get(text) or _chosen(tree, f"data.{name}", text, found) for text in texts)
+            chosen[name] = list({id(pair): pair for own in each for pair in own}.values())
     taken = {pair.image for own in chosen.values() for pair in own}
     for name in SPLITS:
         pairs[name] = chosen.get(name) or [p for p in pairs[name] if p.image not in taken]
@@ -87,12 +97,17 @@ def _hold_out(pairs: _Splits, found: Found, share: float, bad: Collection[str]) 
     def draw(pair: Pair) -> float:
         # Roboflow's augmented copies of one picture share what precedes ".rf.".
         name = fold("/".join((*pair.image.folders, pair.image.stem))).partition(".rf.")[0]
+        name = pair.group or name
         return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:6]) / 2**48
 
     unusable = [pair for pair in pairs["train"] if str(pair.image.path) in bad]
     drawn = [(draw(pair), pair) for pair in pairs["train"] if str(pair.image.path) not in bad]
     if not (order := sorted({number for number, _ in drawn})):
         return
+    if len(order) == 1 and drawn[0][1].group:
+        raise UserError(
+            "data.pairs has one group to train on, so none is left for validation. Add one."
+        )
     if len(order) == 1:
         pairs["val"] = [pair for _, pair in drawn]
         pairs["train"] = pairs["val"] + unusable
@@ -106,8 +121,27 @@ def _hold_out(pairs: _Splits, found: Found, share: float, bad: Collection[str]) 
     pairs["train"] = [pair for number, pair in drawn if number >= limit] + unusable
     found.notes.append(
         f"There is no validation split, so about {share:.0%} of the training pairs are held out, "
-        "chosen by their names (data.val_share, or data.val to name your own)."
+        f"chosen by their {'groups' if any(pair.group for pair in pairs['val']) else 'names'} "
+        "(data.val_share, or data.val to name your own)."
     )
+
+
+def _refuse_divided_groups(tree: Tree, pairs: _Splits) -> None:
+    homes: dict[str, str] = {}
+    for split, own in pairs.items():
+        for pair in own:
+            if pair.group and homes.setdefault(pair.group, split) != split:
+                raise Ambiguous(
+                    next(iter(tree.read)),
+                    f'the group "{pair.group}" is in both {homes[pair.group]} and {split}. Give '
+                    "its rows one split. If every row says train, whole groups are held out.",
+                    sum(map(len, pairs.values())),
+                )
+
+
+def _listed(tree: Tree, file: File, found: Found, strict: bool = True) -> set[File]:
+    tree.read[file.path] = None
+    return read_list(file, found, strict, tree.encoding)
 
 
 def _find_lists(tree: Tree, found: Found) -> dict[File, str]:
@@ -129,10 +163,10 @@ def _find_lists(tree: Tree, found: Found) -> dict[File, str]:
     return {f: lists[f] for f in lists if f not in trainval or f.folders not in with_train}
 
 
-def _by_lists(lists: dict[File, str], found: Found, division: Division) -> None:
+def _by_lists(tree: Tree, lists: dict[File, str], found: Found, division: Division) -> None:
     listed: dict[str, set[File]] = defaultdict(set)
     for file, split in lists.items():
-        listed[split] |= read_list(file, found, strict=split != "test")
+        listed[split] |= _listed(tree, file, found, strict=split != "test")
     if any({"train", "val"} <= set(names.context([file.stem])) for file in lists):
         listed["train"] -= listed["val"]
     everywhere = set().union(*listed.values())
@@ -153,20 +187,50 @@ def _by_lists(lists: dict[File, str], found: Found, division: Division) -> None:
         found.problems.append(Problem(str(next(iter(lists)).path), message, error=False))
 
 
-def _declared_val(tree: Tree, found: Found) -> set[File]:
-    """A YOLO data.yaml may give any folder as `val`."""
+def _declared(tree: Tree, found: Found, options: Options) -> dict[File, str]:
+    """YOLO's data.yaml may give any folders or lists as `val` and `test`."""
+    above = {pair.image.folders[:1] for pair in found.pairs}
     for file in tree.files:
-        if not file.folders and file.suffix in (".yaml", ".yml"):
-            try:
-                document = read_yaml(file.path)
-            except UserError:  # if it matters, reading the classes has said so
+        if file.suffix not in (".yaml", ".yml") or (file.folders and {file.folders} != above):
+            continue
+        if not re.search(rb"(?m)^\W*val\W*:", read_ends(file.path, 2**16)):
+            continue
+        try:
+            document = read_yaml(file.path, tree.encoding)
+        except UserError as error:
+            if options.val is not None:
                 continue
-            val = document.get("val") if isinstance(document, dict) else None
-            if isinstance(val, str) and val != document.get("train"):
-                end = tuple(part for part in re.split(r"[\\/]", val) if part.strip("."))[-2:]
-                own = {p.image for p in found.pairs if end and p.image.folders[-len(end) :] == end}
-                return own if len(own) < len(found.pairs) else set()
-    return set()
+            raise UserError(f"{error} Or name the validation split with data.val.") from None
+        if not isinstance(document, dict) or document.get("val") == document.get("train"):
+            continue
+        train, val, test = (_places(tree, file, document.get(key), found) for key in SPLITS)
+        if 0 < len(val) < len(found.pairs):
+            tree.read[file.path] = None
+            return dict.fromkeys(test - train, "test") | dict.fromkeys(val, "val")
+        tree.leave(file.path, "names none of the images, or all", '"val"')
+    return {}
+
+
+def _places(tree: Tree, settings: File, given: object, found: Found) -> set[File]:
+    """The images at paths from another machine, of which the longest matching end counts."""
+    images: set[File] = set()
+    texts: Sequence[object] = given if isinstance(given, list) else [given] if given else []
+    for text in texts:
+        end = tuple(part for part in re.split(r"[\\/]", str(text)) if part.strip("."))
+        if lists := [f for f in tree.files if f.suffix == ".txt" and f.parts[-1:] == end[-1:]]:
+            images |= _listed(
+                tree, max(lists, key=lambda f: end[-len(f.parts) :] == f.parts), found
+            )
+            continue
+        for start in range(max(len(end) - 1, bool(end))):
+            inside = f"/{'/'.join(end[start:])}/"
+            own = {p.image for p in found.pairs if inside in f"/{'/'.join(p.image.folders)}/"}
+            if own:
+                images |= own
+                break
+        else:
+            tree.leave(settings.path, "names no labelled image", f'"{text}"')
+    return images
 
 
 def _chosen(tree: Tree, key: str, text: str, found: Found) -> list[Pair]:
@@ -174,7 +238,7 @@ def _chosen(tree: Tree, key: str, text: str, found: Found) -> list[Pair]:
     images = set(rasters(files))
     paths = {file.path for file in files}
     if len(files) == 1 and files[0].suffix in _LIST_SUFFIXES:
-        images = read_list(files[0], found, strict=True)
+        images = _listed(tree, files[0], found)
     chosen = [pair for pair in found.pairs if pair.image in images or pair.labels.file in paths]
     if not chosen:
         raise UserError(f"{key}={text} names no labelled image. Give a folder or a list of them.")

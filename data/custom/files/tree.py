@@ -1,4 +1,4 @@
-"""The files of an export, listed once, and ways to find one from what a person or tool wrote."""
+"""The files of an export, listed once, what became of each, and ways to find one by name."""
 
 import os
 import re
@@ -9,12 +9,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
+from leanseg.data.check.tables import MARKER, written_tables
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
 from leanseg.data.io.text import fold
 from leanseg.errors import UserError
 
 MAX_FILES = 2_000_000
-_OUR_OUTPUT = {"check.json", "metrics.jsonl", "model.safetensors"}
+_OUR_OUTPUT = {"check.json", MARKER, "metrics.jsonl", "model.safetensors"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -32,12 +33,22 @@ class File:
 
 
 class Tree:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, encoding: str | None = None) -> None:
         if not root.is_dir():
             fix = "Unpack it, or name its folder" if root.exists() else "Correct the path"
             raise UserError(f"data.root={root} is not a folder. {fix}.")
         self.root = root.resolve() if ".." in root.parts else root  # `select` compares paths
         self.files = list(_walk(self.root, ()))
+        self.encoding = encoding  # of text that is not Unicode
+        self.read: dict[Path, None] = {}  # the tables, lists and documents in use
+        self.unused: dict[tuple[Path, str], str] = {}  # reasons, by file and part
+
+    def leave(self, path: Path, reason: str, part: str = "") -> None:
+        """Records that a file, or a column, row or shape in it, is not used."""
+        self.unused.setdefault((path, part), reason)
+
+    def relative(self, path: Path) -> str:
+        return str(path).removeprefix(os.path.join(self.root, "")).replace(os.sep, "/")
 
     def select(self, key: str, text: str) -> list[File]:
         """The files that a folder, a file or a pattern names. `key` is the option, for errors."""
@@ -47,7 +58,7 @@ class Tree:
         if os.path.exists(path):
             chosen = [file for file in self.files if file.path.is_relative_to(path)]
             if not chosen:  # outside the root
-                chosen = list(_walk(path, (path.name,))) if path.is_dir() else [_file(path, ())]
+                chosen = list(_walk(path, (path.name,))) if path.is_dir() else [file_at(path, ())]
         else:
             pattern = fold(text.replace("\\", "/").strip("/"))
             paths = {file: fold(f"/{'/'.join(file.parts)}/") for file in self.files}
@@ -93,7 +104,7 @@ def shared_depth(one: tuple[str, ...], other: tuple[str, ...]) -> int:
     return next((depth for depth, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
-def _file(path: Path, folders: tuple[str, ...]) -> File:
+def file_at(path: Path, folders: tuple[str, ...]) -> File:
     return File(path, folders, path.stem, path.suffix.lower())
 
 
@@ -119,4 +130,5 @@ def _walk(top: Path, prefix: tuple[str, ...]) -> Iterator[File]:
             )
         path = Path(folder)
         folders = (*prefix, *path.relative_to(top).parts)
-        yield from (_file(path / name, folders) for name in sorted(names) if not is_litter(name))
+        own = sorted(set(names).difference(written_tables(path) if MARKER in names else ()))
+        yield from (file_at(path / name, folders) for name in own if not is_litter(name))

@@ -5,29 +5,31 @@ import json
 import re
 import shlex
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.custom.classes.cells import parse_value
-from leanseg.data.custom.classes.numbering import find_table, number_shapes
+from leanseg.data.custom.classes.finding import find_table
+from leanseg.data.custom.classes.numbering import number_shapes
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.tree import File, Tree
-from leanseg.data.custom.formats.coco_document import Document, read_document
+from leanseg.data.custom.files.pair_table import Row
+from leanseg.data.custom.files.tree import File, Finder, Tree
+from leanseg.data.custom.formats.coco_document import Document, is_box, read_document
 from leanseg.data.custom.formats.coco_images import Located, locate
-from leanseg.data.custom.formats.shapes import Runs, encoded_runs, paint, polygon_runs
+from leanseg.data.custom.formats.shapes import Runs, brush_runs, encoded_runs, paint, polygon_runs
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
 from leanseg.data.io.images import refuse_if_huge
 from leanseg.data.io.text import fold
-from leanseg.data.source import MAX_CLASSES, Mask
+from leanseg.data.source import IGNORE, MAX_CLASSES, Mask
 from leanseg.errors import UserError
 
 _KEYS = {b"images", b"annotations", b"categories", b"file_name", b"category_id"}
-# Of LabelMe, and of COCO's panoptic and caption files.
-_OTHER_KEYS = {b"shapes", b"imagePath", b"imageData", b"segments_info", b"caption"}
+# Of LabelMe, Label Studio, and COCO's panoptic and caption files.
+_OTHER_KEYS = {b"shapes", b"imagePath", b"imageData", b"segments_info", b"caption", b"from_name"}
 _SPLIT_WORD = re.compile(r"(?i)(train|val|test)[a-z]*\d*")
 _Places = list[tuple[Document, Located]]
 
@@ -44,28 +46,36 @@ class CocoShapes:
         height, width = self.size or (height, width)
         refuse_if_huge(self.file, height, width)
         try:
-            shapes = [
-                (id_, _runs(id_, shape, height, width)) for id_, shape in json.loads(self.shapes)
-            ]
+            shapes: tuple[list[Any], list[Any]] = [], []
+            for label, shape in json.loads(self.shapes):
+                shapes[is_box(shape)].append((label, _runs(label, shape, height, width)))
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             message = f"in the annotations of {self.image}, {error}. Correct them."
             raise UserError(f"{self.file}: {message}") from None
-        return paint(shapes, height, width, self.outside)
+        return paint(shapes[0], height, width, self.outside, beneath=shapes[1])
 
     def key(self) -> str:
         return f"{self.size} {self.outside} {hashlib.sha256(self.shapes.encode()).hexdigest()}"
 
 
 def _runs(label: int | str, shape: Any, height: int, width: int) -> Runs:
+    if isinstance(shape, dict) and "fault" in shape:
+        raise ValueError(shape["fault"])
     if isinstance(label, str):
         raise ValueError(label)
-    if not shape:
-        raise ValueError("an object has a box but no outline")
+    if is_box(shape):
+        if label != IGNORE:  # an ignored object lies somewhere in its box
+            raise ValueError("an object has a box but no outline")
+        x, y, across, down = (shape and shape["bbox"]) or (0, 0, 0, 0)
+        shape = [x, y, x + across, y, x + across, y + down, x, y + down]
     if isinstance(shape, dict):
+        if "brush" in shape:
+            return brush_runs(shape["brush"], height, width)
         if [parse_value(side) for side in shape["size"]] != [height, width]:
             raise ValueError(f"a run-length mask has the size {shape['size']}, not the image's")
         return encoded_runs(shape["counts"], height, width)
-    return polygon_runs(shape if isinstance(shape[0], list) else [shape], height, width)
+    several = isinstance(shape[0], list) and any(len(part) != 2 for part in shape)  # or x, y pairs
+    return polygon_runs(shape if several else [shape], height, width)
 
 
 def is_coco(keys: set[bytes]) -> bool:
@@ -74,12 +84,12 @@ def is_coco(keys: set[bytes]) -> bool:
 
 def detect(survey: Survey) -> Detected:
     files = [file for file, keys in survey.json_keys.items() if is_coco(keys)]
-    read = partial(read_coco, survey.tree, files, survey.images, survey.options)
+    read = partial(read_coco, survey.tree, files, survey.images, survey.options, survey.rows)
     return Detected(max(1, len(survey.images)) if files else 0, read, estimated=True)
 
 
-def _choose_documents(files: list[File]) -> list[Document]:
-    documents = [document for file in files if (document := read_document(file))]
+def _choose_documents(tree: Tree, files: list[File]) -> list[Document]:
+    documents = [document for file in files if (document := read_document(file, tree.encoding))]
     outlined = [document for document in documents if document.outlined]
     if not outlined:
         raise UserError(
@@ -91,7 +101,11 @@ def _choose_documents(files: list[File]) -> list[Document]:
     documents = [d for d in documents if d.outlined or (d.shapes and d.split not in covered)]
     in_splits = {image for document in documents if document.split for image in _listed(document)}
     # A file of the whole set may lie beside its parts.
-    return [d for d in documents if d.split or in_splits.isdisjoint(_listed(d))]
+    kept = [d for d in documents if d.split or in_splits.isdisjoint(_listed(d))]
+    for file in set(files) - {document.file for document in kept}:
+        whole = any(document.file is file for document in documents)
+        tree.leave(file.path, "repeats the splits' own files" if whole else "has no outlines")
+    return kept
 
 
 def _refuse_repeated_images(documents: list[Document]) -> None:
@@ -107,25 +121,47 @@ def _refuse_repeated_images(documents: list[Document]) -> None:
         )
 
 
-def read_coco(tree: Tree, files: list[File], images: list[File], options: Options) -> Found:
-    documents = _choose_documents(files)
-    if options.masks is None:
+def read_coco(
+    tree: Tree,
+    files: list[File],
+    images: list[File],
+    options: Options,
+    rows: list[Row] | None = None,
+) -> Found:
+    return read_documents(tree, _choose_documents(tree, files), images, options, rows, "COCO JSON")
+
+
+def read_documents(
+    tree: Tree,
+    documents: list[Document],
+    images: list[File],
+    options: Options,
+    rows: list[Row] | None,
+    title: str,
+) -> Found:
+    if options.masks is None and rows is None:
         _refuse_repeated_images(documents)
+    files = [document.file for document in documents]
+    tree.read |= dict.fromkeys(file.path for file in files)
     problems: list[Problem] = []
     table = None if options.classes is None else find_table(tree, options, files, problems)
     labels = [entry.name for entry in table.entries] if table else _labels(documents)
-    numbering, outside, note = number_shapes(labels, options)
+    numbering, outside, note = number_shapes(labels, options, table)
     for document in documents:
         for name in document.categories.values():
             if fold(name) in numbering.ignored:
                 numbering.add(name)
     classes, colours = numbering.finish(files[0].path, sum(len(d.images) for d in documents))
 
-    places = locate(documents, images, chosen=options.masks is not None)
+    if rows is None:
+        places = locate(documents, images, chosen=options.masks is not None)
+    else:
+        documents = [replace(document, split=None) for document in documents]
+        places = _locate_listed(documents, images, rows)
     located = list(zip(documents, places, strict=True))
     pairs, empty = _pair_images(located, numbering.ids, outside, problems)
     notes = [
-        f"Layout: COCO JSON, {counted(len(pairs), 'image')} in "
+        f"Layout: {title}, {counted(len(pairs), 'image')} in "
         f"{some('/'.join(document.file.parts) for document in documents)}.",
         f"{note} Where shapes overlap, the smaller one is on top.",
     ]
@@ -136,23 +172,39 @@ def read_coco(tree: Tree, files: list[File], images: list[File], options: Option
     if empty:
         notes.append(f"Without any annotation: {counted(empty, 'image')}.")
     paired = {pair.image for pair in pairs}
-    return Found(pairs, classes, colours, notes, problems, [i for i in images if i not in paired])
+    lone = [image for image in images if image not in paired]
+    return Found(pairs, classes, colours, notes, problems, lone, [], numbering.ids, outside)
+
+
+def _locate_listed(documents: list[Document], images: list[File], rows: list[Row]) -> list[Located]:
+    """Only the images that the table gives each file. The others still keep their names."""
+    finder, listed = Finder(images), {row[:2] for row in rows}
+
+    def fits(record: dict[str, Any], file: File) -> list[File]:
+        return [i for i in finder.find(str(record.get("file_name"))) if (i, file) in listed]
+
+    return [
+        {key: own for key, record in one.images.items() if (own := fits(record, one.file))}
+        for one in documents
+    ]
 
 
 def _pair_images(
     located: _Places, ids: dict[str, int], outside: int, problems: list[Problem]
 ) -> tuple[list[Pair], int]:
     """Each image with its shapes from all the files, and how many images have no shape."""
-    gathered: dict[tuple[File, str | None], tuple[Document, Any, list[Any]]] = {}
+    gathered: dict[tuple[File, str | None], tuple[dict[File, None], Any, list[Any]]] = {}
     for document, own in located:
         labels = {key: ids.get(fold(name)) for key, name in document.categories.items()}
-        for key, record in document.images.items():
-            name, found = str(record.get("file_name")), own[key]
+        for key, found in own.items():
+            name = str(document.images[key].get("file_name"))
             if len(found) != 1:
                 fault = "is missing. Restore it" if not found else "fits several files. Keep one"
                 problems.append(Problem(name, f"is listed in {document.file.path}, but {fault}."))
                 continue
-            shapes = gathered.setdefault((found[0], document.split), (document, record, []))[2]
+            empty: Any = ({}, document.images[key], [])
+            files, _, shapes = gathered.setdefault((found[0], document.split), empty)
+            files[document.file] = None
             for category, shape in document.shapes.get(key, ()):
                 label = labels.get(category)
                 unknown = f"the category {document.categories.get(category, category)} is unknown"
@@ -161,11 +213,14 @@ def _pair_images(
             message = f"annotates image ids that it does not list: {some(sorted(lost))}. Add them."
             problems.append(Problem(str(document.file.path), message))
     pairs = []
-    for (image, split), (document, record, shapes) in gathered.items():
+    for (image, split), (files, record, shapes) in gathered.items():
         height, width = parse_value(record.get("height")), parse_value(record.get("width"))
         size = (height, width) if height and width and min(height, width) > 0 else None
-        drawn = CocoShapes(document.file.path, image.path.name, size, json.dumps(shapes), outside)
-        pairs.append(Pair(image, drawn, split or names.split_of(image.folders)))
+        drawn = CocoShapes(
+            next(iter(files)).path, image.path.name, size, json.dumps(shapes), outside
+        )
+        rows = tuple(Row(image, file) for file in files)
+        pairs.append(Pair(image, drawn, split or names.split_of(image.folders), rows=rows))
     return pairs, sum(not shapes for _, _, shapes in gathered.values())
 
 

@@ -17,24 +17,40 @@ class Document:
     split: str | None
     categories: dict[str, str]  # names by id, in order of id
     images: dict[str, dict[str, Any]]  # by id
-    shapes: dict[str, list[tuple[str, Any]]]  # by image id: category id and segmentation
+    shapes: dict[str, list[tuple[str, Any]]]  # by image id: category id, and outline or box
 
     @property
     def outlined(self) -> bool:
-        return any(shape for own in self.shapes.values() for _, shape in own)
+        return any(not is_box(shape) for own in self.shapes.values() for _, shape in own)
 
 
-def read_document(file: File) -> Document | None:
+def is_box(shape: Any) -> bool:
+    return not shape or (isinstance(shape, dict) and shape.keys() == {"bbox"})
+
+
+def read_document(file: File, encoding: str | None = None) -> Document | None:
     """None for a COCO file of another task."""
-    document = read_json(file.path)
-    if not isinstance(document, dict) or not {"images", "annotations"} <= document.keys():
+    document = read_json(file.path, encoding=encoding)
+    if not isinstance(document, dict) or "annotations" not in document:
         return None
     try:
-        if any("category_id" not in one for one in document["annotations"][:1]):
+        boxes = (
+            all("category_id" in one for one in document["annotations"]) and "images" in document
+        )
+        if not (boxes or any("segmentation" in one for one in document["annotations"])):
             return None
         shapes = defaultdict(list)
         for one in document["annotations"]:
-            shapes[_id(one["image_id"])].append((_id(one["category_id"]), one.get("segmentation")))
+            shape = one.get("segmentation")
+            shape = shape if shape and shape != [[]] else {"bbox": one.get("bbox")}
+            shapes[_id(one["image_id"])].append((_id(one["category_id"]), shape))
+        owners: dict[str, str] = {}
+        for key, name in ((_id(one["id"]), one["name"]) for one in document["categories"]):
+            if owners.setdefault(key, name) != name:
+                raise UserError(
+                    f'{file.path}: "{owners[key]}" and "{name}" both have the category id {key}. '
+                    "Give each its own."
+                )
         used = {category for own in shapes.values() for category, _ in own}
         # Roboflow lists the project itself, as an empty category above the others.
         parents = {

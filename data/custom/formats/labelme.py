@@ -17,9 +17,11 @@ from leanseg.cache import cache_folder
 from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.check.sweep import Answer, sweep
 from leanseg.data.custom.classes.cells import parse_value, tidy_name
-from leanseg.data.custom.classes.numbering import Numbering, find_table, number_shapes
+from leanseg.data.custom.classes.finding import find_table
+from leanseg.data.custom.classes.numbering import Numbering, number_shapes
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.files import names
+from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.pairing import match
 from leanseg.data.custom.files.tree import File, Finder, Tree
 from leanseg.data.custom.formats import coco, instance_labels
@@ -40,10 +42,11 @@ class LabelMeShapes:
     file: Path
     ids: dict[str, int]  # by folded name
     outside: int
+    encoding: str | None = None
 
     def draw(self, height: int, width: int) -> Mask:
         """Later shapes cover earlier ones. Pillow draws them, as it does for LabelMe."""
-        document = _read(self.file)
+        document = _read(self.file, self.encoding)
         height = max(0, parse_value(document.get("imageHeight")) or 0) or height
         width = max(0, parse_value(document.get("imageWidth")) or 0) or width
         refuse_if_huge(self.file, height, width)
@@ -64,7 +67,7 @@ class LabelMeShapes:
         return np.array(canvas)
 
     def key(self) -> str:
-        return f"{stamp(self.file)} {self.ids} {self.outside}"
+        return f"{stamp(self.file)} {self.ids} {self.outside} {self.encoding}"
 
 
 def _draw(canvas: PIL.Image.Image, shape: dict[str, Any], label: int) -> None:
@@ -93,8 +96,8 @@ def _draw(canvas: PIL.Image.Image, shape: dict[str, Any], label: int) -> None:
         raise ValueError(f"a {kind} with {counted(len(points), 'point')} covers no area")
 
 
-def _read(path: Path) -> dict[str, Any]:
-    document = read_json(path)
+def _read(path: Path, encoding: str | None = None) -> dict[str, Any]:
+    document = read_json(path, encoding=encoding)
     shapes = document.get("shapes") if isinstance(document, dict) else None
     if not isinstance(shapes, list) or not all(
         isinstance(shape, dict) and str(shape.get("label") or "").strip() for shape in shapes
@@ -103,8 +106,8 @@ def _read(path: Path) -> dict[str, Any]:
     return dict(document)
 
 
-def _summary(path: Path) -> Answer:
-    document = _read(path)
+def _summary(path: Path, encoding: str | None) -> Answer:
+    document = _read(path, encoding)
     return {
         "labels": sorted({tidy_name(shape["label"]) for shape in document["shapes"]}),
         "image": str(document.get("imagePath") or ""),
@@ -119,40 +122,64 @@ def detect(survey: Survey) -> Detected:
         for file, keys in survey.json_keys.items():
             if not (keys & _KEYS or coco.is_coco(keys)) and (file.folders, file.stem) in stems:
                 files.append(file)
-    read = partial(read_labelme, survey.tree, files, survey.images, survey.options)
+    read = partial(read_labelme, survey.tree, files, survey.images, survey.options, survey.rows)
     return Detected(len(files), read)
 
 
-def read_labelme(tree: Tree, files: list[File], images: list[File], options: Options) -> Found:
-    keys = [stamp(file.path) for file in files]
-    answers = sweep("Reading shapes", str(tree.root), keys, lambda n: _summary(files[n].path))
+def read_labelme(
+    tree: Tree,
+    files: list[File],
+    images: list[File],
+    options: Options,
+    rows: list[Row] | None = None,
+) -> Found:
+    keys = [f"{stamp(file.path)} {tree.encoding}" for file in files]
+    answers = sweep(
+        "Reading shapes", str(tree.root), keys, lambda n: _summary(files[n].path, tree.encoding)
+    )
     problems: list[Problem] = []
     table = find_table(tree, options, files, problems)
     numbering, outside, notes = _number_labels(answers, table, options, tree.root)
     classes, colours = numbering.finish(table.origin if table else tree.root, len(files))
 
-    # Renaming the files leaves imagePath out of date, so the JSON file's own name comes first.
-    by_name, finder = match(images, files, exact=True).candidates, Finder(images)
-    # Another folder's image of the same name must not replace a missing one.
-    taken = {own[0] for own in by_name.values() if len(own) == 1}
-    pairs, lone = [], []
-    for file, answer in zip(files, answers, strict=True):
-        found = by_name[file]
-        if len(found) != 1 and isinstance(answer, dict):
-            written = finder.find("/".join((*file.folders, answer["image"])))
-            found = [i for i in written if i not in taken and (not found or i in found)]
-            if not found and answer["embedded"]:
-                found = _unpack(file)
-        if len(found) == 1:
-            split = names.split_of(found[0].folders) or names.split_of(file.folders)
-            pairs.append(Pair(found[0], LabelMeShapes(file.path, numbering.ids, outside), split))
-        else:
-            lone.append(file)
+    readable = {f: one for f, one in zip(files, answers, strict=True) if isinstance(one, dict)}
+    spelt = {label: file.path for file, one in readable.items() for label in one["labels"]}
+    tree.read |= {path: None for label, path in spelt.items() if not label.isascii()}
+
+    given = set(files)
+    rows = _find_images(files, readable, images) if rows is None else rows
+    pairs = []
+    for image, file, *_ in rows:
+        if file in given:
+            # A file that holds its own image may be listed as both.
+            shown = _unpack(file) if image is file else [image]
+            shapes = LabelMeShapes(file.path, numbering.ids, outside, tree.encoding)
+            split = names.split_of(image.folders) or names.split_of(file.folders)
+            pairs += [Pair(each, shapes, split, rows=(Row(image, file),)) for each in shown]
+    with_image = {pair.labels.file for pair in pairs}
+    lone = [file for file in files if file.path not in with_image]
     source = f"named by {table.origin}" if table else "in alphabetical order"
     notes.insert(0, f"Layout: LabelMe, {counted(len(pairs), 'image')}, with classes {source}.")
     paired = {pair.image for pair in pairs}
     unpaired = [image for image in images if image not in paired]
-    return Found(pairs, classes, colours, notes, problems, unpaired, lone)
+    return Found(pairs, classes, colours, notes, problems, unpaired, lone, numbering.ids, outside)
+
+
+def _find_images(files: list[File], summaries: dict[File, Answer], images: list[File]) -> list[Row]:
+    # Renaming the files leaves imagePath out of date, so the JSON file's own name comes first.
+    by_name, finder = match(images, files, exact=True).candidates, Finder(images)
+    # Another folder's image of the same name must not replace a missing one.
+    taken = {own[0] for own in by_name.values() if len(own) == 1}
+    rows = []
+    for file in files:
+        found = by_name[file]
+        if len(found) != 1 and (answer := summaries.get(file)):
+            written = finder.find("/".join((*file.folders, answer["image"])))
+            found = [i for i in written if i not in taken and (not found or i in found)]
+            found = found or [file] * answer["embedded"]
+        if len(found) == 1:
+            rows.append(Row(found[0], file))
+    return rows
 
 
 def _number_labels(
@@ -160,6 +187,9 @@ def _number_labels(
 ) -> tuple[Numbering, int, list[str]]:
     """From each file's labels: the numbering, the id outside all shapes, and notes."""
     notes: list[str] = []
+    if table and table.exact:
+        numbering, outside, note = number_shapes((), options, table)
+        return numbering, outside, [note]
     files = [set(one["labels"]) for one in answers if isinstance(one, dict)]
     written = {label for own in files for label in own}
     ignored = {"__ignore__", *(fold(str(item)) for item in options.ignore)}

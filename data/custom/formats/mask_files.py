@@ -1,19 +1,27 @@
 """The layout of images with mask images: plain folders, VOC, CVAT, Roboflow and the like."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
-from leanseg.data.check.problems import Ambiguous, counted, some
-from leanseg.data.custom.classes.numbering import find_table
+from leanseg.data.check.problems import Ambiguous, Problem, counted, some
+from leanseg.data.custom.classes.cells import parse_value
+from leanseg.data.custom.classes.finding import find_table
+from leanseg.data.custom.classes.numbering import number_shapes
+from leanseg.data.custom.classes.table import Table, by_value, class_rows
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.competing_masks import is_decoy, one_to_one
+from leanseg.data.custom.files.competing_masks import is_decoy, masks_by_image
+from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, Tree
-from leanseg.data.custom.masks.census import take_census
+from leanseg.data.custom.formats.mask_rows import propose_rows
+from leanseg.data.custom.masks.census import Census, take_census
 from leanseg.data.custom.masks.class_masks import are_binary, merged_groups
+from leanseg.data.custom.masks.layers import Layers, overlaps
 from leanseg.data.custom.masks.legend import Legend, MaskFile
-from leanseg.data.custom.masks.meaning import Meaning, map_values_to_classes
+from leanseg.data.custom.masks.meaning import Meaning, map_values_to_classes, on_or_off
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
+from leanseg.data.io.text import fold
+from leanseg.errors import UserError
 
 
 def detect(survey: Survey) -> Detected:
@@ -22,37 +30,94 @@ def detect(survey: Survey) -> Detected:
 
 
 def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
-    mask_of, problems, notes = one_to_one(matches)
-    masks = list(mask_of.values())
-    only_decoys = all(is_decoy(mask, image) for image, mask in mask_of.items())
-    if only_decoys and options.mask_values == "auto" and options.masks is None:
-        raise Ambiguous(
-            masks[0].path,
-            "is named as an instance mask or a preview, and no class mask was found. To segment "
-            "objects against the background, pass data.mask_values=binary. If it holds classes, "
-            "pass data.mask_values=indices or data.mask_values=colours.",
-            len(masks),
-        )
-    table = find_table(tree, options, masks, problems)
+    problems: list[Problem] = []
+    notes: list[str] = []
+    own_masks = [mask for masks in masks_by_image(matches)[0].values() for mask in masks]
+    try:
+        table = find_table(tree, options, own_masks, problems)
+    except Ambiguous:
+        if matches.rows is None:  # a choice among the masks comes first, and may settle this too
+            propose_rows(tree, matches, None, options)
+        raise
+    if (rows := matches.rows) is None:
+        rows, faults, notes = propose_rows(tree, matches, table, options)
+        problems += faults
+    labels_of: dict[File, dict[File, str]] = defaultdict(dict)  # by image, then by mask
+    for image, mask, _, label, _ in rows:
+        if mask and labels_of[image].setdefault(mask, label) != label:
+            raise UserError(f"{mask.path}: has two classes in data.pairs. Keep one row.")
+    masks = list(dict.fromkeys(mask for own in labels_of.values() for mask in own))
     census = take_census([mask.path for mask in masks], tree.root, options.soft_edges)
-    unread = Meaning(Legend("stored", {}), (), (), [])  # the check will say why, file by file
-    meaning = map_values_to_classes(census, table, options) if census else unread
-    if are_binary(census, meaning.legend):
-        notes += merged_groups(mask_of, table, settled=options.mask_values != "auto")
+    ids: dict[str, int] = {}
+    if by_class := any(row.label for row in rows):
+        meaning, ids, outside = _by_class(rows, census, table, options)
+    else:
+        unread = Meaning(Legend("stored", {}), (), (), [])  # the check will say why, file by file
+        meaning = map_values_to_classes(census, table, options) if census else unread
+        outside = meaning.legend.ids.get(0, 0)
+        if matches.rows is None and len(masks) > len(labels_of):
+            notes.append("Where an image has several masks, each is an object of the one class.")
+        elif matches.rows is None and are_binary(census, meaning.legend):
+            mask_of = dict(zip(labels_of, masks, strict=True))
+            notes += merged_groups(mask_of, table, settled=options.mask_values != "auto")
     pairs = []
-    for image, mask in mask_of.items():
-        split = names.split_of(image.folders) or names.split_of(mask.folders)
-        pairs.append(Pair(image, MaskFile(mask.path, meaning.legend), split))
-    first, its_mask = next(iter(mask_of.items()))
+    for image, own in labels_of.items():
+        mask, label = next(iter(own.items()))
+        folders = [folder for folder in mask.folders if fold(folder) != fold(label)]  # a train
+        parts = tuple((file.path, ids.get(fold(name))) for file, name in own.items())
+        layered = by_class or len(parts) > 1
+        legend = meaning.legend
+        drawn = Layers(parts, legend, outside) if layered else MaskFile(mask.path, legend)
+        its_rows = tuple(Row(image, file, label=name) for file, name in own.items())
+        split = names.split_of(image.folders) or names.split_of(folders)
+        pairs.append(Pair(image, drawn, split, rows=its_rows))
+    several = [p.labels for p in pairs if isinstance(p.labels, Layers) and len(p.rows) > 1]
+    if several and len(meaning.classes) > (1 if by_class else 2):
+        problems += overlaps(several, meaning.classes, tree.root)
+    first, its_mask = pairs[0].image, masks[0]
     layout = (
-        f"Layout: {counted(len(pairs), 'image')} in {_folders(list(mask_of))}, with masks in "
+        f"Layout: {counted(len(pairs), 'image')} in {_folders(list(labels_of))}, with masks in "
         f"{_folders(masks)}. For example, {first.path.name} goes with {its_mask.path.name}."
     )
     notes = [layout, *notes, *meaning.notes]
-    homes = {image.folders for image in mask_of}
+    homes = {image.folders for image in labels_of}
     lone = [i for i in matches.lone_images() if i.folders in homes or not is_decoy(i, first)]
     strays = [m for m, own in matches.candidates.items() if not own and not is_decoy(m, its_mask)]
-    return Found(pairs, meaning.classes, meaning.colours, notes, problems, lone, strays)
+    ids = ids or meaning.legend.sources()
+    return Found(
+        pairs, meaning.classes, meaning.colours, notes, problems, lone, strays, ids, outside
+    )
+
+
+def _by_class(
+    rows: list[Row], census: list[Census], table: Table | None, options: Options
+) -> tuple[Meaning, dict[str, int], int]:
+    """For a mask a class: how to read one, the ids by folded label, and the id outside all."""
+    files = {row.label: row.mask.path for row in rows if row.mask}
+    legend = on_or_off(census, options, any_value=True) if census else Legend("stored", {})
+    if legend is None:
+        raise Ambiguous(
+            max(census, key=lambda one: len(one.codes)).path,
+            "is the mask of one class, but holds several values. If all but 0 mark that class, "
+            "pass data.mask_values=binary. If they are classes, leave the class column empty.",
+            len(census),
+        )
+    listed = [entry.name for entry in class_rows(table)]
+    order = sorted(filter(None, files), key=lambda label: (parse_value(label) or 0, fold(label)))
+    numbering, outside, note = number_shapes(listed or order, options, table)
+    values = by_value(class_rows(table)) if table and not table.exact else {}
+    for label, path in files.items():
+        if fold(label) in numbering.ignored and fold(label) not in numbering.ids:
+            numbering.add(label)
+        elif fold(label) not in numbering.ids and (value := parse_value(label)) in values:
+            numbering.ids[fold(label)] = numbering.ids[fold(values[value].name)]
+        elif fold(label) not in numbering.ids:
+            fault = f'its class "{label}" is not in {table.origin}' if table and label else ""
+            message = f"{fault or 'has no class in data.pairs, as other masks do'}. Add it."
+            raise Ambiguous(path, message, len(census))
+    classes, colours = numbering.finish(table.origin if table else rows[0].image.path, len(census))
+    notes = [f"Each mask marks one class. {note.replace('shape', 'mask')}"]
+    return Meaning(legend, classes, colours, notes), numbering.ids, outside
 
 
 def _folders(files: list[File]) -> str:

@@ -24,6 +24,8 @@ def polygon_runs(polygons: Sequence[Any], height: int, width: int) -> Runs:
         if len(points) >= 6:  # fewer enclose nothing, and pycocotools would take four for a box
             kept.append(points.tolist())
     if not kept:
+        if any(np.size(p) == 4 and np.ptp(np.reshape(p, (2, 2)), axis=0).all() for p in polygons):
+            raise ValueError("an object has two corners, and no outline")
         return np.array([height * width])
     merged = coco_mask.merge(coco_mask.frPyObjects(kept, height, width))
     return encoded_runs(merged["counts"], height, width)
@@ -52,10 +54,46 @@ def encoded_runs(counts: str | bytes | list[int], height: int, width: int) -> Ru
     return runs
 
 
-def paint(shapes: Iterable[tuple[int, Runs]], height: int, width: int, outside: int) -> Mask:
+def brush_runs(encoded: list[int], height: int, width: int) -> Runs:
+    """Label Studio's brush: the bytes of an RGBA picture, run-length coded in a stream of bits.
+
+    The head gives the count of bytes, their width, and four widths for run lengths. Each run has a
+    flag for "one value repeats", which of those widths, its length, and then its values.
+    """
+    bits, at = "".join(f"{byte:08b}" for byte in bytes(encoded)), 0
+
+    def take(count: int) -> int:
+        nonlocal at
+        if (at := at + count) > len(bits):
+            raise ValueError("a brush mask is cut off")
+        return int(bits[at - count : at], 2)
+
+    total, word, widths = take(32), take(5) + 1, [take(4) + 1 for _ in range(4)]
+    if total != 4 * height * width or word > 8:
+        raise ValueError(f"a brush mask does not fill {width}×{height} pixels")
+    values, done = np.zeros(total, np.uint8), 0
+    while done < total:
+        repeats, length = take(1), take(widths[take(2)]) + 1
+        values[done : done + length] = (
+            take(word) if repeats else [take(word) for _ in range(length)]
+        )
+        done += length
+    alpha = values[3::4].reshape(height, width).T.reshape(-1)
+    painted = alpha > alpha.max() // 2  # strokes have soft edges
+    changes = np.flatnonzero(np.diff(painted, prepend=False))
+    return np.diff(changes, prepend=0, append=len(painted))
+
+
+def paint(
+    shapes: Iterable[tuple[int, Runs]],
+    height: int,
+    width: int,
+    outside: int,
+    beneath: Iterable[tuple[int, Runs]] = (),
+) -> Mask:
     """These formats give overlaps no order, so a small shape is painted over a large one."""
     flat = np.full(height * width, outside, np.uint8)
-    for label, runs in sorted(shapes, key=lambda shape: -int(shape[1][1::2].sum())):
+    for label, runs in [*beneath, *sorted(shapes, key=lambda shape: -int(shape[1][1::2].sum()))]:
         inner = runs[1 : len(runs) - len(runs) % 2]  # from the first on run to the last
         covered = np.repeat(np.arange(len(inner)) % 2 == 0, inner)
         flat[runs[0] : runs[0] + len(covered)][covered] = label

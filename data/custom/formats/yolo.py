@@ -12,18 +12,22 @@ from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.classes import numbering
 from leanseg.data.custom.classes.cells import parse_value
-from leanseg.data.custom.classes.table import Table, by_value
+from leanseg.data.custom.classes.finding import find_table
+from leanseg.data.custom.classes.table import OTHER, Table, by_value
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.competing_masks import one_to_one
+from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.pairing import Matches, match
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.formats.shapes import paint, polygon_runs
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
 from leanseg.data.io.cache_files import stamp
-from leanseg.data.io.text import fold, read_text
+from leanseg.data.io.text import fold, read_ends, read_text
 from leanseg.data.source import Mask
 from leanseg.errors import UserError
+
+_OTHER_LABELS = (".json", ".xml", ".mat")
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class YoloShapes:
 
     def draw(self, height: int, width: int) -> Mask:
         shapes = []
-        for label, points in _read(self.file) if self.file.exists() else ():
+        for label, points in _read(self.file) if os.path.lexists(self.file) else ():
             if label not in self.ids:
                 raise UserError(
                     f"{self.file}: unknown class {label}. Correct it, or add it to the names."
@@ -71,11 +75,28 @@ def _read(path: Path) -> list[tuple[int, NDArray[np.float64]]]:
             )
         if not (np.abs(points - 0.5) <= 1).all():
             raise UserError(f"{where} has coordinates far outside 0 to 1. Divide them by the size.")
-        shapes.append((label, points.reshape(-1, 2)))
+        if _starts_with_box(points := points.reshape(-1, 2)):
+            raise UserError(
+                f"{where} has a box before its polygon. Remove those four numbers, or export again "
+                "for segmentation alone."
+            )
+        shapes.append((label, points))
     return shapes
 
 
+def _starts_with_box(points: NDArray[np.float64]) -> bool:
+    """Whether the first two points are the centre and size, or the corners, of the others."""
+    if len(points) < 5:
+        return False
+    low, high = points[2:].min(0), points[2:].max(0)
+    gaps = np.abs(points[:2] - [((low + high) / 2, high - low), (low, high)]) / (high - low + 1e-9)
+    return bool(gaps[0].max() <= 0.15 or gaps[1].max() <= 1e-3)
+
+
 def detect(survey: Survey) -> Detected:
+    if survey.rows is not None:
+        listed = Matches.listed([r for r in survey.rows if r.mask and r.mask.suffix == ".txt"])
+        return Detected(listed.count(), lambda: read_yolo(survey.tree, listed, survey.options))
     texts = match(survey.images, [f for f in survey.files if f.suffix == ".txt"], exact=True)
     is_yolo = looks_like_yolo([file for file, images in texts.candidates.items() if images])
     count = texts.count() if is_yolo else 0
@@ -97,34 +118,48 @@ def looks_like_yolo(files: list[File]) -> bool:
 
 
 def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
-    file_of, problems, _ = one_to_one(matches)
+    problems: list[Problem] = []
+    file_of = {row.image: row.mask for row in matches.rows or () if row.mask}
+    if matches.rows is None:
+        file_of, problems, _ = one_to_one(matches)
     files = list(file_of.values())
-    table = numbering.find_table(tree, options, files, problems)
+    table = find_table(tree, options, files, problems)
+    for path in tree.read:
+        if re.search(rb"(?m)^kpt_shape\s*:", read_ends(path, 2**14)):
+            raise UserError(f"{path}: is for key points, not polygons. Export for segmentation.")
     doubts = []
     if table and options.first_value is None and numbering.may_have_title(table):
         doubts = numbering.check_title(table, _used_labels(tree, files), len(files))
     listed = _class_names(tree, files, table, options.first_value)
-    numbered, outside, note = numbering.number_shapes(list(listed.values()), options)
+    numbered, outside, note = numbering.number_shapes(list(listed.values()), options, table)
     classes, colours = numbered.finish(table.origin if table else tree.root, len(files))
     ids = {key: numbered.ids[fold(name)] for key, name in listed.items()}
 
-    paths = {image: file.path for image, file in file_of.items()}
+    pairs = [
+        Pair(
+            i, YoloShapes(file.path, ids, outside), names.split_of(i.folders), rows=(Row(i, file),)
+        )
+        for i, file in file_of.items()
+    ]
     label_folders = {image.folders: file.path.parent for image, file in file_of.items()}
+    others = {(f.path.parent, fold(f.stem)): f for f in tree.files if f.suffix in _OTHER_LABELS}
     lone = []
     for image in matches.lone_images():
-        if image.folders in label_folders:
-            paths[image] = label_folders[image.folders] / f"{image.stem}.txt"
-            message = (
-                "has no label file, which in YOLO's format means that it shows no object. "
-                "If it does, label it or remove it."
-            )
-            problems.append(Problem(str(image.path), message, error=False))
-        else:
+        if not (folder := label_folders.get(image.folders)):
             lone.append(image)
-    pairs = [
-        Pair(image, YoloShapes(path, ids, outside), names.split_of(image.folders))
-        for image, path in paths.items()
-    ]
+            continue
+        places = ((home, fold(image.stem)) for home in (folder, image.path.parent))
+        if other := next(filter(None, map(others.get, places)), None):
+            message = f"has no YOLO file, but {other.path.name}. Convert that, or remove the image."
+            problems.append(Problem(str(image.path), message))
+            continue
+        shapes = YoloShapes(folder / f"{image.stem}.txt", ids, outside)
+        pairs.append(Pair(image, shapes, names.split_of(image.folders)))
+        message = (
+            "has no label file, which in YOLO's format means that it shows no object. "
+            "If it does, label it or remove it."
+        )
+        problems.append(Problem(str(image.path), message, error=False))
     source = f"named by {table.origin}" if table else "by number (data.classes gives names)"
     notes = [
         f"Layout: YOLO polygons, {counted(len(pairs), 'image')}, with classes {source}.",
@@ -137,7 +172,8 @@ def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
         for file, images in matches.candidates.items()
         if not images and file.folders in homes and looks_like_yolo([file])
     ]
-    return Found(pairs, classes, colours, notes, problems, lone, strays)
+    sources = {OTHER: outside} | {str(key): label for key, label in ids.items()}
+    return Found(pairs, classes, colours, notes, problems, lone, strays, sources, outside)
 
 
 def _class_names(
@@ -146,7 +182,13 @@ def _class_names(
     """By the number that the label files give a class, in order."""
     if table is None:
         return {label: str(label) for label in sorted(_used_labels(tree, files))}
+    if table.exact:
+        return {
+            v: e.source or "" for e in table.entries if (v := parse_value(e.source)) is not None
+        }
     listed = by_value(table.entries)
+    if first is None and table.entries[0].spare and len(listed) == len(table.entries):
+        numbering.check_columns(table, list(listed), _used_labels(tree, files), len(files))
     shift = 0 if first is None else first - min(listed)
     return {label + shift: listed[label].name for label in sorted(listed) if label + shift >= 0}
 

@@ -27,6 +27,8 @@ class Census:
     codes: list[int]  # values or packed colours; in soft masks, only those of flat areas
     counts: list[int]
     colours: list[int]  # the packed colour that each code shows as
+    planes: int = 0  # as `RawMask` has them
+    no_data: int | None = None
 
 
 def take_census(paths: Sequence[Path], root: Path, soft: bool) -> list[Census]:
@@ -61,6 +63,8 @@ def _count(path: Path, soft: bool) -> dict[str, Any]:
     return {
         "kind": kind,
         "lossy": raw.lossy,
+        "planes": raw.planes,
+        "no_data": raw.no_data,
         "top": int(raw.values.max()),
         "codes": codes.tolist(),
         "counts": counts[kept].tolist(),

@@ -1,8 +1,11 @@
-"""Notices two-class masks whose folders or endings, such as cat/ and dog/, may name classes."""
+"""What the folders and endings of two-class masks say: classes, objects, or rival versions."""
 
+import re
+import shlex
 from collections.abc import Sequence
 
-from leanseg.data.check.problems import Ambiguous, some
+from leanseg.data.check.problems import Unpaired, some
+from leanseg.data.custom.classes.cells import counts_up
 from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.files import names
@@ -13,9 +16,12 @@ from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold
 
 Words = tuple[str, ...]
+MasksOf = dict[File, list[File]]  # by image
 
 _NOT_CLASSES = {"train", "val", "test", *(suffix.lstrip(".") for suffix in IMAGE_SUFFIXES)}
 _BATCH_WORDS = ("batch", "part", "set", "fold", "job", "task", "export", "day", "round")
+_OBJECT_WORDS = {"obj", "object", "objects", "inst", "instance", "instances"}
+_CLASS_NUMBER = re.compile(r"(?i)(?<![a-z])(?:class|cls|category)[\W_]*(\d+)")
 
 
 def are_binary(census: Sequence[Census], legend: Legend) -> bool:
@@ -33,25 +39,87 @@ def merged_groups(mask_of: dict[File, File], table: Table | None, settled: bool)
     named = {" ".join(names.words(name)) for name in classes}.intersection(groups)
     if not settled and len(classes) != 1 and (named or own):
         without = " data.classes=none" if len(classes) > 1 else ""
-        raise Ambiguous(
+        listed = shlex.quote(f"data.classes=[background,{','.join(groups[:20])}]")
+        raise Unpaired(
             next(iter(mask_of.values())).path,
             f"the masks are black and white, and their folders or endings ({some(groups)}) may "
-            "name classes, which are not read from file names. Export one mask for each image, "
-            "with a value for each class. To train them all as one foreground, pass "
+            f"name classes. If they do, pass {listed}. To train them all as one foreground, pass "
             f"data.mask_values=binary{without}.",
             len(mask_of),
         )
     return [f"The masks of {some(groups)} share one foreground class: names do not give classes."]
 
 
+def named_by_table(masks_of: MasksOf, table: Table | None) -> dict[File, str]:
+    """Each mask's class, if every mask's ending or folder is a class of the table."""
+    known = {names.words(entry.name): entry.name for entry in table.entries} if table else {}
+    known |= {names.words(e.source): e.source for e in table.entries if e.source} if table else {}
+    labels = {}
+    for image, masks in masks_of.items():
+        for mask in masks:
+            pieces = map(names.words, (_ending(mask, image), *reversed(mask.folders)))
+            tries = (way for words in pieces for way in (words, _bare(words)))
+            if not (found := [w for w in tries if w in known and not "".join(w).isdigit()]):
+                return {}
+            labels[mask] = known[found[0]]
+    return labels if len(set(labels.values())) > 1 else {}
+
+
+def named_by_paths(masks_of: MasksOf, binary: bool) -> tuple[dict[File, str], bool]:
+    """Each mask's class, or "" for an object, and whether the names leave no other reading."""
+    # A word of the class may also be in one image's name, so each place takes its fullest words.
+    places = {(m, i): (m.folders, _ending(m, i)) for i, masks in masks_of.items() for m in masks}
+    found_at = ((place, _own_words(*pair)) for pair, place in places.items())
+    fullest = dict(sorted(found_at, key=lambda item: len(item[1])))
+    own = {mask: fullest[place] for (mask, _), place in places.items()}
+    common = set.intersection(*map(set, own.values()))
+    texts = {m: tuple(w for w in own[m] if w not in common and not w.isdigit()) for m in own}
+    kinds, objects = set(texts.values()), dict.fromkeys(own, "")
+    if len(kinds) > 1 and all(kinds) and 2 * len(kinds) <= len(own):
+        return objects if binary else {mask: _spelt(mask, texts[mask]) for mask in own}, True
+    numbered = {mask: _CLASS_NUMBER.search("/".join(mask.parts)) for mask in own}
+    if len(kinds) == 1 and len({found and found[1] for found in numbered.values()}) > 1:
+        labels = {mask: str(int(found[1])) for mask, found in numbered.items() if found}
+        if len(labels) == len(own):
+            return objects if binary else labels, True
+    numbers = {mask: "".join(filter(str.isdigit, own[mask]))[-9:] for mask in own}
+    counts = [[int(numbers[m]) for m in masks if numbers[m]] for masks in masks_of.values()]
+    counting = len(set(map(len, masks_of.values()))) > 1 and all(
+        counts_up(each) or counts_up([1, *each]) for each in counts
+    )
+    distinct = all(len({own[m] for m in masks}) == len(masks) for masks in masks_of.values())
+    together = all(len({m.folders for m in masks}) == 1 for masks in masks_of.values())
+    unique = len(set(own.values())) == len(own) > 3 and all(numbers.values())
+    by_number = len(kinds) == 1 and distinct and (binary or counting or common & _OBJECT_WORDS)
+    if (together or binary) and (unique or by_number):
+        return objects, True
+    return {mask: " ".join(w for w in own[mask] if w not in common) for mask in own}, False
+
+
+def _bare(words: Words) -> Words:
+    return tuple(word for word in words if word not in names.MASK_WORDS and not word.isdigit())
+
+
+def _spelt(mask: File, words: Words) -> str:
+    """As the path has them: "Traffic_light" and not "traffic light"."""
+    pattern = r"[_\-. ]*".join(map(re.escape, words))
+    found = re.findall(pattern, "/".join((*mask.folders, mask.stem)), re.IGNORECASE)
+    return str(found[-1]) if found else " ".join(words)
+
+
+def _ending(mask: File, image: File) -> str:
+    ending = fold(mask.stem).removeprefix(fold(image.stem))
+    if ending == fold(mask.stem):  # the name is somewhere inside
+        known = names.context((*image.folders, fold(image.path.name)))
+        return " ".join(word for word in names.words(ending) if word not in known)
+    return ending
+
+
 def _own_words(mask: File, image: File) -> Words:
     """The words in the mask's path that are not in its image's path."""
     known = names.context((*image.folders, fold(image.path.name)))
-    ending = fold(mask.stem).removeprefix(fold(image.stem))
-    if ending == fold(mask.stem):  # the name is somewhere inside
-        ending = " ".join(word for word in names.words(ending) if word not in known)
     folders = [word for word in names.context(mask.folders) if word not in known]
-    return _plain((*folders, *names.context([ending])))
+    return _plain((*folders, *names.context([_ending(mask, image)])))
 
 
 def _plain(words: Words) -> Words:

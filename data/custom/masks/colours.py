@@ -1,7 +1,12 @@
 """Names the colours in colour masks."""
 
 from collections import Counter
+from functools import reduce
+from itertools import zip_longest
+from operator import or_
+from pathlib import Path
 
+import cv2
 import numpy as np
 
 from leanseg.data.check.problems import counted, some
@@ -9,9 +14,10 @@ from leanseg.data.custom.classes.entry import Entry
 from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import Table, by_value, class_rows
 from leanseg.data.custom.masks.census import Seen
-from leanseg.data.custom.masks.legend import NOISE, distances, pack, unpack
+from leanseg.data.custom.masks.legend import NOISE, distances, pack, packed, read_plain, unpack
 from leanseg.data.custom.masks.values import Named, two_classes, unlisted_zero
 from leanseg.data.custom.options import Options
+from leanseg.data.io.masks import MULTI_LABEL
 from leanseg.data.palette import default_colours
 from leanseg.data.source import MAX_CLASSES
 
@@ -29,6 +35,9 @@ def name_colours(
     """`codes` are the masks' packed colours, without the ignored ones."""
     if table and table.has_colours:
         return _from_table(seen, codes, table, options, soft, notes)
+    if options.mask_values == "auto" and (path := _overlapping_channels(seen, codes)):
+        choice = "If each mixed colour is a class of its own, pass data.mask_values=colours."
+        raise seen.ambiguous(path, f"{MULTI_LABEL} {choice}")
     if not soft and max((max(unpack(code)) for code in codes), default=0) >= NOISE:
         codes = _merge_close(seen, codes, options, notes)
     if table is None:
@@ -70,6 +79,14 @@ def _from_table(
             )
     listed = np.array(list(named))
     gaps = {code: distances(listed, code, colours=True).min() for code in codes[:5000]}
+    far = [
+        code for code, gap in gaps.items() if code and gap > max(NOISE * soft, options.tolerance)
+    ]
+    pixels = seen.pixels()
+    if 2 * sum(pixels[code] for code in far) > sum(pixels[code] for code in gaps if code):
+        raise seen.ambiguous(
+            table.origin, _side_by_side(table, [c for c, _ in pixels.most_common()])
+        )
     if gaps.get(0, 0) > (NOISE if soft else options.tolerance):
         named = unlisted_zero(seen, table, options, notes) | named
     notes.append(f"Masks hold colours, named by {table.origin}.")
@@ -79,6 +96,32 @@ def _from_table(
             "took the nearest class (data.tolerance)."
         )
     return named
+
+
+def _side_by_side(table: Table, codes: list[int]) -> str:
+    ours = [f"{entry.name[:24]} {entry.colour}" for entry in table.entries[:12]]
+    rows = zip_longest(["In the table", *ours], ["In the masks", *map(unpack, codes[:12])])
+    swapped = set(codes) <= {0, *(pack(e.colour[::-1]) for e in table.entries if e.colour)}
+    return (
+        f"its colours are not the masks'{', which have red and blue swapped' * swapped}. Correct "
+        "them, name another table with data.classes, or pass data.classes=none."
+        + "".join(f"\n  {left or '':<42}{right or ''}" for left, right in rows)
+    )
+
+
+def _overlapping_channels(seen: Seen, codes: list[int]) -> Path | None:
+    """A mask whose channels are on or off, and where two that are on continue on their own."""
+    levels = {level for code in codes for level in unpack(code)}
+    mixed = [code for code in codes if sum(map(bool, unpack(code))) > 1]
+    for code in mixed if levels in ({0, 1}, {0, 255}) else ():
+        path = max(seen.holders(code), key=lambda path: len(seen.files[path]))
+        if (values := read_plain(path).values).ndim == 3 and 0 in codes:
+            shown = packed(values)
+            beside = cv2.dilate(np.uint8(1) * (shown == code), np.ones((3, 3), np.uint8))
+            parts = set(np.unique(shown[beside > 0]).tolist()) - {0, code}
+            if 1 in levels or (len(parts) > 1 and reduce(or_, parts) == code):
+                return path
+    return None
 
 
 def _merge_close(seen: Seen, codes: list[int], options: Options, notes: list[str]) -> list[int]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from leanseg.data.check.problems import counted, some
 from leanseg.data.check.sample import histogram
+from leanseg.data.custom.classes.table import OTHER
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.masks import RawMask, read_mask
 from leanseg.data.source import IGNORE, Colour, Mask
@@ -20,6 +21,7 @@ from leanseg.errors import UserError
 NOISE = 40  # levels by which JPEG moves a pixel that is not on an edge
 GREY = 0x010101  # times a level, its packed colour
 _UNKNOWN = -1
+_FORMS = {"stored": "{}", "grey": "grey {}", "colour": "#{:06x}"}
 
 
 def pack(colour: Colour) -> int:
@@ -77,6 +79,11 @@ class Legend:
     @cached_property
     def key(self) -> str:
         return sha256(repr(self).encode(errors="replace")).hexdigest()
+
+    def sources(self) -> dict[str, int]:
+        """The ids, by each code as an exact table writes it."""
+        ids = {_FORMS[self.view].format(code): label for code, label in self.ids.items()}
+        return ids if self.rest == _UNKNOWN else ids | {OTHER: self.rest}
 
     def apply(self, path: Path) -> Mask:
         raw = read_plain(path)

@@ -1,7 +1,8 @@
 """Decides how mask files are to be read: by value or by colour, or as just two classes."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +10,19 @@ import numpy as np
 from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.classes.cells import parse_colour, parse_value
 from leanseg.data.custom.classes.numbering import Numbering, is_background, is_void
-from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.classes.table import OTHER, Table
 from leanseg.data.custom.masks.census import Census, Seen, shown_colours
 from leanseg.data.custom.masks.colours import name_colours
+from leanseg.data.custom.masks.declared import for_planes, no_data_codes, view_of_inverted
 from leanseg.data.custom.masks.legend import GREY, NOISE, Legend, distances, pack, unpack
 from leanseg.data.custom.masks.values import Named, name_values, two_classes
 from leanseg.data.custom.options import Options
 from leanseg.data.source import IGNORE, Colour
+from leanseg.errors import UserError
 
 LEAST_PATCH = 16  # flat pixels that make a class, in masks with noise
 _WHITE = 255 * GREY
+_OTHER = 2**36  # stands for every other code
 _Masks = Sequence[Census]
 
 
@@ -33,18 +37,25 @@ class Meaning:
 def map_values_to_classes(census: _Masks, table: Table | None, options: Options) -> Meaning:
     notes: list[str] = []
     census, lossy = _drop_odd_lossy_files(census)
-    view = _choose_view(census, table, options, notes)
+    options = for_planes(census, table, options, notes)
+    exact = _exact_rows(table) if table and table.exact else None
+    view = exact[0] if exact else _choose_view(census, table, options, notes)
     seen = Seen.of([one for one in census if view != "stored" or one.kind != "colour"], view)
     ignored = _ignored_codes(options, view)
-    if view == "colour" and (void := _void_colour(census, table, options)):
+    if view == "colour" and not exact and (void := _void_colour(census, table, options)):
         ignored.add(void)
         notes.append(f"The palettes' entry 255 (#{void:06x}) is not in the table, so is ignored.")
     smoothed = _smoothed(seen, table, options)
     soft = _has_soft_edges(census, lossy, smoothed, options)
-    codes = _class_codes(seen, soft, ignored)
+    tagged = set() if exact else no_data_codes(census, seen, ignored)
+    no_data = _without_class(tagged, seen, table, options)
+    codes = _class_codes(seen, soft, ignored | no_data)
 
     binary = options.mask_values == "binary"
-    if smoothed or (soft and view != "colour" and set(codes) <= {0, 255}):
+    if exact:
+        named = exact[1]
+        notes.append(f"{table and table.origin} gives each value its class.")
+    elif smoothed or (soft and view != "colour" and set(codes) <= {0, 255}):
         named = two_classes(255, table)  # thin lines leave no flat area to count
         notes.append("Masks are black and white with noise or soft edges: 128 and up is class 1.")
     elif binary:
@@ -55,6 +66,11 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     else:
         shown = _palette(census) if view == "stored" else {}
         named = name_values(seen, codes, table, options, shown, notes)
+    for code in sorted(tagged):
+        entry = named.get(code) if table or code not in no_data else None
+        ignored |= set() if entry else {code}
+        fate = f'is the class "{entry.name}" (data.ignore leaves it out)' if entry else "is ignored"
+        notes.append(f"The masks' tags call {code} no data. It {fate}.")
     tolerance = _tolerance(named, view, soft, table, options)
     if soft and len(named) > 2:
         notes.append("Masks have noise or soft edges: blends between classes are ignored.")
@@ -62,9 +78,70 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     numbering = Numbering(options)
     ids = _class_ids(numbering, named, ignored, notes)
     classes, colours = numbering.finish(table.origin if table else census[0].path, len(census))
-    rest = ids[list(named)[1]] if binary and not soft else -1
+    rest = ids[list(named)[1]] if binary and not soft and not exact else ids.pop(_OTHER, -1)
     advice = _advice(set(codes) - named.keys(), view, classes[0], table, options)
     return Meaning(Legend(view, ids, tolerance, soft, rest, advice), classes, colours, notes)
+
+
+def on_or_off(census: _Masks, options: Options, any_value: bool) -> Legend | None:
+    """Reads what a mask marks as 1, and the rest as 0. None if the masks hold more than that.
+
+    With `any_value`, each file may mark with a value or colour of its own.
+    """
+    ignore = [
+        item for item in options.ignore if parse_value(item) is not None or parse_colour(item)
+    ]
+    options = replace(options, ignore=ignore, first_value=None)
+    dropped = {0, *_ignored_codes(options, "stored")}
+    marks = [{code for code in one.codes if code > 0} - dropped for one in census if not one.lossy]
+    plain = max(map(len, marks), default=0) <= 1 if any_value else len(set().union(*marks)) <= 1
+    if plain and options.mask_values == "auto" and not any(one.lossy for one in census):
+        view_of_inverted([one for one in census if one.kind == "palette"], options, [])  # may stop
+        options = replace(options, mask_values="binary")
+    try:
+        legend = map_values_to_classes(census, None, options).legend
+    except Ambiguous:
+        return None
+    two = set(legend.ids.values()) - {IGNORE} == {0, 1} and legend.ids.get(0) == 0
+    return legend if two else None
+
+
+def _exact_rows(table: Table) -> tuple[str, Named]:
+    """The reverse of `Legend.sources`."""
+    views: set[str] = set()
+    named: Named = {}
+    for entry in table.entries:
+        source = entry.source or ""
+        value, colour = parse_value(re.sub("^gr[ae]y", "", source)), parse_colour(source)
+        if source == OTHER:
+            named[_OTHER] = entry
+        elif value is not None:
+            named[value] = entry
+            views.add("grey" if source[0] == "g" else "stored")
+        elif colour:
+            named[pack(colour)] = entry
+            views.add("colour")
+        if len(views) > 1 or entry not in named.values():
+            raise UserError(
+                f'{table.origin}: "{source}" under in_export is repeated, or unlike the others. '
+                "Give all rows a value such as 3, a colour such as #804080, or a level: grey 128."
+            )
+    return min(views, default="stored"), named
+
+
+def _without_class(tagged: set[int], seen: Seen, table: Table | None, options: Options) -> set[int]:
+    """GIS tools also tag the background, or the white of a two-class mask, as no data."""
+    if 0 in tagged and table is None and options.unlabelled == "ignore":
+        return tagged
+    if len(seen.pixels().keys() - tagged) < 2:
+        return tagged - {0, 1, 255}
+    if 0 in tagged and table is None and options.unlabelled == "auto":
+        raise seen.ambiguous(
+            seen.holders(0)[0],
+            "tags 0 as no data. If it is not labelled, pass data.unlabelled=ignore. If it is the "
+            "background, pass data.unlabelled=background.",
+        )
+    return tagged - {0}
 
 
 def _drop_odd_lossy_files(census: _Masks) -> tuple[_Masks, bool]:
@@ -102,6 +179,8 @@ def _tolerance(named: Named, view: str, soft: bool, table: Table | None, options
         codes = np.array(list(named))
         return all((distances(codes, code, view == "colour") <= gap).sum() == 1 for code in named)
 
+    if _OTHER in named:
+        return 0
     if view == "colour":
         allowed = (soft or apart(1)) and any(max(unpack(code)) >= NOISE for code in named)
     else:  # a table of grey levels, which tools round differently
@@ -154,6 +233,9 @@ def _choose_view(census: _Masks, table: Table | None, options: Options, notes: l
         return "grey" if options.mask_values == "binary" else "colour"
     if shuffled := _palettes_differ(indexed):
         notes.append("The masks' palettes differ from file to file, so their colours are read.")
+    by_colour = table is not None and table.has_colours
+    if not (grey or by_colour) and (view := view_of_inverted(indexed, options, notes)):
+        return view
     if options.mask_values == "binary":
         black_and_white = indexed and shown_colours([*indexed, *grey]) <= {0, _WHITE}
         return "grey" if shuffled or _misplaced_black(indexed) or black_and_white else "stored"

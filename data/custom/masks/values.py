@@ -1,6 +1,7 @@
 """Names the values in masks of class ids or grey levels. None stands for "ignore"."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from leanseg.data.check.problems import some
 from leanseg.data.custom.classes.entry import Entry
-from leanseg.data.custom.classes.numbering import check_title, is_background, is_void
+from leanseg.data.custom.classes.numbering import check_columns, check_title, is_background, is_void
 from leanseg.data.custom.classes.table import Table, class_rows
 from leanseg.data.custom.masks.census import Seen
 from leanseg.data.custom.options import Options
@@ -123,6 +124,9 @@ def _from_table(
         listed = [entry.value or 0 for entry in entries]
     elif entries[0].name == "__ignore__" and len(entries) > 1:  # LabelMe gives it the value −1
         entries, listed = entries[1:], listed[:-1]
+    if len(entries) == len(table.entries):
+        used = [value for value in values if value not in WHITES]
+        check_columns(replace(table, entries=tuple(entries)), listed, used, len(seen.files))
     if options.first_value is None:
         listed = _fit_to_masks(seen, values, table, listed, entries[0].name, notes)
     else:

@@ -10,12 +10,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from leanseg.data.io.tables import write_csv
 from leanseg.data.palette import overlay, viewable
 from leanseg.data.source import IGNORE, Colour
 from leanseg.engine.inference.evaluation import Evaluation, Example
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.scores import short_name
-from leanseg.engine.records.tables import write_csv
 from leanseg.files import write_figure, write_json, writing
 
 LEGEND_CLASSES = 24

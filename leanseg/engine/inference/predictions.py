@@ -10,12 +10,12 @@ import PIL.Image
 from PIL.PngImagePlugin import PngInfo
 
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter, open_picture
+from leanseg.data.io.masks import SIGNATURE
 from leanseg.data.palette import overlay
 from leanseg.data.source import Colour, Image, Mask
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
 
-SIGNATURE = "leanseg predict"  # in each picture, so that a later run knows what it may replace
 OVERLAY_PIXELS = 25_000_000
 JPEG_SIDE = 65_500
 

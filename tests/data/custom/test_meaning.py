@@ -397,30 +397,33 @@ def write_pets(root, image, mask, top=255):
 
 
 @pytest.mark.parametrize(
-    ("mask", "top", "table"),
+    ("mask", "top"),
     [
-        ("masks/*/{}.png", 255, None),
-        ("*_masks/{}.jpg", 255, None),
-        ("masks/{}_*.png", 255, None),
-        ("images/{}_*_mask.png", 1, None),
-        ("masks/*/{}.png", 255, "cat\ndog"),
-        ("masks/{}-*.png", 1, "background\ncat\ndog"),
+        ("masks/*/{}.png", 255),
+        ("*_masks/{}.jpg", 255),
+        ("masks/{}_*.png", 255),
+        ("images/{}_*_mask.png", 1),
+        ("masks/{}-*.png", 1),
     ],
 )
-def test_masks_named_by_class_are_merged_only_when_asked(tmp_path, mask, top, table):
+def test_masks_named_by_class_are_merged_or_classes_only_when_asked(tmp_path, mask, top):
     write_pets(tmp_path, "images/{}.png", mask, top)
-    if table:
-        save(tmp_path / "classes.txt", table)
     with pytest.raises(UserError, match=r"\(cat, dog\).*data\.mask_values=binary"):
         read(tmp_path)
     assert_masks(read(tmp_path, mask_values="binary", classes="none"), tmp_path, binary)
+    for classes in (["cat", "dog"], ["background", "cat", "dog"]):
+        assert_masks(read(tmp_path, classes=classes), tmp_path, pet)
+
+
+def pet(seed):
+    return binary(seed) * (1 if seed < 2 else 2)
 
 
 def test_folders_that_images_share_are_merged_with_a_note_unless_they_are_the_classes(tmp_path):
     write_pets(tmp_path, "images/*/{}.png", "masks/*/{}.png")
     assert any("cat, dog share one foreground" in note for note in read(tmp_path).data_set.notes)
-    with pytest.raises(UserError, match=r"data\.mask_values=binary data\.classes=none"):
-        read(tmp_path, classes=["cat", "dog"])
+    masks = masks_by_name(read(tmp_path, classes=["cat", "dog"]), tmp_path)
+    np.testing.assert_array_equal(masks["images/dog/3.png"], pet(3))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,141 @@
+"""Says what became of every file of an export, and gives the tables that training reads."""
+
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from leanseg.data.check.problems import Problem, Unpaired, counted, some
+from leanseg.data.check.tables import CLASS_COLUMNS, UNUSED_COLUMNS, Tables
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables, read_pairs
+from leanseg.data.custom.files.splits import Division
+from leanseg.data.custom.files.tree import File, Tree
+from leanseg.data.custom.formats import foreign
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.pairs import Found
+from leanseg.data.io.text import MAX_ANNOTATION_BYTES, MAX_TABLE_BYTES, decode
+from leanseg.data.source import IGNORE
+from leanseg.errors import UserError
+
+
+def account(tree: Tree, found: Found, division: Division, options: Options) -> Tables:
+    """Adds its notes and problems to `found`."""
+    rows = [
+        row._replace(split=split, group=pair.group)
+        for split, own in division.pairs.items()
+        for pair in own
+        for row in pair.rows or [Row(pair.image, None)]
+    ]
+    if options.pairs is None:
+        found.problems += _without_partner(found, division.unlisted)
+        found.problems += _tables_not_passed(tree, rows)
+    found.notes += _encodings(tree, found)
+    unused = _unused(tree, found, rows, options)
+    if unused:
+        examples = {reason: f"{name} {part}".strip() for name, part, reason in reversed(unused)}
+        counts = Counter(reason for _, _, reason in unused).most_common()
+        said = [f"{examples[why]}{f' (and {n - 1:,} more)' * (n > 1)} {why}" for why, n in counts]
+        found.notes.append(f"Not used: {'; '.join(said[:8])}{'; and more' * (len(said) > 8)}.")
+    classes = [
+        (source, "__ignore__", "")
+        if label == IGNORE
+        else (source, found.classes[label], "#{:02x}{:02x}{:02x}".format(*found.colours[label]))
+        for source, label in sorted(found.ids.items(), key=lambda item: item[1])
+    ]
+    files: dict[str, Sequence[Sequence[str]]] = {
+        "pairs": as_table(tree, rows),
+        "classes": [CLASS_COLUMNS, *classes],
+        "unused": [UNUSED_COLUMNS, *unused],
+    }
+    return Tables(files, tuple(tree.read))
+
+
+def _unused(tree: Tree, found: Found, rows: list[Row], options: Options) -> list[tuple[str, ...]]:
+    """File, part and reason."""
+    used = {file for row in rows for file in row[:2]}
+    reasons: dict[object, str] = {
+        **dict.fromkeys(found.lone_images, "has no labels"),
+        **dict.fromkeys(found.lone_labels, "has no image"),
+        **{f: "is in no split" for p in found.pairs for row in p.rows for f in row[:2]},
+    }
+    usual = "is not one of the pairs, nor a class table or a list"
+    if options.pairs:
+        reasons, usual = {}, "is not in data.pairs"
+    advice: dict[object, str | None] = {}  # one file speaks for those like it
+    for file in tree.files:
+        if file not in used and file.path not in tree.read:
+            if (kind := (file.folders, file.suffix)) not in advice:
+                advice[kind] = foreign.advice(file)
+            tree.leave(
+                file.path, reasons.get(file) or (advice[kind] and f"({advice[kind]})") or usual
+            )
+    paths = {file.path for file in used if isinstance(file, File)}
+    return sorted(
+        (tree.relative(path), part, reason)
+        for (path, part), reason in tree.unused.items()
+        if part or path not in paths
+    )
+
+
+def _encodings(tree: Tree, found: Found) -> Iterator[str]:
+    plain = all(name.isascii() for name in found.classes)
+    for path in tree.read:
+        if plain and path.stat().st_size > MAX_TABLE_BYTES:
+            continue
+        encoding = decode(path, MAX_ANNOTATION_BYTES, tree.encoding)[1]
+        if not encoding.startswith(("utf-8", "ascii")):
+            advice = " If they are garbled, name the encoding in data.encoding."
+            yield (
+                f"{tree.relative(path)} is not UTF-8, and was read as {encoding}. The classes are "
+                f"{some(found.classes, 40)}.{advice * (not encoding.startswith('utf'))}"
+            )
+
+
+def _tables_not_passed(tree: Tree, rows: list[Row]) -> Iterator[Problem]:
+    """A table of pairs in the export outranks names, so the two must not disagree."""
+    masks_of = defaultdict(set)
+    for row in rows:
+        masks_of[row.image].add(row.mask)
+    for file in pair_tables(tree):
+        given, before = tree.relative(file.path), (dict(tree.read), dict(tree.unused))
+        try:
+            listed = [row for row in read_pairs(tree, given, []) if row.image in masks_of]
+        except UserError:  # its columns mean something else; it is among the unused files
+            listed = []
+        tree.read, tree.unused = before
+        option = f"data.pairs={shlex.quote(given)}"
+        if other := next((row for row in listed if row.mask not in masks_of[row.image]), None):
+            raise Unpaired(
+                file.path,
+                f"gives {other.image.path.name} another mask than its name does. To follow it, "
+                f"pass {option}. To follow the names, move it away.",
+                len(masks_of),
+                as_table(tree, rows),
+            )
+        if any(any(row[2:]) for row in listed):
+            message = f"its splits, classes and groups are not used. {option} would use them."
+            yield Problem(str(file.path), message, error=False)
+
+
+def _without_partner(found: Found, unlisted: set[File]) -> Iterator[Problem]:
+    """An unpaired file among pairs is an error. A whole folder of them is only a warning."""
+    homes = {pair.image.path.parent for pair in found.pairs}
+    one_each = 2 * len(homes) > len(found.pairs) >= 3  # a folder for each case
+    homes |= {pair.labels.file.parent for pair in found.pairs}
+    lone_images = [image for image in found.lone_images if image not in unlisted]
+    for files, partner in ((lone_images, "mask or annotation"), (found.lone_labels, "image")):
+        by_folder = defaultdict(list)
+        for file in files:
+            by_folder[file.path.parent].append(file)
+        for folder, own in by_folder.items():
+            if folder in homes or (one_each and len(own) == 1 and own[0].folders):
+                message = f"has no {partner} to go with it. Add one, or remove this file."
+                yield from (Problem(str(file.path), message) for file in own)
+            elif names.split_of(own[0].folders) == "test" and partner != "image":
+                found.notes.append(f"Not labelled: {counted(len(own), 'image')} in {folder}.")
+            else:
+                message = (
+                    f"no file here has its {partner} ({some((f.path.name for f in own), 3)}), so "
+                    "the folder is left out. If it belongs to the data, add what is missing."
+                )
+                yield Problem(str(folder), message, error=False)

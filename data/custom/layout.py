@@ -1,0 +1,177 @@
+"""Works out an export's format, and has that format's reader find the pairs."""
+
+import re
+import shlex
+from collections import Counter
+
+from leanseg.choices import FORMATS
+from leanseg.data.check.problems import Ambiguous, Problem, Unpaired, some
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.competing_masks import is_decoy
+from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables
+from leanseg.data.custom.files.pairing import Matches, match, match_rasters
+from leanseg.data.custom.files.tree import File, Tree, rasters
+from leanseg.data.custom.formats import foreign
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.pairs import Detected, Found, Survey
+from leanseg.data.io.masks import is_predicted
+from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_ends, read_json
+from leanseg.errors import UserError
+
+SNIFF = 2**16  # bytes from each end of a JSON file
+
+
+def detect_pairs(tree: Tree, options: Options) -> Found:
+    """Reads the format that the user chose, or else the one that labels far more than the rest."""
+    survey = _survey(tree, options)
+    detected = detect_formats(survey)
+    arrays = [file for file in survey.files if file.suffix == ".npy"]
+    if arrays and not detected.keys() & ({options.layout} & FORMATS.keys() or FORMATS.keys()):
+        # Only as a last resort: beside other labels, arrays are caches, features or copies.
+        named = [file for file in arrays if "mask" in map(names.role, file.parts)]
+        images = [file for file in survey.images if not survey.masks.candidates.get(file)]
+        survey = survey._replace(masks=match(images, named or arrays, options.mask_suffix))
+        detected = detect_formats(survey)
+    sizes = {name: one.images for name, one in detected.items()}
+    likely = [name for name, size in sizes.items() if 4 * size >= max(sizes.values())]
+    if options.layout != "auto":
+        likely = [options.layout] if options.layout in sizes else []
+    if not {"masks", "yolo", "labelme"}.intersection(likely):
+        _refuse_broken_json(survey)
+    if not likely:
+        blank = as_table(tree, (Row(image, None) for image in survey.images), no_mask="")
+        raise Unpaired(
+            tree.root, _nothing_found(survey, list(sizes)), 0, blank if survey.images else ()
+        )
+    if len(likely) > 1:
+        choices = " or ".join(f"data.layout={name}" for name in likely)
+        message = f"holds labels in several formats. Choose with {choices}."
+        raise Unpaired(tree.root, message, min(sizes[name] for name in likely))
+    found = read_format(tree, detected[likely[0]])
+    if likely == ["masks"] and not (options.images or options.masks or options.mask_suffix):
+        _refuse_second_set(survey, found)
+    found.lone_images = [i for i in found.lone_images if not survey.masks.candidates.get(i)]
+    if options.layout == "auto" and (others := sizes.keys() - likely):
+        found.notes.append(f"A few labels in another format are not used: {some(sorted(others))}.")
+    return found
+
+
+def detect_formats(survey: Survey) -> dict[str, Detected]:
+    return {name: one for name, detect in FORMATS.items() if (one := detect(survey)).images}
+
+
+def read_format(tree: Tree, chosen: Detected) -> Found:
+    try:
+        return chosen.read()
+    except UserError as error:
+        if isinstance(error, Ambiguous) or chosen.estimated:
+            raise
+        problem = Problem.from_error(error, str(tree.root))
+        raise Ambiguous(problem.file, problem.message, chosen.images) from None
+
+
+def json_keys(files: list[File]) -> dict[File, set[bytes]]:
+    """From the two ends only, so that no large file is parsed twice."""
+    return {
+        file: set(re.findall(rb'"(\w+)"\s*:', read_ends(file.path, SNIFF, SNIFF)))
+        for file in files
+        if file.suffix == ".json"
+    }
+
+
+def _survey(tree: Tree, options: Options) -> Survey:
+    files = tree.select("data.masks", options.masks) if options.masks else tree.files
+    images = rasters(tree.select("data.images", options.images)) if options.images else None
+    if images == []:
+        raise UserError(f"data.images={options.images} holds no image. Name the images' folder.")
+    predicted = {file for file in rasters(tree.files) if is_predicted(file.path)}
+    for file in predicted:
+        tree.leave(file.path, "was written by leanseg predict")
+    every = [file for file in rasters(tree.files) if file not in predicted]
+    images = images and [file for file in images if file not in predicted]
+    drawn = [file for file in rasters(files) if file not in predicted]
+    masks = _match_masks(
+        every, images, (drawn or rasters(files)) if options.masks else None, options
+    )
+    # a_flipped.png beside a.png only looks like a mask, and may have polygons of its own.
+    images = images or [
+        file
+        for file in every
+        if not (own := masks.candidates.get(file))
+        or (file.folders == own[0].folders and file.stem != own[0].stem)
+    ]
+    return Survey(tree, options, files, images, masks, json_keys(files))
+
+
+def _match_masks(
+    files: list[File], images: list[File] | None, masks: list[File] | None, options: Options
+) -> Matches:
+    if masks == []:  # data.masks names files of another format
+        return Matches(files, {})
+    if options.mask_suffix != "none":
+        return match_rasters(files, images, masks, options.mask_suffix)
+    matches = match_rasters(files, images, masks, None)
+    for mask, own in list(matches.candidates.items()):
+        if own and fold(mask.stem) != fold(own[0].stem):
+            del matches.candidates[mask]
+    return matches
+
+
+def _refuse_broken_json(survey: Survey) -> None:
+    """What is left of a file may lack the keys by which its format is known."""
+    for file, keys in survey.json_keys.items():
+        if not keys or file.path.stat().st_size <= MAX_TABLE_BYTES:
+            try:
+                read_json(file.path, encoding=survey.tree.encoding)
+            except UserError as error:
+                way_out = "If it holds no labels, name the files that do with data.masks."
+                raise UserError(f"{error} {way_out}") from None
+
+
+def _refuse_second_set(survey: Survey, found: Found) -> None:
+    """One way of naming pairs has won. The files that it left over may pair up in another."""
+    rows = [row for pair in found.pairs for row in pair.rows]
+    taken = {file for m, own in survey.masks.candidates.items() if own for file in (m, *own)}
+    left = [
+        file
+        for file in rasters(survey.tree.files)
+        if file not in taken and (file.path, "") not in survey.tree.unused
+    ]
+    others = match_rasters(left, None, None, None).candidates.items()
+    more = [Row(own[0], mask) for mask, own in others if own and not is_decoy(mask, rows[0].image)]
+    if len(more) >= 3:
+        first, second = ("/".join(own[0].image.parts) for own in (rows, more))
+        raise Unpaired(
+            survey.tree.root,
+            f"has two sets of pairs that are named in different ways: {len(found.pairs):,} such as "
+            f"{first}, and {len(more):,} such as {second}. To use one, name its folders with "
+            "data.images and data.masks.",
+            len(found.pairs) + len(more),
+            as_table(survey.tree, rows + more),
+        )
+
+
+def _nothing_found(survey: Survey, present: list[str]) -> str:
+    tree, options = survey.tree, survey.options
+    if present:
+        return f"has no {options.layout} labels. Try data.layout={present[0]}."
+    if tables := pair_tables(tree):
+        given = shlex.quote(tree.relative(tables[0].path))
+        return (
+            f"no mask is named as its image is, but a table lists pairs: pass data.pairs={given}."
+        )
+    examples = {(file.folders, file.suffix): file for file in tree.files}.values()
+    if known := {text: file for file in examples if (text := foreign.advice(file))}:
+        return " ".join(f"holds {tree.relative(f.path)}. {text}." for text, f in known.items())
+    kinds = Counter(("/".join(file.folders) or ".", file.suffix or "other") for file in tree.files)
+    held = some(f"{count} {kind} in {folder}/" for (folder, kind), count in kinds.most_common())
+    suffix = f" with a mask ending in {options.mask_suffix}" if options.mask_suffix else ""
+    predicted = " Masks from leanseg predict count only if data.masks names them." * bool(
+        tree.unused
+    )
+    return (
+        f"no labelled image was found{suffix}. It holds {held or 'no files'}.{predicted} data.root "
+        "must hold both the images and their masks, or COCO, Label Studio, LabelMe or YOLO files, "
+        "unpacked. If it does, name the folders with data.images and data.masks; a mask must be "
+        "named as its image is, with or without an ending (data.mask_suffix)."
+    )
