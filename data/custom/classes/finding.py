@@ -58,17 +58,12 @@ def _table_beside(tree: Tree, own: set[File], problems: list[Problem]) -> Table 
         problems.append(Problem(str(files[0].path), message, error=False))
     found = []
     for file in near:
-        needed = True  # text that does not parse may hold anything
         try:
-            if file.suffix in table_files.DOCUMENTS and not _TABLE_NAME.search(
-                fold(file.path.name)
-            ):
-                table_files.read_document(file.path, tree.encoding)
-                needed = False  # it may be any program's settings
             table = _read(tree, file)
         except UserError as error:
             problem = Problem.from_error(error, str(file.path))
-            if needed:
+            # A sound file of another name may be any program's settings.
+            if _TABLE_NAME.search(fold(file.path.name)) or _is_damaged(file):
                 message = f"{problem.message} Or pass data.classes=none to do without it."
                 raise Ambiguous(problem.file, message, len(own)) from None
             problems.append(Problem(problem.file, f"is not used: {problem.message}", error=False))
