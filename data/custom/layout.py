@@ -14,6 +14,7 @@ from leanseg.data.custom.files.tree import File, Tree, rasters
 from leanseg.data.custom.formats import foreign
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Survey
+from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.masks import is_predicted
 from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_ends, read_json
 from leanseg.errors import UserError
@@ -30,7 +31,9 @@ def detect_pairs(tree: Tree, options: Options) -> Found:
         # Only as a last resort: beside other labels, arrays are caches, features or copies.
         named = [file for file in arrays if "mask" in map(names.role, file.parts)]
         images = [file for file in survey.images if not survey.masks.candidates.get(file)]
-        survey = survey._replace(masks=match(images, named or arrays, options.mask_suffix))
+        homes = {image.folders for image in images}
+        named = named or [file for file in arrays if options.masks or file.folders in homes]
+        survey = survey._replace(masks=match(images, named, options.mask_suffix))
         detected = detect_formats(survey)
     sizes = {name: one.images for name, one in detected.items()}
     likely = [name for name, size in sizes.items() if 4 * size >= max(sizes.values())]
@@ -50,6 +53,7 @@ def detect_pairs(tree: Tree, options: Options) -> Found:
     found = read_format(tree, detected[likely[0]])
     if likely == ["masks"] and not (options.images or options.masks or options.mask_suffix):
         _refuse_second_set(survey, found)
+        _refuse_lost_class(survey, found)
     found.lone_images = [i for i in found.lone_images if not survey.masks.candidates.get(i)]
     if options.layout == "auto" and (others := sizes.keys() - likely):
         found.notes.append(f"A few labels in another format are not used: {some(sorted(others))}.")
@@ -149,6 +153,33 @@ def _refuse_second_set(survey: Survey, found: Found) -> None:
             len(found.pairs) + len(more),
             as_table(survey.tree, rows + more),
         )
+
+
+def _refuse_lost_class(survey: Survey, found: Found) -> None:
+    """masks/dog/a_1.png or masks/dog/a.npy, left over beside masks/cat/a.png."""
+    tree, rows = survey.tree, [row for pair in found.pairs for row in pair.rows]
+    homes = {mask.folders for _, mask, *_ in rows if mask}
+    parents = {own[:-1] for own in homes if len(own) > 1 and names.role(own[-2]) == "mask"}
+    taken = homes | {row.image.folders for row in rows}
+    stems = {fold(row.image.stem) for row in rows}
+    # The folder of a split or a case holds other images' masks, and one of a format holds copies.
+    for file in tree.files:
+        if (
+            file.suffix in (".npy", *IMAGE_SUFFIXES)
+            and file.folders[:-1] in parents
+            and file.folders not in taken
+            and (file.path, "") not in tree.unused
+            and not (names.split_of(file.folders[-1:]) or is_decoy(file, rows[0].image))
+            and not re.search(r"\d|npy|numpy", file.folders[-1])
+            and stems & {fold(file.stem), fold(file.stem).rpartition("_")[0]}
+        ):
+            raise Unpaired(
+                file.path,
+                "may mark another class, but is not named or saved as the other masks are. To "
+                "leave its folder out, name the others with data.masks.",
+                len(found.pairs),
+                as_table(tree, rows),
+            )
 
 
 def _nothing_found(survey: Survey, present: list[str]) -> str:

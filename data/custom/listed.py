@@ -14,6 +14,7 @@ from leanseg.data.custom.layout import detect_formats, json_keys, read_format
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, NoObject, Pair, Survey
 from leanseg.data.io.images import IMAGE_SUFFIXES
+from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
 
 _MASK_SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}
@@ -77,6 +78,9 @@ def _as_listed(table: str, rows: list[Row], found: Found) -> Iterator[Pair]:
             message = f"its labels cannot be read from {listed}. Correct its rows in {table}."
             found.problems.append(Problem(str(image.path), message))
             continue
+        if not files and found.outside == IGNORE:
+            message = "shows no object, and no class is the background, so it is all ignored."
+            found.problems.append(Problem(str(image.path), message, error=False))
         group = min(groups, default="")
         for split in sorted(splits) or [split_of.get(group, "")]:
             yield replace(

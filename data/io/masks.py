@@ -66,6 +66,12 @@ def is_predicted(path: Path) -> bool:
 
 
 def _read_array(path: Path) -> RawMask:
+    with path.open("rb") as file:
+        if b"'|O'" in file.read(128):
+            raise UserError(
+                f"{path}: holds pickled objects, as Cellpose's _seg.npy does, and these are not "
+                "opened. Save the masks as PNG, or as plain arrays."
+            )
     values = np.squeeze(np.load(path, mmap_mode="r"))
     if values.ndim not in (2, 3) or values.dtype.kind not in "biuf":
         raise UserError(
@@ -142,7 +148,8 @@ def _read_tiff(path: Path) -> RawMask:
         lossy = page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG)
         bands, alpha = values.shape[2], tuple(page.extrasamples) in ((1,), (2,))
         if bands == 3:  # ImageJ keeps colours on three pages
-            planes = page.samplesperpixel == 1 and _is_binary(values)
+            bare = page.samplesperpixel == 1 or page.photometric == kinds.MINISBLACK
+            planes = (bare or values.max() == 1) and _is_binary(values)
         else:
             planes = bands > 1 and not (alpha and bands in (2, 4))
         try:
@@ -160,7 +167,8 @@ def _is_planes(values: NDArray[Any]) -> bool:
     """Four one-hot planes are often saved as colour and alpha."""
     if values.shape[2] != 4 or values[..., 3].max() > 1 or values.max() != 1:
         return False
-    return not (_is_grey(values[..., :3]) and values[..., 0].any())
+    colour, alpha = values[..., :3], values[..., 3]
+    return not (colour.any() and (_is_grey(colour) or np.array_equal(colour.any(2), alpha)))
 
 
 def _is_grey(values: NDArray[Any]) -> bool:

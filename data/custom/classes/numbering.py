@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from leanseg.data.check.problems import Ambiguous, some
 from leanseg.data.custom.classes.cells import parse_value
-from leanseg.data.custom.classes.table import OTHER, Table
+from leanseg.data.custom.classes.table import DECIDES, OTHER, Table
 from leanseg.data.custom.options import Options
 from leanseg.data.io.text import fold
 from leanseg.data.palette import default_colours
@@ -130,7 +130,7 @@ def number_shapes(
         if OTHER not in ids:
             raise UserError(f"{table.origin}: add a row {OTHER}, for pixels outside every shape.")
         numbering.ids = ids
-        return numbering, ids[OTHER], f"{table.origin} gives each label its class."
+        return numbering, ids[OTHER], f"{table.origin} gives each label its class. {DECIDES}"
     if options.unlabelled == "ignore":
         outside, note = IGNORE, "Pixels outside every shape are ignored."
     else:

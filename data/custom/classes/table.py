@@ -15,6 +15,7 @@ from leanseg.data.io.tables import read_csv
 from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_json, read_text, read_yaml
 from leanseg.errors import UserError
 
+DECIDES = "It outranks data.mask_values, data.unlabelled and data.first_value."
 DOCUMENTS = (".json", ".yaml", ".yml")
 OTHER = "(other)"  # in an exact table: every other value, or the pixels outside every shape
 _LISTS = ("names", "classes", "labels", "categories", "classnames", "id2label", "colors", "colours")

@@ -17,7 +17,7 @@ def masks_by_image(matches: Matches) -> tuple[dict[File, list[File]], list[File]
         if len(images) == 1:
             masks_of[images[0]].append(mask)
     decoys = []
-    for image, masks in masks_of.items():
+    for image, masks in masks_of.items() if matches.decoys else ():
         if len(masks) > 1 and (plain := [mask for mask in masks if not is_decoy(mask, image)]):
             decoys += [mask for mask in masks if mask not in plain]
             masks[:] = plain

@@ -57,6 +57,7 @@ def read_pairs(tree: Tree, given: str, problems: list[Problem]) -> list[Row]:
     known = {printable(tree.relative(file.path)): file for file in tree.files}
     rows: dict[Row, None] = {}
     bad = set()
+    spellings: dict[str, str] = {}  # P1 and p1 are one patient
     for line, cells in records.items():
         image, mask = (_file(tree, known, cells[key]) for key in COLUMNS[:2])
         split = names.split_of([written]) if (written := cells.get("split")) else ""
@@ -66,7 +67,8 @@ def read_pairs(tree: Tree, given: str, problems: list[Problem]) -> list[Row]:
             )
         distinct = image and (image is not mask or image.suffix == ".json")  # LabelMe's holds both
         if image and distinct and (mask or fold(cells["mask"]) == NO_OBJECT):
-            rows[Row(image, mask, split, cells.get("class", ""), cells.get("group", ""))] = None
+            group = spellings.setdefault(fold(cells.get("group", "")), cells.get("group", ""))
+            rows[Row(image, mask, split, cells.get("class", ""), group)] = None
             continue
         bad.add(image)
         key = "mask" if image else "image"

@@ -27,6 +27,7 @@ class Matches:
     images: list[File]
     candidates: dict[File, list[File]]  # for each mask, the images that it may belong to
     rows: list[Row] | None = None  # the user's table, which leaves nothing to decide
+    decoys: bool = True  # whether a word such as "object" marks a file that is no class mask
 
     @classmethod
     def listed(cls, rows: list[Row]) -> "Matches":

@@ -58,10 +58,14 @@ def _by_folders(
 ) -> None:
     moved: dict[File, str] = {}
     # val.txt may lie beside train/ and test/.
-    if not found.splits_listed and all(pair.split != "val" for pair in found.pairs):
+    in_val = {pair.image for pair in found.pairs if pair.split == "val"}
+    if not found.splits_listed and not in_val:
         own = [_listed(tree, file, found) for file in lists if lists[file] == "val"]
         listed, in_test = set().union(*own), {p.image for p in found.pairs if p.split == "test"}
         moved = _declared(tree, found, options) | dict.fromkeys(listed - in_test or listed, "val")
+    elif not found.splits_listed and {pair.split for pair in found.pairs} - {"train", "val"}:
+        declared = _declared(tree, found, options)  # it may add other folders to val/
+        moved = declared if all(declared.get(image) == "val" for image in in_val) else {}
     for pair in found.pairs:
         pairs[moved.get(pair.image) or pair.split or "train"].append(pair)
     if (

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import shlex
 from collections import Counter
@@ -9,6 +10,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.custom.classes.cells import parse_value
@@ -75,7 +78,26 @@ def _runs(label: int | str, shape: Any, height: int, width: int) -> Runs:
             raise ValueError(f"a run-length mask has the size {shape['size']}, not the image's")
         return encoded_runs(shape["counts"], height, width)
     several = isinstance(shape[0], list) and any(len(part) != 2 for part in shape)  # or x, y pairs
-    return polygon_runs(shape if several else [shape], height, width)
+    polygons = shape if several else [shape]
+    runs = polygon_runs(polygons, height, width)
+    if runs[1::2].sum() <= 1 and all(np.ptp(p) > 0 and np.max(p) <= 1 for p in polygons if p):
+        raise ValueError("a polygon is in fractions of the image, not in pixels")
+    return runs
+
+
+def _is_lost(shape: Any, size: tuple[int, int] | None) -> bool:
+    """Whether plain polygons cover nothing: they are lines, or lie beside the image."""
+    height, width = size or (math.inf, math.inf)
+    try:
+        return all(
+            len(p) < 6
+            or min(p[::2]) >= width
+            or min(p[1::2]) >= height
+            or min(max(p[::2]), max(p[1::2])) <= 0
+            for p in shape
+        ) and any(isinstance(p, list) and len(p) != 2 for p in shape)
+    except TypeError:  # another kind of shape
+        return False
 
 
 def is_coco(keys: set[bytes]) -> bool:
@@ -216,6 +238,9 @@ def _pair_images(
     for (image, split), (files, record, shapes) in gathered.items():
         height, width = parse_value(record.get("height")), parse_value(record.get("width"))
         size = (height, width) if height and width and min(height, width) > 0 else None
+        if count := sum(isinstance(s, list) and _is_lost(s, size) for _, s in shapes):
+            message = f"{counted(count, 'object')} left out: a mere line, or outside the image."
+            problems.append(Problem(str(image.path), message, error=False))
         drawn = CocoShapes(
             next(iter(files)).path, image.path.name, size, json.dumps(shapes), outside
         )

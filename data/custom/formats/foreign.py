@@ -8,6 +8,8 @@ from leanseg.data.io.text import read_ends
 _SLICES = "Save each slice as a PNG or TIFF, and list a patient's slices as one group in data.pairs"
 _BY_NAME = {
     r"\.mat$": "MATLAB files are not read. Save each mask as a PNG, with imwrite, or as .npy",
+    r"\.npz$": "NumPy archives are not read. Save each mask as .npy or as a PNG",
+    r"^task-\d+-annotation-": "Label Studio's brush pictures name no image. Export as JSON",
     r"\.nii(\.gz)?$": f"NIfTI volumes are not read. {_SLICES}",
     r"\.(dcm|dicom)$": f"DICOM files are not read. {_SLICES}",
     r"\.(mp4|avi|mov|mkv|webm|mpe?g|m4v|wmv)$": "Video is not read. Export its frames as images",

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.custom.classes.cells import parse_value
 from leanseg.data.custom.classes.finding import find_table
-from leanseg.data.custom.classes.numbering import number_shapes
+from leanseg.data.custom.classes.numbering import is_background, number_shapes
 from leanseg.data.custom.classes.table import Table, by_value, class_rows
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.competing_masks import is_decoy, masks_by_image
@@ -21,6 +21,7 @@ from leanseg.data.custom.masks.meaning import Meaning, map_values_to_classes, on
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
 from leanseg.data.io.text import fold
+from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
 
 
@@ -54,7 +55,8 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
     else:
         unread = Meaning(Legend("stored", {}), (), (), [])  # the check will say why, file by file
         meaning = map_values_to_classes(census, table, options) if census else unread
-        outside = meaning.legend.ids.get(0, 0)
+        named = (label for label, name in enumerate(meaning.classes) if is_background(name))
+        outside = next(named, meaning.legend.ids.get(0, IGNORE))
         if matches.rows is None and len(masks) > len(labels_of):
             notes.append("Where an image has several masks, each is an object of the one class.")
         elif matches.rows is None and are_binary(census, meaning.legend):

@@ -1,15 +1,18 @@
 """Proposes the table of pairs for mask files, of which an image may have several."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from leanseg.data.check.problems import Ambiguous, Problem
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.files.competing_masks import is_decoy, masks_by_image, one_to_one
 from leanseg.data.custom.files.pair_table import Row, as_table
 from leanseg.data.custom.files.pairing import Matches
-from leanseg.data.custom.files.tree import Tree
+from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.masks.census import take_census
 from leanseg.data.custom.masks.class_masks import MasksOf, named_by_paths, named_by_table
 from leanseg.data.custom.masks.meaning import on_or_off
@@ -24,6 +27,9 @@ def propose_rows(
     tree: Tree, matches: Matches, table: Table | None, options: Options
 ) -> tuple[list[Row], list[Problem], list[str]]:
     masks_of, decoys = masks_by_image(matches)
+    if decoys and _mark_more(tree, set(decoys), literal := replace(matches, decoys=False), options):
+        matches = literal
+        masks_of, decoys = masks_by_image(matches)
     for file in decoys:
         tree.leave(file.path, "is an instance mask or a preview")
     crowded = {image: masks for image, masks in masks_of.items() if len(masks) > 1}
@@ -67,18 +73,43 @@ def _share_one_mark(tree: Tree, masks_of: MasksOf, options: Options) -> bool:
     return bool(census and on_or_off(census, options, any_value=False))
 
 
+def _mark_more(tree: Tree, decoys: set[File], matches: Matches, options: Options) -> bool:
+    """Instance masks repeat what the class masks mark. A class "foreign_object" does not."""
+    masks_of = {i: own for i, own in masks_by_image(matches)[0].items() if decoys & set(own)}
+    new = marked = 0
+    for marks in _marks(tree, masks_of, options, classes=True) or ():
+        theirs = np.any([marks[mask] for mask in marks if mask in decoys], axis=0)
+        others = np.any([marks[mask] for mask in marks if mask not in decoys], axis=0)
+        new, marked = new + int(np.sum(theirs & ~others)), marked + int(np.sum(theirs))
+    return 2 * new > marked
+
+
 def _overlap(tree: Tree, masks_of: MasksOf, options: Options, classes: bool) -> float | None:
     """The share of marked pixels that are marked twice. None if the masks are not on or off."""
+    if (sample := _marks(tree, masks_of, options, classes)) is None:
+        return None
+    once = twice = 0
+    for marks in sample:
+        covers = sum(marks.values(), np.uint16(0))
+        once, twice = once + int(np.sum(covers > 0)), twice + int(np.sum(covers > 1))
+    return twice / max(1, once)
+
+
+def _marks(
+    tree: Tree, masks_of: MasksOf, options: Options, classes: bool
+) -> Iterator[dict[File, NDArray[np.bool_]]] | None:
+    """What each mask marks, for a sample of the images. None if the masks are not on or off."""
     sample = list(masks_of.values())[:: max(1, len(masks_of) // SAMPLE)]
     paths = [mask.path for masks in sample for mask in masks]
     census = take_census(paths, tree.root / "sample", options.soft_edges)
     if not census or not (legend := on_or_off(census, options, any_value=classes)):
         return None
-    once = twice = 0
-    for masks in sample:
-        try:
-            covers = sum((legend.apply(mask.path) == 1 for mask in masks), np.uint16(0))
-        except (UserError, ValueError):  # damaged, or of two sizes: the check will say so
-            continue
-        once, twice = once + int(np.sum(covers > 0)), twice + int(np.sum(covers > 1))
-    return twice / max(1, once)
+
+    def read() -> Iterator[dict[File, NDArray[np.bool_]]]:
+        for masks in sample:
+            with suppress(UserError):  # damaged, or of two sizes: the check will say so
+                marks = {mask: legend.apply(mask.path) == 1 for mask in masks}
+                if len({one.shape for one in marks.values()}) == 1:
+                    yield marks
+
+    return read()

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,10 @@ from leanseg.data.source import Mask
 from leanseg.errors import UserError
 
 _OTHER_LABELS = (".json", ".xml", ".mat")
+_BOX_FIRST = (
+    "has a box before its polygon. Remove those four numbers, or export again for segmentation "
+    "alone."
+)
 
 
 @dataclass(frozen=True)
@@ -75,22 +80,29 @@ def _read(path: Path) -> list[tuple[int, NDArray[np.float64]]]:
             )
         if not (np.abs(points - 0.5) <= 1).all():
             raise UserError(f"{where} has coordinates far outside 0 to 1. Divide them by the size.")
-        if _starts_with_box(points := points.reshape(-1, 2)):
-            raise UserError(
-                f"{where} has a box before its polygon. Remove those four numbers, or export again "
-                "for segmentation alone."
-            )
+        if _starts_with_box(points := points.reshape(-1, 2), slack=1e-3):
+            raise UserError(f"{where} {_BOX_FIRST}")
         shapes.append((label, points))
     return shapes
 
 
-def _starts_with_box(points: NDArray[np.float64]) -> bool:
+def _starts_with_box(points: NDArray[np.float64], slack: float) -> bool:
     """Whether the first two points are the centre and size, or the corners, of the others."""
     if len(points) < 5:
         return False
     low, high = points[2:].min(0), points[2:].max(0)
     gaps = np.abs(points[:2] - [((low + high) / 2, high - low), (low, high)]) / (high - low + 1e-9)
-    return bool(gaps[0].max() <= 0.15 or gaps[1].max() <= 1e-3)
+    return bool(gaps[0].max() <= slack or gaps[1].max() <= 1e-3)
+
+
+def _refuse_loose_boxes(files: list[File]) -> None:
+    """A true polygon may start so by chance, but not most of an export's."""
+    votes = []
+    for file in files[:: max(1, len(files) // 20)]:
+        with suppress(UserError):  # the check will name that file
+            votes += [(_starts_with_box(points, 0.15), file.path) for _, points in _read(file.path)]
+    if 2 * len(boxed := [path for vote, path in votes if vote]) > len(votes):
+        raise UserError(f"{boxed[0]}: {_BOX_FIRST}")
 
 
 def detect(survey: Survey) -> Detected:
@@ -127,6 +139,7 @@ def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
     for path in tree.read:
         if re.search(rb"(?m)^kpt_shape\s*:", read_ends(path, 2**14)):
             raise UserError(f"{path}: is for key points, not polygons. Export for segmentation.")
+    _refuse_loose_boxes(files)
     doubts = []
     if table and options.first_value is None and numbering.may_have_title(table):
         doubts = numbering.check_title(table, _used_labels(tree, files), len(files))

@@ -75,25 +75,50 @@ def named_by_paths(masks_of: MasksOf, binary: bool) -> tuple[dict[File, str], bo
     common = set.intersection(*map(set, own.values()))
     texts = {m: tuple(w for w in own[m] if w not in common and not w.isdigit()) for m in own}
     kinds, objects = set(texts.values()), dict.fromkeys(own, "")
+    spelt = {mask: _spelt(mask, tuple(w for w in own[mask] if w not in common)) for mask in own}
     if len(kinds) > 1 and all(kinds) and 2 * len(kinds) <= len(own):
-        return objects if binary else {mask: _spelt(mask, texts[mask]) for mask in own}, True
+        if binary:
+            return objects, True
+        if len(set(own.values())) > len(kinds) and not _count_objects(masks_of, own, texts):
+            return spelt, False  # L1 and L2 may be two classes
+        return {mask: _spelt(mask, texts[mask]) for mask in own}, True
     numbered = {mask: _CLASS_NUMBER.search("/".join(mask.parts)) for mask in own}
     if len(kinds) == 1 and len({found and found[1] for found in numbered.values()}) > 1:
         labels = {mask: str(int(found[1])) for mask, found in numbered.items() if found}
         if len(labels) == len(own):
             return objects if binary else labels, True
-    numbers = {mask: "".join(filter(str.isdigit, own[mask]))[-9:] for mask in own}
-    counts = [[int(numbers[m]) for m in masks if numbers[m]] for masks in masks_of.values()]
-    counting = len(set(map(len, masks_of.values()))) > 1 and all(
-        counts_up(each) or counts_up([1, *each]) for each in counts
-    )
+    # a_1 and at most an a_2 may as well be a class that is always there, and one that is not.
+    plain = len(set(map(len, masks_of.values()))) > 2 or any(not words for words in own.values())
+    counting = plain and not common - _OBJECT_WORDS and _count_objects(masks_of, own, texts)
     distinct = all(len({own[m] for m in masks}) == len(masks) for masks in masks_of.values())
     together = all(len({m.folders for m in masks}) == 1 for masks in masks_of.values())
-    unique = len(set(own.values())) == len(own) > 3 and all(numbers.values())
+    unique = len(set(own.values())) == len(own) > 3 and all(map(_number, own.values()))
     by_number = len(kinds) == 1 and distinct and (binary or counting or common & _OBJECT_WORDS)
     if (together or binary) and (unique or by_number):
         return objects, True
-    return {mask: " ".join(w for w in own[mask] if w not in common) for mask in own}, False
+    return spelt, False
+
+
+def _count_objects(masks_of: MasksOf, own: dict[File, Words], texts: dict[File, Words]) -> bool:
+    """Whether the numbers end the files' names, and count each image's masks or never repeat."""
+    for mask, words in own.items():
+        if (number := _number(words)) and number not in re.split(r"[_\-. ()]+", mask.stem):
+            return False
+    if len({frozenset(own[mask] for mask in masks) for masks in masks_of.values()}) == 1:
+        return False
+
+    def in_order(masks: list[File]) -> bool:
+        numbers = [int(number) for mask in masks if (number := _number(own[mask]))]
+        return counts_up(numbers) or counts_up([1, *numbers])
+
+    return len(set(own.values())) == len(own) or all(
+        in_order(masks) or all(in_order([m for m in masks if texts[m] == texts[k]]) for k in masks)
+        for masks in masks_of.values()
+    )
+
+
+def _number(words: Words) -> str:
+    return next((word for word in reversed(words) if word.isdecimal() and len(word) < 20), "")
 
 
 def _bare(words: Words) -> Words:
@@ -104,7 +129,7 @@ def _spelt(mask: File, words: Words) -> str:
     """As the path has them: "Traffic_light" and not "traffic light"."""
     pattern = r"[_\-. ]*".join(map(re.escape, words))
     found = re.findall(pattern, "/".join((*mask.folders, mask.stem)), re.IGNORECASE)
-    return str(found[-1]) if found else " ".join(words)
+    return str(found[-1]) if words and found else " ".join(words)
 
 
 def _ending(mask: File, image: File) -> str:

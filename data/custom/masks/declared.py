@@ -15,7 +15,11 @@ def for_planes(
 ) -> Options:
     """The options under which plane 1, 2, ... gets its class."""
     first = max(census, key=lambda one: one.planes)
-    if not first.planes or options.mask_values == "binary":
+    binary = options.mask_values == "binary"
+    if first.planes and binary and not any(0 in one.codes for one in census):
+        message = "its planes mark every pixel, so they are classes. Leave out data.mask_values."
+        raise Ambiguous(first.path, message, len(census))
+    if not first.planes or binary:
         return options
     if odd := next((one for one in census if one.planes != first.planes and one.top), None):
         raise Ambiguous(

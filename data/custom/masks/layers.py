@@ -42,7 +42,7 @@ class Layers:
                 areas = np.zeros(ids.shape, np.int32)  # of the mask that is on top
             elif ids.shape != mask.shape:
                 raise UserError(f"{path}: has another size than {self.file}. Export both at one.")
-            marked = ids != self.legend.ids.get(0, -1)
+            marked = ids != (self.outside if label is None else 0)
             area, ids = np.count_nonzero(marked), ids[marked]
             if label is not None:
                 ids[ids != IGNORE] = label

@@ -10,7 +10,7 @@ import numpy as np
 from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.classes.cells import parse_colour, parse_value
 from leanseg.data.custom.classes.numbering import Numbering, is_background, is_void
-from leanseg.data.custom.classes.table import OTHER, Table
+from leanseg.data.custom.classes.table import DECIDES, OTHER, Table
 from leanseg.data.custom.masks.census import Census, Seen, shown_colours
 from leanseg.data.custom.masks.colours import name_colours
 from leanseg.data.custom.masks.declared import for_planes, no_data_codes, view_of_inverted
@@ -54,7 +54,7 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     binary = options.mask_values == "binary"
     if exact:
         named = exact[1]
-        notes.append(f"{table and table.origin} gives each value its class.")
+        notes.append(f"{table and table.origin} gives each value its class. {DECIDES}")
     elif smoothed or (soft and view != "colour" and set(codes) <= {0, 255}):
         named = two_classes(255, table)  # thin lines leave no flat area to count
         notes.append("Masks are black and white with noise or soft edges: 128 and up is class 1.")

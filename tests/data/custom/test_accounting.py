@@ -40,7 +40,7 @@ def write_coco(root, more=(), categories=((1, "cat"), (2, "sign"))):
     write_photos(root)
     shapes = [{"image_id": n, "category_id": 1, "segmentation": [SQUARE]} for n in range(4)]
     document = {
-        "images": [{"id": n, "file_name": f"{n}.png"} for n in range(4)],
+        "images": [{"id": n, "file_name": f"{n}.png", "height": 48, "width": 64} for n in range(4)],
         "categories": [{"id": key, "name": name} for key, name in categories],
         "annotations": [*shapes, *({"image_id": 1, "category_id": 2, **one} for one in more)],
     }
@@ -249,3 +249,50 @@ def test_label_studios_ground_truth_wins_and_predictions_are_unused(tmp_path):
     report = read(tmp_path)
     assert (report.errors, pixels(report)["cat"]) == ([], 3 * 32 * 24)
     assert ("project.json", "predictions") in unused(report)
+
+
+def test_coco_polygons_that_cover_nothing_are_reported(tmp_path):
+    line, beside, fractions = [4, 4, 9, 4], [v + 64 for v in SQUARE], [v / 64 for v in SQUARE]
+    write_coco(tmp_path, [{"segmentation": [line]}, {"segmentation": [beside]}])
+    assert sum("2 objects left out" in one.message for one in read(tmp_path).problems) == 1
+    write_coco(tmp_path, [{"segmentation": [fractions]}])
+    assert ["in fractions" in error.message for error in read(tmp_path).errors] == [True]
+
+
+def test_one_polygon_that_starts_like_a_box_is_a_polygon(tmp_path):
+    loose = "0 0.38 0.37 0.26 0.25" + LINE[1:]
+    write_yolo(tmp_path, "names: [cat]")
+    save(tmp_path / "east/labels/east0.txt", loose)
+    assert read(tmp_path).errors == []
+    write_yolo(tmp_path, "names: [cat]", loose)
+    with pytest.raises(UserError, match="box before"):
+        read(tmp_path)
+
+
+def test_yolos_settings_may_add_folders_to_a_val_folder(tmp_path):
+    write_yolo(tmp_path, "train: east/images\nval: [val/images, north/images]\nnames: [cat]")
+    (tmp_path / "west").rename(tmp_path / "val")
+    assert names_in(read(tmp_path), "val") == {"west3", "north4"}
+
+
+def test_label_studio_regions_do_not_vanish(tmp_path):
+    first = outlined()["result"][0] | {"id": "x", "to_name": "photo"}
+    second = outlined(points=[[50, 50], [100, 50], [100, 100], [50, 100]], polygonlabels=["cat"])
+    results = [first, first | second["result"][0]]
+    data = {"before": "elsewhere.png", "photo": "1.png"}
+    write_studio(tmp_path, data=data, annotations=[{"result": results}])
+    assert pixels(read(tmp_path))["cat"] == 5 * 32 * 24
+    write_studio(tmp_path, annotations=[{"result": [first, {"value": first["value"]}]}])
+    assert ["original_width" in error.message for error in read(tmp_path).errors] == [True]
+
+
+def test_arrays_that_are_not_named_as_masks_need_data_masks(tmp_path):
+    write_photos(tmp_path)
+    (tmp_path / "depth").mkdir()
+    for seed in range(4):
+        np.save(tmp_path / f"depth/{seed}.npy", truth(seed))
+    with pytest.raises(UserError, match="no labelled image"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, masks="depth"), tmp_path)
+    np.save(tmp_path / "depth/0.npy", {"masks": truth(0)})
+    assert ["Cellpose" in error.message for error in read(tmp_path, masks="depth").errors] == [True]

@@ -118,22 +118,75 @@ def test_bare_numbers_may_be_classes_or_objects(tmp_path, names):
     assert_masks(report, tmp_path)
 
 
+def write_numbered(root, paths, counts):
+    """The first mask of each image marks the cat, and the others share the dog."""
+    for seed, count in enumerate(counts):
+        save(root / f"images/a{seed}.png", photo(seed))
+        for at, path in enumerate(paths[:count]):
+            rows = (np.arange(len(cat(seed))) % max(1, count - 1) == at - 1)[:, None]
+            save(
+                root / "masks" / f"{path.format(f'a{seed}')}.png",
+                dog(seed) & rows if at else cat(seed),
+            )
+
+
 @pytest.mark.parametrize(
-    ("first", "second"),
+    ("paths", "counts"),
     [
-        ("masks/{}_mask.png", "masks/{}_mask_1.png"),
-        ("masks/{}_1.png", "masks/{}_2.png"),
-        ("masks/{}/0.png", "masks/{}/1.png"),
+        (["{}_mask", "{}_mask_1"], [1, 1, 2, 1]),
+        (["{}_1", "{}_2", "{}_3"], [1, 3, 2, 1]),
+        (["{}/0", "{}/1", "{}/2"], [1, 3, 2, 1]),
+        (["{}_obj1", "{}_obj2"], [2, 2, 2, 2]),
     ],
 )
-def test_masks_that_count_up_are_objects(tmp_path, first, second):
-    for seed in range(4):
-        save(tmp_path / f"images/a{seed}.png", photo(seed))
-        save(tmp_path / first.format(f"a{seed}"), cat(seed))
-    save(tmp_path / second.format("a2"), dog(2))
-    assert_masks(
-        read(tmp_path), tmp_path, lambda s: both(s) if s == 2 else cat(s), "images/a{}.png"
+def test_masks_that_count_up_are_objects(tmp_path, paths, counts):
+    write_numbered(tmp_path, paths, counts)
+    expected = [both(seed) if count > 1 else cat(seed) for seed, count in enumerate(counts)]
+    assert_masks(read(tmp_path), tmp_path, expected.__getitem__, "images/a{}.png")
+
+
+@pytest.mark.parametrize(
+    ("paths", "counts"),
+    [
+        (["{}_1", "{}_2"], [1, 2, 2, 1]),
+        (["{}_label1", "{}_label2", "{}_label3"], [1, 3, 2, 1]),
+        (["{}_grade_1", "{}_grade_2", "{}_grade_3"], [1, 3, 2, 1]),
+        (["{}_S1", "{}_L1", "{}_L2"], [3, 3, 2, 3]),
+        (["crack/{}", "rust_1/{}", "rust_2/{}"], [3, 3, 2, 3]),
+    ],
+)
+def test_numbers_that_may_name_classes_are_not_dropped(tmp_path, paths, counts):
+    write_numbered(tmp_path, paths, counts)
+    with pytest.raises(UserError, match="class column") as stop:
+        read(tmp_path)
+    assert len({row[3] for row in stop.value.proposal[1:]}) == len(paths)
+
+
+def test_an_object_is_a_class_if_the_other_masks_do_not_mark_it(tmp_path):
+    write_layers(tmp_path / "a", {"masks/cat/{}.png": cat, "masks/foreign_object/{}.png": dog})
+    assert_masks(read(tmp_path / "a"), tmp_path / "a")
+    write_layers(tmp_path / "b", {"masks/cat/{}.png": both, "masks/objects/{}.png": dog})
+    assert_masks(read(tmp_path / "b"), tmp_path / "b", both)
+
+
+@pytest.mark.parametrize("name", ["{}_1.png", "{}.npy"])
+def test_a_class_folder_that_pairs_with_nothing_stops(tmp_path, name):
+    write_layers(tmp_path, {"masks/cat/{}.png": cat})
+    save(tmp_path / "masks/dog" / name.format(0), "")
+    with pytest.raises(UserError, match="may mark another class"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, masks="masks/cat"), tmp_path, cat)
+
+
+@pytest.mark.parametrize(("photometric", "on"), [("rgb", 1), ("minisblack", 255)])
+def test_three_planes_on_one_page_keep_their_order(tmp_path, photometric, on):
+    one_hot = np.eye(3, dtype=np.uint8) * np.uint8(on)
+    write_tiffs(
+        tmp_path, lambda s: one_hot[truth(s)], photometric=photometric, planarconfig="contig"
     )
+    assert_masks(read(tmp_path, classes=["background", "cat", "dog"]), tmp_path)
+    with pytest.raises(UserError, match="planes mark every pixel"):
+        read(tmp_path, mask_values="binary")
 
 
 def test_a_copy_of_a_mask_is_no_second_object(tmp_path):

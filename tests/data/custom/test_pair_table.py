@@ -127,3 +127,16 @@ def test_a_full_disk_is_one_line(tmp_path, monkeypatch, capsys, name):
     monkeypatch.setattr(os, "replace", replace)
     assert check(write_pairs(tmp_path / "export"), tmp_path / "out") == 2
     assert "No space left" in capsys.readouterr().err
+
+
+def test_none_is_the_background_wherever_the_table_has_it(tmp_path):
+    save(tmp_path / "classes.csv", "value,name\n0,cat\n1,dog\n2,background")
+    listed(tmp_path)
+    table = tmp_path / "mine.csv"
+    save(table, table.read_text().replace("drawn/x0y.png", "none"))
+    assert (masks_by_name(read(tmp_path, pairs="mine.csv"), tmp_path)["images/0.png"] == 2).all()
+
+
+def test_a_groups_letter_case_does_not_count(tmp_path):
+    with pytest.raises(UserError, match='"P1" is in both'):
+        listed(tmp_path, "image,mask,split,group", [",train,P1", ",val,p1", ",train,2", ",val,3"])
