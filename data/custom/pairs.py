@@ -105,8 +105,13 @@ class PairSource:
         )
 
     def load(self, index: int) -> tuple[Image, Mask]:
-        mask = self.load_mask(index)
-        return read_image(self.pairs[index].image.path), mask
+        pair = self.pairs[index]
+        image = read_image(pair.image.path)
+        if not self.rotate_masks:  # then only an odd size needs the header, which is slow to read
+            mask = pair.labels.draw(*image.shape[:2])
+            if mask.shape == image.shape[:2]:
+                return image, np.ascontiguousarray(mask)
+        return image, self.load_mask(index)
 
     def load_mask(self, index: int) -> Mask:
         image, labels = self.pairs[index].image.path, self.pairs[index].labels
