@@ -49,7 +49,8 @@ def read_ends(path: Path, head: int, tail: int = 0) -> bytes:
         with path.open("rb") as file:
             start = file.read(head)
             file.seek(max(len(start), path.stat().st_size - tail))
-            return (start + file.read(tail)).replace(b"\0", b"")  # the zeros of UTF-16
+            ends = (start + file.read(tail)).replace(b"\0", b"")  # the zeros of UTF-16
+            return ends.replace(b"\r", b"\n")
     except OSError:
         return b""
 

@@ -83,7 +83,7 @@ def _may_be_table(file: File) -> bool:
     if _TABLE_NAME.search(name):
         return True
     if file.suffix in (".yaml", ".yml"):  # YOLO's data.yaml
-        listed = re.search(rb"(?im)^\W*(names|classes)\W*:", read_ends(file.path, 2**14))
+        listed = re.search(rb"(?im)(^|,)\W*(names|classes)\W*:", read_ends(file.path, 2**14))
         return bool(listed) or (name.startswith("data") and _is_damaged(file))
     # Vistas' config.json, or Supervisely's meta.json
     likely = file.suffix == ".json" and name.startswith(("config", "meta", "dataset"))

@@ -296,3 +296,9 @@ def test_arrays_that_are_not_named_as_masks_need_data_masks(tmp_path):
     assert_masks(read(tmp_path, masks="depth"), tmp_path)
     np.save(tmp_path / "depth/0.npy", {"masks": truth(0)})
     assert ["Cellpose" in error.message for error in read(tmp_path, masks="depth").errors] == [True]
+
+
+@pytest.mark.parametrize("settings", ["nc: 1\rnames: [cat]\r", "{nc: 1, names: [cat]}"])
+def test_settings_are_found_in_any_style(tmp_path, settings):
+    write_yolo(tmp_path, settings)
+    assert read(tmp_path).data_set.classes == ("background", "cat")
