@@ -68,7 +68,7 @@ MOVED = {
     "config.views": "config.commands",
     "data.augment:Step": "TransformSpec",
     "data.custom.classes": "data.custom.classes.numbering data.custom.classes.finding",
-    "data.custom.export": "data.custom.layout",
+    "data.custom.export": "data.custom.export data.custom.layout",
     "data.custom.meaning:work_out": "map_values_to_classes",
     "data.custom.rivals": "data.custom.files.competing_masks",
     "engine.budget": "engine.memory.budget errors",
