@@ -6,9 +6,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from leanseg.data.check.problems import Ambiguous, Problem
-from leanseg.data.custom.classes import table as table_files
 from leanseg.data.custom.classes.entry import TITLES, Entry, as_title
-from leanseg.data.custom.classes.table import Table, by_value, class_rows, parse_table
+from leanseg.data.custom.classes.table import (
+    Table,
+    by_value,
+    class_rows,
+    parse_table,
+    read_document,
+    read_table,
+)
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.options import Options
@@ -38,7 +44,7 @@ def find_table(
 
 
 def _read(tree: Tree, file: File) -> Table:
-    table = table_files.read_table(file.path, tree.encoding)
+    table = read_table(file.path, tree.encoding)
     tree.read[file.path] = None
     for title in table.entries[0].spare:
         tree.leave(file.path, "gives no name, value or colour", f'column "{title}"')
@@ -51,7 +57,9 @@ def _read(tree: Tree, file: File) -> Table:
 
 def _table_beside(tree: Tree, own: set[File], problems: list[Problem]) -> Table | None:
     above = {file.folders[:depth] for file in own for depth in range(len(file.folders) + 1)}
-    files = [f for f in tree.files if f not in own and _may_be_table(f) and f.path not in tree.read]
+    files = [
+        f for f in tree.files if f not in own and _may_be_table(tree, f) and f.path not in tree.read
+    ]
     near = [file for file in files if file.folders in above] or (files if len(files) < 5 else [])
     if files and not near:
         message = "may be a class table, but is far from the labels. data.classes would name it."
@@ -63,7 +71,7 @@ def _table_beside(tree: Tree, own: set[File], problems: list[Problem]) -> Table 
         except UserError as error:
             problem = Problem.from_error(error, str(file.path))
             # A sound file of another name may be any program's settings.
-            if _TABLE_NAME.search(fold(file.path.name)) or _is_damaged(file):
+            if _TABLE_NAME.search(fold(file.path.name)) or _is_damaged(tree, file):
                 message = f"{problem.message} Or pass data.classes=none to do without it."
                 raise Ambiguous(problem.file, message, len(own)) from None
             problems.append(Problem(problem.file, f"is not used: {problem.message}", error=False))
@@ -76,7 +84,7 @@ def _table_beside(tree: Tree, own: set[File], problems: list[Problem]) -> Table 
     return _agreed(found, tree.root, len(own)) if found else None
 
 
-def _may_be_table(file: File) -> bool:
+def _may_be_table(tree: Tree, file: File) -> bool:
     name = fold(file.path.name)
     if file.suffix not in _TABLE_SUFFIXES or names.split_of([file.stem]) or "readme" in name:
         return False
@@ -84,15 +92,15 @@ def _may_be_table(file: File) -> bool:
         return True
     if file.suffix in (".yaml", ".yml"):  # YOLO's data.yaml
         listed = re.search(rb"(?im)(^|,)\W*(names|classes)\W*:", read_ends(file.path, 2**14))
-        return bool(listed) or (name.startswith("data") and _is_damaged(file))
+        return bool(listed) or (name.startswith("data") and _is_damaged(tree, file))
     # Vistas' config.json, or Supervisely's meta.json
     likely = file.suffix == ".json" and name.startswith(("config", "meta", "dataset"))
     return likely and bool(re.search(rb'"(labels|classes)"\s*:', read_ends(file.path, 2**14)))
 
 
-def _is_damaged(settings: File) -> bool:
+def _is_damaged(tree: Tree, settings: File) -> bool:
     try:
-        return not isinstance(table_files.read_document(settings.path, None), dict | list)
+        return not isinstance(read_document(settings.path, tree.encoding), dict | list)
     except UserError:
         return True
 
