@@ -10,16 +10,16 @@ from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, shared_depth
 
 
-def masks_by_image(matches: Matches) -> tuple[dict[File, list[File]], list[File]]:
+def masks_by_image(matches: Matches) -> tuple[dict[File, list[File]], set[File]]:
     """Each image's masks, and the instance masks and previews beside them."""
     masks_of: dict[File, list[File]] = defaultdict(list)
     for mask, images in matches.candidates.items():
         if len(images) == 1:
             masks_of[images[0]].append(mask)
-    decoys = []
+    decoys: set[File] = set()
     for image, masks in masks_of.items() if matches.decoys else ():
         if len(masks) > 1 and (plain := [mask for mask in masks if not is_decoy(mask, image)]):
-            decoys += [mask for mask in masks if mask not in plain]
+            decoys |= set(masks).difference(plain)
             masks[:] = plain
     return masks_of, decoys
 

@@ -27,7 +27,7 @@ def propose_rows(
     tree: Tree, matches: Matches, table: Table | None, options: Options
 ) -> tuple[list[Row], list[Problem], list[str]]:
     masks_of, decoys = masks_by_image(matches)
-    if decoys and _mark_more(tree, set(decoys), literal := replace(matches, decoys=False), options):
+    if decoys and _mark_more(tree, decoys, literal := replace(matches, decoys=False), options):
         matches = literal
         masks_of, decoys = masks_by_image(matches)
     for file in decoys:

@@ -111,8 +111,9 @@ def _count_objects(masks_of: MasksOf, own: dict[File, Words], texts: dict[File, 
         numbers = [int(number) for mask in masks if (number := _number(own[mask]))]
         return counts_up(numbers) or counts_up([1, *numbers])
 
+    kinds = set(texts.values())
     return len(set(own.values())) == len(own) or all(
-        in_order(masks) or all(in_order([m for m in masks if texts[m] == texts[k]]) for k in masks)
+        in_order(masks) or all(in_order([m for m in masks if texts[m] == kind]) for kind in kinds)
         for masks in masks_of.values()
     )
 
