@@ -44,10 +44,7 @@ class TrainedModel:
         self._latest: tuple[ViewsConfig, Predictor] | None = None  # making one costs a pass
         self.classes, self.colours = list(info.classes), list(info.colours)
         self.mean, self.std = info.mean, info.std
-        self.bands, self.longer_side = (
-            info.bands,
-            info.longer_side,
-        )  # None, unless training set them
+        self.bands, self.longer_side = info.bands, info.longer_side  # None unless training set them
         self.network: nn.Module = model.network if isinstance(model, WholeNetwork) else model
 
     def __repr__(self) -> str:

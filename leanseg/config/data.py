@@ -103,12 +103,14 @@ def _band_numbers(bands: Any) -> list[int]:
 
 def _places(key: str, given: Any) -> str | list[str] | None:
     """As text: a folder may be called 2024."""
+    if given is None:
+        return None
     items = given if isinstance(given, list) else [given]
     if not items or any(isinstance(item, list | dict) for item in items):
         raise UserError(
             f"{key}={given} makes no sense: use a folder, or several: {key}=[east,west]."
         )
-    return list(map(str, items)) if items is given else None if given is None else str(given)
+    return list(map(str, items)) if isinstance(given, list) else str(given)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Decides how mask files are to be read: by value or by colour, or as just two classes."""
+"""Gives each value or colour in the mask files its class, and says how far one may be off."""
 
 import re
 from collections.abc import Sequence
@@ -16,12 +16,12 @@ from leanseg.data.custom.masks.colours import name_colours
 from leanseg.data.custom.masks.declared import for_planes, no_data_codes, view_of_inverted
 from leanseg.data.custom.masks.legend import GREY, NOISE, Legend, distances, pack, unpack
 from leanseg.data.custom.masks.values import Named, name_values, two_classes
+from leanseg.data.custom.masks.view import WHITE, choose_view, shared_palette
 from leanseg.data.custom.options import Options
 from leanseg.data.source import IGNORE, Colour
 from leanseg.errors import UserError
 
 LEAST_PATCH = 16  # flat pixels that make a class, in masks with noise
-_WHITE = 255 * GREY
 _OTHER = 2**36  # stands for every other code
 _Masks = Sequence[Census]
 
@@ -39,7 +39,7 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     census, lossy = _drop_odd_lossy_files(census)
     options = for_planes(census, table, options, notes)
     exact = _exact_rows(table) if table and table.exact else None
-    view = exact[0] if exact else _choose_view(census, table, options, notes)
+    view = exact[0] if exact else choose_view(census, table, options, notes)
     seen = Seen.of([one for one in census if view != "stored" or one.kind != "colour"], view)
     ignored = _ignored_codes(options, view)
     if view == "colour" and not exact and (void := _void_colour(census, table, options)):
@@ -64,7 +64,7 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     elif view == "colour":
         named = name_colours(seen, codes, table, options, soft, notes)
     else:
-        shown = _palette(census) if view == "stored" else {}
+        shown = shared_palette(census) if view == "stored" else {}
         named = name_values(seen, codes, table, options, shown, notes)
     for code in sorted(tagged):
         entry = named.get(code) if table or code not in no_data else None
@@ -147,7 +147,7 @@ def _without_class(tagged: set[int], seen: Seen, table: Table | None, options: O
 def _drop_odd_lossy_files(census: _Masks) -> tuple[_Masks, bool]:
     """The noise in a few JPEGs must not become classes. Also says if lossy files remain."""
     exact = [one for one in census if not one.lossy]
-    black_and_white = shown_colours(exact) <= {0, _WHITE}
+    black_and_white = shown_colours(exact) <= {0, WHITE}
     lossy = 2 * len(exact) <= len(census) or (black_and_white and len(exact) < len(census))
     return census if lossy else exact, lossy
 
@@ -217,117 +217,13 @@ def _advice(unknown: set[int], view: str, first: str, table: Table | None, optio
     return advice
 
 
-def _choose_view(census: _Masks, table: Table | None, options: Options, notes: list[str]) -> str:
-    """What is read from each pixel: see `Legend.view`."""
-    coloured = sum(one.kind == "colour" for one in census)
-    indexed = [one for one in census if one.kind == "palette"]
-    grey = [one for one in census if one.kind == "grey" and one.top > 0]
-    if options.mask_values == "colours":
-        return "colour"
-    if options.mask_values == "indices":
-        if coloured == len(census):
-            message = "holds colours, not indices. Pass data.mask_values=colours."
-            raise Ambiguous(census[0].path, message, len(census))
-        return "stored"
-    if coloured and coloured >= len(grey):
-        return "grey" if options.mask_values == "binary" else "colour"
-    if shuffled := _palettes_differ(indexed):
-        notes.append("The masks' palettes differ from file to file, so their colours are read.")
-    by_colour = table is not None and table.has_colours
-    if not (grey or by_colour) and (view := view_of_inverted(indexed, options, notes)):
-        return view
-    if options.mask_values == "binary":
-        black_and_white = indexed and shown_colours([*indexed, *grey]) <= {0, _WHITE}
-        return "grey" if shuffled or _misplaced_black(indexed) or black_and_white else "stored"
-    return _view_of_one_band(census, indexed, grey, table, options)
-
-
-def _view_of_one_band(
-    census: _Masks, indexed: _Masks, grey: _Masks, table: Table | None, options: Options
-) -> str:
-    """Whether the stored numbers are the classes, or the greys or colours that they show as."""
-    shown, shuffled = shown_colours([*indexed, *grey]), _palettes_differ(indexed)
-    all_grey = all(colour == (colour & 255) * GREY for colour in shown)
-    if table and table.has_colours:
-        may_be_ids = all_grey and not any(one.lossy for one in census)
-        if shuffled or _shows_table(shown, table, options.tolerance, may_be_ids):
-            return "colour"
-    if shuffled:
-        return "grey" if all_grey else "colour"
-    if all_grey and _greys_renumbered(indexed, grey, table):
-        return "grey"
-    if not (black := _misplaced_black(indexed)):
-        return "stored"
-    if table is None:
-        return "colour" if len(shown) == 2 else "stored"
-    if len(table.entries) == 1 or is_background(table.entries[0].name):
-        raise Ambiguous(
-            indexed[0].path,
-            f"has black as index {black} of its palette, where the classes start with the "
-            "background. If the indices are the classes, pass data.mask_values=indices. If black "
-            "is the background, pass data.mask_values=colours, with each class's colour in the "
-            "table.",
-            len(census),
-        )
-    return "stored"
-
-
-def _greys_renumbered(indexed: _Masks, grey: _Masks, table: Table | None) -> bool:
-    """GIF writers and PNG optimisers turn grey levels into palette indices of their own."""
-    levels = {colour & 255 for colour in shown_colours([*indexed, *grey])}
-    if not indexed or len(levels) < 2:
-        return False
-    known = {entry.value for entry in table.entries} if table else set()
-    # An optimiser converts only the files that become smaller.
-    palette, plain = _palette(indexed), {code for one in grey for code in one.codes}
-    mixed = not palette.keys() <= plain and any(c[0] in plain - {0} for c in palette.values())
-    gifs = all(one.path.suffix.lower() == ".gif" for one in indexed)
-    return levels <= {0, 255} or levels <= known or mixed or gifs
-
-
-def _misplaced_black(indexed: _Masks) -> int | None:
-    """Black's index, if 0 is another colour: a program may put the background anywhere."""
-    palette = _palette(indexed)
-    blacks = {index for index, colour in palette.items() if not any(colour)} - {IGNORE}
-    return min(blacks, default=None) if 0 in palette.keys() - blacks else None
-
-
-def _shows_table(shown: set[int], table: Table, tolerance: int, may_be_ids: bool) -> bool:
-    """Whether most colours in the masks are the table's."""
-    listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
-    gaps = {colour: distances(listed, colour, colours=True).min() for colour in shown - {0}}
-    # Small class ids look almost black, so they need an exact match. 255 may be their "ignore".
-    is_class = len(listed) == 2 and gaps.get(_WHITE, 255) <= tolerance
-    others = gaps.keys() if is_class else gaps.keys() - {_WHITE}
-    if may_be_ids and others and max(others) <= NOISE * GREY:
-        tolerance = 0
-    return 2 * sum(gap <= tolerance for gap in gaps.values()) > len(gaps)
-
-
 def _void_colour(census: _Masks, table: Table | None, options: Options) -> int | None:
     """VOC's masks show 255, "not labelled", in a colour that tables of the classes leave out."""
-    code = pack(_palette(census).get(IGNORE, (0, 0, 0)))
+    code = pack(shared_palette(census).get(IGNORE, (0, 0, 0)))
     if not (code and table and table.has_colours):
         return None
     listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
     return code if distances(listed, code, colours=True).min() > options.tolerance else None
-
-
-def _palettes_differ(census: _Masks) -> bool:
-    """Whether an index has several colours, or a colour several indices."""
-    if any(len(set(one.colours)) < len(one.colours) for one in census):
-        return False  # one colour for two indices: then only the indices tell classes apart
-    entries = {entry for one in census for entry in zip(one.codes, one.colours, strict=True)}
-    return any(len(set(column)) < len(entries) for column in zip(*entries, strict=True))
-
-
-def _palette(census: _Masks) -> dict[int, Colour]:
-    return {
-        index: unpack(colour)
-        for one in census
-        if one.kind == "palette"
-        for index, colour in zip(one.codes, one.colours, strict=True)
-    }
 
 
 def _smoothed(seen: Seen, table: Table | None, options: Options) -> bool:

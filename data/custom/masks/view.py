@@ -1,0 +1,121 @@
+"""Decides whether mask files are read by their stored values, their greys or their colours."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from leanseg.data.check.problems import Ambiguous
+from leanseg.data.custom.classes.numbering import is_background
+from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.masks.census import Census, shown_colours
+from leanseg.data.custom.masks.declared import view_of_inverted
+from leanseg.data.custom.masks.legend import GREY, NOISE, distances, pack, unpack
+from leanseg.data.custom.options import Options
+from leanseg.data.source import IGNORE, Colour
+
+WHITE = 255 * GREY
+_Masks = Sequence[Census]
+
+
+def choose_view(census: _Masks, table: Table | None, options: Options, notes: list[str]) -> str:
+    """What is read from each pixel: see `Legend.view`."""
+    coloured = sum(one.kind == "colour" for one in census)
+    indexed = [one for one in census if one.kind == "palette"]
+    grey = [one for one in census if one.kind == "grey" and one.top > 0]
+    if options.mask_values == "colours":
+        return "colour"
+    if options.mask_values == "indices":
+        if coloured == len(census):
+            message = "holds colours, not indices. Pass data.mask_values=colours."
+            raise Ambiguous(census[0].path, message, len(census))
+        return "stored"
+    if coloured and coloured >= len(grey):
+        return "grey" if options.mask_values == "binary" else "colour"
+    if shuffled := _palettes_differ(indexed):
+        notes.append("The masks' palettes differ from file to file, so their colours are read.")
+    by_colour = table is not None and table.has_colours
+    if not (grey or by_colour) and (view := view_of_inverted(indexed, options, notes)):
+        return view
+    if options.mask_values == "binary":
+        black_and_white = indexed and shown_colours([*indexed, *grey]) <= {0, WHITE}
+        return "grey" if shuffled or _misplaced_black(indexed) or black_and_white else "stored"
+    return _view_of_one_band(census, indexed, grey, table, options)
+
+
+def _view_of_one_band(
+    census: _Masks, indexed: _Masks, grey: _Masks, table: Table | None, options: Options
+) -> str:
+    """Whether the stored numbers are the classes, or the greys or colours that they show as."""
+    shown, shuffled = shown_colours([*indexed, *grey]), _palettes_differ(indexed)
+    all_grey = all(colour == (colour & 255) * GREY for colour in shown)
+    if table and table.has_colours:
+        may_be_ids = all_grey and not any(one.lossy for one in census)
+        if shuffled or _shows_table(shown, table, options.tolerance, may_be_ids):
+            return "colour"
+    if shuffled:
+        return "grey" if all_grey else "colour"
+    if all_grey and _greys_renumbered(indexed, grey, table):
+        return "grey"
+    if not (black := _misplaced_black(indexed)):
+        return "stored"
+    if table is None:
+        return "colour" if len(shown) == 2 else "stored"
+    if len(table.entries) == 1 or is_background(table.entries[0].name):
+        raise Ambiguous(
+            indexed[0].path,
+            f"has black as index {black} of its palette, where the classes start with the "
+            "background. If the indices are the classes, pass data.mask_values=indices. If black "
+            "is the background, pass data.mask_values=colours, with each class's colour in the "
+            "table.",
+            len(census),
+        )
+    return "stored"
+
+
+def _greys_renumbered(indexed: _Masks, grey: _Masks, table: Table | None) -> bool:
+    """GIF writers and PNG optimisers turn grey levels into palette indices of their own."""
+    levels = {colour & 255 for colour in shown_colours([*indexed, *grey])}
+    if not indexed or len(levels) < 2:
+        return False
+    known = {entry.value for entry in table.entries} if table else set()
+    # An optimiser converts only the files that become smaller.
+    palette, plain = shared_palette(indexed), {code for one in grey for code in one.codes}
+    mixed = not palette.keys() <= plain and any(c[0] in plain - {0} for c in palette.values())
+    gifs = all(one.path.suffix.lower() == ".gif" for one in indexed)
+    return levels <= {0, 255} or levels <= known or mixed or gifs
+
+
+def _misplaced_black(indexed: _Masks) -> int | None:
+    """Black's index, if 0 is another colour: a program may put the background anywhere."""
+    palette = shared_palette(indexed)
+    blacks = {index for index, colour in palette.items() if not any(colour)} - {IGNORE}
+    return min(blacks, default=None) if 0 in palette.keys() - blacks else None
+
+
+def _shows_table(shown: set[int], table: Table, tolerance: int, may_be_ids: bool) -> bool:
+    """Whether most colours in the masks are the table's."""
+    listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
+    gaps = {colour: distances(listed, colour, colours=True).min() for colour in shown - {0}}
+    # Small class ids look almost black, so they need an exact match. 255 may be their "ignore".
+    is_class = len(listed) == 2 and gaps.get(WHITE, 255) <= tolerance
+    others = gaps.keys() if is_class else gaps.keys() - {WHITE}
+    if may_be_ids and others and max(others) <= NOISE * GREY:
+        tolerance = 0
+    return 2 * sum(gap <= tolerance for gap in gaps.values()) > len(gaps)
+
+
+def _palettes_differ(census: _Masks) -> bool:
+    """Whether an index has several colours, or a colour several indices."""
+    if any(len(set(one.colours)) < len(one.colours) for one in census):
+        return False  # one colour for two indices: then only the indices tell classes apart
+    entries = {entry for one in census for entry in zip(one.codes, one.colours, strict=True)}
+    return any(len(set(column)) < len(entries) for column in zip(*entries, strict=True))
+
+
+def shared_palette(census: _Masks) -> dict[int, Colour]:
+    return {
+        index: unpack(colour)
+        for one in census
+        if one.kind == "palette"
+        for index, colour in zip(one.codes, one.colours, strict=True)
+    }
