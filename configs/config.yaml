@@ -3,6 +3,7 @@
 defaults:
   - schema
   - _self_
+  - optional preset/base: ${data} # a data set's defaults that any group may change
   - model: deeplab
   - bn: inplace
   - optim: adamw

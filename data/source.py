@@ -27,6 +27,12 @@ def fitted_size(height: int, width: int, longer_side: int | None) -> tuple[int, 
     return max(1, down), max(1, across)
 
 
+def scaled_size(height: int, width: int, factor: float | None) -> tuple[int, int]:
+    """In whole numbers too. `factor` counts to three decimals."""
+    down, across = ((side * round(1000 * (factor or 1)) + 500) // 1000 for side in (height, width))
+    return max(1, down), max(1, across)
+
+
 class Source(Protocol):
     """One split. It is pickled for loader workers, so it holds paths and not pixels."""
 
@@ -46,6 +52,15 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
+class Profile:
+    """Of the training split."""
+
+    small_size: tuple[int, int]  # the lower quartiles of the heights and of the widths
+    shares: tuple[float, ...]  # of the labelled pixels, by class
+    widths: tuple[float, ...]  # by class: its mean run of pixels along rows and columns, or 0
+
+
+@dataclass(frozen=True)
 class DataSet:
     train: Source
     val: Source
@@ -54,3 +69,4 @@ class DataSet:
     mean: tuple[float, ...] = IMAGENET_MEAN  # one a band, in the units of the loaded images
     std: tuple[float, ...] = IMAGENET_STD
     notes: tuple[str, ...] = ()  # what was found or decided; the commands print them
+    profile: Profile | None = None  # the check measures it

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 PARTIAL = ".partial"
 
 
+class WriteFailed(UserError):
+    """Unlike a bad input, it would meet the next file too."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turns the failure of a write into advice."""
@@ -26,7 +30,7 @@ def writing(path: Path) -> Iterator[None]:
         cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
-        raise UserError(
+        raise WriteFailed(
             f"Cannot write {path}: {cause.strerror or cause}. Free some space or make the folder "
             "writable, or choose another with out=. Files written earlier are intact."
         ) from None
@@ -35,13 +39,19 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic_file(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
     """Several processes may write a `cached` file at once, and a power cut may lose it."""
+    with atomic_path(path, cached=cached) as partial, open(partial, "wb") as file:
+        yield file
+
+
+@contextmanager
+def atomic_path(path: Path, *, cached: bool = False) -> Iterator[Path]:
+    """As `atomic_file`, for a library that opens the file itself."""
     partial = path.with_name((uuid.uuid4().hex if cached else path.name) + PARTIAL)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with open(partial, "wb") as file:
-                yield file
-                file.flush()
+            yield partial
+            with open(partial, "r+b") as file:
                 os.fsync(file.fileno())
             os.replace(partial, path)
     finally:

@@ -76,6 +76,7 @@ keys:
   data.root            the data set's folder
   data.crop            a side, [height,width] or auto
   data.batch           images for each process, or auto
+  data.image_scale     the network sees every image scaled by this, in prediction too; or auto
   optim                {_listed(OPTIMISERS)}; optim.lr is the backbone's rate
   optim.schedule       {_listed(SCHEDULES)}
   train.steps          a number, or auto: from train.epochs or the size of the data
@@ -83,6 +84,8 @@ keys:
   train.ema            the decay of an average of the weights, such as 0.999; 0 is none
   train.monitor        what chooses the best weights: miou, dice or a class's name
   train.patience       validations without a gain before the run stops; 0 never stops early
+  train.recalibrate    batches that measure the norms' statistics before each validation, or auto
+  loss.dice            the weight of a Dice term beside the cross-entropy, or auto
   loss.focal           the exponent of the focal loss; 0 is plain cross-entropy
   loss.ohem            only pixels whose label has a probability below this count; 0 counts all
   memory.recompute     none, light, max, or auto: the least that fits memory.budget
@@ -173,6 +176,9 @@ keys:
   weights              a model.safetensors, its run's folder, or the paper's Vistas file
   input                an image, or a folder of them, with its subfolders
   out                  the folder for the masks; predictions/ by default
+  predict.format       png, or geotiff: with the image's coordinates, for maps of any size
+  predict.probabilities  true also writes each class's
+  predict.threshold    with two classes, the probability above which a pixel is of the second
   predict.overlays     false writes the masks alone
   predict.ids          cityscapes writes the label ids that its evaluation server reads
   predict.overwrite    true also replaces files that are not earlier predictions

@@ -6,7 +6,8 @@ defaults:
 name: custom
 crop: 512
 batch: 8
-scale: [0.6, 1.5]
+image_scale: auto
+scale: [0.75, 1.5]
 class_uniform: 0.5 # half of the crops are aimed at a class, so the rare ones are seen
 augment:
   - {name: HorizontalFlip, p: 0.5}

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.check.profile import profile_of
 from leanseg.data.check.repeats import repeats
 from leanseg.data.check.sample import Sample, inspect
 from leanseg.data.check.split import Split, count_pixels
@@ -78,7 +79,9 @@ def check(
     problems += _missing_classes(splits, data_set.classes, root)
     usable = replace(data_set, train=splits["train"].without_bad(), val=splits["val"].without_bad())
     problems = sorted(dict.fromkeys(problems), key=lambda problem: not problem.error)
-    return Report(_normalised(usable, list(splits["train"].good.values())), splits, problems)
+    samples = list(splits["train"].good.values())
+    usable = replace(usable, profile=profile_of(samples, len(classes)))
+    return Report(_normalised(usable, samples), splits, problems)
 
 
 def _read(

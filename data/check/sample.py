@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cv2
@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.io.images import image_header
-from leanseg.data.source import IGNORE, Image, Source
+from leanseg.data.source import IGNORE, Image, Mask, Source
 from leanseg.errors import UserError
 
 THUMBNAIL = 16
+LINES = 32  # rows, and as many columns, along which the widths of classes are measured
 CHUNK = 2**22  # pixels counted at a time: bincount widens each to eight bytes
 
 
@@ -30,6 +31,8 @@ class Sample:
     thumbnail: str  # grey, in hex; empty for deep images
     mean: list[float]  # by band; empty for 8-bit RGB, which uses the data set's own figures
     variance: list[float]
+    line_pixels: list[int] = field(default_factory=list)  # of each label, on the measured lines
+    line_runs: list[int] = field(default_factory=list)  # the unbroken stretches that those form
 
 
 def inspect(source: Source, index: int, classes: int) -> Sample:
@@ -50,6 +53,7 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
     deep = image.dtype != np.uint8
     measured = list(np.moveaxis(image, 2, 0)) if deep or bands != 3 else []
     labels = np.flatnonzero(counts)
+    line_pixels, line_runs = _along_lines(mask)[:, labels].tolist()
     return Sample(
         height,
         width,
@@ -62,7 +66,20 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         thumbnail="" if deep else _thumbnail(image),
         mean=[float(band.mean(dtype=np.float64)) for band in measured],
         variance=[float(band.var(dtype=np.float64)) for band in measured],
+        line_pixels=line_pixels,
+        line_runs=line_runs,
     )
+
+
+def _along_lines(mask: Mask) -> NDArray[np.int64]:
+    """Pixels and runs, by label."""
+    counts = np.zeros((2, 256), np.int64)
+    gap = -(-max(mask.shape) // LINES)  # the same both ways, so that both count alike
+    for plane in (mask, mask.T):
+        lines = plane[(len(plane) - 1) % gap // 2 :: gap]
+        starts = np.concatenate([lines[:, 0], lines[:, 1:][lines[:, 1:] != lines[:, :-1]]])
+        counts += [histogram(lines), histogram(starts)]
+    return counts
 
 
 def histogram(values: NDArray[Any]) -> NDArray[np.int64]:

@@ -74,7 +74,7 @@ def open_export(root: Path, options: Options, bad: Collection[str] = ()) -> Expo
         own.sort(key=lambda pair: pair.image.parts)
     tables = account(tree, found, division, options)
     sources = (
-        PairSource(tuple(own), options.rotate_masks, options.resize_masks)
+        PairSource(tuple(own), options.rotate_masks, options.resize_masks, options.bands)
         for own in division.pairs.values()
     )
     train, val, test = (prepared(each, options.bands, options.longer_side) for each in sources)

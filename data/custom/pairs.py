@@ -1,6 +1,6 @@
 """Pairs of an image and its labels, and what a format is given to find them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -13,10 +13,13 @@ from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.options import Options
 from leanseg.data.io.cache_files import stamp
-from leanseg.data.io.images import IMAGE_SUFFIXES, image_header, read_image, upright
+from leanseg.data.io.images import IMAGE_SUFFIXES, image_header, refuse_if_huge, upright
+from leanseg.data.io.rasters import EVERYTHING, TIFF_SUFFIXES, ignore_absent, open_raster
 from leanseg.data.sampling.window import resize_mask
 from leanseg.data.source import Colour, Image, Mask
 from leanseg.errors import UserError
+
+LOADING_VERSION = 3  # raise it when the same files give other pixels, so that caches are remade
 
 
 class Labels(Protocol):
@@ -91,6 +94,7 @@ class PairSource:
     pairs: tuple[Pair, ...]
     rotate_masks: bool = False  # the labels were drawn on the pixels as stored, not upright
     resize_masks: bool = False
+    bands: Sequence[int] | None = None  # those that decide where `load_mask` finds no data
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -100,20 +104,27 @@ class PairSource:
 
     def fingerprint(self, index: int) -> str:
         pair = self.pairs[index]
-        return (
-            f"{stamp(pair.image.path)} {pair.labels.key()} {self.rotate_masks} {self.resize_masks}"
-        )
+        settings = f"{self.rotate_masks} {self.resize_masks} {LOADING_VERSION}"
+        return f"{stamp(pair.image.path)} {pair.labels.key()} {settings}"
 
     def load(self, index: int) -> tuple[Image, Mask]:
         pair = self.pairs[index]
-        image = read_image(pair.image.path)
-        if not self.rotate_masks:  # then only an odd size needs the header, which is slow to read
-            mask = pair.labels.draw(*image.shape[:2])
-            if mask.shape == image.shape[:2]:
-                return image, np.ascontiguousarray(mask)
-        return image, self.load_mask(index)
+        with open_raster(pair.image.path, None) as raster:
+            refuse_if_huge(pair.image.path, *raster.shape)
+            size = raster.shape[0], raster.shape[1]
+            # Unless it is turned, only an odd size needs the header, which is slow to read.
+            mask = None if self.rotate_masks else pair.labels.draw(*size)
+            mask = self._drawn(index) if mask is None or mask.shape != size else mask
+            return raster[EVERYTHING], ignore_absent(np.ascontiguousarray(mask), raster)
 
     def load_mask(self, index: int) -> Mask:
+        mask, image = self._drawn(index), self.pairs[index].image
+        if image.suffix not in TIFF_SUFFIXES:  # no other kind has pixels without data
+            return mask
+        with open_raster(image.path, None, self.bands) as raster:
+            return ignore_absent(mask, raster)
+
+    def _drawn(self, index: int) -> Mask:
         image, labels = self.pairs[index].image.path, self.pairs[index].labels
         height, width, tag = image_header(image)
         turn = self.rotate_masks and tag != 1

@@ -56,7 +56,9 @@ def read_bands(path: Path | str, chosen: Sequence[int]) -> Image:
         return with_bands(_decode(path, len(chosen))[0], chosen, path)
 
 
-def with_bands(pixels: NDArray[Any], chosen: Sequence[int], name: Path | str) -> Image:
+def with_bands(
+    pixels: NDArray[Any], chosen: Sequence[int], name: Path | str, fill: bool = True
+) -> Image:
     """A new image, from decoded pixels."""
     pixels = np.atleast_3d(pixels)
     count = pixels.shape[2]
@@ -67,7 +69,7 @@ def with_bands(pixels: NDArray[Any], chosen: Sequence[int], name: Path | str) ->
             f"{name}: has {count} band{'s' * (count > 1)}, but data.bands={list(chosen)} needs "
             f"band {max(chosen)}. Bands count from 1, and each image needs all those named."
         )
-    return as_image(pixels[..., [band - 1 for band in chosen]], False, len(chosen), name)
+    return as_image(pixels[..., [band - 1 for band in chosen]], False, len(chosen), name, fill)
 
 
 def _decode(path: Path, bands: int | None) -> tuple[NDArray[Any], bool]:
@@ -82,17 +84,22 @@ def _decode(path: Path, bands: int | None) -> tuple[NDArray[Any], bool]:
         return _read_picture(path)
     # GDAL and tifffile call any fourth band alpha, near infrared included. So in the formats of
     # satellite images, it counts as alpha only if it is all opaque or clear.
-    return pixels, alpha and (bands is not None or _is_opaque_or_clear(pixels[..., -1]))
+    return pixels, alpha and (bands is not None or is_opaque_or_clear(pixels[..., -1]))
 
 
-def _is_opaque_or_clear(band: NDArray[Any]) -> bool:
+def is_opaque_or_clear(band: NDArray[Any]) -> bool:
     shown = band[band > 0]  # which leaves out the NaN of pixels without data
     opaque = (255,) if band.dtype == np.uint8 else [2**bits - 1 for bits in (1, *range(8, 33))]
     return not shown.size or bool(shown[0] in opaque and (shown == shown[0]).all())
 
 
-def as_image(pixels: NDArray[Any], alpha: bool, bands: int | None, name: Path | str) -> Image:
-    """From decoded pixels, which it may write to. `alpha` says what their last band is."""
+def as_image(
+    pixels: NDArray[Any], alpha: bool, bands: int | None, name: Path | str, fill: bool = True
+) -> Image:
+    """From decoded pixels, which it may write to. `alpha` says what their last band is.
+
+    Without `fill`, NaN stays: a window does not know its image's mean.
+    """
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     if alpha and pixels.shape[2] != bands:
@@ -100,7 +107,8 @@ def as_image(pixels: NDArray[Any], alpha: bool, bands: int | None, name: Path | 
     if pixels.dtype == np.bool_:
         pixels = np.where(pixels, np.uint8(255), np.uint8(0))
     if pixels.dtype != np.uint8:
-        pixels = _fill_gaps(pixels.astype(np.float32, copy=False))
+        pixels = pixels.astype(np.float32, copy=False)
+        pixels = _fill_gaps(pixels) if fill else pixels
     if pixels.shape[2] == 1 and (bands == 3 or (bands is None and pixels.dtype == np.uint8)):
         pixels = np.repeat(pixels, 3, axis=2)
     if bands is not None and pixels.shape[2] != bands:
@@ -232,10 +240,14 @@ def tiff_pixels(path: Path, tiff: tifffile.TiffFile) -> NDArray[Any]:
 
 
 def _require_whole(path: Path, tiff: tifffile.TiffFile) -> None:
-    page, (height, width) = tiff.pages.first, _tiff_size(tiff)
+    height, width = _tiff_size(tiff)
     refuse_if_huge(path, height, width, tiff.series[0].size // max(height * width, 1))
+    require_complete(path, tiff.pages.first)
+
+
+def require_complete(path: Path, page: tifffile.TiffPage) -> None:
     ends = (start + size for start, size in zip(page.dataoffsets, page.databytecounts, strict=True))
-    if max(ends, default=0) > tiff.filehandle.size:
+    if max(ends, default=0) > page.parent.filehandle.size:
         raise OSError("it ends before its pixels do")
     if page.dtype is None:  # tifffile would give an empty array
         raise samples.unreadable(path, f"samples of {page.bitspersample} bits")
@@ -251,7 +263,7 @@ def _page_for_each_row(series: tifffile.TiffPageSeries) -> bool:
     return series.axes == "QYX" and series.shape[2] < min(*series.shape[:2], 33)
 
 
-def _no_data(page: tifffile.TiffPage) -> float | None:
+def no_data_value(page: tifffile.TiffPage) -> float | None:
     try:
         return float(page.tags.valueof(_GDAL_NODATA))
     except (TypeError, ValueError):
@@ -290,18 +302,25 @@ def _read_tiff(path: Path) -> tuple[NDArray[Any], bool]:
             # libtiff mirrors as the tag says, but takes 5 to 8 for 1 to 4.
             tag = _tiff_tag(page)
             return upright(upright(samples.libtiff_rgb(path, page), (tag - 1) % 4 + 1), tag), False
-        stored, missing = tiff_pixels(path, tiff), None
-        if stored.dtype not in (np.uint8, np.bool_) and (no_data := _no_data(page)) is not None:
-            with np.errstate(over="ignore"):
-                missing = stored == no_data
-        pixels = samples.tiff_colours(path, page, stored)
-        if pixels.shape != stored.shape:  # turned into RGB, without any further band
-            return pixels, False
-        if missing is not None:
-            with np.errstate(over="ignore"):
-                pixels = pixels.astype(np.float32)
-            pixels[missing] = np.nan
-        return pixels, pixels.shape[2] in (2, 4) and tuple(page.extrasamples) in ((1,), (2,))
+        return tiff_values(path, page, tiff_pixels(path, tiff))
+
+
+def tiff_values(
+    path: Path, page: tifffile.TiffPage, stored: NDArray[Any]
+) -> tuple[NDArray[Any], bool]:
+    """From stored pixels, which it may write to. A deep file's no-data value becomes NaN."""
+    missing = None
+    if stored.dtype not in (np.uint8, np.bool_) and (no_data := no_data_value(page)) is not None:
+        with np.errstate(over="ignore"):
+            missing = stored == no_data
+    pixels = samples.tiff_colours(path, page, stored)
+    if pixels.shape != stored.shape:  # turned into RGB, without any further band
+        return pixels, False
+    if missing is not None:
+        with np.errstate(over="ignore"):
+            pixels = pixels.astype(np.float32)
+        pixels[missing] = np.nan
+    return pixels, pixels.shape[2] in (2, 4) and tuple(page.extrasamples) in ((1,), (2,))
 
 
 def _fill_gaps(pixels: NDArray[np.float32]) -> NDArray[np.float32]:

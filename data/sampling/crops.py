@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from leanseg.data.io.rasters import EVERYTHING, Raster
 from leanseg.data.sampling.augment import Augmentation, TransformSpec
 from leanseg.data.sampling.class_index import images_by_class
+from leanseg.data.sampling.large import open_large
 from leanseg.data.sampling.window import Window, cut, draw_window
 from leanseg.data.source import IGNORE, DataSet, Image, Mask
 
@@ -37,10 +40,12 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         augment: Sequence[TransformSpec] = (),
         class_uniform: float = 0.0,
         max_class_share: float = 1.0,
+        bands: Sequence[int] | None = None,
     ) -> None:
         self.source = data_set.train
         self.fill = data_set.mean  # zero once normalised
         self.crop = crop
+        self.bands = bands  # those that the source chooses
         self.seed = seed % 2**64  # NumPy takes no negative seed
         self.scale = scale
         self.class_uniform = class_uniform
@@ -53,9 +58,15 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         cv2.setNumThreads(0)  # the workers are the parallelism, and OpenCV's pool can hang a fork
         rng = np.random.default_rng([SAMPLE, k, self.seed])
         index, label = self._choose(k, rng)
-        image, mask = self.source.load(index)
-        window = self._place(mask, label, rng)
-        image, mask = cut(image, mask, window, self.crop, self.fill)
+        with open_large(self.source, index, len(self.fill), self.bands) as large:
+            if large:
+                pixels, labels, counts = large.image, large.mask, large.row_counts
+            else:
+                pixels, mask = self.source.load(index)
+                labels, counts = mask[..., None], None
+            window = self._place(labels, counts, label, rng)
+            image, mask = pixels[window.source], labels[window.source][..., 0]
+        image, mask = cut(image, mask, window._replace(source=EVERYTHING), self.crop, self.fill)
         image, mask = self.augmentation(image, mask, rng)
         return image, mask, index
 
@@ -67,9 +78,11 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         epoch, place = divmod(k, len(self.source))
         return int(_order(self.seed, epoch, len(self.source))[place]), None
 
-    def _place(self, mask: Mask, label: int | None, rng: np.random.Generator) -> Window:
+    def _place(
+        self, mask: Raster, counts: NDArray[Any] | None, label: int | None, rng: np.random.Generator
+    ) -> Window:
         scale = rng.uniform(*self.scale)
-        pixel = None if label is None else _draw_pixel(mask == label, rng)
+        pixel = None if label is None else _draw_pixel(mask, counts, label, rng)
         for _ in range(TRIES):
             window = draw_window(mask.shape, self.crop, scale, rng, pixel)
             if self.max_class_share >= 1 or _top_share(mask[window.source]) <= self.max_class_share:
@@ -82,13 +95,18 @@ def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
     return np.random.default_rng([ORDER, epoch, seed]).permutation(count)
 
 
-def _draw_pixel(wanted: NDArray[np.bool_], rng: np.random.Generator) -> tuple[int, int] | None:
-    """Uniform over the true pixels. Drawing the row first avoids listing millions of positions."""
-    counts = np.count_nonzero(wanted, axis=1)
+def _draw_pixel(
+    mask: Raster, row_counts: NDArray[Any] | None, label: int, rng: np.random.Generator
+) -> tuple[int, int] | None:
+    """Uniform over the label's pixels. Drawing the row first avoids listing millions of them."""
+    if row_counts is None:
+        counts = np.count_nonzero(mask[EVERYTHING][..., 0] == label, axis=1)
+    else:
+        counts = row_counts[:, label]
     if not counts.any():  # the file has changed since it was indexed
         return None
     row = int(rng.choice(len(counts), p=counts / counts.sum()))
-    return row, int(rng.choice(np.flatnonzero(wanted[row])))
+    return row, int(rng.choice(np.flatnonzero(mask[slice(row, row + 1), slice(None)] == label)))
 
 
 def _top_share(mask: Mask) -> float:

@@ -86,7 +86,7 @@ def _require_defaults(
     section: object, defaults: object, title: str, keys: Sequence[str], reason: str
 ) -> None:
     for key in keys:
-        if (value := getattr(section, key)) != (default := getattr(defaults, key)):
+        if (value := getattr(section, key)) not in (default := getattr(defaults, key), "auto"):
             default = "null" if default is None else str(default).lower()
             raise UserError(
                 f"{title}.{key}={value} would have no effect, since {reason}. "

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import fields
 from numbers import Real
 from pathlib import Path
@@ -17,15 +18,16 @@ from torch import nn
 
 from leanseg.api.objects import require_module
 from leanseg.api.state import as_it_was, inference_settings
-from leanseg.assembly.predictor import make_predictor, read_input, read_model, within_memory
+from leanseg.assembly.predictor import make_predictor, open_input, read_model, within_memory
 from leanseg.choices import CUSTOM
 from leanseg.config.commands import ViewsConfig
 from leanseg.data.io.arrays import bands_of, image_of
 from leanseg.data.io.images import reading, rotation_tag, upright
-from leanseg.data.source import Image, Mask
+from leanseg.data.io.rasters import Raster
+from leanseg.data.source import Mask
 from leanseg.engine.gpu import allow_tf32, require_usable
 from leanseg.engine.inference.predictor import Predictor
-from leanseg.engine.inference.units import other_units
+from leanseg.engine.inference.units import other_units, units_sample
 from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info, weights_file
 from leanseg.errors import UserError
 from leanseg.models.external.copies import copy_of
@@ -45,6 +47,7 @@ class TrainedModel:
         self.classes, self.colours = list(info.classes), list(info.colours)
         self.mean, self.std = info.mean, info.std
         self.bands, self.longer_side = info.bands, info.longer_side  # None unless training set them
+        self.image_scale = info.image_scale
         self.network: nn.Module = model.network if isinstance(model, WholeNetwork) else model
 
     def __repr__(self) -> str:
@@ -63,35 +66,36 @@ class TrainedModel:
 
     def _apply(
         self,
-        method: Callable[[Predictor, Image], NDArray[Any]],
+        method: Callable[[Predictor, Raster], NDArray[Any]],
         image: Any,
         options: dict[str, Any],
     ) -> NDArray[Any]:
         views = _views(options)
-        with inference_settings():
-            pixels, tag = self._pixels(image)
+        with inference_settings(), ExitStack() as stack:
+            pixels, tag = self._pixels(image, stack)
             predictor = self._predictor(views)
             result = within_memory(lambda each: method(predictor, each), views, "")(pixels)
         # The network saw the picture upright, and the result lies on the pixels as they were given.
         turned = upright(np.moveaxis(result, (-2, -1), (0, 1)), UNDOING.get(tag, tag))
         return np.ascontiguousarray(np.moveaxis(turned, (0, 1), (-2, -1)))
 
-    def _pixels(self, image: Any) -> tuple[Image, int]:
+    def _pixels(self, image: Any, stack: ExitStack) -> tuple[Raster, int]:
         """Upright, and the EXIF orientation that a PIL image was turned by."""
         bands, name, tag = self._info.spec.bands, "the image", 1
         if isinstance(image, str | os.PathLike):
             name = os.path.expanduser(image)
-            pixels = read_input(name, self._info)
+            pixels = stack.enter_context(open_input(name, self._info))
+            sample = units_sample(pixels)
         else:
             if isinstance(image, PIL.Image.Image):
                 with reading(Path(getattr(image, "filename", "") or name)):
                     image.load()
                 tag = rotation_tag(image)
-            pixels = (
+            array = (
                 bands_of(image, name, self.bands) if self.bands else image_of(image, name, bands)
             )
-            pixels = upright(pixels, tag)
-        if doubt := other_units(pixels, self._info):
+            pixels = sample = upright(array, tag)
+        if doubt := other_units(sample, self._info):
             raise UserError(f"{name}: {doubt}")
         return pixels, tag
 

@@ -10,12 +10,13 @@ from functools import cached_property
 import torch
 
 from leanseg.cache import cache_folder
-from leanseg.config.data import DataConfig, crop_size
+from leanseg.config.data import CustomDataConfig, DataConfig, crop_size
 from leanseg.config.schema import Config
 from leanseg.data.items import Items
 from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
-from leanseg.data.source import DataSet
+from leanseg.data.sampling.large import is_large
+from leanseg.data.source import DataSet, scaled_size
 from leanseg.engine.host import cores_of_rank, shared_memory_of_rank
 from leanseg.engine.training.feed import PREFETCH, Feed
 from leanseg.engine.training.world import World
@@ -26,6 +27,7 @@ MOST_WORKERS = 16  # from the cache, they give several times what the fastest GP
 CORES_A_CPU_WORKER = 4  # on a CPU the network needs the cores
 SHARED_MEMORY_SHARE = 0.8  # of what is free
 PAYING = 1.5  # epochs that must be left, since the first one only fills the cache
+LEAST_SIDE = 32  # of plain images, unless the crop is smaller: some networks take nothing tiny
 PROBES = 4  # samples that are timed
 # The most of a step's time that the loader may need. Workers slow each other and the trainer
 # down, and without them every second of loading is a second of waiting.
@@ -36,7 +38,7 @@ class Loading:
     """All ranks must make one together. `feed` is what the run starts with."""
 
     def __init__(self, cfg: Config, data_set: DataSet, device: torch.device, world: World) -> None:
-        self._data, self._source = cfg.data, data_set.train
+        self._data, self._data_set, self._source = cfg.data, data_set, data_set.train
         self._crops = training_crops(cfg.data, data_set, crop_size(cfg.data.crop), cfg.seed)
         self._cached, self._no_room = cfg.data.cache is True, ""
         self._is_cachable = not isinstance(self._source, Items)
@@ -57,13 +59,28 @@ class Loading:
             ranks=world.size,
         )
 
+    def plain_feed(self, seed: int) -> Feed:
+        """Unchanged images, as whole as a training batch's pixels allow for two of them."""
+        data, profile = self._data, self._data_set.profile
+        crop = crop_size(data.crop)
+        pixels = data.batch * math.prod(crop)
+        whole = scaled_size(*profile.small_size, scale_of(data)) if profile else crop
+        share = min(1, math.sqrt(pixels / min(2, data.batch) / math.prod(whole)))
+        height, width = (max(int(whole[i] * share), min(crop[i], LEAST_SIDE)) for i in (0, 1))
+        size = height, width
+        plain = replace(data, scale=[1, 1], augment=[], class_uniform=0, max_class_share=1)
+        samples = training_crops(plain, self._data_set, size, seed)
+        batch = min(data.batch, max(2, pixels // math.prod(size)))
+        return replace(self.feed, samples=samples, batch=batch, accumulate=1)
+
     def is_limited_by_decoding(self, step_seconds: float) -> bool:
         if self._data.cache != "auto" or not self._is_cachable:
             return False
         indices: list[int] = []
         try:
             whole = _seconds(lambda: indices.extend(self._crops[k][2] for k in range(PROBES)))
-            decoding = _seconds(lambda: [self._source.load(index) for index in indices])
+            small = [index for index in indices if not is_large(self._source, index)]
+            decoding = _seconds(lambda: [self._source.load(index) for index in small])
         except UserError:  # the loader reports a bad file when its turn comes
             return False
         feed, workers = self.feed, min(self.feed.workers, self._cores)
@@ -143,6 +160,10 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def scale_of(data: DataConfig) -> float:
+    return 1.0 if data.image_scale == "auto" else float(data.image_scale)
+
+
 def training_crops(
     data: DataConfig, data_set: DataSet, crop: tuple[int, int], seed: int
 ) -> TrainingCrops:
@@ -152,8 +173,9 @@ def training_crops(
         data_set,
         crop,
         seed,
-        scale=(data.scale[0], data.scale[1]),
+        scale=(data.scale[0] * scale_of(data), data.scale[1] * scale_of(data)),
         augment=data.augment,
         class_uniform=data.class_uniform,
         max_class_share=data.max_class_share,
+        bands=data.bands if isinstance(data, CustomDataConfig) else None,
     )

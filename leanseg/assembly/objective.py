@@ -10,7 +10,9 @@ from leanseg.errors import UserError
 from leanseg.models.external.copies import copy_of
 
 
-def make_objective(cfg: Config, data_set: DataSet, device: torch.device) -> Objective:
+def make_objective(
+    cfg: Config, data_set: DataSet, device: torch.device, ranks: int = 1
+) -> Objective:
     if "loss" in cfg.from_python:
         return _own_loss(cfg, device)
     weights = cfg.loss.class_weights
@@ -25,10 +27,11 @@ def make_objective(cfg: Config, data_set: DataSet, device: torch.device) -> Obje
         fused=cfg.loss.fused,
         class_weights=weights,
         smoothing=cfg.loss.smoothing,
-        dice=cfg.loss.dice,
+        dice=1.0 if cfg.loss.dice == "auto" else cfg.loss.dice,  # as with the weights
         aux_weight=cfg.loss.aux_weight,
         focal=cfg.loss.focal,
         ohem=cfg.loss.ohem,
+        joint_ranks=ranks if cfg.bn.name.endswith("_sync") else 1,
     )
 
 

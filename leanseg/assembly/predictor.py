@@ -1,6 +1,7 @@
 """What `evaluate`, `predict` and `export` share: from `weights=` to a model that is ready."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,9 +11,9 @@ from torch import nn
 from leanseg.assembly.network import custom_network
 from leanseg.assembly.published import load_published
 from leanseg.assembly.step import pick_device
-from leanseg.config.commands import ViewsConfig
+from leanseg.config.commands import PredictConfig, ViewsConfig
 from leanseg.config.schema import Config
-from leanseg.data.io.images import read_bands, read_image
+from leanseg.data.io.rasters import Raster, open_raster
 from leanseg.data.source import Image, Mask
 from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.inference.normalise import Normalise
@@ -34,9 +35,9 @@ def weights_path(cfg: Config) -> Path:
     return weights_file(cfg.weights)
 
 
-def read_input(path: Path | str, info: ModelInfo) -> Image:
+def open_input(path: Path | str, info: ModelInfo) -> AbstractContextManager[Raster]:
     """With the bands that the model was trained on."""
-    return read_bands(path, info.bands) if info.bands else read_image(path, info.spec.bands)
+    return open_raster(path, info.spec.bands, info.bands)
 
 
 def made_folder(out: Path) -> Path:
@@ -74,17 +75,19 @@ def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision:
         scales=views.scales,
         flip=views.flip,
         longer_side=info.longer_side if views.longer_side is None else views.longer_side,
+        image_scale=info.image_scale if views.longer_side is None else None,
         tile=views.tile,
         overlap=views.overlap,
+        threshold=views.threshold if isinstance(views, PredictConfig) else None,
     )
 
 
 def within_memory(
-    work: Callable[[Image], T], views: ViewsConfig, prefix: str
-) -> Callable[[Image], T]:
+    work: Callable[[Raster], T], views: ViewsConfig, prefix: str
+) -> Callable[[Raster], T]:
     """`prefix` is what the user writes before the names of `views`."""
 
-    def guarded(image: Image) -> T:
+    def guarded(image: Raster) -> T:
         with suppress_out_of_memory():
             return work(image)
         raise UserError(

@@ -3,10 +3,11 @@
 import os
 
 import torch
+import torch.distributed as dist
 
 from leanseg.assembly.network import custom_network, names_in_spec
 from leanseg.assembly.objective import make_objective
-from leanseg.config.schema import Config
+from leanseg.config.schema import Config, OptimConfig
 from leanseg.data.source import DataSet
 from leanseg.engine.gpu import allow_tf32, require_usable
 from leanseg.engine.inference.normalise import Normalise
@@ -84,18 +85,21 @@ def make_step(
     """Moves the model to the device, and puts it in training mode."""
     allow_tf32(cfg.train.precision == "tf32")
     model.to(device).train()
+    rates = {  # only training settles `auto`, and memory does not depend on it
+        key: getattr(OptimConfig if getattr(cfg.optim, key) == "auto" else cfg.optim, key)
+        for key in ("lr", "head_multiplier")
+    }
     optimiser = build_optimiser(
         cfg.optim.name,
         model,
-        lr=cfg.optim.lr,
-        head_multiplier=cfg.optim.head_multiplier,
+        **rates,
         weight_decay=cfg.optim.weight_decay,
         momentum=cfg.optim.momentum,
     )
     return TrainStep(
         model,
         optimiser,
-        make_objective(cfg, data_set, device),
+        make_objective(cfg, data_set, device, dist.get_world_size() if distributed else 1),
         Normalise(data_set.mean, data_set.std),
         precision=pick_precision(cfg, device),
         clip=cfg.optim.clip,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from leanseg.assembly.loading import Loading
+from leanseg.assembly.loading import Loading, scale_of
 from leanseg.assembly.monitor import checked_monitor, idle_patience
 from leanseg.assembly.network import describe_intake, with_normalisation_of
 from leanseg.assembly.published import has_published_classes
@@ -53,6 +53,7 @@ def make_trainer(
     )
     bands = cfg.data.bands if isinstance(cfg.data, CustomDataConfig) else None
     info = replace(info, bands=bands and tuple(bands), longer_side=cfg.data.longer_side)
+    info = replace(info, image_scale=None if (scale := scale_of(cfg.data)) == 1 else scale)
     optim = cfg.optim
     schedule = LrSchedule(cfg.train.steps, optim.warmup_steps, optim.power, optim.schedule)
     setting = setting_of(cfg, data_set, device, world.size)
@@ -94,6 +95,8 @@ def make_trainer(
         setting=setting,
         monitor=monitor,
         patience=cfg.train.patience or 0,
+        plain_feed=loading.plain_feed(cfg.seed),
+        recalibrate=0 if cfg.train.recalibrate == "auto" else cfg.train.recalibrate,
     )
     if checkpoint:
         trainer.restore(checkpoint)

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,8 +60,11 @@ def run(cfg: Config) -> dict[str, Any]:
         # These import torch and albumentations, which take seconds: the findings come first.
         from leanseg.assembly.loading import training_crops
         from leanseg.data.check.sheet import draw_sheet
+        from leanseg.planning.recipe import decide, say_decisions
 
-        crops = training_crops(data, report.data_set, crop, cfg.seed)
+        planned = replace(cfg, data=replace(data))
+        say_decisions(decide(planned, report.data_set, "data.image_scale"))
+        crops = training_crops(planned.data, report.data_set, crop, cfg.seed)
         samples = [crops[k] for k in range(SHEET_SAMPLES)]
         draw_sheet(samples, report.data_set, out / "contact_sheet.png")
         print(f"Augmented samples with their masks: {out / 'contact_sheet.png'}", flush=True)

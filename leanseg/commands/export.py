@@ -34,6 +34,8 @@ def run(cfg: Config) -> None:
             Path(f"{stem}_torchvision.pt"),
             network,
         )
+    if info.image_scale:
+        print(f"  The network expects images that are scaled by {info.image_scale:g}.")
     if not cfg.export.onnx:
         return
 
@@ -49,6 +51,8 @@ def run(cfg: Config) -> None:
         print(
             f"  It scales each image to a longer side of {info.longer_side}, and the result back."
         )
+    if info.image_scale:
+        print(f"  It scales each image by {info.image_scale:g}, and the result back.")
     bands = "bands" if info.bands else info.spec.bands
     print(
         f"  image: float32, batch × {bands} × height × width, not normalised\n"

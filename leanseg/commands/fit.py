@@ -36,6 +36,8 @@ def run(cfg: Config) -> None:
     follow_initial_model(cfg)
     asked = asked_plan(cfg)
     planner = Planner(cfg, _open(cfg, asked.crop))
+    if cfg.data.image_scale == "auto" and planner.image_scale != 1:
+        cfg.overrides.append(f"data.image_scale={planner.image_scale:g}")  # for the commands
     budget, spec = planner.budget(), planner.spec
     device = str(planner.device) if planner.present else "a GPU that is not here"
     print(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from leanseg.assembly.data import checked_data
+from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
 from leanseg.engine.training.signals import ignore_ctrl_c
@@ -23,6 +24,15 @@ OURS = ("seed", "out", "baseline", "resume")  # the comparison sets them for eac
 # Keys that may differ when a comparison is picked up: none changes a run's results.
 FREE = (*OURS, "overrides", "data.root", "data.download", "data.workers", "data.cache")
 FREE_SECTIONS = ("compare.", "fit.", "evaluate.", "predict.", "export.")
+PLANNED = "planned_defaults"  # among an arm's recorded settings; a record without it is older
+UNPLANNED = {  # data=custom's defaults: today's, and those of such a record
+    "data.image_scale": ("auto", 1),
+    "data.scale": (list(CUSTOM_SCALE), "[0.6,1.5]"),
+    "loss.dice": ("auto", 0),
+    "optim.lr": ("auto", 2e-4),
+    "optim.head_multiplier": ("auto", 5),
+    "train.recalibrate": ("auto", 0),
+}
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,8 @@ def asked_arms(cfg: Config) -> list[Arm]:
 def settled_arms(arms: list[Arm], ranks: int, folder: Path) -> list[Arm]:
     """With their sizes. An arm that the folder knows keeps its size, and may not have changed."""
     record = _read_record(folder / PLAN_FILE)
+    begun = [entry["settings"] for name, entry in record.items() if (folder / name).exists()]
+    arms = [_with_defaults_of(begun, arm) for arm in arms]
     asked = {arm.name: _settings(arm, arms[0], ranks) for arm in arms}
     known = {name: record[name] for name in asked if name in record and (folder / name).exists()}
     for name, entry in known.items():
@@ -83,9 +95,20 @@ def settled_arms(arms: list[Arm], ranks: int, folder: Path) -> list[Arm]:
         with ProcessPoolExecutor(1, context, ignore_ctrl_c) as pool:
             sizes |= pool.submit(same_memory_sizes, arms[0], unsized).result()
     arms = [replace(arm, size=tuple(sizes.get(arm.name, ()))) for arm in arms]
-    record |= {arm.name: {"size": arm.size, "settings": asked[arm.name]} for arm in arms}
+    mark = {PLANNED: all(one.get(PLANNED, False) for one in begun)}
+    record |= {arm.name: {"size": arm.size, "settings": asked[arm.name] | mark} for arm in arms}
     write_json(folder / PLAN_FILE, record)
     return arms
+
+
+def _with_defaults_of(begun: list[dict[str, Any]], arm: Arm) -> Arm:
+    """A comparison from before the recipe was planned goes on with the defaults that it had."""
+    cfg = load_config(arm.overrides)
+    if cfg.data.name != "custom" or all(one.get(PLANNED, False) for one in begun):
+        return arm
+    values = dict(leaves(asdict(cfg))) | dict.fromkeys(typed_keys(cfg))
+    kept = [f"{key}={old}" for key, (new, old) in UNPLANNED.items() if values[key] == new]
+    return replace(arm, shared=(*arm.shared, *kept))
 
 
 def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
@@ -109,6 +132,8 @@ def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
             )
         value = plan.batch if arm.grows == "batch" else crop_value(plan.crop)
         sizes[arm.name] = [f"data.{arm.grows}={value}".replace(" ", "")]
+        if arm.grows == "crop" and planner.cfg.data.image_scale == "auto":
+            sizes[arm.name].append(f"data.image_scale={planner.image_scale:g}")
     return sizes
 
 

@@ -52,10 +52,16 @@ class PredictConfig(ViewsConfig):
     overlays: bool = True
     ids: str = "classes"  # or cityscapes: the label ids that its server reads
     overwrite: bool = False  # also replace files that leanseg did not write
+    format: str = "png"  # or geotiff
+    probabilities: bool = False  # also write each class's
+    threshold: float | None = None  # with two classes: the probability that makes the foreground
 
     def __post_init__(self) -> None:
         self.check("predict")
         one_of("predict.ids", self.ids, ("classes", "cityscapes"))
+        one_of("predict.format", self.format, ("png", "geotiff"))
+        if self.threshold is not None:
+            between("predict.threshold", self.threshold, 0, 1)
 
 
 @dataclass

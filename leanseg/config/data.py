@@ -6,11 +6,12 @@ from typing import Any
 from omegaconf import BooleanNode, IntegerNode, ValidationError
 
 from leanseg.choices import DATA_SETS, FORMATS
-from leanseg.config.values import between, count_or_auto, one_of
+from leanseg.config.values import between, count_or_auto, number_or_auto, one_of
 from leanseg.errors import UserError
 
 NAMES = tuple(DATA_SETS)
 SMALLEST_CROP, LARGEST_CROP = 16, 16384  # the least is one cell at output stride 16
+CUSTOM_SCALE = (0.75, 1.5)  # data.scale in configs/data/custom.yaml
 # Keys that one data set alone reads. Elsewhere they are refused, so that none is silently idle.
 OWNERS = {entry.key: name for name, entry in DATA_SETS.items() if entry and entry.key}
 
@@ -37,6 +38,7 @@ class DataConfig:
     sbd: bool | None = None  # also train on SBD's labels; null: if they are there
     things: bool = False  # 171 classes, and not the stuff challenge's 92
     longer_side: int | None = None  # every image is first scaled to it
+    image_scale: Any = 1.0  # the network sees every image scaled by it, in prediction too; or auto
 
     def __post_init__(self) -> None:
         one_of("data", self.name, NAMES)
@@ -53,6 +55,7 @@ class DataConfig:
                 f"data.scale={self.scale} makes no sense: give the least and the greatest factor, "
                 "from 0.01 to 100, as in data.scale=[0.5,2]."
             )
+        self.image_scale = number_or_auto("data.image_scale", self.image_scale, 0.05, 4)
         between("data.class_uniform", self.class_uniform, 0, 1)
         between("data.max_class_share", self.max_class_share, 0.1, 1)
         if self.longer_side is not None:

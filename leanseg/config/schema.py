@@ -26,7 +26,14 @@ from leanseg.config.commands import (
 )
 from leanseg.config.data import DataConfig
 from leanseg.config.given import Given
-from leanseg.config.values import at_least, between, count_or_auto, did_you_mean, one_of
+from leanseg.config.values import (
+    at_least,
+    between,
+    count_or_auto,
+    did_you_mean,
+    number_or_auto,
+    one_of,
+)
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
 
@@ -98,8 +105,8 @@ class NormConfig:
 @dataclass
 class OptimConfig:
     name: str = "adamw"
-    lr: float = 2e-4  # the backbone's
-    head_multiplier: float = 5.0
+    lr: Any = 2e-4  # the backbone's, or auto
+    head_multiplier: Any = 5.0  # or auto
     weight_decay: float = 0.01
     momentum: float = 0.9  # AdamW's β₁
     power: float = 0.9
@@ -110,7 +117,9 @@ class OptimConfig:
     def __post_init__(self) -> None:
         one_of("optim", self.name, OPTIMISERS)
         one_of("optim.schedule", self.schedule, SCHEDULES)
-        for key in ("lr", "head_multiplier", "weight_decay", "power", "clip"):
+        self.lr = number_or_auto("optim.lr", self.lr, 0)
+        self.head_multiplier = number_or_auto("optim.head_multiplier", self.head_multiplier, 0)
+        for key in ("weight_decay", "power", "clip"):
             at_least(f"optim.{key}", getattr(self, key), 0)
         between("optim.momentum", self.momentum, 0, 0.999)
         count_or_auto("optim.warmup_steps", self.warmup_steps, 0)
@@ -121,7 +130,7 @@ class LossConfig:
     fused: bool = True
     class_weights: Any = None  # one number a class, or "balanced"
     smoothing: float = 0.0
-    dice: float = 0.0  # the weight of a Dice term beside the cross-entropy
+    dice: Any = 0.0  # the weight of a Dice term beside the cross-entropy, or auto
     aux_weight: float = 0.4
     focal: float = 0.0  # the exponent γ of (1 − p)^γ; 0 is plain cross-entropy
     ohem: float = 0.0  # only pixels whose label has a lower probability count; 0: all of them
@@ -130,7 +139,7 @@ class LossConfig:
         between("loss.focal", self.focal, 0, 10)
         between("loss.ohem", self.ohem, 0, 1)
         between("loss.smoothing", self.smoothing, 0, 1)
-        at_least("loss.dice", self.dice, 0)
+        self.dice = number_or_auto("loss.dice", self.dice, 0)
         at_least("loss.aux_weight", self.aux_weight, 0)
         weights = self.class_weights
         if weights is None or weights == "balanced":
@@ -168,6 +177,7 @@ class TrainConfig:
     ema: float = 0.0  # the decay of an average of the weights; 0 is none
     monitor: str = "miou"  # or dice, or a class's name for its IoU: it chooses the best weights
     patience: int | None = 0  # validations without a gain before the run stops; 0 or null: never
+    recalibrate: Any = 0  # batches that measure the norms' statistics before a validation, or auto
 
     def __post_init__(self) -> None:
         self.patience = self.patience or 0
@@ -177,6 +187,7 @@ class TrainConfig:
                 f"train.ema={self.ema} makes no sense: use a decay below 1, such as "
                 "train.ema=0.999, or 0 for no average."
             )
+        count_or_auto("train.recalibrate", self.recalibrate, 0)
         count_or_auto("train.steps", self.steps)
         count_or_auto("train.validate_every", self.validate_every, 0)
         if self.epochs is not None:

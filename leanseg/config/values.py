@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from leanseg.errors import UserError
 
@@ -69,3 +70,17 @@ def count_or_auto(key: str, value: object, lowest: int = 1) -> None:
         raise UserError(
             f"{key}={value} makes no sense: use a whole number from {lowest} up, or {key}=auto."
         )
+
+
+def number_or_auto(key: str, value: Any, lowest: float, highest: float = math.inf) -> Any:
+    """As a float, also from text such as the environment's. `auto` stays."""
+    if value == "auto":
+        return value
+    try:
+        number = float(str(value))
+    except ValueError:
+        raise UserError(f"{key}={value} makes no sense: use a number, or {key}=auto.") from None
+    if highest < math.inf:
+        between(key, number, lowest, highest)
+    at_least(key, number, lowest)
+    return number

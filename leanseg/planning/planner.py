@@ -14,7 +14,7 @@ from torch import Tensor
 from leanseg.assembly.step import make_model, make_step, model_spec, pick_device, pick_precision
 from leanseg.config.data import LARGEST_CROP, DataConfig, crop_size
 from leanseg.config.schema import Config
-from leanseg.data.source import DataSet, Source
+from leanseg.data.source import DataSet, Source, scaled_size
 from leanseg.engine.estimate.estimator import (
     Estimator,
     Footprint,
@@ -32,6 +32,7 @@ from leanseg.engine.memory.budget import Budget, choose_budget, suppress_out_of_
 from leanseg.engine.training.step import DTYPES
 from leanseg.errors import UserError
 from leanseg.models.pretrained import load_initial, load_pretrained
+from leanseg.planning.recipe import image_scale
 from leanseg.sizes import parse_size
 
 CROP_STEP = 16  # whole cells at either output stride
@@ -213,11 +214,17 @@ class Planner:
                 torch.cuda.empty_cache()
 
     @cached_property
+    def image_scale(self) -> float:
+        """That of the config's own crop. A plan with another crop has to keep it."""
+        scale = self.cfg.data.image_scale
+        return image_scale(self.cfg, self.data_set).value if scale == "auto" else float(scale)
+
+    @cached_property
     def validation_size(self) -> Size | None:
         """The largest piece that validation predicts at once, judged from a sample."""
         if self.cfg.data.name == "demo":
             return None
-        sizes = image_sizes(self.data_set.val)
+        sizes = [scaled_size(*size, self.image_scale) for size in image_sizes(self.data_set.val)]
         pieces = [
             (h, w) if h * w <= WHOLE_PIXELS else (min(h, TILE), min(w, TILE)) for h, w in sizes
         ]

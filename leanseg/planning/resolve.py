@@ -7,6 +7,7 @@ from copy import deepcopy
 import numpy as np
 import torch
 
+from leanseg.assembly.loading import scale_of
 from leanseg.assembly.step import pick_precision
 from leanseg.choices import CUSTOM
 from leanseg.config.data import crop_size
@@ -17,6 +18,7 @@ from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_
 from leanseg.errors import UserError
 from leanseg.planning.auto import resolve_auto
 from leanseg.planning.planner import image_sizes
+from leanseg.planning.recipe import Decision, decide, say_decisions
 
 # Without train.steps or train.epochs, the crops cover each image about PASSES times.
 PASSES, MOST_CROPS_AN_IMAGE = 30, 8
@@ -29,12 +31,18 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
     cfg.train.precision = pick_precision(cfg, device)
     if not cfg.resume:
         follow_initial_model(cfg)
+    decisions = decide(cfg, data_set, "data.image_scale", "loss.dice")  # both cost memory
     cfg = resolve_auto(cfg, data_set)
     _require_a_variance(cfg, ranks)
     train = cfg.train
     by_epochs = train.epochs and not cfg.resume and "train.steps" not in typed_keys(cfg)
     if train.steps == "auto" or by_epochs:  # epochs also beat the steps of a preset or a recipe
         train.steps = run_length(cfg, data_set, cfg.data.batch * train.accumulate * ranks)
+        if not train.epochs:
+            aim = f"about {PASSES} passes over the images, within {FEWEST_STEPS} to {MOST_STEPS:,}"
+            decisions["train.steps"] = Decision(train.steps, aim)
+    by_length = "optim.lr", "optim.head_multiplier", "train.recalibrate"
+    say_decisions(decisions | decide(cfg, data_set, *by_length))
     if train.validate_every == "auto":
         train.validate_every = max(100, math.ceil(train.steps / 10))
     if cfg.optim.warmup_steps == "auto":
@@ -63,6 +71,7 @@ def run_length(cfg: Config, data_set: DataSet, images_per_step: int) -> int:
     if cfg.train.epochs:
         return math.ceil(cfg.train.epochs * steps_an_epoch)
     area = float(np.median([math.prod(size) for size in image_sizes(data_set.train)]))
+    area *= scale_of(cfg.data) ** 2
     crops_an_image = np.clip(area / math.prod(crop_size(cfg.data.crop)), 1, MOST_CROPS_AN_IMAGE)
     steps = 50 * math.ceil(PASSES * crops_an_image * steps_an_epoch / 50)
     return min(max(steps, FEWEST_STEPS), MOST_STEPS)

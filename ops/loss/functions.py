@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from leanseg.ops.abn.exchange import group_to_join, total_sums
 from leanseg.ops.loss import stock
 from leanseg.ops.loss.backends import loss_backend
 from leanseg.ops.loss.backends.interface import focus_of, working_dtype
@@ -69,17 +70,25 @@ def upsample_cross_entropy(
     return loss
 
 
-def upsample_dice(logits: Tensor, target: Tensor, ignore_index: int = 255) -> Tensor:
+def upsample_dice(
+    logits: Tensor, target: Tensor, ignore_index: int = 255, *, across_ranks: bool = False
+) -> Tensor:
     """Soft Dice loss: the mean of 1 − 2·Σpt / (Σp + Σt) over the classes in the target.
 
     p is the softmax of the upsampled logits and t is the one-hot target. The sums run over the
     whole batch, without its ignored pixels. Where no pixel counts, the loss is 0.
+
+    With `across_ranks` they run over every rank's batch. Each rank then gets the joint loss, and
+    its gradient for that rank's logits.
     """
-    target = _checked_target(logits, target)
+    target, joint = _checked_target(logits, target), across_ranks and bool(group_to_join(None))
+    if joint and target.numel() == 0:
+        raise ValueError("with across_ranks, every rank needs at least one pixel")
     if needs_stock_operators():
-        return stock.dice(logits, target, ignore_index)
+        return stock.dice(logits, target, ignore_index, joint)
     run = _dice if _in_plain_memory(logits, target) else _dice_op
-    loss: Tensor = _LossWithGradient.apply(logits, run, (target, ignore_index, _needs_grad(logits)))
+    arguments = target, ignore_index, joint, _needs_grad(logits)
+    loss: Tensor = _LossWithGradient.apply(logits, run, arguments)
     return loss
 
 
@@ -254,14 +263,14 @@ def _cross_entropy(
 
 
 def _dice(
-    logits: Tensor, target: Tensor, ignore: int, differentiate: bool
+    logits: Tensor, target: Tensor, ignore: int, joint: bool, differentiate: bool
 ) -> tuple[Tensor, Tensor]:
     loss, gradient = _zeros(logits, differentiate)
     if target.numel() == 0:
         return loss, gradient
     backend, target = loss_backend(logits, target), target.contiguous()
     sums, bad = backend.dice_sums(logits, target, ignore)
-    overlap, predicted, labelled = sums.T
+    overlap, predicted, labelled = (total_sums(sums.contiguous(), None) if joint else sums).T
     present = (labelled > 0).to(loss.dtype)
     share = present * _reciprocal(present.sum())
     inverse = (predicted + labelled).clamp(min=1).reciprocal()  # clamps absent classes only

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from leanseg.ops.abn.exchange import total_sums
 from leanseg.ops.loss.backends.interface import Focus, focus_of, working_dtype
 from leanseg.ops.upsample import upsample
 
@@ -76,14 +77,17 @@ def _focal(
     return mean if reduction == "mean" else mean * (weight[labels] * counted).sum()
 
 
-def dice(logits: Tensor, target: Tensor, ignore: int) -> Tensor:
+def dice(logits: Tensor, target: Tensor, ignore: int, joint: bool = False) -> Tensor:
     labels = target.long()[:, None]
     counted, axes = labels != ignore, (0, 2, 3)
     p = _upsampled(logits, target.shape[1:]).softmax(1) * counted
     own = (labels == torch.arange(p.shape[1], device=p.device)[:, None, None]) & counted
     overlap = (p.gather(1, labels * counted) * own).sum(axes)  # gather refuses a bad label
-    labelled = own.sum(axes)
-    score = 2 * overlap / (p.sum(axes) + labelled).clamp(min=1)  # clamps absent classes only
+    sums = torch.stack([overlap, p.sum(axes), own.sum(axes).to(p.dtype)])
+    if joint:  # the other ranks' terms are constants here
+        sums = total_sums(sums.detach(), None) + (sums - sums.detach())
+    overlap, predicted, labelled = sums
+    score = 2 * overlap / (predicted + labelled).clamp(min=1)  # clamps absent classes only
     return _ratio(((1 - score) * (labelled > 0)).sum(), (labelled > 0).sum())
 
 

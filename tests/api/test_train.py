@@ -119,7 +119,7 @@ def test_a_loss_of_ones_own_gets_full_size_logits_and_trains_as_ours(tmp_path):
         return cross_entropy(logits, masks)
 
     own = leanseg.train(small(tmp_path / "a"), **everything(loss=loss))
-    ours = leanseg.train(small(tmp_path / "b"), **everything())
+    ours = leanseg.train(small(tmp_path / "b", "loss.dice=0"), **everything())
     assert losses(own.folder) == pytest.approx(losses(ours.folder), rel=1e-5)
     settings = ("train.precision=bf16", "train.accumulate=2", "train.steps=1")
     halves = leanseg.train(small(tmp_path / "c", *settings), **everything(loss=loss))
@@ -342,7 +342,9 @@ def test_objects_that_pickle_cannot_send(tmp_path, ranks):
     assert done.stdout.count("called on 0") == 7 and "called on 1" not in done.stdout
     assert done.stderr.count("scored") == ranks
     # Two ranks are one process with twice the batch, but for the mean of their own losses.
-    here = leanseg.train(small(tmp_path / "b", f"data.batch={2 * ranks}"), **everything())
+    here = leanseg.train(
+        small(tmp_path / "b", f"data.batch={2 * ranks}", "loss.dice=0"), **everything()
+    )
     assert losses(tmp_path / "a") == pytest.approx(
         losses(here.folder), rel=0.02 if ranks > 1 else 1e-5
     )

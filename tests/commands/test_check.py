@@ -108,8 +108,8 @@ def test_a_report_is_written_when_every_pair_is_bad(tmp_path):
 def test_training_reads_again_only_what_has_changed(export, monkeypatch):
     data = config(export).data
     check.checked_data(data, (32, 32))
-    reads, read_image = [], pairs.read_image
-    monkeypatch.setattr(pairs, "read_image", lambda path: reads.append(path) or read_image(path))
+    reads, real = [], pairs.open_raster
+    monkeypatch.setattr(pairs, "open_raster", lambda *args: reads.append(args[0]) or real(*args))
     assert check.checked_data(data, (32, 32)).mean == IMAGENET_MEAN
     assert reads == []
     save(export / "train/masks/1.png", truth(9))

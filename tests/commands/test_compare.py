@@ -127,6 +127,24 @@ def test_a_changed_setting_is_refused_once_the_arm_has_runs(tmp_path):
         settled_arms(arms_of("train.steps=6"), 2, tmp_path)
 
 
+def test_a_comparison_from_before_the_planned_recipe_keeps_its_defaults(tmp_path):
+    def settings(folder, *words):
+        cfg = load_config(settled_arms(arms_of("data=custom", *words), 1, folder)[0].overrides)
+        return cfg.data.scale, cfg.data.image_scale, cfg.loss.dice, cfg.optim.lr
+
+    old = {"data.scale": [0.6, 1.5], "loss.dice": 0.0, "optim.lr": 0.003}
+    (tmp_path / "standard").mkdir()
+    (tmp_path / "arms.json").write_text(json.dumps({"standard": {"size": [], "settings": old}}))
+    for _ in range(2):
+        assert settings(tmp_path, "optim.lr=0.003") == ([0.6, 1.5], 1, 0, 0.003)
+    with pytest.raises(UserError, match=r"optim\.lr=0\.003"):
+        settings(tmp_path)
+    (new := tmp_path / "new").mkdir()
+    for _ in range(2):
+        assert settings(new)[1:] == ("auto",) * 3
+        (new / "standard").mkdir(exist_ok=True)
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs SIGTERM")
 def test_it_stops_on_a_signal_picks_up_and_reports(tiny, tmp_path, monkeypatch):
     words, out = ["compare", *tiny, "train.steps=12", "compare.seeds=[5]"], tmp_path / "out"

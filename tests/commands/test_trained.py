@@ -147,7 +147,7 @@ def test_predict_replaces_neither_labels_nor_inputs(weights, tmp_path, capsys):
 
 
 def test_an_image_that_does_not_fit_gets_advice(weights, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Predictor, "__call__", lambda *_: torch.empty(2**55))
+    monkeypatch.setattr(Predictor, "parts", lambda *_: torch.empty(2**55))
     photo(tmp_path / "a.png")
     assert predict(weights, tmp_path / "a.png", tmp_path / "out") == 2
     assert (

@@ -156,8 +156,9 @@ def test_sweeps_expand_but_lists_do_not():
 
 
 def test_a_resume_cannot_change_which_weights_are_kept():
-    assert not any(key.startswith(MAY_CHANGE) for key in ("train.ema", "train.monitor"))
-    others = {f"train.{key}" for key in asdict(TrainConfig())} - {"train.ema", "train.monitor"}
+    fixed = {"train.ema", "train.monitor", "train.recalibrate"}
+    assert not any(key.startswith(MAY_CHANGE) for key in fixed)
+    others = {f"train.{key}" for key in asdict(TrainConfig())} - fixed
     assert all(key.startswith(MAY_CHANGE) for key in {*others, "train.patience"})
 
 

@@ -14,6 +14,9 @@ data:
   augment:
     - {name: HorizontalFlip, p: 0.5} # unconfirmed
   max_class_share: 1.0
+  image_scale: 1 # stated, like dice and recalibrate, since data=custom would choose its own
+loss:
+  dice: 0
 optim: # all unconfirmed
   lr: 0.0025
   head_multiplier: 1
@@ -22,5 +25,6 @@ optim: # all unconfirmed
   power: 0.9
   warmup_steps: 0
 train:
+  recalibrate: 0
   precision: fp32 # unconfirmed
 baseline: none

@@ -10,12 +10,14 @@ data:
   crop: 192
   workers: 0 # the cores are better spent on the network
   class_uniform: 0.5
+  image_scale: 1
 loss:
   dice: 1.0
 optim:
   lr: 0.0007
   head_multiplier: 3
 train:
+  recalibrate: 0
   steps: 150
   validate_every: 0
 compare:

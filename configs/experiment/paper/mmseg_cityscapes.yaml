@@ -15,7 +15,9 @@ model:
 data:
   batch: 2
   crop: [512, 1024]
+  image_scale: 1
 loss:
+  dice: 0
   aux_weight: 0.4
 optim:
   lr: 0.01
@@ -24,6 +26,7 @@ optim:
   power: 0.9
   warmup_steps: 0
 train:
+  recalibrate: 0
   steps: 40000
   validate_every: 4000
   precision: fp32

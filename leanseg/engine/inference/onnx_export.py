@@ -36,6 +36,7 @@ class Deployed(nn.Module):
     def __init__(self, model: nn.Module, info: ModelInfo) -> None:
         super().__init__()
         self.model, self.bands, self.longer_side = model, info.bands, info.longer_side
+        self.image_scale = info.image_scale
         self.register_buffer("mean", torch.tensor(info.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(info.std).view(-1, 1, 1))
 
@@ -45,6 +46,12 @@ class Deployed(nn.Module):
             pixels = pixels.index_select(1, torch.tensor([band - 1 for band in self.bands]))
         if self.longer_side:
             size = _fitted_size(image.shape[2], image.shape[3], self.longer_side)
+            pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
+        if self.image_scale:  # `scaled_size`, for traced sizes
+            sides = (
+                (side * round(1000 * self.image_scale) + 500) // 1000 for side in pixels.shape[2:]
+            )
+            size = [torch.sym_max(1, side) for side in sides]
             pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
         logits = self.model((pixels - self.mean) / self.std).main
         logits = F.interpolate(logits, image.shape[2:], mode="bilinear", align_corners=False)
@@ -114,7 +121,7 @@ def to_onnx(deployed: Deployed, info: ModelInfo, only: Size | None = None) -> by
         part.ClearField("metadata_props")  # stack traces, with this machine's paths
     proto.producer_name, proto.producer_version = "leanseg", __version__
     proto.doc_string = "Give pixel values as they are in the file: normalisation is in the graph."
-    for key in ("classes", "colours", "mean", "std", "crop", "bands", "longer_side"):
+    for key in ("classes", "colours", "mean", "std", "crop", "bands", "longer_side", "image_scale"):
         proto.metadata_props.add(key=key, value=json.dumps(getattr(info, key)))
     return bytes(proto.SerializeToString())
 

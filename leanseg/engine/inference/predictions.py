@@ -2,22 +2,32 @@
 
 import math
 import os
+import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import PIL.Image
+from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngInfo
 
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter, open_picture
-from leanseg.data.io.masks import SIGNATURE
+from leanseg.data.io.masks import SIGNATURE, is_predicted
+from leanseg.data.io.rasters import Raster
+from leanseg.data.io.text import read_ends
+from leanseg.data.io.tiff_windows import Window, blocks
 from leanseg.data.palette import overlay
 from leanseg.data.source import Colour, Image, Mask
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
 
+SEALED = 0x2144DF1C  # the CRC-32 of anything that ends with its own CRC-32
 OVERLAY_PIXELS = 25_000_000
 JPEG_SIDE = 65_500
+Write = Callable[[Window, NDArray[Any]], None]
 
 
 def find_images(source: Path, out: Path) -> tuple[list[Path], list[Path]]:
@@ -64,7 +74,26 @@ def output_stems(images: Sequence[Path]) -> list[str]:
     return stems
 
 
+def seal(path: Path) -> None:
+    """Appends its checksum. A GIS program that corrects a mask in place keeps all its tags."""
+    checksum = _checksum(path)
+    with path.open("ab") as file:
+        file.write(checksum.to_bytes(4, "little"))
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
 def is_prediction(path: Path) -> bool:
+    if path.suffix == ".tif":
+        return is_predicted(path) and _checksum(path) == SEALED
+    if path.suffix == ".npy":
+        return read_ends(path, 0, len(SIGNATURE)) == SIGNATURE.encode()
     try:
         with open_picture(path) as picture:
             marks = picture.info.get("Software"), picture.info.get("comment")
@@ -87,7 +116,66 @@ def write_mask(path: Path, mask: Mask, colours: Sequence[Colour] | None) -> None
 
 def write_overlay(path: Path, image: Image, mask: Mask, colours: Sequence[Colour]) -> None:
     """A JPEG for looking at, so a huge image is thinned out."""
-    step = math.ceil(max(math.sqrt(mask.size / OVERLAY_PIXELS), max(mask.shape) / JPEG_SIDE))
+    step = overlay_step(mask.shape)
     picture = PIL.Image.fromarray(overlay(image[::step, ::step], mask[::step, ::step], colours))
     with atomic_file(path) as file:
         picture.save(file, "JPEG", quality=90, comment=SIGNATURE)
+
+
+def overlay_step(shape: Sequence[int]) -> int:
+    height, width = shape[:2]
+    return math.ceil(
+        max(math.sqrt(height * width / OVERLAY_PIXELS), max(height, width) / JPEG_SIDE)
+    )
+
+
+class Thinned:
+    """Every `step`-th row and column of an array that arrives a window at a time."""
+
+    def __init__(self, size: Sequence[int], step: int) -> None:
+        self._size, self._step = [math.ceil(side / step) for side in size[:2]], step
+        self.values: NDArray[Any] = np.empty(0)
+
+    def write(self, window: Window, values: NDArray[Any]) -> None:
+        if not self.values.size:
+            self.values = np.empty((*self._size, *values.shape[2:]), values.dtype)
+        rows, columns = (slice(-span.start % self._step, None, self._step) for span in window)
+        top, left = (math.ceil(span.start / self._step) for span in window)
+        kept = values[rows, columns]
+        self.values[top : top + kept.shape[0], left : left + kept.shape[1]] = kept
+
+
+def thinned(image: Raster, step: int, bands: int | None = None) -> Image:
+    if isinstance(image, np.ndarray):
+        return image[::step, ::step, :bands]
+    result = Thinned(image.shape, step)
+    for window in blocks(image.shape):
+        result.write(window, image[window][..., :bands])
+    return result.values
+
+
+@contextmanager
+def png_file(path: Path, size: Sequence[int], colours: Sequence[Colour] | None) -> Iterator[Write]:
+    mask = np.empty(size[:2], np.uint8)
+    yield mask.__setitem__
+    write_mask(path, mask, colours)
+
+
+@contextmanager
+def array_file(path: Path, classes: int, size: Sequence[int]) -> Iterator[Write]:
+    """Classes × height × width float32, as .npy. NumPy ignores the signature after the values."""
+    height, width = size[:2]
+    with atomic_file(path) as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (classes, height, width)}
+        np.lib.format.write_array_header_1_0(file, header)
+        start = file.tell()
+
+        def write(window: Window, values: NDArray[Any]) -> None:
+            for label, row in np.ndindex(values.shape[:2]):
+                place = (label * height + window[0].start + row) * width + window[1].start
+                file.seek(start + 4 * place)
+                file.write(values[label, row].astype("<f4").tobytes())
+
+        yield write
+        file.seek(start + 4 * classes * height * width)
+        file.write(SIGNATURE.encode())

@@ -1,8 +1,9 @@
 """From an image of any size to its mask: whole or in tiles, at one scale or several."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +11,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from leanseg.data.source import Image, Mask, fitted_size
+from leanseg.data.io.rasters import EVERYTHING, Raster, absent_in
+from leanseg.data.io.tiff_windows import Window, blocks
+from leanseg.data.source import IGNORE, Mask, fitted_size, scaled_size
 from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.inference.scaled import Scaled
 from leanseg.engine.inference.tiles import GRID, BlendedLogits, spans
 from leanseg.errors import UserError
 from leanseg.ops.loss.functions import upsample_argmax
@@ -20,15 +24,23 @@ WHOLE_PIXELS = 1 << 22  # unless a tile size is given, images up to this size go
 TILE = 1024
 MAX_SCALED_PIXELS = 2_000_000_000
 BAND_VALUES = 1 << 23  # full-resolution probabilities at a time
+PART = 256  # the thickness of a part, and the side of a GeoTIFF's tiles
 
-Combine = Callable[[list[Tensor], tuple[int, int]], Tensor]  # the views' logits, at full size
+
+class Part(NamedTuple):
+    """A finished strip of the result."""
+
+    window: Window
+    mask: Mask  # IGNORE where the image has no data
+    probabilities: NDArray[np.float32] | None  # classes × height × width; NaN there
 
 
 class Predictor:
     """`model` is in eval mode, on its device. `dtype` is the precision of its convolutions.
 
     Each scale, and with `flip` its mirror image too, is one view. Their probabilities are averaged.
-    `longer_side` resizes every image before the scales apply. A mask has its image's own size.
+    `longer_side` or `image_scale` resizes every image first. A mask has its image's own size.
+    With two classes, a `threshold` is the probability above which a pixel is of the second.
     """
 
     def __init__(
@@ -42,58 +54,89 @@ class Predictor:
         longer_side: int | None = None,
         tile: int | None = None,
         overlap: float = 0.2,
+        threshold: float | None = None,
+        image_scale: float | None = None,
     ) -> None:
         self.model, self.dtype = model, dtype
         self.device = next(model.parameters()).device
         self.normalise = normalise.to(self.device)
-        self.scales, self.longer_side = scales, longer_side
+        self.scales, self.longer_side, self.image_scale = scales, longer_side, image_scale
         self.mirrors = (False, True) if flip else (False,)
-        self.tile, self.overlap = tile, overlap
+        self.tile, self.overlap, self.threshold = tile, overlap, threshold
         with torch.no_grad():
             probe = self._logits(normalise.mean.expand(1, 4 * GRID, 4 * GRID, -1))
         halvings = round(math.log2(4 * GRID / probe.shape[2]))
         self._classes, self._stride = probe.shape[1], min(2 ** max(halvings, 0), GRID)
 
-    @torch.no_grad()
-    def __call__(self, image: Image) -> Mask:
-        size, copies = image.shape[:2], self._copies(image)
-        if len(copies) == len(self.mirrors) == 1 and self.takes_whole(copies[0]):
-            return self.whole(copies[0][None], size)[0].cpu().numpy()
-        return self._fill(torch.empty(size, dtype=torch.uint8), copies, _vote).numpy()
+    def __call__(self, image: Raster) -> Mask:
+        mask = np.empty(image.shape[:2], np.uint8)
+        for part in self.parts(image):
+            mask[part.window] = part.mask
+        return mask
 
-    @torch.no_grad()
-    def probabilities(self, image: Image) -> NDArray[np.float32]:
+    def probabilities(self, image: Raster) -> NDArray[np.float32]:
         """Classes × height × width."""
-        result = torch.empty(self._classes, *image.shape[:2], dtype=torch.float32)
-        self._fill(result, self._copies(image), _summed_probabilities)
-        return result.div_(len(self.scales) * len(self.mirrors)).numpy()
+        result = np.empty((self._classes, *image.shape[:2]), np.float32)
+        for part in self.parts(image, probabilities=True):
+            result[:, *part.window] = part.probabilities
+        return result
 
-    def _copies(self, image: Image) -> list[Tensor]:
-        """One for each scale."""
+    @torch.no_grad()
+    def parts(self, image: Raster, probabilities: bool = False) -> Iterator[Part]:
+        """They lie across the shorter side, which bounds their size."""
+        copies = self.copies(image)
+        is_plain = len(copies) == len(self.mirrors) == 1 and self.threshold is None
+        if is_plain and not probabilities and self.takes_whole(copies[0]) and _is_small(image):
+            mask = self.whole(_pixels(copies[0], EVERYTHING)[None], image.shape[:2])
+            window = (slice(0, image.shape[0]), slice(0, image.shape[1]))
+            yield _blanked(image, Part(window, mask[0].cpu().numpy(), None))
+            return
+        turned = image.shape[1] > image.shape[0]
+        views = [self._view(image, c, mirror, turned) for c in copies for mirror in self.mirrors]
+        height, width = max(image.shape[:2]), min(image.shape[:2])
+        for top in range(0, height, PART):
+            rows = range(top, min(top + PART, height))
+            mask, shares = self._strip(views, rows, (height, width), probabilities)
+            window = slice(rows.start, rows.stop), slice(0, width)
+            if turned:
+                window, mask, shares = window[::-1], mask.mT, shares.mT
+            part = Part(window, mask.numpy(), shares.numpy() if probabilities else None)
+            yield _blanked(image, part)
+
+    def _strip(
+        self, views: list[BlendedLogits], rows: range, size: tuple[int, int], probabilities: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The mask of those rows, and their probabilities if they are wanted."""
+        height, width = size
+        mask = torch.empty(len(rows), width, dtype=torch.uint8)
+        shares = torch.empty(self._classes * probabilities, len(rows), width, dtype=torch.float32)
+        votes = len(views) > 1 or self.threshold is not None
+        step = max(1, BAND_VALUES // (self._classes * width))
+        for top in range(0, len(rows), step):
+            own = slice(top, top + step)
+            bands = [view.stretched(rows[own], height) for view in views]
+            shape = len(rows[own]), width
+            if votes or probabilities:
+                mean = _summed_probabilities(bands, shape)[0].div_(len(views))
+                shares[:, own] = mean[: len(shares)]
+            if not votes:
+                mask[own] = upsample_argmax(bands[0], shape, dtype=torch.uint8)[0]
+            else:
+                mask[own] = mean.argmax(0) if self.threshold is None else mean[1] > self.threshold
+        return mask, shares
+
+    def copies(self, image: Raster) -> list[Raster]:
+        """What the network sees: one for each scale."""
         if image.shape[2] != len(self.normalise.mean):
             raise UserError(
                 f"the image has {image.shape[2]} bands, and the model was trained on "
                 f"{len(self.normalise.mean)}. Use images like those that it was trained on."
             )
-        is_plain = image.flags.writeable and min(image.strides) >= 0  # as torch needs it
-        pixels = torch.from_numpy(image if is_plain else image.copy())
         base = fitted_size(image.shape[0], image.shape[1], self.longer_side)
-        return [_resized(pixels, base, scale) for scale in self.scales]
+        base = scaled_size(*base, self.image_scale)
+        return [_resized(image, base, scale) for scale in self.scales]
 
-    def _fill(self, result: Tensor, copies: list[Tensor], combine: Combine) -> Tensor:
-        """In bands that lie across the shorter side, which bounds their size."""
-        turned = result.shape[-1] > result.shape[-2]
-        views = [self._view(copy, mirror, turned) for copy in copies for mirror in self.mirrors]
-        target = result.mT if turned else result
-        height, width = target.shape[-2:]
-        step = max(1, BAND_VALUES // (self._classes * width))
-        for top in range(0, height, step):
-            rows = range(top, min(top + step, height))
-            bands = [view.stretched(rows, height) for view in views]
-            target[..., rows.start : rows.stop, :] = combine(bands, (len(rows), width))[0]
-        return result
-
-    def takes_whole(self, pixels: Tensor) -> bool:
+    def takes_whole(self, pixels: Raster | Tensor) -> bool:
         return self._tile(pixels) is None
 
     @torch.no_grad()
@@ -101,7 +144,7 @@ class Predictor:
         """N×H×W×bands, each in one piece and one view, to masks of `size` on the device."""
         return upsample_argmax(self._logits(batch), size, dtype=torch.uint8)
 
-    def _tile(self, pixels: Tensor) -> int | None:
+    def _tile(self, pixels: Raster | Tensor) -> int | None:
         """The side of a tile, or None if these pixels go in one piece."""
         height, width = pixels.shape[:2]
         if self.tile is None:
@@ -117,16 +160,19 @@ class Predictor:
             raise UserError(f"the model's output is not finite. {fix}")
         return logits
 
-    def _view(self, pixels: Tensor, mirror: bool, turned: bool) -> BlendedLogits:
+    def _view(self, image: Raster, pixels: Raster, mirror: bool, turned: bool) -> BlendedLogits:
         height, width = pixels.shape[:2]
         tile = self._tile(pixels) or max(height, width)
         down = spans(height, tile, self.overlap, self._stride, mirrored=False)
         across = spans(width, tile, self.overlap, self._stride, mirrored=mirror)
 
         def run(rows: slice, columns: slice) -> Tensor:
-            piece = pixels[None, rows, columns]
+            sides = rows.stop - rows.start, columns.stop - columns.start
+            cells = tuple(math.ceil(side / self._stride) for side in sides)
+            if _is_blank(image, (rows, columns), pixels.shape):
+                return torch.zeros(*cells, self._classes, dtype=torch.float32, device=self.device)
+            piece = _pixels(pixels, (rows, columns))[None]
             logits = self._logits(piece.flip(2)).flip(3) if mirror else self._logits(piece)
-            cells = tuple(math.ceil(side / self._stride) for side in piece.shape[1:3])
             if logits.shape[2:] != cells:  # a network that rounds down, or has patches of 14
                 logits = F.interpolate(logits.float(), cells, mode="bilinear")
             return logits[0].permute(1, 2, 0).float()
@@ -136,21 +182,62 @@ class Predictor:
         return BlendedLogits(run, down, across)
 
 
-def _resized(pixels: Tensor, base: tuple[int, int], scale: float) -> Tensor:
+def _is_small(image: Raster) -> bool:
+    return image.shape[0] * image.shape[1] <= 4 * WHOLE_PIXELS
+
+
+def _pixels(image: Raster, window: Window) -> Tensor:
+    pixels = image[window]
+    is_plain = pixels.flags.writeable and min(pixels.strides) >= 0  # as torch needs it
+    return torch.from_numpy(pixels if is_plain else pixels.copy())
+
+
+def _resized(image: Raster, base: tuple[int, int], scale: float) -> Raster:
     height, width = (max(1, round(side * scale)) for side in base)
-    if (height, width) == pixels.shape[:2]:
-        return pixels
-    if height * width > MAX_SCALED_PIXELS:
+    if (height, width) == image.shape[:2]:
+        return image
+    if height * width > max(MAX_SCALED_PIXELS, 4 * image.shape[0] * image.shape[1]):
         raise UserError(f"scaled by {scale:g} the image has {width}×{height} pixels. Scale less.")
-    planes = pixels[None].permute(0, 3, 1, 2)
+    if not _is_small(image) or height * width > 4 * WHOLE_PIXELS:
+        return Scaled(image, height, width)
+    planes = _pixels(image, EVERYTHING)[None].permute(0, 3, 1, 2)
     planes = F.interpolate(planes, (height, width), mode="bilinear", antialias=True)
-    return planes[0].permute(1, 2, 0)
+    return planes[0].permute(1, 2, 0).numpy()
 
 
-def _vote(views: list[Tensor], size: tuple[int, int]) -> Tensor:
-    if len(views) == 1:
-        return upsample_argmax(views[0], size, dtype=torch.uint8)
-    return _summed_probabilities(views, size).argmax(1)
+def _is_blank(image: Raster, tile: Window, scaled: Sequence[int]) -> bool:
+    """Whether no pixel with data is in the tile, or near enough for its logits to reach it."""
+    top, bottom, left, right = (
+        min(max(0, round(edge * image.shape[axis] / scaled[axis])), image.shape[axis])
+        for axis in (0, 1)
+        for edge in (tile[axis].start - 2 * GRID, tile[axis].stop + 2 * GRID)
+    )
+    inside = (_moved(block, top, left) for block in blocks((bottom - top, right - left)))
+    return (
+        bottom > top
+        and right > left
+        and all(
+            (absent := absent_in(image, window)) is not None and absent.all() for window in inside
+        )
+    )
+
+
+def _blanked(image: Raster, part: Part) -> Part:
+    for block in blocks(part.mask.shape):
+        absent = absent_in(image, _moved(block, part.window[0].start, part.window[1].start))
+        if absent is not None:
+            part.mask[block][absent] = IGNORE
+            if part.probabilities is not None:
+                part.probabilities[:, *block][:, absent] = np.nan
+    return part
+
+
+def _moved(window: Window, down: int, across: int) -> Window:
+    rows, columns = window
+    return (
+        slice(rows.start + down, rows.stop + down),
+        slice(columns.start + across, columns.stop + across),
+    )
 
 
 def _summed_probabilities(views: list[Tensor], size: tuple[int, int]) -> Tensor:

@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
+from leanseg.data.io.rasters import Raster
 from leanseg.data.source import IMAGENET_MEAN, Image
+from leanseg.engine.inference.predictions import thinned
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.models.external.timm_models import normalisation
 
@@ -12,6 +14,12 @@ from leanseg.models.external.timm_models import normalisation
 # taken for 8 do not.
 FAR = 8
 SAMPLED_SIDE = 512
+
+
+def units_sample(image: Raster) -> Image:
+    """All of an image that is in memory, and a few of the pixels of one that is not."""
+    step = 1 if isinstance(image, np.ndarray) else max(image.shape[:2]) // (2 * SAMPLED_SIDE)
+    return thinned(image, max(1, step))
 
 
 def other_units(image: Image, info: ModelInfo) -> str | None:

@@ -17,7 +17,7 @@ from leanseg.models.build import build_model
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 
-FORMAT_VERSION = 2  # 1 has no choice of bands, and no longer side
+FORMAT_VERSION = 2  # 1 has no choice of bands, and no scaling
 FILE_NAME = "model.safetensors"
 
 
@@ -31,6 +31,7 @@ class ModelInfo:
     crop: tuple[int, int]  # height and width in training
     bands: tuple[int, ...] | None = None  # those of an image that the model takes, counted from 1
     longer_side: int | None = None  # what the training images were scaled to
+    image_scale: float | None = None  # or what they were scaled by
 
 
 def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None = None) -> None:
@@ -41,7 +42,7 @@ def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None
     }
     metadata = {key: json.dumps(value) for key, value in asdict(info).items() if value is not None}
     # An older leanseg may open the file, unless it would then misread images.
-    version = FORMAT_VERSION if info.bands or info.longer_side else 1
+    version = FORMAT_VERSION if info.bands or info.longer_side or info.image_scale else 1
     metadata |= {"format": "leanseg", "format_version": str(version)}
     if step is not None:  # here, since a kill can come before any other file has it
         metadata["step"] = str(step)
@@ -119,7 +120,10 @@ def read_info(path: str | Path) -> ModelInfo:
                 f"{FORMAT_VERSION}. Upgrade leanseg."
             )
         height, width = json.loads(metadata["crop"])
-        bands, side = (json.loads(metadata.get(key, "null")) for key in ("bands", "longer_side"))
+        optional = "bands", "longer_side", "image_scale"
+        bands, side, scale = (json.loads(metadata.get(key, "null")) for key in optional)
+        if scale is not None and not 0.01 <= scale <= 100:
+            raise ValueError(f"{scale!r} is no scale")
         info = ModelInfo(
             spec=ModelSpec(**json.loads(metadata["spec"])),
             classes=tuple(map(str, json.loads(metadata["classes"]))),
@@ -129,6 +133,7 @@ def read_info(path: str | Path) -> ModelInfo:
             crop=(int(height), int(width)),
             bands=None if bands is None else tuple(map(_positive, bands)),
             longer_side=None if side is None else _positive(side),
+            image_scale=scale,
         )
         if not len(info.classes) == len(info.colours) == info.spec.classes:
             raise ValueError("the counts of classes differ")

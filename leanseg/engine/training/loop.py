@@ -61,6 +61,8 @@ class Trainer:
     listener: Listener | None = None
     monitor: Monitor = MIOU
     patience: int = 0  # validations without a gain before the run stops; 0 is never
+    plain_feed: Feed | None = None  # see Scorer
+    recalibrate: int = 0
     history: History = field(default_factory=History)
     log_lengths: dict[str, int] = field(default_factory=dict)
     _best_weights: BestWeights | None = field(default=None, init=False)  # until they are scored
@@ -255,6 +257,8 @@ class Trainer:
             say=self._bar.say,
             monitor=self.monitor,
             patience=self.patience,
+            plain_feed=self.plain_feed,
+            recalibrate=self.recalibrate,
         )
 
     def _save(self) -> None:

@@ -34,10 +34,11 @@ class Objective(nn.Module):
         aux_weight: float = 0.4,
         focal: float = 0.0,
         ohem: float = 0.0,
+        joint_ranks: int = 1,  # whose batches count as one, as they do for synchronised norms
     ) -> None:
         super().__init__()
         self.fused, self.smoothing, self.dice, self.aux_weight = fused, smoothing, dice, aux_weight
-        self.focal, self.ohem = focal, ohem
+        self.focal, self.ohem, self.joint_ranks = focal, ohem, joint_ranks
         weights = torch.tensor(class_weights, dtype=torch.float32) if class_weights else None
         self.register_buffer("weights", weights)
 
@@ -59,7 +60,10 @@ class Objective(nn.Module):
             total = total + self.aux_weight * self._cross_entropy(aux, masks)
         loss = total / torch.where(mass > 0, mass, 1).to(total.dtype)  # all ignored: 0, not NaN
         if self.dice:
-            loss = loss + self.dice / batches * upsample_dice(main, masks, IGNORE)
+            dice = upsample_dice(main, masks, IGNORE, across_ranks=self.joint_ranks > 1)
+            if self.joint_ranks > 1:  # each rank has the whole value, but only its own gradient
+                dice = dice + (self.joint_ranks - 1) * (dice - dice.detach())
+            loss = loss + self.dice / batches * dice
         return loss
 
     def _cross_entropy(self, logits: Tensor, masks: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Scores a run's model, and keeps its best weights beside the score that is theirs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from leanseg.engine.records.log import RunLog
 from leanseg.engine.records.scores import MIOU, Monitor
 from leanseg.engine.records.summary import History, same_scores, say_new_best
 from leanseg.engine.records.weights import FILE_NAME, ModelInfo, save_weights
+from leanseg.engine.training.feed import Feed
 from leanseg.engine.training.halt import halt_together
+from leanseg.engine.training.recalibration import recalibrated
 from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.validate import Picture, validate
@@ -43,9 +46,11 @@ class Scorer:
     say: Callable[[str], None]
     monitor: Monitor = MIOU
     patience: int = 0
+    plain_feed: Feed | None = None  # images as validation sees them, for the norms' statistics
+    recalibrate: int = 0  # its batches
 
     def validate(self) -> None:
-        with self.step.scored_weights():
+        with self._scored_model():
             record, picture = self._score(self.history.done)
             self._keep_if_best(record)
         self.history.add_score(self.monitor.of_record(record))
@@ -66,7 +71,7 @@ class Scorer:
             history.best = best = history.best | best  # an older record gains the scores it lacks
         # The checkpoint's own weights were validated too, and may now be the better ones.
         if history.is_validated() and (has_ended or history.best != best):
-            with self.step.scored_weights():
+            with self._scored_model():
                 record, picture = self._score(history.done)
                 if not _agree(record, latest):
                     self._keep_if_best(record)
@@ -87,6 +92,26 @@ class Scorer:
                 if new[1] == history.done != old[1] and not has_ended:
                     history.without_gain = 0
         return (history.best, history.latest) != (best, latest)
+
+    @contextmanager
+    def _scored_model(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self.step.scored_weights())
+            if self.plain_feed and self.recalibrate:
+                with closing(self._plain_images(self.plain_feed)) as batches:
+                    stack.enter_context(recalibrated(self.step, batches))
+            yield
+
+    def _plain_images(self, feed: Feed) -> Generator[torch.Tensor]:
+        with closing(feed.batches(0, self.recalibrate, pinned=False)) as batches:
+            for _ in range(self.recalibrate):
+                problem = None
+                try:
+                    images = next(batches)[0]
+                except UserError as error:
+                    problem = str(error)
+                halt_together(self.world, self.stop, problem)  # or synchronised norms would wait
+                yield images
 
     def _score_of(self, weights: BestWeights) -> Record:
         """In the run's own model, since the device may have no room for a second."""

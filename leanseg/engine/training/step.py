@@ -1,7 +1,7 @@
 """One optimisation step. Nothing in it waits for the device, not even the decision to skip it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -209,11 +209,14 @@ class TrainStep:
         if self.average:
             self.average.load_state_dict(state["average"])
 
-    def _loss(self, images: Tensor, masks: Tensor, mass: Tensor, batches: int) -> Tensor:
+    def autocast(self) -> AbstractContextManager[Any]:
         mixed = self.dtype != torch.float32 and self.device.type != "meta"
         # Each weight is used once a pass, so autocast's cache would only keep copies alive.
         kind = self.device.type
-        with torch.autocast(kind, self.dtype, cache_enabled=False) if mixed else nullcontext():
+        return torch.autocast(kind, self.dtype, cache_enabled=False) if mixed else nullcontext()
+
+    def _loss(self, images: Tensor, masks: Tensor, mass: Tensor, batches: int) -> Tensor:
+        with self.autocast():
             main, aux = self.network(self.normalise(images))
         loss: Tensor = self.objective(main, aux, masks, mass, batches)
         return loss

@@ -58,7 +58,7 @@ def validate(
     torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
     step.model.eval()
     try:
-        predict = Predictor(step.model, step.normalise)
+        predict = Predictor(step.model, step.normalise, image_scale=info.image_scale)
         loader = load_ahead(val.load, indices, workers=workers, pinned=step.device.type == "cuda")
         with closing(loader):
             pairs = takewhile(lambda _: not stop, zip(indices, loader, strict=True))
@@ -94,13 +94,14 @@ def _predictions(
         return batch, predict.whole(torch.stack([sample.image for sample in batch]), size)
 
     for number, image, mask in samples:
-        if not predict.takes_whole(image):
+        (seen,) = predict.copies(image.numpy())
+        if not (isinstance(seen, np.ndarray) and predict.takes_whole(seen)):
             predicted = torch.from_numpy(predict(image.numpy()))
             yield [_Sample(number, image, on_device(mask))], on_device(predicted)[None]
             continue
         while waiting and sum(map(pixels, waiting.values())) + mask.numel() > (most_pixels or 0):
             yield run(max(waiting, key=lambda size: pixels(waiting[size])))
-        sample = _Sample(number, on_device(image), on_device(mask))
+        sample = _Sample(number, on_device(torch.from_numpy(seen)), on_device(mask))
         waiting.setdefault(mask.shape, []).append(sample)
         if most_pixels is None:  # the first image goes alone, to learn what a pixel takes
             with PeakMemory(device) as memory:

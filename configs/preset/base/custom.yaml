@@ -1,0 +1,9 @@
+# @package _global_
+# leanseg/planning/recipe.py chooses these.
+loss:
+  dice: auto
+optim:
+  lr: auto
+  head_multiplier: auto
+train:
+  recalibrate: auto

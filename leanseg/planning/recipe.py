@@ -1,0 +1,151 @@
+"""The settings that follow from the data and the run's length, each with its reason."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from leanseg.choices import CUSTOM, DESIGNS, SMP, TIMM
+from leanseg.config.data import CUSTOM_SCALE, crop_size
+from leanseg.config.load import typed_keys
+from leanseg.config.schema import Config, OptimConfig
+from leanseg.data.io.text import printable
+from leanseg.data.source import DataSet, Profile
+from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_file
+from leanseg.errors import UserError
+
+IMAGE_TO_CROP = 1.2  # sides. The image is then larger than most crops, so few are padded
+# In cells of the logits, the least widths of the median class, the lower quartile and the thinnest.
+MEDIAN_CELLS, QUARTILE_CELLS, THINNEST_CELLS = 10, 5, 1
+MAP_CROPS = 4  # an image that holds more than this many crops cannot be seen as a whole
+SCALE_STEP, SMALLEST_SCALE = 0.05, 0.1
+FAST_RATE, FAST_STEPS = 1e-3, 1000
+HEAD_RATE = 2e-3  # the highest with AdamW
+MOST_BATCHES, STEPS_A_BATCH = 32, 10  # of recalibration
+
+
+class Decision(NamedTuple):
+    value: float
+    reason: str
+
+
+def image_scale(cfg: Config, data_set: DataSet) -> Decision:
+    """Smaller, until a crop shows most of an image, or until its classes would be too thin."""
+    data, profile = cfg.data, data_set.profile
+    if data.longer_side:
+        return Decision(1.0, "data.longer_side sets the size")
+    if data.scale != list(CUSTOM_SCALE) or "data.scale" in typed_keys(cfg):
+        return Decision(1.0, "data.scale sets the scale")
+    if cfg.init and is_leanseg_model(weights_file(cfg.init)):
+        first = read_info(cfg.init)
+        if first.classes == data_set.classes:
+            return Decision(first.image_scale or 1.0, "as in the model given by init=")
+    if data.crop == "auto":
+        return Decision(1.0, "data.crop=auto fits the crop to the images instead")
+    if profile is None:
+        return Decision(1.0, "no class has been measured")
+    height, width = profile.small_size
+    size = f"{width}×{height}"
+    fitting = IMAGE_TO_CROP * math.sqrt(math.prod(crop_size(data.crop)) / (height * width))
+    if fitting > 1 - 2 * SCALE_STEP:
+        return Decision(1.0, f"a crop holds most of a {size} image as it is")
+    least, thin = _least_scale(profile, _logit_stride(cfg))
+    if fitting >= least:
+        return Decision(_rounded(fitting), f"a crop then holds most of a {size} image")
+    if (IMAGE_TO_CROP * least / fitting) ** 2 > MAP_CROPS:
+        least *= 2  # there is less to gain, so less detail is given up
+    name, across = data_set.classes[thin], max(1, profile.widths[thin])
+    reason = f'smaller would blur classes such as "{name}", about {across:.0f} pixels wide'
+    return Decision(1.0 if least > 1 - 2 * SCALE_STEP else _rounded(least), reason)
+
+
+def _least_scale(profile: Profile, stride: int) -> tuple[float, int]:
+    """And the class that sets it. The most common class is the others' background."""
+    present = [label for label, share in enumerate(profile.shares) if share]
+    others = [label for label in present if label != np.argmax(profile.shares)] or present
+    thin_first = sorted(others, key=lambda label: profile.widths[label])
+    limits = (
+        (THINNEST_CELLS, thin_first[0]),
+        (QUARTILE_CELLS, thin_first[len(thin_first) // 4]),
+        (MEDIAN_CELLS, thin_first[(len(thin_first) - 1) // 2]),
+    )
+    return max((cells * stride / max(1, profile.widths[label]), label) for cells, label in limits)
+
+
+def _logit_stride(cfg: Config) -> int:
+    """Networks from elsewhere are taken to have a decoder, as most do."""
+    return 4 if cfg.model.name in ("deeplab_plus", SMP, CUSTOM) else cfg.model.output_stride
+
+
+def _rounded(scale: float) -> float:
+    return max(SMALLEST_SCALE, round(SCALE_STEP * round(scale / SCALE_STEP), 2))
+
+
+def dice(cfg: Config, data_set: DataSet) -> Decision:
+    if "loss" in cfg.from_python:
+        return Decision(0.0, "loss= is the whole loss")
+    reason = "Dice counts every class alike"
+    if data_set.profile:
+        shares = zip(data_set.profile.shares, data_set.classes, strict=True)
+        share, name = min(pair for pair in shares if pair[0])
+        reason += f', and "{name}" has {100 * share:.2g}% of the pixels'
+    return Decision(1.0, reason)
+
+
+def rate(cfg: Config, _data_set: DataSet) -> Decision:
+    """timm's A1 weights are large, so Adam's steps, which have a fixed size, move them slowly."""
+    design = DESIGNS.get(cfg.backbone.name)
+    is_own = cfg.backbone.source != TIMM and cfg.model.name != CUSTOM
+    has_a1 = is_own and design and design.imagenet.endswith(".a1_in1k")
+    if not (has_a1 and cfg.model.pretrained is True and cfg.optim.name == "adamw") or cfg.init:
+        return Decision(OptimConfig.lr, "a careful rate, which suits most weights")
+    steps = cfg.train.steps
+    value = max(OptimConfig.lr, FAST_RATE * min(1, math.sqrt(FAST_STEPS / steps)))
+    return Decision(float(f"{value:.2g}"), f"for {steps:,} steps from {design and design.imagenet}")
+
+
+def head_multiplier(cfg: Config, _data_set: DataSet) -> Decision:
+    usual = OptimConfig.head_multiplier
+    if cfg.optim.name != "adamw" or cfg.optim.lr * usual <= HEAD_RATE:
+        return Decision(usual, "a new head learns faster than the backbone")
+    value = max(1.0, round(HEAD_RATE / cfg.optim.lr, 1))
+    return Decision(value, f"a head learns less well at rates over {HEAD_RATE:g}")
+
+
+def recalibration(cfg: Config, _data_set: DataSet) -> Decision:
+    if cfg.bn.frozen:
+        return Decision(0, "bn.frozen keeps the statistics")
+    batches = min(MOST_BATCHES, math.ceil(cfg.train.steps / STEPS_A_BATCH))
+    return Decision(batches, "batches that give the norms the statistics of whole images")
+
+
+RULES: dict[str, Callable[[Config, DataSet], Decision]] = {
+    "data.image_scale": image_scale,
+    "loss.dice": dice,
+    "optim.lr": rate,
+    "optim.head_multiplier": head_multiplier,
+    "train.recalibrate": recalibration,
+}
+
+
+def decide(cfg: Config, data_set: DataSet, *keys: str) -> dict[str, Decision]:
+    """Sets those of `keys` that are `auto`. A rule may need those before it in RULES."""
+    decisions = {}
+    for key in keys:
+        section, name = key.split(".")
+        if getattr(getattr(cfg, section), name) == "auto":
+            decisions[key] = RULES[key](cfg, data_set)
+            setattr(getattr(cfg, section), name, decisions[key].value)
+    if cfg.data.longer_side and cfg.data.image_scale != 1:
+        raise UserError("data.longer_side and data.image_scale both set the size. Leave one out.")
+    return decisions
+
+
+def say_decisions(decisions: dict[str, Decision]) -> None:
+    if not decisions:
+        return
+    words = [f"{key}={decision.value:g}" for key, decision in decisions.items()]
+    print("Chosen for this data, unless you set them:")
+    for word, decision in zip(words, decisions.values(), strict=True):
+        print(printable(f"  {word:<{max(map(len, words))}}  {decision.reason}"))
