@@ -18,6 +18,7 @@ commands:
   evaluate   score a trained model on a validation set
   predict    write masks and overlays for a file or a folder
   export     write an ONNX file and a plain BatchNorm state dict
+  sample     write a small generated data set, to try the other commands on
 
 `leanseg train` alone runs a demo that needs no download.
 `leanseg COMMAND --help` lists a command's keys. `leanseg --version` prints the version."""
@@ -116,7 +117,7 @@ data=custom works these out, says what it found, and takes an override for each:
   data.mask_values     indices, colours or binary
   data.train, data.val a split's name, a folder or a list's file
   data.bands           the bands to read, such as [4,3,2]; data.longer_side scales each pair
-  and others, in docs/custom-data.md""",
+  and others, in docs/keys.md""",
     "fit": """\
 Find the largest batch and crop that fit in memory, and print a command to paste.
 It estimates from shapes, and then proves the answer with real steps where it can.
@@ -194,6 +195,16 @@ keys:
   weights              a model.safetensors, its run's folder, or the paper's Vistas file
   out                  a folder, or the .onnx file's name; beside the weights by default
   export.onnx          false writes the state dict alone""",
+    "sample": """\
+Write the demo's generated scenes as files: export/ with images, masks and a class table,
+and photos/ with images to predict. It downloads nothing.
+
+example:
+  leanseg sample
+  leanseg train data=custom data.root=sample/export
+
+keys:
+  out                  a new or empty folder; sample/ by default""",
 }
 
 

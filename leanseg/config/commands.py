@@ -12,11 +12,15 @@ from leanseg.sizes import parse_size
 @dataclass
 class ViewsConfig:
     scales: list[float] = field(default_factory=lambda: [1.0])
+    """Such as `[0.75,1,1.25]`. The probabilities are averaged."""
     flip: bool = False
-    # Every image is resized to it, before the scales. null: as in training; 0: not at all.
+    """Adds the mirror image at each scale."""
     longer_side: int | None = None
-    tile: int | None = None  # null: whole images up to 4 megapixels, then tiles of 1024
-    overlap: float = 0.2  # the share of a tile that its neighbour covers too
+    """Resizes first, in place of the size recorded in training; 0 does not resize."""
+    tile: int | None = None
+    """A tile's side, rounded up to a multiple of 32. By default 1024, above 4.2 megapixels."""
+    overlap: float = 0.2
+    """The least share of a tile that its neighbour covers too."""
 
     def check(self, section: str = "") -> None:
         prefix = section and f"{section}."
@@ -37,8 +41,11 @@ class ViewsConfig:
 @dataclass
 class EvaluateConfig(ViewsConfig):
     split: str = "val"
-    worst: int = 8  # images to draw
-    match: str = "names"  # or ids: how the data's classes are paired with the model's
+    """`val`, `train`, or `all` for a held-out folder without splits."""
+    worst: int = 8
+    """How many of the worst images to draw."""
+    match: str = "names"
+    """Pairs the data's classes with the model's by `names` or by `ids`."""
 
     def __post_init__(self) -> None:
         self.check("evaluate")
@@ -50,11 +57,17 @@ class EvaluateConfig(ViewsConfig):
 @dataclass
 class PredictConfig(ViewsConfig):
     overlays: bool = True
-    ids: str = "classes"  # or cityscapes: the label ids that its server reads
-    overwrite: bool = False  # also replace files that leanseg did not write
-    format: str = "png"  # or geotiff
-    probabilities: bool = False  # also write each class's
-    threshold: float | None = None  # with two classes: the probability that makes the foreground
+    """`false` writes the masks alone."""
+    ids: str = "classes"
+    """`cityscapes` writes the label ids that its server reads."""
+    overwrite: bool = False
+    """Also replaces files other than unedited predictions, but never an input."""
+    format: str = "png"
+    """`png` or `geotiff`."""
+    probabilities: bool = False
+    """Also writes each class's probability."""
+    threshold: float | None = None
+    """With two classes: the probability above which a pixel is of the second."""
 
     def __post_init__(self) -> None:
         self.check("predict")
@@ -66,14 +79,18 @@ class PredictConfig(ViewsConfig):
 
 @dataclass
 class ExportConfig:
-    onnx: bool = True  # false writes the state dict alone, which needs no extra packages
+    onnx: bool = True
+    """`false` writes the state dicts alone, and needs no extra."""
 
 
 @dataclass
 class FitConfig:
-    # Real steps after the estimate. null: on a GPU, and on a CPU where they take seconds.
     prove: bool | None = None
-    reserve: str | None = None  # the part of the budget that tensors leave alone; 0 for none
+    """Checks the answers with real steps. By default all on CUDA; on a CPU, those with activations
+    under 1 GiB, or else one small step."""
+    reserve: str | None = None
+    """An allowance for what is not a tensor. CUDA: 5%, plus 512 MiB of a given budget. CPU: 20% of
+    free memory plus 512 MiB, and none of a given budget."""
 
     def __post_init__(self) -> None:
         self.reserve_bytes()
@@ -86,13 +103,16 @@ class FitConfig:
 
 @dataclass
 class CompareConfig:
-    # same_memory adds to each arm but the first NAME_batch and NAME_crop, which are as large as
-    # fits in the first arm's memory.
     mode: str = "same_settings"
-    # A name, and the overrides that make the arm. With none: standard against in-place.
+    """`same_memory` adds `NAME_batch` and `NAME_crop` for each arm but the first: the largest
+    estimated to fit in the first arm's peak."""
     arms: dict[str, Any] = field(default_factory=dict)
+    """Each arm's overrides, as in `compare.arms.stock='bn=standard loss.fused=false'`. By default,
+    standard against in-place."""
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
-    ranks: int = 1  # processes of each run, one a GPU
+    """With one seed, batch size and crop, arms share their first weights and samples."""
+    ranks: int = 1
+    """Processes of each run, one a GPU, on this machine."""
 
     def __post_init__(self) -> None:
         one_of("compare.mode", self.mode, ("same_settings", "same_memory"))

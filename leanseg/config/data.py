@@ -19,26 +19,46 @@ OWNERS = {entry.key: name for name, entry in DATA_SETS.items() if entry and entr
 @dataclass
 class DataConfig:
     name: str = "demo"
+    """`demo`, `custom`, or a public data set."""
     root: str | None = None
+    """The data's folder; `datasets/NAME` for a public one."""
     download: bool = False
+    """Fetches the missing parts of a public data set."""
     skip_bad: bool = False
+    """Leaves out the pairs that the check rejects."""
 
-    crop: Any = 512  # a side, [height, width] or auto
-    batch: Any = 8  # per process, or auto
-    workers: Any = "auto"  # loader processes for each rank
-    cache: Any = "auto"  # keep decoded images on disk; auto: where decoding is the limit
+    crop: Any = 512
+    """A side, `[height,width]`, or `auto`."""
+    batch: Any = 8
+    """Images for each process, or `auto`."""
+    workers: Any = "auto"
+    """Loader processes for each rank. `auto` is one a core on a GPU, up to 16, and one for four
+    cores on a CPU, within quotas and shared memory."""
+    cache: Any = "auto"
+    """Keeps decoded images on disk. `auto` does so where decoding is the limit."""
 
     scale: list[float] = field(default_factory=lambda: [0.5, 2.0])
-    augment: list[Any] = field(default_factory=list)  # albumentations: {name: Blur, p: 0.1}
-    class_uniform: float = 0.0  # the share of crops that show a uniformly drawn class
-    max_class_share: float = 1.0  # a crop is drawn again if one class fills more of it
+    """The range of each crop's random scale."""
+    augment: list[Any] = field(default_factory=list)
+    """A list of albumentations transforms."""
+    class_uniform: float = 0.0
+    """The share of crops that are aimed at a uniformly drawn class."""
+    max_class_share: float = 1.0
+    """A crop is placed again, up to ten times, while one class fills more of it."""
 
-    val_split: str = "val"  # or test
-    coarse: bool = False  # also train on train_extra, with its coarse labels
-    sbd: bool | None = None  # also train on SBD's labels; null: if they are there
-    things: bool = False  # 171 classes, and not the stuff challenge's 92
-    longer_side: int | None = None  # every image is first scaled to it
-    image_scale: Any = 1.0  # the network sees every image scaled by it, in prediction too; or auto
+    val_split: str = "val"
+    """CamVid: `val` or `test`."""
+    coarse: bool = False
+    """Cityscapes: also trains on `train_extra`, with its coarse labels."""
+    sbd: bool | None = None
+    """VOC: also trains on SBD's labels. By default, if they are there."""
+    things: bool = False
+    """COCO-Stuff: 171 classes, in place of the stuff challenge's 92."""
+    longer_side: int | None = None
+    """`custom` and `vistas`: every pair is first scaled to this, and scored at that size."""
+    image_scale: Any = 1.0
+    """The network sees every image scaled by this, from 0.05 to 4, in prediction too. Scores are
+    against the full masks. It excludes `data.longer_side`."""
 
     def __post_init__(self) -> None:
         one_of("data", self.name, NAMES)
@@ -119,26 +139,47 @@ def _places(key: str, given: Any) -> str | list[str] | None:
 @dataclass
 class CustomDataConfig(DataConfig):
     layout: str = "auto"
-    images: str | None = None  # a folder or a pattern, from data.root
-    masks: str | None = None  # the same, for masks or annotation files
-    mask_suffix: str | None = None  # how the masks' names end, before the extension
-    classes: Any = None  # a table's file, a list of names, or none
-    first_value: int | None = None  # the mask value of the first class
+    """`masks`, `coco`, `labelme`, `yolo` or `label_studio`."""
+    images: str | None = None
+    """A folder, file or pattern, from `data.root`. A pattern matches at any depth."""
+    masks: str | None = None
+    """The same, for masks or annotation files."""
+    mask_suffix: str | None = None
+    """How the masks' names end, such as `_1stHO`; `none` for the image's own name."""
+    classes: Any = None
+    """A table's file, `[background,road]`, `[background:0,road:128]`, or `none`."""
+    first_value: int | None = None
+    """The mask value or YOLO class of the table's first row; -1 if it is a title."""
     mask_values: str = "auto"
-    ignore: Any = field(default_factory=list)  # class names, mask values or colours
-    unlabelled: str = "auto"  # pixels outside every polygon, or a 0 that the table leaves out
-    tolerance: int = 8  # levels by which a colour may miss the table
+    """`indices`, `colours`, or `binary`: every value but 0 is the foreground."""
+    ignore: Any = field(default_factory=list)
+    """Class names, mask values or colours to leave out: `[Void,11,'#e0e0c0']`."""
+    unlabelled: str = "auto"
+    """`background` or `ignore`: pixels outside every shape, or a 0 that the table lacks."""
+    tolerance: int = 8
+    """Levels by which a colour may miss the table's."""
     soft_edges: bool = False
+    """Treats lossless masks as JPEG ones, when resizing has blended their edges."""
     rotate_masks: bool = False
-    train: Any = None  # a split's name, a folder, a pattern or a list's file; or several
+    """Turns labels by their image's EXIF orientation too."""
+    train: Any = None
+    """A split's name, a folder, a pattern or a list's file; or several."""
     val: Any = None
-    val_share: float = 0.2  # of the training pairs, when there is no validation split
-    mean: list[float] | None = None  # one a band, in the images' own units
+    """The same, for validation."""
+    val_share: float = 0.2
+    """What is held out when there is no validation split."""
+    mean: list[float] | None = None
+    """One number a chosen band, in the images' units."""
     std: list[float] | None = None
-    bands: Any = None  # which of the images' bands to read, counted from 1
-    pairs: str | None = None  # a CSV file of images and masks, in place of pairing by name
-    encoding: str | None = None  # of text files that are not Unicode
-    resize_masks: bool = False  # scale a mask of the same proportions to its image
+    """The same, for the standard deviation."""
+    bands: Any = None
+    """The bands to read, in order and from 1. Alpha is a band, and 8-bit grey is RGB."""
+    pairs: str | None = None
+    """A table of images and masks, in place of pairing by name."""
+    encoding: str | None = None
+    """Of text files that are not Unicode, such as `cp1252` or `gbk`."""
+    resize_masks: bool = False
+    """Scales a mask of the same proportions to its image."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

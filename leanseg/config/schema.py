@@ -43,14 +43,23 @@ BASELINES = ("train", "memory", "none")
 @dataclass
 class ModelConfig:
     name: str = "deeplab"
+    """`deeplab`, `deeplab_plus`, `deeplab_mmseg`, `deeplab_mapillary`, `smp` or `custom`."""
     output_stride: int = 16
-    pretrained: Any = True  # true, false, a timm name or a file
+    """8 or 16. `model=deeplab_mapillary` sets 8."""
+    pretrained: Any = True
+    """`true`, `false`, a timm name, `owner/repository` on the hub, or a file."""
     aux: bool = False
+    """Adds torchvision's auxiliary head, on the stage before the last."""
     dropout: float = 0.0
+    """In the heads."""
     head_channels: int = 256
-    pooling_size: int = 84  # deeplab_mapillary's window in evaluation, in cells; 0 is global
-    arch: str | None = None  # of model=smp
-    network: Any = None  # of model=custom: `_target_` and its arguments, for Hydra's instantiate
+    """The head's width."""
+    pooling_size: int = 84
+    """`deeplab_mapillary`'s pooling window in evaluation, in cells; 0 is global."""
+    arch: str | None = None
+    """The decoder of `model=smp`, which sets `Unet`."""
+    network: Any = None
+    """Of `model=custom`: `_target_` and its arguments, for Hydra's `instantiate`."""
 
     def __post_init__(self) -> None:
         one_of("model", self.name, (*HEADS, SMP, CUSTOM))
@@ -80,8 +89,11 @@ class ModelConfig:
 @dataclass
 class BackboneConfig:
     name: str = "resnet50"
+    """A file in `configs/backbone/`. With `backbone=timm`, `backbone.name` is timm's name."""
     frozen: bool = False
-    source: str = "leanseg"  # backbone=timm sets it
+    """Trains the head alone. The backbone then saves nothing for backward."""
+    source: str = "leanseg"
+    """Set by `backbone=timm`."""
 
     def __post_init__(self) -> None:
         one_of("backbone.source", self.source, ("leanseg", TIMM))
@@ -92,9 +104,13 @@ class BackboneConfig:
 @dataclass
 class NormConfig:
     name: str = "inplace"
+    """`inplace` or `standard`; with `_sync`, statistics are over all ranks."""
     frozen: bool = False
+    """Uses the running statistics and leaves them fixed. γ and β still learn."""
     activation: str = "relu"
-    activation_param: float = 0.01  # the leaky slope, or ELU's α
+    """`relu`, `leaky_relu`, `elu` or `identity`, in leanseg's own layers."""
+    activation_param: float = 0.01
+    """The leaky slope, or ELU's α."""
 
     def __post_init__(self) -> None:
         one_of("bn", self.name, NORMS)
@@ -105,14 +121,23 @@ class NormConfig:
 @dataclass
 class OptimConfig:
     name: str = "adamw"
-    lr: Any = 2e-4  # the backbone's, or auto
-    head_multiplier: Any = 5.0  # or auto
+    """`adamw` or `sgd`. `sgd` sets the next three to 0.005, 10 and 0.0001."""
+    lr: Any = 2e-4
+    """The backbone's peak learning rate."""
+    head_multiplier: Any = 5.0
+    """The head's learning rate over the backbone's."""
     weight_decay: float = 0.01
-    momentum: float = 0.9  # AdamW's β₁
+    """Not applied to norms or biases."""
+    momentum: float = 0.9
+    """SGD's momentum, or AdamW's β₁."""
     power: float = 0.9
+    """Of the `poly` schedule."""
     warmup_steps: Any = "auto"
-    clip: float = 0.0  # the largest gradient norm; 0 does not clip
+    """A linear ramp. `auto` is 5% of the run, at most 1,000 steps."""
+    clip: float = 0.0
+    """The largest gradient norm; 0 does not clip."""
     schedule: str = "poly"
+    """`poly`, `cosine` or `constant`. The first two decay to 0."""
 
     def __post_init__(self) -> None:
         one_of("optim", self.name, OPTIMISERS)
@@ -128,12 +153,19 @@ class OptimConfig:
 @dataclass
 class LossConfig:
     fused: bool = True
-    class_weights: Any = None  # one number a class, or "balanced"
+    """Never holds full-size logits. `false` uses stock operators, in float32."""
+    class_weights: Any = None
+    """One number a class, or `balanced`: 1 / ln(1.02 + share), from up to 500 masks."""
     smoothing: float = 0.0
-    dice: Any = 0.0  # the weight of a Dice term beside the cross-entropy, or auto
+    """Label smoothing."""
+    dice: Any = 0.0
+    """The weight of a Dice term beside the cross-entropy."""
     aux_weight: float = 0.4
-    focal: float = 0.0  # the exponent γ of (1 − p)^γ; 0 is plain cross-entropy
-    ohem: float = 0.0  # only pixels whose label has a lower probability count; 0: all of them
+    """The weight of the auxiliary head's loss."""
+    focal: float = 0.0
+    """The focal loss's exponent, up to 10; 0 is plain cross-entropy."""
+    ohem: float = 0.0
+    """Only pixels whose label has a probability below this count; 0 counts all."""
 
     def __post_init__(self) -> None:
         between("loss.focal", self.focal, 0, 10)
@@ -155,8 +187,11 @@ class LossConfig:
 @dataclass
 class MemoryConfig:
     recompute: str = "none"
-    budget: str | None = None  # such as 11GiB; the device's free memory if not given
-    lean: bool = "${loss.fused}"  # type: ignore[assignment]  # the savings outside the norms
+    """`none`, `light`, `max`, or `auto`: the first that fits the budget."""
+    budget: str | None = None
+    """Such as `11GiB` or `12GB`: a whole card, or a CPU's tensors. By default, free memory."""
+    lean: bool = "${loss.fused}"  # type: ignore[assignment]
+    """The model's savings outside its norms."""
 
     def __post_init__(self) -> None:
         one_of("memory.recompute", self.recompute, ("none", "light", "max", "auto"))
@@ -166,18 +201,32 @@ class MemoryConfig:
 
 @dataclass
 class TrainConfig:
-    steps: Any = "auto"  # from `epochs`, or else from the size of the data
+    steps: Any = "auto"
+    """`auto` covers each image about 30 times (at most 8 crops an image), in 300 to 40,000
+    steps."""
     epochs: float | None = None
+    """Sets the steps, at one crop an image, unless `train.steps` is on the command line."""
     accumulate: int = 1
+    """Batches a step."""
     precision: str = "auto"
+    """`fp32`, `tf32`, `bf16` or `fp16`. `auto` is `bf16` from Ampere on and with AVX-512 BF16,
+    `fp16` on older GPUs, and otherwise `fp32`."""
     device: str = "auto"
+    """`cuda` or `cpu`. Apple's GPUs are not used."""
     compile: bool = False
-    validate_every: Any = "auto"  # 0: only at the end
-    checkpoint_every: int = 500  # 0: only after validation, and when stopped
-    ema: float = 0.0  # the decay of an average of the weights; 0 is none
-    monitor: str = "miou"  # or dice, or a class's name for its IoU: it chooses the best weights
-    patience: int | None = 0  # validations without a gain before the run stops; 0 or null: never
-    recalibrate: Any = 0  # batches that measure the norms' statistics before a validation, or auto
+    """`torch.compile` for the network. It has no effect with recomputation."""
+    validate_every: Any = "auto"
+    """Steps. `auto` is a tenth of the run, at least 100; 0 is only at the end."""
+    checkpoint_every: int = 500
+    """Steps. Each validation and a stop save too; 0 is only those."""
+    ema: float = 0.0
+    """The decay of a moving average of the weights; 0 is none."""
+    monitor: str = "miou"
+    """What chooses the best weights: `miou`, `dice`, or a class's name for its IoU."""
+    patience: int | None = 0
+    """Validations without a gain before the run stops; 0 or `null` never stops."""
+    recalibrate: Any = 0
+    """Batches that measure the norms' statistics before each validation."""
 
     def __post_init__(self) -> None:
         self.patience = self.patience or 0
@@ -215,12 +264,19 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
 
     baseline: str = "memory"
+    """`train`, `memory`, `none`, or an earlier run's folder."""
     seed: int = 0
+    """Of the first weights, the samples, their augmentation and dropout."""
     out: str | None = None
+    """The output folder. For a run, `runs/<time>_<data>_<bn>` by default."""
     resume: str | None = None
+    """A run's folder, to continue."""
     init: str | None = None
+    """Weights to fine-tune, in place of `model.pretrained`."""
     weights: str | None = None
+    """For `evaluate`, `predict` and `export`: a weights file or a run's folder."""
     input: str | None = None
+    """For `predict`: an image or a folder."""
 
     overrides: list[str] = field(default_factory=list)  # as typed; filled in by the loader
     from_python: list[str] = field(default_factory=list)  # the objects that the run was given

@@ -1,0 +1,72 @@
+"""Writes docs/keys.md from the schema: each field's default, and the docstring below it.
+
+python -m scripts.key_table
+"""
+
+import ast
+import inspect
+import json
+from dataclasses import MISSING, fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from leanseg.config import commands, schema
+from leanseg.config.data import CustomDataConfig, DataConfig
+from leanseg.planning.recipe import RULES
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "keys.md"
+INTRODUCTION = """\
+<!-- Generated from leanseg/config/ by: python -m scripts.key_table -->
+# Keys
+
+These are the schema's defaults. A data set, an experiment or the demo sets some of its own, and
+`--cfg` prints the result. With `data=custom`, keys marked † are
+[chosen from the data](training.md#defaults-for-your-own-data).
+"""
+SECTIONS: dict[str, dict[str, Any]] = {
+    "The run": {"": schema.Config, "train": schema.TrainConfig},
+    "Network": {"model": schema.ModelConfig, "backbone": schema.BackboneConfig}
+    | {"bn": schema.NormConfig},
+    "Data": {"data": DataConfig},
+    "With data=custom": {"data": CustomDataConfig},
+    "Optimiser and loss": {"optim": schema.OptimConfig, "loss": schema.LossConfig},
+    "Memory": {"memory": schema.MemoryConfig, "fit": commands.FitConfig},
+    "After `evaluate.` or `predict.`": {"": commands.ViewsConfig},
+    "Other commands": {
+        "evaluate": commands.EvaluateConfig,
+        "predict": commands.PredictConfig,
+        "export": commands.ExportConfig,
+        "compare": commands.CompareConfig,
+    },
+}
+
+
+def rows(prefix: str, section: Any) -> list[str]:
+    """Of the fields that the class itself documents."""
+    defaults = {
+        each.name: each.default if each.default_factory is MISSING else each.default_factory()
+        for each in fields(section)
+    }
+    found = []
+    for statement in pairwise(vars(ast.parse(inspect.getsource(section)).body[0])["body"]):
+        match statement:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(meaning))):
+                key = f"{prefix}.{name}".removeprefix(".").removesuffix(".name")
+                default = json.dumps(defaults[name], separators=(",", ":")).strip('"')
+                shown = "" if defaults[name] is None else f"`{default}`"
+                mark = "†" if key in RULES else ""
+                found.append(f"| `{key}` | {shown}{mark} | {' '.join(meaning.split())} |")
+    return found
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for title, sections in SECTIONS.items():
+        lines += [f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [*(row for item in sections.items() for row in rows(*item)), ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
