@@ -1,6 +1,9 @@
 """Keeps the import paths of earlier releases working, for programs and for pickled models.
 
 Nothing that the table names is imported until an old path or an old name is asked for.
+
+An old path gives what the module defined, and not always what it only imported. Where a module
+became a package, a program has to patch the module that now holds the name.
 """
 
 import importlib.util

@@ -1,4 +1,4 @@
-"""Prints the table in docs/convert.md: what `convert` saves on other people's networks."""
+"""Prints the table in docs/benchmarks.md: what `convert` saves on other people's networks."""
 
 import argparse
 import copy

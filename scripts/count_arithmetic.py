@@ -1,6 +1,6 @@
 """The convolution arithmetic that each recompute mode adds to a step, from shapes alone.
 
-`python -m scripts.count_arithmetic` prints the table in docs/models.md.
+`python -m scripts.count_arithmetic` prints a table of them.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Prints the two halves of the table in docs/networks.md, for timm's and smp's networks.
+"""Prints the two halves of the table in docs/benchmarks.md, for timm's and smp's networks.
 
     python -m scripts.network_table memory --batch 4 --crop 512
     python -m scripts.network_table time --batch 2 --crop 320

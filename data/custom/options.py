@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Options:
-    """Named as the keys of data=custom are, which docs/custom-data.md explains."""
+    """Named as the keys of data=custom are, which docs/keys.md explains."""
 
     layout: str = "auto"
     images: str | None = None

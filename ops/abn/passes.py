@@ -1,4 +1,13 @@
-"""The layer's forward and backward passes, as calls to a back end. Autograd is not involved."""
+"""The layer's forward and backward passes, as calls to a back end. Autograd is not involved.
+
+    forward    z = γ·x̂ + β + r           y = act(z), written over x
+    backward   dz = dy·act′(y)           x̂ = (act⁻¹(y) − r − β) / γ
+               dβ = Σ dz                 dγ = Σ dz·x̂
+               dx = γ/σ · (dz − dβ/m − x̂·dγ/m), or γ/σ · dz with frozen statistics
+
+Across ranks, dx uses the sums and the count m of all ranks, while dγ and dβ stay local for DDP to
+average.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""The converted norm: the same module object, whose class gains a lean path."""
+"""The converted norm: the same module object, whose class gains a lean path.
+
+At worst it keeps what BatchNorm does, and a few more numbers a channel. timm starts the last γ of
+each residual block at 0: where over half of such a norm's channels would be kept, backward repeats
+the convolution before it instead.
+"""
 
 from functools import cache
 from typing import Any, Self

@@ -10,6 +10,10 @@ It may end only at one that is indifferent to the difference:
 
 Max-pooling breaks ties by the difference. That is harmless only where each tied zero is a ReLU's,
 since that ReLU drops the gradient whichever one is picked.
+
+One trace remains: the weight gradient of a layer that reads tiny negatives includes them. It shows
+only where stock's is exactly 0 and the incoming gradient is huge, as after a wholly dead layer,
+where each norm finds no variance and multiplies the gradient by 1/√eps.
 """
 
 from dataclasses import dataclass, field

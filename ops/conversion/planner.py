@@ -1,4 +1,9 @@
-"""Decides, from the data flow, which norms to convert and into what."""
+"""Decides, from the data flow, which norms to convert and into what.
+
+A norm is left alone, with its reason in the report, if that would save nothing, if its output or
+residual is changed in place later, if a hook or unfollowed code would see a fused value, if it
+needs true zeros in a copy that would be held anyway, or if its uses differ.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

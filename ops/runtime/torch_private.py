@@ -4,6 +4,10 @@ So each is looked up and probed at import. One that fails gets a stand-in or clo
 warning says what is lost. Results stay right.
 
 C functions are bound and not wrapped, because the layer calls several of them in every pass.
+
+A part that is too costly to call at import is checked by name or signature, and each memory meter
+on a known allocation at its first use. To use another private part, add it to `PARTS` with what its
+loss costs: the tests then remove it, and compare results with float64 stock operators.
 """
 
 from collections.abc import Callable

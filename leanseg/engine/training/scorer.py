@@ -1,4 +1,14 @@
-"""Scores a run's model, and keeps its best weights beside the score that is theirs."""
+"""Scores a run's model, and keeps its best weights beside the score that is theirs.
+
+A resume trusts no stored score, since the data may have changed, and validates the saved weights:
+
+- If no class's IoU moves beyond rounding, the old score stands. Otherwise a gain has to beat the
+  new one, and the count of validations without a gain goes on.
+- With no step left, the last step's weights are validated too, and saved if they now score best.
+  Without checkpoints they are gone, and a changed score leaves `final_miou` null.
+- Weights that a kill left ahead of the checkpoint count, with their own step.
+- Deleted weights are chosen afresh. Damaged ones, or those of another model, are refused.
+"""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager

@@ -4,6 +4,11 @@ A layer's first call counts its channels near risk, which synchronises once. Fro
 kernel writes that count straight into pinned host memory, and the host reads whatever is there:
 a step old at most, in practice. The count includes channels that are only approaching risk, and
 some slots are spare, so the buffer grows before it is needed.
+
+A risk of 1 is the limit of recovery. From 1 a channel is kept if there is room, and from 1.5 it is
+kept first, and has NaN gradients without room. A batch without variance is no overflow: a constant
+channel has nothing to recover, and a nearly constant one that finds no room is recovered with the
+same absolute error as in any other batch. A captured CUDA graph holds the size fixed.
 """
 
 import ctypes

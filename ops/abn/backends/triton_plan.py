@@ -1,4 +1,10 @@
-"""Chooses a launch's tile and grid by formula: autotuning would rerun in-place kernels."""
+"""Chooses a launch's tile and grid by formula: autotuning would rerun in-place kernels.
+
+A kernel is compiled for a dtype, a layout, a class of channel counts, ELU or not, and a residual or
+not, but for no batch or crop size. Tensors move in 128-bit vectors, odd NCHW planes too. Two cases
+move single elements, and are slower: a tensor that does not start on 16 bytes, and channels_last
+pixels that are not a multiple of 16 bytes.
+"""
 
 from functools import cache
 from typing import NamedTuple

@@ -4,6 +4,9 @@ A program holds the four corner logits of a few cells in registers and walks ove
 memory sees only the low-resolution logits, their gradient and the labels. Cells two apart share no
 corner. The gradient therefore takes four launches, one for each parity of row and column, and
 needs no atomics.
+
+One binary serves every size and layout. Triton 3.6 adds two to four layout conversions to its
+loops, which 3.8 does not need.
 """
 
 from typing import Any
