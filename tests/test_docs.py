@@ -1,19 +1,31 @@
-"""The manual against the product: its commands are taken, its links lead somewhere."""
+"""The manual against the product: its examples run, its links lead somewhere."""
 
 import re
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 
+import mkdocs.commands.build
+import mkdocs.config
+import numpy as np
+import PIL.Image
 import pytest
 
+import leanseg.ops
 from leanseg.cli import main
+from leanseg.commands import sample
+from leanseg.config.commands import ViewsConfig
 from leanseg.config.load import leaves, load_config
 from leanseg.config.saved import as_yaml
 from leanseg.help import COMMANDS
+from scripts import key_table
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+FILLED_IN = ("overrides", "from_python")  # by leanseg, and not by a user
+SET_UP = "python3 scripts/run.py"
+TINY = ["backbone=resnet18", "model.pretrained=false", "model.head_channels=8", "baseline=none"]
+TINY += ["data.crop=32", "data.batch=2", "data.workers=0", "train.steps=2"]
 # A line of a code block, or inline code. `$ leanseg …` shows a mistake, and is left out.
 COMMAND = re.compile(
     rf"(?:^ *|`)(?:leanseg ({'|'.join(COMMANDS)})|(?:python|torchrun .*) train\.py) ([^`#\n…]*)",
@@ -43,13 +55,69 @@ def test_every_command_in_the_manual_is_taken(tmp_path, monkeypatch, capsys):
         assert status == 0, (command, settings, capsys.readouterr().err)
 
 
-def test_every_key_is_in_the_manual():
-    manual = "".join(map(text_of, PAGES))
+def test_the_table_of_keys_is_current_and_whole():
+    table = text_of(key_table.PAGE)
+    assert table == key_table.page(), "run: python -m scripts.key_table"
+    views = {each.name for each in fields(ViewsConfig)}
     for key, _ in leaves(asdict(load_config(["data=custom"]))):
         section, _, name = key.rpartition(".")
-        shared = section in ("evaluate", "predict") and f"| `{name}` |" in manual
-        whole = re.search(rf"(?<![\w.]){re.escape(key)}(?!\w)", manual)
-        assert name in ("name", "overrides", "from_python") or shared or whole, key
+        row = name if section in ("evaluate", "predict") and name in views else key
+        assert f"| `{row.removesuffix('.name')}` |" in table or key in FILLED_IN, key
+
+
+def test_the_public_interface_is_on_its_page():
+    page = text_of(ROOT / "docs/python.md")
+    names = [*leanseg.__all__, *leanseg.ops.__all__, *COMMANDS]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`(]", page)] == []
+
+
+def test_the_manual_builds(tmp_path):
+    config = mkdocs.config.load_config(
+        str(ROOT / "mkdocs.yml"), site_dir=str(tmp_path), strict=True
+    )
+    mkdocs.commands.build.build(config)
+    assert (tmp_path / "tutorial/index.html").is_file()
+
+
+def run_page(page, monkeypatch):
+    """Every command and Python block in order, with a tiny network and run."""
+    train, names = leanseg.train, {}
+    monkeypatch.setattr(leanseg, "train", lambda words: train([*words, *TINY]))
+    monkeypatch.setattr(sample, "PAIRS", {"train": 8, "val": 2})
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text_of(page), re.DOTALL):
+        if language == "python":
+            exec(block, names)
+            continue
+        for line in block.splitlines():
+            program, *words = shlex.split(line.replace(SET_UP, "leanseg"), comments=True)
+            assert program == "leanseg"
+            if words != ["test"]:  # which is running
+                assert main([*words, *(TINY if words[0] == "train" else [])]) == 0, line
+    return names
+
+
+def test_the_readme_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_page(ROOT / "README.md", monkeypatch)
+    assert names["mask"].shape == sample.SIZE
+    assert len(list(Path("masks").glob("*.png"))) == sample.PHOTOS
+    assert len(list(Path("runs").glob("*/report.html"))) == 3
+
+
+def test_the_tutorial_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_page(ROOT / "docs/tutorial.md", monkeypatch)
+    assert list(names["model"].classes) == ["background", "disc", "ring", "stripes", "spots"]
+    assert np.array_equal(names["mask"], PIL.Image.open("masks/0.png"))
+    for path in re.findall(r"`((?:runs|masks|sample)/[^` ]*)`", text_of(ROOT / "docs/tutorial.md")):
+        assert Path(path).exists(), path
+
+
+def test_the_sample_never_replaces_files(tmp_path, capsys):
+    (tmp_path / "mine.txt").write_text("mine")
+    assert main(["sample", f"out={tmp_path}"]) == 2
+    assert "Choose a new folder" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

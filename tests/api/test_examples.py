@@ -2,17 +2,15 @@
 
 import os
 import re
-import shutil
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
 import nbformat
-import PIL.Image
 from nbclient import NotebookClient
 
 import leanseg
-from tests.api.objects import SMALL, everything
+from tests.api.objects import SMALL
 from tests.commands.training import ROOT, losses, write_export
 
 TINY = [*SMALL, "baseline=none"]
@@ -52,34 +50,17 @@ def test_bring_your_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shrink(monkeypatch)
     write_export(tmp_path / "tiles")
-    names = {}
-    for block in blocks("bring-your-own.md"):
-        assert block.count("\n") < 20
-        exec(block, names)
-    assert [len(losses(tmp_path / "runs" / name)) for name in ("data", "network", "loss")] == [
-        6
-    ] * 3
-    assert names["mask"].shape == (40, 48)
-    assert all(0 < loss < 1 for loss in losses(names["run"].folder))
-
-
-def test_the_reference(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    train = leanseg.train
-    shrink(monkeypatch)
-    shutil.copy(write_export(tmp_path / "my_export") / "val/images/val0.png", "photo.png")
-    PIL.Image.open("photo.png").save("photo.jpg")
-    first, logger = blocks("python.md")
-    names = {}
-    exec(first, names)
-    assert names["mask"].shape == (40, 48)
-
-    logged = []
+    logged, names = [], {}
     mlflow = SimpleNamespace(
         start_run=nullcontext, log_metrics=lambda numbers, step: logged.append((step, numbers))
     )
     monkeypatch.setitem(sys.modules, "mlflow", mlflow)
-    monkeypatch.setattr(leanseg, "train", lambda _, **given: train(TINY, **everything(**given)))
-    exec(logger, names)
+    for block in blocks("extend.md"):
+        assert block.count("\n") < 20
+        exec(block, names)
+    for name in ("data", "network", "loss"):
+        assert len(losses(tmp_path / "runs" / name)) == 6
+    assert names["mask"].shape == (40, 48)
+    assert all(0 < loss < 1 for loss in losses(names["run"].folder))
     assert [step for step, _ in logged] == [1, 2, 3, 4, 5, 6, 6]
     assert "loss" in logged[0][1] and "val_miou" in logged[-1][1]

@@ -5,7 +5,7 @@ import pytest
 
 import leanseg.configs
 from leanseg.choices import CUSTOM, SMP, TIMM
-from leanseg.config.load import GROUPS, expand_sweeps, leaves, load_config
+from leanseg.config.load import expand_sweeps, load_config
 from leanseg.config.saved import MAY_CHANGE, as_yaml, changed_keys, config_for, read_config
 from leanseg.config.schema import TrainConfig
 from leanseg.errors import UserError
@@ -193,10 +193,3 @@ def test_resuming_applies_only_what_is_new(tmp_path):
         changes("out=elsewhere")
     with pytest.raises(UserError, match="not a run's folder"):
         config_for([f"resume={tmp_path / 'missing'}"])
-
-
-def test_the_manual_lists_every_key_of_training():
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text("utf-8")
-    sections = (*GROUPS[:3], "optim", "loss", "memory", "train")
-    keys = [key for key, _ in leaves(asdict(load_config([]))) if key.partition(".")[0] in sections]
-    assert [key for key in keys if f"`{key.removesuffix('.name')}`" not in manual] == []
