@@ -1,6 +1,6 @@
 """Draws memory against step time, both as ratios to stock.
 
-    python -m scripts.memory_chart --memory memory.json --steps steps/*.json --out docs/memory.png
+    python -m scripts.memory_chart --memory memory.json --steps steps/*.json --out memory.png
 
 The files come from memory_table and benchmark_step. A point needs its setting and arm in both.
 """
@@ -80,7 +80,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--memory", type=Path, nargs="+", required=True)
     parser.add_argument("--steps", type=Path, nargs="+", required=True)
-    parser.add_argument("--out", type=Path, default=Path("docs/memory.png"))
+    parser.add_argument("--out", type=Path, default=Path("memory.png"))
     flags = parser.parse_args(arguments)
     memory = [result for path in flags.memory for result in json.loads(path.read_text())]
     steps = [json.loads(path.read_text()) for path in flags.steps]

@@ -116,7 +116,7 @@ def test_the_tutorial_runs(tmp_path, monkeypatch):
 def test_the_sample_never_replaces_files(tmp_path, capsys):
     (tmp_path / "mine.txt").write_text("mine")
     assert main(["sample", f"out={tmp_path}"]) == 2
-    assert "Choose a new folder" in capsys.readouterr().err
+    assert "is there already" in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
 
 
@@ -129,3 +129,22 @@ def test_links_lead_to_a_file_and_a_heading(page):
             headings = re.findall(r"^#+ (.*)", text_of(path), re.MULTILINE)
             slugs = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
             assert anchor in slugs, f"{target}#{anchor}"
+
+
+@pytest.mark.parametrize("name", ["layer", "convert", "loss"])
+def test_the_python_of_ops_runs(name):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", text_of(ROOT / f"docs/{name}.md"), re.DOTALL):
+        exec(block, names)
+    assert names.keys() & set(leanseg.ops.__all__)
+
+
+def test_the_readmes_figures_are_those_of_the_benchmarks():
+    def rows(page, *starts):
+        lines = [line for line in text_of(page).splitlines() if line.startswith(starts)]
+        return [[cell.strip(" *") for cell in line.split("|")[2:-1]] for line in lines]
+
+    batches, memory, time = rows(ROOT / "README.md", "| **Batch", "| Activation", "| Step")
+    page = ROOT / "docs/benchmarks.md"
+    assert batches == [rows(page, f"| {arm} |")[0][0] for arm in ("stock", "default", "`max`")]
+    assert [memory[1:], time[1:]] == [row[-3::2] for row in rows(page, "| ResNet-101 |")]

@@ -17,7 +17,7 @@ PAIRS, PHOTOS = {"train": 400, "val": 40}, 4
 def run(cfg: Config) -> None:
     folder = Path(cfg.out or "sample").expanduser()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"{folder} is there already. Choose a new folder with out=.")
+        raise UserError(f"{folder} is there already. Delete it, or choose another with out=.")
     export = folder / "export"
     for split, count in PAIRS.items():
         for index in range(count):

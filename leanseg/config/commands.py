@@ -61,7 +61,8 @@ class PredictConfig(ViewsConfig):
     ids: str = "classes"
     """`cityscapes` writes the label ids that its server reads."""
     overwrite: bool = False
-    """Also replaces files other than unedited predictions, but never an input."""
+    """Earlier predictions are always replaced, except edited GeoTIFFs. `true` replaces other files
+    too, but never an input."""
     format: str = "png"
     """`png` or `geotiff`."""
     probabilities: bool = False

@@ -42,7 +42,7 @@ class DataConfig:
     augment: list[Any] = field(default_factory=list)
     """A list of albumentations transforms."""
     class_uniform: float = 0.0
-    """The share of crops that are aimed at a uniformly drawn class."""
+    """The share of crops that are placed to contain a randomly chosen class."""
     max_class_share: float = 1.0
     """A crop is placed again, up to ten times, while one class fills more of it."""
 

@@ -51,7 +51,7 @@ class ModelConfig:
     aux: bool = False
     """Adds torchvision's auxiliary head, on the stage before the last."""
     dropout: float = 0.0
-    """In the heads."""
+    """The dropout probability in the heads."""
     head_channels: int = 256
     """The head's width."""
     pooling_size: int = 84
@@ -110,7 +110,7 @@ class NormConfig:
     activation: str = "relu"
     """`relu`, `leaky_relu`, `elu` or `identity`, in leanseg's own layers."""
     activation_param: float = 0.01
-    """The leaky slope, or ELU's α."""
+    """The leaky slope, or ELU's α, which is 1 in `nn.ELU()`."""
 
     def __post_init__(self) -> None:
         one_of("bn", self.name, NORMS)
@@ -121,7 +121,7 @@ class NormConfig:
 @dataclass
 class OptimConfig:
     name: str = "adamw"
-    """`adamw` or `sgd`. `sgd` sets the next three to 0.005, 10 and 0.0001."""
+    """`adamw` or `sgd`. `sgd` sets `lr=0.005 head_multiplier=10 weight_decay=0.0001`."""
     lr: Any = 2e-4
     """The backbone's peak learning rate."""
     head_multiplier: Any = 5.0
@@ -131,7 +131,7 @@ class OptimConfig:
     momentum: float = 0.9
     """SGD's momentum, or AdamW's β₁."""
     power: float = 0.9
-    """Of the `poly` schedule."""
+    """The exponent of the `poly` schedule."""
     warmup_steps: Any = "auto"
     """A linear ramp. `auto` is 5% of the run, at most 1,000 steps."""
     clip: float = 0.0
@@ -153,7 +153,7 @@ class OptimConfig:
 @dataclass
 class LossConfig:
     fused: bool = True
-    """Never holds full-size logits. `false` uses stock operators, in float32."""
+    """Never holds full-size logits. `false` uses stock cross-entropy, in float32."""
     class_weights: Any = None
     """One number a class, or `balanced`: 1 / ln(1.02 + share), from up to 500 masks."""
     smoothing: float = 0.0
@@ -191,7 +191,7 @@ class MemoryConfig:
     budget: str | None = None
     """Such as `11GiB` or `12GB`: a whole card, or a CPU's tensors. By default, free memory."""
     lean: bool = "${loss.fused}"  # type: ignore[assignment]
-    """The model's savings outside its norms."""
+    """The model's savings outside its norms. By default it follows `loss.fused`."""
 
     def __post_init__(self) -> None:
         one_of("memory.recompute", self.recompute, ("none", "light", "max", "auto"))
@@ -207,7 +207,7 @@ class TrainConfig:
     epochs: float | None = None
     """Sets the steps, at one crop an image, unless `train.steps` is on the command line."""
     accumulate: int = 1
-    """Batches a step."""
+    """Gradient accumulation: batches for each step."""
     precision: str = "auto"
     """`fp32`, `tf32`, `bf16` or `fp16`. `auto` is `bf16` from Ampere on and with AVX-512 BF16,
     `fp16` on older GPUs, and otherwise `fp32`."""
@@ -266,7 +266,7 @@ class Config:
     baseline: str = "memory"
     """`train`, `memory`, `none`, or an earlier run's folder."""
     seed: int = 0
-    """Of the first weights, the samples, their augmentation and dropout."""
+    """The random seed of the first weights, the samples, their augmentation and dropout."""
     out: str | None = None
     """The output folder. For a run, `runs/<time>_<data>_<bn>` by default."""
     resume: str | None = None
