@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
 
-from leanseg.data.source import IGNORE, Colour, Image, Mask
+from leanseg.data.source import IGNORE, Colour, Image, Mask, fitted_size
+
+PANEL = 384  # the most pixels that a picture in a sheet or a page is wide or high
 
 
 def default_colours(count: int) -> tuple[Colour, ...]:
@@ -34,6 +37,27 @@ def viewable(image: Image) -> NDArray[np.uint8]:
     low, high = np.percentile(shown, (2, 98), axis=(0, 1))
     stretched = (shown - low) / np.where(high > low, high - low, 1)
     return np.asarray(stretched.clip(0, 1) * 255, np.uint8)
+
+
+def shrunk(image: Image, *masks: Mask) -> tuple[NDArray[np.uint8], ...]:
+    """The image as RGB, then the masks: all in the first mask's proportions, and within PANEL."""
+    height, width = (masks[0] if masks else image).shape[:2]
+    size = fitted_size(height, width, min(PANEL, max(height, width)))[::-1]
+
+    def thinned(array: Image) -> Image:  # first, since `viewable` would copy a huge image whole
+        step = max(1, max(array.shape[:2]) // (2 * PANEL))
+        return array[::step, ::step]
+
+    ways = PIL.Image.Resampling
+    picture = PIL.Image.fromarray(viewable(thinned(image))).resize(size, ways.BOX)
+    labels = (PIL.Image.fromarray(thinned(mask).astype(np.uint8)) for mask in masks)
+    return np.asarray(picture), *(np.asarray(one.resize(size, ways.NEAREST)) for one in labels)
+
+
+def mistakes(picture: NDArray[np.uint8], truth: Mask, predicted: Mask) -> NDArray[np.uint8]:
+    """An RGB picture, dimmed, and red where the prediction is wrong."""
+    wrong = (truth != predicted) & (truth != IGNORE)
+    return np.where(wrong[..., None], np.array([255, 0, 0], np.uint8), picture // 2)
 
 
 def overlay(image: Image, mask: Mask, colours: Sequence[Colour]) -> NDArray[np.uint8]:

@@ -54,6 +54,7 @@ def _view_keys(section: str) -> str:
 COMMANDS = {
     "train": f"""\
 Train a model, and report its memory, time and mIoU against standard batch norm.
+The run's report.html has those, its curves, and its best and worst predictions.
 
 examples:
   leanseg train                                        the demo: no download
@@ -93,9 +94,9 @@ keys:
   init                 weights to fine-tune: a leanseg model, or torchvision's DeepLabV3
   out, seed, resume    the run's folder; the seed; a run's folder to continue""",
     "check": f"""\
-Read every image and mask. Lists each problem with its fix, and writes check.json and a
-contact sheet of augmented samples. The exit status is 2 if there are errors. For data=custom
-it also writes pairs.csv and classes.csv, to edit and pass back, and unused.csv.
+Read every image and mask. Lists each problem with its fix, and writes check.html, check.json
+and a contact sheet of augmented samples. The exit status is 2 if there are errors. For
+data=custom it also writes pairs.csv and classes.csv, to edit and pass back, and unused.csv.
 
 examples:
   leanseg check data=custom data.root=my_export
@@ -151,6 +152,7 @@ keys:
   and the keys of `leanseg train`, which apply to every arm""",
     "evaluate": f"""\
 Score a trained model: IoU by class, a confusion matrix, and the worst images.
+evaluation.html shows them all.
 
 examples:
   leanseg evaluate weights=runs/my_run                 on the run's own validation split

@@ -58,3 +58,7 @@ def some(items: Iterable[object], most: int = 6) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def shown_share(share: float) -> str:
+    return "-" if share == 0 else "<0.01%" if share < 5e-5 else f"{share:.2%}"

@@ -64,11 +64,12 @@ def _reader(lines: Iterable[str], mark: str) -> Any:
 
 def _cells(row: list[str]) -> list[str]:
     """Without padding, and without the apostrophe that kept a cell from being a formula."""
-    return [re.sub(r"^'(?=\s*[-=+@\d])", "", cell.replace("\u200b", "").strip()) for cell in row]
+    return [re.sub(r"^'(?='*\s*[-=+@\d])", "", cell.replace("\u200b", "").strip()) for cell in row]
 
 
 def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text  # no formulas
+    # No formulas. A name's own apostrophe gets another, where reading would take one off.
+    return f"'{text}" if re.match(r"[\s\u200b]*[-=+@]|'+\s*[-=+@\d]", text) else text

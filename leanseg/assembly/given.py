@@ -40,9 +40,9 @@ def require_same_objects(cfg: Config) -> None:
     )
 
 
-def python_line(overrides: Sequence[str], names: Sequence[str]) -> str:
+def python_line(overrides: Sequence[str], names: Sequence[str], function: str = "train") -> str:
     arguments = [repr(list(overrides)) if overrides else "...", *(f"{name}=..." for name in names)]
-    return f"leanseg.train({', '.join(arguments)})"
+    return f"leanseg.{function}({', '.join(arguments)})"
 
 
 def checked_items(data: DataConfig, crop: tuple[int, int], given: Given, world: World) -> DataSet:

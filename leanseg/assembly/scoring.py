@@ -11,6 +11,8 @@ from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.inference.evaluation import evaluate, model_ids
+from leanseg.engine.inference.examples import REPORTED
+from leanseg.engine.inference.findings import Findings, read_findings, save_findings
 from leanseg.engine.records.final_table import monitor_of
 from leanseg.engine.records.summary import SUMMARY, Summary, completed, same_scores, say_new_best
 from leanseg.files import write_json, write_text
@@ -19,15 +21,24 @@ from leanseg.files import write_json, write_text
 READING_KEYS = {"data.root", "data.download", "data.skip_bad", "data.workers", "data.cache"}
 
 
-def rescored(summary: Summary, run: Path, cfg: Config, data_set: DataSet) -> Summary:
-    """`summary` is that of `run`, and comes back as it is if its scores still hold."""
+def rescored(
+    summary: Summary, run: Path, cfg: Config, data_set: DataSet, *, keep_findings: bool = False
+) -> Summary:
+    """`summary` is that of `run`, and comes back as it is if its scores still hold.
+
+    `keep_findings` saves what the run's report needs, unless the run has it already.
+    """
     precision = "tf32" if cfg.train.precision == "tf32" else "fp32"  # as in validation
     cfg = replace(cfg, weights=str(run), train=replace(cfg.train, precision=precision))
     torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
     predict, info = load_predictor(cfg, ViewsConfig())
     ids = model_ids(data_set.classes, info.classes, by_name=True)
-    confusion = evaluate(predict, [data_set.val], ids, len(info.classes), worst=0).confusion
-    scores = confusion.scores(info.classes)
+    worst = REPORTED if keep_findings else 0
+    found = evaluate(predict, [data_set.val], ids, len(info.classes), worst)
+    scores = found.confusion.scores(info.classes)
+    if keep_findings and not read_findings(run, summary | scores):
+        findings = Findings(info.classes, info.colours, found.confusion, found.examples, found.best)
+        save_findings(run, findings, summary["best_step"])
     if same_scores(summary["class_iou"], scores["class_iou"]):
         return summary
     is_last = summary.get("best_step") == summary.get("steps")

@@ -105,6 +105,7 @@ def make_trainer(
             if history.done < schedule.steps and not trainer.stops_early():
                 history.forget_costs()
             else:
+                trainer.has_old_costs = True
                 say("No step is left, so the run's memory and time are those of its old settings.")
         say(f"Resuming after step {history.done} of {schedule.steps}.")
     return trainer

@@ -10,11 +10,11 @@ from leanseg.assembly.data import check_data, errors_message, problem_lines, req
 from leanseg.cache import cache_folder
 from leanseg.config.data import crop_size
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import Ambiguous, Unpaired, counted
+from leanseg.data.check.problems import Ambiguous, Unpaired, counted, shown_share
 from leanseg.data.check.report import Report
 from leanseg.data.check.tables import Tables
 from leanseg.data.io.text import printable
-from leanseg.data.source import IGNORE
+from leanseg.data.source import IGNORE, DataSet, Image, Mask
 from leanseg.errors import UserError
 from leanseg.files import write_text, writing
 
@@ -28,7 +28,7 @@ def run(cfg: Config) -> dict[str, Any]:
     data = cfg.data
     crop = SHEET_CROP if data.crop == "auto" else crop_size(data.crop)
     out = _folder(cfg.out, data.root)
-    for name in ("check.json", "contact_sheet.png"):  # an earlier check's must not pass for ours
+    for name in ("check.json", "check.html", "contact_sheet.png"):  # none may pass for this check's
         with writing(out / name):
             (out / name).unlink(missing_ok=True)
     try:
@@ -37,6 +37,9 @@ def run(cfg: Config) -> dict[str, Any]:
         if stop.pairs:
             nothing = {"classes": [], "ignored_pixels": 0}
             _write(out, {"pairs": stop.pairs, **nothing, "problems": [asdict(stop.problem)]})
+            from leanseg.pages.check import write_stopped_page
+
+            _say_page(write_stopped_page(out, stop, cfg))
         if isinstance(stop, Unpaired) and stop.proposal:
             (path,) = Tables({"pairs": stop.proposal}).write(out)
             print(f"A table to start from: {path}")
@@ -56,22 +59,40 @@ def run(cfg: Config) -> dict[str, Any]:
     )
     if tables:
         print("To edit and pass back: data.pairs={} data.classes={}\nNot used: {}".format(*tables))
-    if len(report.data_set.train):
-        # These import torch and albumentations, which take seconds: the findings come first.
-        from leanseg.assembly.loading import training_crops
-        from leanseg.data.check.sheet import draw_sheet
-        from leanseg.planning.recipe import decide, say_decisions
+    # From here on torch and albumentations are imported, which takes seconds: findings come first.
+    from leanseg.pages.check import write_check_page
 
-        planned = replace(cfg, data=replace(data))
-        say_decisions(decide(planned, report.data_set, "data.image_scale"))
-        crops = training_crops(planned.data, report.data_set, crop, cfg.seed)
-        samples = [crops[k] for k in range(SHEET_SAMPLES)]
-        draw_sheet(samples, report.data_set, out / "contact_sheet.png")
-        print(f"Augmented samples with their masks: {out / 'contact_sheet.png'}", flush=True)
+    samples = []
+    try:
+        if len(report.data_set.train):
+            samples = _draw_samples(cfg, report.data_set, crop, out / "contact_sheet.png")
+    finally:
+        _say_page(write_check_page(out, report, samples, cfg))
     if errors and not data.skip_bad:
         raise UserError(errors_message(errors))
     require_pairs(report)
     return report.as_json()
+
+
+def _draw_samples(
+    cfg: Config, data_set: DataSet, crop: tuple[int, int], file: Path
+) -> list[tuple[Image, Mask, int]]:
+    from leanseg.assembly.loading import training_crops
+    from leanseg.data.check.sheet import draw_sheet
+    from leanseg.planning.recipe import decide, say_decisions
+
+    planned = replace(cfg, data=replace(cfg.data))
+    say_decisions(decide(planned, data_set, "data.image_scale"))
+    crops = training_crops(planned.data, data_set, crop, cfg.seed)
+    samples = [crops[k] for k in range(SHEET_SAMPLES)]
+    draw_sheet(samples, data_set, file)
+    print(f"Augmented samples with their masks: {file}", flush=True)
+    return samples
+
+
+def _say_page(page: Path | None) -> None:
+    if page:
+        print(f"Page: {page}", flush=True)
 
 
 def _shares(report: Report) -> list[str]:
@@ -88,8 +109,7 @@ def _shares(report: Report) -> list[str]:
         rows[0] += f"{title + ' pixels':>14}{'images':>7}"
         for row, label in enumerate(names, 1):
             share = pixels[label] / max(1, pixels.sum())
-            shown = "-" if share == 0 else "<0.01%" if share < 5e-5 else f"{share:.2%}"
-            rows[row] += f"{shown:>14}{images[label]:>7}"
+            rows[row] += f"{shown_share(share):>14}{images[label]:>7}"
     return rows
 
 

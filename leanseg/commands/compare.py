@@ -9,7 +9,7 @@ from leanseg.assembly.processes import python_command, run_child
 from leanseg.assembly.scoring import READING_KEYS
 from leanseg.assembly.step import pick_device
 from leanseg.comparison.arms import PLAN_FILE, Arm, asked_arms, settled_arms
-from leanseg.comparison.figures import Pictures
+from leanseg.comparison.figures import Examples
 from leanseg.comparison.report import results_table, write_report
 from leanseg.comparison.results import ArmResult, read_run
 from leanseg.config.commands import ViewsConfig
@@ -17,12 +17,14 @@ from leanseg.config.data import crop_size
 from leanseg.config.load import key_of, load_config
 from leanseg.config.saved import CONFIG_FILE, network_overrides, read_config
 from leanseg.config.schema import Config
-from leanseg.data.palette import overlay, viewable
+from leanseg.data.palette import overlay, shrunk
+from leanseg.data.sheets import legend_of
 from leanseg.engine.memory.meters import require_meter
 from leanseg.engine.records.run_folder import claimed, new_folder
 from leanseg.engine.records.summary import SUMMARY
 from leanseg.engine.training.signals import StopRequest
 from leanseg.errors import Stopped, UserError
+from leanseg.pages.comparison import write_comparison_page
 from leanseg.planning.resolve import anchor_paths
 
 EXAMPLES = 4
@@ -45,9 +47,11 @@ def run(cfg: Config) -> None:
         done, failures = _train_all(arms, seeds, ranks, folder, again)
         results = [_result(arm, done[arm.name], ranks, folder) for arm in arms if done[arm.name]]
         if results:
-            shared = " ".join(arms[0].shared)
-            report = write_report(folder, results, shared, _examples(arms, results), failures)
+            shared, shown = " ".join(arms[0].shared), _examples(arms, results)
+            report = write_report(folder, results, shared, shown.columns, failures, shown.legend)
             print(f"\n{results_table(results)}\n\nReport: {report}")
+            if page := write_comparison_page(folder, results, shown, failures, cfg):
+                print(f"Page: {page}")
     if failures:
         raise UserError(f"{' '.join(failures)} The causes are printed above. {again}")
 
@@ -114,18 +118,25 @@ def _result(arm: Arm, seeds: list[int], ranks: int, folder: Path) -> ArmResult:
     )
 
 
-def _examples(arms: list[Arm], results: list[ArmResult]) -> Pictures:
+def _examples(arms: list[Arm], results: list[ArmResult]) -> Examples:
     """Evenly spaced validation images, so none is picked for its looks. An arm's first seed."""
     overrides = {arm.name: arm.overrides for arm in arms}
     data_set = checked_data(load_config(overrides[results[0].name]).data, results[0].crop)
     count = min(EXAMPLES, len(data_set.val))
-    samples = [data_set.val.load(i * len(data_set.val) // count) for i in range(count)]
+    indices = [i * len(data_set.val) // count for i in range(count)]
+    samples = [data_set.val.load(index) for index in indices]
+    small = [shrunk(*sample) for sample in samples]
+    masks = [mask for _, mask in small]
     columns = [
-        ("image", [viewable(image) for image, _ in samples]),
-        ("label", [overlay(image, mask, data_set.colours) for image, mask in samples]),
+        ("image", [picture for picture, _ in small]),
+        ("label", [overlay(picture, mask, data_set.colours) for picture, mask in small]),
     ]
     for result in results:
         cfg = load_config([*overrides[result.name], f"weights={result.runs[0].folder}"])
         predictor, info = load_predictor(cfg, ViewsConfig())
-        columns.append((result.name, [overlay(i, predictor(i), info.colours) for i, _ in samples]))
-    return columns
+        small = [shrunk(image, predictor(image)) for image, _ in samples]
+        columns.append((result.name, [overlay(image, mask, info.colours) for image, mask in small]))
+        if (info.classes, info.colours) == (data_set.classes, data_set.colours):  # or other data's
+            masks += [mask for _, mask in small]
+    legend = legend_of(masks, data_set.classes, data_set.colours)
+    return Examples([data_set.val.name(index) for index in indices], columns, legend)

@@ -20,6 +20,7 @@ from leanseg.engine.inference.evaluation_report import score_table, write_report
 from leanseg.engine.inference.units import other_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
+from leanseg.pages.evaluation import write_evaluation_page
 
 
 def run(cfg: Config) -> dict[str, Any]:
@@ -48,6 +49,8 @@ def run(cfg: Config) -> dict[str, Any]:
     write_report(out, evaluation, info.classes, info.colours, settings)
     scored = counted(len(evaluation.images), "image")
     print(printable(f"Scored {scored} (evaluate.split={options.split}). Report: {out}"))
+    if page := write_evaluation_page(out, evaluation, info, cfg):
+        print(printable(f"Page: {page}"))
     return dict(json.loads((out / "evaluation.json").read_bytes()))
 
 

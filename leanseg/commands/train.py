@@ -2,7 +2,7 @@
 
 import gc
 import os
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,9 @@ from leanseg.engine.training.world import (
 )
 from leanseg.errors import Stopped, UserError
 from leanseg.files import write_json, write_text
+from leanseg.pages.run import write_run_page
 from leanseg.planning.out_of_memory import out_of_memory_advice, surely_too_large
+from leanseg.planning.real_size import is_the_demo, real_size
 from leanseg.planning.resolve import anchor_paths, settled
 
 UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
@@ -90,9 +92,26 @@ def run(cfg: Config) -> Run:
                 raise
             raise Stopped(f"error: {cause}{_how_to_resume(cfg, folder)}", 1) from None
         print(f"\n{report(summary)}\n")
+        page = world.on_rank_zero(lambda: _report_page(cfg, folder, summary))
         print(f"Weights: {folder / FILE_NAME} (step {summary['best_step']})")
         print(f"Charts:  {shell_line(program('tensorboard'), '--logdir', str(folder))}")
+        _say_page(page)
     return Run(folder.absolute(), summary)
+
+
+def _report_page(cfg: Config, folder: Path, summary: Summary) -> Path | None:
+    estimate = None
+    if is_the_demo(cfg, summary):
+        with suppress(UserError, RuntimeError, MemoryError):  # the run does not depend on it
+            estimate = real_size()
+    if estimate:
+        print(f"{estimate}\n")
+    return write_run_page(folder, summary, real_size=estimate)
+
+
+def _say_page(page: Path | None) -> None:
+    if page:
+        print(f"Report:  {page}")
 
 
 def _claim(cfg: Config, stack: ExitStack) -> Path:
@@ -124,7 +143,7 @@ def _finished(cfg: Config, folder: Path) -> Summary | None:
         return recorded
     data_set = checked_data(cfg.data, crop_size(cfg.data.crop), cfg.given)
     require_same_classes(read_info(folder).classes, data_set.classes)
-    summary = rescored(recorded, folder, cfg, data_set)
+    summary = rescored(recorded, folder, cfg, data_set, keep_findings=True)
     if has_checkpoint and summary != recorded:
         return None
     baseline = rescored_baseline(recorded["baseline"], cfg, data_set, folder)
@@ -162,7 +181,14 @@ def _train(cfg: Config, folder: Path, world: World) -> Summary:
     with stop.listening():
         summary |= {"baseline": None, "finished": False}
         world.on_rank_zero(lambda: write_json(folder / SUMMARY, summary))
-        summary["baseline"] = baseline_summary(cfg, data_set, folder, world, stop)
+        if cfg.baseline == "train" and world.is_first:  # that twin takes as long as the run did
+            write_run_page(folder, summary)
+        try:
+            summary["baseline"] = baseline_summary(cfg, data_set, folder, world, stop)
+        except (UserError, Stopped) as error:
+            if world.is_first:
+                _say_page(write_run_page(folder, summary, failure=str(error)))
+            raise
         summary["finished"] = True
         world.on_rank_zero(lambda: write_json(folder / SUMMARY, summary))
     return summary
@@ -178,7 +204,8 @@ def _train_ours(
     with stop.listening(), calling(cfg.given.callbacks if cfg.given else (), stop) as listener:
         trainer.listener = listener
         world.on_rank_zero(lambda: _save_config(cfg, folder))  # only now, after every refusal
-        return summary_of(cfg, trainer.run(), world)
+        summary = summary_of(cfg, trainer.run(), world)
+    return summary | {"old_costs": True} if trainer.has_old_costs else summary
 
 
 def _memory_advice(cfg: Config, data_set: DataSet, folder: Path) -> str:

@@ -1,20 +1,30 @@
 """The figures of a comparison. An arm has the same colour in all of them."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import PIL.Image
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from leanseg.comparison.results import ArmResult
-from leanseg.files import write_figure
+from leanseg.data.palette import shrunk
+from leanseg.data.sheets import Swatch, titled_sheet
+from leanseg.engine.records.curves import windowed
+from leanseg.files import atomic_file, write_figure
 from leanseg.sizes import MIB
 
 Pictures = list[tuple[str, list[NDArray[np.uint8]]]]  # columns: a title, and an RGB picture a row
 LOSS_POINTS = 50
+
+
+class Examples(NamedTuple):
+    names: list[str]  # of the images, one a row
+    columns: Pictures
+    legend: list[Swatch]
 
 
 def draw_results(arms: Sequence[ArmResult], path: Path) -> None:
@@ -38,7 +48,8 @@ def draw_curves(arms: Sequence[ArmResult], path: Path) -> None:
     figure = Figure((11, 4), layout="constrained")
     loss, miou = figure.subplots(1, 2)
     for row, arm in enumerate(arms):
-        _band(loss, [_windowed(run.losses, arm.steps) for run in arm.runs], row, arm.name, "-")
+        losses = [windowed(run.losses, arm.steps, LOSS_POINTS) for run in arm.runs]
+        _band(loss, losses, row, arm.name, "-")
         _band(miou, [run.validations for run in arm.runs], row, arm.name, "o-")
     loss.set(xlabel="step", ylabel="training loss")
     miou.set(xlabel="step", ylabel="validation mIoU")
@@ -46,27 +57,11 @@ def draw_curves(arms: Sequence[ArmResult], path: Path) -> None:
     write_figure(figure, path)
 
 
-def draw_examples(columns: Pictures, path: Path) -> None:
-    shapes = [picture.shape[0] / picture.shape[1] for picture in columns[0][1]]
-    heights = [2.4 * min(shape, 2) for shape in shapes]
-    figure = Figure((2.4 * len(columns), sum(heights) + 0.4), layout="constrained")
-    grid = figure.subplots(len(heights), len(columns), squeeze=False, height_ratios=heights)
-    for cells, (title, pictures) in zip(grid.T, columns, strict=True):
-        cells[0].set_title(title)
-        for cell, picture in zip(cells, pictures, strict=True):
-            step = max(1, picture.shape[1] // 1000)  # matplotlib would resample it all in floats
-            cell.imshow(picture[::step, ::step])
-            cell.set_axis_off()
-    write_figure(figure, path)
-
-
-def _windowed(values: dict[int, float], steps: int) -> dict[int, float]:
-    """Means over equal windows, each at its window's last step."""
-    width = math.ceil(steps / LOSS_POINTS)
-    windows: dict[int, list[float]] = {}
-    for step, value in values.items():
-        windows.setdefault(min(steps, math.ceil(step / width) * width), []).append(value)
-    return {step: sum(window) / len(window) for step, window in windows.items()}
+def draw_examples(columns: Pictures, path: Path, legend: Sequence[Swatch] = ()) -> None:
+    small = ([shrunk(picture)[0] for picture in pictures] for _, pictures in columns)
+    sheet = titled_sheet([title for title, _ in columns], list(zip(*small, strict=True)), legend)
+    with atomic_file(path) as file:
+        sheet.save(file, PIL.Image.registered_extensions()[path.suffix], quality=90)
 
 
 def _band(axes: Axes, curves: list[dict[int, float]], row: int, name: str, style: str) -> None:

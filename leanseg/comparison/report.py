@@ -1,39 +1,43 @@
-"""A comparison's report.md."""
+"""A comparison's tables and verdicts, and its report.md."""
 
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from leanseg.comparison.figures import Pictures, draw_curves, draw_examples, draw_results
 from leanseg.comparison.results import ArmResult, Run
 from leanseg.data.io.text import printable
+from leanseg.data.sheets import Swatch
 from leanseg.engine.records.scores import BY_CLASS, MIOU, Monitor
 from leanseg.files import write_text
 from leanseg.sizes import format_size
 
 
 def write_report(
-    folder: Path, arms: Sequence[ArmResult], shared: str, examples: Pictures, failures: list[str]
+    folder: Path,
+    arms: Sequence[ArmResult],
+    shared: str,
+    examples: Pictures,
+    failures: list[str],
+    legend: Sequence[Swatch] = (),
 ) -> Path:
     """The other arms are held against the first. `shared` is the settings of them all."""
     draw_results(arms, folder / "results.png")
     draw_curves(arms, folder / "curves.png")
-    draw_examples(examples, folder / "examples.jpg")
+    draw_examples(examples, folder / "examples.jpg", legend)
     parts = [
         "# Comparison",
         f"Every arm: {_text(shared) or 'the defaults'}",
         *(f"**Incomplete:** {_text(failure)}" for failure in failures),
         results_table(arms),
-        "A score is the mean ± the standard deviation over the seeds, of each run's best "
-        f"validation by {_monitors(arms)}. "
-        "Memory is measured, for one process, and is the highest of the seeds. Time is the median.",
+        _text(method(arms)),
         "\n".join(f"- {verdict(arm, arms[0])}" for arm in arms[1:]),
         "![mIoU, memory and time](results.png)",
         "## Arms and seeds",
         "Each seed's mIoU.",
-        _seeds_table(arms),
+        _table(seeds_rows(arms)),
         "## Curves",
         "Lines are means over the seeds that reached a step, and bands their range. The loss is "
         "averaged in windows.",
@@ -43,20 +47,24 @@ def write_report(
         "![Example predictions](examples.jpg)",
     ]
     for key, title in BY_CLASS.items():
-        parts += [f"## {title[0].upper()}{title[1:]} by class", _classes_table(arms, key)]
+        parts += [f"## {title[0].upper()}{title[1:]} by class", _table(classes_rows(arms, key))]
     path = folder / "report.md"
     write_text(path, "\n\n".join(filter(None, parts)) + "\n")
     return path
 
 
 def results_table(arms: Sequence[ArmResult]) -> str:
+    return _table(results_rows(arms))
+
+
+def results_rows(arms: Sequence[ArmResult]) -> list[list[str]]:
     def ratio(value: float, first: float) -> str:
         return f" ({value / first:.2f})" if first else ""
 
     first = arms[0]
     wanted = dict.fromkeys((MIOU, Monitor("dice"), *(arm.monitor for arm in arms)))
     scores = [score for score in wanted if any(arm.points(score) for arm in arms)]
-    titles = [_text(score.title) for score in scores]
+    titles = [score.title for score in scores]
     rows = [["Arm", "Batch", "Crop", "Steps", *titles, "Peak memory", "Activations", "Step time"]]
     rows += [
         [
@@ -71,13 +79,22 @@ def results_table(arms: Sequence[ArmResult]) -> str:
         ]
         for arm in arms
     ]
-    return _table(rows)
+    return rows
 
 
-def verdict(arm: ArmResult, first: ArmResult) -> str:
+def method(arms: Sequence[ArmResult]) -> str:
+    return (
+        "A score is the mean ± the standard deviation over the seeds, of each run's best "
+        f"validation by {_monitors(arms)}. "
+        "Memory is measured, for one process, and is the highest of the seeds. Time is the median."
+    )
+
+
+def verdict(arm: ArmResult, first: ArmResult, escape: Callable[[str], str] | None = None) -> str:
     """By the score that both monitor, or else by mIoU.
 
-    The spread is the root mean square of the two arms' standard deviations.
+    The spread is the root mean square of the two arms' standard deviations. `escape` is
+    Markdown's, unless another is given.
     """
     score = arm.monitor
     if score != first.monitor or not (arm.points(score) and first.points(score)):
@@ -86,7 +103,7 @@ def verdict(arm: ArmResult, first: ArmResult) -> str:
     gap = statistics.mean(ours) - statistics.mean(theirs)
     text = f"{arm.name} is {gap:+.1f} points from {first.name}"
     if not arm.monitor == first.monitor == MIOU:
-        text += f" in {_text(score.title)}"
+        text += f" in {(escape or _text)(score.title)}"
     if min(len(ours), len(theirs)) < 2:
         text += ". One seed gives no spread to hold that against."
     else:
@@ -107,11 +124,11 @@ def _mean_and_spread(points: list[float]) -> str:
 
 def _monitors(arms: Sequence[ArmResult]) -> str:
     if len({arm.monitor for arm in arms}) == 1:
-        return _text(arms[0].monitor.title)
-    return ", ".join(f"{_text(arm.monitor.title)} for {arm.name}" for arm in arms)
+        return arms[0].monitor.title
+    return ", ".join(f"{arm.monitor.title} for {arm.name}" for arm in arms)
 
 
-def _seeds_table(arms: Sequence[ArmResult]) -> str:
+def seeds_rows(arms: Sequence[ArmResult]) -> list[list[str]]:
     def cell(run: Run) -> str:
         return f"{run.miou:.1f}" + (f", stopped at step {run.steps}" if run.stopped_early else "")
 
@@ -119,22 +136,23 @@ def _seeds_table(arms: Sequence[ArmResult]) -> str:
     rows = [["Arm", "Settings", *(f"Seed {seed}" for seed in seeds)]]
     for arm in arms:
         scores = {run.seed: cell(run) for run in arm.runs}
-        rows.append([arm.name, _text(arm.settings), *(scores.get(seed, "-") for seed in seeds)])
-    return _table(rows)
+        rows.append([arm.name, arm.settings, *(scores.get(seed, "-") for seed in seeds)])
+    return rows
 
 
-def _classes_table(arms: Sequence[ArmResult], key: str) -> str:
+def classes_rows(arms: Sequence[ArmResult], key: str) -> list[list[str]]:
     def mean(arm: ArmResult, name: str) -> str:
         scores = [x for run in arm.runs if (x := getattr(run, key).get(name)) is not None]
         return f"{100 * statistics.mean(scores):.1f}" if scores else "-"
 
     names = dict.fromkeys(name for arm in arms for name in arm.runs[0].class_iou)
-    rows = [[_text(name), *(mean(arm, name) for arm in arms)] for name in names]
-    return _table([["Class", *(arm.name for arm in arms)], *rows])
+    rows = [[name, *(mean(arm, name) for arm in arms)] for name in names]
+    return [["Class", *(arm.name for arm in arms)], *rows]
 
 
 def _table(rows: list[list[str]]) -> str:
     """Markdown, padded so that it reads in a terminal too."""
+    rows = [list(map(_text, row)) for row in rows]
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -1,10 +1,9 @@
-"""Scores a predictor on a labelled split, and keeps the images that it got most wrong."""
+"""Scores a predictor on a labelled split, and keeps the images that it got most wrong and right."""
 
-import heapq
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,31 +12,21 @@ from tqdm import tqdm
 from leanseg.data.check.problems import some
 from leanseg.data.io.text import fold, printable
 from leanseg.data.source import IGNORE, Image, Mask, Source
+from leanseg.engine.inference.examples import REPORTED, Extremes
+from leanseg.engine.inference.examples import Example as Example
+from leanseg.engine.inference.examples import ImageScore as ImageScore
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.errors import UserError
 
 EXAMPLE_SIDE = 1024
 
 
-class ImageScore(NamedTuple):
-    name: str
-    pixels: int  # that are labelled
-    wrong: float  # the share of those
-    miou: float
-
-
-class Example(NamedTuple):
-    score: ImageScore
-    image: Image  # all three thinned out to at most EXAMPLE_SIDE
-    truth: Mask
-    predicted: Mask
-
-
 @dataclass(frozen=True)
 class Evaluation:
     confusion: Confusion
     images: list[ImageScore]  # the worst first
-    examples: list[Example]  # likewise
+    examples: list[Example]  # likewise, and thinned out to at most EXAMPLE_SIDE
+    best: list[Example] = field(default_factory=list)  # the best first
 
 
 def model_ids(data_classes: Sequence[str], model_classes: Sequence[str], by_name: bool) -> Mask:
@@ -68,8 +57,8 @@ def evaluate(
     predict: Callable[[Image], Mask], sources: list[Source], ids: Mask, classes: int, worst: int
 ) -> Evaluation:
     total = Confusion(classes)
-    scores = []
-    kept: list[tuple[float, int, Example]] = []  # a heap, with the least wrong on top
+    scores: list[ImageScore] = []
+    extremes = Extremes(worst, min(worst, REPORTED))
     samples: list[tuple[str, Source, int]] = []
     for source in sources:
         earlier = {name for name, *_ in samples}  # an image that two splits list counts once
@@ -84,17 +73,14 @@ def evaluate(
         own = Confusion(classes)
         own.add(torch.from_numpy(predicted), torch.from_numpy(truth))
         total.counts += own.counts
-        pixels = int(own.counts.sum())
-        wrong = 1 - own.pixel_accuracy() if pixels else 0.0
-        score = ImageScore(name, pixels, wrong, own.miou())
-        scores.append(score)
-        if wrong:
-            step = math.ceil(max(mask.shape) / EXAMPLE_SIDE)
-            small = (array[::step, ::step].copy() for array in (image, truth, predicted))
-            heapq.heappush(kept, (wrong, -len(scores), Example(score, *small)))
-            if len(kept) > worst:
-                heapq.heappop(kept)
+        pictures = partial(_thinned, image, truth, predicted)
+        scores.append(extremes.add(len(scores), name, own, pictures))
     if not total.counts.any():
         raise UserError("The split has no labelled pixels to score. Choose another.")
     scores.sort(key=lambda score: -score.wrong)
-    return Evaluation(total, scores, [example for *_, example in sorted(kept, reverse=True)])
+    return Evaluation(total, scores, extremes.worst, extremes.best)
+
+
+def _thinned(image: Image, truth: Mask, predicted: Mask) -> tuple[Image, Mask, Mask]:
+    kept = (slice(None, None, math.ceil(max(truth.shape) / EXAMPLE_SIDE)),) * 2
+    return image[kept].copy(), truth[kept].copy(), predicted[kept].copy()

@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from leanseg.data.io.tables import write_csv
-from leanseg.data.palette import overlay, viewable
-from leanseg.data.source import IGNORE, Colour
-from leanseg.engine.inference.evaluation import Evaluation, Example
+from leanseg.data.palette import mistakes, overlay, viewable
+from leanseg.data.source import Colour
+from leanseg.engine.inference.evaluation import Evaluation
+from leanseg.engine.inference.examples import Example
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.scores import short_name
 from leanseg.files import write_figure, write_json, writing
@@ -125,12 +126,11 @@ def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:
 def _example_figure(example: Example, classes: Sequence[str], colours: Sequence[Colour]) -> Figure:
     score, image, truth, predicted = example
     picture = viewable(image)
-    wrong = (truth != predicted) & (truth != IGNORE)
     panels = {
         "image": picture,
         "labels": overlay(picture, truth, colours),
         "prediction": overlay(picture, predicted, colours),
-        "wrong pixels": np.where(wrong[..., None], np.array([255, 0, 0], np.uint8), picture // 2),
+        "wrong pixels": mistakes(picture, truth, predicted),
     }
     areas = np.bincount(np.concatenate([truth.ravel(), predicted.ravel()]))[: len(classes)]
     largest = [i for i in np.argsort(-areas)[:LEGEND_CLASSES] if areas[i]]

@@ -22,7 +22,10 @@ BLOCKS = 3
 
 def final_table(ours: dict[str, Any], other: dict[str, Any] | None) -> str:
     """Of a summary and its baseline's. The results come last, so that they stay on the screen."""
-    parts = [_class_lines(ours, other or {}), _result_lines(ours, other) + _notes(ours, other)]
+    parts = [
+        _class_lines(ours, other or {}),
+        _result_lines(ours, other) + result_notes(ours, other),
+    ]
     return "\n\n".join("\n".join(map(str.rstrip, lines)) for lines in parts if lines)
 
 
@@ -38,7 +41,8 @@ def why_stopped(label: str, done: int, steps: int, monitor: Monitor, validations
     )
 
 
-def _result_lines(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str]:
+def result_rows(ours: dict[str, Any], other: dict[str, Any] | None) -> list[list[str]]:
+    """The first row has the titles."""
     runs = [ours, other] if other else [ours]
     rows = [(title, [run.get(key) for run in runs], show) for title, key, show in ROWS]
     if ours["class_iou"] and (name := (monitor := monitor_of(ours)).of_class) is not None:
@@ -56,11 +60,16 @@ def _result_lines(ours: dict[str, Any], other: dict[str, Any] | None) -> list[st
         for title, key in (("steps trained", "steps"), ("best step", "best_step")):
             # A twin that only measured its step has no scores, and did not train.
             lines.append([title, *("-" if r["miou"] is None else f"{r[key]:,}" for r in runs)])
+    return lines
+
+
+def _result_lines(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str]:
+    lines = result_rows(ours, other)
     width = max(len(title) for title, *_ in lines)
     return [f"{title:<{width}}" + "".join(f"{c:>15}" for c in cells) for title, *cells in lines]
 
 
-def _notes(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str]:
+def result_notes(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str]:
     other = other or {}
     notes = [
         why_stopped(label, run["steps"], run["planned_steps"], monitor_of(run), run["without_gain"])

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -110,5 +110,10 @@ class RunLog:
 
 
 def read_records(run: Path) -> list[dict[str, Any]]:
+    return list(each_record(run))
+
+
+def each_record(run: Path) -> Iterator[dict[str, Any]]:
     """The whole lines of a run's metrics.jsonl: a kill may have cut off the last."""
-    return [json.loads(line) for line in (run / METRICS).read_bytes().split(b"\n")[:-1]]
+    with open(run / METRICS, "rb") as lines:
+        yield from (json.loads(line) for line in lines if line.endswith(b"\n"))

@@ -14,6 +14,8 @@ from leanseg.files import writing
 
 LOCK = ".lock"
 FIRST_WEIGHTS = "first_weights.safetensors"
+FINDINGS = "best_validation.npz"
+REPORT = "report.html"
 RUN_FILES = (
     "config.yaml",
     "metrics.jsonl",
@@ -21,6 +23,8 @@ RUN_FILES = (
     "model.safetensors",
     FIRST_WEIGHTS,
     "overlays.jpg",
+    FINDINGS,
+    REPORT,
     "checkpoints",
     "tensorboard",
     "baseline",

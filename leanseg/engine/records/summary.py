@@ -9,6 +9,7 @@ from typing import Any
 
 from leanseg.engine.records.final_table import ROWS as ROWS
 from leanseg.engine.records.final_table import final_table
+from leanseg.engine.records.run_folder import REPORT
 from leanseg.engine.records.scores import BY_CLASS, MEANS, MIOU, Monitor, dice_of, mean_of
 from leanseg.errors import UserError
 from leanseg.files import writing
@@ -136,9 +137,10 @@ def read_summary(run: Path) -> Summary:
 
 
 def remove_summary(run: Path) -> None:
-    """Before a run goes on, so that no summary outlives the weights that it describes."""
-    with writing(run / SUMMARY):
-        (run / SUMMARY).unlink(missing_ok=True)
+    """Before a run goes on, so that no summary or report outlives the weights it describes."""
+    for path in (run / SUMMARY, run / REPORT):
+        with writing(path):
+            path.unlink(missing_ok=True)
 
 
 def report(summary: Summary) -> str:

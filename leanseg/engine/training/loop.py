@@ -58,6 +58,8 @@ class Trainer:
     setting: dict[str, Any]  # saved with each checkpoint, for a resume to compare
     supply: Supply | None = None  # what can be done about a slow feed
     advises_on_data: bool = True  # a twin does not repeat its run's advice
+    keeps_findings: bool = True  # nor has it a report
+    has_old_costs: bool = False  # its memory and time were measured with other settings
     listener: Listener | None = None
     monitor: Monitor = MIOU
     patience: int = 0  # validations without a gain before the run stops; 0 is never
@@ -259,6 +261,7 @@ class Trainer:
             patience=self.patience,
             plain_feed=self.plain_feed,
             recalibrate=self.recalibrate,
+            keeps_findings=self.keeps_findings,
         )
 
     def _save(self) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from leanseg.data.source import Source
+from leanseg.engine.inference.examples import Extremes
+from leanseg.engine.inference.findings import Findings, save_findings
 from leanseg.engine.records.best import BestWeights
 from leanseg.engine.records.log import RunLog
 from leanseg.engine.records.scores import MIOU, Monitor
@@ -48,11 +50,12 @@ class Scorer:
     patience: int = 0
     plain_feed: Feed | None = None  # images as validation sees them, for the norms' statistics
     recalibrate: int = 0  # its batches
+    keeps_findings: bool = True  # of the best weights, for the report
 
     def validate(self) -> None:
         with self._scored_model():
-            record, picture = self._score(self.history.done)
-            self._keep_if_best(record)
+            record, picture, findings = self._score(self.history.done)
+            self._keep_if_best(record, findings)
         self.history.add_score(self.monitor.of_record(record))
         self._report(record, picture)
 
@@ -72,12 +75,12 @@ class Scorer:
         # The checkpoint's own weights were validated too, and may now be the better ones.
         if history.is_validated() and (has_ended or history.best != best):
             with self._scored_model():
-                record, picture = self._score(history.done)
+                record, picture, findings = self._score(history.done)
                 if not _agree(record, latest):
-                    self._keep_if_best(record)
+                    self._keep_if_best(record, findings)
                     self._report(record, picture)
                 elif history.best != best:
-                    self._keep_if_best(record | latest)
+                    self._keep_if_best(record | latest, findings)
         if weights is None:
             self.say(f"{self.folder / FILE_NAME} was gone, so the best is chosen afresh.")
         if history.best:
@@ -119,18 +122,21 @@ class Scorer:
         own = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
         try:
             model.load_state_dict(weights.tensors)  # the same on every rank
-            return self._score(weights.step)[0]
+            record, _, findings = self._score(weights.step)
+            self._keep_findings(findings, weights.step)
+            return record
         finally:
             model.load_state_dict(own)
 
-    def _score(self, number: int) -> tuple[Record, Picture | None]:
+    def _score(self, number: int) -> tuple[Record, Picture | None, Findings]:
         """Of the model as it is, whose weights are those of step `number`."""
-        outcome, problem = None, None
+        outcome, problem, extremes = None, None, Extremes()
         try:
             outcome = validate(
                 *(self.step, self.val, self.info, self.world, self.stop),
                 workers=self.workers,
                 room=self.history.activation_bytes or 0,
+                extremes=extremes if self.keeps_findings else None,
             )
         except UserError as error:
             problem = str(error)
@@ -138,7 +144,10 @@ class Scorer:
         assert outcome is not None
         confusion, picture = outcome
         confusion.counts = torch.stack(self.world.gather(confusion.counts.cpu())).sum(0)
-        scores = confusion.scores(self.info.classes)
+        extremes.merge(self.world.gather(extremes))
+        classes, colours = self.info.classes, self.info.colours
+        findings = Findings(classes, colours, confusion, extremes.worst, extremes.best)
+        scores = confusion.scores(classes)
         record = {
             "step": number,
             "monitor": self.monitor.name,
@@ -146,9 +155,9 @@ class Scorer:
             "pixel_accuracy": confusion.pixel_accuracy(),
             **scores,
         }
-        return {f"val_{key}": value for key, value in record.items()}, picture
+        return {f"val_{key}": value for key, value in record.items()}, picture, findings
 
-    def _keep_if_best(self, record: Record) -> None:
+    def _keep_if_best(self, record: Record, findings: Findings) -> None:
         """While the model has the weights that `record` is of. Of two equals, the later wins."""
         history, path, score = self.history, self.folder / FILE_NAME, self.monitor.of_record
         if history.best is None or score(record) >= score(history.best):
@@ -156,6 +165,11 @@ class Scorer:
             self.world.on_rank_zero(
                 lambda: save_weights(path, self.step.model, self.info, history.done)
             )
+            self._keep_findings(findings, history.done)
+
+    def _keep_findings(self, findings: Findings, step: int) -> None:
+        if self.keeps_findings and self.world.is_first:
+            save_findings(self.folder, findings, step)
 
     def _report(self, record: Record, picture: Picture | None) -> None:
         done, self.history.latest = self.history.done, record

@@ -1,18 +1,21 @@
 """Validation at full size. Each image is counted once, by one rank."""
 
+import io
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import cv2
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from leanseg.data.palette import colourise, overlay, viewable
-from leanseg.data.source import Colour, Image, Mask, Source
+from leanseg.data.palette import PANEL as PANEL
+from leanseg.data.palette import colourise, overlay, shrunk
+from leanseg.data.sheets import legend_of, titled_sheet
+from leanseg.data.source import Image, Mask, Source
+from leanseg.engine.inference.examples import Extremes
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.memory.measure import PeakMemory
@@ -26,7 +29,6 @@ from leanseg.engine.training.world import World
 Picture = tuple[bytes, int, int]  # a JPEG, its height and its width
 
 SHOWN = 4  # images in the picture
-PANEL = 384  # the most pixels that one of its panels is wide or high
 MOST_IMAGES = 32  # in a batch
 FILL = 0.85  # of the room; the rest is for the images that wait, and for cuDNN's whims
 
@@ -46,10 +48,12 @@ def validate(
     *,
     workers: int,
     room: int = 0,
+    extremes: Extremes | None = None,
 ) -> tuple[Confusion, Picture | None]:
     """This rank's share. In float32, so that the score is that of the saved and exported model.
 
-    Images of one size go in batches that take at most `room` bytes.
+    Images of one size go in batches that take at most `room` bytes. `extremes` is given
+    every image.
     """
     indices = range(world.rank, len(val), world.size)
     shown = indices[:: max(1, len(indices) // SHOWN)][:SHOWN] if world.is_first else range(0)
@@ -64,15 +68,20 @@ def validate(
             pairs = takewhile(lambda _: not stop, zip(indices, loader, strict=True))
             samples = (_Sample(index, *pair) for index, pair in pairs)
             for batch, predicted in _predictions(predict, samples, room):
-                confusion.add(predicted, torch.stack([sample.mask for sample in batch]))
                 for (index, image, mask), guess in zip(batch, predicted, strict=True):
+                    own = Confusion(confusion.classes, step.device)
+                    own.add(guess, mask)
+                    confusion.counts += own.counts
+                    pictures = partial(_small, image, mask, guess)
+                    if extremes:
+                        own.counts = own.counts.cpu()
+                        extremes.add(index, val.name(index), own, pictures)
                     if index in shown:
-                        arrays = image.cpu().numpy(), mask.cpu().numpy(), guess.cpu().numpy()
-                        rows[index] = _panels(*arrays, info.colours)
+                        rows[index] = pictures()
     finally:
         step.model.train()
         torch.backends.cudnn.benchmark = tuning
-    return confusion, _stacked([rows[index] for index in sorted(rows)]) if rows else None
+    return confusion, _sheet([rows[index] for index in sorted(rows)], info) if rows else None
 
 
 def _predictions(
@@ -114,20 +123,18 @@ def _predictions(
         yield run(size)
 
 
-def _panels(image: Image, mask: Mask, predicted: Mask, colours: tuple[Colour, ...]) -> NDArray[Any]:
-    """The image, its labels, and the prediction over it."""
-    scale = min(1.0, PANEL / max(mask.shape))
-    size = (max(1, round(mask.shape[1] * scale)), max(1, round(mask.shape[0] * scale)))
-    small = cv2.resize(viewable(image), size, interpolation=cv2.INTER_AREA)
-    truth, guess = (
-        cv2.resize(labels, size, interpolation=cv2.INTER_NEAREST_EXACT).astype(np.uint8)
-        for labels in (mask, predicted)
-    )
-    return np.hstack([small, colourise(truth, colours), overlay(small, guess, colours)])
+def _small(image: Tensor, mask: Tensor, predicted: Tensor) -> tuple[Image, Mask, Mask]:
+    picture, truth, guess = shrunk(*(tensor.cpu().numpy() for tensor in (image, mask, predicted)))
+    return picture, truth, guess
 
 
-def _stacked(rows: list[NDArray[Any]]) -> Picture:
-    width = max(row.shape[1] for row in rows)
-    sheet = np.vstack([np.pad(row, ((0, 2), (0, width - row.shape[1]), (0, 0))) for row in rows])
-    _, encoded = cv2.imencode(".jpg", sheet[..., ::-1])
-    return encoded.tobytes(), len(sheet), width
+def _sheet(samples: list[tuple[Image, Mask, Mask]], info: ModelInfo) -> Picture:
+    rows = [
+        (image, colourise(truth, info.colours), overlay(image, guess, info.colours))
+        for image, truth, guess in samples
+    ]
+    masks = (mask for _, *pair in samples for mask in pair)
+    legend = legend_of(masks, info.classes, info.colours)
+    sheet, encoded = titled_sheet(("image", "label", "prediction"), rows, legend), io.BytesIO()
+    sheet.save(encoded, "JPEG", quality=95)
+    return encoded.getvalue(), sheet.height, sheet.width

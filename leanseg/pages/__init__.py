@@ -1,0 +1,1 @@
+"""The HTML pages that the commands write. Each is one file, and needs no network or script."""

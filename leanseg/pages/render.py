@@ -1,0 +1,51 @@
+"""Fills a template and writes the page."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from leanseg import __version__
+from leanseg.data.io.text import printable
+from leanseg.files import write_text
+
+Content = dict[str, Any]  # a template's variables
+
+
+def write_page(path: Path, template: str, content: Callable[[], Content]) -> Path | None:
+    """None if it failed. The results are in other files, and no fault here may cost them."""
+    try:
+        text = _environment().get_template(template).render(content(), version=__version__)
+        if not (path.is_file() and path.read_bytes() == text.encode()):
+            write_text(path, text)
+    except Exception as error:
+        with suppress(OSError):
+            path.unlink()  # an earlier page must not pass for this one
+        cause = f"{type(error).__name__}: {error}"
+        print(printable(f"warning: {path} was not written ({cause})."), file=sys.stderr)
+        return None
+    return path
+
+
+@cache
+def _environment() -> Environment:
+    return Environment(
+        loader=PackageLoader("leanseg.pages"),
+        autoescape=True,
+        finalize=_visible,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+
+
+def _visible(value: object) -> object:
+    """A name may hold control characters, or half a character, which UTF-8 cannot store."""
+    if isinstance(value, str) and not isinstance(value, Markup) and not value.isprintable():
+        return printable(value)
+    return value
