@@ -14,7 +14,9 @@ from leanseg.engine.records.scores import BY_CLASS
 from leanseg.pages.charts import line_chart, memory_bars
 from leanseg.pages.pictures import Strip, data_url
 from leanseg.pages.render import Content, write_page
-from leanseg.pages.repeat import repeat_command
+from leanseg.pages.repeat import repeat_command, typed_settings
+
+AFRESH = "With the same out= it keeps the finished runs. Give another to train them again."
 
 
 def write_comparison_page(
@@ -28,7 +30,7 @@ def write_comparison_page(
         others = ", ".join(arm.name for arm in arms[1:])
         return {
             "name": folder.resolve().name,
-            "facts": {"Data": cfg.data.root or cfg.data.name},
+            "facts": {"Settings": typed_settings(cfg) or "the defaults"},
             "headline": f"{others} against {arms[0].name}" if others else f"{arms[0].name} alone",
             "details": [
                 *(f"Incomplete: {failure}" for failure in failures),
@@ -45,7 +47,7 @@ def write_comparison_page(
                 for row, name in enumerate(examples.names)
             ],
             "legend": examples.legend,
-            "repeat": repeat_command("compare", cfg),
+            "repeat": repeat_command("compare", cfg, AFRESH),
         }
 
     return write_page(folder / REPORT, "comparison.html", content)

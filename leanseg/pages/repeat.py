@@ -42,8 +42,8 @@ def repeat_run(cfg: Config, folder: Path, ranks: int) -> Repeat:
     return Repeat(shell_line(*launcher, "leanseg", "train", *words), notes)
 
 
-def repeat_command(command: str, cfg: Config) -> Repeat:
-    notes = [f"Relative paths start from {Path.cwd()}."]
+def repeat_command(command: str, cfg: Config, *remarks: str) -> Repeat:
+    notes = [*remarks, f"Relative paths start from {Path.cwd()}."]
     if cfg.given is None:
         return Repeat(shell_line("leanseg", command, *cfg.overrides), notes)
     line = python_line(cfg.overrides, cfg.from_python, command)

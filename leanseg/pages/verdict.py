@@ -7,6 +7,8 @@ from leanseg.engine.records.summary import Summary
 from leanseg.sizes import format_size
 
 ADVICE = "baseline=memory measures a twin with standard batch norm, and baseline=train trains it."
+TWIN = "The twin is the same run with only the norm changed."
+EARLIER = "The earlier run is no twin: its settings and its machine may differ."
 
 
 class Verdict(NamedTuple):
@@ -44,30 +46,32 @@ def _alone(summary: Summary, cfg: Config, failure: str | None) -> Verdict:
 
 
 def _against(ours: Summary, other: Summary, cfg: Config) -> Verdict:
-    is_twin = cfg.baseline in BASELINES
-    rival = "its twin with standard batch norm" if is_twin else "the earlier run"
-    details = [
-        "The twin is the same run with only the norm changed."
-        if is_twin
-        else "That run is no twin: it was measured at another time, and maybe on another machine."
-    ]
     if other.get("estimated"):
-        needed = f"It would need about {format_size(other['peak_bytes'])}, by estimate."
-        details += [needed, "Neither time nor accuracy was compared."]
-        return Verdict(f"This run fits in memory, and {rival} does not.", details)
+        return _not_measured(ours, other)
+    if cfg.baseline in BASELINES:
+        rival, short, about = "its twin with standard batch norm", "the twin", TWIN
+    else:
+        rival, short, about = "the earlier run", "the earlier run", EARLIER
+    headline, details = f"Memory was not measured for both this run and {rival}.", []
     if ours["peak_bytes"] and other["peak_bytes"]:
         headline = f"This run used {_change(ours, other, 'peak_bytes', 'peak memory')} {rival}."
-        details.append(
-            f"It used {_change(ours, other, 'activation_bytes', 'activation memory')} that run."
-        )
-    else:
-        headline = f"Memory was not measured for both this run and {rival}."
+        activations = _change(ours, other, "activation_bytes", "memory")
+        details.append(f"Its activations took {activations} {short}'s.")
     if ours["step_seconds"] and other["step_seconds"]:
         details.append(
-            f"A step took {_change(ours, other, 'step_seconds', 'time')} in that run. "
+            f"Its steps took {_change(ours, other, 'step_seconds', 'time')} {short}'s. "
             "Other work on the machine moves this figure."
         )
-    return Verdict(headline, [*details, _accuracy(ours, other)])
+    return Verdict(headline, [*details, _accuracy(ours, other), about])
+
+
+def _not_measured(ours: Summary, other: Summary) -> Verdict:
+    """It says nothing of this run fitting: that may exceed memory.budget too."""
+    sizes = f"By estimate, the twin needs {format_size(other['peak_bytes'])}."
+    if ours["peak_bytes"]:
+        sizes += f" This run used {format_size(ours['peak_bytes'])}."
+    details = [sizes, "Neither time nor accuracy was compared.", TWIN]
+    return Verdict("The twin with standard batch norm does not fit, and was not measured.", details)
 
 
 def _change(ours: Summary, other: Summary, key: str, what: str) -> str:
@@ -84,6 +88,6 @@ def _accuracy(ours: Summary, other: Summary) -> str:
             "baseline=train trains a twin to the end."
         )
     return (
-        f"The mIoU is {100 * ours['miou']:.1f}% against {100 * other['miou']:.1f}%. One seed "
+        f"The mIoU is {ours['miou']:.4f} against {other['miou']:.4f}. One seed "
         "cannot tell a real difference from chance: leanseg compare trains several."
     )

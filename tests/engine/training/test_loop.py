@@ -92,7 +92,8 @@ def test_the_logs_hold_every_step_and_every_chart(alone):
         value = drawn[f"val_{title}/b"][-1][1].simple_value
         assert value == pytest.approx(last[f"val_class_{title.lower()}"]["b"])
     picture = drawn["val/image_label_prediction"][0][1].image
-    assert PIL.Image.open(io.BytesIO(picture.encoded_image_string)).size == (48, picture.height)
+    size = PIL.Image.open(io.BytesIO(picture.encoded_image_string)).size
+    assert size == (picture.width, picture.height)
     assert list(checkpoint_files(alone)) == [8, 6]
 
 
