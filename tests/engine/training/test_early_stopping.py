@@ -47,7 +47,7 @@ def test_a_kill_at_any_write_changes_no_count(script, tmp_path, monkeypatch):
     script(50, 49, 52, 52, 51, 60, 60)
     options = {"steps": 7, "patience": 2, **OPTIONS}
     copies, expected = killed_runs(tmp_path, monkeypatch, tmp_path / "run", **options)
-    assert expected[1]["val_step"] == 5 and len(copies) == 16
+    assert expected[1]["val_step"] == 5 and len(copies) == 22
     for folder in copies:
         assert outcome(folder, resumed(folder, **options).run()) == expected
 

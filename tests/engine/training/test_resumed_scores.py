@@ -64,7 +64,7 @@ def killed_runs(folder, monkeypatch, start, **options):
 def test_a_kill_at_any_write_changes_no_result(tmp_path, monkeypatch):
     options = {"steps": 4, "validate_every": 2}
     copies, expected = killed_runs(tmp_path, monkeypatch, tmp_path / "run", **options)
-    assert len(copies) == 12  # weights, overlays and checkpoint, at two steps
+    assert len(copies) == 16  # weights, findings, overlays and checkpoint, at two steps
     for folder in copies:
         assert outcome(folder, resumed(folder, **options).run()) == expected
         assert saved_miou(folder, Samples()) == pytest.approx(expected[0]["val_miou"])
@@ -74,7 +74,7 @@ def test_a_kill_while_scoring_again_changes_no_result(run, tmp_path, monkeypatch
     resumed(run, steps=16, val=Relabelled()).run()  # the best stays behind the last step
     assert saved_step(run / FILE_NAME) == 12
     copies, expected = killed_runs(tmp_path, monkeypatch, run, steps=16)
-    assert len(copies) == 6 and expected[-1] == 16
+    assert len(copies) == 10 and expected[-1] == 16
     for folder in copies:
         assert outcome(folder, resumed(folder, steps=16).run()) == expected
         assert saved_miou(folder, Samples()) == pytest.approx(expected[0]["val_miou"])
