@@ -185,7 +185,7 @@ def _train(cfg: Config, folder: Path, world: World) -> Summary:
             write_run_page(folder, summary)
         try:
             summary["baseline"] = baseline_summary(cfg, data_set, folder, world, stop)
-        except (UserError, Stopped) as error:
+        except Exception as error:
             if world.is_first:
                 _say_page(write_run_page(folder, summary, failure=str(error)))
             raise
