@@ -1,5 +1,6 @@
 """Sets one key through Hydra, so that a refusal can name its override."""
 
+import copy
 import functools
 import re
 from dataclasses import is_dataclass, replace
@@ -20,8 +21,13 @@ from leanseg.errors import UserError
 
 def schema_for(data: object) -> DictConfig:
     """Every key with its default, for the data set of this name."""
+    return copy.deepcopy(_schema(is_custom=data == "custom"))  # far quicker than making it anew
+
+
+@functools.cache
+def _schema(*, is_custom: bool) -> DictConfig:
     tree: DictConfig = OmegaConf.structured(Config)
-    tree.data = OmegaConf.structured(CustomDataConfig if data == "custom" else DataConfig)
+    tree.data = OmegaConf.structured(CustomDataConfig if is_custom else DataConfig)
     return tree
 
 
