@@ -7,9 +7,14 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.commands.training import write_export
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = ("configs", "data", "models", "ops")
@@ -76,22 +81,70 @@ def test_a_checkout_without_symlinks_imports(tmp_path):
     assert str(tmp_path / "data") in python("-c", code, cwd=tmp_path, check=True).stdout
 
 
-def test_the_wheel_is_whole_and_trains_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def built_wheel(source):
+    build = "from setuptools import build_meta; print(build_meta.build_wheel('dist'))"
+    name = python("-c", build, cwd=source, check=True).stdout.split()[-1]
+    return zipfile.ZipFile(source / "dist" / name)
+
+
+def packaged(wheel):
+    return {file for file in wheel.namelist() if ".dist-info/" not in file}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """The wheel as pip unpacks it, with no source left."""
+    source, site = (tmp_path_factory.mktemp(name) for name in ("source", "site"))
     copy_without_symlinks(source)
     expected = {
         f"leanseg/{path.relative_to(source).as_posix().removeprefix('leanseg/')}"
         for folder in ("leanseg", *FOLDERS)
         for path in (source / folder).rglob("*.*")
     }
-    build = "from setuptools import build_meta; print(build_meta.build_wheel('dist'))"
-    name = python("-c", build, cwd=source, check=True).stdout.split()[-1]
-    with zipfile.ZipFile(source / "dist" / name) as wheel:
-        assert {file for file in wheel.namelist() if ".dist-info/" not in file} == expected
+    with built_wheel(source) as wheel:
+        assert packaged(wheel) == expected
         wheel.extractall(site)
     shutil.rmtree(source)
-    run = ["train.steps=2", "data.crop=32", "data.batch=2", "data.workers=0", "baseline=none"]
-    environment = os.environ | {"PYTHONPATH": str(site)}
-    done = python("-m", "leanseg", "train", *run, "out=run", cwd=tmp_path, env=environment)
+    return site
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs symlinks")
+def test_a_git_clone_with_its_symlinks_gives_the_same_wheel(site, tmp_path):
+    copy_without_symlinks(tmp_path)
+    for name in FOLDERS:
+        (tmp_path / "leanseg" / name).unlink()
+        (tmp_path / "leanseg" / name).symlink_to(f"../{name}")
+    with built_wheel(tmp_path) as wheel:
+        assert packaged(wheel) == {
+            p.relative_to(site).as_posix() for p in site.glob("leanseg/**/*.*")
+        }
+
+
+def installed_with(distribution, extras=(), found=None):
+    """The names of what pip brings along, each with an extra that is asked of it."""
+    found = set() if found is None else found
+    for extra in ("", *extras):
+        if (key := (canonicalize_name(distribution.name), extra)) in found:
+            continue
+        found.add(key)
+        for needed in map(Requirement, distribution.requires or ()):
+            if not needed.marker or needed.marker.evaluate({"extra": extra}):
+                installed_with(metadata.distribution(needed.name), needed.extras, found)
+    return found
+
+
+def test_the_wheel_works_outside_the_checkout_with_no_extras(site, tmp_path):
+    (ours,) = metadata.distributions(path=[str(site)])
+    present = {name for name, _ in installed_with(ours)}
+    absent = [
+        module
+        for module, owners in metadata.packages_distributions().items()
+        if present.isdisjoint(map(canonicalize_name, owners))
+        and module not in sys.stdlib_module_names  # some packages ship a backport
+    ]
+    assert "pytest" in absent
+    write_export(tmp_path / "my_export")
+    script = shutil.copy(ROOT / "tests/without_extras.py", tmp_path)
+    done = python(script, *absent, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert done.returncode == 0, done.stderr
-    assert (tmp_path / "run/model.safetensors").exists()
+    assert str(site) in done.stdout and (tmp_path / "demo/model.safetensors").exists()
