@@ -1,12 +1,10 @@
 import json
 import os
 import signal
-import subprocess
 import time
 
 import pytest
 
-from leanseg.assembly.processes import python_command, python_environment
 from leanseg.cli import main
 from leanseg.commands import compare
 from leanseg.comparison.arms import asked_arms, same_memory_sizes, settled_arms
@@ -22,6 +20,7 @@ from leanseg.planning.planner import FitPlan, MemoryOptions, Planner
 from tests.commands.training import evaluated, relabel
 from tests.data.sources import save_camvid
 from tests.engine.toy import INFO
+from tests.forks import ended, python
 
 SMALL = ["backbone=resnet18", "model.pretrained=false", "train.precision=fp32", "train.device=cpu"]
 
@@ -149,12 +148,13 @@ def test_a_comparison_from_before_the_planned_recipe_keeps_its_defaults(tmp_path
 def test_it_stops_on_a_signal_picks_up_and_reports(tiny, tmp_path, monkeypatch):
     words, out = ["compare", *tiny, "train.steps=12", "compare.seeds=[5]"], tmp_path / "out"
     standard, inplace = out / "standard/seed_5", out / "inplace/seed_5"
-    with subprocess.Popen(python_command("leanseg", *words), env=python_environment()) as process:
+    with python("-m", "leanseg", *words) as process:
         log = standard / "metrics.jsonl"
         while process.poll() is None and not (log.exists() and log.stat().st_size):
             time.sleep(0.01)
         process.terminate()
-    assert process.returncode == 128 + signal.SIGTERM
+        status, output = ended(process)
+    assert status == 128 + signal.SIGTERM, output
     assert not (standard / "summary.json").exists() and not inplace.exists()
     begun = read_records(standard)
 

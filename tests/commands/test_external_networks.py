@@ -17,7 +17,7 @@ from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.engine.records.weights import load_weights, read_info
 from leanseg.errors import UserError
-from tests.commands.training import ended, evaluated, losses, small, started, write_export
+from tests.commands.training import evaluated, losses, small, train_on_two_ranks, write_export
 
 
 class Mine(nn.Module):
@@ -122,9 +122,7 @@ def test_two_ranks_equal_one_process(data, tmp_path, norm):
     network = [*MINE, "+model.network.dropout=0"]
     assert main(["train", *arguments(data, tmp_path / "one", network, "bn=standard")]) == 0
     options = f"bn={norm}", "data.batch=1", "memory.recompute=max"
-    with started(arguments(data, tmp_path / "two", network, *options), ranks=2) as process:
-        status, output = ended(process)
-    assert status == 0, output
+    train_on_two_ranks(arguments(data, tmp_path / "two", network, *options))
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "one"), rel=1e-4)
 
 

@@ -14,7 +14,7 @@ from leanseg.data.demo import open_demo
 from leanseg.engine.estimate.shapes import ShapeCounter
 from leanseg.engine.memory.measure import PeakMemory
 from leanseg.engine.training.objective import Objective
-from tests.commands.training import ended, losses, posix_only, small, started, write_export
+from tests.commands.training import losses, posix_only, small, train_on_two_ranks, write_export
 
 
 @pytest.mark.parametrize("fused", ["true", "false"])
@@ -81,9 +81,7 @@ def test_a_resume_two_ranks_and_the_twin_give_the_same_losses(tmp_path):
     assert losses(one) == whole
     torch.testing.assert_close(weights_of(one), weights, rtol=0, atol=0)
 
-    with started(small(data, two, *common, "baseline=train"), ranks=2) as process:
-        status, output = ended(process)
-    assert status == 0, output
+    train_on_two_ranks(small(data, two, *common, "baseline=train"))
     assert losses(two) == pytest.approx(whole, rel=1e-3)
     assert losses(two / "baseline") == pytest.approx(whole, rel=1e-3)
     shutil.rmtree(tmp_path)

@@ -131,7 +131,7 @@ def test_signals_stop_the_run_and_then_its_twin_and_both_resume_offline(data, al
         (overrides, signal.SIGTERM, out),
         ([f"resume={out}"], signal.SIGINT, out / "baseline"),
     ):
-        with started(arguments, environment=offline) as process:
+        with started(arguments, environment=offline, fresh=True) as process:
             wait_for(process, has_steps(watched, 1))
             family = process.children(recursive=True)
             # Python 3.14 starts a helper of its own, which ends just after its parent.
@@ -180,7 +180,9 @@ def test_the_advice_under_a_real_limit_runs_as_pasted(data, out):
 
 def test_the_demo_measures_its_twins_step_offline(out, offline):
     overrides = ["data.crop=32", "data.batch=2", "train.steps=2", "model.head_channels=8"]
-    with started([*overrides, "baseline=memory", f"out={out}"], environment=offline) as process:
+    with started(
+        [*overrides, "baseline=memory", f"out={out}"], environment=offline, fresh=True
+    ) as process:
         status, output = ended(process)
     assert status == 0 and "activation memory" in output and "back end" in output, output
     assert "Warning" not in output and not os.path.exists(offline["NETWORK_LOG"])

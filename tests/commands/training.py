@@ -2,20 +2,20 @@
 
 import json
 import os
-import subprocess
+import socket
 import sys
 import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import PIL.Image
-import psutil
 import pytest
 import torch
 
 from leanseg.cli import main
 from leanseg.engine.records.log import read_records
+from tests.forks import ended as ended
+from tests.forks import on_ranks, python
 
 ROOT = Path(__file__).parents[2]
 posix_only = pytest.mark.skipif(os.name != "posix", reason="signals a process group")
@@ -61,34 +61,27 @@ def losses(run):
     return [record["loss"] for record in read_records(run) if "step" in record]
 
 
-@contextmanager
-def started(arguments, *, ranks=1, environment=None):
+def started(arguments, *, ranks=1, environment=None, fresh=False):
     """train.py in a process group of its own, with as many threads as this process."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     launcher = [*launcher, f"--nproc-per-node={ranks}"] if ranks > 1 else []
     threads = torch.get_num_threads() if ranks == 1 else 1
-    process = psutil.Popen(
-        [sys.executable, *launcher, str(ROOT / "train.py"), *arguments],
-        env=os.environ | {"OMP_NUM_THREADS": str(threads)} | (environment or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        start_new_session=True,
-    )
-    try:
-        yield process
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            for member in [*process.children(recursive=True), process]:
-                member.kill()
-        process.stdout.close()
-        process.wait()
+    environment = {"OMP_NUM_THREADS": str(threads)} | (environment or {})
+    return python(*launcher, ROOT / "train.py", *arguments, environment=environment, fresh=fresh)
 
 
-def ended(process):
-    """Its status and output. The pipe closes only when its workers and its twin are gone too."""
-    output = process.communicate(timeout=300)[0]
-    return process.returncode, output
+def train_on_two_ranks(arguments):
+    """As under torchrun, whose ranks would each import torch anew."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    on_ranks(_train_as_rank, port, arguments)
+
+
+def _train_as_rank(rank, port, arguments):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    torch.set_num_threads(1)
+    sys.exit(main(["train", *arguments]))
 
 
 def wait_for(process, condition):

@@ -7,7 +7,6 @@ import socket
 
 import pytest
 import torch
-import torch.multiprocessing as mp
 from safetensors.torch import load_file
 
 from leanseg.engine.records.checkpoints import newest_checkpoint
@@ -17,6 +16,7 @@ from leanseg.engine.training.world import World, is_lost_rank, join_world
 from leanseg.errors import Stopped, UserError
 from leanseg.ops import InPlaceABNSync
 from tests.engine.toy import Relabelled, Samples, Toy, saved_miou, toy_trainer
+from tests.forks import on_ranks
 
 RANKS = 3
 
@@ -86,14 +86,7 @@ def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    context = mp.get_context("spawn")
-    ranks = [context.Process(target=scenarios, args=(rank, port, folder)) for rank in range(RANKS)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join(300)
-        process.kill()
-    assert [process.exitcode for process in ranks] == [0, 9, 0]
+    on_ranks(scenarios, port, folder, statuses=(0, 9, 0))
     return folder
 
 

@@ -7,7 +7,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -15,6 +14,7 @@ from leanseg import ops
 from leanseg.ops import ABN, ABNSync, InPlaceABN, InPlaceABNSync
 from leanseg.ops.abn.backends import backend_name
 from leanseg.ops.runtime.torch_private import SyncBatchNormFunction
+from tests.forks import on_ranks
 from tests.ops.reference import assert_matches, channels_last, error, expected_from, make_layer, run
 from tests.ops.test_mapillary import Functional
 
@@ -127,7 +127,7 @@ def test_two_ranks_equal_one_batch_norm(tmp_path):
     backends = {"torch", backend_name("cpu")}
     if importlib.util.find_spec("triton") and not torch.cuda.is_available():
         backends.add("triton")
-    mp.spawn(work, (tmp_path / "store", sorted(backends)), nprocs=2)
+    on_ranks(work, tmp_path / "store", sorted(backends))
 
 
 def test_alone_it_is_the_plain_layer():

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from leanseg.ops.conversion import convert
+from tests.forks import on_ranks
 
 
 class SyncWithActivation(nn.SyncBatchNorm):
@@ -38,4 +39,4 @@ def one_rank(rank, store):
 
 
 def test_sync_batch_norm_stays_synchronised(tmp_path):
-    torch.multiprocessing.spawn(one_rank, ((tmp_path / "store").as_uri(),), nprocs=2)
+    on_ranks(one_rank, (tmp_path / "store").as_uri())
