@@ -1,9 +1,12 @@
+import copy
 import gc
 import os
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests import selection
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
@@ -15,6 +18,13 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--quick", action="store_true", help="run only a minute's spread of tests")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("--quick") and collection_path.match("test_*.py"):
+        return not selection.quick_names(collection_path)
+    return None
 
 
 def pytest_collection_finish():
@@ -24,6 +34,12 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        config.hook.pytest_deselected(items=[i for i in items if not selection.is_quick(i)])
+        items[:] = filter(selection.is_quick, items)
+    if not torch.cuda.is_available():
+        for item in selection.spare_cases(items):
+            item.add_marker(pytest.mark.slow)
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow to run it"))
@@ -51,6 +67,52 @@ def private_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     os.environ.setdefault("LEANSEG_CACHE", str(shared / "cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def configs_composed_once():
+    """Hydra takes a quarter of a second over the same few packaged files, for every command.
+
+    Only Hydra's own part is remembered, and only where no file of a user's or a run's is involved.
+    """
+    try:
+        from hydra._internal.config_loader_impl import ConfigLoaderImpl
+    except ImportError:  # the tests of ops/ need only torch
+        yield
+        return
+
+    compose, trees = ConfigLoaderImpl.load_configuration, {}
+
+    def remembered(loader, config_name, overrides, run_mode, *more, **options):
+        is_packaged = getattr(loader, "sources", None) == []
+        if more or options or not is_packaged or "${" in "".join(overrides):
+            return compose(loader, config_name, overrides, run_mode, *more, **options)
+        key = (config_name, run_mode, *overrides)
+        if key not in trees:
+            trees[key] = compose(loader, config_name, overrides, run_mode)
+        tree = copy.deepcopy(trees[key])
+        tree.hydra.runtime.cwd = os.getcwd()
+        return tree
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ConfigLoaderImpl, "load_configuration", remembered)
+        yield
+
+
+@pytest.fixture(scope="module")
+def thin_resnet18():
+    """Half the blocks, and few channels, in this process. They are most of a tiny run's time."""
+    from leanseg.choices import DESIGNS
+    from leanseg.models.backbones import resnet
+
+    def thin(design, stage, *rest):
+        return branch(design, stage if design.width else max(stage - 1, 0), *rest)
+
+    branch = resnet._branch
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resnet, "_branch", thin)
+        patch.setitem(DESIGNS, "resnet18", DESIGNS["resnet18"]._replace(depths=(1, 1, 1, 1)))
+        yield
 
 
 @pytest.fixture(autouse=True)

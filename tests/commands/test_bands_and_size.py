@@ -21,6 +21,7 @@ from tests.commands.test_trained import plain_model, save_model
 from tests.commands.training import evaluated, small
 from tests.data.sources import save
 
+pytestmark = pytest.mark.usefixtures("thin_resnet18")
 BANDS, TAKEN, SIDE = (5, 1, 3), [4, 0, 2], 42
 SIZE, SCALED = (60, 80), (32, 42)  # from 31.5
 

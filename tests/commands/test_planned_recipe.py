@@ -30,6 +30,8 @@ from tests.data.custom.exports import save
 from tests.data.maps import land
 from tests.data.sources import in_memory
 
+pytestmark = pytest.mark.usefixtures("thin_resnet18")
+
 
 def planned(*words, size=(640, 640), widths=(300, 100, 100)):
     shares = (0.9, *[0.1 / (len(widths) - 1)] * (len(widths) - 1))

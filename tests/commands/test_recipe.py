@@ -20,6 +20,7 @@ from leanseg.errors import UserError
 from leanseg.planning.planner import Planner, asked_plan
 from tests.commands.training import evaluated, losses, relabel, small, write_export
 
+pytestmark = pytest.mark.usefixtures("thin_resnet18")
 CLASSES = "data.classes=[ground,'Tall Grass','7']"
 RECIPE = (
     *(CLASSES, "optim.schedule=cosine", "train.ema=0.9", "train.monitor=tall grass"),
@@ -37,12 +38,6 @@ def stopped(tmp_path_factory):
         assert main(["train", *settings]) == 0
         yield folder / "run"
     shutil.rmtree(folder)
-
-
-@pytest.fixture(autouse=True)
-def tidy(tmp_path):
-    yield
-    shutil.rmtree(tmp_path)
 
 
 def without_checkpoints(run, target):

@@ -33,6 +33,8 @@ from leanseg.errors import UserError
 from leanseg.planning.resolve import anchor_paths, balanced_weights, run_length, settled
 from tests.commands.training import losses, posix_only, small, write_export
 
+pytestmark = pytest.mark.usefixtures("thin_resnet18")
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
@@ -51,12 +53,6 @@ def halfway(finished, tmp_path):
     """The same run, as a kill after its third step would leave it."""
     ignore = shutil.ignore_patterns("summary.json", "model.safetensors", "step-00000004.pt")
     return shutil.copytree(finished, tmp_path / "halfway", ignore=ignore)
-
-
-@pytest.fixture(autouse=True)
-def tidy(tmp_path):
-    yield
-    shutil.rmtree(tmp_path)  # a run is 200 MB
 
 
 def contents(run):

@@ -11,6 +11,8 @@ from leanseg.comparison.twin import GPU_IS_BUSY
 from leanseg.engine.records.summary import read_summary
 from tests.commands.training import evaluated, relabel, small, write_export
 
+pytestmark = pytest.mark.usefixtures("thin_resnet18")
+
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):

@@ -30,6 +30,7 @@ from leanseg.models.build import build_model
 from leanseg.models.spec import ModelSpec
 from leanseg.ops import ABN
 
+pytestmark = pytest.mark.usefixtures("thin_resnet18")
 CLASSES = ("background", "=1+1", "caf\u00e9 $\\x$ \u9053")
 
 

@@ -13,6 +13,7 @@ from leanseg.errors import UserError
 from tests.commands.test_trained import save_model
 from tests.data.sources import save, save_camvid, save_cityscapes, save_pair
 
+pytestmark = pytest.mark.usefixtures("thin_resnet18")
 MASK = [[1, 2] * 20] * 32
 
 

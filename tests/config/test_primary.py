@@ -19,6 +19,7 @@ from leanseg.config.saved import as_yaml, changed_keys, config_for, evaluation_c
 from leanseg.errors import UserError
 from tests.commands.training import losses, small, write_export
 
+pytestmark = pytest.mark.usefixtures("thin_resnet18")
 NETWORK = ["model=custom", "+model.network._target_=mine.Net", "+model.network.width=4"]
 
 

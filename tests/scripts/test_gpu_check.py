@@ -13,6 +13,7 @@ import torch
 pytest.importorskip("triton")
 
 from scripts import benchmark_layer, benchmark_step, gpu_check
+from tests.engine.toy import batch, toy_step
 
 OTHER_DEPENDENCIES = "albumentations cv2 hydra omegaconf onnx PIL safetensors timm torchvision tqdm"
 QUICKER_INTERPRETER = """
@@ -65,6 +66,18 @@ def test_the_steps(tmp_path):
     )
 
 
+def test_training_through_the_triton_source_has_the_cpu_back_ends_losses(monkeypatch):
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs Triton's interpreter")
+    losses = {}
+    for backend in ("cpu", "triton"):
+        monkeypatch.setenv("LEANSEG_BACKEND", backend)
+        step = toy_step(optimiser="sgd")
+        losses[backend] = [float(step([batch([number])]).loss) for number in range(2)]
+    assert losses["triton"] == pytest.approx(losses["cpu"], rel=1e-5)
+
+
+@pytest.mark.slow
 def test_camvid_trains_through_the_triton_source_with_the_cpu_back_ends_losses(tmp_path, real_data):
     (tmp_path / "sitecustomize.py").write_text(QUICKER_INTERPRETER)
     paths = os.pathsep.join([str(tmp_path), str(gpu_check.ROOT), os.environ.get("PYTHONPATH", "")])

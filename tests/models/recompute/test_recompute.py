@@ -8,13 +8,13 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.models.recompute.plan import RECOMPUTE
 from leanseg.ops import revert
+from tests.forks import on_ranks
 from tests.models.networks import assert_same, loss_of, small_model, train_pass
 
 
@@ -39,7 +39,7 @@ def every_mode(model, images, **options):
         ("resnet50c", "deeplab_mmseg", {"aux": True}, {}),
     ],
 )
-def test_both_norms_in_every_mode_equal_plain_pytorch(backbone, head, spec, options):
+def test_both_norms_in_every_mode_equal_plain_pytorch(thin_layers, backbone, head, spec, options):
     images = torch.randn(3, spec.get("bands", 3), 9, 115, dtype=torch.float64)
     plain = small_model(backbone, head, spec=spec, norm="standard", lean=False, **options).double()
     expected = train_pass(plain, images)
@@ -71,7 +71,7 @@ def test_a_reverted_model_trains_as_before(backbone, head, frozen):
     assert_same(every_mode(revert(model).train(), images), expected, 1e-7)
 
 
-def test_wide_resnet38_repeats_its_channel_dropout():
+def test_wide_resnet38_repeats_its_channel_dropout(thin_layers):
     model = small_model("wide_resnet38", "deeplab_mapillary", lean=False)
     images = torch.randn(2, 3, 16, 24)
     expected = train_pass(model, images)
@@ -209,7 +209,7 @@ def one_rank(rank, folder):
 
 
 def test_two_ranks_with_one_image_each_equal_one_process(tmp_path):
-    mp.spawn(one_rank, (tmp_path,), nprocs=2)
+    on_ranks(one_rank, tmp_path)
 
 
 def test_under_torch_func_a_lean_model_runs_as_plain_pytorch():

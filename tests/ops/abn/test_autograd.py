@@ -80,6 +80,7 @@ def residual_view(layer, h):
     return layer(h, h.transpose(2, 3))
 
 
+@pytest.mark.thinned(1)
 @each_context
 @pytest.mark.parametrize(
     "use",

@@ -30,6 +30,7 @@ def sample(shape, device, dtype=torch.float32, layout=torch.Tensor.contiguous):
     return layout(torch.randn(shape).to(device, dtype))
 
 
+@pytest.mark.thinned(2)
 @each_dtype
 @each_layout
 @each_activation
@@ -82,6 +83,7 @@ def test_every_channel_near_the_limit_of_inversion(device, dtype, ratio):
     assert_matches(layer, sample((2, 48, 4, 6), device, dtype))
 
 
+@pytest.mark.thinned(2)
 @each_dtype
 @each_layout
 @pytest.mark.parametrize("training", [True, False])
@@ -94,6 +96,7 @@ def test_small_gamma_under_a_large_residual(device, dtype, layout, training):
     assert_matches(layer, x, residual * 2000)
 
 
+@pytest.mark.thinned(2)
 @each_dtype
 @each_layout
 @pytest.mark.parametrize(("gamma", "beta"), [(-0.7, 3.5), (0.15, 1.0), (0.1, 2.0)])
@@ -117,6 +120,7 @@ def test_gamma_drifting_to_zero(device, dtype):
     assert layer.budget.capacity >= 6
 
 
+@pytest.mark.thinned(2)
 @each_dtype
 @each_layout
 @pytest.mark.parametrize(("gamma", "beta"), [(1, -18), (1, -40), (12, 0), (1, -3), (1e-3, 0)])
@@ -127,6 +131,7 @@ def test_saturated_elu(device, dtype, layout, gamma, beta):
     assert_matches(layer, sample((4, 4, 6, 6), device, dtype, layout))
 
 
+@pytest.mark.thinned(1)
 @each_dtype
 @pytest.mark.parametrize(
     "activation", [("leaky_relu", 0.0), ("leaky_relu", 1e-7), ("leaky_relu", 3.0), ("elu", 0.0)]
@@ -149,6 +154,7 @@ def test_large_mean_is_as_accurate_as_stock(device, layout):
         assert error(ours[name], expected[name]) <= allowed, name
 
 
+@pytest.mark.thinned(1)
 @each_dtype
 @pytest.mark.parametrize("training", [True, False])
 def test_input_far_smaller_than_eps(device, dtype, training):
@@ -175,6 +181,7 @@ STRIDED = {
 }
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("strided", STRIDED)
 @pytest.mark.parametrize("which", range(3), ids=["x", "residual", "dy"])
 def test_any_strides(device, strided, which):
@@ -273,6 +280,7 @@ def test_random_cases(device, seed):
     assert_matches(layer.train(choose.random() < 0.7), x, residual, dy)
 
 
+@pytest.mark.thinned(1)
 @each_activation
 @pytest.mark.parametrize("training", [True, False])
 def test_gradcheck(device, activation, training):

@@ -45,6 +45,7 @@ def assert_as_for_zeros(layer, x, residual, call=None):
     return results
 
 
+@pytest.mark.thinned(1)
 @with_a_floor
 @pytest.mark.parametrize(
     ("activation", "exact_zeros"),
@@ -104,6 +105,7 @@ def through_chain(norms, weights, x, shortcut, dy):
     return y, *torch.autograd.grad(y, [shortcut, *norms.parameters()], dy)
 
 
+@pytest.mark.thinned(1)
 @with_a_floor
 @pytest.mark.parametrize(("dead", "reads"), [(3, 1), (6, 6)], ids=["depthwise", "dead_layer"])
 def test_a_chain_after_dead_channels(device, dtype, dead, reads):

@@ -114,6 +114,7 @@ def test_a_beta_that_starts_at_zero_takes_no_room():
     assert layer.budget.capacity == 1
 
 
+@pytest.mark.thinned(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("activation", [("relu", 0.0), ("leaky_relu", 0.01), ("elu", 1.0)])
 @pytest.mark.parametrize(("level", "noise"), [(0, 0), (0.3, 0), (0, 1e-6)])

@@ -82,6 +82,7 @@ def assert_argmax(logits, size, dtype=torch.int64):
     assert (full.amax(1) - full.gather(1, labels[:, None].long())[:, 0]).max() < 1e-5
 
 
+@pytest.mark.thinned(1)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_dtypes_and_layouts(device, dtype, layout):
