@@ -81,12 +81,13 @@ class Fork(psutil.Process):
 
     def __init__(self, arguments, environment):
         self.returncode = None
-        (output, their_output), (news, their_news) = os.pipe(), os.pipe()
-        self.stdout, self.news = open(output, "rb", 0), open(news, "rb", 0)  # noqa: SIM115
+        (output, their_output), (news, their_news) = os.pipe(), socket.socketpair()
+        self.stdout, self.news = open(output, "rb", 0), open(news.detach(), "r+b", 0)  # noqa: SIM115
         request = json.dumps([arguments, environment, os.getcwd()]).encode()
-        socket.send_fds(_server(), [request], [their_output, their_news])
-        os.close(their_output), os.close(their_news)
+        socket.send_fds(_server(), [request], [their_output, their_news.fileno()])
+        os.close(their_output), their_news.close()
         super().__init__(int(self.news.readline()))
+        self.news.write(b"!")
 
     def poll(self, timeout=0):
         if self.returncode is None and select.select([self.news], [], [], timeout)[0]:
@@ -145,11 +146,14 @@ def _start(arguments, environment, folder, output, news):
         try:
             os.close(output)
             os.write(news, b"%d\n" % child)
+            os.read(news, 1)  # psutil must have seen the child before it is gone
             os.write(news, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         finally:
             os._exit(0)
     os.setsid()
     os.dup2(output, 1), os.dup2(output, 2), os.close(output), os.close(news)
+    # The old streams remember what kind of file they had.
+    sys.stdout, sys.stderr = (open(n, "w", 1, "utf-8", closefd=False) for n in (1, 2))  # noqa: SIM115
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
