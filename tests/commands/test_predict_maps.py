@@ -210,3 +210,17 @@ def test_coordinates_that_cannot_be_read_are_not_dropped(tmp_path):
     (tmp_path / "a.wld").write_text("1\n0\n0\n-1\n5\n5\n")
     with pytest.raises(UserError, match="cannot read its coordinates"):
         place_of(tmp_path / "a.ppm")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_a_hundred_megapixels_fit_in_three_gibibytes(tmp_path):
+    weights = save_model(tmp_path, tuple(map(str, range(150))), head_channels=256)
+    photo(tmp_path / "huge.jpg", (10_000, 10_000))
+    words = "predict", f"weights={weights}", "input=huge.jpg", "train.device=cpu"
+    command = python_command("leanseg", *words)
+    with subprocess.Popen(command, cwd=tmp_path, env=python_environment()) as child:
+        _, status, usage = os.wait4(child.pid, 0)
+    print(f"peak resident memory: {usage.ru_maxrss / 2**20:.2f} GiB")
+    assert status == 0
+    assert usage.ru_maxrss * 1024 < 3 * 2**30

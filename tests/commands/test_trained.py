@@ -2,10 +2,7 @@
 
 import csv
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import PIL.Image
@@ -15,7 +12,6 @@ import torch
 import torch.nn.functional as F
 import torchvision
 
-from leanseg.assembly.processes import python_command, python_environment
 from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.config.saved import as_yaml
@@ -225,20 +221,6 @@ def test_mistakes_get_advice(words, advice, weights, tmp_path, monkeypatch, caps
     (tmp_path / "empty").mkdir()
     assert main([word.format(weights=f"weights={weights}") for word in words.split()]) == 2
     assert advice in capsys.readouterr().err
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
-def test_a_hundred_megapixels_fit_in_three_gibibytes(tmp_path):
-    weights = save_model(tmp_path, tuple(map(str, range(150))), head_channels=256)
-    photo(tmp_path / "huge.jpg", (10_000, 10_000))
-    words = "predict", f"weights={weights}", "input=huge.jpg", "train.device=cpu"
-    command = python_command("leanseg", *words)
-    with subprocess.Popen(command, cwd=tmp_path, env=python_environment()) as child:
-        _, status, usage = os.wait4(child.pid, 0)
-    print(f"peak resident memory: {usage.ru_maxrss / 2**20:.2f} GiB")
-    assert status == 0
-    assert usage.ru_maxrss * 1024 < 3 * 2**30
 
 
 def test_evaluate_scores_and_reports(weights, plain_logits, tmp_path, capsys):
