@@ -128,7 +128,6 @@ def step(model, recompute, side=6, passes=1):
     return y, x.grad, gradients, list(model.buffers()), torch.get_rng_state()
 
 
-@pytest.mark.thinned(1)
 @pytest.mark.parametrize("recompute", ["light", "max"])
 @pytest.mark.parametrize("name", BETWEEN)
 def test_every_step_is_stocks(name, recompute):
