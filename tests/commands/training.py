@@ -67,6 +67,7 @@ def started(arguments, *, ranks=1, environment=None, fresh=False):
     launcher = [*launcher, f"--nproc-per-node={ranks}"] if ranks > 1 else []
     threads = torch.get_num_threads() if ranks == 1 else 1
     environment = {"OMP_NUM_THREADS": str(threads)} | (environment or {})
+    fresh = fresh or ranks > 1  # the launcher as a user starts it
     return python(*launcher, ROOT / "train.py", *arguments, environment=environment, fresh=fresh)
 
 
