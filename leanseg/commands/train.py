@@ -102,6 +102,7 @@ def run(cfg: Config) -> Run:
 def _report_page(cfg: Config, folder: Path, summary: Summary) -> Path | None:
     estimate = None
     if is_the_demo(cfg, summary):
+        write_run_page(folder, summary)  # in case the estimate is interrupted
         with suppress(UserError, RuntimeError, MemoryError):  # the run does not depend on it
             estimate = real_size()
     if estimate:

@@ -84,6 +84,7 @@ def train_twin(
             trainer.advises_on_data = trainer.keeps_findings = False
             history = trainer.run(trial)
         summary = summary_of(cfg, history, world) | {"baseline": None, "finished": True}
+        summary |= {"old_costs": True} if trainer.has_old_costs else {}
         world.on_rank_zero(lambda: write_json(folder / SUMMARY, summary))
     except GpuBusy:
         return GPU_IS_BUSY

@@ -46,7 +46,9 @@ def repeat_command(command: str, cfg: Config, *remarks: str) -> Repeat:
     notes = [*remarks, f"Relative paths start from {Path.cwd()}."]
     if cfg.given is None:
         return Repeat(shell_line("leanseg", command, *cfg.overrides), notes)
-    line = python_line(cfg.overrides, cfg.from_python, command)
+    stand_ins = ("model.network",) if "network" in cfg.from_python else ()  # for network=
+    words = [word for word in cfg.overrides if not key_of(word).startswith(stand_ins)]
+    line = python_line(words, cfg.from_python, command)
     if isinstance(classes := getattr(cfg.data, "classes", None), list):  # maybe from classes=
         line = f"{line.removesuffix(')')}, classes={classes!r})"
     return Repeat(line, [OF_OBJECTS, *notes] if cfg.from_python else notes)

@@ -25,6 +25,11 @@ def verdict(summary: Summary, cfg: Config, failure: str | None = None) -> Verdic
             "The settings were changed after the last step. So this run's memory and time are "
             "those of its old settings, and may not be comparable with the baseline's."
         )
+    elif other and other.get("old_costs"):
+        details.append(
+            "The settings were changed after the baseline's last step. So its memory and time are "
+            "those of its old settings, and may not be comparable with this run's."
+        )
     elif cfg.resume:
         details.append(
             "This run was resumed. If a setting was changed then, its scores come from both the "

@@ -41,6 +41,7 @@ def real_size() -> RealSize | None:
     cfg = load_config(SETTINGS)
     asked = asked_plan(cfg)
     planner = Planner(cfg, open_demo(asked.crop))
+    planner.present = False  # the card is an imagined one, so a real one is left alone
     room = planner.budget().tensors
     plans = (planner.largest_batch(asked._replace(arm=ARMS[arm]), room) for arm in TITLES)
     batches = [plan.batch if plan else 0 for plan in plans]

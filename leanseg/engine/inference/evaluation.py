@@ -73,8 +73,9 @@ def evaluate(
         own = Confusion(classes)
         own.add(torch.from_numpy(predicted), torch.from_numpy(truth))
         total.counts += own.counts
-        pictures = partial(_thinned, image, truth, predicted)
-        scores.append(extremes.add(len(scores), name, own, pictures))
+        scores.append(
+            extremes.add(len(scores), name, own, partial(_thinned, image, truth, predicted))
+        )
     if not total.counts.any():
         raise UserError("The split has no labelled pixels to score. Choose another.")
     scores.sort(key=lambda score: -score.wrong)
