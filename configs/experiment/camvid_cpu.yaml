@@ -13,7 +13,10 @@ loss:
 optim:
   lr: 0.001
   head_multiplier: 2
+  classifier_gain: 5
+  beta2: 0.95
 train:
+  recalibrate: 32
   steps: 500
   validate_every: 125
 baseline: train

@@ -15,6 +15,7 @@ from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import TrainStep
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
+from leanseg.models.heads.base import classifiers
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.runtime.torch_private import cpu_has_bfloat16
@@ -63,7 +64,7 @@ def model_spec(cfg: Config, data_set: DataSet) -> ModelSpec:
 
 def make_model(cfg: Config, spec: ModelSpec) -> Model:
     """With random weights, drawn from torch's global generator."""
-    return build_model(
+    model = build_model(
         spec,
         norm=cfg.bn.name,
         frozen_statistics=cfg.bn.frozen,
@@ -72,6 +73,14 @@ def make_model(cfg: Config, spec: ModelSpec) -> Model:
         recompute=cfg.memory.recompute,
         network=custom_network(cfg),
     )
+    for layer in classifiers(model):
+        layer.weight.data *= _optim_number(cfg, "classifier_gain")
+    return model
+
+
+def _optim_number(cfg: Config, key: str) -> float:
+    """Only training settles `auto`, and memory does not depend on it."""
+    return float(getattr(OptimConfig if getattr(cfg.optim, key) == "auto" else cfg.optim, key))
 
 
 def make_step(
@@ -85,14 +94,11 @@ def make_step(
     """Moves the model to the device, and puts it in training mode."""
     allow_tf32(cfg.train.precision == "tf32")
     model.to(device).train()
-    rates = {  # only training settles `auto`, and memory does not depend on it
-        key: getattr(OptimConfig if getattr(cfg.optim, key) == "auto" else cfg.optim, key)
-        for key in ("lr", "head_multiplier")
-    }
+    keys = "lr", "head_multiplier", "classifier_gain", "beta2"
     optimiser = build_optimiser(
         cfg.optim.name,
         model,
-        **rates,
+        **{key: _optim_number(cfg, key) for key in keys},
         weight_decay=cfg.optim.weight_decay,
         momentum=cfg.optim.momentum,
     )

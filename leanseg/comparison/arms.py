@@ -31,8 +31,9 @@ UNPLANNED = {  # data=custom's defaults: today's, and those of such a record
     "loss.dice": ("auto", 0),
     "optim.lr": ("auto", 2e-4),
     "optim.head_multiplier": ("auto", 5),
-    "train.recalibrate": ("auto", 0),
 }
+# Keys that such a record lacks, with the values that its runs had, whatever their data.
+ADDED = {"train.recalibrate": 0, "optim.classifier_gain": 1, "optim.beta2": 0.999}
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,13 @@ def settled_arms(arms: list[Arm], ranks: int, folder: Path) -> list[Arm]:
 
 def _with_defaults_of(begun: list[dict[str, Any]], arm: Arm) -> Arm:
     """A comparison from before the recipe was planned goes on with the defaults that it had."""
-    cfg = load_config(arm.overrides)
-    if cfg.data.name != "custom" or all(one.get(PLANNED, False) for one in begun):
+    if all(one.get(PLANNED, False) for one in begun):
         return arm
+    cfg = load_config(arm.overrides)
     values = dict(leaves(asdict(cfg))) | dict.fromkeys(typed_keys(cfg))
-    kept = [f"{key}={old}" for key, (new, old) in UNPLANNED.items() if values[key] == new]
+    kept = [f"{key}={old}" for key, old in ADDED.items() if values[key] not in (None, old)]
+    if cfg.data.name == "custom":
+        kept += [f"{key}={old}" for key, (new, old) in UNPLANNED.items() if values[key] == new]
     return replace(arm, shared=(*arm.shared, *kept))
 
 

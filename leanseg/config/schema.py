@@ -113,12 +113,17 @@ class OptimConfig:
     warmup_steps: Any = "auto"
     clip: float = 0.0  # the largest gradient norm; 0 does not clip
     schedule: str = "poly"
+    classifier_gain: Any = 1.0
+    """Multiplies the first weights and the learning rate of the last layer of leanseg's heads."""
+    beta2: Any = 0.999
+    """AdamW's β₂."""
 
     def __post_init__(self) -> None:
         one_of("optim", self.name, OPTIMISERS)
         one_of("optim.schedule", self.schedule, SCHEDULES)
-        self.lr = number_or_auto("optim.lr", self.lr, 0)
-        self.head_multiplier = number_or_auto("optim.head_multiplier", self.head_multiplier, 0)
+        for key in ("lr", "head_multiplier", "classifier_gain"):
+            setattr(self, key, number_or_auto(f"optim.{key}", getattr(self, key), 0))
+        self.beta2 = number_or_auto("optim.beta2", self.beta2, 0, 0.99999)
         for key in ("weight_decay", "power", "clip"):
             at_least(f"optim.{key}", getattr(self, key), 0)
         between("optim.momentum", self.momentum, 0, 0.999)

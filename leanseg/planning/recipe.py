@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leanseg.choices import CUSTOM, DESIGNS, SMP, TIMM
+from leanseg.choices import CUSTOM, DESIGNS, HEADS, SMP, TIMM
 from leanseg.config.data import CUSTOM_SCALE, crop_size
 from leanseg.config.load import typed_keys
 from leanseg.config.schema import Config, OptimConfig
@@ -22,6 +22,8 @@ MAP_CROPS = 4  # an image that holds more than this many crops cannot be seen as
 SCALE_STEP, SMALLEST_SCALE = 0.05, 0.1
 FAST_RATE, FAST_STEPS = 1e-3, 1000
 HEAD_RATE = 2e-3  # the highest with AdamW
+CLASSIFIER_RATE, CLASSIFIER_GAIN = 1e-2, 5  # the highest of each
+MEMORY_SHARE, LOWEST_BETA2 = 0.04, 0.95  # Adam's second moment spans this share of the run
 MOST_BATCHES, STEPS_A_BATCH = 32, 10  # of recalibration
 
 
@@ -113,6 +115,23 @@ def head_multiplier(cfg: Config, _data_set: DataSet) -> Decision:
     return Decision(value, f"a head learns less well at rates over {HEAD_RATE:g}")
 
 
+def classifier_gain(cfg: Config, _data_set: DataSet) -> Decision:
+    """No norm follows a classifier, so its weights have to grow, and Adam's steps are small."""
+    head_rate = cfg.optim.lr * cfg.optim.head_multiplier
+    if cfg.optim.name != "adamw" or cfg.model.name not in HEADS or cfg.init or not head_rate:
+        return Decision(1.0, "only a new classifier of leanseg's needs more, with AdamW")
+    by_length = CLASSIFIER_GAIN * min(1, FAST_STEPS / cfg.train.steps)
+    value = max(1.0, round(min(by_length, CLASSIFIER_RATE / head_rate), 1))
+    return Decision(value, f"a new classifier has {cfg.train.steps:,} steps to learn rare classes")
+
+
+def beta2(cfg: Config, _data_set: DataSet) -> Decision:
+    if cfg.optim.name != "adamw":
+        return Decision(OptimConfig.beta2, "only AdamW uses it")
+    value = min(OptimConfig.beta2, max(LOWEST_BETA2, 1 - 1 / (MEMORY_SHARE * cfg.train.steps)))
+    return Decision(round(value, 3), "the first steps' large gradients do not slow the later ones")
+
+
 def recalibration(cfg: Config, _data_set: DataSet) -> Decision:
     if cfg.bn.frozen:
         return Decision(0, "bn.frozen keeps the statistics")
@@ -125,6 +144,8 @@ RULES: dict[str, Callable[[Config, DataSet], Decision]] = {
     "loss.dice": dice,
     "optim.lr": rate,
     "optim.head_multiplier": head_multiplier,
+    "optim.classifier_gain": classifier_gain,
+    "optim.beta2": beta2,
     "train.recalibrate": recalibration,
 }
 

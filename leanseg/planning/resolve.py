@@ -18,7 +18,7 @@ from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_
 from leanseg.errors import UserError
 from leanseg.planning.auto import resolve_auto
 from leanseg.planning.planner import image_sizes
-from leanseg.planning.recipe import Decision, decide, say_decisions
+from leanseg.planning.recipe import RULES, Decision, decide, say_decisions
 
 # Without train.steps or train.epochs, the crops cover each image about PASSES times.
 PASSES, MOST_CROPS_AN_IMAGE = 30, 8
@@ -41,8 +41,7 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
         if not train.epochs:
             aim = f"about {PASSES} passes over the images, within {FEWEST_STEPS} to {MOST_STEPS:,}"
             decisions["train.steps"] = Decision(train.steps, aim)
-    by_length = "optim.lr", "optim.head_multiplier", "train.recalibrate"
-    say_decisions(decisions | decide(cfg, data_set, *by_length))
+    say_decisions(decisions | decide(cfg, data_set, *RULES))  # the others need the run's length
     if train.validate_every == "auto":
         train.validate_every = max(100, math.ceil(train.steps / 10))
     if cfg.optim.warmup_steps == "auto":

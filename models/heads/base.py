@@ -18,3 +18,8 @@ class Head(nn.Module):
         self.classifier = Conv(channels, classes, 1, bias=True)
         nn.init.normal_(self.classifier.weight, std=0.01)
         nn.init.zeros_(cast(Tensor, self.classifier.bias))
+
+
+def classifiers(model: nn.Module) -> list[Conv]:
+    """Of the head and the auxiliary head. A network from elsewhere has none that is known."""
+    return [child.classifier for child in model.children() if isinstance(child, Head)]

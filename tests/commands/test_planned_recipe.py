@@ -12,6 +12,7 @@ import yaml
 import leanseg
 from leanseg.assembly.data import checked_data
 from leanseg.assembly.loading import training_crops
+from leanseg.assembly.step import make_model
 from leanseg.cli import main
 from leanseg.comparison.arms import asked_arms, same_memory_sizes
 from leanseg.config.data import CUSTOM_SCALE
@@ -22,7 +23,10 @@ from leanseg.data.demo import open_demo
 from leanseg.data.source import Profile
 from leanseg.engine.inference.onnx_export import Deployed, checked_onnx
 from leanseg.engine.records.weights import load_weights, read_info
+from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.errors import UserError
+from leanseg.models.build import build_model
+from leanseg.models.spec import ModelSpec
 from leanseg.planning.recipe import RULES, decide
 from leanseg.planning.resolve import run_length
 from tests.commands.training import evaluated, losses, small, write_export
@@ -111,6 +115,57 @@ def test_the_rate_follows_the_weights_and_the_length(words, wanted):
 )
 def test_the_heads_rate_has_a_ceiling(word, wanted):
     assert planned(word).optim.head_multiplier == wanted
+
+
+@pytest.mark.parametrize(
+    ("word", "multiplier", "beta2"),
+    [
+        ("train.steps=300", 5, 0.95),
+        ("train.steps=2500", 2, 0.99),
+        ("train.steps=40000", 1, 0.999),
+        ("optim.lr=0.01", 1, 0.95),
+        ("optim.lr=0", 1, 0.95),
+        ("model=smp", 1, 0.95),
+        ("optim=sgd", 1, 0.999),
+        ("optim.classifier_gain=3", 3, 0.95),
+        ("experiment=paper/camvid_small", 1, 0.999),
+    ],
+)
+def test_a_short_run_has_a_fast_classifier_and_a_short_memory(word, multiplier, beta2):
+    optim = planned(word).optim
+    assert (optim.classifier_gain, optim.beta2) == (multiplier, beta2)
+
+
+def test_the_cpu_recipe_has_the_settings_that_would_be_chosen():
+    recipe, chosen = load_config(["experiment=camvid_cpu"]), planned("train.steps=500")
+    assert (recipe.optim, recipe.loss) == (chosen.optim, chosen.loss)
+    assert recipe.train.recalibrate == chosen.train.recalibrate
+
+
+def test_the_gain_scales_only_the_classifiers_first_weights():
+    spec, states = ModelSpec(backbone="resnet18", classes=3, head_channels=8, aux=True), []
+    for gain in (1, 4):
+        torch.manual_seed(0)
+        states.append(make_model(load_config([f"optim.classifier_gain={gain}"]), spec).state_dict())
+    for name, weight in states[0].items():
+        assert torch.equal(states[1][name], weight * (4 if ".classifier." in name else 1)), name
+
+
+def test_the_classifiers_alone_take_the_higher_rate():
+    spec = ModelSpec(backbone="resnet18", classes=3, head_channels=8, aux=True)
+    model = build_model(spec)
+    rates = {"lr": 0.001, "head_multiplier": 2, "classifier_gain": 10}
+    optimiser = build_optimiser("adamw", model, **rates, beta2=0.95)
+    before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    for group in optimiser.param_groups:
+        group["lr"] = group["full_lr"]
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    optimiser.step()
+    for name, weight in model.named_parameters():  # Adam's first step is as long as its rate
+        rate = 0.02 if ".classifier." in name else 0.001 if name.startswith("backbone") else 0.002
+        assert (before[name] - weight).mean().item() == pytest.approx(rate, rel=1e-3), name
+        assert optimiser.state[weight]["exp_avg_sq"].mean().item() == pytest.approx(0.05, rel=1e-3)
 
 
 def test_the_users_files_and_the_papers_recipes_win(tmp_path):

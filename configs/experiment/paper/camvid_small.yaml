@@ -16,6 +16,8 @@ loss:
 optim:
   lr: 0.0007
   head_multiplier: 3
+  classifier_gain: 1
+  beta2: 0.999
 train:
   recalibrate: 0
   steps: 150

@@ -5,5 +5,7 @@ loss:
 optim:
   lr: auto
   head_multiplier: auto
+  classifier_gain: auto
+  beta2: auto
 train:
   recalibrate: auto

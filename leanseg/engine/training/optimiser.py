@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from leanseg.choices import OPTIMISERS, SCHEDULES
+from leanseg.models.heads.base import classifiers
 
 
 @dataclass(frozen=True)
@@ -46,21 +47,29 @@ def build_optimiser(
     head_multiplier: float = 1.0,
     weight_decay: float = 0.0,
     momentum: float = 0.9,
+    classifier_gain: float = 1.0,
+    beta2: float = 0.999,
 ) -> Optimizer:
     """Whatever is outside `model.backbone` is the head. Norms and biases get no weight decay."""
-    members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
-    backbone = set(getattr(model, "backbone", nn.Module()).parameters())
+    parts = dict.fromkeys(getattr(model, "backbone", nn.Module()).parameters(), "backbone")
+    # Checkpoints number the state group by group, so a rate like the head's adds no group.
+    if classifier_gain != 1:
+        parts |= {each: "classifier" for layer in classifiers(model) for each in layer.parameters()}
+    rates = {"backbone": lr, "head": lr * head_multiplier}
+    rates["classifier"] = rates["head"] * classifier_gain
+    members: dict[tuple[str, bool], list[nn.Parameter]] = {}
     for parameter in model.parameters():
         if parameter.requires_grad:
-            kind = (parameter in backbone, parameter.ndim > 1)
+            kind = (parts.get(parameter, "head"), parameter.ndim > 1)
             members.setdefault(kind, []).append(parameter)
     groups = [
         {
             "params": parameters,
-            "full_lr": lr if in_backbone else lr * head_multiplier,
+            "full_lr": rates[part],
             "weight_decay": weight_decay if decays else 0.0,
+            "beta2": beta2,
         }
-        for (in_backbone, decays), parameters in members.items()
+        for (part, decays), parameters in members.items()
     ]
     if name not in OPTIMISERS:
         raise ValueError(f"unknown optimiser {name!r}: choose one of {', '.join(OPTIMISERS)}")
@@ -73,7 +82,8 @@ def sgd(groups: list[dict[str, Any]], lr: float, momentum: float) -> Optimizer:
 
 
 def adamw(groups: list[dict[str, Any]], lr: float, momentum: float) -> Optimizer:
-    optimiser = AdamW(groups, lr, betas=(momentum, 0.999), fused=True)
+    groups = [group | {"betas": (momentum, group.get("beta2", 0.999))} for group in groups]
+    optimiser = AdamW(groups, lr, fused=True)
     return _with_state(optimiser, "step", "exp_avg", "exp_avg_sq")
 
 
