@@ -32,7 +32,7 @@ UNPLANNED = {  # data=custom's defaults: today's, and those of such a record
     "optim.lr": ("auto", 2e-4),
     "optim.head_multiplier": ("auto", 5),
 }
-# Keys that such a record lacks, with the values that its runs had, whatever their data.
+# Keys that an older record lacks, with the values that its runs had, whatever their data.
 ADDED = {"train.recalibrate": 0, "optim.classifier_gain": 1, "optim.beta2": 0.999}
 
 
@@ -79,7 +79,7 @@ def settled_arms(arms: list[Arm], ranks: int, folder: Path) -> list[Arm]:
     """With their sizes. An arm that the folder knows keeps its size, and may not have changed."""
     record = _read_record(folder / PLAN_FILE)
     begun = [entry["settings"] for name, entry in record.items() if (folder / name).exists()]
-    arms = [_with_defaults_of(begun, arm) for arm in arms]
+    arms = [_with_defaults_of(begun, a, record.get(a.name, {}).get("settings")) for a in arms]
     asked = {arm.name: _settings(arm, arms[0], ranks) for arm in arms}
     known = {name: record[name] for name in asked if name in record and (folder / name).exists()}
     for name, entry in known.items():
@@ -102,14 +102,19 @@ def settled_arms(arms: list[Arm], ranks: int, folder: Path) -> list[Arm]:
     return arms
 
 
-def _with_defaults_of(begun: list[dict[str, Any]], arm: Arm) -> Arm:
+def _with_defaults_of(
+    begun: list[dict[str, Any]], arm: Arm, recorded: dict[str, Any] | None
+) -> Arm:
     """A comparison from before the recipe was planned goes on with the defaults that it had."""
-    if all(one.get(PLANNED, False) for one in begun):
+    if not begun:
         return arm
     cfg = load_config(arm.overrides)
     values = dict(leaves(asdict(cfg))) | dict.fromkeys(typed_keys(cfg))
-    kept = [f"{key}={old}" for key, old in ADDED.items() if values[key] not in (None, old)]
-    if cfg.data.name == "custom":
+    is_planned = all(one.get(PLANNED, False) for one in begun)
+    own = recorded or (values if is_planned else {})  # a new arm follows the record's age
+    unchanged = {key: old for key, old in ADDED.items() if own.get(key, old) == old}
+    kept = [f"{key}={old}" for key, old in unchanged.items() if values[key] not in (None, old)]
+    if cfg.data.name == "custom" and not is_planned:
         kept += [f"{key}={old}" for key, (new, old) in UNPLANNED.items() if values[key] == new]
     return replace(arm, shared=(*arm.shared, *kept))
 

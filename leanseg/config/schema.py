@@ -121,8 +121,9 @@ class OptimConfig:
     def __post_init__(self) -> None:
         one_of("optim", self.name, OPTIMISERS)
         one_of("optim.schedule", self.schedule, SCHEDULES)
-        for key in ("lr", "head_multiplier", "classifier_gain"):
-            setattr(self, key, number_or_auto(f"optim.{key}", getattr(self, key), 0))
+        self.lr = number_or_auto("optim.lr", self.lr, 0)
+        self.head_multiplier = number_or_auto("optim.head_multiplier", self.head_multiplier, 0)
+        self.classifier_gain = number_or_auto("optim.classifier_gain", self.classifier_gain, 0.01)
         self.beta2 = number_or_auto("optim.beta2", self.beta2, 0, 0.99999)
         for key in ("weight_decay", "power", "clip"):
             at_least(f"optim.{key}", getattr(self, key), 0)

@@ -119,7 +119,7 @@ def classifier_gain(cfg: Config, _data_set: DataSet) -> Decision:
     """No norm follows a classifier, so its weights have to grow, and Adam's steps are small."""
     head_rate = cfg.optim.lr * cfg.optim.head_multiplier
     if cfg.optim.name != "adamw" or cfg.model.name not in HEADS or cfg.init or not head_rate:
-        return Decision(1.0, "only a new classifier of leanseg's needs more, with AdamW")
+        return Decision(1.0, "more is tried only for leanseg's heads, with AdamW and no init=")
     by_length = CLASSIFIER_GAIN * min(1, FAST_STEPS / cfg.train.steps)
     value = max(1.0, round(min(by_length, CLASSIFIER_RATE / head_rate), 1))
     return Decision(value, f"a new classifier has {cfg.train.steps:,} steps to learn rare classes")

@@ -14,7 +14,7 @@ from leanseg.assembly.data import checked_data
 from leanseg.assembly.loading import training_crops
 from leanseg.assembly.step import make_model
 from leanseg.cli import main
-from leanseg.comparison.arms import asked_arms, same_memory_sizes
+from leanseg.comparison.arms import asked_arms, same_memory_sizes, settled_arms
 from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import load_config
 from leanseg.config.saved import read_config
@@ -186,7 +186,9 @@ def test_the_users_files_and_the_papers_recipes_win(tmp_path):
         planned("data.longer_side=500", "data.image_scale=0.5")
 
 
-@pytest.mark.parametrize("word", ["optim.lr=fast", "loss.dice=true", "data.image_scale=0"])
+@pytest.mark.parametrize(
+    "word", ["optim.lr=fast", "optim.classifier_gain=0", "loss.dice=true", "data.image_scale=0"]
+)
 def test_values_that_make_no_sense(word):
     with pytest.raises(UserError, match=word.partition("=")[0]):
         planned(word)
@@ -262,3 +264,18 @@ def test_the_run_length_counts_the_pixels_that_the_network_sees():
     for scale, wanted in ((1, 30 * 4 * 20), (0.5, 30 * 20)):
         cfg = load_config(["data=custom", "data.crop=32", f"data.image_scale={scale}"])
         assert run_length(cfg, data_set, 1) == wanted
+
+
+@pytest.mark.parametrize("word", ["data=custom", "experiment=camvid_cpu"])
+def test_a_comparison_from_before_the_gain_goes_on_without_it(word, tmp_path):
+    arms = asked_arms(load_config([word, "data.root=x"]))
+    assert load_config(settled_arms(arms, 1, tmp_path)[1].overrides).optim.classifier_gain != 1
+    record = json.loads((tmp_path / "arms.json").read_text())
+    for entry in record.values():
+        del entry["settings"]["optim.classifier_gain"], entry["settings"]["optim.beta2"]
+    (tmp_path / "arms.json").write_text(json.dumps(record))
+    (tmp_path / "standard").mkdir()
+    for _ in range(2):  # the second time, the record has the keys
+        for arm in settled_arms(arms, 1, tmp_path):
+            optim = load_config(arm.overrides).optim
+            assert (optim.classifier_gain, optim.beta2) == (1, 0.999)

@@ -20,6 +20,8 @@ loss:
 optim: # all unconfirmed
   lr: 0.0025
   head_multiplier: 1
+  classifier_gain: 1
+  beta2: 0.999
   momentum: 0.9
   weight_decay: 0.0001
   power: 0.9

@@ -22,6 +22,8 @@ loss:
 optim:
   lr: 0.01
   head_multiplier: 1
+  classifier_gain: 1
+  beta2: 0.999
   weight_decay: 0.0005
   power: 0.9
   warmup_steps: 0
