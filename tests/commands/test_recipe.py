@@ -80,7 +80,7 @@ def test_a_resume_trains_only_with_more_patience(stopped, tmp_path, capsys):
     resume = ["train", f"resume={run}", "baseline=none"]
     assert main([*resume, "memory.recompute=max"]) == 0
     assert "set train.patience above 1" in capsys.readouterr().out
-    assert read_summary(run) == before | {"baseline": None, "recompute": "max"}
+    assert read_summary(run) == before | {"baseline": None, "recompute": "max", "old_costs": True}
     assert "train.patience" in how_to_go_on(before)
 
     assert main([*resume, "train.patience=null", f"train.steps={before['steps'] + 1}"]) == 0
