@@ -13,10 +13,13 @@ loss:
 optim:
   lr: 0.001
   head_multiplier: 2
-  classifier_gain: 5
-  beta2: 0.95
+  classifier_gain: auto # as for data=custom
+  momentum: auto
+  beta2: auto
+  power: auto
+  clip: auto
 train:
-  recalibrate: 32
+  recalibrate: auto
   steps: 500
   validate_every: 125
 baseline: train

@@ -94,13 +94,12 @@ def make_step(
     """Moves the model to the device, and puts it in training mode."""
     allow_tf32(cfg.train.precision == "tf32")
     model.to(device).train()
-    keys = "lr", "head_multiplier", "classifier_gain", "beta2"
+    keys = "lr", "head_multiplier", "classifier_gain", "momentum", "beta2"
     optimiser = build_optimiser(
         cfg.optim.name,
         model,
         **{key: _optim_number(cfg, key) for key in keys},
         weight_decay=cfg.optim.weight_decay,
-        momentum=cfg.optim.momentum,
     )
     return TrainStep(
         model,
@@ -108,7 +107,7 @@ def make_step(
         make_objective(cfg, data_set, device, dist.get_world_size() if distributed else 1),
         Normalise(data_set.mean, data_set.std),
         precision=pick_precision(cfg, device),
-        clip=cfg.optim.clip,
+        clip=_optim_number(cfg, "clip"),
         compiled=cfg.train.compile,
         distributed=distributed,
         ema=cfg.train.ema,

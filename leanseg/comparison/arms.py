@@ -32,8 +32,15 @@ UNPLANNED = {  # data=custom's defaults: today's, and those of such a record
     "optim.lr": ("auto", 2e-4),
     "optim.head_multiplier": ("auto", 5),
 }
-# Keys that an older record lacks, with the values that its runs had, whatever their data.
-ADDED = {"train.recalibrate": 0, "optim.classifier_gain": 1, "optim.beta2": 0.999}
+# Keys that may now be `auto` on any data, with the values that an older record's runs had.
+FIXED = {
+    "train.recalibrate": 0,
+    "optim.classifier_gain": 1,
+    "optim.momentum": 0.9,
+    "optim.beta2": 0.999,
+    "optim.power": 0.9,
+    "optim.clip": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -112,8 +119,8 @@ def _with_defaults_of(
     values = dict(leaves(asdict(cfg))) | dict.fromkeys(typed_keys(cfg))
     is_planned = all(one.get(PLANNED, False) for one in begun)
     own = recorded or (values if is_planned else {})  # a new arm follows the record's age
-    unchanged = {key: old for key, old in ADDED.items() if own.get(key, old) == old}
-    kept = [f"{key}={old}" for key, old in unchanged.items() if values[key] not in (None, old)]
+    unchanged = {key: old for key, old in FIXED.items() if own.get(key, old) == old}
+    kept = [f"{key}={old}" for key, old in unchanged.items() if values[key] == "auto"]
     if cfg.data.name == "custom" and not is_planned:
         kept += [f"{key}={old}" for key, (new, old) in UNPLANNED.items() if values[key] == new]
     return replace(arm, shared=(*arm.shared, *kept))

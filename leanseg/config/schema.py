@@ -128,13 +128,13 @@ class OptimConfig:
     """The head's learning rate over the backbone's."""
     weight_decay: float = 0.01
     """Not applied to norms or biases."""
-    momentum: float = 0.9
+    momentum: Any = 0.9
     """SGD's momentum, or AdamW's β₁."""
-    power: float = 0.9
+    power: Any = 0.9
     """The exponent of the `poly` schedule."""
     warmup_steps: Any = "auto"
     """A linear ramp. `auto` is 5% of the run, at most 1,000 steps."""
-    clip: float = 0.0
+    clip: Any = 0.0
     """The largest gradient norm; 0 does not clip."""
     schedule: str = "poly"
     """`poly`, `cosine` or `constant`. The first two decay to 0."""
@@ -150,9 +150,10 @@ class OptimConfig:
         self.head_multiplier = number_or_auto("optim.head_multiplier", self.head_multiplier, 0)
         self.classifier_gain = number_or_auto("optim.classifier_gain", self.classifier_gain, 0.01)
         self.beta2 = number_or_auto("optim.beta2", self.beta2, 0, 0.99999)
-        for key in ("weight_decay", "power", "clip"):
-            at_least(f"optim.{key}", getattr(self, key), 0)
-        between("optim.momentum", self.momentum, 0, 0.999)
+        self.momentum = number_or_auto("optim.momentum", self.momentum, 0, 0.999)
+        self.power = number_or_auto("optim.power", self.power, 0)
+        self.clip = number_or_auto("optim.clip", self.clip, 0)
+        at_least("optim.weight_decay", self.weight_decay, 0)
         count_or_auto("optim.warmup_steps", self.warmup_steps, 0)
 
 

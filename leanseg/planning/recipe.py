@@ -24,6 +24,8 @@ FAST_RATE, FAST_STEPS = 1e-3, 1000
 HEAD_RATE = 2e-3  # the highest with AdamW
 CLASSIFIER_RATE, CLASSIFIER_GAIN = 1e-2, 5  # the highest of each
 MEMORY_SHARE, LOWEST_BETA2 = 0.04, 0.95  # Adam's second moment spans this share of the run
+LONG_STEPS = 5000  # from here on, a run has the usual momentum and schedule
+SHORT_MOMENTUM, SHORT_POWER = 0.8, 0.5
 MOST_BATCHES, STEPS_A_BATCH = 32, 10  # of recalibration
 
 
@@ -132,6 +134,33 @@ def beta2(cfg: Config, _data_set: DataSet) -> Decision:
     return Decision(round(value, 3), "the first steps' large gradients do not slow the later ones")
 
 
+def momentum(cfg: Config, _data_set: DataSet) -> Decision:
+    value = _by_length(cfg, SHORT_MOMENTUM, OptimConfig.momentum)
+    if value == OptimConfig.momentum:
+        return Decision(value, "less is tried only for short runs with AdamW")
+    return Decision(value, "a short run's gradients change quickly")
+
+
+def power(cfg: Config, _data_set: DataSet) -> Decision:
+    value = _by_length(cfg, SHORT_POWER, OptimConfig.power)
+    if value == OptimConfig.power or cfg.optim.schedule != "poly":
+        return Decision(OptimConfig.power, "less is tried only for short poly runs with AdamW")
+    return Decision(value, "a short run gains from a rate that stays high for longer")
+
+
+def _by_length(cfg: Config, short: float, usual: float) -> float:
+    if cfg.optim.name != "adamw":
+        return usual
+    return round(float(np.interp(cfg.train.steps, (FAST_STEPS, LONG_STEPS), (short, usual))), 2)
+
+
+def clip(cfg: Config, _data_set: DataSet) -> Decision:
+    """Adam's steps ignore the gradient's scale, so the limit only evens the batches out."""
+    if cfg.optim.name != "adamw":
+        return Decision(0.0, "clipping would lower SGD's rate")
+    return Decision(1.0, "one hard batch does not outweigh the others")
+
+
 def recalibration(cfg: Config, _data_set: DataSet) -> Decision:
     if cfg.bn.frozen:
         return Decision(0, "bn.frozen keeps the statistics")
@@ -145,7 +174,10 @@ RULES: dict[str, Callable[[Config, DataSet], Decision]] = {
     "optim.lr": rate,
     "optim.head_multiplier": head_multiplier,
     "optim.classifier_gain": classifier_gain,
+    "optim.momentum": momentum,
     "optim.beta2": beta2,
+    "optim.power": power,
+    "optim.clip": clip,
     "train.recalibrate": recalibration,
 }
 

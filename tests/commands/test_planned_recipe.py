@@ -138,8 +138,27 @@ def test_a_short_run_has_a_fast_classifier_and_a_short_memory(word, multiplier, 
     assert (optim.classifier_gain, optim.beta2) == (multiplier, beta2)
 
 
+@pytest.mark.parametrize(
+    ("word", "wanted"),
+    [
+        ("train.steps=300", (0.8, 0.5, 1)),
+        ("train.steps=3000", (0.85, 0.7, 1)),
+        ("train.steps=40000", (0.9, 0.9, 1)),
+        ("optim.schedule=cosine", (0.8, 0.9, 1)),
+        ("optim.momentum=0.9", (0.9, 0.5, 1)),
+        ("optim.clip=0", (0.8, 0.5, 0)),
+        ("optim=sgd", (0.9, 0.9, 0)),
+        ("experiment=paper/camvid_small", (0.9, 0.9, 0)),
+    ],
+)
+def test_a_short_run_has_less_momentum_and_a_later_decay(word, wanted):
+    optim = planned(word).optim
+    assert (optim.momentum, optim.power, optim.clip) == wanted
+
+
 def test_the_cpu_recipe_has_the_settings_that_would_be_chosen():
     recipe, chosen = load_config(["experiment=camvid_cpu"]), planned("train.steps=500")
+    decide(recipe, open_demo((32, 32)), *RULES)
     assert (recipe.optim, recipe.loss) == (chosen.optim, chosen.loss)
     assert recipe.train.recalibrate == chosen.train.recalibrate
 
@@ -275,9 +294,11 @@ def test_a_comparison_from_before_the_gain_goes_on_without_it(word, tmp_path):
     record = json.loads((tmp_path / "arms.json").read_text())
     for entry in record.values():
         del entry["settings"]["optim.classifier_gain"], entry["settings"]["optim.beta2"]
+        entry["settings"] |= {"optim.momentum": 0.9, "optim.power": 0.9, "optim.clip": 0.0}
     (tmp_path / "arms.json").write_text(json.dumps(record))
     (tmp_path / "standard").mkdir()
     for _ in range(2):  # the second time, the record has the keys
         for arm in settled_arms(arms, 1, tmp_path):
             optim = load_config(arm.overrides).optim
             assert (optim.classifier_gain, optim.beta2) == (1, 0.999)
+            assert (optim.momentum, optim.power, optim.clip) == (0.9, 0.9, 0)

@@ -168,7 +168,8 @@ def test_a_fault_in_a_loader_worker_is_a_message_and_no_hang(
         return read(reader, number)
 
     monkeypatch.setattr(feed._Reader, "__getitem__", read_after_the_fault)
-    monkeypatch.setattr(feed, "DataLoader", partial(feed.DataLoader, timeout=60))
+    if fault is not die:  # torch looks for dead workers only once a timeout has passed
+        monkeypatch.setattr(feed, "DataLoader", partial(feed.DataLoader, timeout=60))
     assert main(["train", *small(data, tmp_path, "data.workers=1", "train.steps=1")]) == 1
     err = capsys.readouterr().err
     assert words in err and "--shm-size" in err and f"resume={tmp_path}" in err

@@ -25,6 +25,7 @@ optim: # all unconfirmed
   momentum: 0.9
   weight_decay: 0.0001
   power: 0.9
+  clip: 0
   warmup_steps: 0
 train:
   recalibrate: 0

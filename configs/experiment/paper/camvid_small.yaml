@@ -17,7 +17,10 @@ optim:
   lr: 0.0007
   head_multiplier: 3
   classifier_gain: 1
+  momentum: 0.9
   beta2: 0.999
+  power: 0.9
+  clip: 0
 train:
   recalibrate: 0
   steps: 150

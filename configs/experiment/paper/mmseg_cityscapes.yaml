@@ -23,9 +23,11 @@ optim:
   lr: 0.01
   head_multiplier: 1
   classifier_gain: 1
+  momentum: 0.9
   beta2: 0.999
   weight_decay: 0.0005
   power: 0.9
+  clip: 0
   warmup_steps: 0
 train:
   recalibrate: 0

@@ -6,6 +6,9 @@ optim:
   lr: auto
   head_multiplier: auto
   classifier_gain: auto
+  momentum: auto
   beta2: auto
+  power: auto
+  clip: auto
 train:
   recalibrate: auto
