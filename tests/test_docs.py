@@ -147,4 +147,5 @@ def test_the_readmes_figures_are_those_of_the_benchmarks():
     batches, memory, time = rows(ROOT / "README.md", "| **Batch", "| Activation", "| Step")
     page = ROOT / "docs/benchmarks.md"
     assert batches == [rows(page, f"| {arm} |")[0][0] for arm in ("stock", "default", "`max`")]
-    assert [memory[1:], time[1:]] == [row[-3::2] for row in rows(page, "| ResNet-101 |")]
+    steps = [rows(page, start)[-1] for start in ("| ResNet-101, stock", "| default |", "| `max` |")]
+    assert [memory, time] == [[row[column] for row in steps] for column in (1, 3)]
