@@ -46,6 +46,7 @@ def config(*overrides):
         ("baseline=train", TWIN | {"peak_bytes": None}, "not measured|10% more time", "peak"),
         ("baseline=memory", TWIN | {"miou": None}, "Accuracy was not compared", "mIoU"),
         ("baseline=memory", TWIN | {"estimated": True}, "does not fit|By estimate", "%"),
+        ("baseline=train", TWIN | {"old_costs": True}, "after the baseline's last step", "~"),
         ("baseline=train", None, "has not finished", "%"),
         ("baseline=none", None, "not compared", "finished"),
         ("bn=standard", None, "has no twin", "finished"),
