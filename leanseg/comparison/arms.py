@@ -119,8 +119,8 @@ def _with_defaults_of(
     values = dict(leaves(asdict(cfg))) | dict.fromkeys(typed_keys(cfg))
     is_planned = all(one.get(PLANNED, False) for one in begun)
     own = recorded or (values if is_planned else {})  # a new arm follows the record's age
-    unchanged = {key: old for key, old in FIXED.items() if own.get(key, old) == old}
-    kept = [f"{key}={old}" for key, old in unchanged.items() if values[key] == "auto"]
+    had = {key: own.get(key, old) for key, old in FIXED.items()}
+    kept = [f"{key}={old}" for key, old in had.items() if values[key] == "auto" != old]
     if cfg.data.name == "custom" and not is_planned:
         kept += [f"{key}={old}" for key, (new, old) in UNPLANNED.items() if values[key] == new]
     return replace(arm, shared=(*arm.shared, *kept))

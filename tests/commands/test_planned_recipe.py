@@ -17,7 +17,7 @@ from leanseg.cli import main
 from leanseg.comparison.arms import asked_arms, same_memory_sizes, settled_arms
 from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import load_config
-from leanseg.config.saved import read_config
+from leanseg.config.saved import as_yaml, read_config
 from leanseg.data.check.report import check
 from leanseg.data.demo import open_demo
 from leanseg.data.source import Profile
@@ -302,3 +302,23 @@ def test_a_comparison_from_before_the_gain_goes_on_without_it(word, tmp_path):
             optim = load_config(arm.overrides).optim
             assert (optim.classifier_gain, optim.beta2) == (1, 0.999)
             assert (optim.momentum, optim.power, optim.clip) == (0.9, 0.9, 0)
+
+
+@pytest.mark.parametrize("recipe", ["camvid_cpu", "paper/camvid_small"])
+def test_an_older_comparison_on_the_demo_keeps_the_demos_optimiser(recipe, tmp_path):
+    arms = asked_arms(
+        load_config([f"experiment={recipe}", "data=demo", "compare.mode=same_settings"])
+    )
+    settled_arms(arms, 1, tmp_path)
+    record = json.loads((tmp_path / "arms.json").read_text())
+    record["standard"]["settings"] |= {"optim.momentum": 0.8, "optim.power": 0.9, "optim.clip": 1.0}
+    (tmp_path / "arms.json").write_text(json.dumps(record))
+    (tmp_path / "standard").mkdir()
+    optim = load_config(settled_arms(arms, 1, tmp_path)[0].overrides).optim
+    assert (optim.momentum, optim.power, optim.clip) == (0.8, 0.9, 1)
+
+
+def test_a_repeat_with_sgd_drops_what_was_chosen_for_adamw(tmp_path):
+    (tmp_path / "config.yaml").write_text(as_yaml(planned()))
+    optim = load_config([f"--config-path={tmp_path}", "optim=sgd", "out=again"]).optim
+    assert (optim.classifier_gain, optim.momentum, optim.power, optim.clip) == (1, 0.9, 0.9, 0)

@@ -2,6 +2,7 @@
 # The paper's experiment in small, for `leanseg compare` on a CPU. Needs data.root.
 # Four arms: standard, in-place, and in-place with the saving spent on the batch or on the crop.
 defaults:
+  - override /preset/base: null # data=custom would choose settings of its own
   - override /model: deeplab_plus
   - override /backbone: resnet18
   - override /data: camvid
@@ -16,13 +17,7 @@ loss:
 optim:
   lr: 0.0007
   head_multiplier: 3
-  classifier_gain: 1
-  momentum: 0.9
-  beta2: 0.999
-  power: 0.9
-  clip: 0
 train:
-  recalibrate: 0
   steps: 150
   validate_every: 0
 compare:

@@ -2,6 +2,7 @@
 # A modern reference: mmsegmentation's DeepLabV3 ResNet-50 recipe, for four GPUs.
 # Scale, flip, colour jitter and the 75% limit on a class come with data=cityscapes.
 defaults:
+  - override /preset/base: null # data=custom would choose settings of its own
   - override /model: deeplab_mmseg
   - override /backbone: resnet50c
   - override /data: cityscapes
@@ -17,20 +18,14 @@ data:
   crop: [512, 1024]
   image_scale: 1
 loss:
-  dice: 0
   aux_weight: 0.4
 optim:
   lr: 0.01
   head_multiplier: 1
-  classifier_gain: 1
-  momentum: 0.9
-  beta2: 0.999
   weight_decay: 0.0005
   power: 0.9
-  clip: 0
   warmup_steps: 0
 train:
-  recalibrate: 0
   steps: 40000
   validate_every: 4000
   precision: fp32
