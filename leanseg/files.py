@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk leaves either the old one or the new one."""
 
+import io
 import json
 import os
 import uuid
@@ -18,6 +19,20 @@ PARTIAL = ".partial"
 
 class WriteFailed(UserError):
     """Unlike a bad input, it would meet the next file too."""
+
+
+class CheckedFile(io.BufferedWriter):
+    """A new file whose every write is whole, or raises.
+
+    It hides its descriptor: Pillow's JPEG encoder and NumPy would write to that themselves, and
+    can miss that the disk took only a part.
+    """
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"))
+
+    def fileno(self) -> int:
+        raise io.UnsupportedOperation("fileno")
 
 
 @contextmanager
@@ -39,7 +54,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic_file(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
     """Several processes may write a `cached` file at once, and a power cut may lose it."""
-    with atomic_path(path, cached=cached) as partial, open(partial, "wb") as file:
+    with atomic_path(path, cached=cached) as partial, CheckedFile(partial) as file:
         yield file
 
 
