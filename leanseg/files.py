@@ -4,8 +4,8 @@ import io
 import json
 import os
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PARTIAL = ".partial"
+Opener = Callable[[Path], AbstractContextManager[BinaryIO]]
 
 
 class WriteFailed(UserError):
@@ -54,25 +55,35 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic_file(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
     """Several processes may write a `cached` file at once, and a power cut may lose it."""
-    with atomic_path(path, cached=cached) as partial, CheckedFile(partial) as file:
+    name = uuid.uuid4().hex if cached else None
+    with atomic_path(path, name=name, lasting=not cached) as partial, CheckedFile(partial) as file:
         yield file
 
 
 @contextmanager
-def atomic_path(path: Path, *, cached: bool = False) -> Iterator[Path]:
-    """As `atomic_file`, for a library that opens the file itself."""
-    partial = path.with_name((uuid.uuid4().hex if cached else path.name) + PARTIAL)
+def atomic_path(
+    path: Path,
+    *,
+    name: str | None = None,
+    rename: Callable[[Path, Path], None] | None = None,
+    lasting: bool = True,
+) -> Iterator[Path]:
+    """A path to write to, whose file becomes `path` at the end, by `rename` if that is given.
+
+    Writers that may run at once must each give the unfinished file a `name` of their own.
+    """
+    partial = path.with_name((name or path.name) + PARTIAL)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
             with open(partial, "r+b") as file:
                 os.fsync(file.fileno())
-            os.replace(partial, path)
+            (rename or os.replace)(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
-    if cached:
+    if not lasting:
         return
     # The new name lasts only once the folder is synced. Windows and some mounts cannot do that.
     with suppress(OSError):
@@ -83,15 +94,15 @@ def atomic_path(path: Path, *, cached: bool = False) -> Iterator[Path]:
             os.close(folder)
 
 
-def write_text(path: Path, text: str) -> None:
-    with atomic_file(path) as file:
+def write_text(path: Path, text: str, opened: Opener = atomic_file) -> None:
+    with opened(path) as file:
         file.write(text.encode())
 
 
-def write_json(path: Path, content: Any) -> None:
-    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+def write_json(path: Path, content: Any, opened: Opener = atomic_file) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n", opened)
 
 
-def write_figure(figure: "Figure", path: Path) -> None:
-    with atomic_file(path) as file:
+def write_figure(figure: "Figure", path: Path, opened: Opener = atomic_file) -> None:
+    with opened(path) as file:
         figure.savefig(file, format=path.suffix[1:], dpi=100)

@@ -1,0 +1,243 @@
+"""Writes the commands' results, and replaces only a file that leanseg wrote, from the same input,
+and that nobody has changed since.
+
+Each file has a record: one line with the digest of its bytes, and those of its sources. A picture
+or an array ends with its record, where readers ignore it, and so takes it along wherever it goes.
+Other formats allow no such line, and have theirs under their own name in a hidden folder beside
+them. A record is written before its file gets its name, and is never removed. So neither a kill
+nor a second command can leave a file of ours without one.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+import socket
+import uuid
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+from leanseg.errors import UserError
+from leanseg.files import PARTIAL, CheckedFile, atomic_path, writing
+
+RECORDS = ".leanseg-records"
+_EARLIER = "earlier"
+TAIL = 256  # the bytes at a file's end that hold its record, and what comes just before
+_PICTURES = (".png", ".jpg", ".tif")
+_CARRIERS = (*_PICTURES, ".npy")
+_RECORD = re.compile(rb"\nleanseg ([0-9a-f]{32})((?: [0-9a-f]{32})+)\n")
+# GDAL would show these overviews, statistics and masks in place of a new picture's own.
+_GDAL_FILES = (".ovr", ".OVR", ".aux.xml", ".ovr.aux.xml", ".msk", ".MSK", ".msk.ovr")
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The files that are made from one input."""
+
+    sources: Sequence[str] = ()
+    """What the input is known by. One match is enough. With none, a file's own name stands in."""
+    overwrite: Collection[Path] = ()
+    """The files to replace whoever wrote them."""
+    fix: str = "Move it away, or name another out=."
+
+    def claim(self, paths: Collection[Path]) -> None:
+        """Refuses before the work starts, if any of these files may not be written."""
+        self.require(paths)
+        remove_abandoned({path.parent for path in paths})
+
+    def require(self, paths: Iterable[Path]) -> None:
+        """Raises, unless each name is free or its file may be replaced."""
+        faults = []
+        for path in paths:
+            if os.path.isfile(path.parent):
+                raise UserError(f"{path.parent}: is a file. Move it away, or name another out=.")
+            if path not in self.overwrite and (fault := self._fault(path)):
+                faults.append((path, fault))
+        if faults:
+            (path, fault), *others = faults
+            names = ", ".join(os.path.relpath(other, path.parent) for other, _ in others[:12])
+            also = f" The same goes for {names}{', and more' * (len(others) > 12)}."
+            raise UserError(f"{path}: {fault}. {self.fix}{also * bool(others)}")
+
+    def owns(self, path: Path) -> bool:
+        """Whether the file is there, is from this input, and is as leanseg wrote it."""
+        return os.path.lexists(path) and not self._fault(path)
+
+    def wrote(self, path: Path) -> bool:
+        """Whether the hidden folder has a record from this input, though the file may differ."""
+        return any(self._is_source(path, record) for record in _records(path))
+
+    def write(self, path: Path, content: bytes) -> None:
+        with self.file(path) as file:
+            file.write(content)
+
+    @contextmanager
+    def file(self, path: Path) -> Iterator[BinaryIO]:
+        """A file to write, which gets its name and its record once it is whole."""
+        with self.path(path) as partial, CheckedFile(partial) as file:
+            yield file
+
+    @contextmanager
+    def path(self, path: Path) -> Iterator[Path]:
+        """As `file`, for a library that opens the file itself."""
+        name = f"{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+        with atomic_path(path, name=name, rename=self._rename) as partial:
+            yield partial
+            self.record(path, file_digest(partial), partial)
+
+    def record(self, path: Path, digest: str, partial: Path | None = None) -> None:
+        """Notes that `path` is ours while it has this digest. `partial` is about to become it."""
+        line = b"\nleanseg %s %s\n" % (digest.encode(), b" ".join(self._keys(path)))
+        if path.suffix in _CARRIERS:
+            with open(partial or path, "ab") as file:
+                file.write(line)
+        elif line not in (record[0] for record in _records(path)):
+            _records_file(path).parent.mkdir(exist_ok=True)
+            with open(_records_file(path), "ab") as file:
+                file.write(line)
+                file.flush()
+                os.fsync(file.fileno())
+
+    def remove(self, paths: Iterable[Path]) -> list[Path]:
+        """Deletes those of the files that it owns, so that they do not pass for new ones."""
+        owned = list(filter(self.owns, paths))
+        for path in owned:
+            with writing(path):
+                _remove_gdal_files(path)
+                path.unlink(missing_ok=True)
+        return owned
+
+    def _rename(self, partial: Path, path: Path) -> None:
+        # A link takes a free name in one step, so of two commands only one gets it.
+        with suppress(OSError):
+            os.link(partial, path)
+        self.require([path])  # the work took time, in which somebody may have saved a file here
+        _remove_gdal_files(path)
+        os.replace(partial, path)
+
+    def _fault(self, path: Path) -> str | None:
+        """Why the file of this name must stay, if there is one and it must."""
+        if os.path.exists(path) and not os.path.isfile(path):
+            return "is not a file"
+        try:
+            with open(path, "rb") as file:  # once, since another command may replace it meanwhile
+                if path.suffix in _CARRIERS:
+                    records, size = _carried(file)
+                else:
+                    records, size = _records(path), None
+                if not records:
+                    return "has no record that leanseg wrote it, or was edited since"
+                digest = _digest(file, size).encode()
+        except (FileNotFoundError, NotADirectoryError):
+            return "is a broken link" if path.is_symlink() else None
+        except OSError as error:
+            return f"cannot be read ({error.strerror})"
+        if not (matching := [record for record in records if record[1] == digest]):
+            return "was edited since leanseg wrote it"
+        is_ours = any(self._is_source(path, record) for record in matching)
+        return None if is_ours else "was made from another input"
+
+    def _keys(self, path: Path) -> list[bytes]:
+        return [_hashed(source).encode() for source in self.sources or [path.name]]
+
+    def _is_source(self, path: Path, record: re.Match[bytes]) -> bool:
+        return any(key in record[2] for key in self._keys(path))
+
+
+REPORTS = Outputs()  # those of `check` and `evaluate`, which the next report replaces
+
+
+def file_digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return _digest(file)
+
+
+def remove_abandoned(folders: Iterable[Path]) -> None:
+    """Deletes the unfinished files of killed commands. Those of running ones stay."""
+    for folder in folders:
+        with suppress(OSError):
+            for partial in folder.glob(f"{_host()}-*{PARTIAL}"):
+                process = partial.name.split("-")[1]
+                if process.isdecimal() and not psutil.pid_exists(int(process)):
+                    partial.unlink(missing_ok=True)
+
+
+def set_aside(folder: Path, paths: Iterable[Path]) -> None:
+    """Moves files that are below `folder` into its subfolder `earlier`, and replaces none there."""
+    for path in paths:
+        homes = (_EARLIER if n == 1 else f"{_EARLIER}_{n}" for n in itertools.count(1))
+        name = path.relative_to(folder)
+        home = next(folder / home for home in homes if not os.path.lexists(folder / home / name))
+        if not os.path.exists(home):
+            print(f"Earlier results have no record, and may hold edits. They move to {home}")
+        place = home / name
+        with writing(place), suppress(FileNotFoundError):  # another command was first
+            place.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(place)
+
+
+def set_aside_report(summary: Path, keys: Collection[str], others: Iterable[Path]) -> None:
+    """Makes room for a new report where there is one without records, such as an older release's.
+
+    It is known by the `keys` of its JSON file, `summary`. Nothing shows whether somebody has edited
+    its files, so all are kept.
+    """
+    try:
+        held = dict(json.loads(summary.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return
+    if REPORTS.wrote(summary) or not held.keys() >= set(keys):
+        return
+    # The summary goes last, so that after a kill the rest is still known by it.
+    set_aside(summary.parent, [path for path in (*others, summary) if path.is_file()])
+
+
+def _records_file(path: Path) -> Path:
+    return path.parent / RECORDS / path.name
+
+
+def _records(path: Path) -> list[re.Match[bytes]]:
+    """The records in the hidden folder, one for each content that this name has had."""
+    try:
+        return list(_RECORD.finditer(_records_file(path).read_bytes()))
+    except OSError:
+        return []
+
+
+def _carried(file: BinaryIO) -> tuple[list[re.Match[bytes]], int]:
+    """The record that the file ends with, if any, and the size of what comes before it."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - TAIL))
+    tail = file.read()
+    records = [record for record in _RECORD.finditer(tail) if record.end() == len(tail)]
+    return records, size - sum(len(record[0]) for record in records)
+
+
+def _digest(file: BinaryIO, size: int | None = None) -> str:
+    """The digest of the file's first `size` bytes, or of all."""
+    state, size = hashlib.sha256(), file.seek(0, os.SEEK_END) if size is None else size
+    file.seek(0)
+    while block := file.read(min(2**20, size - file.tell())):
+        state.update(block)
+    return state.hexdigest()[:32]
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
+
+
+def _host() -> str:
+    """A process's number means nothing on another machine that shares the folder."""
+    return _hashed(socket.gethostname())[:8]
+
+
+def _remove_gdal_files(path: Path) -> None:
+    for ending in _GDAL_FILES if path.suffix in _PICTURES else ():
+        if os.path.isfile(stale := f"{path}{ending}"):
+            Path(stale).unlink(missing_ok=True)
