@@ -10,7 +10,7 @@ from leanseg.data.sheets import GAP as GAP
 from leanseg.data.sheets import LINE as LINE
 from leanseg.data.sheets import legend_of, sheet_with_legend, write
 from leanseg.data.source import DataSet, Image, Mask
-from leanseg.files import atomic_file
+from leanseg.outputs import REPORTS
 
 SIDE, COLUMNS, LEGEND_COLUMNS = 224, 3, 6
 WIDTH = COLUMNS * (2 * SIDE + GAP) + GAP
@@ -37,5 +37,5 @@ def draw_sheet(samples: Sequence[tuple[Image, Mask, int]], data_set: DataSet, fi
         sheet.paste(picture, (left, top))
         sheet.paste(PIL.Image.blend(picture, labels, 0.6), (left + SIDE, top))
         write(sheet, left, top + size[1], Path(data_set.train.name(index)).name, 2 * SIDE)
-    with atomic_file(file) as stream:
+    with REPORTS.file(file) as stream:
         sheet.save(stream, "PNG")

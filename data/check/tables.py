@@ -1,15 +1,18 @@
 """The CSV files that the check writes. Users edit them, so an edited one is never replaced."""
 
-import hashlib
 import json
+import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from leanseg.data.io.tables import csv_bytes
-from leanseg.files import atomic_file
+from leanseg.outputs import Outputs
 
-MARKER = ".leanseg-tables.json"  # the digest of each file as the check wrote it
+TABLES = Outputs(["the check's tables"])
+OLD_RECORDS = ".leanseg-tables.json"  # where older releases kept each table's SHA-256
 CLASS_COLUMNS = ("in_export", "class", "colour")
 UNUSED_COLUMNS = ("file", "part", "reason")
 
@@ -20,31 +23,61 @@ class Tables:
     inputs: Collection[Path] = ()  # what the user passed back, and will pass again
 
     def write(self, folder: Path) -> list[Path]:
-        digests, paths = written_tables(folder), []
-        inputs = {path.resolve() for path in self.inputs}
+        """Writes each table. Where the user's file has the name, it takes NAME.new.csv."""
+        _take_over_records(folder)
+        paths = []
         for name, rows in self.files.items():
             path, content = folder / f"{name}.csv", csv_bytes(rows)
-            while path.exists() and (held := path.read_bytes()) != content:
-                if _digest(held) == digests.get(path.name) and path.resolve() not in inputs:
-                    break
+            while os.path.lexists(path) and not self._may_take(path, content):
                 path = path.with_suffix(".new.csv")
+            if not _holds(path, content):  # if the user wrote just this, it stays theirs
+                TABLES.write(path, content)
             paths.append(path)
-            if path.exists() and held == content:  # if the user wrote it, it stays theirs
-                continue
-            with atomic_file(path) as file:
-                file.write(content)
-            digests[path.name] = _digest(content)
-            with atomic_file(folder / MARKER) as file:
-                file.write(json.dumps(digests).encode())
         return paths
 
+    def replace_all(self, folder: Path) -> list[Path]:
+        """Writes the tables, and removes those of an earlier check that nobody has edited."""
+        paths = self.write(folder)
+        others = (path for path in folder.glob("*.csv") if path not in paths)
+        TABLES.remove(path for path in others if not self._is_input(path))
+        return paths
 
-def written_tables(folder: Path) -> dict[str, str]:
+    def _may_take(self, path: Path, content: bytes) -> bool:
+        return _holds(path, content) or (TABLES.owns(path) and not self._is_input(path))
+
+    def _is_input(self, path: Path) -> bool:
+        return path.resolve() in self._inputs
+
+    @cached_property
+    def _inputs(self) -> set[Path]:
+        return {path.resolve() for path in self.inputs}
+
+
+def written_tables(folder: Path, names: Collection[str]) -> set[str]:
+    """Those of a folder's files that the check wrote as tables, even if they were edited since."""
+    old = _old_records(folder) if OLD_RECORDS in names else {}
+    tables = (name for name in names if name.endswith(".csv"))
+    return {name for name in tables if name in old or TABLES.wrote(folder / name)}
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    with suppress(OSError):
+        return path.read_bytes() == content
+    return False
+
+
+def _take_over_records(folder: Path) -> None:
+    with suppress(OSError):  # then the tables count as the user's
+        for name, digest in _old_records(folder).items():
+            TABLES.record(folder / name, digest[:32])
+        (folder / OLD_RECORDS).unlink()
+
+
+def _old_records(folder: Path) -> dict[str, str]:
     try:
-        return dict(json.loads((folder / MARKER).read_bytes()))
+        digests = dict(json.loads((folder / OLD_RECORDS).read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+    return {
+        path.name: str(digests[path.name]) for path in folder.glob("*.csv") if path.name in digests
+    }

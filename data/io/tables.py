@@ -9,11 +9,11 @@ from typing import Any
 
 from leanseg.data.io.text import fold, printable, read_text
 from leanseg.errors import UserError
-from leanseg.files import atomic_file
+from leanseg.files import Opener, atomic_file
 
 
-def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
-    with atomic_file(path) as file:
+def write_csv(path: Path, rows: Iterable[Sequence[object]], opened: Opener = atomic_file) -> None:
+    with opened(path) as file:
         file.write(csv_bytes(rows))
 
 

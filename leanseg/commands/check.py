@@ -3,12 +3,13 @@
 import json
 import shutil
 from dataclasses import asdict, replace
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from leanseg.assembly.data import check_data, errors_message, problem_lines, require_pairs
 from leanseg.cache import cache_folder
-from leanseg.config.data import crop_size
+from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import Ambiguous, Unpaired, counted, shown_share
 from leanseg.data.check.report import Report
@@ -16,7 +17,7 @@ from leanseg.data.check.tables import Tables
 from leanseg.data.io.text import printable
 from leanseg.data.source import IGNORE, DataSet, Image, Mask
 from leanseg.errors import UserError
-from leanseg.files import write_text, writing
+from leanseg.outputs import REPORTS, set_aside_report
 
 SHEET_SAMPLES = 12
 SHEET_CROP = (512, 512)  # for data.crop=auto
@@ -28,9 +29,10 @@ def run(cfg: Config) -> dict[str, Any]:
     data = cfg.data
     crop = SHEET_CROP if data.crop == "auto" else crop_size(data.crop)
     out = _folder(cfg.out, data.root)
-    for name in ("check.json", "check.html", "contact_sheet.png"):  # none may pass for this check's
-        with writing(out / name):
-            (out / name).unlink(missing_ok=True)
+    files = [out / name for name in ("check.json", "check.html", "contact_sheet.png")]
+    set_aside_report(files[0], ("pairs", "ignored_pixels", "problems"), files[1:])
+    REPORTS.claim(files)
+    REPORTS.remove(files)  # none may pass for this check's
     try:
         report = check_data(data, crop, fresh=True, given=cfg.given)
     except Ambiguous as stop:
@@ -40,12 +42,12 @@ def run(cfg: Config) -> dict[str, Any]:
             from leanseg.pages.check import write_stopped_page
 
             _say_page(write_stopped_page(out, stop, cfg))
-        if isinstance(stop, Unpaired) and stop.proposal:
-            (path,) = Tables({"pairs": stop.proposal}).write(out)
+        proposal = {"pairs": stop.proposal} if isinstance(stop, Unpaired) and stop.proposal else {}
+        for path in Tables(proposal, _passed_back(data, out)).replace_all(out):
             print(f"A table to start from: {path}")
         raise
     _write(out, report.as_json())
-    tables = report.tables.write(out)
+    tables = report.tables.replace_all(out)
     print("\n".join([*map(printable, report.data_set.notes), "", *_shares(report), ""]))
     errors = report.errors
     for problems in (report.problems[len(errors) :], errors):
@@ -72,6 +74,12 @@ def run(cfg: Config) -> dict[str, Any]:
         raise UserError(errors_message(errors))
     require_pairs(report)
     return report.as_json()
+
+
+def _passed_back(data: DataConfig, out: Path) -> list[Path]:
+    """The tables in `out` that a setting may name. A check that stops cannot say which it read."""
+    named = [Path(value).name for value in vars(data).values() if isinstance(value, str)]
+    return [path for path in out.glob("*.csv") if any(fnmatch(path.name, name) for name in named)]
 
 
 def _draw_samples(
@@ -127,4 +135,4 @@ def _write(out: Path, report: dict[str, Any]) -> None:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"out={out} cannot be written ({error.strerror}). Name another.") from None
-    write_text(out / "check.json", json.dumps(report, indent=1) + "\n")
+    REPORTS.write(out / "check.json", f"{json.dumps(report, indent=1)}\n".encode())

@@ -1,6 +1,5 @@
 """`leanseg evaluate`: IoU by class, a confusion matrix and the worst images."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,11 +15,12 @@ from leanseg.data.io.images import with_bands
 from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet
 from leanseg.engine.inference.evaluation import evaluate, model_ids
-from leanseg.engine.inference.evaluation_report import score_table, write_report
+from leanseg.engine.inference.evaluation_report import claim_report, score_table, write_report
 from leanseg.engine.inference.units import other_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
-from leanseg.pages.evaluation import write_evaluation_page
+from leanseg.outputs import REPORTS
+from leanseg.pages.evaluation import PAGE, write_evaluation_page
 
 
 def run(cfg: Config) -> dict[str, Any]:
@@ -43,15 +43,17 @@ def run(cfg: Config) -> dict[str, Any]:
 
     splits = {"val": data_set.val, "train": data_set.train}
     sources = [source for name, source in splits.items() if options.split in (name, "all")]
+    claim_report(out / PAGE, min(options.worst, sum(map(len, sources))))
     evaluation = evaluate(predictor, sources, ids, len(info.classes), options.worst)
     print(score_table(evaluation.confusion, info.classes), flush=True)
     settings = {"weights": str(weights), "data": data.name, "root": data.root, **asdict(asked)}
-    write_report(out, evaluation, info.classes, info.colours, settings)
+    REPORTS.remove([out / PAGE])
+    summary = write_report(out, evaluation, info.classes, info.colours, settings)
     scored = counted(len(evaluation.images), "image")
     print(printable(f"Scored {scored} (evaluate.split={options.split}). Report: {out}"))
     if page := write_evaluation_page(out, evaluation, info, cfg):
         print(printable(f"Page: {page}"))
-    return dict(json.loads((out / "evaluation.json").read_bytes()))
+    return summary
 
 
 def _is_export(cfg: Config) -> bool:

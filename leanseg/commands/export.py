@@ -1,5 +1,8 @@
 """`leanseg export`: one checked ONNX file, and a plain BatchNorm state dict."""
 
+import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -8,10 +11,10 @@ from leanseg.assembly.predictor import load_model, made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.io.text import printable
 from leanseg.engine.inference.onnx_export import Deployed, checked_onnx, require_packages
-from leanseg.files import atomic_file
 from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.foreign import State, translate
+from leanseg.outputs import Outputs, file_digest
 
 
 def run(cfg: Config) -> None:
@@ -22,18 +25,24 @@ def run(cfg: Config) -> None:
     out = Path(cfg.out) if cfg.out else weights.parent
     onnx_file = out if out.suffix.lower() == ".onnx" else out / f"{weights.stem}.onnx"
     stem = made_folder(onnx_file.parent) / onnx_file.stem
+    plain, torchvisions = Path(f"{stem}_state_dict.pt"), Path(f"{stem}_torchvision.pt")
+    wanted = {plain: True, torchvisions: _is_torchvisions(info.spec), onnx_file: cfg.export.onnx}
+    # More training keeps the weights' place, and a move keeps their content.
+    digest = file_digest(weights)
+    outputs = Outputs([digest, *_places(weights, onnx_file.parent)])
+    outputs.claim([path for path in wanted if wanted[path]])
+    # An earlier ONNX file is as good as new while the weights are the same.
+    unwanted = (path for path in wanted if not (wanted[path] or Outputs([digest]).owns(path)))
+    for path in outputs.remove(unwanted):
+        print(printable(f"Removed {path}, which held earlier weights"))
 
     module = model.network if isinstance(model, WholeNetwork) else model
     state = {key: value.contiguous() for key, value in module.state_dict().items()}
-    _save(state, Path(f"{stem}_state_dict.pt"), "with BatchNorm's keys")
-    if _is_torchvisions(info.spec):
+    _save(outputs, state, plain, "with BatchNorm's keys")
+    if wanted[torchvisions]:
         arguments = f"num_classes={info.spec.classes}, aux_loss={info.spec.aux}"
         network = f"for torchvision's deeplabv3_{info.spec.backbone}({arguments})"
-        _save(
-            _in_torchvisions_keys(state, info.spec, weights),
-            Path(f"{stem}_torchvision.pt"),
-            network,
-        )
+        _save(outputs, _in_torchvisions_keys(state, info.spec, weights), torchvisions, network)
     if info.image_scale:
         print(f"  The network expects images that are scaled by {info.image_scale:g}.")
     if not cfg.export.onnx:
@@ -42,8 +51,7 @@ def run(cfg: Config) -> None:
     print("Tracing the model for ONNX...", flush=True)
     deployed = Deployed(model, info).eval()
     content, error, sizes = checked_onnx(deployed, info)
-    with atomic_file(onnx_file) as file:
-        file.write(content)
+    outputs.write(onnx_file, content)
     print(printable(f"Wrote {onnx_file} ({len(content) / 2**20:.1f} MiB)"))
     if info.bands:
         print(f"  Give it all of an image's bands: it takes {list(info.bands)}, counted from 1.")
@@ -65,6 +73,13 @@ def run(cfg: Config) -> None:
         print(f"  This network's code fixes its sizes, so the file takes one image of {size}.")
 
 
+def _places(weights: Path, out: Path) -> Iterator[str]:
+    """The weights' path from the root, and from `out`, which stays when both move together."""
+    yield os.path.abspath(weights)
+    with suppress(ValueError):  # they are on another drive
+        yield os.path.relpath(weights, out)
+
+
 def _is_torchvisions(spec: ModelSpec) -> bool:
     design = spec.head, spec.output_stride, spec.activation, spec.bands, spec.head_channels
     return design == ("deeplab", 8, "relu", 3, 256) and spec.backbone in ("resnet50", "resnet101")
@@ -82,7 +97,7 @@ def _in_torchvisions_keys(state: State, spec: ModelSpec, weights: Path) -> State
     return {key: state[our_key] for key, our_key in zip(theirs, ours, strict=True)}
 
 
-def _save(state: State, path: Path, what: str) -> None:
-    with atomic_file(path) as file:
+def _save(outputs: Outputs, state: State, path: Path, what: str) -> None:
+    with outputs.file(path) as file:
         torch.save(state, file)
     print(printable(f"Wrote {path}, {what}"))

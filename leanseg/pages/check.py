@@ -10,6 +10,7 @@ from leanseg.data.check.tables import UNUSED_COLUMNS
 from leanseg.data.palette import colourise, overlay, shrunk
 from leanseg.data.sheets import legend_of
 from leanseg.data.source import IGNORE, Colour, DataSet, Image, Mask
+from leanseg.outputs import REPORTS
 from leanseg.pages.pictures import Strip, data_url
 from leanseg.pages.render import Content, write_page
 from leanseg.pages.repeat import repeat_command
@@ -35,7 +36,7 @@ def write_check_page(
             "more_unused": len(unused[MOST_ROWS:]),
         }
 
-    return write_page(out / PAGE, "check.html", content)
+    return write_page(out / PAGE, "check.html", content, REPORTS)
 
 
 def write_stopped_page(out: Path, stop: Ambiguous, cfg: Config) -> Path | None:
@@ -43,7 +44,7 @@ def write_stopped_page(out: Path, stop: Ambiguous, cfg: Config) -> Path | None:
         details = ["The check stopped at this error, and may find more once it is settled."]
         return _findings(stop.pairs, [stop.problem], cfg) | {"details": details}
 
-    return write_page(out / PAGE, "check.html", content)
+    return write_page(out / PAGE, "check.html", content, REPORTS)
 
 
 def _findings(pairs: int, problems: Sequence[Problem], cfg: Config) -> Content:

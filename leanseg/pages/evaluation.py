@@ -7,6 +7,7 @@ from leanseg.data.check.problems import counted
 from leanseg.engine.inference.evaluation import Evaluation
 from leanseg.engine.inference.findings import Findings
 from leanseg.engine.records.weights import ModelInfo
+from leanseg.outputs import REPORTS
 from leanseg.pages.render import Content, write_page
 from leanseg.pages.repeat import repeat_command
 from leanseg.pages.scores import class_table, findings_content, percent
@@ -18,7 +19,9 @@ MOST_SHOWN = 12  # of the worst; the folder worst/ has all that were asked for
 def write_evaluation_page(
     out: Path, evaluation: Evaluation, info: ModelInfo, cfg: Config
 ) -> Path | None:
-    return write_page(out / PAGE, "evaluation.html", lambda: _content(evaluation, info, cfg))
+    return write_page(
+        out / PAGE, "evaluation.html", lambda: _content(evaluation, info, cfg), REPORTS
+    )
 
 
 def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config) -> Content:

@@ -12,20 +12,27 @@ from markupsafe import Markup
 
 from leanseg import __version__
 from leanseg.data.io.text import printable
-from leanseg.files import write_text
+from leanseg.files import atomic_file, write_text
+from leanseg.outputs import Outputs
 
 Content = dict[str, Any]  # a template's variables
 
 
-def write_page(path: Path, template: str, content: Callable[[], Content]) -> Path | None:
-    """None if it failed. The results are in other files, and no fault here may cost them."""
+def write_page(
+    path: Path, template: str, content: Callable[[], Content], outputs: Outputs | None = None
+) -> Path | None:
+    """Writes the page, or warns and gives None: no fault here may cost the results in other files.
+
+    With `outputs`, the caller has claimed the name and removed the earlier page.
+    """
     try:
         text = _environment().get_template(template).render(content(), version=__version__)
         if not (path.is_file() and path.read_bytes() == text.encode()):
-            write_text(path, text)
+            write_text(path, text, outputs.file if outputs else atomic_file)
     except Exception as error:
-        with suppress(OSError):
-            path.unlink()  # an earlier page must not pass for this one
+        if not outputs:
+            with suppress(OSError):
+                path.unlink()  # an earlier page must not pass for this one
         cause = f"{type(error).__name__}: {error}"
         print(printable(f"warning: {path} was not written ({cause})."), file=sys.stderr)
         return None

@@ -9,13 +9,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
-from leanseg.data.check.tables import MARKER, written_tables
+from leanseg.data.check.tables import written_tables
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
 from leanseg.data.io.text import fold
 from leanseg.errors import UserError
 
 MAX_FILES = 2_000_000
-_OUR_OUTPUT = {"check.json", MARKER, "metrics.jsonl", "model.safetensors"}
+_OUR_OUTPUT = {"check.json", "metrics.jsonl", "model.safetensors"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -118,7 +118,9 @@ def _walk(top: Path, prefix: tuple[str, ...]) -> Iterator[File]:
     above: dict[str, frozenset[str]] = {}  # the real paths of each folder and its parents
     for folder, children, names in os.walk(top, onerror=refuse, followlinks=True):
         parents, real = above.get(os.path.dirname(folder), frozenset()), os.path.realpath(folder)
-        if real in parents or (parents and _OUR_OUTPUT.intersection(names)):
+        path = Path(folder)
+        tables = written_tables(path, names)
+        if real in parents or (parents and (tables or _OUR_OUTPUT.intersection(names))):
             children.clear()
             continue
         above[folder] = parents | {real}
@@ -128,7 +130,6 @@ def _walk(top: Path, prefix: tuple[str, ...]) -> Iterator[File]:
             raise UserError(
                 f"{top}: holds over {MAX_FILES:,} files. Point data.root at the export itself."
             )
-        path = Path(folder)
         folders = (*prefix, *path.relative_to(top).parts)
-        own = sorted(set(names).difference(written_tables(path) if MARKER in names else ()))
+        own = sorted(set(names) - tables)
         yield from (file_at(path / name, folders) for name in own if not is_litter(name))

@@ -1,5 +1,6 @@
 """The tables and pictures of `leanseg evaluate`."""
 
+import itertools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -17,9 +18,12 @@ from leanseg.engine.inference.evaluation import Evaluation
 from leanseg.engine.inference.examples import Example
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.scores import short_name
-from leanseg.files import write_figure, write_json, writing
+from leanseg.files import write_figure, write_json
+from leanseg.outputs import REPORTS, set_aside_report
 
 LEGEND_CLASSES = 24
+SUMMARY = "evaluation.json"
+_DETAILS = ("class_iou.csv", "confusion.csv", "images.csv", "confusion.png")
 
 
 class ClassScore(NamedTuple):
@@ -66,13 +70,26 @@ def score_table(confusion: Confusion, classes: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
+def claim_report(page: Path, worst: int) -> None:
+    """Refuses before the scoring if the report, which lies beside its page, would cost a file."""
+    out = page.parent
+    details = [page, *(out / name for name in _DETAILS)]
+    pictures = (_worst_file(out, rank) for rank in itertools.count(1))
+    earlier = [*details, *itertools.takewhile(Path.is_file, pictures)]
+    set_aside_report(out / SUMMARY, ("miou", "confusion", "settings"), earlier)
+    REPORTS.claim([out / SUMMARY, *details, *(_worst_file(out, n + 1) for n in range(worst))])
+
+
 def write_report(
     out: Path,
     evaluation: Evaluation,
     classes: Sequence[str],
     colours: Sequence[Colour],
     settings: dict[str, Any],
-) -> None:
+) -> dict[str, Any]:
+    """Replaces the earlier report's tables and pictures, and returns what evaluation.json holds."""
+    # All go first, so that a kill leaves no mixture of two reports.
+    REPORTS.remove([*(out / name for name in (SUMMARY, *_DETAILS)), *out.glob("worst/*.jpg")])
     confusion = evaluation.confusion
     counts = confusion.counts.tolist()
     summary = {
@@ -83,22 +100,27 @@ def write_report(
         "confusion": counts,
         "settings": settings,
     }
-    write_json(out / "evaluation.json", summary)
-    write_csv(out / "class_iou.csv", [ClassScore._fields, *class_scores(confusion, classes)])
+    write_json(out / SUMMARY, summary, REPORTS.file)
     rows = ([name, *row] for name, row in zip(classes, counts, strict=True))
-    write_csv(out / "confusion.csv", [["labelled \\ predicted", *classes], *rows])
-    write_csv(out / "images.csv", [evaluation.images[0]._fields, *evaluation.images])
-    with writing(out / "worst"):
-        for stale in (out / "worst").glob("[0-9][0-9][0-9].jpg"):
-            stale.unlink()
+    tables: dict[str, list[Sequence[object]]] = {
+        "class_iou.csv": [ClassScore._fields, *class_scores(confusion, classes)],
+        "confusion.csv": [["labelled \\ predicted", *classes], *rows],
+        "images.csv": [evaluation.images[0]._fields, *evaluation.images],
+    }
+    for name, table in tables.items():
+        write_csv(out / name, table, REPORTS.file)
     # Names are text: a $ starts no formula. A letter that the font lacks shows as a box.
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        write_figure(_confusion_figure(confusion, classes), out / "confusion.png")
+        write_figure(_confusion_figure(confusion, classes), out / "confusion.png", REPORTS.file)
         for rank, example in enumerate(evaluation.examples, 1):
-            write_figure(
-                _example_figure(example, classes, colours), out / "worst" / f"{rank:03}.jpg"
-            )
+            figure = _example_figure(example, classes, colours)
+            write_figure(figure, _worst_file(out, rank), REPORTS.file)
+    return summary
+
+
+def _worst_file(out: Path, rank: int) -> Path:
+    return out / "worst" / f"{rank:03}.jpg"
 
 
 def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:
