@@ -184,7 +184,7 @@ keys:
   predict.threshold    with two classes, the probability above which a pixel is of the second
   predict.overlays     false writes the masks alone
   predict.ids          cityscapes writes the label ids that its evaluation server reads
-  predict.overwrite    true also replaces files that are not earlier predictions
+  predict.overwrite    true also replaces edited masks, other images' masks and other files
 {_view_keys("predict")}""",
     "export": """\
 Write one ONNX file, checked against onnxruntime, and a plain BatchNorm state dict.
@@ -206,7 +206,7 @@ example:
   leanseg train data=custom data.root=sample/export
 
 keys:
-  out                  a new or empty folder; sample/ by default""",
+  out                  a new or empty folder, or an earlier sample's; sample/ by default""",
 }
 
 

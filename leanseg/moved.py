@@ -83,6 +83,7 @@ MOVED = {
     "engine.history": "engine.records.summary",
     "engine.memory": "engine.memory.measure",
     "engine.optimiser:Schedule": "LrSchedule",
+    "engine.predictions:is_prediction": "is_predicted",
     "engine.readings": "engine.training.timing engine.training.loop",
     "engine.readings:Pending": "LaunchedStep",
     "engine.sizes": "sizes",

@@ -3,9 +3,11 @@
 import re
 import shlex
 from collections import Counter
+from itertools import compress
 
 from leanseg.choices import FORMATS
 from leanseg.data.check.problems import Ambiguous, Problem, Unpaired, some
+from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.competing_masks import is_decoy
 from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables
@@ -14,8 +16,9 @@ from leanseg.data.custom.files.tree import File, Tree, rasters
 from leanseg.data.custom.formats import foreign
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Survey
+from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import IMAGE_SUFFIXES
-from leanseg.data.io.masks import is_predicted
+from leanseg.data.io.predicted import Signed, is_corrected, signature_of
 from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_ends, read_json
 from leanseg.errors import UserError
 
@@ -88,15 +91,24 @@ def _survey(tree: Tree, options: Options) -> Survey:
     images = rasters(tree.select("data.images", options.images)) if options.images else None
     if images == []:
         raise UserError(f"data.images={options.images} holds no image. Name the images' folder.")
-    predicted = {file for file in rasters(tree.files) if is_predicted(file.path)}
-    for file in predicted:
+    predicted = _predictions(tree, [*files, *(images or ())])
+    if options.masks:
+        labels = [file for file in files if file in predicted and predicted[file].is_mask]
+    else:
+        labels = _corrected(tree, predicted)
+    unused = predicted.keys() - labels
+    for file in unused:
         tree.leave(file.path, "was written by leanseg predict")
+    files = [file for file in files if file not in unused]
     every = [file for file in rasters(tree.files) if file not in predicted]
     images = images and [file for file in images if file not in predicted]
-    drawn = [file for file in rasters(files) if file not in predicted]
-    masks = _match_masks(
-        every, images, (drawn or rasters(files)) if options.masks else None, options
-    )
+    if options.masks:
+        masks = _match_masks(every, images, rasters(files), options)
+    else:
+        masks = _match_masks([*every, *labels], images, None, options)
+        if not masks.candidates.keys() >= set(labels):  # their folder's name does not say "mask"
+            named = list(dict.fromkeys([*masks.candidates, *labels]))
+            masks = _match_masks(every, images, named, options)
     # a_flipped.png beside a.png only looks like a mask, and may have polygons of its own.
     images = images or [
         file
@@ -105,6 +117,28 @@ def _survey(tree: Tree, options: Options) -> Survey:
         or (file.folders == own[0].folders and file.stem != own[0].stem)
     ]
     return Survey(tree, options, files, images, masks, json_keys(files))
+
+
+def _predictions(tree: Tree, files: list[File]) -> dict[File, Signed]:
+    """The files that `leanseg predict` wrote, whether or not they were edited since."""
+    kinds = {".npy", *IMAGE_SUFFIXES}
+    candidates = (file for file in dict.fromkeys([*tree.files, *files]) if file.suffix in kinds)
+    return {file: signed for file in candidates if (signed := signature_of(file.path))}
+
+
+def _corrected(tree: Tree, predictions: dict[File, Signed]) -> list[File]:
+    """The predicted masks that have changed. Each is decoded once, until its file changes again."""
+    if not (masks := [file for file, signed in predictions.items() if signed.is_mask]):
+        return []
+    answers = sweep(
+        "Reading predictions",
+        str(tree.root),
+        [stamp(file.path) for file in masks],
+        lambda i: {"corrected": is_corrected(masks[i].path)},
+    )
+    # One that cannot be read has changed too, and the check will say what is wrong with it.
+    changed = (isinstance(answer, UserError) or answer["corrected"] for answer in answers)
+    return list(compress(masks, changed))
 
 
 def _match_masks(
@@ -197,8 +231,9 @@ def _nothing_found(survey: Survey, present: list[str]) -> str:
     kinds = Counter(("/".join(file.folders) or ".", file.suffix or "other") for file in tree.files)
     held = some(f"{count} {kind} in {folder}/" for (folder, kind), count in kinds.most_common())
     suffix = f" with a mask ending in {options.mask_suffix}" if options.mask_suffix else ""
-    predicted = " Masks from leanseg predict count only if data.masks names them." * bool(
-        tree.unused
+    predicted = (
+        " Masks from leanseg predict count once corrected, or if data.masks names them."
+        * bool(tree.unused)
     )
     return (
         f"no labelled image was found{suffix}. It holds {held or 'no files'}.{predicted} data.root "

@@ -1,6 +1,5 @@
 """Reads mask files as they are stored. What their values mean is for the data set to say."""
 
-import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,6 @@ from leanseg.data.io import images
 from leanseg.errors import UserError
 
 NO_DATA = -1  # what NaN in a mask is read as
-SIGNATURE = "leanseg predict"  # in each picture that it writes
-# In a TIFF's directory: the tag, its type and its length. The text itself may lie anywhere.
-_SOFTWARE_ENTRY = struct.pack("<HHH", 305, 2, len(SIGNATURE) + 1)
 MULTI_LABEL = (
     "its channels overlap, so a pixel has several classes. That is multi-label data, which leanseg "
     "does not train. Give each pixel one class."
@@ -57,19 +53,6 @@ def read_mask(path: Path | str) -> RawMask:
             raise UserError(f"{path}: holds fractions, not class ids. Save whole numbers.")
         values = values.astype(np.int32)
     return replace(raw, values=np.ascontiguousarray(values), palette=palette, planes=0)
-
-
-def is_predicted(path: Path) -> bool:
-    """Whether `leanseg predict` wrote it. Quick enough to ask of every file."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            head = file.read(512)
-        if head.startswith(b"II") and _SOFTWARE_ENTRY in head:
-            with tifffile.TiffFile(path) as tiff:
-                return tiff.pages.first.software == SIGNATURE
-        return SIGNATURE.encode() in head
-    except (OSError, ValueError, IndexError):
-        return False
 
 
 def _read_array(path: Path) -> RawMask:

@@ -1,9 +1,11 @@
 """`leanseg predict`: a mask and an overlay for each image."""
 
+import os
 import sys
 import textwrap
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -21,17 +23,20 @@ from leanseg.assembly.step import pick_device
 from leanseg.config.commands import PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
-from leanseg.data.io.images import MAX_PIXELS
+from leanseg.data.io.images import MAX_PIXELS, reading
+from leanseg.data.io.masks import read_mask
+from leanseg.data.io.predicted import is_corrected, signature_of
 from leanseg.data.io.rasters import Raster
 from leanseg.data.io.text import printable
+from leanseg.data.io.tiff_windows import Window
 from leanseg.data.official import cityscapes
+from leanseg.data.source import Mask
 from leanseg.engine.inference import geotiff
 from leanseg.engine.inference.predictions import (
     Thinned,
     Write,
     array_file,
     find_images,
-    is_prediction,
     output_stems,
     overlay_step,
     png_file,
@@ -43,12 +48,23 @@ from leanseg.engine.inference.units import other_units, units_sample
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 from leanseg.files import WriteFailed
+from leanseg.outputs import Outputs, file_digest, remove_abandoned, set_aside
+
+FIX = "Move it away, name another out=, or replace it with predict.overwrite=true."
 
 
 class Files(NamedTuple):
+    """Where one image's results go."""
+
+    folder: Path
     mask: Path
     overlay: Path | None
     probabilities: Path | None
+    unasked: Sequence[Path]  # where an earlier command may have put those that are None
+
+    @property
+    def asked(self) -> list[Path]:
+        return [path for path in (self.mask, self.overlay, self.probabilities) if path]
 
 
 def run(cfg: Config) -> None:
@@ -70,31 +86,47 @@ def run(cfg: Config) -> None:
     top = source if source.is_dir() else source.parent
     stems = output_stems([image.relative_to(top) for image in images])
     inputs = {image.resolve() for image in images}
-    failed, loses_place = 0, False
-    pairs = zip(images, stems, strict=True)
-    for path, stem in tqdm(pairs, "Predicting", len(images), unit="image", disable=None):
-        files = _files(out, stem, options)
-        try:
-            _protect(list(filter(None, files)), inputs, options.overwrite)
-            _predict(predictor, path, files, info, options)
-        except WriteFailed:  # a full disk does stop the rest
-            raise
-        except UserError as error:
-            failed += 1
-            tqdm.write(printable(f"error: {error}"), file=sys.stderr)
-            continue
-        loses_place = loses_place or (options.format == "png" and geotiff.is_georeferenced(path))
-        if files.mask.stem != path.stem:
-            tqdm.write(printable(f"{path} shares its stem with another: its mask is {files.mask}"))
+    jobs = {path: _files(out, stem, options) for path, stem in zip(images, stems, strict=True)}
+    remove_abandoned({file.parent for files in jobs.values() for file in files.asked})
+    allowed = []
+    for path in tqdm(images, "Checking out=", unit="image", delay=1, leave=False, disable=None):
+        with _reported():  # every refusal is told before the first image takes its time
+            if any(map(os.path.lexists, jobs[path].asked)):
+                _claimed(path, jobs[path], inputs, options)
+            allowed.append(path)
+
+    done, loses_place = 0, False
+    for path in tqdm(allowed, "Predicting", unit="image", disable=None):
+        files = jobs[path]
+        with _reported():
+            outputs = _claimed(path, files, inputs, options)
+            _predict(predictor, path, files, outputs, info, options)
+            done += 1
+            if options.format == "png":
+                loses_place = loses_place or geotiff.is_georeferenced(path)
+            if files.mask.stem != path.stem:
+                note = f"{path} shares its stem with another: its mask is {files.mask}"
+                tqdm.write(printable(note))
 
     if loses_place:
         print("A PNG has no coordinates. predict.format=geotiff gives each mask its image's.")
-    print(printable(f"Wrote {counted(len(images) - failed, 'mask')} to {out}"))
+    print(printable(f"Wrote {counted(done, 'mask')} to {out}"))
     if cfg.predict.ids == "classes":
         ids = ", ".join(f"{i}={name}" for i, name in enumerate(info.classes))
         print(textwrap.fill(printable(f"Ids: {ids}"), 100, subsequent_indent="     "))
-    if failed:
+    if failed := len(images) - done:
         raise UserError(f"{failed} of {counted(len(images), 'image')} got no mask: see above.")
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    """Prints one image's error, so that the other images are still predicted."""
+    try:
+        yield
+    except WriteFailed:  # a full disk does stop the rest
+        raise
+    except UserError as error:
+        tqdm.write(printable(f"error: {error}"), file=sys.stderr)
 
 
 def _require_fitting_classes(options: PredictConfig, info: ModelInfo) -> None:
@@ -112,27 +144,63 @@ def _require_fitting_classes(options: PredictConfig, info: ModelInfo) -> None:
 
 def _files(out: Path, stem: str, options: PredictConfig) -> Files:
     mask, array = (".tif", ".tif") if options.format == "geotiff" else (".png", ".npy")
+    overlay, shares = out / "overlays" / f"{stem}.jpg", out / "probabilities" / f"{stem}{array}"
     return Files(
+        out,
         out / f"{stem}{mask}",
-        out / "overlays" / f"{stem}.jpg" if options.overlays else None,
-        out / "probabilities" / f"{stem}{array}" if options.probabilities else None,
+        overlay if options.overlays else None,
+        shares if options.probabilities else None,
+        [overlay] * (not options.overlays) + [shares] * (not options.probabilities),
     )
 
 
-def _protect(files: list[Path], inputs: set[Path], overwrite: bool) -> None:
-    """`out` may well be a folder of labels that somebody drew."""
-    for file in files:
+def _claimed(image: Path, files: Files, inputs: set[Path], options: PredictConfig) -> Outputs:
+    """Refuses an image whose results would cost a file: `out` may well hold somebody's labels."""
+    for file in files.asked:
         if file.resolve() in inputs:
             raise UserError(f"{file}: is an input, and would be replaced. Name another out=.")
-        if file.exists() and not overwrite and not is_prediction(file):
+    with reading(image):  # it is known by its content, since it may have moved
+        outputs = Outputs([file_digest(image)], files.asked if options.overwrite else (), FIX)
+    outputs.require(file for file in files.asked if not _is_old(file))
+    return outputs
+
+
+def _is_old(file: Path) -> bool:
+    """Whether it is from a release that kept no records."""
+    return bool((signed := signature_of(file)) and signed.is_old)
+
+
+def _taken_over(
+    files: Files, outputs: Outputs, size: Sequence[int], parts: Iterator[tuple[Window, Mask]]
+) -> Outputs:
+    """Frees the names that an older release's files hold, unless the mask may be corrected.
+
+    A GeoTIFF has a checksum. A PNG must equal `parts`, those of the new mask.
+    """
+    if _is_old(files.mask):
+        if files.mask.suffix == ".tif":
+            is_untouched = not is_corrected(files.mask)
+        else:
+            old = read_mask(files.mask).values
+            is_untouched = old.shape == size and all((old[at] == ids).all() for at, ids in parts)
+        if not is_untouched:
             raise UserError(
-                f"{file}: exists, and is not an earlier prediction, or was edited since. "
-                "Name another out=, or replace it with predict.overwrite=true."
+                f"{files.mask}: is from an older leanseg, and was edited since or is of other "
+                f"weights. {FIX}"
             )
+        outputs = replace(outputs, overwrite=[files.mask])
+    # Nothing shows whether the others were edited.
+    set_aside(files.folder, filter(_is_old, [*files.asked[1:], *files.unasked]))
+    return outputs
 
 
 def _predict(
-    predictor: Predictor, path: Path, files: Files, info: ModelInfo, options: PredictConfig
+    predictor: Predictor,
+    path: Path,
+    files: Files,
+    outputs: Outputs,
+    info: ModelInfo,
+    options: PredictConfig,
 ) -> None:
     def work(image: Raster) -> None:
         if options.format == "png" and image.shape[0] * image.shape[1] > MAX_PIXELS:
@@ -143,23 +211,28 @@ def _predict(
         # The sample is read first, so that a doubt or a damaged file shows before the long part.
         if doubt := other_units(units_sample(image), info):
             tqdm.write(printable(f"warning: {path}: {doubt}"), file=sys.stderr)
+        parts = ((window, _ids(mask, options)) for window, mask, _ in predictor.parts(image))
+        own = outputs if options.overwrite else _taken_over(files, outputs, image.shape[:2], parts)
         step = overlay_step(image.shape)
         small = Thinned(image.shape, step)
         with ExitStack() as stack:
-            to_mask, to_probabilities = _writers(stack, path, image.shape, files, info, options)
+            to_mask, to_probabilities = _writers(
+                stack, path, image.shape, files, own, info, options
+            )
             bar = tqdm(total=max(image.shape[:2]), unit="px", delay=5, leave=False, disable=None)
             stack.enter_context(bar)
             for window, mask, shares in predictor.parts(image, options.probabilities):
-                ids = cityscapes.to_label_ids(mask) if options.ids == "cityscapes" else mask
-                to_mask(window, ids)
+                to_mask(window, _ids(mask, options))
                 if to_probabilities and shares is not None:
                     to_probabilities(window, shares)
                 if files.overlay:
                     small.write(window, mask)
                 bar.update(min(mask.shape))
         if files.overlay:
-            write_overlay(files.overlay, thinned(image, step, bands=3), small.values, info.colours)
+            picture = thinned(image, step, bands=3)
+            write_overlay(files.overlay, picture, small.values, info.colours, own)
 
+    earlier = signature_of(files.mask)
     try:
         with open_input(path, info) as image:
             within_memory(work, options, "predict.")(image)
@@ -169,6 +242,13 @@ def _predict(
         if isinstance(error, WriteFailed) or str(error).startswith(str(path)):
             raise
         raise UserError(f"{path}: {error}") from None
+    finally:
+        if earlier != signature_of(files.mask):  # they show another mask
+            outputs.remove(files.unasked)
+
+
+def _ids(mask: Mask, options: PredictConfig) -> Mask:
+    return cityscapes.to_label_ids(mask) if options.ids == "cityscapes" else mask
 
 
 def _writers(
@@ -176,6 +256,7 @@ def _writers(
     path: Path,
     size: Sequence[int],
     files: Files,
+    outputs: Outputs,
     info: ModelInfo,
     options: PredictConfig,
 ) -> tuple[Write, Write | None]:
@@ -183,12 +264,12 @@ def _writers(
     classes, colours = (info.classes, info.colours) if options.ids == "classes" else ((), ())
     if options.format == "geotiff":
         place = geotiff.place_of(path)
-        mask = geotiff.mask_file(files.mask, size, place, classes, colours)
+        mask = geotiff.mask_file(files.mask, size, place, classes, colours, outputs)
         shares = partial(geotiff.probabilities_file, size=size, place=place, classes=info.classes)
     else:
-        mask = png_file(files.mask, size, colours or None)
+        mask = png_file(files.mask, size, colours or None, outputs)
         shares = partial(array_file, classes=len(info.classes), size=size)
     to_mask = stack.enter_context(mask)
     if files.probabilities is None:
         return to_mask, None
-    return to_mask, stack.enter_context(shares(files.probabilities))
+    return to_mask, stack.enter_context(shares(files.probabilities, outputs=outputs))

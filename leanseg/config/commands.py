@@ -61,8 +61,8 @@ class PredictConfig(ViewsConfig):
     ids: str = "classes"
     """`cityscapes` writes the label ids that its server reads."""
     overwrite: bool = False
-    """Earlier predictions are always replaced, except edited GeoTIFFs. `true` replaces other files
-    too, but never an input."""
+    """An unchanged prediction of the same image is always replaced. `true` replaces other files
+    too, even corrected masks, but never an input."""
     format: str = "png"
     """`png` or `geotiff`."""
     probabilities: bool = False

@@ -15,7 +15,7 @@ from scipy.special import softmax
 import leanseg
 from leanseg.assembly.processes import python_command, python_environment
 from leanseg.cli import main
-from leanseg.data.io.masks import is_predicted
+from leanseg.data.io.predicted import is_predicted
 from leanseg.engine.inference import predictor
 from leanseg.engine.inference.geotiff import is_georeferenced, place_of
 from leanseg.errors import UserError
@@ -140,8 +140,6 @@ def test_no_file_has_its_name_before_it_is_whole(weights, tmp_path, monkeypatch)
             seen.extend(path.suffix for path in tmp_path.glob("out/**/*.*"))
 
     monkeypatch.setattr(predictor.Predictor, "parts", watched)
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/a.tif.partial").write_bytes(b"II*\0left by a killed run")
     assert predict(weights, source, tmp_path / "out", "format=geotiff", "probabilities=true") == 0
     assert set(seen) == {".partial"}
 

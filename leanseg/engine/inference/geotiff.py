@@ -12,13 +12,13 @@ import tifffile
 from numpy.typing import NDArray
 
 from leanseg.data.io.images import image_header, is_tiff, reading
-from leanseg.data.io.masks import SIGNATURE
+from leanseg.data.io.predicted import SIGNATURE, stored_signature
 from leanseg.data.io.tiff_windows import Window
 from leanseg.data.source import IGNORE, Colour
-from leanseg.engine.inference.predictions import Write, seal
+from leanseg.engine.inference.predictions import Write
 from leanseg.engine.inference.predictor import PART
 from leanseg.errors import UserError
-from leanseg.files import atomic_path
+from leanseg.outputs import Outputs
 
 CACHE_BYTES = 2**26  # GDAL's own default is a share of the machine's memory
 _GEO_TAGS = (33922, 34264, 50844)  # tie points, a transform, RPCs
@@ -89,22 +89,31 @@ def mask_file(
     place: dict[str, Any],
     classes: Sequence[str],
     colours: Sequence[Colour],
+    outputs: Outputs,
 ) -> Iterator[Write]:
-    with _created(path, size, count=1, dtype="uint8", nodata=IGNORE, **place) as (file, write):
-        if colours:
-            file.write_colormap(1, dict(enumerate(colours)) | {IGNORE: (255, 255, 255, 0)})
-        if classes:
-            file.update_tags(classes=json.dumps(list(classes)))
-            file.update_tags(1, **{f"CLASS_{label}": name for label, name in enumerate(classes)})
-        yield lambda window, mask: write(window, mask[None])
+    options = {"count": 1, "dtype": "uint8", "nodata": IGNORE, **place}
+    with outputs.path(path) as partial:
+        with _created(partial, size, **options) as (file, write):
+            if colours:
+                file.write_colormap(1, dict(enumerate(colours)) | {IGNORE: (255, 255, 255, 0)})
+            if classes:
+                file.update_tags(classes=json.dumps(list(classes)))
+                file.update_tags(1, **{f"CLASS_{i}": name for i, name in enumerate(classes)})
+            yield lambda window, mask: write(window, mask[None])
+        signature = stored_signature(partial)
+        with tifffile.TiffFile(partial, mode="r+") as tiff:
+            tiff.pages.first.tags["Software"].overwrite(signature)
 
 
 @contextmanager
 def probabilities_file(
-    path: Path, size: Sequence[int], place: dict[str, Any], classes: Sequence[str]
+    path: Path, size: Sequence[int], place: dict[str, Any], classes: Sequence[str], outputs: Outputs
 ) -> Iterator[Write]:
     options = {"dtype": "float32", "nodata": np.nan, "predictor": 3, "interleave": "band"}
-    with _created(path, size, count=len(classes), **options, **place) as (file, write):
+    with (
+        outputs.path(path) as partial,
+        _created(partial, size, count=len(classes), **options, **place) as (file, write),
+    ):
         file.descriptions = tuple(classes)
         yield write
 
@@ -117,18 +126,16 @@ def _created(path: Path, size: Sequence[int], **options: Any) -> Iterator[tuple[
     options |= {"tiled": True, "blockxsize": PART, "blockysize": PART, "driver": "GTiff"}
     # Without PAM, GDAL puts nothing in a second file, which the renaming would leave behind.
     settings = rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES, GDAL_PAM_ENABLED=False)
-    with atomic_path(path) as partial, settings, warnings.catch_warnings():
+    with settings, warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        partial.unlink(missing_ok=True)  # rasterio would try to open what a killed run left
-        with rasterio.open(partial.absolute(), "w", **options) as file:
+        with rasterio.open(path.absolute(), "w", **options) as file:
             file.update_tags(TIFFTAG_SOFTWARE=SIGNATURE)
 
             def write(window: Window, values: NDArray[Any]) -> None:
                 file.write(values, window=rasterio.windows.Window.from_slices(*window))
 
             yield file, write
-        _require_all_tiles(partial)
-        seal(partial)
+        _require_all_tiles(path)
 
 
 def _require_all_tiles(path: Path) -> None:

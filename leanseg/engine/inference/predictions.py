@@ -2,7 +2,6 @@
 
 import math
 import os
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,24 +13,26 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngInfo
 
-from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter, open_picture
-from leanseg.data.io.masks import SIGNATURE, is_predicted
+from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
+from leanseg.data.io.predicted import SIGNATURE, is_predicted, mask_signature
 from leanseg.data.io.rasters import Raster
-from leanseg.data.io.text import read_ends
 from leanseg.data.io.tiff_windows import Window, blocks
 from leanseg.data.palette import overlay
 from leanseg.data.source import Colour, Image, Mask
 from leanseg.errors import UserError
-from leanseg.files import atomic_file
+from leanseg.outputs import Outputs
 
-SEALED = 0x2144DF1C  # the CRC-32 of anything that ends with its own CRC-32
 OVERLAY_PIXELS = 25_000_000
 JPEG_SIDE = 65_500
+_BY_NAME = Outputs()
 Write = Callable[[Window, NDArray[Any]], None]
 
 
 def find_images(source: Path, out: Path) -> tuple[list[Path], list[Path]]:
-    """The images under `source`, and the other files. Litter and `out` itself are left out."""
+    """The images under `source`, and the other files, such as earlier predictions.
+
+    Litter and `out` itself are left out.
+    """
     if source.is_file():
         return [source], []
     if not source.is_dir():
@@ -53,11 +54,13 @@ def find_images(source: Path, out: Path) -> tuple[list[Path], list[Path]]:
                 fresh.append(name)
         folders[:] = fresh
         files += [Path(folder, name) for name in sorted(names) if not is_litter(name)]
-    images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES] + closed
+    images = [f for f in files if f.suffix.lower() in IMAGE_SUFFIXES and not is_predicted(f)]
+    others = sorted(set(files).difference(images))
+    images += closed
     if not images:
         kinds = " ".join(sorted(IMAGE_SUFFIXES))
         raise UserError(f"input={source} holds no images. Name a folder with any of {kinds}.")
-    return images, [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]
+    return images, others
 
 
 def output_stems(images: Sequence[Path]) -> list[str]:
@@ -74,51 +77,27 @@ def output_stems(images: Sequence[Path]) -> list[str]:
     return stems
 
 
-def seal(path: Path) -> None:
-    """Appends its checksum. A GIS program that corrects a mask in place keeps all its tags."""
-    checksum = _checksum(path)
-    with path.open("ab") as file:
-        file.write(checksum.to_bytes(4, "little"))
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
-
-
-def is_prediction(path: Path) -> bool:
-    if path.suffix == ".tif":
-        return is_predicted(path) and _checksum(path) == SEALED
-    if path.suffix == ".npy":
-        return read_ends(path, 0, len(SIGNATURE)) == SIGNATURE.encode()
-    try:
-        with open_picture(path) as picture:
-            marks = picture.info.get("Software"), picture.info.get("comment")
-    except (OSError, ValueError, SyntaxError, UserError):
-        return False
-    return SIGNATURE in marks or SIGNATURE.encode() in marks
-
-
-def write_mask(path: Path, mask: Mask, colours: Sequence[Colour] | None) -> None:
+def write_mask(
+    path: Path, mask: Mask, colours: Sequence[Colour] | None, outputs: Outputs = _BY_NAME
+) -> None:
     """A palette PNG, or without `colours` a grey one. Either way the pixel values are the ids."""
     picture = PIL.Image.fromarray(mask)
     if colours is not None:
         # A full palette, or Pillow would pack several pixels into a byte.
         picture.putpalette(bytes(v for colour in colours for v in colour).ljust(768, b"\xff"))
     text = PngInfo()
-    text.add_text("Software", SIGNATURE)
-    with atomic_file(path) as file:
+    text.add_text("Software", mask_signature(mask.shape, [mask]))
+    with outputs.file(path) as file:
         picture.save(file, "PNG", pnginfo=text)
 
 
-def write_overlay(path: Path, image: Image, mask: Mask, colours: Sequence[Colour]) -> None:
+def write_overlay(
+    path: Path, image: Image, mask: Mask, colours: Sequence[Colour], outputs: Outputs = _BY_NAME
+) -> None:
     """A JPEG for looking at, so a huge image is thinned out."""
     step = overlay_step(mask.shape)
     picture = PIL.Image.fromarray(overlay(image[::step, ::step], mask[::step, ::step], colours))
-    with atomic_file(path) as file:
+    with outputs.file(path) as file:
         picture.save(file, "JPEG", quality=90, comment=SIGNATURE)
 
 
@@ -155,17 +134,19 @@ def thinned(image: Raster, step: int, bands: int | None = None) -> Image:
 
 
 @contextmanager
-def png_file(path: Path, size: Sequence[int], colours: Sequence[Colour] | None) -> Iterator[Write]:
+def png_file(
+    path: Path, size: Sequence[int], colours: Sequence[Colour] | None, outputs: Outputs
+) -> Iterator[Write]:
     mask = np.empty(size[:2], np.uint8)
     yield mask.__setitem__
-    write_mask(path, mask, colours)
+    write_mask(path, mask, colours, outputs)
 
 
 @contextmanager
-def array_file(path: Path, classes: int, size: Sequence[int]) -> Iterator[Write]:
+def array_file(path: Path, classes: int, size: Sequence[int], outputs: Outputs) -> Iterator[Write]:
     """Classes × height × width float32, as .npy. NumPy ignores the signature after the values."""
     height, width = size[:2]
-    with atomic_file(path) as file:
+    with outputs.file(path) as file:
         header = {"descr": "<f4", "fortran_order": False, "shape": (classes, height, width)}
         np.lib.format.write_array_header_1_0(file, header)
         start = file.tell()
