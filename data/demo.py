@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.source import DataSet, Image, Mask
+from leanseg.data.source import DataSet, Image, Mask, Source
 
 CLASSES = ("background", "disc", "ring", "stripes", "spots")
 COLOURS = ((40, 40, 40), (230, 60, 50), (250, 210, 40), (50, 120, 240), (60, 200, 110))
@@ -24,7 +24,7 @@ def open_demo(size: tuple[int, int]) -> DataSet:
 
 
 @dataclass(frozen=True)
-class Scenes:
+class Scenes(Source):
     """Two large objects on a cloudy ground. Outlines grow with `size`, and textures do not."""
 
     split: str

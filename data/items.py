@@ -1,23 +1,27 @@
 """A data set from Python: anything with a length whose items are (image, mask)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from leanseg.data.check.leaks import Plan
 from leanseg.data.check.problems import counted
 from leanseg.data.check.report import Report, check
-from leanseg.data.check.split import Split
-from leanseg.data.io.arrays import bands_first, image_of, mask_of
+from leanseg.data.check.split import Split, Subset
+from leanseg.data.io.arrays import bands_first, mask_of, raster_of
+from leanseg.data.io.rasters import ignore_absent
 from leanseg.data.palette import default_colours
-from leanseg.data.source import IGNORE, DataSet, Image, Mask
+from leanseg.data.run_tables import NO_RUN, Earlier, Entry, RunTables, share_of_new, split_in
+from leanseg.data.source import EVERYTHING, IGNORE, DataSet, Image, Mask, Opened, Source
 from leanseg.errors import UserError
 
 
 @dataclass(frozen=True)
-class Items:
+class Items(Source):
     """Some or all of a user's items, as a split."""
 
     items: Any
@@ -36,12 +40,21 @@ class Items:
         return self.name(index)
 
     def load(self, index: int) -> tuple[Image, Mask]:
+        with self.open(index) as (image, draw):
+            return image[EVERYTHING], draw()
+
+    @contextmanager
+    def open(self, index: int) -> Iterator[Opened]:
         name, (image, mask) = self.name(index), self._pair(index)
         mask = mask_of(mask, name)
         shape = tuple(getattr(image, "shape", ()))
         if shape[:2] != mask.shape == shape[1:]:
             raise UserError(f"{name}: the image {bands_first(shape)}")
-        return image_of(image, name), mask
+        raster = raster_of(image, name)
+        yield (
+            raster,
+            lambda: ignore_absent(mask, raster) if mask.shape == raster.shape[:2] else mask,
+        )
 
     def load_mask(self, index: int) -> Mask:
         return mask_of(self._pair(index)[1], self.name(index))
@@ -73,32 +86,56 @@ def _from_pickle(fields: bytes) -> Items:
 
 
 def check_items(
-    train_set: Any, val_set: Any, classes: Sequence[str] | None, val_share: float
+    train_set: Any,
+    val_set: Any,
+    classes: Sequence[str] | None,
+    val_share: float,
+    earlier: Earlier = NO_RUN,
 ) -> Report:
     """Either set may be None. Without `classes`, their number is read from the masks."""
     train, val = _whole(train_set, "train_set"), _whole(val_set, "val_set")
     notes = []
-    if val_set is None:
-        train, val = _held_out(train, val_share)
-        notes.append(
-            f"With no val_set, {counted(len(val), 'item')} of train_set are held out at random "
-            "(data.val_share). If items are related, such as tiles of one scene, give a val_set."
-        )
+    digests: list[str] = []  # of train_set's items, if it is divided
+
+    def plan(whole: Split) -> Plan:
+        draws, blank = item_draws(len(train), val_share), [""] * len(train)
+        digests.extend(whole.good[i].digest if i in whole.good else "" for i in range(len(train)))
+        matched = earlier.match([train.name(index) for index in range(len(train))], digests)
+        splits = list(map(split_in, matched))
+        given = splits if earlier.binding else blank
+        return Plan(given, draws, share_of_new(val_share, earlier.gone(matched)), blank, splits)
+
     if classes is None:
         classes = numbered_classes(1 + max(_highest_label(train), _highest_label(val)))
         notes.append(f"The masks have {counted(len(classes), 'class')}. Name them with classes=.")
     colours = default_colours(len(classes))
     data_set = DataSet(train, val, tuple(classes), colours, notes=tuple(notes))
     # In this thread, since the items may share a file handle or a database connection.
-    report = check(data_set, "the data set", fresh=True, threads=False)
-    train, val = (_good(report.splits[name]) for name in ("train", "val"))
+    report = check(
+        data_set,
+        "the data set",
+        plan=plan if val_set is None else None,
+        fresh=True,
+        threads=False,
+        seen=lambda _, sample: earlier.has_seen(sample.digest),
+    )
     pixels = report.pixels()
     if pixels[IGNORE] and not pixels[1:IGNORE].any():
         raise UserError(
             f"The masks hold only 0 and {IGNORE}, and {IGNORE} means a pixel to ignore. If it is "
             "the foreground, return mask > 0."
         )
-    return replace(report, data_set=replace(report.data_set, train=train, val=val))
+    rows = [(train.name(i), own, digests[i]) for i, own in enumerate(report.chosen)] or [
+        (split.source.name(index), name, sample.digest)
+        for name, split in report.splits.items()
+        for index, sample in split.good.items()
+    ]
+    entries = [Entry(name, "", split, image_checksum=digest) for name, split, digest in rows]
+    kept = {(entry.image_checksum, entry.split) for entry in entries}
+    lost = (e for e in earlier.entries if (e.image_checksum, e.split) not in kept)
+    tables = RunTables([*entries, *(lost if earlier.binding else ())])
+    train, val = (_good(report.splits[name]) for name in ("train", "val"))
+    return replace(report, data_set=replace(report.data_set, train=train, val=val, tables=tables))
 
 
 def numbered_classes(count: int) -> list[str]:
@@ -120,14 +157,12 @@ def _whole(items: Any, title: str) -> Items:
     return Items(items, title, range(len(items)))
 
 
-def _held_out(whole: Items, share: float) -> tuple[Items, Items]:
-    """The same for every seed, so that runs can be compared."""
-    if len(whole) < 2:
+def item_draws(count: int, share: float) -> list[float]:
+    """A number for each item, of which that share is below `share`. No seed changes them."""
+    if count < 2:
         raise UserError("train_set has one item, so none can be held out. Give a val_set.")
-    order = np.random.default_rng(0).permutation(len(whole)).tolist()
-    count = min(max(1, round(share * len(whole))), len(whole) - 1)
-    train, val = (replace(whole, indices=sorted(part)) for part in (order[count:], order[:count]))
-    return train, val
+    ranks = np.argsort(np.random.default_rng(0).permutation(count))
+    return list((ranks + 0.5) * share / min(max(1, round(share * count)), count - 1))
 
 
 def _highest_label(source: Items) -> int:
@@ -142,7 +177,9 @@ def _highest_label(source: Items) -> int:
 
 
 def _good(split: Split) -> Items:
-    source = split.source
+    source, indices = split.source, list(split.good)
+    if isinstance(source, Subset):
+        indices = [source.indices[index] for index in indices]
+        source = source.source
     assert isinstance(source, Items)
-    indices = [source.indices[index] for index in split.good]
     return replace(source, indices=indices, labels=[each.labels for each in split.good.values()])

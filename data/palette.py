@@ -6,7 +6,8 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from leanseg.data.source import IGNORE, Colour, Image, Mask, fitted_size
+from leanseg.data.io.scaling import fitted_size
+from leanseg.data.source import IGNORE, Colour, Image, Mask
 
 PANEL = 384  # the most pixels that a picture in a sheet or a page is wide or high
 

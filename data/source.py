@@ -1,10 +1,15 @@
 """What every data set gives the trainer: labelled images, and the classes that they use."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from leanseg.data.run_tables import RunTables
 
 IGNORE = 255
 MAX_CLASSES = 255  # ids 0 to 254 share a byte with IGNORE
@@ -16,21 +21,46 @@ IMAGENET_STD = (58.395, 57.12, 57.375)
 Image = NDArray[Any]  # height × width × bands; uint8, or float32 for deeper files
 Mask = NDArray[np.uint8]  # height × width; class ids, or IGNORE
 Colour = tuple[int, int, int]
+Absent = NDArray[np.bool_] | None  # height × width: the pixels without data, if there are any
+Window = tuple[slice, slice]  # rows, columns
+EVERYTHING = (slice(None), slice(None))
 
 
-def fitted_size(height: int, width: int, longer_side: int | None) -> tuple[int, int]:
-    """In whole numbers, so that training, prediction and an ONNX graph all round alike."""
-    if not longer_side:
-        return height, width
-    longer = max(height, width)
-    down, across = ((2 * side * longer_side + longer) // (2 * longer) for side in (height, width))
-    return max(1, down), max(1, across)
+class Area(NamedTuple):
+    """A rectangle of an image's pixels."""
+
+    top: int
+    left: int
+    bottom: int
+    right: int
+
+    @property
+    def window(self) -> Window:
+        return slice(self.top, self.bottom), slice(self.left, self.right)
+
+    def __str__(self) -> str:
+        """As ImageMagick writes it: width, height, left and top."""
+        return f"{self.right - self.left}x{self.bottom - self.top}+{self.left}+{self.top}"
 
 
-def scaled_size(height: int, width: int, factor: float | None) -> tuple[int, int]:
-    """In whole numbers too. `factor` counts to three decimals."""
-    down, across = ((side * round(1000 * (factor or 1)) + 500) // 1000 for side in (height, width))
-    return max(1, down), max(1, across)
+class Raster(Protocol):
+    """An image that gives a window at a time. An array of height × width × bands is one.
+
+    One that may have pixels without data also has `absent(window)`, and may have `no_data`: the
+    value that marks them in its file.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, window: Window, /) -> Image: ...
+
+
+def absent_in(raster: Raster, window: Window = EVERYTHING) -> Absent:
+    return raster.absent(window) if hasattr(raster, "absent") else None
+
+
+Opened = tuple[Raster, Callable[[], Mask]]  # an image, and a function that draws its mask
 
 
 class Source(Protocol):
@@ -44,8 +74,18 @@ class Source(Protocol):
     def load(self, index: int) -> tuple[Image, Mask]:
         """Raises UserError, naming the file, if it cannot be read or holds an unknown label."""
 
+    @contextmanager
+    def open(self, index: int) -> Iterator[Opened]:
+        """As `load`, for reading by window, or for telling which pixels have no data."""
+        image, mask = self.load(index)
+        yield image, lambda: mask
+
     def load_mask(self, index: int) -> Mask:
         """The mask alone, for counting classes without decoding the image."""
+
+    def is_scaled(self) -> bool:
+        """Whether it scales its images as it reads them, which is quicker done once and cached."""
+        return False
 
     def fingerprint(self, index: int) -> str:
         """Changes whenever `load(index)` might: the key for caches. Reads no pixels."""
@@ -69,4 +109,11 @@ class DataSet:
     mean: tuple[float, ...] = IMAGENET_MEAN  # one a band, in the units of the loaded images
     std: tuple[float, ...] = IMAGENET_STD
     notes: tuple[str, ...] = ()  # what was found or decided; the commands print them
-    profile: Profile | None = None  # the check measures it
+    test: Source | None = None
+    # The check finds out the rest.
+    profile: Profile | None = None
+    levels: tuple[float, float] | None = None  # the least and the most; see `levels_of`
+    deep: bool = False  # the images have more than 8 bits
+    no_data: float | None = None  # the value that marks it in most images
+    leaks: Mapping[str, int] = field(default_factory=dict)  # by split: images that were trained on
+    tables: "RunTables | None" = None  # for a run to store; a public data set needs none

@@ -25,11 +25,13 @@ import torch
 
 from leanseg.assembly.loading import Loading, training_crops
 from leanseg.config.load import load_config
+from leanseg.data.io.scaling import scaled_size
 from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
 from leanseg.data.official.pairs import FilePairs
 from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
-from leanseg.data.sampling.window import cut, draw_window, resize
+from leanseg.data.sampling.window import draw_placement, padded
+from leanseg.data.source import IGNORE
 from leanseg.engine.training.feed import Feed
 from leanseg.engine.training.world import World
 
@@ -54,10 +56,12 @@ def scale_then_crop(crops: TrainingCrops, k: int) -> None:
     """The usual order, as the rival: the whole image is scaled, and most of it thrown away."""
     rng = np.random.default_rng(k)
     image, mask = crops.source.load(k % len(crops.source))
-    scale = rng.uniform(*crops.scale)
-    image, mask = resize(image, mask, (round(len(mask) * scale), round(mask.shape[1] * scale)))
-    window = draw_window(mask.shape, crops.crop, 1, rng)
-    crops.augmentation(*cut(image, mask, window, crops.crop, crops.fill), rng)
+    size = scaled_size(len(mask), mask.shape[1], rng.uniform(*crops.scale))
+    image = cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)
+    labels = cv2.resize(mask, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+    source, target = draw_placement(size, crops.crop, rng)
+    image = padded(image[source], target, crops.crop, crops.fill)
+    crops.augmentation(image, padded(labels[source], target, crops.crop, IGNORE), rng)
 
 
 def measure(root: Path, cache: Path, crop: tuple[int, int], count: int) -> None:

@@ -62,3 +62,12 @@ def counted(count: int, noun: str) -> str:
 
 def shown_share(share: float) -> str:
     return "-" if share == 0 else "<0.01%" if share < 5e-5 else f"{share:.2%}"
+
+
+def leak_note(leaked: int, split: str) -> str:
+    """The sentence that goes with a score, if its split shows what was trained on."""
+    where = "the data" if split == "all" else split
+    return (
+        f"The score is too high: {where} has {counted(leaked, 'image')} that training saw too, as "
+        "the same file, a copy, an overlapping tile or a neighbouring frame."
+    )

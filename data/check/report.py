@@ -1,21 +1,22 @@
 """The check itself: each pair of each split, then the problems between pairs."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from leanseg.data.check.hold_out import UNUSED
+from leanseg.data.check.leaks import Plan, divided, find_leaks, relations_of
 from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.check.profile import profile_of
-from leanseg.data.check.repeats import repeats
 from leanseg.data.check.sample import Sample, inspect
 from leanseg.data.check.split import Split, count_pixels
 from leanseg.data.check.sweep import sweep
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
-from leanseg.data.source import IGNORE, DataSet, Source
+from leanseg.data.source import IGNORE, DataSet
 from leanseg.errors import UserError
 
 
@@ -25,6 +26,7 @@ class Report:
     splits: dict[str, Split]
     problems: list[Problem]  # errors first
     tables: Tables = field(default_factory=Tables)  # of an export
+    chosen: Sequence[str] = ()  # the split of each pair, if the check had a plan
 
     @property
     def errors(self) -> list[Problem]:
@@ -33,11 +35,13 @@ class Report:
     @property
     def pairs(self) -> int:
         sources = [split.source for split in self.splits.values()]
-        return len({source.name(index) for source in sources for index in range(len(source))})
+        names = {source.name(index) for source in sources for index in range(len(source))}
+        return len(names) + self.chosen.count(UNUSED)
 
     def pixels(self) -> NDArray[np.int64]:
         """By label. A pair that two splits list counts once."""
-        return count_pixels(dict(_good_samples(self.splits)).values())
+        each = {(name, sample.digest): sample for name, sample in _good_samples(self.splits)}
+        return count_pixels(each.values())
 
     def as_json(self) -> dict[str, Any]:
         pixels = self.pixels().tolist()
@@ -57,45 +61,72 @@ def check(
     data_set: DataSet,
     root: str,
     *,
-    others: Mapping[str, Source] | None = None,
+    plan: Callable[[Split], Plan] | None = None,
+    seen: Callable[[int, Sample], bool] = lambda _index, _sample: False,
     found: Sequence[Problem] = (),
     rotation_settled: bool = False,
     fresh: bool = False,
     threads: bool = True,
 ) -> Report:
-    """`others` are splits that training does not use; `found` are problems met while opening."""
-    problems = list(found)
+    """Loads every pair. With a `plan`, they are all in `data_set.train`, and are then divided.
+
+    `seen` says which an earlier run has trained on. `found` are problems met while opening.
+    """
     # JSON and file names can hold half a character, which no log or terminal takes.
     classes = tuple(name.encode(errors="backslashreplace").decode() for name in data_set.classes)
-    data_set = replace(data_set, classes=classes)
-    sources = {"train": data_set.train, "val": data_set.val, **(others or {})}
-    splits = {name: Split(source, {}) for name, source in sources.items()}
-    for name, split in splits.items():
-        problems += _read(name, split, root, len(data_set.classes), fresh, threads)
+    sources = {"train": data_set.train, "val": data_set.val, "test": data_set.test}
+    splits = {name: Split(one, {}) for name, one in sources.items() if one is not None}
+    problems = [*found, *_read(list(splits.values()), root, len(classes), fresh, threads)]
     problems += _drop_odd_images(splits)
+    good = [(name, split, index) for name, split in splits.items() for index in split.good]
+    whole = splits["train"]
+    planned = plan and plan(whole)
+    relations = relations_of([entry[1:] for entry in good], planned, root, fresh)
+    homes, chosen, notes = [name for name, _, _ in good], [], list(data_set.notes)
+    if planned:
+        chosen = divided(whole, planned, relations, notes)
+        homes = [chosen[index] for index in whole.good]
+        parts = {name: [i for i, own in enumerate(chosen) if own == name] for name in sources}
+        splits = {name: whole.part(own) for name, own in parts.items() if own or name != "test"}
+    names = [split.source.name(index) for _, split, index in good]
+    earlier = [seen(index, split.good[index]) for _, split, index in good]
+    leaks, warnings = find_leaks(relations, names, homes, earlier)
+    problems += warnings
     if not rotation_settled:
         problems += _doubtful_rotations(splits)
-    problems += repeats(splits["train"], splits["val"])
-    problems += _missing_classes(splits, data_set.classes, root)
-    usable = replace(data_set, train=splits["train"].without_bad(), val=splits["val"].without_bad())
+    problems += _missing_classes(splits, classes, root)
     problems = sorted(dict.fromkeys(problems), key=lambda problem: not problem.error)
-    samples = list(splits["train"].good.values())
-    usable = replace(usable, profile=profile_of(samples, len(classes)))
-    return Report(_normalised(usable, samples), splits, problems)
+    every = [split.good[index] for _, split, index in good]
+    samples = list(splits["train"].good.values()) or every
+    usable = replace(
+        data_set,
+        train=splits["train"].without_bad(),
+        val=splits["val"].without_bad(),
+        test=splits["test"].without_bad() if "test" in splits else None,
+        classes=classes,
+        notes=tuple(notes),
+        profile=profile_of(samples, len(classes)),
+        leaks=leaks,
+    )
+    usable = _with_units(_normalised(usable, samples), every)
+    return Report(usable, splits, problems, chosen=chosen)
 
 
 def _read(
-    name: str, split: Split, root: str, classes: int, fresh: bool, threads: bool
+    splits: list[Split], root: str, classes: int, fresh: bool, threads: bool
 ) -> Iterator[Problem]:
-    """Fills `split.good`, and gives a problem for each other pair."""
-    source, title = split.source, f"Checking {name}"
-    keys = [f"{classes} {source.fingerprint(index)}" for index in range(len(source))]
-    answers = sweep(
-        title, root, keys, lambda index: vars(inspect(source, index, classes)), fresh, threads
-    )
-    for index, answer in enumerate(answers):
+    """Fills each `split.good`, and gives a problem for each other pair."""
+    pairs = [(split, index) for split in splits for index in range(len(split.source))]
+    keys = [f"{classes} {split.source.fingerprint(index)}" for split, index in pairs]
+
+    def job(number: int) -> dict[str, Any]:
+        split, index = pairs[number]
+        return vars(inspect(split.source, index, classes))
+
+    answers = sweep("Checking", root, keys, job, fresh, threads)
+    for (split, index), answer in zip(pairs, answers, strict=True):
         if isinstance(answer, UserError):
-            yield Problem.from_error(answer, source.name(index))
+            yield Problem.from_error(answer, split.source.name(index))
         else:
             split.good[index] = Sample(**answer)
 
@@ -157,9 +188,9 @@ def _missing_classes(
 
 def _normalised(data_set: DataSet, samples: list[Sample]) -> DataSet:
     """8-bit RGB keeps the figures that pretrained weights expect. Other images get their own."""
-    if not samples or not samples[0].mean:
+    if not (samples := [sample for sample in samples if sample.mean]):
         return data_set
-    weights = np.array([sample.height * sample.width for sample in samples], np.float64)
+    weights = np.array([sample.known for sample in samples], np.float64)
     means = np.array([sample.mean for sample in samples])
     mean = np.average(means, 0, weights)
     spread = np.array([sample.variance for sample in samples]) + (means - mean) ** 2
@@ -172,3 +203,13 @@ def _normalised(data_set: DataSet, samples: list[Sample]) -> DataSet:
     return replace(
         data_set, mean=tuple(mean.tolist()), std=tuple(std.tolist()), notes=(*data_set.notes, note)
     )
+
+
+def _with_units(data_set: DataSet, samples: list[Sample]) -> DataSet:
+    """Records what a model has to know of the images' values: their size, and the no-data value."""
+    marks = Counter(sample.no_data for sample in samples if sample.no_data is not None)
+    data_set = replace(data_set, no_data=max(marks, key=marks.__getitem__, default=None))
+    if not (levels := [sample.levels for sample in samples if sample.levels]):
+        return data_set
+    brightest, means = zip(*levels, strict=True)
+    return replace(data_set, levels=(min(brightest), max(means)), deep=samples[0].deep)

@@ -1,20 +1,22 @@
 """Loads one pair as training would, and keeps the few facts that the check needs."""
 
 import hashlib
+import math
 import os
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.io.images import image_header
-from leanseg.data.source import IGNORE, Image, Mask, Source
+from leanseg.data.check.likeness import likeness_of
+from leanseg.data.io.images import image_header, refuse_if_huge
+from leanseg.data.source import EVERYTHING, IGNORE, Image, Mask, Source, absent_in
 from leanseg.errors import UserError
 
-THUMBNAIL = 16
 LINES = 32  # rows, and as many columns, along which the widths of classes are measured
+SAMPLED_SIDE = 256
 CHUNK = 2**22  # pixels counted at a time: bincount widens each to eight bytes
 
 
@@ -28,16 +30,22 @@ class Sample:
     labels: list[int]  # those present, IGNORE included
     pixels: list[int]  # of each label
     digest: str  # of the image's pixels
-    thumbnail: str  # grey, in hex; empty for deep images
-    mean: list[float]  # by band; empty for 8-bit RGB, which uses the data set's own figures
+    likeness: Sequence[Any]  # the fields of a `Likeness`
+    no_data: float | None  # the value that marks it in the file
+    known: int  # pixels that have data
+    mean: list[float]  # of those, by band; empty for 8-bit RGB, which has its weights' figures
     variance: list[float]
-    line_pixels: list[int] = field(default_factory=list)  # of each label, on the measured lines
-    line_runs: list[int] = field(default_factory=list)  # the unbroken stretches that those form
+    levels: Sequence[float]  # see `levels_of`; empty for 8-bit RGB too
+    line_pixels: list[int]  # of each label, on the measured lines
+    line_runs: list[int]  # the unbroken stretches that those form
 
 
 def inspect(source: Source, index: int, classes: int) -> Sample:
     name = source.name(index)
-    image, mask = source.load(index)
+    with source.open(index) as (raster, draw):
+        refuse_if_huge(name, *raster.shape)
+        image, absent, mask = raster[EVERYTHING], absent_in(raster), draw()
+        no_data = getattr(raster, "no_data", None)
     height, width, bands = image.shape
     if mask.shape != (height, width):
         raise UserError(
@@ -51,9 +59,13 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
             f"{classes - 1}. Correct the mask."
         )
     deep = image.dtype != np.uint8
-    measured = list(np.moveaxis(image, 2, 0)) if deep or bands != 3 else []
+    known = height * width - (0 if absent is None else int(absent.sum()))
+    measured = list(np.moveaxis(image, 2, 0)) if known and (deep or bands != 3) else []
+    where = True if absent is None else ~absent
     labels = np.flatnonzero(counts)
     line_pixels, line_runs = _along_lines(mask)[:, labels].tolist()
+    pixels = hashlib.sha256(str(image.shape).encode())
+    pixels.update(np.ascontiguousarray(image).data)
     return Sample(
         height,
         width,
@@ -62,10 +74,13 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         rotation=image_header(name)[2] if os.path.isfile(name) else 1,
         labels=labels.tolist(),
         pixels=counts[labels].tolist(),
-        digest=hashlib.sha256(np.ascontiguousarray(image).data).hexdigest()[:24],
-        thumbnail="" if deep else _thumbnail(image),
-        mean=[float(band.mean(dtype=np.float64)) for band in measured],
-        variance=[float(band.var(dtype=np.float64)) for band in measured],
+        digest=f"pixels:{pixels.hexdigest()[:24]}",
+        likeness=likeness_of(image, absent),
+        no_data=no_data if no_data is not None and math.isfinite(no_data) else None,
+        known=known,
+        mean=[float(band.mean(dtype=np.float64, where=where)) for band in measured],
+        variance=[float(band.var(dtype=np.float64, where=where)) for band in measured],
+        levels=(levels_of(image) or ()) if measured else (),
         line_pixels=line_pixels,
         line_runs=line_runs,
     )
@@ -91,6 +106,14 @@ def histogram(values: NDArray[Any]) -> NDArray[np.int64]:
     return counts
 
 
-def _thumbnail(image: Image) -> str:
-    small = cv2.resize(image[..., :3], (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_AREA)
-    return bytes(np.atleast_3d(small).mean(axis=2).astype(np.uint8)).hex()
+def levels_of(image: Image) -> tuple[float, float] | None:
+    """How large an image's values are: its brightest, without hot pixels, and its mean.
+
+    Zeros do not count, since they are the same in every unit. None if there is nothing else.
+    """
+    step = math.ceil(max(image.shape[:2]) / SAMPLED_SIDE)
+    sizes = np.abs(image[::step, ::step].astype(np.float32))
+    sizes = sizes[sizes > 0]
+    return (
+        (float(np.quantile(sizes, 0.999)), float(sizes.mean(dtype=float))) if sizes.size else None
+    )

@@ -1,18 +1,19 @@
 """One split after the check: which of its pairs are good, and what they hold."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.sample import Sample
-from leanseg.data.source import Image, Mask, Source
+from leanseg.data.source import Image, Mask, Opened, Source
 
 
 @dataclass(frozen=True)
-class Subset:
+class Subset(Source):
     """Some of a source's samples."""
 
     source: Source
@@ -27,8 +28,16 @@ class Subset:
     def load(self, index: int) -> tuple[Image, Mask]:
         return self.source.load(self.indices[index])
 
+    @contextmanager
+    def open(self, index: int) -> Iterator[Opened]:
+        with self.source.open(self.indices[index]) as opened:
+            yield opened
+
     def load_mask(self, index: int) -> Mask:
         return self.source.load_mask(self.indices[index])
+
+    def is_scaled(self) -> bool:
+        return self.source.is_scaled()
 
     def fingerprint(self, index: int) -> str:
         return self.source.fingerprint(self.indices[index])
@@ -46,6 +55,10 @@ class Split:
     def images(self) -> Counter[int]:
         """By label, how many good pairs show it."""
         return Counter(label for sample in self.good.values() for label in sample.labels)
+
+    def part(self, indices: Sequence[int]) -> "Split":
+        good = {at: self.good[index] for at, index in enumerate(indices) if index in self.good}
+        return Split(Subset(self.source, tuple(indices)), good)
 
     def without_bad(self) -> Source:
         whole = len(self.good) == len(self.source)

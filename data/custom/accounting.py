@@ -1,31 +1,46 @@
-"""Says what became of every file of an export, and gives the tables that training reads."""
+"""Says what became of every file of an export, and gives the rows of its tables."""
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from leanseg.data.check.problems import Problem, Unpaired, counted, some
-from leanseg.data.check.tables import CLASS_COLUMNS, UNUSED_COLUMNS, Tables
+from leanseg.data.check.tables import CLASS_COLUMNS
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables, read_pairs
 from leanseg.data.custom.files.splits import Division
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.formats import foreign
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Found
+from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.io.text import MAX_ANNOTATION_BYTES, MAX_TABLE_BYTES, decode
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
 
 
-def account(tree: Tree, found: Found, division: Division, options: Options) -> Tables:
-    """Adds its notes and problems to `found`."""
-    rows = [
-        row._replace(split=split, group=pair.group)
-        for split, own in division.pairs.items()
-        for pair in own
+def rows_of(pairs: Iterable[Pair]) -> list[Row]:
+    return [
+        row._replace(split=pair.split or "", group=pair.group, area=pair.area)
+        for pair in pairs
         for row in pair.rows or [Row(pair.image, None)]
     ]
+
+
+def class_table(found: Found) -> list[tuple[str, ...]]:
+    rows = [
+        (source, "__ignore__", "")
+        if label == IGNORE
+        else (source, found.classes[label], "#{:02x}{:02x}{:02x}".format(*found.colours[label]))
+        for source, label in sorted(found.ids.items(), key=lambda item: item[1])
+    ]
+    return [CLASS_COLUMNS, *rows]
+
+
+def account(
+    tree: Tree, found: Found, division: Division, options: Options
+) -> list[tuple[str, ...]]:
+    """Lists what is not used, and adds its notes and problems to `found`."""
+    rows = rows_of(division.in_order())
     if options.pairs is None:
         found.problems += _without_partner(found, division.unlisted)
         found.problems += _tables_not_passed(tree, rows)
@@ -36,18 +51,7 @@ def account(tree: Tree, found: Found, division: Division, options: Options) -> T
         counts = Counter(reason for _, _, reason in unused).most_common()
         said = [f"{examples[why]}{f' (and {n - 1:,} more)' * (n > 1)} {why}" for why, n in counts]
         found.notes.append(f"Not used: {'; '.join(said[:8])}{'; and more' * (len(said) > 8)}.")
-    classes = [
-        (source, "__ignore__", "")
-        if label == IGNORE
-        else (source, found.classes[label], "#{:02x}{:02x}{:02x}".format(*found.colours[label]))
-        for source, label in sorted(found.ids.items(), key=lambda item: item[1])
-    ]
-    files: dict[str, Sequence[Sequence[str]]] = {
-        "pairs": as_table(tree, rows),
-        "classes": [CLASS_COLUMNS, *classes],
-        "unused": [UNUSED_COLUMNS, *unused],
-    }
-    return Tables(files, tuple(tree.read))
+    return unused
 
 
 def _unused(tree: Tree, found: Found, rows: list[Row], options: Options) -> list[tuple[str, ...]]:

@@ -1,82 +1,133 @@
 """Opens an export: its layout, then its pairs and classes, then its splits."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from leanseg.choices import FORMATS
-from leanseg.data.check.problems import Problem, Unpaired, counted, some
+from leanseg.data.check.hold_out import UNUSED, held_out_area
+from leanseg.data.check.leaks import Plan
+from leanseg.data.check.problems import Unpaired, counted, some
 from leanseg.data.check.report import Report, check
-from leanseg.data.check.tables import Tables
-from leanseg.data.custom.accounting import account
-from leanseg.data.custom.files.splits import divide
+from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
+from leanseg.data.custom.accounting import account, class_table, rows_of
+from leanseg.data.custom.files.pair_table import as_table
+from leanseg.data.custom.files.splits import divide, draw, family
 from leanseg.data.custom.files.tree import Tree
 from leanseg.data.custom.layout import detect_pairs
 from leanseg.data.custom.listed import listed_pairs
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import PairSource
-from leanseg.data.prepared import prepared
-from leanseg.data.source import DataSet, Source
+from leanseg.data.custom.pairs import Found, Pair, PairSource
+from leanseg.data.custom.recall import entries_of, recall
+from leanseg.data.run_tables import NO_RUN, Earlier, RunTables, share_of_new, split_in
+from leanseg.data.source import DataSet
 from leanseg.errors import UserError
 
-
-@dataclass(frozen=True)
-class Export:
-    data_set: DataSet
-    others: dict[str, Source]  # the test split, if there is one
-    problems: list[Problem]  # those that show without opening an image
-    tables: Tables = field(default_factory=Tables)
+BETWEEN = "is left out, so that val shows nothing of train"
 
 
-def check_export(root: Path, options: Options, fresh: bool = False) -> Report:
-    def run(export: Export, fresh: bool) -> Report:
-        report = check(
-            export.data_set,
-            str(root),
-            others=export.others,
-            found=export.problems,
-            rotation_settled=options.rotate_masks,
-            fresh=fresh,
-        )
-        return replace(report, tables=export.tables)
-
-    report = run(open_export(root, options), fresh)
-    if bool(report.splits["train"].good) == bool(report.splits["val"].good):
-        return report
-    # In a small set, a split may get only bad pairs. Divide again, without holding those out.
-    bad = {
-        split.source.name(index)
-        for split in report.splits.values()
-        for index in range(len(split.source))
-        if index not in split.good
+def check_export(
+    root: Path,
+    options: Options,
+    fresh: bool = False,
+    earlier: Earlier = NO_RUN,
+    *,
+    all_val: bool = False,
+) -> Report:
+    """With `all_val`, every pair is in val, whatever its split."""
+    tree, recalled = Tree(root, options.encoding), None
+    if earlier.binding:
+        recalled = recall(tree, options, earlier, lambda: open_export(tree, options))
+    if recalled is None:
+        earlier = replace(earlier, binding=False)
+    found, gone = (recalled.found, recalled.gone) if recalled else (open_export(tree, options), [])
+    pairs = found.pairs
+    if all_val:
+        pairs = list({(p.image, p.area): replace(p, split="val") for p in pairs}.values())
+    options = replace(options, val_share=share_of_new(options.val_share, gone))
+    report, pairs = _checked(tree, found, pairs, options, earlier, fresh)
+    if not len(report.data_set.val) and len(report.data_set.train) == 1 and not recalled:
+        pairs = _by_area(report, pairs, options, found.notes)
+        report, pairs = _checked(tree, found, pairs, options, earlier, fresh=False)
+    sizes = ", ".join(f"{k} {len(s.source):,}" for k, s in report.splits.items() if len(s.source))
+    use = " Training does not use test; evaluate.split=test scores it." * ("test" in report.splits)
+    between = [(tree.relative(p.image.path), "", BETWEEN) for p in pairs if p.split == UNUSED]
+    files = {
+        "pairs": as_table(tree, rows_of(pair for pair in pairs if pair.split != UNUSED)),
+        "classes": class_table(found),
+        "unused": [UNUSED_COLUMNS, *sorted([*found.unused, *between])],
     }
-    return run(open_export(root, options, bad), fresh=False)
+    own = RunTables([*entries_of(tree, rows_of(pairs)), *gone], files["classes"])
+    notes = (*report.data_set.notes, f"Splits: {sizes}.{use}")
+    data_set = replace(report.data_set, notes=notes, tables=own)
+    return replace(report, data_set=data_set, tables=Tables(files, tuple(tree.read)))
 
 
-def open_export(root: Path, options: Options, bad: Collection[str] = ()) -> Export:
-    """`bad` names images that must not be held out, if a validation split has to be made."""
+def open_export(tree: Tree, options: Options) -> Found:
+    """The pairs in the order of their paths. Those that leanseg is to divide have no split."""
     if options.layout not in ("auto", *FORMATS):
         raise UserError(f"data.layout={options.layout} is unknown. Use auto, {', '.join(FORMATS)}.")
-    tree = Tree(root, options.encoding)
     given = options.pairs
     found = listed_pairs(tree, given, options) if given else detect_pairs(tree, options)
     if not found.pairs:
         lone = [f"{file.path}: has no image." for file in found.lone_labels]
         faults = [f"{problem.file}: {problem.message}" for problem in found.problems] + lone
         raise Unpaired(
-            root,
+            tree.root,
             "no annotation has its image. Put the images in this folder, or name theirs with "
             f"data.images. {some(faults, 2)}",
         )
     found.notes.append(f"{counted(len(found.classes), 'class')}: {some(found.classes, 12)}.")
-    division = divide(tree, found, options, bad)
-    for own in division.pairs.values():
-        own.sort(key=lambda pair: pair.image.parts)
-    tables = account(tree, found, division, options)
-    sources = (
-        PairSource(tuple(own), options.rotate_masks, options.resize_masks, options.bands)
-        for own in division.pairs.values()
+    division = divide(tree, found, options)
+    found.unused = account(tree, found, division, options)
+    found.pairs = division.in_order()
+    return found
+
+
+def _checked(
+    tree: Tree, found: Found, pairs: Sequence[Pair], options: Options, earlier: Earlier, fresh: bool
+) -> tuple[Report, list[Pair]]:
+    """The report, and the pairs with the splits that they have got."""
+    sums, preferred = [""] * len(pairs), []
+    if earlier.entries or earlier.behind_weights:
+        stored = entries_of(tree, [rows_of([pair])[0] for pair in pairs])
+        sums = [entry.image_checksum for entry in stored]
+        if not earlier.binding:
+            preferred = list(map(split_in, earlier.match([e.image for e in stored], sums)))
+    names = list(map(family, pairs))
+    # Two splits may hold images of one name. Only a group or a mark of Roboflow's relates them.
+    families = [
+        name if pair.group or ".rf." in pair.image.stem else ""
+        for pair, name in zip(pairs, names, strict=True)
+    ]
+    splits = [pair.split or "" for pair in pairs]
+    plan = Plan(splits, list(map(draw, names)), options.val_share, families, preferred)
+    source, nothing = PairSource(tuple(pairs), options), PairSource((), options)
+    report = check(
+        DataSet(source, nothing, found.classes, found.colours, notes=tuple(found.notes)),
+        str(tree.root),
+        plan=lambda _: plan,
+        seen=lambda index, _: earlier.has_seen(sums[index], str(pairs[index].area or "")),
+        found=found.problems,
+        rotation_settled=options.rotate_masks,
+        fresh=fresh,
     )
-    train, val, test = (prepared(each, options.bands, options.longer_side) for each in sources)
-    data_set = DataSet(train, val, found.classes, found.colours, notes=tuple(found.notes))
-    return Export(data_set, {"test": test} if len(test) else {}, found.problems, tables)
+    return report, [replace(p, split=own) for p, own in zip(pairs, report.chosen, strict=True)]
+
+
+def _by_area(report: Report, pairs: list[Pair], options: Options, notes: list[str]) -> list[Pair]:
+    """Divides the only good image between train and val."""
+    name = report.data_set.train.name(0)
+    pair = next(pair for pair in pairs if str(pair.image.path) == name and pair.split == "train")
+    mask = PairSource((pair,), replace(options, longer_side=None)).load_mask(0)
+    if pair.area or not (areas := held_out_area(mask, options.val_share)):
+        raise UserError(
+            f"{name} is the only image, and cannot be divided between train and val. Label more "
+            "of it, or add another image."
+        )
+    notes.append(
+        f"There is one image, so a strip with {options.val_share:.0%} of its labels is held out "
+        f"(data.val_share): {areas[1]}."
+    )
+    parts = [replace(pair, area=areas[0]), replace(pair, area=areas[1], split="val")]
+    return [part for each in pairs for part in (parts if each is pair else [each])]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from leanseg.data.check.problems import Ambiguous, Problem, some
 from leanseg.data.custom.files import names
@@ -23,7 +24,15 @@ _MASK_SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}
 def listed_pairs(tree: Tree, given: str, options: Options) -> Found:
     problems: list[Problem] = []
     rows = read_pairs(tree, given, problems)
-    table = next(iter(tree.read))
+    found = read_rows(tree, rows, next(iter(tree.read)), options, problems)
+    found.notes.insert(0, f"The pairs are those of {next(iter(tree.read))}.")
+    return found
+
+
+def read_rows(
+    tree: Tree, rows: list[Row], table: Path, options: Options, problems: list[Problem]
+) -> Found:
+    """Has a format's reader open the labels of a table's rows."""
     files = list(dict.fromkeys(row.mask for row in rows if row.mask))
     if not files:
         first = f"{problems[0].message} " if problems else ""
@@ -50,7 +59,6 @@ def listed_pairs(tree: Tree, given: str, options: Options) -> Found:
     found.pairs = list(_as_listed(str(table), rows, found))
     paired = {pair.image for pair in found.pairs}
     found.lone_images, found.lone_labels = [i for i in survey.images if i not in paired], []
-    found.notes.insert(0, f"The pairs are those of {table}.")
     return found
 
 
@@ -63,9 +71,10 @@ def _as_listed(table: str, rows: list[Row], found: Found) -> Iterator[Pair]:
     split_of = {row.group: row.split for row in rows if row.group and row.split}
     found.splits_listed = any(row.split for row in rows)
     for image, own in rows_of.items():
-        groups, splits = {row.group for row in own} - {""}, {row.split for row in own} - {""}
+        groups = {row.group for row in own} - {""}
+        places = dict.fromkeys((row.split, row.area) for row in own if row.split or row.area)
         labels = {(row.mask, row.label) for row in own}
-        if len(groups) > 1 or (len(splits) > 1 and len(own) != len(splits) * len(labels)):
+        if len(groups) > 1 or (len(places) > 1 and len(own) != len(places) * len(labels)):
             message = (
                 f"the rows of {image.path.name} differ in their split or group. Give them one."
             )
@@ -82,7 +91,7 @@ def _as_listed(table: str, rows: list[Row], found: Found) -> Iterator[Pair]:
             message = "shows no object, and no class is the background, so it is all ignored."
             found.problems.append(Problem(str(image.path), message, error=False))
         group = min(groups, default="")
-        for split in sorted(splits) or [split_of.get(group, "")]:
-            yield replace(
-                pair, split=(split or None) if found.splits_listed else pair.split, group=group
-            )
+        for split, area in places or [("", None)]:
+            listed_split = split or split_of.get(group)
+            own_split = listed_split if found.splits_listed else pair.split
+            yield replace(pair, split=own_split, group=group, area=area)

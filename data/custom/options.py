@@ -25,6 +25,7 @@ class Options:
     val_share: float = 0.2
     bands: Sequence[int] | None = None
     longer_side: int | None = None
+    antialias: bool = False
     pairs: str | None = None
     encoding: str | None = None
     resize_masks: bool = False

@@ -1,6 +1,7 @@
 """Pairs of an image and its labels, and what a format is given to find them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -14,12 +15,12 @@ from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.options import Options
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import IMAGE_SUFFIXES, image_header, refuse_if_huge, upright
-from leanseg.data.io.rasters import EVERYTHING, TIFF_SUFFIXES, ignore_absent, open_raster
-from leanseg.data.sampling.window import resize_mask
-from leanseg.data.source import Colour, Image, Mask
+from leanseg.data.io.rasters import TIFF_SUFFIXES, Cropped, ignore_absent, open_raster
+from leanseg.data.io.scaling import fitted_size, scaled, scaled_labels
+from leanseg.data.source import EVERYTHING, Area, Colour, Image, Mask, Opened, Raster, Source
 from leanseg.errors import UserError
 
-LOADING_VERSION = 3  # raise it when the same files give other pixels, so that caches are remade
+LOADING_VERSION = 4  # raise it when the same files give other pixels, so that caches are remade
 
 
 class Labels(Protocol):
@@ -53,6 +54,7 @@ class Pair:
     split: str | None  # from the name of its folder or its annotation file
     group: str = ""  # pairs of one group stay in one split
     rows: tuple[Row, ...] = ()  # as in the table of pairs; none for an image without objects
+    area: Area | None = None  # if only a part of the image is in this split
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Found:
     ids: dict[str, int] = field(default_factory=dict)  # by each value, colour or label in the files
     outside: int = 0  # the id of an image that shows no object
     splits_listed: bool = False  # by data.pairs, so that folders and lists do not count
+    unused: list[tuple[str, ...]] = field(default_factory=list)  # file, part and reason
 
 
 class Survey(NamedTuple):
@@ -90,11 +93,9 @@ class Detected(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PairSource:
+class PairSource(Source):
     pairs: tuple[Pair, ...]
-    rotate_masks: bool = False  # the labels were drawn on the pixels as stored, not upright
-    resize_masks: bool = False
-    bands: Sequence[int] | None = None  # those that decide where `load_mask` finds no data
+    options: Options
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -102,32 +103,63 @@ class PairSource:
     def name(self, index: int) -> str:
         return str(self.pairs[index].image.path)
 
+    def is_scaled(self) -> bool:
+        return bool(self.options.longer_side)
+
     def fingerprint(self, index: int) -> str:
-        pair = self.pairs[index]
-        settings = f"{self.rotate_masks} {self.resize_masks} {LOADING_VERSION}"
+        pair, options = self.pairs[index], self.options
+        sizes = options.resize_masks, options.longer_side, options.antialias, pair.area
+        settings = f"{options.rotate_masks} {options.bands} {sizes} {LOADING_VERSION}"
         return f"{stamp(pair.image.path)} {pair.labels.key()} {settings}"
 
-    def load(self, index: int) -> tuple[Image, Mask]:
+    @contextmanager
+    def open(self, index: int) -> Iterator[Opened]:
         pair = self.pairs[index]
-        with open_raster(pair.image.path, None) as raster:
-            refuse_if_huge(pair.image.path, *raster.shape)
-            size = raster.shape[0], raster.shape[1]
-            # Unless it is turned, only an odd size needs the header, which is slow to read.
-            mask = None if self.rotate_masks else pair.labels.draw(*size)
-            mask = self._drawn(index) if mask is None or mask.shape != size else mask
-            return raster[EVERYTHING], ignore_absent(np.ascontiguousarray(mask), raster)
+        with open_raster(pair.image.path, None, self.options.bands) as whole:
+            size, area = self._extent(pair, whole.shape)
+            image = scaled(whole, size, self.options.antialias)
+            yield Cropped(image, area) if area else image, lambda: self._mask(index, whole)
+
+    def load(self, index: int) -> tuple[Image, Mask]:
+        with self.open(index) as (image, draw):
+            refuse_if_huge(self.name(index), *image.shape)
+            return image[EVERYTHING], draw()
 
     def load_mask(self, index: int) -> Mask:
-        mask, image = self._drawn(index), self.pairs[index].image
-        if image.suffix not in TIFF_SUFFIXES:  # no other kind has pixels without data
-            return mask
-        with open_raster(image.path, None, self.bands) as raster:
-            return ignore_absent(mask, raster)
+        if self.pairs[index].image.suffix not in TIFF_SUFFIXES:  # which alone may lack data
+            return self._fitted(index, self._drawn(index))
+        with self.open(index) as (_, draw):
+            return draw()
+
+    def _mask(self, index: int, image: Raster) -> Mask:
+        size = image.shape[0], image.shape[1]
+        refuse_if_huge(self.name(index), *size)
+        # Unless it is turned, only an odd size needs the header, which is slow to read.
+        mask = None if self.options.rotate_masks else self.pairs[index].labels.draw(*size)
+        mask = self._drawn(index) if mask is None or mask.shape != size else mask
+        return self._fitted(index, ignore_absent(mask, image))
+
+    def _fitted(self, index: int, mask: Mask) -> Mask:
+        size, area = self._extent(self.pairs[index], mask.shape)
+        return np.ascontiguousarray(scaled_labels(mask, size, area.window if area else EVERYTHING))
+
+    def _extent(self, pair: Pair, shape: Sequence[int]) -> tuple[tuple[int, int], Area | None]:
+        """The whole image's size after `longer_side`, and the pair's area at that size."""
+        size = fitted_size(shape[0], shape[1], self.options.longer_side)
+        if pair.area is None:
+            return size, None
+        area = Area(*(edge * size[at % 2] // shape[at % 2] for at, edge in enumerate(pair.area)))
+        if not (area.top < area.bottom <= size[0] and area.left < area.right <= size[1]):
+            raise UserError(
+                f"{pair.image.path}: is {shape[1]}×{shape[0]}, so it has no area {pair.area}. "
+                "Restore the image, or correct its row in the table of pairs."
+            )
+        return size, area
 
     def _drawn(self, index: int) -> Mask:
         image, labels = self.pairs[index].image.path, self.pairs[index].labels
         height, width, tag = image_header(image)
-        turn = self.rotate_masks and tag != 1
+        turn = self.options.rotate_masks and tag != 1
         if turn and labels.file.suffix.lower() in IMAGE_SUFFIXES:
             turn = image_header(labels.file)[2] == 1  # a mask's own rotation is applied on reading
         mask = labels.draw(width, height) if turn and tag >= 5 else labels.draw(height, width)
@@ -138,8 +170,8 @@ class PairSource:
         # Each side of the smaller one may have been rounded.
         skew = abs(mask.shape[0] * width - mask.shape[1] * height)
         in_proportion = skew < max(height, width, *mask.shape)
-        if in_proportion and self.resize_masks:
-            return resize_mask(np.ascontiguousarray(mask), (height, width))
+        if in_proportion and self.options.resize_masks:
+            return scaled_labels(mask, (height, width))
         sizes = f"{mask.shape[1]}×{mask.shape[0]}, but its image {image.name} is {width}×{height}"
         advice = f". Export both at one size{', or pass data.resize_masks=true' * in_proportion}."
         if tag >= 5 and mask.shape == (width, height):

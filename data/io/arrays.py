@@ -7,15 +7,44 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from leanseg.data.io.images import as_image, picture_pixels, refuse_if_huge, with_bands
-from leanseg.data.source import IGNORE, Image, Mask
+from leanseg.data.io.images import (
+    as_image,
+    fill_gaps,
+    picture_pixels,
+    refuse_if_huge,
+    upright,
+    with_bands,
+)
+from leanseg.data.io.rasters import Gapped
+from leanseg.data.source import IGNORE, Image, Mask, Raster
 from leanseg.errors import UserError
 
 FEW_BANDS = 16  # an axis this short is taken for the bands, and not for the height
 
 
-def image_of(value: object, name: str, bands: int | None = None) -> Image:
-    """As `read_image` would give the same pixels from a file. `value` is never written to."""
+def raster_of(
+    value: Any,
+    name: str,
+    bands: int | None = None,
+    chosen: Sequence[int] | None = None,
+    tag: int = 1,
+) -> Raster:
+    """An image as `open_raster` would give it from a file with the EXIF orientation `tag`.
+
+    A pixel has no data if all its bands are NaN or masked. `value` is never written to.
+    """
+    pixels = upright(
+        _bands_of(value, name, chosen) if chosen else _image_of(value, name, bands), tag
+    )
+    absent: Any = np.False_
+    if pixels.dtype != np.uint8 and not np.isfinite(pixels).all():
+        absent, pixels = np.isnan(pixels).all(axis=2), fill_gaps(pixels)
+    elif np.ma.is_masked(value):
+        absent = np.atleast_3d(np.ma.getmaskarray(value)).all(axis=2)
+    return Gapped(pixels, absent) if absent.any() else pixels
+
+
+def _image_of(value: object, name: str, bands: int | None = None) -> Image:
     if isinstance(value, PIL.Image.Image):
         pixels, alpha = picture_pixels(value)
     else:
@@ -34,17 +63,16 @@ def image_of(value: object, name: str, bands: int | None = None) -> Image:
     refuse_if_huge(name, *pixels.shape)
     if pixels.dtype != np.uint8 and pixels.dtype != np.bool_:  # a copy, whose gaps get filled
         pixels = np.ma.filled(pixels.astype(np.float32), np.nan)
-    return as_image(np.asarray(pixels), alpha, bands, name)
+    return as_image(np.asarray(pixels), alpha, bands, name, fill=False)
 
 
-def bands_of(value: object, name: str, chosen: Sequence[int]) -> Image:
-    """As `read_bands` would give the same pixels from a file."""
+def _bands_of(value: object, name: str, chosen: Sequence[int]) -> Image:
     if isinstance(value, PIL.Image.Image):
         value = picture_pixels(value)[0]
     shape = _numbers(value, f"{name}: the image").shape
     if len(shape) == 3 and max(chosen) <= shape[0] <= FEW_BANDS < shape[2]:
         raise UserError(f"{name}: {bands_first(shape)}")
-    return with_bands(image_of(value, name), chosen, name)
+    return with_bands(_image_of(value, name), chosen, name, fill=False)
 
 
 def bands_first(shape: tuple[int, ...]) -> str:

@@ -17,6 +17,7 @@ from leanseg.data.io import samples
 from leanseg.data.io.samples import tiff_palette as tiff_palette
 from leanseg.data.source import Image
 from leanseg.errors import UserError
+from leanseg.files import WriteFailed
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".avif"}
@@ -108,7 +109,7 @@ def as_image(
         pixels = np.where(pixels, np.uint8(255), np.uint8(0))
     if pixels.dtype != np.uint8:
         pixels = pixels.astype(np.float32, copy=False)
-        pixels = _fill_gaps(pixels) if fill else pixels
+        pixels = fill_gaps(pixels) if fill else pixels
     if pixels.shape[2] == 1 and (bands == 3 or (bands is None and pixels.dtype == np.uint8)):
         pixels = np.repeat(pixels, 3, axis=2)
     if bands is not None and pixels.shape[2] != bands:
@@ -169,6 +170,17 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(
             f"{path}: the file is cut off or damaged ({error}). Copy or export it again."
         ) from None
+
+
+@contextmanager
+def naming(name: Path | str) -> Iterator[None]:
+    """Puts the image's name before a refusal that lacks it."""
+    try:
+        yield
+    except UserError as error:
+        if not (isinstance(error, WriteFailed) or str(error).startswith(str(name))):
+            error.args = (f"{name}: {error}",)
+        raise
 
 
 def refuse_if_huge(path: Path | str, height: int, width: int, bands: int = 1) -> None:
@@ -323,7 +335,8 @@ def tiff_values(
     return pixels, pixels.shape[2] in (2, 4) and tuple(page.extrasamples) in ((1,), (2,))
 
 
-def _fill_gaps(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+def fill_gaps(pixels: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Gives each value that is not finite its band's mean, in place."""
     for band in np.moveaxis(pixels, 2, 0):
         known = np.isfinite(band)
         if not known.all():

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import tifffile
@@ -12,26 +12,11 @@ from numpy.typing import NDArray
 
 from leanseg.data.io import images, samples
 from leanseg.data.io.cache_files import stamp
-from leanseg.data.io.tiff_windows import StoredWindows, Window, blocks, can_read_windows
-from leanseg.data.source import IGNORE, Image, Mask
+from leanseg.data.io.tiff_windows import StoredWindows, blocks, can_read_windows
+from leanseg.data.source import IGNORE, Absent, Area, Image, Mask, Raster, Window, absent_in
 
-Absent = NDArray[np.bool_] | None  # height × width; None where every pixel has data
 TIFF_SUFFIXES = (".tif", ".tiff")
-EVERYTHING = (slice(None), slice(None))
 _MEANS: dict[str, NDArray[np.float32]] = {}  # by file, which training opens for each crop
-
-
-class Raster(Protocol):
-    """An array of height × width × bands is one."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __getitem__(self, window: Window, /) -> Image: ...
-
-
-def absent_in(raster: Raster, window: Window = EVERYTHING) -> Absent:
-    return raster.absent(window) if isinstance(raster, TiffRaster) else None
 
 
 def _is_tiff(path: Path) -> bool:
@@ -41,7 +26,7 @@ def _is_tiff(path: Path) -> bool:
 def ignore_absent(mask: Mask, raster: Raster) -> Mask:
     """`mask` has the raster's size. It is copied before it is changed."""
     result = mask
-    for window in blocks(raster.shape) if isinstance(raster, TiffRaster) else ():
+    for window in blocks(raster.shape) if hasattr(raster, "absent") else ():
         if (absent := absent_in(raster, window)) is not None:
             result = mask.copy() if result is mask else result
             result[window][absent] = IGNORE
@@ -67,6 +52,37 @@ def open_raster(
         yield raster
 
 
+class Gapped:
+    """An image in memory, with the pixels that had no data before they were filled."""
+
+    def __init__(self, pixels: Image, absent: NDArray[np.bool_]) -> None:
+        self._pixels, self._absent, self.shape = pixels, absent, pixels.shape
+
+    def __getitem__(self, window: Window) -> Image:
+        return self._pixels[window]
+
+    def absent(self, window: Window) -> Absent:
+        return self._absent[window] if self._absent[window].any() else None
+
+
+class Cropped:
+    """An area of another raster."""
+
+    def __init__(self, whole: Raster, area: Area) -> None:
+        self._whole, self._area, self.no_data = whole, area, getattr(whole, "no_data", None)
+        self.shape = (area.bottom - area.top, area.right - area.left, whole.shape[2])
+
+    def __getitem__(self, window: Window) -> Image:
+        return np.ascontiguousarray(self._whole[self._in_whole(window)])
+
+    def absent(self, window: Window) -> Absent:
+        return absent_in(self._whole, self._in_whole(window))
+
+    def _in_whole(self, window: Window) -> Window:
+        rows, columns = (range(self._area[i], self._area[i + 2])[window[i]] for i in (0, 1))
+        return slice(rows.start, rows.stop), slice(columns.start, columns.stop)
+
+
 class TiffRaster:
     """A pixel is absent if all its bands are NaN or the no-data value, or if alpha or GDAL's
     mask hides it. A stack of pages, or a file with a rotation tag, is held whole.
@@ -85,7 +101,7 @@ class TiffRaster:
                     self._mask = StoredWindows(path, page)
         else:
             self._stored = images.tiff_pixels(path, tiff)
-        self._no_data = images.no_data_value(self._page)
+        self.no_data = images.no_data_value(self._page)
         corner, alpha = self._colours((slice(0, 1), slice(0, 1)))
         last = corner.shape[2]
         self._drops_last = alpha and (last not in chosen if chosen else last != bands)
@@ -111,15 +127,15 @@ class TiffRaster:
                 found.append(self._mask[window][..., 0] == 0)
             if self._drops_last and self._last_is_alpha:
                 found.append(self._stored[window][..., -1] == 0)
-            if self._no_data is not None or self._has_floats:
+            if self.no_data is not None or self._has_floats:
                 stored = self._stored[window]
                 stored = stored[..., :-1] if self._drops_last else stored
                 if self._chosen and max(self._chosen) <= stored.shape[2]:
                     stored = stored[..., [band - 1 for band in self._chosen]]
                 missing = stored != stored
-                if self._no_data is not None:
+                if self.no_data is not None:
                     with np.errstate(over="ignore"):
-                        missing |= stored == self._no_data
+                        missing |= stored == self.no_data
                 found.append(missing.all(axis=2))
         absent = np.any(found, axis=0)
         return absent if absent.any() else None

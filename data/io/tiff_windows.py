@@ -12,8 +12,8 @@ import tifffile
 from numpy.typing import NDArray
 
 from leanseg.data.io import images
+from leanseg.data.source import Window
 
-Window = tuple[slice, slice]  # rows, columns
 HELD_BYTES = 2**28  # of decoded tiles or strips, for the windows that overlap them next
 BLOCK = 1024
 _ORIENTATION = 274

@@ -9,8 +9,8 @@ import numpy as np
 
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import is_litter, open_picture, read_image, reading
-from leanseg.data.sampling.window import resize, resize_mask
-from leanseg.data.source import IGNORE, Image, Mask
+from leanseg.data.io.scaling import fitted_size, scaled, scaled_labels
+from leanseg.data.source import EVERYTHING, IGNORE, Image, Mask, Source
 from leanseg.errors import UserError
 
 Pair = tuple[Path, Path]  # image, mask
@@ -60,7 +60,7 @@ def _by_stem(folder: Path, endings: Sequence[str]) -> dict[str, Path]:
 
 
 @dataclass(frozen=True)
-class FilePairs:
+class FilePairs(Source):
     pairs: Sequence[Pair]
     table: bytes
     longer_side: int | None = None  # both files are scaled to it, as the Vistas recipe has it
@@ -83,15 +83,12 @@ class FilePairs:
                 f"{image_file}: is {image.shape[1]}×{image.shape[0]}, but its mask {mask_file} is "
                 f"{mask.shape[1]}×{mask.shape[0]}. Get both files again."
             )
-        return resize(image, mask, self._size(mask)) if self.longer_side else (image, mask)
+        size = fitted_size(mask.shape[0], mask.shape[1], self.longer_side)
+        return scaled(image, size)[EVERYTHING], scaled_labels(mask, size)
 
     def load_mask(self, index: int) -> Mask:
         mask = self._read_mask(self.pairs[index][1])
-        return resize_mask(mask, self._size(mask)) if self.longer_side else mask
-
-    def _size(self, mask: Mask) -> tuple[int, int]:
-        scale = (self.longer_side or max(mask.shape)) / max(mask.shape)
-        return max(1, round(mask.shape[0] * scale)), max(1, round(mask.shape[1] * scale))
+        return scaled_labels(mask, fitted_size(mask.shape[0], mask.shape[1], self.longer_side))
 
     def _read_mask(self, path: Path) -> Mask:
         values = _read_values(path)

@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from leanseg.data.io.rasters import EVERYTHING, Raster
+from leanseg.data.io.scaling import Size, scaled, scaled_labels, scaled_size, source_window
 from leanseg.data.sampling.augment import Augmentation, TransformSpec
 from leanseg.data.sampling.class_index import images_by_class
-from leanseg.data.sampling.large import open_large
-from leanseg.data.sampling.window import Window, cut, draw_window
-from leanseg.data.source import IGNORE, DataSet, Image, Mask
+from leanseg.data.sampling.large import OpenPair, open_pair
+from leanseg.data.sampling.window import Placement, draw_placement, padded
+from leanseg.data.source import EVERYTHING, IGNORE, DataSet, Image, Mask, Window
 
 ORDER, SAMPLE = 0, 1  # keep the two kinds of random stream apart
 TRIES = 10  # for a crop that no class dominates
@@ -27,7 +26,8 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
     Any k ≥ 0 is valid, and each stretch of `len(source)` samples is one shuffled epoch.
 
     A share `class_uniform` of the samples is drawn the paper's way instead: a class, an image
-    that has it, one of its pixels, and a crop that covers that pixel.
+    that has it, one of its pixels, and a crop that covers that pixel. A crop that would have no
+    label, as in a map's margin, is placed again to cover one.
     """
 
     def __init__(
@@ -40,12 +40,13 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         augment: Sequence[TransformSpec] = (),
         class_uniform: float = 0.0,
         max_class_share: float = 1.0,
-        bands: Sequence[int] | None = None,
+        image_scale: float = 1.0,
+        antialias: bool = False,
     ) -> None:
         self.source = data_set.train
         self.fill = data_set.mean  # zero once normalised
         self.crop = crop
-        self.bands = bands  # those that the source chooses
+        self.image_scale, self.antialias = image_scale, antialias
         self.seed = seed % 2**64  # NumPy takes no negative seed
         self.scale = scale
         self.class_uniform = class_uniform
@@ -58,15 +59,14 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         cv2.setNumThreads(0)  # the workers are the parallelism, and OpenCV's pool can hang a fork
         rng = np.random.default_rng([SAMPLE, k, self.seed])
         index, label = self._choose(k, rng)
-        with open_large(self.source, index, len(self.fill), self.bands) as large:
-            if large:
-                pixels, labels, counts = large.image, large.mask, large.row_counts
-            else:
-                pixels, mask = self.source.load(index)
-                labels, counts = mask[..., None], None
-            window = self._place(labels, counts, label, rng)
-            image, mask = pixels[window.source], labels[window.source][..., 0]
-        image, mask = cut(image, mask, window._replace(source=EVERYTHING), self.crop, self.fill)
+        with open_pair(self.source, index) as pair:
+            size = scaled_size(pair.image.shape[0], pair.image.shape[1], self.image_scale)
+            size = scaled_size(*size, rng.uniform(*self.scale))
+            source, target = self._place(pair, size, label, rng)
+            image = scaled(pair.image, size, self.antialias)[source]
+            mask = scaled_labels(pair.mask, size, source)[..., 0]
+        image = padded(image, target, self.crop, self.fill)
+        mask = padded(mask, target, self.crop, IGNORE)
         image, mask = self.augmentation(image, mask, rng)
         return image, mask, index
 
@@ -76,37 +76,50 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
             label = int(rng.choice(list(self.images_by_class)))
             return int(rng.choice(self.images_by_class[label])), label
         epoch, place = divmod(k, len(self.source))
-        return int(_order(self.seed, epoch, len(self.source))[place]), None
+        return int(epoch_order(self.seed, epoch, len(self.source))[place]), None
 
     def _place(
-        self, mask: Raster, counts: NDArray[Any] | None, label: int | None, rng: np.random.Generator
-    ) -> Window:
-        scale = rng.uniform(*self.scale)
-        pixel = None if label is None else _draw_pixel(mask, counts, label, rng)
+        self, pair: OpenPair, size: Size, label: int | None, rng: np.random.Generator
+    ) -> Placement:
+        pixel = None if label is None else draw_pixel(pair, size, label, rng)
         for _ in range(TRIES):
-            window = draw_window(mask.shape, self.crop, scale, rng, pixel)
-            if self.max_class_share >= 1 or _top_share(mask[window.source]) <= self.max_class_share:
+            placement = draw_placement(size, self.crop, rng, pixel)
+            labels = pair.mask[source_window(pair.mask.shape, size, placement.source)]
+            if labels.min() == IGNORE:
+                if not (pixel := draw_pixel(pair, size, None, rng)):
+                    break
+            elif self.max_class_share >= 1 or _top_share(labels) <= self.max_class_share:
                 break
-        return window
+        return placement
 
 
 @lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
+def epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
     return np.random.default_rng([ORDER, epoch, seed]).permutation(count)
 
 
-def _draw_pixel(
-    mask: Raster, row_counts: NDArray[Any] | None, label: int, rng: np.random.Generator
+def draw_pixel(
+    pair: OpenPair, size: Size, label: int | None, rng: np.random.Generator
 ) -> tuple[int, int] | None:
-    """Uniform over the label's pixels. Drawing the row first avoids listing millions of them."""
-    if row_counts is None:
-        counts = np.count_nonzero(mask[EVERYTHING][..., 0] == label, axis=1)
+    """A pixel of that class, or with None of any class, in the image scaled to `size`.
+
+    Drawing the row first avoids listing millions of them.
+    """
+
+    def has_label(window: Window) -> NDArray[np.bool_]:
+        values = pair.mask[window][..., 0]
+        return np.asarray(values != IGNORE if label is None else values == label)
+
+    if pair.row_counts is None:
+        counts = np.count_nonzero(has_label(EVERYTHING), axis=1)
     else:
-        counts = row_counts[:, label]
-    if not counts.any():  # the file has changed since it was indexed
+        counts = pair.row_counts[:, slice(IGNORE) if label is None else [label]].sum(axis=1)
+    if not counts.any():
         return None
     row = int(rng.choice(len(counts), p=counts / counts.sum()))
-    return row, int(rng.choice(np.flatnonzero(mask[slice(row, row + 1), slice(None)] == label)))
+    column = int(rng.choice(np.flatnonzero(has_label((slice(row, row + 1), slice(None))))))
+    height, width = pair.mask.shape[:2]
+    return int((row + 0.5) * size[0] / height), int((column + 0.5) * size[1] / width)
 
 
 def _top_share(mask: Mask) -> float:

@@ -7,18 +7,20 @@ import math
 import os
 import shutil
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from leanseg.data.io.cache_files import digest, read_array, write_array
-from leanseg.data.source import Image, Mask, Source
+from leanseg.data.source import Image, Mask, Opened, Source
 
 RESERVE = 10 * 2**30  # bytes left free: checkpoints may share the disk
 SIZE_SAMPLES = 12
 
 
 @dataclass(frozen=True)
-class DecodedCache:
+class DecodedCache(Source):
     """The same samples as `source`. Each is stored when it is first loaded."""
 
     source: Source
@@ -30,11 +32,20 @@ class DecodedCache:
     def name(self, index: int) -> str:
         return self.source.name(index)
 
+    def is_scaled(self) -> bool:
+        return self.source.is_scaled()
+
     def fingerprint(self, index: int) -> str:
         return self.source.fingerprint(index)
 
     def load_mask(self, index: int) -> Mask:
         return self.source.load_mask(index)
+
+    @contextmanager
+    def open(self, index: int) -> Iterator[Opened]:
+        """Reads the file itself, since the cache does not keep which pixels have no data."""
+        with self.source.open(index) as opened:
+            yield opened
 
     def load(self, index: int) -> tuple[Image, Mask]:
         image_file, mask_file = self._files(index)

@@ -1,6 +1,6 @@
-"""Pairs whose image is a large TIFF. A crop then reads only its own window of image and mask."""
+"""Opens a pair for cropping. From a large TIFF and its mask, only the crop's window is read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,24 +14,24 @@ from leanseg.cache import cache_folder
 from leanseg.data.check.sample import histogram
 from leanseg.data.io.cache_files import digest, locked, read_array, write_array, write_whole
 from leanseg.data.io.images import reading
-from leanseg.data.io.rasters import TIFF_SUFFIXES, Raster, open_raster
+from leanseg.data.io.rasters import TIFF_SUFFIXES
 from leanseg.data.io.tiff_windows import StoredWindows, can_read_windows
-from leanseg.data.source import Source
+from leanseg.data.source import Raster, Source
 
 LARGE_PIXELS = 1 << 22
 TILE = (256, 256)
 
 
 @dataclass(frozen=True)
-class LargePair:
+class OpenPair:
     image: Raster
     mask: Raster  # height × width × 1
-    row_counts: NDArray[Any]  # height × 256: the pixels of each label
+    row_counts: NDArray[Any] | None  # height × 256: the pixels of each label, for a large mask
 
 
 def is_large(source: Source, index: int) -> bool:
     path = Path(source.name(index))
-    if path.suffix.lower() not in TIFF_SUFFIXES:
+    if path.suffix.lower() not in TIFF_SUFFIXES or source.is_scaled():
         return False
     try:
         with tifffile.TiffFile(path) as tiff:
@@ -42,19 +42,23 @@ def is_large(source: Source, index: int) -> bool:
 
 
 @contextmanager
-def open_large(
-    source: Source, index: int, bands: int, chosen: Sequence[int] | None
-) -> Iterator[LargePair | None]:
-    """None if the pair is to be loaded whole: it is small or scaled, or there is no cache."""
+def open_pair(source: Source, index: int, *, tells_absent: bool = False) -> Iterator[OpenPair]:
+    """Without `tells_absent`, a small image may come from the cache of decoded ones."""
     with ExitStack() as stack:
-        pair = None
         if is_large(source, index) and (cached := _cached_mask(source, index)):
             path, counts = cached
             with reading(path):
-                mask = StoredWindows(path, stack.enter_context(tifffile.TiffFile(path)).pages.first)
-            image = stack.enter_context(open_raster(source.name(index), bands, chosen))
-            pair = LargePair(image, mask, counts) if image.shape[:2] == mask.shape[:2] else None
-        yield pair
+                tiles = StoredWindows(
+                    path, stack.enter_context(tifffile.TiffFile(path)).pages.first
+                )
+            yield OpenPair(stack.enter_context(source.open(index))[0], tiles, counts)
+            return
+        if tells_absent:
+            image, draw = stack.enter_context(source.open(index))
+            mask = draw()
+        else:
+            image, mask = source.load(index)
+        yield OpenPair(image, mask[..., None], None)
 
 
 def _cached_mask(source: Source, index: int) -> tuple[Path, NDArray[Any]] | None:

@@ -17,8 +17,9 @@ from leanseg.errors import UserError
 Overrides = Iterable[str]
 Classes = Sequence[str] | int | None
 
+SHARED_KEYS = ("classes", "antialias")  # which an object uses too
 # Keys that would be silently idle beside an object.
-FILE_KEYS = ("root", "download", *(f.name for f in fields(Options) if f.name != "classes"))
+FILE_KEYS = ("root", "download", *(f.name for f in fields(Options) if f.name not in SHARED_KEYS))
 LOSS_KEYS = ("class_weights", "smoothing", "dice", "focal", "ohem")
 
 

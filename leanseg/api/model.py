@@ -21,13 +21,12 @@ from leanseg.api.state import as_it_was, inference_settings
 from leanseg.assembly.predictor import make_predictor, open_input, read_model, within_memory
 from leanseg.choices import CUSTOM
 from leanseg.config.commands import ViewsConfig
-from leanseg.data.io.arrays import bands_of, image_of
-from leanseg.data.io.images import reading, rotation_tag, upright
-from leanseg.data.io.rasters import Raster
-from leanseg.data.source import Mask
+from leanseg.data.io.arrays import raster_of
+from leanseg.data.io.images import naming, reading, rotation_tag, upright
+from leanseg.data.source import Mask, Raster
 from leanseg.engine.gpu import allow_tf32, require_usable
 from leanseg.engine.inference.predictor import Predictor
-from leanseg.engine.inference.units import other_units, units_sample
+from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info, weights_file
 from leanseg.errors import UserError
 from leanseg.models.external.copies import copy_of
@@ -56,7 +55,8 @@ class TrainedModel:
     def predict(self, image: Any, **options: Any) -> Mask:
         """The class ids of a path, a PIL image or an array, as height × width uint8.
 
-        The options are those of `leanseg predict`: scales, flip, longer_side, tile and overlap.
+        The options are those of `leanseg predict`: scales, flip, longer_side, tile, overlap
+        and check_units.
         """
         return self._apply(Predictor.__call__, image, options)
 
@@ -72,31 +72,28 @@ class TrainedModel:
     ) -> NDArray[Any]:
         views = _views(options)
         with inference_settings(), ExitStack() as stack:
-            pixels, tag = self._pixels(image, stack)
+            pixels, tag = self._pixels(image, views, stack)
             predictor = self._predictor(views)
             result = within_memory(lambda each: method(predictor, each), views, "")(pixels)
         # The network saw the picture upright, and the result lies on the pixels as they were given.
         turned = upright(np.moveaxis(result, (-2, -1), (0, 1)), UNDOING.get(tag, tag))
         return np.ascontiguousarray(np.moveaxis(turned, (0, 1), (-2, -1)))
 
-    def _pixels(self, image: Any, stack: ExitStack) -> tuple[Raster, int]:
+    def _pixels(self, image: Any, views: ViewsConfig, stack: ExitStack) -> tuple[Raster, int]:
         """Upright, and the EXIF orientation that a PIL image was turned by."""
         bands, name, tag = self._info.spec.bands, "the image", 1
         if isinstance(image, str | os.PathLike):
             name = os.path.expanduser(image)
             pixels = stack.enter_context(open_input(name, self._info))
-            sample = units_sample(pixels)
         else:
             if isinstance(image, PIL.Image.Image):
                 with reading(Path(getattr(image, "filename", "") or name)):
                     image.load()
                 tag = rotation_tag(image)
-            array = (
-                bands_of(image, name, self.bands) if self.bands else image_of(image, name, bands)
-            )
-            pixels = sample = upright(array, tag)
-        if doubt := other_units(sample, self._info):
-            raise UserError(f"{name}: {doubt}")
+            pixels = raster_of(image, name, bands, self.bands, tag)
+        if views.check_units:
+            with naming(name):
+                require_units(pixels, self._info, "")
         return pixels, tag
 
     def _predictor(self, views: ViewsConfig) -> Predictor:

@@ -15,6 +15,7 @@ from leanseg.data.demo import open_demo
 from leanseg.data.io.text import printable
 from leanseg.data.items import check_items
 from leanseg.data.official.download import MissingTrain, with_downloads
+from leanseg.data.run_tables import NO_RUN, Earlier
 from leanseg.data.source import DataSet
 from leanseg.errors import UserError
 
@@ -45,12 +46,20 @@ def open_data(data: DataConfig, crop: tuple[int, int], needs_train: bool = True)
 
 
 def checked_data(
-    data: DataConfig, crop: tuple[int, int], given: Given | None = None, needs_train: bool = True
+    data: DataConfig,
+    crop: tuple[int, int],
+    given: Given | None = None,
+    needs_train: bool = True,
+    earlier: Earlier = NO_RUN,
+    all_val: bool = False,
 ) -> DataSet:
-    """The data set without surprises: every pair in it has been loaded once."""
+    """The data set without surprises: every pair in it has been loaded once.
+
+    With `all_val`, every pair of an export is in val.
+    """
     if data.name == "demo":  # generated, so there is nothing to get wrong
         return open_data(data, crop)
-    report = check_data(data, crop, fresh=False, given=given, needs_train=needs_train)
+    report = check_data(data, crop, False, given, needs_train, earlier, all_val)
     errors = report.errors
     if errors and not data.skip_bad:
         raise UserError(
@@ -73,6 +82,8 @@ def check_data(
     fresh: bool,
     given: Given | None = None,
     needs_train: bool | None = None,
+    earlier: Earlier = NO_RUN,
+    all_val: bool = False,
 ) -> Report:
     """By default, an official data set needs its training split only if it is to be downloaded."""
     if not isinstance(data, CustomDataConfig):
@@ -83,9 +94,9 @@ def check_data(
             data_set = replace(data_set, train=few, notes=(*data_set.notes, note))
         return check(data_set, data.root or data.name, fresh=fresh)
     if given and given.has_data:
-        report = check_items(given.train_set, given.val_set, data.classes, data.val_share)
+        report = check_items(given.train_set, given.val_set, data.classes, data.val_share, earlier)
     else:
-        report = _check_export(data, fresh)
+        report = _check_export(data, fresh, earlier, all_val)
     data_set = report.data_set
     for key, numbers in (("mean", data.mean), ("std", data.std)):
         if numbers is not None and len(numbers) != len(data_set.mean):
@@ -97,13 +108,16 @@ def check_data(
     return replace(report, data_set=data_set)
 
 
-def _check_export(data: CustomDataConfig, fresh: bool) -> Report:
+def export_options(data: CustomDataConfig) -> Options:
+    return Options(**{field.name: getattr(data, field.name) for field in fields(Options)})
+
+
+def _check_export(data: CustomDataConfig, fresh: bool, earlier: Earlier, all_val: bool) -> Report:
     if data.root is None:
         raise UserError("data=custom needs the folder of your export: add data.root=my_export.")
     root = Path(data.root).expanduser().absolute()
-    options = Options(**{field.name: getattr(data, field.name) for field in fields(Options)})
     try:
-        return check_export(root, options, fresh)
+        return check_export(root, export_options(data), fresh, earlier, all_val=all_val)
     except UserError as error:
         stop = error.with_way_out() if isinstance(error, Unpaired) else error
         # It may quote names from the export. Its indented lines are a table of ours.
@@ -117,6 +131,10 @@ def require_pairs(report: Report) -> None:
         if len(split.source) and not split.good:
             first = problem_lines(report.errors, 3, "leanseg check")
             raise UserError("\n".join([f"Every pair in {name} is bad. Fix some:", *first]))
+    if not len(report.splits["val"].source):
+        first = problem_lines(report.errors, 3, "leanseg check")
+        fix = "Restore the run's validation images, or add more pairs."
+        raise UserError("\n".join([f"No pair is left for val. {fix}", *first]))
 
 
 def errors_message(errors: list[Problem]) -> str:

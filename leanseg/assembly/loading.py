@@ -10,13 +10,15 @@ from functools import cached_property
 import torch
 
 from leanseg.cache import cache_folder
-from leanseg.config.data import CustomDataConfig, DataConfig, crop_size
+from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
+from leanseg.data.io.scaling import scaled_size
 from leanseg.data.items import Items
 from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.sampling.large import is_large
-from leanseg.data.source import DataSet, scaled_size
+from leanseg.data.sampling.plain import PlainCrops
+from leanseg.data.source import DataSet
 from leanseg.engine.host import cores_of_rank, shared_memory_of_rank
 from leanseg.engine.training.feed import PREFETCH, Feed
 from leanseg.engine.training.world import World
@@ -68,8 +70,7 @@ class Loading:
         share = min(1, math.sqrt(pixels / min(2, data.batch) / math.prod(whole)))
         height, width = (max(int(whole[i] * share), min(crop[i], LEAST_SIDE)) for i in (0, 1))
         size = height, width
-        plain = replace(data, scale=[1, 1], augment=[], class_uniform=0, max_class_share=1)
-        samples = training_crops(plain, self._data_set, size, seed)
+        samples = PlainCrops(self._source, size, seed, scale_of(data), data.antialias)
         batch = min(data.batch, max(2, pixels // math.prod(size)))
         return replace(self.feed, samples=samples, batch=batch, accumulate=1)
 
@@ -173,9 +174,10 @@ def training_crops(
         data_set,
         crop,
         seed,
-        scale=(data.scale[0] * scale_of(data), data.scale[1] * scale_of(data)),
+        scale=(data.scale[0], data.scale[1]),
         augment=data.augment,
         class_uniform=data.class_uniform,
         max_class_share=data.max_class_share,
-        bands=data.bands if isinstance(data, CustomDataConfig) else None,
+        image_scale=scale_of(data),
+        antialias=data.antialias,
     )

@@ -13,8 +13,8 @@ from leanseg.assembly.published import load_published
 from leanseg.assembly.step import pick_device
 from leanseg.config.commands import PredictConfig, ViewsConfig
 from leanseg.config.schema import Config
-from leanseg.data.io.rasters import Raster, open_raster
-from leanseg.data.source import Image, Mask
+from leanseg.data.io.rasters import open_raster
+from leanseg.data.source import Image, Mask, Raster
 from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.predictor import TILE, Predictor
@@ -76,6 +76,7 @@ def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision:
         flip=views.flip,
         longer_side=info.longer_side if views.longer_side is None else views.longer_side,
         image_scale=info.image_scale if views.longer_side is None else None,
+        antialias=info.antialias,
         tile=views.tile,
         overlap=views.overlap,
         threshold=views.threshold if isinstance(views, PredictConfig) else None,

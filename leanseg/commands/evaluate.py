@@ -1,22 +1,22 @@
 """`leanseg evaluate`: IoU by class, a confusion matrix and the worst images."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from leanseg.assembly.data import checked_data
-from leanseg.assembly.predictor import Predict, load_predictor, made_folder, weights_path
+from leanseg.assembly.earlier import for_scoring
+from leanseg.assembly.predictor import load_predictor, made_folder, weights_path
 from leanseg.config.data import CustomDataConfig
 from leanseg.config.saved import evaluation_folder
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import counted
+from leanseg.data.check.problems import counted, leak_note
 from leanseg.data.io.images import with_bands
 from leanseg.data.io.text import printable
-from leanseg.data.source import DataSet
+from leanseg.data.source import DataSet, Image, Mask, Source
 from leanseg.engine.inference.evaluation import evaluate, model_ids
 from leanseg.engine.inference.evaluation_report import claim_report, score_table, write_report
-from leanseg.engine.inference.units import other_units
+from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 from leanseg.outputs import REPORTS
@@ -33,25 +33,31 @@ def run(cfg: Config) -> dict[str, Any]:
     predictor, info = load_predictor(cfg, options)
     name = "from Python" if "val_set" in cfg.from_python else data.name
     print(printable(f"Data: {name}" + (f", in {data.root}" if data.root else "")))
-    data_set = _open_data(cfg, info)
-    if info.bands and not _is_export(cfg):
-        predictor = _choosing(info.bands, predictor)
+    data_set, split = _open_data(cfg, info, weights.parent), options.split
     for note in data_set.notes:  # how the labels were read, and which pairs are left out
         print(note)
+    sources, leaked = _chosen(cfg, data_set)
     ids = model_ids(data_set.classes, info.classes, by_name=options.match == "names")
-    out = made_folder(Path(cfg.out) if cfg.out else evaluation_folder(weights))
+    out = made_folder(Path(cfg.out) if cfg.out else evaluation_folder(weights, split))
+    claim_report(out / PAGE, min(options.worst, sum(map(len, sources))), split)
 
-    splits = {"val": data_set.val, "train": data_set.train}
-    sources = [source for name, source in splits.items() if options.split in (name, "all")]
-    claim_report(out / PAGE, min(options.worst, sum(map(len, sources))))
-    evaluation = evaluate(predictor, sources, ids, len(info.classes), options.worst)
-    print(score_table(evaluation.confusion, info.classes), flush=True)
+    def predict(image: Image) -> Mask:
+        if info.bands and not _is_export(cfg):
+            image = with_bands(image, info.bands, "the image")
+        if options.check_units:
+            require_units(image, info, "evaluate.")
+        return predictor(image)
+
+    evaluation = evaluate(predict, sources, ids, len(info.classes), options.worst)
+    print(score_table(evaluation.confusion, info.classes, split), flush=True)
+    if leaked:
+        print(leak_note(leaked, split))
     settings = {"weights": str(weights), "data": data.name, "root": data.root, **asdict(asked)}
     REPORTS.remove([out / PAGE])
-    summary = write_report(out, evaluation, info.classes, info.colours, settings)
+    summary = write_report(out, evaluation, info.classes, info.colours, settings, leaked)
     scored = counted(len(evaluation.images), "image")
-    print(printable(f"Scored {scored} (evaluate.split={options.split}). Report: {out}"))
-    if page := write_evaluation_page(out, evaluation, info, cfg):
+    print(printable(f"Scored {scored} (evaluate.split={split}). Report: {out}"))
+    if page := write_evaluation_page(out, evaluation, info, cfg, leaked):
         print(printable(f"Page: {page}"))
     return summary
 
@@ -61,19 +67,32 @@ def _is_export(cfg: Config) -> bool:
     return isinstance(cfg.data, CustomDataConfig) and "val_set" not in cfg.from_python
 
 
-def _choosing(bands: Sequence[int], predict: Predict) -> Predict:
-    return lambda image: predict(with_bands(image, bands, "the image"))
-
-
-def _open_data(cfg: Config, info: ModelInfo) -> DataSet:
-    data = cfg.data
+def _open_data(cfg: Config, info: ModelInfo, run: Path) -> DataSet:
+    data, split = cfg.data, cfg.evaluate.split
     if not isinstance(data, CustomDataConfig):
-        return checked_data(data, info.crop, needs_train=cfg.evaluate.split == "train")
+        if split == "test" and data.name == "camvid":
+            data = replace(data, val_split="test")
+        return checked_data(data, info.crop, needs_train=split == "train")
+    earlier = for_scoring(cfg, run)
     if _is_export(cfg):
-        return checked_data(replace(data, bands=data.bands or info.bands), info.crop)
-    data = replace(data, classes=data.classes or list(info.classes))
-    data_set = checked_data(data, info.crop, cfg.given)
-    name, image = data_set.val.name(0), data_set.val.load(0)[0]
-    if doubt := other_units(with_bands(image, info.bands, name) if info.bands else image, info):
-        raise UserError(f"{name}: {doubt}")
-    return data_set
+        data = replace(data, bands=data.bands or info.bands, antialias=info.antialias)
+    else:
+        data = replace(data, classes=data.classes or list(info.classes))
+    return checked_data(data, info.crop, cfg.given, earlier=earlier, all_val=split == "all")
+
+
+def _chosen(cfg: Config, data_set: DataSet) -> tuple[list[Source], int]:
+    """The images to score, and how many of them training has seen."""
+    split, leaks = cfg.evaluate.split, data_set.leaks
+    # These have no test split beside val: val is what the user has named as that.
+    is_named = cfg.data.name == "camvid" or "val_set" in cfg.from_python
+    if split == "test" and not (is_named or getattr(cfg.data, "val", None) == "test"):
+        if data_set.test is None:
+            raise UserError(
+                "The data has no labelled test split. To score a held-out folder, add "
+                "data=custom data.root=FOLDER evaluate.split=all."
+            )
+        return [data_set.test], leaks["test"]
+    if split == "train":
+        return [data_set.train], 0
+    return [data_set.val, *[data_set.train] * (split == "all")], leaks.get("val", 0)

@@ -23,14 +23,12 @@ from leanseg.assembly.step import pick_device
 from leanseg.config.commands import PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
-from leanseg.data.io.images import MAX_PIXELS, reading
+from leanseg.data.io.images import MAX_PIXELS, naming, reading
 from leanseg.data.io.masks import read_mask
 from leanseg.data.io.predicted import is_corrected, signature_of
-from leanseg.data.io.rasters import Raster
 from leanseg.data.io.text import printable
-from leanseg.data.io.tiff_windows import Window
 from leanseg.data.official import cityscapes
-from leanseg.data.source import Mask
+from leanseg.data.source import Mask, Raster, Window
 from leanseg.engine.inference import geotiff
 from leanseg.engine.inference.predictions import (
     Thinned,
@@ -44,7 +42,7 @@ from leanseg.engine.inference.predictions import (
     write_overlay,
 )
 from leanseg.engine.inference.predictor import Predictor
-from leanseg.engine.inference.units import other_units, units_sample
+from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 from leanseg.files import WriteFailed
@@ -208,9 +206,8 @@ def _predict(
                 f"is over the limit of {MAX_PIXELS // 10**6} megapixels for a PNG mask. "
                 "Pass predict.format=geotiff."
             )
-        # The sample is read first, so that a doubt or a damaged file shows before the long part.
-        if doubt := other_units(units_sample(image), info):
-            tqdm.write(printable(f"warning: {path}: {doubt}"), file=sys.stderr)
+        if options.check_units:
+            require_units(image, info, "predict.")
         parts = ((window, _ids(mask, options)) for window, mask, _ in predictor.parts(image))
         own = outputs if options.overwrite else _taken_over(files, outputs, image.shape[:2], parts)
         step = overlay_step(image.shape)
@@ -234,14 +231,10 @@ def _predict(
 
     earlier = signature_of(files.mask)
     try:
-        with open_input(path, info) as image:
+        with naming(path), open_input(path, info) as image:
             within_memory(work, options, "predict.")(image)
     except MemoryError:
         raise UserError(f"{path}: does not fit in memory. Save it as a tiled TIFF.") from None
-    except UserError as error:
-        if isinstance(error, WriteFailed) or str(error).startswith(str(path)):
-            raise
-        raise UserError(f"{path}: {error}") from None
     finally:
         if earlier != signature_of(files.mask):  # they show another mask
             outputs.remove(files.unasked)

@@ -21,6 +21,8 @@ class ViewsConfig:
     """A tile's side, rounded up to a multiple of 32. By default 1024, above 4.2 megapixels."""
     overlap: float = 0.2
     """The least share of a tile that its neighbour covers too."""
+    check_units: bool = True
+    """Refuses an image whose values are far from those of the training images."""
 
     def check(self, section: str = "") -> None:
         prefix = section and f"{section}."
@@ -41,7 +43,7 @@ class ViewsConfig:
 @dataclass
 class EvaluateConfig(ViewsConfig):
     split: str = "val"
-    """`val`, `train`, or `all` for a held-out folder without splits."""
+    """`val`, `test`, `train`, or `all` for a held-out folder without splits."""
     worst: int = 8
     """How many of the worst images to draw."""
     match: str = "names"
@@ -49,7 +51,7 @@ class EvaluateConfig(ViewsConfig):
 
     def __post_init__(self) -> None:
         self.check("evaluate")
-        one_of("evaluate.split", self.split, ("val", "train", "all"))
+        one_of("evaluate.split", self.split, ("val", "test", "train", "all"))
         between("evaluate.worst", self.worst, 0, 999)
         one_of("evaluate.match", self.match, ("names", "ids"))
 

@@ -59,6 +59,8 @@ class DataConfig:
     image_scale: Any = 1.0
     """The network sees every image scaled by this, from 0.05 to 4, in prediction too. Scores are
     against the full masks. It excludes `data.longer_side`."""
+    antialias: bool = False
+    """`custom`: scales images with Pillow's bilinear filter, which blurs more as it shrinks."""
 
     def __post_init__(self) -> None:
         one_of("data", self.name, NAMES)
@@ -86,6 +88,8 @@ class DataConfig:
             if self.name not in owners and getattr(self, key) != getattr(DataConfig, key):
                 names = " or ".join(owners)
                 raise UserError(f"data.{key} is for data={names}, not data={self.name}: remove it.")
+        if self.antialias and self.name != "custom":
+            raise UserError(f"data.antialias is for data=custom, not data={self.name}: remove it.")
         if self.name == "demo" and self.root is not None:
             raise UserError(
                 "data.root is set, but data=demo is generated and reads no files. "
@@ -168,6 +172,9 @@ class CustomDataConfig(DataConfig):
     """The same, for validation."""
     val_share: float = 0.2
     """What is held out when there is no validation split."""
+    splits_of: str | None = None
+    """A run's folder. What is held out then follows its splits, as it does for `init` and for an
+    earlier run as `baseline`."""
     mean: list[float] | None = None
     """One number a chosen band, in the images' units."""
     std: list[float] | None = None

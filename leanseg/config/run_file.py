@@ -23,12 +23,28 @@ def as_yaml(cfg: Config) -> str:
 def read_config(path: Path) -> Config:
     try:
         values = yaml.safe_load(path.read_text(encoding="utf-8"))
+        data = values["data"]
+        # A run from before this key had no choice.
+        data.setdefault("antialias", data["name"] == "custom" and bool(data.get("longer_side")))
         return from_values(values)
-    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError, OmegaConfBaseException) as e:
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        yaml.YAMLError,
+        OmegaConfBaseException,
+    ) as e:
         raise UserError(
             f"{path} is not the config of a run of this leanseg ({first_line(e)}). Restore the "
             "file, or upgrade leanseg if a newer one wrote it."
         ) from None
+
+
+def predates_tables(path: Path) -> bool:
+    """Whether the run is from before runs stored their tables, as `data.antialias` shows."""
+    return b"antialias:" not in path.read_bytes()
 
 
 def from_values(values: dict[str, Any]) -> Config:

@@ -6,11 +6,11 @@ import numpy as np
 import PIL.Image
 
 from leanseg.data.palette import default_colours
-from leanseg.data.source import DataSet
+from leanseg.data.source import DataSet, Source
 
 
 @dataclass
-class InMemory:
+class InMemory(Source):
     samples: list
     version: str = ""
     reads: int = 0

@@ -6,14 +6,17 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from leanseg.data.check.hold_out import UNUSED
 from leanseg.data.check.problems import Problem, some
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Tree, file_at
 from leanseg.data.io.tables import read_csv
 from leanseg.data.io.text import fold, printable, read_ends
+from leanseg.data.source import Area
 from leanseg.errors import UserError
 
-COLUMNS = ("image", "mask", "split", "class", "group")
+COLUMNS = ("image", "mask", "split", "class", "group", "area")
+CHECKSUMS = ("image_checksum", "mask_checksum")  # further columns, in a run's own table
 NO_OBJECT = "none"  # in place of a mask
 
 
@@ -23,14 +26,33 @@ class Row(NamedTuple):
     split: str = ""
     label: str = ""  # the class of all that the mask marks
     group: str = ""
+    area: Area | None = None  # of the image, if the row is not about all of it
 
 
 def as_table(tree: Tree, rows: Iterable[Row], no_mask: str = NO_OBJECT) -> list[tuple[str, ...]]:
-    cells = (
-        (tree.relative(image.path), tree.relative(mask.path) if mask else no_mask, *rest)
-        for image, mask, *rest in rows
-    )
-    return [COLUMNS, *map(tuple, cells)]
+    """The rows as text, under a header. The column of areas is left out if it would be empty."""
+    table = [row_cells(tree, row, no_mask) for row in rows]
+    width = len(COLUMNS) - (not any(cells[-1] for cells in table))
+    return [cells[:width] for cells in (COLUMNS, *table)]
+
+
+def row_cells(
+    tree: Tree, row: Row, no_mask: str = NO_OBJECT
+) -> tuple[str, str, str, str, str, str]:
+    mask = tree.relative(row.mask.path) if row.mask else no_mask
+    return tree.relative(row.image.path), mask, row.split, row.label, row.group, str(row.area or "")
+
+
+def parse_area(text: str, where: str) -> Area | None:
+    if not text:
+        return None
+    if not (numbers := re.fullmatch(r"(\d+)[x×](\d+)\+(\d+)\+(\d+)", text.replace(" ", ""))):
+        raise UserError(
+            f'{where} has the area "{text}". Write its width, height, left and top in pixels, as '
+            "in 800x600+0+100, or leave it empty for the whole image."
+        )
+    width, height, left, top = map(int, numbers.groups())
+    return Area(top, left, top + height, left + width)
 
 
 def pair_tables(tree: Tree) -> list[File]:
@@ -50,17 +72,18 @@ def read_pairs(tree: Tree, given: str, problems: list[Problem]) -> list[Row]:
         raise UserError(
             f"{path}: needs a header with the columns image and mask, and a pair a row."
         )
-    for title in next(iter(records.values())).keys() - {*COLUMNS, ""}:
+    for title in next(iter(records.values())).keys() - {*COLUMNS, *CHECKSUMS, ""}:
         tree.leave(path, f"is none of {', '.join(COLUMNS)}", f'column "{title}"')
-        if names.role(title) == "mask" or title.startswith((*COLUMNS[2:], "categor")):
+        if names.role(title) == "mask" or title.startswith((*COLUMNS[2:5], "categor")):
             raise UserError(f'{path}: the column "{title}" is none of {some(COLUMNS)}. Rename it.')
-    known = {printable(tree.relative(file.path)): file for file in tree.files}
+    known = files_by_name(tree)
     rows: dict[Row, None] = {}
     bad = set()
     spellings: dict[str, str] = {}  # P1 and p1 are one patient
     for line, cells in records.items():
-        image, mask = (_file(tree, known, cells[key]) for key in COLUMNS[:2])
-        split = names.split_of([written]) if (written := cells.get("split")) else ""
+        image, mask = (file_named(tree, known, cells[key]) for key in COLUMNS[:2])
+        written = cells.get("split", "")
+        split = fold(written) if fold(written) in ("", UNUSED) else names.split_of([written])
         if split is None:
             raise UserError(
                 f'{path}: line {line} has the split "{written}". Use train, val or test.'
@@ -68,7 +91,8 @@ def read_pairs(tree: Tree, given: str, problems: list[Problem]) -> list[Row]:
         distinct = image and (image is not mask or image.suffix == ".json")  # LabelMe's holds both
         if image and distinct and (mask or fold(cells["mask"]) == NO_OBJECT):
             group = spellings.setdefault(fold(cells.get("group", "")), cells.get("group", ""))
-            rows[Row(image, mask, split, cells.get("class", ""), group)] = None
+            area = parse_area(cells.get("area", ""), f"{path}: line {line}")
+            rows[Row(image, mask, split, cells.get("class", ""), group, area)] = None
             continue
         bad.add(image)
         key = "mask" if image else "image"
@@ -77,7 +101,11 @@ def read_pairs(tree: Tree, given: str, problems: list[Problem]) -> list[Row]:
     return [row for row in rows if row.image not in bad]
 
 
-def _file(tree: Tree, known: dict[str, File], written: str) -> File | None:
+def files_by_name(tree: Tree) -> dict[str, File]:
+    return {printable(tree.relative(file.path)): file for file in tree.files}
+
+
+def file_named(tree: Tree, known: dict[str, File], written: str) -> File | None:
     """Whole paths only: a near miss might be another image's file."""
     path = Path(os.path.normpath(tree.root / os.path.expanduser(written.replace("\\", "/"))))
     name = written if written in known else tree.relative(path)

@@ -1,11 +1,12 @@
-"""Divides the pairs into train, val and test: by options, folders, lists, or else by a hash."""
+"""Divides the pairs into train, val and test: as the options, folders or lists say."""
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
+from leanseg.data.check.hold_out import UNUSED
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.lists import read_list
@@ -24,12 +25,22 @@ _VOC_OTHER_TASKS = {("imagesets", task) for task in ("main", "action", "layout")
 
 @dataclass
 class Division:
-    pairs: _Splits = field(default_factory=lambda: {name: [] for name in SPLITS})
+    pairs: _Splits = field(default_factory=lambda: {name: [] for name in (*SPLITS, UNUSED)})
     unlisted: set[File] = field(default_factory=set)  # lone images that no list asks for
 
+    def in_order(self) -> list[Pair]:
+        """The pairs with their splits, by path. Those of train have none while val is empty."""
+        free = () if self.pairs["val"] else ("train",)
+        named = (
+            replace(pair, split=None if split in free else split)
+            for split, own in self.pairs.items()
+            for pair in own
+        )
+        return sorted(named, key=lambda pair: pair.image.parts)
 
-def divide(tree: Tree, found: Found, options: Options, bad: Collection[str] = ()) -> Division:
-    """Adds its notes and problems to `found`. The `bad` images are not held out."""
+
+def divide(tree: Tree, found: Found, options: Options) -> Division:
+    """Adds its notes and problems to `found`. If nothing names a val split, that stays empty."""
     division = Division()
     pairs = division.pairs
     by_folder = {pair.split for pair in found.pairs} - {None}
@@ -44,12 +55,12 @@ def divide(tree: Tree, found: Found, options: Options, bad: Collection[str] = ()
         name = "val" if pairs["val"] else "test"
         pairs["train"], pairs[name] = pairs[name], []
         found.notes.append(f"There is no training split, so the pairs in {name} are divided.")
-    if not pairs["val"]:
-        _hold_out(pairs, found, options.val_share, bad)
+    groups = {pair.group for pair in pairs["train"]}
+    if not pairs["val"] and len(groups) == 1 and "" not in groups:
+        raise UserError(
+            "data.pairs has one group to train on, so none is left for validation. Add one."
+        )
     _refuse_divided_groups(tree, pairs)
-    sizes = ", ".join(f"{name} {len(own):,}" for name, own in pairs.items() if own)
-    unused = " Training does not use test; data.val=test validates on it." if pairs["test"] else ""
-    found.notes.append(f"Splits: {sizes}.{unused}")
     return division
 
 
@@ -95,45 +106,21 @@ def _by_options(tree: Tree, found: Found, options: Options, pairs: _Splits) -> N
             raise UserError(f"data.val={options.val} takes every pair. Leave some to train on.")
 
 
-def _hold_out(pairs: _Splits, found: Found, share: float, bad: Collection[str]) -> None:
-    """By a hash of each name, so that neither the machine nor added images move a pair."""
+def family(pair: Pair) -> str:
+    """The name that a pair shares with all that must stay in its split."""
+    # Roboflow's augmented copies of one picture share what precedes ".rf.".
+    return pair.group or fold("/".join((*pair.image.folders, pair.image.stem))).partition(".rf.")[0]
 
-    def draw(pair: Pair) -> float:
-        # Roboflow's augmented copies of one picture share what precedes ".rf.".
-        name = fold("/".join((*pair.image.folders, pair.image.stem))).partition(".rf.")[0]
-        name = pair.group or name
-        return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:6]) / 2**48
 
-    unusable = [pair for pair in pairs["train"] if str(pair.image.path) in bad]
-    drawn = [(draw(pair), pair) for pair in pairs["train"] if str(pair.image.path) not in bad]
-    if not (order := sorted({number for number, _ in drawn})):
-        return
-    if len(order) == 1 and drawn[0][1].group:
-        raise UserError(
-            "data.pairs has one group to train on, so none is left for validation. Add one."
-        )
-    if len(order) == 1:
-        pairs["val"] = [pair for _, pair in drawn]
-        pairs["train"] = pairs["val"] + unusable
-        found.notes.append("One image cannot be divided, so it serves for validation too.")
-        return
-    count, wanted = sum(number < share for number in order), share * len(order)
-    if not wanted / 2 <= count <= wanted * 1.5:  # in a small set, chance may be far off
-        count = round(wanted)
-    limit = order[min(max(count, 1), len(order) - 1)]
-    pairs["val"] = [pair for number, pair in drawn if number < limit]
-    pairs["train"] = [pair for number, pair in drawn if number >= limit] + unusable
-    found.notes.append(
-        f"There is no validation split, so about {share:.0%} of the training pairs are held out, "
-        f"chosen by their {'groups' if any(pair.group for pair in pairs['val']) else 'names'} "
-        "(data.val_share, or data.val to name your own)."
-    )
+def draw(name: str) -> float:
+    """A number from 0 to 1 that neither the machine nor added images change."""
+    return int.from_bytes(hashlib.sha256(name.encode(errors="replace")).digest()[:6]) / 2**48
 
 
 def _refuse_divided_groups(tree: Tree, pairs: _Splits) -> None:
     homes: dict[str, str] = {}
-    for split, own in pairs.items():
-        for pair in own:
+    for split in SPLITS:
+        for pair in pairs[split]:
             if pair.group and homes.setdefault(pair.group, split) != split:
                 raise Ambiguous(
                     next(iter(tree.read)),

@@ -44,7 +44,7 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
         rows, faults, notes = propose_rows(tree, matches, table, options)
         problems += faults
     labels_of: dict[File, dict[File, str]] = defaultdict(dict)  # by image, then by mask
-    for image, mask, _, label, _ in rows:
+    for image, mask, _, label, *_ in rows:
         if mask and labels_of[image].setdefault(mask, label) != label:
             raise UserError(f"{mask.path}: has two classes in data.pairs. Keep one row.")
     masks = list(dict.fromkeys(mask for own in labels_of.values() for mask in own))

@@ -1,8 +1,10 @@
 """The tables and pictures of `leanseg evaluate`."""
 
 import itertools
+import json
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from leanseg.engine.inference.evaluation import Evaluation
 from leanseg.engine.inference.examples import Example
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.scores import short_name
+from leanseg.errors import UserError
 from leanseg.files import write_figure, write_json
 from leanseg.outputs import REPORTS, set_aside_report
 
@@ -52,7 +55,7 @@ def class_scores(confusion: Confusion, classes: Sequence[str]) -> list[ClassScor
     return scores
 
 
-def score_table(confusion: Confusion, classes: Sequence[str]) -> str:
+def score_table(confusion: Confusion, classes: Sequence[str], split: str) -> str:
     width = max(len("class"), *(len(short_name(name)) for name in classes))
     titles = f"{'IoU':>7}{'Dice':>7}{'precision':>11}{'recall':>8}{'pixels':>15}  taken for"
     lines = [f"{'class':<{width}}{titles}"]
@@ -64,15 +67,19 @@ def score_table(confusion: Confusion, classes: Sequence[str]) -> str:
             f"{score.pixels:>15,}  {short_name(score.taken_for)}".rstrip()
         )
     lines.append(
-        f"mIoU {100 * confusion.miou():.2f}, mean Dice {100 * confusion.dice():.2f}, "
+        f"{split}: mIoU {100 * confusion.miou():.2f}, mean Dice {100 * confusion.dice():.2f}, "
         f"pixel accuracy {100 * confusion.pixel_accuracy():.2f}"
     )
     return "\n".join(lines)
 
 
-def claim_report(page: Path, worst: int) -> None:
+def claim_report(page: Path, worst: int, split: str) -> None:
     """Refuses before the scoring if the report, which lies beside its page, would cost a file."""
     out = page.parent
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        held = json.loads((out / SUMMARY).read_bytes())["split"]
+        if held != split and "test" in (held, split):
+            raise UserError(f"{out} holds the scores of {held}. Name another out= for {split}.")
     details = [page, *(out / name for name in _DETAILS)]
     pictures = (_worst_file(out, rank) for rank in itertools.count(1))
     earlier = [*details, *itertools.takewhile(Path.is_file, pictures)]
@@ -86,16 +93,20 @@ def write_report(
     classes: Sequence[str],
     colours: Sequence[Colour],
     settings: dict[str, Any],
+    leaked: int,
 ) -> dict[str, Any]:
     """Replaces the earlier report's tables and pictures, and returns what evaluation.json holds."""
     # All go first, so that a kill leaves no mixture of two reports.
     REPORTS.remove([*(out / name for name in (SUMMARY, *_DETAILS)), *out.glob("worst/*.jpg")])
     confusion = evaluation.confusion
     counts = confusion.counts.tolist()
+    split = settings["split"]
     summary = {
+        "split": split,
         **confusion.scores(classes),
         "pixel_accuracy": confusion.pixel_accuracy(),
         "images": len(evaluation.images),
+        "leaked_images": leaked,
         "classes": list(classes),
         "confusion": counts,
         "settings": settings,
@@ -103,27 +114,34 @@ def write_report(
     write_json(out / SUMMARY, summary, REPORTS.file)
     rows = ([name, *row] for name, row in zip(classes, counts, strict=True))
     tables: dict[str, list[Sequence[object]]] = {
-        "class_iou.csv": [ClassScore._fields, *class_scores(confusion, classes)],
-        "confusion.csv": [["labelled \\ predicted", *classes], *rows],
-        "images.csv": [evaluation.images[0]._fields, *evaluation.images],
+        "class_iou.csv": _with_split(class_scores(confusion, classes), split),
+        "confusion.csv": [[f"{split}: labelled \\ predicted", *classes], *rows],
+        "images.csv": _with_split(evaluation.images, split),
     }
     for name, table in tables.items():
         write_csv(out / name, table, REPORTS.file)
     # Names are text: a $ starts no formula. A letter that the font lacks shows as a box.
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        write_figure(_confusion_figure(confusion, classes), out / "confusion.png", REPORTS.file)
+        write_figure(
+            _confusion_figure(confusion, classes, split), out / "confusion.png", REPORTS.file
+        )
         for rank, example in enumerate(evaluation.examples, 1):
-            figure = _example_figure(example, classes, colours)
+            figure = _example_figure(example, classes, colours, split)
             write_figure(figure, _worst_file(out, rank), REPORTS.file)
     return summary
+
+
+def _with_split(rows: Sequence[Any], split: str) -> list[Sequence[object]]:
+    """Named tuples as a table, with the split in a last column."""
+    return [(*rows[0]._fields, "split"), *((*row, split) for row in rows)]
 
 
 def _worst_file(out: Path, rank: int) -> Path:
     return out / "worst" / f"{rank:03}.jpg"
 
 
-def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:
+def _confusion_figure(confusion: Confusion, classes: Sequence[str], split: str) -> Figure:
     counts = confusion.counts.numpy()
     shown = np.flatnonzero(counts.sum(0) + counts.sum(1))
     counts = counts[np.ix_(shown, shown)]
@@ -136,7 +154,7 @@ def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:
     names, size = [short_name(classes[i], 24) for i in shown.tolist()], 9 if roomy else 6
     axes.set_xticks(range(len(shown)), names, rotation=90, fontsize=size)
     axes.set_yticks(range(len(shown)), names, fontsize=size)
-    axes.set(xlabel="predicted", ylabel="labelled", title="% of each class's pixels")
+    axes.set(xlabel="predicted", ylabel="labelled", title=f"{split}: % of each class's pixels")
     if roomy:
         for row, column in np.argwhere(shares > 0.5):
             share = shares[row, column]
@@ -145,7 +163,9 @@ def _confusion_figure(confusion: Confusion, classes: Sequence[str]) -> Figure:
     return figure
 
 
-def _example_figure(example: Example, classes: Sequence[str], colours: Sequence[Colour]) -> Figure:
+def _example_figure(
+    example: Example, classes: Sequence[str], colours: Sequence[Colour], split: str
+) -> Figure:
     score, image, truth, predicted = example
     picture = viewable(image)
     panels = {
@@ -162,7 +182,9 @@ def _example_figure(example: Example, classes: Sequence[str], colours: Sequence[
         axes.imshow(pixels, interpolation="nearest")
         axes.set_title(title)
         axes.set_axis_off()
-    figure.suptitle(f"{short_name(PurePath(score.name).name, 90)}: {score.wrong:.1%} wrong")
+    figure.suptitle(
+        f"{split}, {short_name(PurePath(score.name).name, 90)}: {score.wrong:.1%} wrong"
+    )
     figure.legend(
         [Patch(facecolor="#" + bytes(colours[i]).hex(), edgecolor="black") for i in largest],
         [f"{i} {short_name(classes[i], 20)}" for i in largest],

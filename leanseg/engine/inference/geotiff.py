@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from leanseg.data.io.images import image_header, is_tiff, reading
 from leanseg.data.io.predicted import SIGNATURE, stored_signature
-from leanseg.data.io.tiff_windows import Window
-from leanseg.data.source import IGNORE, Colour
+from leanseg.data.source import IGNORE, Colour, Window
 from leanseg.engine.inference.predictions import Write
 from leanseg.engine.inference.predictor import PART
 from leanseg.errors import UserError

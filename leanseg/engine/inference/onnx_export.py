@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg import __version__
+from leanseg.data.io.scaling import filter_weights, fitted_size, scaled_size
+from leanseg.data.source import IGNORE
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 
@@ -24,6 +25,7 @@ OPSET = 18
 TRACED = (2, 96, 128)
 CHECKED = ((1, 160, 224), (3, 75, 53), (1, 9, 12))  # unlike the traced size, and unlike each other
 CHECKED_EXTERNAL = ((1, 160, 224), (3, 139, 101), (1, 290, 96))  # some take nothing tiny
+METADATA = ("classes", "colours", "mean", "std", "crop", "bands", "longer_side", "image_scale")
 TOLERANCE = 1e-3  # of the largest logit
 
 
@@ -35,8 +37,7 @@ class Deployed(nn.Module):
 
     def __init__(self, model: nn.Module, info: ModelInfo) -> None:
         super().__init__()
-        self.model, self.bands, self.longer_side = model, info.bands, info.longer_side
-        self.image_scale = info.image_scale
+        self.model, self.info, self.bands = model, info, info.bands
         self.register_buffer("mean", torch.tensor(info.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(info.std).view(-1, 1, 1))
 
@@ -44,18 +45,10 @@ class Deployed(nn.Module):
         pixels = image
         if self.bands:
             pixels = pixels.index_select(1, torch.tensor([band - 1 for band in self.bands]))
-        if self.longer_side:
-            size = _fitted_size(image.shape[2], image.shape[3], self.longer_side)
-            pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
-        if self.image_scale:  # `scaled_size`, for traced sizes
-            sides = (
-                (side * round(1000 * self.image_scale) + 500) // 1000 for side in pixels.shape[2:]
-            )
-            size = [torch.sym_max(1, side) for side in sides]
-            pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
-        logits = self.model((pixels - self.mean) / self.std).main
+        pixels, absent = _filled(pixels, self.info)
+        logits = self.model((_scaled(pixels, self.info) - self.mean) / self.std).main
         logits = F.interpolate(logits, image.shape[2:], mode="bilinear", align_corners=False)
-        return logits, logits.argmax(1)
+        return logits, logits.argmax(1).masked_fill(absent, IGNORE)
 
     def example(self, batch: int, height: int, width: int) -> Tensor:
         """Blotches with grain, in the range of the training images."""
@@ -70,11 +63,35 @@ class Deployed(nn.Module):
         return whole.index_copy(1, torch.tensor(self.bands) - 1, image)
 
 
-def _fitted_size(height: int, width: int, longer_side: int) -> list[Any]:
-    """`fitted_size`, for traced sizes."""
-    longer = torch.sym_max(height, width)
-    sides = ((2 * side * longer_side + longer) // (2 * longer) for side in (height, width))
-    return [torch.sym_max(1, side) for side in sides]
+def _filled(pixels: Tensor, info: ModelInfo) -> tuple[Tensor, Tensor]:
+    """Gives each missing value its band's mean, as the readers do, and marks the pixels that have
+    no data in any band. The no-data value of 8-bit images is not replaced, only marked.
+    """
+    marked = pixels.isnan() if info.no_data is None else pixels.isnan() | (pixels == info.no_data)
+    missing = ~pixels.isfinite() | marked if info.deep else ~pixels.isfinite()
+    known = pixels.masked_fill(missing, 0)
+    # Row by row first, since a sum of millions of values in float32 would lose digits.
+    sums, counts = (x.sum(3, True).sum(2, True) for x in (known, (~missing).float()))
+    return torch.where(missing, sums / counts.clamp(min=1), pixels), marked.all(1)
+
+
+def _scaled(pixels: Tensor, info: ModelInfo) -> Tensor:
+    """`scaling.scaled`, in operators that can be traced at any size."""
+    if not (info.longer_side or info.image_scale):
+        return pixels
+    size = fitted_size(pixels.shape[2], pixels.shape[3], info.longer_side, torch.sym_max)
+    size = scaled_size(*size, info.image_scale, torch.sym_max)
+    if info.antialias or (info.image_scale or 0) >= 0.5:  # ONNX has an operator for these
+        return F.interpolate(pixels, size, mode="bilinear", antialias=info.antialias)
+    for new in size:
+        old = pixels.shape[2]
+        ratio = torch.full((1,), old, dtype=torch.float64) / new
+        centres = (torch.arange(new)[:, None] + 0.5) * ratio - 0.5
+        sources = (centres - ratio / 2).floor().long() + torch.arange(old // new + 3)
+        weights = filter_weights(sources, centres, ratio, old, antialias=False).float()
+        rows = pixels[:, :, sources.clamp(0, old - 1)]
+        pixels = (rows * weights[..., None]).sum(3).mT
+    return pixels
 
 
 def require_packages() -> None:
@@ -121,7 +138,7 @@ def to_onnx(deployed: Deployed, info: ModelInfo, only: Size | None = None) -> by
         part.ClearField("metadata_props")  # stack traces, with this machine's paths
     proto.producer_name, proto.producer_version = "leanseg", __version__
     proto.doc_string = "Give pixel values as they are in the file: normalisation is in the graph."
-    for key in ("classes", "colours", "mean", "std", "crop", "bands", "longer_side", "image_scale"):
+    for key in (*METADATA, "antialias", "no_data"):
         proto.metadata_props.add(key=key, value=json.dumps(getattr(info, key)))
     return bytes(proto.SerializeToString())
 
@@ -137,13 +154,13 @@ def largest_error(content: bytes, deployed: Deployed, sizes: Sequence[Size] = CH
     errors = []
     for size in sizes:
         # Scaled to the longer side, a batch could be far larger than anything in training.
-        image = deployed.example(1 if deployed.longer_side else size[0], *size[1:])
+        image = deployed.example(1 if deployed.info.longer_side else size[0], *size[1:])
         wanted = deployed(image)[0].numpy()
         if not np.isfinite(wanted).all():
             raise UserError("The model's output is not finite, so its weights are damaged.")
         logits, labels = session.run(None, {"image": image.numpy()})
         error = np.inf
-        if logits.shape == wanted.shape and np.array_equal(labels, logits.argmax(1)):
+        if logits.shape == wanted.shape and (labels == logits.argmax(1))[labels != IGNORE].all():
             error = np.abs(logits - wanted).max() / (np.abs(wanted).max() or 1)
         if not error <= TOLERANCE:
             raise UserError(

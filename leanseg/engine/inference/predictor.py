@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from leanseg.data.io.rasters import EVERYTHING, Raster, absent_in
-from leanseg.data.io.tiff_windows import Window, blocks
-from leanseg.data.source import IGNORE, Mask, fitted_size, scaled_size
+from leanseg.data.io.scaling import fitted_size, scaled, scaled_size
+from leanseg.data.io.tiff_windows import blocks
+from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Window, absent_in
 from leanseg.engine.inference.normalise import Normalise
-from leanseg.engine.inference.scaled import Scaled
 from leanseg.engine.inference.tiles import GRID, BlendedLogits, spans
 from leanseg.errors import UserError
 from leanseg.ops.loss.functions import upsample_argmax
@@ -56,12 +55,13 @@ class Predictor:
         overlap: float = 0.2,
         threshold: float | None = None,
         image_scale: float | None = None,
+        antialias: bool = False,
     ) -> None:
         self.model, self.dtype = model, dtype
         self.device = next(model.parameters()).device
         self.normalise = normalise.to(self.device)
         self.scales, self.longer_side, self.image_scale = scales, longer_side, image_scale
-        self.mirrors = (False, True) if flip else (False,)
+        self.mirrors, self.antialias = (False, True) if flip else (False,), antialias
         self.tile, self.overlap, self.threshold = tile, overlap, threshold
         with torch.no_grad():
             probe = self._logits(normalise.mean.expand(1, 4 * GRID, 4 * GRID, -1))
@@ -86,7 +86,7 @@ class Predictor:
         """They lie across the shorter side, which bounds their size."""
         copies = self.copies(image)
         is_plain = len(copies) == len(self.mirrors) == 1 and self.threshold is None
-        if is_plain and not probabilities and self.takes_whole(copies[0]) and _is_small(image):
+        if is_plain and not probabilities and self.takes_whole(image, copies[0]):
             mask = self.whole(_pixels(copies[0], EVERYTHING)[None], image.shape[:2])
             window = (slice(0, image.shape[0]), slice(0, image.shape[1]))
             yield _blanked(image, Part(window, mask[0].cpu().numpy(), None))
@@ -134,17 +134,20 @@ class Predictor:
             )
         base = fitted_size(image.shape[0], image.shape[1], self.longer_side)
         base = scaled_size(*base, self.image_scale)
-        return [_resized(image, base, scale) for scale in self.scales]
+        return [
+            scaled(image, _view_size(image, base, scale), self.antialias) for scale in self.scales
+        ]
 
-    def takes_whole(self, pixels: Raster | Tensor) -> bool:
-        return self._tile(pixels) is None
+    def takes_whole(self, image: Raster, copy: Raster) -> bool:
+        """Whether one pass over the copy, and one upsampling, give the image's mask."""
+        return self._tile(copy) is None and math.prod(image.shape[:2]) <= 4 * WHOLE_PIXELS
 
     @torch.no_grad()
     def whole(self, batch: Tensor, size: Sequence[int]) -> Tensor:
         """N×H×W×bands, each in one piece and one view, to masks of `size` on the device."""
         return upsample_argmax(self._logits(batch), size, dtype=torch.uint8)
 
-    def _tile(self, pixels: Raster | Tensor) -> int | None:
+    def _tile(self, pixels: Raster) -> int | None:
         """The side of a tile, or None if these pixels go in one piece."""
         height, width = pixels.shape[:2]
         if self.tile is None:
@@ -182,33 +185,23 @@ class Predictor:
         return BlendedLogits(run, down, across)
 
 
-def _is_small(image: Raster) -> bool:
-    return image.shape[0] * image.shape[1] <= 4 * WHOLE_PIXELS
-
-
 def _pixels(image: Raster, window: Window) -> Tensor:
     pixels = image[window]
     is_plain = pixels.flags.writeable and min(pixels.strides) >= 0  # as torch needs it
     return torch.from_numpy(pixels if is_plain else pixels.copy())
 
 
-def _resized(image: Raster, base: tuple[int, int], scale: float) -> Raster:
+def _view_size(image: Raster, base: tuple[int, int], scale: float) -> tuple[int, int]:
     height, width = (max(1, round(side * scale)) for side in base)
-    if (height, width) == image.shape[:2]:
-        return image
     if height * width > max(MAX_SCALED_PIXELS, 4 * image.shape[0] * image.shape[1]):
         raise UserError(f"scaled by {scale:g} the image has {width}×{height} pixels. Scale less.")
-    if not _is_small(image) or height * width > 4 * WHOLE_PIXELS:
-        return Scaled(image, height, width)
-    planes = _pixels(image, EVERYTHING)[None].permute(0, 3, 1, 2)
-    planes = F.interpolate(planes, (height, width), mode="bilinear", antialias=True)
-    return planes[0].permute(1, 2, 0).numpy()
+    return height, width
 
 
-def _is_blank(image: Raster, tile: Window, scaled: Sequence[int]) -> bool:
+def _is_blank(image: Raster, tile: Window, size: Sequence[int]) -> bool:
     """Whether no pixel with data is in the tile, or near enough for its logits to reach it."""
     top, bottom, left, right = (
-        min(max(0, round(edge * image.shape[axis] / scaled[axis])), image.shape[axis])
+        min(max(0, round(edge * image.shape[axis] / size[axis])), image.shape[axis])
         for axis in (0, 1)
         for edge in (tile[axis].start - 2 * GRID, tile[axis].stop + 2 * GRID)
     )

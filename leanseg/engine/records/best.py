@@ -27,7 +27,9 @@ def read_best(
     if not path.exists():
         return None
     try:
-        is_ours = replace(read_info(path), colours=info.colours) == info
+        # Those that follow the data may change while a run is stopped.
+        loose = {key: getattr(info, key) for key in ("colours", "levels", "deep", "no_data")}
+        is_ours = replace(read_info(path), **loose) == info
     except UserError:
         is_ours = False
     if not is_ours:

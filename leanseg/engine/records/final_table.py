@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from leanseg.data.check.problems import counted
+from leanseg.data.check.problems import counted, leak_note
 from leanseg.engine.records.scores import BY_CLASS, Monitor, short_name
 from leanseg.sizes import format_size
 
@@ -78,6 +78,8 @@ def result_notes(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str
     ]
     if notes and other.get("miou") is not None and other["steps"] != ours["steps"]:
         notes.append("So these scores come from runs of different lengths.")
+    if leaked := ours.get("leaked_images"):
+        notes.append(leak_note(leaked, "val"))
     return notes + ([other["note"]] if other.get("note") else [])
 
 

@@ -1,7 +1,7 @@
 """model.safetensors: the weights, and in the metadata all else that prediction needs."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import safetensors
@@ -10,14 +10,16 @@ import torch
 from torch import nn
 
 from leanseg.choices import CUSTOM
-from leanseg.data.source import Colour
+from leanseg.data.official import vistas
+from leanseg.data.source import IMAGENET_MEAN, Colour
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
 from leanseg.models.build import build_model
+from leanseg.models.external.timm_models import normalisation
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 
-FORMAT_VERSION = 2  # 1 has no choice of bands, and no scaling
+FORMAT_VERSION = 3
 FILE_NAME = "model.safetensors"
 
 
@@ -32,6 +34,10 @@ class ModelInfo:
     bands: tuple[int, ...] | None = None  # those of an image that the model takes, counted from 1
     longer_side: int | None = None  # what the training images were scaled to
     image_scale: float | None = None  # or what they were scaled by
+    antialias: bool = False  # how; see `scaling`
+    levels: tuple[float, float] | None = None  # of the training images, unless they are 8-bit RGB
+    deep: bool = False  # they have more than 8 bits
+    no_data: float | None = None  # the value that marks it in most of them
 
 
 def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None = None) -> None:
@@ -41,9 +47,7 @@ def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None
         k: v.to("cpu", memory_format=layout, copy=True) for k, v in model.state_dict().items()
     }
     metadata = {key: json.dumps(value) for key, value in asdict(info).items() if value is not None}
-    # An older leanseg may open the file, unless it would then misread images.
-    version = FORMAT_VERSION if info.bands or info.longer_side or info.image_scale else 1
-    metadata |= {"format": "leanseg", "format_version": str(version)}
+    metadata |= {"format": "leanseg", "format_version": str(FORMAT_VERSION)}
     if step is not None:  # here, since a kill can come before any other file has it
         metadata["step"] = str(step)
     with atomic_file(path) as file:
@@ -120,8 +124,10 @@ def read_info(path: str | Path) -> ModelInfo:
                 f"{FORMAT_VERSION}. Upgrade leanseg."
             )
         height, width = json.loads(metadata["crop"])
-        optional = "bands", "longer_side", "image_scale"
-        bands, side, scale = (json.loads(metadata.get(key, "null")) for key in optional)
+        optional = "bands", "longer_side", "image_scale", "antialias", "levels", "no_data"
+        bands, side, scale, antialias, levels, no_data = (
+            json.loads(metadata.get(key, "null")) for key in optional
+        )
         if scale is not None and not 0.01 <= scale <= 100:
             raise ValueError(f"{scale!r} is no scale")
         info = ModelInfo(
@@ -134,12 +140,30 @@ def read_info(path: str | Path) -> ModelInfo:
             bands=None if bands is None else tuple(map(_positive, bands)),
             longer_side=None if side is None else _positive(side),
             image_scale=scale,
+            antialias=bool(antialias),
+            levels=None if levels is None else (float(levels[0]), float(levels[1])),
+            deep=metadata.get("deep") == "true",
+            no_data=None if no_data is None else float(no_data),
         )
         if not len(info.classes) == len(info.colours) == info.spec.classes:
             raise ValueError("the counts of classes differ")
         taken = info.spec.bands if info.bands is None else len(info.bands)
         if not len(info.mean) == len(info.std) == info.spec.bands == taken:
             raise ValueError("the counts of bands differ")
-    except (KeyError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         raise UserError(f"The metadata in {path} is damaged ({error}). {fix}") from None
-    return info
+    return info if version >= 3 else _from_version_2(info)
+
+
+def _from_version_2(info: ModelInfo) -> ModelInfo:
+    """Fills in what formats 1 and 2 do not record, from how their runs read images."""
+    name, usual = (
+        info.spec.timm_name,
+        max(abs(m) + s for m, s in zip(info.mean, info.std, strict=True)),
+    )
+    is_8_bit = info.mean in (IMAGENET_MEAN, vistas.MEAN, name and normalisation(name)[0])
+    return replace(
+        info,
+        antialias=bool(info.longer_side) and info.mean != vistas.MEAN,
+        levels=None if is_8_bit else (usual, usual),
+    )

@@ -7,14 +7,13 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from leanseg.data.palette import PANEL as PANEL
 from leanseg.data.palette import colourise, overlay, shrunk
 from leanseg.data.sheets import legend_of, titled_sheet
-from leanseg.data.source import Image, Mask, Source
+from leanseg.data.source import EVERYTHING, Image, Mask, Source
 from leanseg.engine.inference.examples import Extremes
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.inference.predictor import Predictor
@@ -62,7 +61,9 @@ def validate(
     torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
     step.model.eval()
     try:
-        predict = Predictor(step.model, step.normalise, image_scale=info.image_scale)
+        predict = Predictor(
+            step.model, step.normalise, image_scale=info.image_scale, antialias=info.antialias
+        )
         loader = load_ahead(val.load, indices, workers=workers, pinned=step.device.type == "cuda")
         with closing(loader):
             pairs = takewhile(lambda _: not stop, zip(indices, loader, strict=True))
@@ -104,13 +105,13 @@ def _predictions(
 
     for number, image, mask in samples:
         (seen,) = predict.copies(image.numpy())
-        if not (isinstance(seen, np.ndarray) and predict.takes_whole(seen)):
+        if not predict.takes_whole(image.numpy(), seen):
             predicted = torch.from_numpy(predict(image.numpy()))
             yield [_Sample(number, image, on_device(mask))], on_device(predicted)[None]
             continue
         while waiting and sum(map(pixels, waiting.values())) + mask.numel() > (most_pixels or 0):
             yield run(max(waiting, key=lambda size: pixels(waiting[size])))
-        sample = _Sample(number, on_device(torch.from_numpy(seen)), on_device(mask))
+        sample = _Sample(number, on_device(torch.from_numpy(seen[EVERYTHING])), on_device(mask))
         waiting.setdefault(mask.shape, []).append(sample)
         if most_pixels is None:  # the first image goes alone, to learn what a pixel takes
             with PeakMemory(device) as memory:

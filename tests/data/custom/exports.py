@@ -1,12 +1,14 @@
 """Small exports, written as tools write them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import PIL.Image
 
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
+from leanseg.data.run_tables import Earlier, RunTables
 
 HEIGHT, WIDTH = 48, 64
 COLOURS = np.array([(0, 0, 0), (200, 30, 30), (30, 200, 60)], np.uint8)
@@ -65,7 +67,7 @@ def masks_by_name(report, root):
 
 def names_in(report, split):
     source = report.splits[split].source
-    return {source.pairs[index].image.stem for index in range(len(source))}
+    return {Path(source.name(index)).stem for index in range(len(source))}
 
 
 def assert_masks(report, root, expected=truth, image="images/{}.png", seeds=range(4)):
@@ -74,3 +76,18 @@ def assert_masks(report, root, expected=truth, image="images/{}.png", seeds=rang
     assert masks.keys() == {image.format(seed) for seed in seeds}
     for seed in seeds:
         np.testing.assert_array_equal(masks[image.format(seed)], expected(seed))
+
+
+def assert_recalled(report, root, run, options):
+    """A run's stored tables give the same samples in the same order, and the same tables again."""
+    report.data_set.tables.write(run)
+    entries = RunTables.read(run).pairs
+    earlier = Earlier(entries, entries, run, binding=True)
+    first, again = report.data_set, check_export(root, Options(**options), earlier=earlier).data_set
+    assert (again.classes, again.colours) == (first.classes, first.colours)
+    assert again.tables == first.tables
+    for old, new in ((first.train, again.train), (first.val, again.val)):
+        assert len(old) == len(new)
+        for index in range(len(old)):
+            assert old.name(index) == new.name(index)
+            np.testing.assert_array_equal(old.load_mask(index), new.load_mask(index))

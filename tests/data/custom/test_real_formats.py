@@ -8,7 +8,7 @@ import pytest
 from pycocotools.coco import COCO
 
 from leanseg.errors import UserError
-from tests.data.custom.exports import masks_by_name, read
+from tests.data.custom.exports import assert_recalled, masks_by_name, read
 
 
 def stored(path):
@@ -69,7 +69,7 @@ def test_no_sample_is_left_out(real_data):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_sample(real_data, name):
+def test_sample(real_data, name, tmp_path):
     root = real_data / "formats" / name
     asked, pairs, classes, expected = SAMPLES[name]
     options = {}
@@ -81,13 +81,15 @@ def test_sample(real_data, name):
     report = read(root, **options)
     assert (report.pairs, len(report.data_set.classes)) == (pairs, classes)
     assert len(report.errors) == ERRORS.get(name, 0)
+    assert_recalled(report, root, tmp_path, options)
     for split in report.splits.values() if expected else ():
         for index in list(split.good)[:8]:
-            pair = split.source.pairs[index]
+            pair = split.source.source.pairs[split.source.indices[index]]
             assert (
                 pair.labels.file.stem[-2:] == "2d" or pair.image.stem[:9] in pair.labels.file.stem
             )
-            np.testing.assert_array_equal(split.source.load_mask(index), expected(pair.labels.file))
+            wanted = expected(pair.labels.file)[pair.area.window if pair.area else ...]
+            np.testing.assert_array_equal(split.source.load_mask(index), wanted)
 
 
 def test_roboflows_three_wrong_masks_are_found(real_data):

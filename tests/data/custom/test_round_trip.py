@@ -7,7 +7,7 @@ import pytest
 
 from leanseg.data.check.problems import Ambiguous
 from leanseg.errors import UserError
-from tests.data.custom.exports import masks_by_name, photo, read, save
+from tests.data.custom.exports import assert_recalled, masks_by_name, photo, read, save
 from tests.data.custom.writers import NAMES, WRITERS, Scene
 
 SEEDS = range(12)
@@ -63,6 +63,7 @@ def test_the_same_pixels_or_a_stop_and_the_same_again_from_the_written_tables(tm
             assert_known(again, root, scenes)
             assert again.data_set.classes == report.data_set.classes
             assert again.tables.files["pairs"] == report.tables.files["pairs"]
+        assert_recalled(report, root, out, options)
     assert stops <= len(SEEDS) / 4
 
 

@@ -10,7 +10,9 @@ import pytest
 from pycocotools import mask as coco_mask
 
 from leanseg.config.load import load_config
+from leanseg.data.custom.export import check_export
 from leanseg.data.custom.formats.shapes import encoded_runs, paint
+from leanseg.data.custom.options import Options
 from leanseg.errors import UserError
 from tests.data.custom.exports import (
     HEIGHT,
@@ -179,7 +181,7 @@ def test_labelme_round_shapes_and_an_image_inside_the_file(tmp_path):
         {"label": "__ignore__", "shape_type": "point", "points": [[20, 20]]},
     ]
     save(tmp_path / "0.json", document)
-    pixels, mask = read(tmp_path).data_set.train.load(0)
+    pixels, mask = check_export(tmp_path, Options(), all_val=True).data_set.val.load(0)
     assert (pixels == photo(0)).all()
     assert [mask[20, x] for x in (20, 29, 32, 53, 57)] == [255, 1, 0, 2, 0]
 

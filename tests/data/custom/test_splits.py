@@ -1,7 +1,5 @@
 import pytest
 
-from leanseg.data.custom.export import open_export
-from leanseg.data.custom.options import Options
 from leanseg.errors import UserError
 from tests.data.custom.exports import assert_masks, names_in, photo, read, save, truth, write_pairs
 
@@ -98,8 +96,8 @@ def test_a_listed_path_picks_one_folders_image(tmp_path, row):
     for folder in "ab":
         write_pairs(tmp_path / folder, "images/x, y {}.png", "masks/x, y {}.png", range(2))
     save(tmp_path / "val.txt", row.format("x, y 1.png"))
-    (pair,) = read(tmp_path).data_set.val.pairs
-    assert pair.image.parts == ("b", "images", "x, y 1.png")
+    val = read(tmp_path).data_set.val
+    assert (len(val), val.name(0)) == (1, str(tmp_path / "b/images/x, y 1.png"))
 
 
 def test_a_list_takes_val_out_of_the_training_folder(tmp_path):
@@ -122,12 +120,11 @@ def test_a_listed_image_must_exist_and_have_a_mask(tmp_path):
 def test_the_made_split_is_stable(tmp_path):
     def held_out(root, count):
         for number in range(count):
-            save(root / f"images/{number}_jpg.rf.a.png", "not read here")
-            save(root / f"images/{number}_jpg.rf.b.png", "not read here")
+            save(root / f"images/{number}_jpg.rf.a.png", photo(number)[::8, ::8])
+            save(root / f"images/{number}_jpg.rf.b.png", photo(100 + number)[::8, ::8])
         for image in (root / "images").iterdir():
             save(root / "masks" / image.name, truth(0)[::8, ::8])
-        val = open_export(root, Options()).data_set.val
-        return {pair.image.stem for pair in val.pairs}
+        return names_in(read(root), "val")
 
     few, more = held_out(tmp_path / "here", 40), held_out(tmp_path / "there", 60)
     assert 8 <= len(few) <= 24

@@ -7,7 +7,8 @@ import tifffile
 
 from leanseg.data.io import tiff_windows
 from leanseg.data.io.images import read_bands, read_image
-from leanseg.data.io.rasters import EVERYTHING, absent_in, open_raster
+from leanseg.data.io.rasters import open_raster
+from leanseg.data.source import EVERYTHING, absent_in
 from leanseg.errors import UserError
 from tests.data.maps import TILED, land, write_map
 

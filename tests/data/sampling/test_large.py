@@ -50,7 +50,7 @@ def test_only_the_chosen_bands_and_an_unused_alpha_hide_labels(tmp_path, kind, b
 )
 def test_crops_by_window_are_those_of_the_whole_image(tmp_path, monkeypatch, count, options):
     data_set = read(write_export(tmp_path, count), **options).data_set
-    settings = {"class_uniform": 0.5, "max_class_share": 0.6, "bands": options.get("bands")}
+    settings = {"class_uniform": 0.5, "max_class_share": 0.6}
     crops = TrainingCrops(data_set, (48, 64), 0, scale=(0.4, 2), **settings)
     expected = [crops[k] for k in range(20)]
     monkeypatch.setattr(large, "LARGE_PIXELS", 100)

@@ -1,0 +1,125 @@
+"""Chooses the validation images where the user has not, so that none shows what train shows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+from leanseg.data.check.related import Chosen, Relations
+from leanseg.data.source import IGNORE, Area, Mask
+
+UNUSED = "unused"  # the split of an image that is related to both train and val
+
+
+def hold_out(
+    relations: Relations,
+    draws: NDArray[Any],
+    pixels: NDArray[Any],
+    share: float,
+    fixed: NDArray[Any],
+) -> NDArray[Any]:
+    """Gives each image its split: train, val or unused.
+
+    `draws` has a number from 0 to 1 for each image, and a group of related images goes to val if
+    that of its first is below `share`. `pixels` is images × classes. `fixed` holds the splits that
+    an earlier run or the user has settled, and "" for the images that are free.
+    """
+    groups, free = relations.groups(), fixed == ""
+    splits = np.where(free, "train", fixed).astype(object)
+    in_train, in_val = (np.isin(groups, groups[fixed == name]) for name in ("train", "val"))
+    splits[free & in_val & ~in_train] = "val"
+    if in_val.any():
+        splits[free & in_train & relations.near(fixed == "val")] = UNUSED
+    pool = free & ~in_train & ~in_val
+    total = np.isin(splits, ("train", "val")).sum()
+    sizes = np.bincount(groups[pool], minlength=len(groups))[groups]
+    draws = draws[np.unique(groups, return_index=True)[1]][groups]
+    if in_val.any() or not pool.any() or not share:
+        splits[pool & (draws < share)] = "val"
+        return splits
+    # One video or one scene may be most of the data, and the other images would not stand for it.
+    large = pool & (sizes > max(1, total / 2))
+    if large.any() and (cut := _cut(relations, large, pixels, share)):
+        splits[cut[0]], splits[cut[1]] = "val", UNUSED
+        others = pool & ~large
+        if others.sum() > large.sum() / 3:
+            splits[others & (draws < share)] = "val"
+        elif others.sum() <= large.sum() / 10 and relations.centres[large].max() > 1:
+            # These are probably tiles of the scene that were too plain to be placed in it.
+            size = np.median(relations.sizes[large], axis=0)
+            splits[others & (relations.sizes == size).all(axis=1)] = UNUSED
+    elif (val := _whole_groups(groups, draws, pool & ~large, share, total)).any():
+        splits[val] = "val"
+    return splits
+
+
+def _whole_groups(
+    groups: NDArray[Any], draws: NDArray[Any], pool: Chosen, share: float, total: int
+) -> Chosen:
+    val, wanted = pool & (draws < share), share * total
+    if wanted / 2 <= val.sum() <= wanted * 1.5 and (pool & ~val).any():
+        return val
+    # In a small set, chance may be far off. Groups that are too large come last.
+    numbers, first, sizes = np.unique(groups[pool], return_index=True, return_counts=True)
+    order = np.lexsort([draws[pool][first], np.where(sizes > wanted * 1.5, sizes, 0)])
+    misses = np.abs(np.cumsum(sizes[order]) - round(wanted))
+    misses = misses[:-1] if sizes.sum() == total else misses  # train needs one
+    return pool & np.isin(groups, numbers[order[: misses.argmin() + 1]] if len(misses) else [])
+
+
+def _cut(
+    relations: Relations, members: Chosen, pixels: NDArray[Any], share: float
+) -> tuple[Chosen, Chosen] | None:
+    """One end of a video or a scene as val, and what is left out between it and train."""
+    cuts: list[tuple[float, int, Chosen, Chosen]] = []
+    for order in _ends(relations, members):
+        # By units, since an image's copies go with it.
+        first = np.sort(np.unique(relations.units[order], return_index=True)[1])
+        taken = order[first[: max(1, round(share * len(first)))]]
+        val = relations.with_units(np.isin(np.arange(len(members)), taken)) & members
+        near = relations.near(val) & members
+        if (train := members & ~near).sum() >= val.sum():
+            imbalance = _imbalance(pixels[train].sum(axis=0), pixels[val].sum(axis=0))
+            cuts.append((imbalance + near.sum() / members.sum(), len(cuts), val, near & ~val))
+    return min(cuts)[2:] if cuts else None
+
+
+def _ends(relations: Relations, members: Chosen) -> Iterator[NDArray[Any]]:
+    """Yields the members in orders that start at one end: of a scene, or of a chain of frames."""
+    down, across = relations.centres.round(2).T
+    for order in (
+        np.lexsort([across, down, relations.scenes]),
+        np.lexsort([down, across, relations.scenes]),
+        reverse_cuthill_mckee(relations.graph()),
+    ):
+        yield from (order[members[order]][::way] for way in (-1, 1))
+
+
+def held_out_area(mask: Mask, share: float) -> tuple[Area, Area] | None:
+    """Divides one image into train and val, which is a strip with that share of its labels.
+
+    Of the four edges, the strip lies at the one where the classes are most like the rest's.
+    """
+    cuts: list[tuple[float, int, Area, Area]] = []
+    for axis, lines in enumerate((mask, mask.T)):
+        counts = np.cumsum([np.bincount(line, minlength=256)[:IGNORE] for line in lines], axis=0)
+        total, labelled = counts[-1], counts.sum(axis=1)
+        for val_first in (False, True):
+            aim = total.sum() * (share if val_first else 1 - share)
+            at = int(np.abs(labelled - aim).argmin()) + 1
+            before, after = [0, 0, *mask.shape], [0, 0, *mask.shape]
+            before[2 + axis] = after[axis] = at
+            areas = Area(*before), Area(*after)
+            if 0 < labelled[at - 1] < total.sum():
+                imbalance = _imbalance(counts[at - 1], total - counts[at - 1])
+                cuts.append((imbalance, len(cuts), areas[val_first], areas[not val_first]))
+    return min(cuts)[2:] if cuts else None
+
+
+def _imbalance(one: NDArray[Any], other: NDArray[Any]) -> float:
+    """How unlike two counts of pixels by class are: from 0 to 1, with each class counted alike."""
+    one, other = (counts / max(1, counts.sum()) for counts in (one, other))
+    present = one + other > 0
+    return float(np.abs(one - other)[present] @ (1 / (one + other)[present]) / max(1, sum(present)))

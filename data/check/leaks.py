@@ -1,0 +1,112 @@
+"""Keeps validation unseen: divides the checked pairs, and reports what leaks all the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from leanseg.data.check.hold_out import UNUSED, hold_out
+from leanseg.data.check.likeness import Likeness
+from leanseg.data.check.problems import Problem, counted
+from leanseg.data.check.related import Relations, relate
+from leanseg.data.check.split import Split
+from leanseg.data.check.sweep import sweep
+from leanseg.data.io.cache_files import digest
+
+NAMED_PARTNERS = 200  # leaks for which the training image is looked up
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to divide a source. Each sequence has an entry for each of its pairs."""
+
+    splits: Sequence[str]  # "" for a pair that is free to go to train or to val
+    draws: Sequence[float]  # see `hold_out`
+    share: float
+    families: Sequence[str]  # pairs with the same one stay together; "" is none
+    preferred: Sequence[str] = ()  # for free pairs: their splits in an earlier run, or ""
+
+
+def relations_of(
+    pairs: Sequence[tuple[Split, int]], plan: Plan | None, root: str, fresh: bool
+) -> Relations:
+    names = [split.source.name(index) for split, index in pairs]
+    digests = [split.good[index].digest for split, index in pairs]
+    families = [plan.families[index] if plan else "" for _, index in pairs]
+
+    def find(_: int) -> dict[str, Any]:
+        looks = [Likeness(*split.good[index].likeness) for split, index in pairs]
+        return {k: v.tolist() for k, v in vars(relate(names, looks, digests, families)).items()}
+
+    (found,) = sweep("Comparing", root, [digest([*names, *digests, *families])], find, fresh)
+    assert isinstance(found, dict)
+    return Relations.from_lists(**found)
+
+
+def divided(whole: Split, plan: Plan, relations: Relations, notes: list[str]) -> list[str]:
+    """The split of each pair. A bad one that is free goes to train. Adds to `notes`."""
+    chosen, good = [split or "train" for split in plan.splits], list(whole.good)
+    if all(plan.splits[index] for index in good):
+        return chosen
+    pixels = np.zeros((len(good), 256))
+    for row, sample in zip(pixels, whole.good.values(), strict=True):
+        row[sample.labels] = sample.pixels
+    given, draws = np.array(plan.splits, object)[good], np.array(plan.draws)[good]
+    fixed = np.where(given == "", np.array(plan.preferred or plan.splits, object)[good], given)
+    alone = np.arange(len(good))
+    copies = replace(relations, links=relations.links[:0], scenes=alone)
+    named = np.array([plan.families[index] or f"\0{index}" for index in good], object)
+    # If the images cannot be kept apart, ask for less. What then leaks is reported.
+    for bonds, settled in (
+        (relations, fixed),
+        (relations, given),
+        (copies, given),
+        (replace(copies, units=np.unique(named, return_inverse=True)[1]), given),
+        (replace(copies, units=alone), given),
+    ):
+        splits = hold_out(bonds, draws, pixels[:, :-1], plan.share, settled)
+        if {"train", "val"} <= set(splits) or "val" in given:
+            break
+    for index, split in zip(good, splits, strict=True):
+        chosen[index] = str(split)
+    if "val" in splits and "val" not in given:
+        notes.append(
+            f"There is no validation split, so about {plan.share:.0%} of the pairs are held out "
+            "(data.val_share). Copies, neighbouring frames and overlapping tiles stay together."
+        )
+    if count := int(((splits == UNUSED) & (given == "")).sum()):
+        notes.append(f"Left out, so that val shows nothing of train: {counted(count, 'pair')}.")
+    return chosen
+
+
+def find_leaks(
+    relations: Relations, names: Sequence[str], homes: Sequence[str], seen: Sequence[bool]
+) -> tuple[dict[str, int], list[Problem]]:
+    """Counts the images of val and test that show what was trained on, with a warning for each.
+
+    `homes` are the images' splits, and `seen` says which an earlier run has trained on.
+    """
+    splits, earlier = np.array(homes, object), np.array(seen, bool)
+    trained = (splits == "train") | earlier
+    leaking = relations.near(trained) & np.isin(splits, ("val", "test"))
+    first = dict(
+        zip(relations.units[trained][::-1], np.flatnonzero(trained)[::-1].tolist(), strict=True)
+    )
+    problems: list[Problem] = []
+    for at in np.flatnonzero(leaking).tolist():
+        split, copy = homes[at], first.get(relations.units[at])
+        if earlier[at]:
+            fault = f"is in {split}, but the weights were trained on it"
+        elif copy is not None:
+            also = "" if names[copy] == names[at] else f" (a duplicate of {names[copy]})"
+            fault = f"the same image is in train and {split}{also}"
+        else:
+            other = "an image"
+            if len(problems) < NAMED_PARTNERS:
+                near = relations.near(np.arange(len(names)) == at) & trained
+                other = names[int(near.argmax())]
+            fault = f"is in {split}, and overlaps or looks the same as {other} in train"
+        advice = "so its score will flatter the model. Keep related images in one split."
+        problems.append(Problem(names[at], f"{fault}, {advice}", error=False))
+    return {name: int(leaking[splits == name].sum()) for name in ("val", "test")}, problems

@@ -1,0 +1,88 @@
+"""What the check remembers of an image's look, to recognise it in other images."""
+
+import base64
+import math
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from leanseg.data.source import Absent, Image
+
+THUMBNAIL = 32
+WORKING_SIDE = 640  # larger images are halved until they are no larger
+SPACING = 24  # a landmark is the strongest blob within this fraction of the longer side
+STEP = 4  # pixels between the 3×3 samples that describe a landmark
+MARGIN = 7  # nearer to the edge, the blur would differ from that of the whole scene
+COLUMNS = 13  # of a landmark: its row, its column and its description
+
+
+class Likeness(NamedTuple):
+    """The arrays are in base 64, since the check's cache is JSON. A flat image has neither."""
+
+    thumbnail: str
+    range: tuple[float, float]  # the grey levels that the thumbnail's 0 and 255 stand for
+    landmarks: str
+    size: tuple[int, int]  # in the landmarks' units
+
+
+def likeness_of(image: Image, absent: Absent) -> Likeness:
+    halvings = max(0, math.ceil(math.log2(max(image.shape[:2]) / WORKING_SIDE)))
+    grey = _reduced(image[..., :3], 2**halvings).astype(np.float32)
+    grey = np.atleast_3d(grey) @ np.ones(min(3, image.shape[2]), np.float32)
+    if absent is not None:  # or maps with the same margin would all look alike
+        hidden = _reduced(absent.view(np.uint8) * np.uint8(255), 2**halvings) > 0
+        grey[hidden] = 0 if hidden.all() else grey[~hidden].mean()
+    small = cv2.resize(grey, (THUMBNAIL, THUMBNAIL), interpolation=cv2.INTER_AREA)
+    low, high = float(small.min()), float(small.max())
+    if high - low <= 1e-5 * max(-low, high):
+        return Likeness("", (low, high), "", grey.shape)
+    small = np.rint((small - low) * (255 / (high - low))).astype(np.uint8)
+    return Likeness(_text(small), (low, high), _text(_landmarks(grey)), grey.shape)
+
+
+def thumbnail(likeness: Likeness) -> NDArray[np.float32]:
+    levels = np.frombuffer(base64.b64decode(likeness.thumbnail), np.uint8).reshape(THUMBNAIL, -1)
+    low, high = likeness.range
+    return levels * np.float32((high - low) / 255) + np.float32(low)
+
+
+def landmarks(likeness: Likeness) -> NDArray[np.float16]:
+    return np.frombuffer(base64.b64decode(likeness.landmarks), np.float16).reshape(-1, COLUMNS)
+
+
+def _reduced(pixels: NDArray[Any], factor: int) -> NDArray[Any]:
+    """By exactly this factor, so that tiles of one scene keep one scale."""
+    if factor == 1:
+        return pixels
+    height, width = (max(1, side // factor) for side in pixels.shape[:2])
+    whole = pixels[: height * factor, : width * factor]
+    return cv2.resize(whole, (width, height), interpolation=cv2.INTER_AREA)
+
+
+def _landmarks(grey: NDArray[np.float32]) -> NDArray[np.float16]:
+    """The strongest blobs. They depend only on their surroundings, so two images that show the
+    same ground find the same ones there.
+    """
+    if min(grey.shape) <= 2 * MARGIN:
+        return np.empty((0, COLUMNS), np.float16)
+    smooth = cv2.GaussianBlur(grey, (5, 5), 1.2)
+    strength = cv2.absdiff(smooth, cv2.blur(smooth, (9, 9)))[MARGIN:-MARGIN, MARGIN:-MARGIN]
+    reach = max(3, max(grey.shape) // SPACING)
+    peaks = strength == cv2.dilate(strength, np.ones((2 * reach + 1,) * 2, np.uint8))
+    peaks &= strength > 1e-4 * np.abs(smooth).max()
+    rows, columns = np.divmod(np.flatnonzero(peaks), peaks.shape[1])
+    # Equal peaks lie along a drawn line or repeat in a pattern, and so fix no position.
+    _, first, counts = np.unique(strength[rows, columns], return_index=True, return_counts=True)
+    rows, columns = (each[first[counts == 1]] + MARGIN for each in (rows, columns))
+    down, across = np.mgrid[-1:2, -1:2].reshape(2, -1) * STEP
+    samples = smooth[rows[:, None] + down, columns[:, None] + across]
+    level = samples.mean(axis=1, keepdims=True)
+    contrast = np.linalg.norm(samples - level, axis=1, keepdims=True) + 1e-20
+    scales = np.log(contrast), 4 * np.log(np.abs(level) + contrast)  # whatever the units
+    return np.column_stack([rows, columns, (samples - level) / contrast, *scales]).astype("f2")
+
+
+def _text(array: NDArray[Any]) -> str:
+    return base64.b64encode(array.tobytes()).decode()

@@ -1,0 +1,118 @@
+"""Puts overlapping tiles back together into their scenes, by the landmarks that they share."""
+
+import heapq
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+
+from leanseg.data.check.likeness import THUMBNAIL, Likeness, landmarks, thumbnail
+
+NEIGHBOURS = 4  # the landmarks of other images that each is compared with
+FARTHEST = 0.4  # between two descriptions of one landmark
+MOST_MISMATCH = 0.45  # tiles saved as JPEG reach 0.4
+SLIP = 3  # pixels by which a tile may be misplaced, from compression or from halving
+LEAST_SHIFT = 0.06  # of a tile's side
+
+# The mismatch, two images, and where the second starts in the first.
+Overlap = tuple[float, int, int, list[float]]
+
+
+def place_tiles(
+    names: Sequence[str], looks: Sequence[Likeness], sizes: NDArray[Any]
+) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """Each image's scene, its centre there in tiles, and the pairs that match without a shift.
+
+    Those are frames. They are not placed, since a slow video would end up all in one spot.
+    """
+    overlaps: dict[int, list[Overlap]] = defaultdict(list)
+    in_place = []
+    for miss, one, other, shift in _overlaps(looks):
+        if max(map(abs, shift)) < LEAST_SHIFT * sizes[one].max():
+            in_place.append((one, other))
+        else:
+            overlaps[one].append((miss, one, other, shift))
+            overlaps[other].append((miss, other, one, [-step for step in shift]))
+    scenes, corners = np.arange(len(looks)), np.zeros_like(sizes)
+    for start in sorted(overlaps):
+        waiting = sorted(overlaps[start]) if scenes[start] == start else []
+        while waiting:  # the surest first, so that a false match misplaces no tile
+            _, tile, other, shift = heapq.heappop(waiting)
+            if scenes[other] != start:
+                scenes[other], corners[other] = start, corners[tile] + shift
+                for overlap in overlaps[other]:
+                    heapq.heappush(waiting, overlap)
+    _place_by_names(names, scenes, corners)
+    tile_sizes = np.zeros_like(sizes)
+    np.maximum.at(tile_sizes, scenes, sizes)
+    centres = (corners + sizes / 2) / tile_sizes[scenes]
+    return scenes, centres, np.array(in_place, int).reshape(-1, 2)
+
+
+def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
+    """Two landmarks that agree on a shift propose it, and the thumbnails have to confirm it."""
+    marks = [landmarks(look) for look in looks]
+    owners = np.repeat(np.arange(len(marks)), [len(own) for own in marks])
+    if not len(owners):
+        return
+    every = np.concatenate(marks).astype(np.float32)
+    tree = KDTree(every[:, 2:])
+    asked = tree.indices  # in the tree's own order, which keeps its nodes in the processor's cache
+    found = tree.query(
+        every[asked, 2:], NEIGHBOURS + 1, eps=3, distance_upper_bound=4 * FARTHEST, workers=-1
+    )
+    rows, columns = np.nonzero(found[0] < FARTHEST)
+    pairs = np.sort([asked[rows], found[1][rows, columns]], axis=0)
+    first, second = np.divmod(np.unique(pairs[0] * len(every) + pairs[1]), len(every))
+    first, second = (each[owners[first] != owners[second]] for each in (first, second))
+    shifts = every[first, :2] - every[second, :2]
+    cells = np.rint(shifts / 4).astype(np.int64) + 256
+    votes = ((owners[first] * len(marks) + owners[second]) * 512 + cells[:, 0]) * 512 + cells[:, 1]
+    _, examples, counts = np.unique(votes, return_index=True, return_counts=True)
+    for at in examples[counts > 1]:
+        one, other = int(owners[first[at]]), int(owners[second[at]])
+        if (miss := _mismatch(looks[one], looks[other], shifts[at])) < MOST_MISMATCH:
+            yield miss, one, other, shifts[at].tolist()
+
+
+def _mismatch(one: Likeness, other: Likeness, shift: NDArray[Any]) -> float:
+    """How much two thumbnails differ where they overlap, over how much neighbouring pixels do."""
+    (down, across), start = np.divide(one.size, other.size), shift * THUMBNAIL / other.size
+    matrix = [[across, 0, (across - 1) / 2 - start[1]], [0, down, (down - 1) / 2 - start[0]]]
+    ours, flags = thumbnail(one), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    theirs = cv2.warpAffine(
+        thumbnail(other), np.array(matrix), ours.shape, None, flags, borderValue=math.nan
+    )
+    inside = np.isfinite(theirs)
+    steps = np.hypot(*np.gradient(ours))[inside].sum()
+    is_enough = inside.sum() >= THUMBNAIL and steps > 0
+    return float(np.abs(ours - theirs)[inside].sum() / steps) if is_enough else math.inf
+
+
+def _place_by_names(names: Sequence[str], scenes: NDArray[Any], corners: NDArray[Any]) -> None:
+    """Adds the tiles that have no landmarks, such as open water, where names give positions.
+
+    They do if the last two numbers in the names of a scene's tiles predict those tiles' corners.
+    """
+    families: dict[str, dict[int, tuple[float, float, float]]] = defaultdict(dict)
+    for number, name in enumerate(names):
+        if parts := re.fullmatch(r"(.*\D|)(\d{1,9})(\D+)(\d{1,9})(\D*)", name):
+            families["\0".join(parts.group(1, 3, 5))][number] = float(parts[2]), float(parts[4]), 1
+    for family in families.values():
+        tiles, numbers = np.array(list(family)), np.array(list(family.values()))
+        scene, count = Counter(scenes[tiles].tolist()).most_common(1)[0]
+        if count < 4:  # any three fit
+            continue
+        known = scenes[tiles] == scene
+        for _ in range(2):  # the second fit leaves out the few tiles that may be misplaced
+            rule, _, rank, _ = np.linalg.lstsq(numbers[known], corners[tiles[known]])
+            errors = np.abs(numbers @ rule - corners[tiles]).max(axis=1)
+            known &= errors <= np.quantile(errors[known], 0.9, method="higher")
+        if rank == 3 and errors[known].max() <= SLIP:
+            scenes[tiles], corners[tiles] = scene, numbers @ rule

@@ -1,0 +1,159 @@
+"""Scales images and masks: the one way for training, validation and prediction.
+
+A new pixel is the mean over a box around its centre. The box is one source pixel wide, which is
+bilinear interpolation, unless the image shrinks to less than half: then it is as wide as the new
+pixel. With `antialias` the weights are instead a triangle, which blurs more, as Pillow's do.
+"""
+
+import math
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from leanseg.data.io.tiff_windows import blocks
+from leanseg.data.source import EVERYTHING, Absent, Image, Raster, Window, absent_in
+
+Size = tuple[int, int]  # height, width
+
+BLOCK = 2048  # the side of what is read from the source at a time
+
+
+def fitted_size(height: int, width: int, longer_side: int | None, larger: Any = max) -> Size:
+    """The size with this longer side. It is in whole numbers, so that an ONNX graph rounds alike.
+
+    A graph gives its own `larger`, which can be traced.
+    """
+    if not longer_side:
+        return height, width
+    longer = larger(height, width)
+    down, across = ((2 * side * longer_side + longer) // (2 * longer) for side in (height, width))
+    return larger(1, down), larger(1, across)
+
+
+def scaled_size(height: int, width: int, factor: float | None, larger: Any = max) -> Size:
+    """As `fitted_size`, for a factor, which counts to three decimals."""
+    down, across = ((side * round(1000 * (factor or 1)) + 500) // 1000 for side in (height, width))
+    return larger(1, down), larger(1, across)
+
+
+def filter_weights(sources: Any, centres: Any, ratio: Any, length: int, antialias: bool) -> Any:
+    """The weight of each source pixel in its new pixel, along one axis, in NumPy or in PyTorch.
+
+    `sources` is new pixels × taps, and `centres` is a column, in source pixels. `ratio` is the
+    source's `length` over the new one.
+    """
+    distance = abs(sources - centres)
+    if antialias:
+        weights = 1 - distance / (1 + (ratio - 1) * (ratio > 1))
+    else:
+        weights = 1 + (ratio - 1) * (ratio > 2) / 2 - distance
+    weights = weights.clip(0, 1) * (sources >= 0) * (sources < length)
+    return weights / weights.sum(1)[:, None]
+
+
+def scaled(image: Raster, size: Size, antialias: bool = False) -> Raster:
+    """The image at another size. Only the windows that are asked for are made."""
+    return image if size == image.shape[:2] else _Scaled(image, size, antialias)
+
+
+def scaled_labels(labels: Raster, size: Size, window: Window = EVERYTHING) -> NDArray[Any]:
+    """A window of a mask at another size. Each pixel takes the label under its centre."""
+    if size == labels.shape[:2]:
+        return labels[window]
+    source, picks = _nearest(labels.shape, size, window)
+    return _picked(labels[source], picks)
+
+
+def source_window(shape: tuple[int, ...], size: Size, window: Window) -> Window:
+    """The part of an image that lies under a window of it at another size."""
+    return _nearest(shape, size, window)[0]
+
+
+def _nearest(shape: tuple[int, ...], size: Size, window: Window) -> tuple[Window, list[Any]]:
+    """The source's window under this one, and the rows and columns to take from it."""
+    rows, columns = (
+        (2 * np.arange(*window[axis].indices(size[axis])) + 1) * shape[axis] // (2 * size[axis])
+        for axis in (0, 1)
+    )
+    source = slice(int(rows[0]), int(rows[-1]) + 1), slice(int(columns[0]), int(columns[-1]) + 1)
+    return source, [rows - rows[0], columns - columns[0]]
+
+
+def _picked(values: NDArray[Any], picks: list[Any]) -> NDArray[Any]:
+    return np.asarray(values.take(picks[0], 0).take(picks[1], 1))
+
+
+class _Scaled:
+    def __init__(self, source: Raster, size: Size, antialias: bool) -> None:
+        self._source, self._antialias, self.shape = source, antialias, (*size, source.shape[2])
+        self._ratios = [source.shape[axis] / size[axis] for axis in (0, 1)]
+        self.no_data = getattr(source, "no_data", None)
+
+    def __getitem__(self, window: Window) -> Image:
+        return self._joined(window, self._pixels)
+
+    def absent(self, window: Window) -> Absent:
+        found = self._joined(window, self._absent) if hasattr(self._source, "absent") else None
+        return found if found is not None and found.any() else None
+
+    def _joined(self, window: Window, make: Any) -> NDArray[Any]:
+        """Makes a window block by block, since a small one may stand for much of a map."""
+        rows, columns = (range(*window[axis].indices(self.shape[axis])) for axis in (0, 1))
+        whole = None
+        for down, across in blocks((len(rows), len(columns)), math.ceil(BLOCK / max(self._ratios))):
+            part: NDArray[Any] = make(rows[down], columns[across])
+            if part.shape[:2] == (len(rows), len(columns)):
+                return part
+            if whole is None:
+                whole = np.empty((len(rows), len(columns), *part.shape[2:]), part.dtype)
+            whole[down, across] = part
+        assert whole is not None
+        return whole
+
+    def _absent(self, *spans: range) -> NDArray[np.bool_]:
+        rows, columns = (slice(span.start, span.stop) for span in spans)
+        source, picks = _nearest(self._source.shape, self.shape[:2], (rows, columns))
+        if (absent := absent_in(self._source, source)) is None:
+            return np.zeros([len(span) for span in spans], bool)
+        return _picked(absent, picks)
+
+    def _pixels(self, *spans: range) -> Image:
+        centres, reach = [], []
+        for span, ratio, length in zip(spans, self._ratios, self._source.shape, strict=False):
+            own, margin = (np.arange(span.start, span.stop) + 0.5) * ratio - 0.5, math.ceil(ratio)
+            first = max(0, math.floor(own[0]) - margin)
+            reach.append(slice(first, min(length, math.ceil(own[-1]) + margin + 1)))
+            centres.append(own - first)
+        source = self._source[reach[0], reach[1]]
+        if max(self._ratios) <= (1 if self._antialias else 2):
+            return _bilinear(source, centres, self._ratios)
+        pixels = source.astype(np.float32, copy=False)
+        for own, ratio in zip(centres, self._ratios, strict=True):
+            pixels = _filtered_rows(pixels, own, ratio, self._antialias).swapaxes(0, 1)
+        return np.ascontiguousarray(
+            pixels.round() if source.dtype == np.uint8 else pixels, source.dtype
+        )
+
+
+def _filtered_rows(pixels: Image, centres: NDArray[Any], ratio: float, antialias: bool) -> Image:
+    from scipy.sparse import csr_array
+
+    reach, length = math.ceil(ratio), len(pixels)
+    sources = np.floor(centres).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
+    weights = filter_weights(sources, centres[:, None], ratio, length, antialias)
+    rows, taps = np.nonzero(weights)
+    entries = weights[rows, taps].astype(np.float32), (rows, sources[rows, taps])
+    product = csr_array(entries, (len(centres), length)) @ pixels.reshape(length, -1)
+    return np.asarray(product).reshape(-1, *pixels.shape[1:])
+
+
+def _bilinear(pixels: Image, centres: list[NDArray[Any]], ratios: list[float]) -> Image:
+    """The same as `_filtered_rows` both ways, where that is bilinear, in a tenth of its time."""
+    matrix = np.array([[ratios[1], 0, centres[1][0]], [0, ratios[0], centres[0][0]]])
+    size, flags = (len(centres[1]), len(centres[0])), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    # With other numbers of bands, OpenCV rounds positions to a 32nd of a pixel.
+    parts = [pixels] if pixels.shape[2] in (1, 3, 4) else np.moveaxis(pixels, 2, 0)
+    done = [cv2.warpAffine(one, matrix, size, None, flags, cv2.BORDER_REPLICATE) for one in parts]
+    return np.atleast_3d(done[0]) if len(done) == 1 else np.dstack(done)

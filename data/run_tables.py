@@ -1,0 +1,138 @@
+"""The tables that a run stores: its pairs with their splits and checksums, and its classes."""
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from leanseg.data.check.sweep import sweep
+from leanseg.data.io.cache_files import stamp
+from leanseg.data.io.tables import read_csv, write_csv
+from leanseg.errors import UserError
+
+FOLDER = "tables"
+PAIRS, CLASSES = f"{FOLDER}/pairs.csv", f"{FOLDER}/classes.csv"
+
+
+class Entry(NamedTuple):
+    """A row of a run's pairs.csv, as text."""
+
+    image: str
+    mask: str
+    split: str
+    label: str = ""
+    group: str = ""
+    area: str = ""
+    image_checksum: str = ""
+    mask_checksum: str = ""
+
+
+TITLES = tuple("class" if name == "label" else name for name in Entry._fields)
+
+
+@dataclass(frozen=True)
+class RunTables:
+    pairs: Sequence[Entry]
+    classes: Sequence[Sequence[str]] = ()  # with its header; a data set from Python has none
+
+    def write(self, run: Path) -> None:
+        if self.classes:
+            write_csv(run / CLASSES, self.classes)
+        write_csv(run / PAIRS, [TITLES, *self.pairs])  # last, since it marks the tables as whole
+
+    @classmethod
+    def read(cls, run: Path) -> Self | None:
+        if not (run / PAIRS).is_file():
+            return None
+        if not (records := read_csv(run / PAIRS, TITLES)):
+            raise UserError(
+                f"{run / PAIRS}: has no rows, or lacks one of the columns {', '.join(TITLES)}. "
+                f"Restore it, or start a new run from this one's weights with init={run}."
+            )
+        return cls([Entry(*(cells[title] for title in TITLES)) for cells in records.values()])
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What an earlier run has settled about the data.
+
+    The tables of the run that is resumed or scored are `binding`: they decide how the data is
+    read. Of any other run, only the splits are kept, and only where leanseg chooses them.
+    """
+
+    entries: Sequence[Entry] = ()
+    behind_weights: Sequence[Entry] = ()  # those of the runs that trained the weights in use
+    run: Path | None = None
+    binding: bool = False
+    elsewhere: bool = False  # the data is in another folder, so it may be other data
+
+    def match(self, names: Sequence[str], checksums: Sequence[str]) -> list[list[Entry]]:
+        """The rows of each present image: by its content, or else by its name if it was edited."""
+        rows_of: dict[str, list[Entry]] = defaultdict(list)
+        for entry in self.entries:
+            rows_of[f"{entry.image_checksum}\0{entry.image}"].append(entry)
+        matched = [rows_of.pop(f"{c}\0{n}", []) for n, c in zip(names, checksums, strict=True)]
+        keys: list[Callable[[str, str], object]] = [
+            lambda name, checksum: (os.path.basename(name), checksum),  # tells copies apart
+            lambda _, checksum: checksum,
+        ]
+        if self.binding:
+            keys.append(lambda name, _: os.path.splitext(name)[0])
+        for key in keys:
+            waiting: dict[object, list[str]] = defaultdict(list)
+            for place, rows in reversed(rows_of.items()):
+                waiting[key(rows[0].image, rows[0].image_checksum)].append(place)
+            for at, rows in enumerate(matched):
+                if not rows and (places := waiting.get(key(names[at], checksums[at]))):
+                    matched[at] = rows_of.pop(places.pop())
+        return matched
+
+    def gone(self, matched: Sequence[Sequence[Entry]]) -> list[Entry]:
+        """The rows of the images that are no longer there. They stay, in case those come back."""
+        found = {entry for rows in matched for entry in rows}
+        return [entry for entry in self.entries if entry not in found] if self.binding else []
+
+    def has_seen(self, checksum: str, area: str = "") -> bool:
+        """Whether the weights were trained on this image, or on this area of it."""
+        areas = self._areas.get(checksum, {})
+        return "train" in areas.values() and not (area and areas.get(area) == "val")
+
+    @cached_property
+    def _areas(self) -> dict[str, dict[str, str]]:
+        """By checksum and area, the split. Of an image in two splits, train counts."""
+        areas: dict[str, dict[str, str]] = defaultdict(dict)
+        for entry in sorted(self.behind_weights, key=lambda entry: entry.split == "train"):
+            areas[entry.image_checksum][entry.area] = entry.split
+        return areas
+
+
+NO_RUN = Earlier()
+
+
+def split_in(rows: Sequence[Entry]) -> str:
+    """The split that an image had in an earlier run, as far as another run can keep it."""
+    splits = {entry.split for entry in rows} - {"test"}
+    return "train" if "train" in splits else min(splits, default="")
+
+
+def share_of_new(share: float, gone: Sequence[Entry]) -> float:
+    """How many new images may join val. None, if one could be a trained image in a new form."""
+    return 0.0 if any(entry.split == "train" for entry in gone) else share
+
+
+def checksums(paths: Sequence[Path], scope: str) -> list[str]:
+    """Of each file's bytes, or "" if it cannot be read. They are cached until a file changes."""
+
+    def of_file(index: int) -> dict[str, str]:
+        try:
+            with paths[index].open("rb") as file:
+                return {"sum": f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"}
+        except OSError as error:
+            raise UserError(str(error)) from None
+
+    answers = sweep("Reading", scope, list(map(stamp, paths)), of_file)
+    return [answer["sum"] if isinstance(answer, dict) else "" for answer in answers]

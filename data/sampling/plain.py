@@ -1,0 +1,78 @@
+"""Crops for measuring the norms' statistics: unchanged images, with data in every pixel."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from leanseg.data.io.scaling import scaled, scaled_size
+from leanseg.data.sampling.crops import SAMPLE, TRIES, draw_pixel, epoch_order
+from leanseg.data.sampling.large import open_pair
+from leanseg.data.sampling.window import draw_placement, padded
+from leanseg.data.source import Image, Source, absent_in
+from leanseg.errors import UserError
+
+
+@dataclass(frozen=True)
+class PlainCrops(Dataset[tuple[Image, int]]):
+    """Item k is a crop and its source index. It depends on nothing but the seed and k.
+
+    A crop is placed where the image has data. What still has none, or lies outside the image, is
+    filled with the mirror image of its surroundings, which has their statistics.
+    """
+
+    source: Source
+    crop: tuple[int, int]
+    seed: int
+    image_scale: float = 1.0
+    antialias: bool = False
+
+    def __getitem__(self, k: int) -> tuple[Image, int]:
+        cv2.setNumThreads(0)  # as for training's crops
+        seed, count = self.seed % 2**64, len(self.source)
+        rng, order = np.random.default_rng([SAMPLE, k, seed]), epoch_order(seed, k // count, count)
+        for index in np.roll(order, -(k % count)).tolist():  # past any image that is all blank
+            if (crop := self._crop(index, rng)) is not None:
+                return crop, index
+        raise UserError("No training image has a pixel with data. Check their no-data value.")
+
+    def _crop(self, index: int, rng: np.random.Generator) -> Image | None:
+        with open_pair(self.source, index, tells_absent=True) as pair:
+            size = scaled_size(pair.image.shape[0], pair.image.shape[1], self.image_scale)
+            image, pixel, tried = scaled(pair.image, size, self.antialias), None, []
+            for _ in range(TRIES):
+                placement = draw_placement(size, self.crop, rng, pixel)
+                absent = absent_in(image, placement.source)
+                tried.append((0 if absent is None else absent.sum(), placement, absent))
+                # Pixels without data have no label, so a labelled one is a place to try.
+                if absent is None or not (pixel := draw_pixel(pair, size, None, rng)):
+                    break
+            _, (source, target), absent = min(tried, key=lambda one: one[0])
+            pixels = image[source]
+        holes = np.zeros(pixels.shape[:2], bool) if absent is None else absent
+        if image is not pair.image:  # scaling has blended the holes into their neighbours
+            reach = np.ones((1 + 2 * int(np.ceil(self.image_scale)),) * 2, np.uint8)
+            wider = cv2.dilate(holes.view(np.uint8), reach).view(bool)
+            holes = holes if wider.all() else wider
+        if holes.all():
+            return None
+        return _mirrored(padded(pixels, target, self.crop, 0), padded(holes, target, self.crop, 1))
+
+
+def _mirrored(pixels: Image, holes: NDArray[np.bool_]) -> Image:
+    """Fills the holes in place, by reflecting the image in their nearest edge."""
+    from scipy.ndimage import distance_transform_edt
+
+    last = np.array(holes.shape)[:, None] - 1
+    while holes.any():
+        places = np.array(np.nonzero(holes))
+        nearest = distance_transform_edt(holes, return_distances=False, return_indices=True)
+        nearest = nearest[:, *places]
+        opposite = 2 * nearest - places - np.sign(nearest - places)
+        is_known = ((opposite >= 0) & (opposite <= last)).all(axis=0)
+        is_known &= ~holes[*opposite.clip(0, last)]  # the edge's own neighbours always are
+        pixels[*places[:, is_known]] = pixels[*opposite[:, is_known]]
+        holes[*places[:, is_known]] = False
+    return pixels

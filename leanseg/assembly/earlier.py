@@ -1,0 +1,75 @@
+"""Finds the earlier runs whose tables a command has to follow."""
+
+import os
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+
+from leanseg.assembly.old_runs import migrated_tables
+from leanseg.cache import cache_folder
+from leanseg.config.data import CustomDataConfig
+from leanseg.config.run_file import CONFIG_FILE, predates_tables, read_config
+from leanseg.config.schema import BASELINES, Config
+from leanseg.data.custom.options import Options
+from leanseg.data.io.cache_files import digest
+from leanseg.data.run_tables import NO_RUN, Earlier, RunTables
+from leanseg.engine.records.weights import weights_file
+from leanseg.errors import UserError
+
+# Keys that change neither the pairs nor their splits and classes.
+OF_PIXELS = ("bands", "longer_side", "antialias")
+
+
+def for_training(cfg: Config, own: Path | None = None) -> Earlier:
+    """`own` is the run that is resumed, or the one whose twin this is."""
+    if not isinstance(cfg.data, CustomDataConfig):
+        return NO_RUN
+    first = _of(weights_file(cfg.init).parent if cfg.init else None).behind_weights
+    if own and (earlier := _stored(own, cfg)).entries:
+        return replace(earlier, behind_weights=[*earlier.entries, *first])
+    others = (cfg.data.splits_of, None if cfg.baseline in BASELINES else cfg.baseline)
+    named, baseline = (Path(run).expanduser() if run else None for run in others)
+    if named and not (named / CONFIG_FILE).is_file():
+        raise UserError(f"data.splits_of={named} is not a run's folder. Name one, or leave it out.")
+    return Earlier(_of(named).entries or first or _of(baseline).entries, first)
+
+
+def for_scoring(cfg: Config, run: Path) -> Earlier:
+    """The run's tables bind, unless the command's own keys ask for another reading."""
+    if not (isinstance(cfg.data, CustomDataConfig) and (run / CONFIG_FILE).is_file()):
+        return NO_RUN
+    saved = read_config(run / CONFIG_FILE)
+    keys = [field.name for field in fields(Options) if field.name not in OF_PIXELS]
+    is_same = "val_set" not in cfg.from_python and isinstance(saved.data, CustomDataConfig)
+    is_same = is_same and all(getattr(cfg.data, key) == getattr(saved.data, key) for key in keys)
+    if not (is_same and cfg.data.root and saved.data.root):
+        return replace(_of(run), binding=False)
+    here, there = (Path(root).expanduser().resolve() for root in (cfg.data.root, saved.data.root))
+    if here == there:
+        return _stored(run, saved)
+    if (earlier := _of(run)).entries:
+        return replace(earlier, elsewhere=True)
+    with suppress(UserError):  # an older run's data may have moved here, or this may be other data
+        moved = replace(saved, data=replace(saved.data, root=str(here)))
+        return replace(_stored(run, moved, is_sure=False), behind_weights=())
+    return NO_RUN
+
+
+def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:
+    """An older run gets its tables now. It keeps them if `cfg` surely names its own data."""
+    tables, home = RunTables.read(run), run
+    if tables is None and predates_tables(run / CONFIG_FILE):
+        tables = migrated_tables(run, cfg)
+        if tables and tables.classes:
+            if not (is_sure and os.access(run, os.W_OK)):
+                home = cache_folder("runs") / digest([str(run.resolve())])
+            tables.write(home)
+    return Earlier(tables.pairs, tables.pairs, home, binding=True) if tables else NO_RUN
+
+
+def _of(run: Path | None) -> Earlier:
+    """As `_stored`, for a run whose data may be gone, and that the command can do without."""
+    if run and (run / CONFIG_FILE).is_file():
+        with suppress(UserError):
+            return _stored(run, read_config(run / CONFIG_FILE))
+    return NO_RUN
