@@ -29,7 +29,7 @@ from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.memory.budget import suppress_out_of_memory
 from leanseg.engine.records.checkpoints import checkpoint_files
-from leanseg.engine.records.run_folder import claimed, discard_if_unsaved, new_folder
+from leanseg.engine.records.run_folder import claimed, discard_if_unsaved, make_room, new_folder
 from leanseg.engine.records.summary import (
     SUMMARY,
     Summary,
@@ -237,6 +237,7 @@ def _save_config(cfg: Config, folder: Path) -> None:
             print("The baseline run gets the new learning rate at its own last step.")
         remove_summary(folder)
     else:
+        make_room(folder)
         save_first_weights(cfg, folder)
     write_text(folder / CONFIG_FILE, as_yaml(cfg))
 

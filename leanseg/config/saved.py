@@ -29,6 +29,7 @@ from leanseg.config.words import (
     split_override,
     texts_of,
 )
+from leanseg.engine.records.run_folder import taken_by
 from leanseg.errors import UserError
 
 # Prefixes of the keys that leave the weights' meaning and the order of the samples as they are.
@@ -128,9 +129,11 @@ def config_for(overrides: list[str]) -> Config:
             f"on a shared disk, or copy its {CONFIG_FILE} to the same path on each."
         )
     if not path.is_file():
+        fresh = "another out=" if taken_by(Path(folder)) else f"out={folder}"
         raise UserError(
             f"resume={folder} is not a run's folder: it has no {CONFIG_FILE}. Give the folder "
-            "that `leanseg train` wrote, or start a new run with out=."
+            "that `leanseg train` wrote. If the run was stopped before it began, repeat its first "
+            f"command, with {fresh}."
         )
     given = [item for item in overrides if key_of(item) not in ("resume", "out", RUN_DIR)]
     saved = read_config(path)

@@ -1,6 +1,7 @@
 """Claiming a run's folder, so that no run overwrites another."""
 
 import itertools
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -14,14 +15,17 @@ from leanseg.files import writing
 
 LOCK = ".lock"
 FIRST_WEIGHTS = "first_weights.safetensors"
+TABLES = "tables"
 FINDINGS = "best_validation.npz"
 REPORT = "report.html"
+CONFIG_FILE = "config.yaml"
+BEFORE_CONFIG = (FIRST_WEIGHTS, TABLES)  # a kill can leave these alone, and then no run has begun
 RUN_FILES = (
-    "config.yaml",
+    CONFIG_FILE,
+    *BEFORE_CONFIG,
     "metrics.jsonl",
     "summary.json",
     "model.safetensors",
-    FIRST_WEIGHTS,
     "overlays.jpg",
     FINDINGS,
     REPORT,
@@ -44,19 +48,40 @@ def new_folder(label: str) -> Path:
     return path
 
 
+def taken_by(run: Path) -> str | None:
+    """The name of a file that keeps a new run out of this folder, if there is one."""
+    names = (name for name in RUN_FILES if name not in BEFORE_CONFIG)
+    return next((name for name in names if os.path.exists(run / name)), None)
+
+
+def make_room(run: Path) -> None:
+    """Renames what has the name of a new run's first files. It may be the user's own."""
+    for path in filter(os.path.lexists, (run / name for name in BEFORE_CONFIG)):
+        others = (path.with_stem(f"{path.stem}_old{number}") for number in itertools.count(1))
+        aside = next(other for other in others if not os.path.lexists(other))
+        with writing(path):
+            path.rename(aside)
+        print(f"{path} was there before this run, and is now {aside}.")
+
+
 def discard_if_unsaved(run: Path) -> None:
     """Frees a folder that this process claimed as new, unless weights have been saved in it."""
-    if (run / "checkpoints").exists() or (run / "model.safetensors").exists():
+    is_saved = (run / "checkpoints").exists() or (run / "model.safetensors").exists()
+    if is_saved or not (run / CONFIG_FILE).exists():  # without that, nothing here is this run's
         return
-    shutil.rmtree(run / "tensorboard", ignore_errors=True)
-    for name in ("metrics.jsonl", "config.yaml", FIRST_WEIGHTS):
+    # In this order, a kill at any point leaves a folder to resume, or one to start anew in.
+    for name in ("tensorboard", "metrics.jsonl", CONFIG_FILE, *BEFORE_CONFIG):
+        shutil.rmtree(run / name, ignore_errors=True)
         with suppress(OSError):
             (run / name).unlink()
 
 
 @contextmanager
 def claimed(run: Path, *, resuming: bool) -> Iterator[None]:
-    """Holds a lock of the operating system's, which a killed process gives up by itself."""
+    """Locks the folder for one run.
+
+    A killed process gives the lock up by itself, except on some network disks.
+    """
     lock = FileLock(run / LOCK)
     with writing(run):
         run.mkdir(parents=True, exist_ok=True)
@@ -65,13 +90,16 @@ def claimed(run: Path, *, resuming: bool) -> Iterator[None]:
         except Timeout:
             raise UserError(
                 f"{run} is in use by a run that is still going. Stop that one first, or choose "
-                "another folder with out=."
+                f"another folder with out=. If no such run is left, remove {run / LOCK}."
             ) from None
     try:
-        if not resuming and (taken := [name for name in RUN_FILES if (run / name).exists()]):
+        if not resuming and (name := taken_by(run)):
             raise UserError(
-                f"{run} already holds a run ({taken[0]}). Continue it with resume={run}, or "
+                f"{run} already holds a run. Continue it with `leanseg train resume={run}`, or "
                 "choose another folder with out=."
+                if name == CONFIG_FILE and _is_a_runs(run / name)
+                else f"{run} already holds {name}, which a run would replace, and no run to "
+                "resume. Choose another folder with out=."
             )
         yield
     finally:
@@ -80,3 +108,10 @@ def claimed(run: Path, *, resuming: bool) -> Iterator[None]:
             if {path.name for path in run.iterdir()} <= {LOCK}:
                 (run / LOCK).unlink(missing_ok=True)
                 run.rmdir()
+
+
+def _is_a_runs(config: Path) -> bool:
+    """Tells a saved config from a user's own file of that name, by a key that only runs write."""
+    with suppress(OSError):
+        return b"\noverrides:" in config.read_bytes()
+    return False
