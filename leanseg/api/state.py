@@ -48,13 +48,11 @@ def inference_settings() -> Iterator[None]:
     import PIL.Image
     import torch
 
-    cudnn = torch.backends.cudnn
+    from leanseg.engine.gpu import precision_restored
+
     with ExitStack() as stack:
-        for owner, name in (
-            (cudnn, "benchmark"),
-            (cudnn, "allow_tf32"),
-            (PIL.Image, "MAX_IMAGE_PIXELS"),
-        ):
+        stack.enter_context(precision_restored())
+        for owner, name in ((torch.backends.cudnn, "benchmark"), (PIL.Image, "MAX_IMAGE_PIXELS")):
             stack.callback(setattr, owner, name, getattr(owner, name))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +11,13 @@ from leanseg.errors import UserError
 
 _NO_CODE = ("no kernel image is available", "invalid device function")  # CUDA's and ROCm's words
 _BUSY = "busy or unavailable"
+
+# float32's precision is set for each operator. One that is "none" follows its library, and that
+# follows torch.backends. The older flags are stored apart, and raise if read while they disagree.
+_backends: Any = torch.backends
+_CUDNN = _backends.cudnn.conv, _backends.cudnn.rnn
+_ONEDNN = _backends.mkldnn.conv, _backends.mkldnn.rnn, _backends.mkldnn.matmul
+_OPERATORS = (*_CUDNN, *_ONEDNN, _backends.cuda.matmul)
 
 
 class GpuBusy(UserError):
@@ -51,8 +59,81 @@ def _what_to_install(device: torch.device) -> str:
 
 
 def allow_tf32(allowed: bool) -> None:
-    """For the whole process. By default cuDNN rounds float32 inputs to 10 bits, from Ampere on."""
-    torch.backends.cudnn.allow_tf32 = allowed
+    """Sets whether a GPU's float32 convolutions and matrix products round to 10 bits.
+
+    It holds for the whole process, whatever was set before. A CPU always gets true float32.
+    """
+    has_level = _swap_levels("none", "none", "none")[:2] != ("none", "none")
+    at_default = all(each.fp32_precision == "tf32" for each in _CUDNN)
+    _swap_levels("ieee", "ieee", "ieee")
+    at_default &= all(each.fp32_precision == "ieee" for each in _CUDNN)
+    # In newer torch, cuDNN's operators follow the levels until they are first set, and no call
+    # brings that back. So whoever relies on a level keeps it.
+    if has_level and at_default:
+        _backends.cudnn.fp32_precision = "tf32" if allowed else "ieee"
+    else:
+        _backends.cudnn.allow_tf32 = allowed
+    _backends.cuda.matmul.allow_tf32 = allowed
+    for each in _ONEDNN:
+        each.fp32_precision = "ieee"
+
+
+@contextmanager
+def precision_restored() -> Iterator[None]:
+    """Puts all of torch's settings for float32 back after this block."""
+    in_effect, before = [each.fp32_precision for each in _OPERATORS], _read_precision()
+    try:
+        yield
+    finally:
+        if _read_precision().cudnn_flag != before.cudnn_flag:
+            _backends.cudnn.allow_tf32 = before.cudnn_flag
+        torch.set_float32_matmul_precision(before.matmul_flag)
+        _swap_levels("none", "none", "none")
+        _set_operators(before.operators)
+        _swap_levels(*before.levels)
+        for each, value in zip(_OPERATORS, in_effect, strict=True):
+            if each.fp32_precision != value:  # cuDNN's default, which reads as "tf32" but follows
+                each.fp32_precision = "none"
+
+
+class _Precision(NamedTuple):
+    """What was set, which is not what torch reports for a setting that follows another."""
+
+    levels: tuple[str, str, str]
+    operators: list[str]
+    cudnn_flag: bool
+    matmul_flag: str
+
+
+def _read_precision() -> _Precision:
+    levels = _swap_levels("none", "none", "none")
+    operators = [each.fp32_precision for each in _OPERATORS]
+    # With the operators set so, the matmul flag can be read, and cuDNN's raises only if false.
+    _set_operators(["tf32"] * len(_CUDNN) + ["ieee"] * (len(_OPERATORS) - len(_CUDNN)))
+    try:
+        cudnn_flag = _backends.cudnn.allow_tf32
+    except RuntimeError:
+        cudnn_flag = False
+    matmul_flag = torch.get_float32_matmul_precision()
+    _set_operators(operators)
+    _swap_levels(*levels)
+    return _Precision(levels, operators, cudnn_flag, matmul_flag)
+
+
+def _set_operators(values: list[str]) -> None:
+    for each, value in zip(_OPERATORS, values, strict=True):
+        if each.fp32_precision != value:  # which leaves cuDNN's default alone
+            each.fp32_precision = value
+
+
+def _swap_levels(everything: str, cuda: str, onednn: str) -> tuple[str, str, str]:
+    """Sets the three levels above the operators, and returns what they were set to."""
+    old, _backends.fp32_precision = _backends.fp32_precision, "none"
+    old_cuda, _backends.cudnn.fp32_precision = _backends.cudnn.fp32_precision, cuda
+    # Assigning to mkldnn.fp32_precision would set torch.backends' own.
+    old_onednn = _backends.mkldnn.set_flags(None, None, None, onednn)[-1]
+    _backends.fp32_precision = everything
+    return old, old_cuda, old_onednn
 
 
 @contextmanager
