@@ -1,8 +1,12 @@
 """The errors that end a command without a traceback, and its exit status."""
 
+import errno
 import io
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any
 
 _OUT_OF_MEMORY = (
     "out of memory",
@@ -15,6 +19,8 @@ _OUT_OF_MEMORY = (
     "Unable to find a valid cuDNN algorithm",
     "miopenStatusAllocFailed",
 )
+# A pipe that `head` has closed, on POSIX and on Windows, and a terminal that has hung up.
+_READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EINVAL, errno.EIO)
 
 
 class UserError(Exception):
@@ -32,10 +38,60 @@ class Stopped(Exception):
         self.status = status
 
 
+class _Output:
+    """A standard stream that goes silent at its first failed write, and raises nothing."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream or io.StringIO()  # None if the process was started without it
+        self.failure: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(self.stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self.stream.flush)
+
+    def _try(self, method: Callable[..., object], *text: str) -> None:
+        try:
+            method(*text)
+        except OSError as error:
+            self.failure = error
+            # What is left in the buffer would fail again when Python exits.
+            with suppress(OSError), open(os.devnull, "wb") as nothing:
+                os.dup2(nothing.fileno(), self.stream.fileno())
+
+
+@contextmanager
+def lasting_output() -> Iterator[_Output]:
+    """Lets the work in this block go on when its output cannot be written. Yields stdout."""
+    out: Any = _Output(sys.stdout)
+    err: Any = _Output(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield out
+        finally:
+            out.flush()
+
+
 def exit_status(job: Callable[[], int | None]) -> int:
+    """Runs a command to its end, whether or not anyone still reads what it prints."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a name may not fit the console's code page
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    with lasting_output() as out:
+        status = _status_of(job)
+        out.flush()
+        if out.failure and out.failure.errno not in _READER_IS_GONE:
+            print(f"error: Some output was lost: {out.failure.strerror}.", file=sys.stderr)
+            return status or 2
+    return status
+
+
+def _status_of(job: Callable[[], int | None]) -> int:
     try:
         return job() or 0
     except UserError as error:

@@ -1,4 +1,5 @@
 import gc
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -30,6 +31,23 @@ def test_help_imports_nothing_heavy():
     assert done.stdout.startswith("usage: leanseg train")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "leanseg.help" in imported and not imported & {"torch", "numpy", "hydra", "omegaconf"}
+
+
+@pytest.mark.parametrize(("words", "status"), [(["--help"], 0), (["--steps", "3"], 2)])
+def test_a_reader_that_has_gone_changes_no_exit_status(words, status):
+    reader, pipe = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, ROOT / "train.py", *words], stdout=pipe, stderr=pipe)
+    os.close(pipe)
+    assert done.returncode == status
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_output_that_a_full_disk_lost_is_a_failure(monkeypatch, capsys):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert main(["--help"]) == 2
+    assert "output was lost" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", COMMANDS)

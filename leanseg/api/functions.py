@@ -52,8 +52,8 @@ def train(
             if stop.status == 128 + signal.SIGINT:  # which must also end a loop over runs
                 raise KeyboardInterrupt(str(stop)) from None
             raise
-    if network is not None:
-        print(f"A copy was trained. To use it: leanseg.load({str(run.folder)!r}, network=...)")
+        if network is not None:
+            print(f"A copy was trained. To use it: leanseg.load({str(run.folder)!r}, network=...)")
     return run
 
 

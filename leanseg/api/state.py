@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from leanseg.errors import lasting_output
+
 if TYPE_CHECKING:
     import torch
 
@@ -21,6 +23,7 @@ def as_it_was() -> Iterator[Callable[["torch.device"], None]]:
     environment, path = dict(os.environ), list(sys.path)
     with ExitStack() as stack:
         stack.callback(_restore, environment, path)  # first, since imports change these too
+        stack.enter_context(lasting_output())
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(_loader_settings())
         import cv2

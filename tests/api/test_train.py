@@ -350,3 +350,11 @@ def test_objects_that_pickle_cannot_send(tmp_path, ranks):
     )
     if ranks > 1:
         assert losses(tmp_path / "a/baseline") == pytest.approx(losses(tmp_path / "a"), rel=1e-4)
+
+
+def test_a_run_outlives_the_reader_of_its_output(tmp_path, monkeypatch):
+    reader, pipe = os.pipe()
+    os.close(reader)
+    with open(pipe, "w", buffering=1) as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stream)
+        assert leanseg.train(small(tmp_path), **everything()).summary["finished"]
