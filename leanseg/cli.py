@@ -49,8 +49,10 @@ def _dispatch(words: list[str]) -> int:
     options = _options(command, rest)
     overrides = [*_primary(options), *options.overrides, *_search_path(options.config_dir)]
 
+    from leanseg.assembly.processes import end_with_launcher
     from leanseg.sweep.plan import asks_for_sweep
 
+    end_with_launcher()
     is_sweep = options.multirun or asks_for_sweep(overrides)
     if options.cfg or options.info:
         _show(command, overrides, options, is_sweep=is_sweep)

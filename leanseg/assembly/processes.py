@@ -3,13 +3,21 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+import threading
+import time
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+import psutil
 
 import leanseg
 from leanseg.engine.training.signals import StopRequest
+
+PARENT = "LEANSEG_PARENT"  # the id of the process that waits for this command
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -27,14 +35,50 @@ def python_environment() -> dict[str, str]:
 
 
 def run_child(command: list[str], stop: StopRequest) -> int:
-    """A stop is passed on to the child, which then has the time that it needs to save."""
-    with subprocess.Popen(command, env=python_environment()) as child:
+    """Runs a command of leanseg's, and returns its exit status.
+
+    A stop is passed on to the child, which then has the time that it needs to save.
+    """
+    with subprocess.Popen(command, env=python_environment() | {PARENT: str(os.getpid())}) as child:
         while not stop:
             with suppress(subprocess.TimeoutExpired):
                 return child.wait(0.05)
         if os.name != "nt":  # there it would kill, and the console has sent Ctrl-C already
             child.terminate()
         return child.wait()
+
+
+def is_alive(process: int) -> bool:
+    """A process that was killed counts as dead, even before its parent has collected it."""
+    try:
+        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@cache
+def end_with(*processes: int) -> None:
+    """Sends this process SIGTERM once one of those has died, so that it saves and ends."""
+
+    def watch() -> None:
+        while all(map(is_alive, processes)):
+            time.sleep(0.2)
+        while True:  # the first may only stop the work in hand
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(2)
+
+    if processes:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+@cache  # under torchrun, a sweep's commands share their process
+def end_with_launcher() -> None:
+    """Ties a command to the sweep, comparison or torchrun that started it.
+
+    One that is killed cannot pass that on, and its command would train on unseen.
+    """
+    torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else 0
+    end_with(*filter(None, (int(os.environ.pop(PARENT, "0")), torchrun)))
 
 
 def shell_line(*words: str) -> str:

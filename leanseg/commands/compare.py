@@ -22,7 +22,7 @@ from leanseg.data.sheets import legend_of
 from leanseg.engine.memory.meters import require_meter
 from leanseg.engine.records.run_folder import claimed, new_folder
 from leanseg.engine.records.summary import SUMMARY
-from leanseg.engine.training.signals import StopRequest
+from leanseg.engine.training.signals import StopRequest, audible_signals
 from leanseg.errors import Stopped, UserError
 from leanseg.pages.comparison import write_comparison_page
 from leanseg.planning.resolve import anchor_paths
@@ -96,8 +96,10 @@ def _command(arm: Arm, seed: int, ranks: int, out: Path) -> list[str]:
         words = ["train", *arm.overrides, f"seed={seed}", "baseline=none", f"out={out}"]
     if ranks == 1:
         return python_command("leanseg", *words)
-    launcher = ["--standalone", f"--nproc-per-node={ranks}", "--module", "leanseg"]
-    return python_command("torch.distributed.run", *launcher, *words)
+    # torchrun would die of a scheduler's notice while its ranks save, and would undo nohup.
+    signals = ",".join(number.name for number in audible_signals())
+    launcher = ["--standalone", f"--nproc-per-node={ranks}", f"--signals-to-handle={signals}"]
+    return python_command("torch.distributed.run", *launcher, "--module", "leanseg", *words)
 
 
 def _reading_overrides(arm: Arm) -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import shlex
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from leanseg.assembly.data import checked_data
+from leanseg.assembly.processes import end_with
 from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
@@ -100,13 +102,18 @@ def settled_arms(arms: list[Arm], ranks: int, folder: Path) -> list[Arm]:
     if unsized := [arm for arm in arms if arm.grows and arm.name not in sizes]:
         # In a process of its own, so that this one holds no GPU memory while the runs train.
         context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(1, context, ignore_ctrl_c) as pool:
+        with ProcessPoolExecutor(1, context, _serve, (os.getpid(),)) as pool:
             sizes |= pool.submit(same_memory_sizes, arms[0], unsized).result()
     arms = [replace(arm, size=tuple(sizes.get(arm.name, ()))) for arm in arms]
     mark = {PLANNED: all(one.get(PLANNED, False) for one in begun)}
     record |= {arm.name: {"size": arm.size, "settings": asked[arm.name] | mark} for arm in arms}
     write_json(folder / PLAN_FILE, record)
     return arms
+
+
+def _serve(parent: int) -> None:
+    ignore_ctrl_c()
+    end_with(parent)  # or it would wait for more work for ever, with its GPU memory
 
 
 def _with_defaults_of(

@@ -358,3 +358,22 @@ def test_a_run_outlives_the_reader_of_its_output(tmp_path, monkeypatch):
     with open(pipe, "w", buffering=1) as stream, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", stream)
         assert leanseg.train(small(tmp_path), **everything()).summary["finished"]
+
+
+@training.posix_only
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR1", "SIGUSR2"])
+def test_a_notice_saves_the_run_and_then_reaches_its_own_handler(tmp_path, name):
+    def notify(record):
+        if record.get("step") == 2:
+            signal.raise_signal(number)
+
+    number, saved = signal.Signals[name], []
+    before = signal.signal(number, lambda *_: saved.extend(tmp_path.glob("checkpoints/*.pt")))
+    try:
+        with pytest.raises(leanseg.Stopped, match="after step 2") as stop:
+            leanseg.train(small(tmp_path), **everything(), callbacks=[notify])
+        assert stop.value.status == 128 + number and len(saved) == 1
+        signal.signal(number, signal.SIG_IGN)  # as nohup does
+        leanseg.train(small(tmp_path / "deaf"), **everything(), callbacks=[notify])
+    finally:
+        signal.signal(number, before)

@@ -16,7 +16,8 @@ from leanseg.config.load import load_config
 from leanseg.engine.training import world
 from leanseg.engine.training.signals import StopRequest
 from leanseg.errors import Stopped
-from tests.commands.training import posix_only
+from tests.commands.training import ended, posix_only, wait_for
+from tests.forks import python
 
 # A job that has its parent signalled, and takes a while to save.
 SLOW_SAVER = """
@@ -27,6 +28,31 @@ signal.sigwait([signal.SIGTERM])
 time.sleep(0.4)
 print("saved", file=open(sys.argv[1], "a"), flush=True)
 """
+
+
+# A command that never ends by itself, and a sweep or a torchrun that has started it.
+ENDLESS = """
+import pathlib, signal, sys, time
+from leanseg import cli
+signal.signal(signal.SIGTERM, lambda *_: sys.exit("saved"))
+cli._config = lambda *_: (pathlib.Path(sys.argv[1]).touch(), time.sleep(60))
+cli.main(["train"])
+"""
+LAUNCHERS = {
+    "sweep": "from leanseg.assembly.processes import run_child; run_child(command, None)",
+    "torchrun": "subprocess.run(command, env=os.environ | {'TORCHELASTIC_RUN_ID': 'a'})",
+}
+
+
+@posix_only
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_command_saves_and_ends_when_its_launcher_is_killed(tmp_path, launcher):
+    code = "import os, subprocess, sys; command = [sys.executable, '-c', *sys.argv[1:]]; "
+    arguments = code + LAUNCHERS[launcher], ENDLESS, tmp_path / "begun"
+    with python("-c", *arguments, environment=processes.python_environment()) as process:
+        wait_for(process, (tmp_path / "begun").exists)
+        process.kill()
+        assert ended(process) == (-signal.SIGKILL, "saved\n")
 
 
 @posix_only
