@@ -3,17 +3,25 @@
 import csv
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import yaml
 
 from leanseg.assembly import processes
 from leanseg.cli import main
-from leanseg.config.saved import config_for, evaluation_config
+from leanseg.config.hydra_state import own_hydra
+from leanseg.config.saved import as_yaml, config_for, evaluation_config
+from leanseg.sweep.ledger import Ledger
+from leanseg.sweep.plan import Plan
 from tests.commands.training import (
     ended,
     has_steps,
+    losses,
     posix_only,
     small,
     started,
@@ -112,15 +120,59 @@ def test_optuna_seeks_the_highest_score_and_outlives_a_failed_trial(jobs):
     assert best["best_value"] == max(scores)
 
 
+def test_a_job_that_was_stopped_alone_leaves_the_others_to_run(jobs, monkeypatch):
+    monkeypatch.setattr(processes, "run_child", lambda command, stop: 143 * ("seed=0" in command))
+    assert main(["train", "-m", "seed=0,1", "out=s"]) == 143
+    assert [row["status"] for row in table("s")] == ["stopped", "done"]
+
+
+def test_the_same_sweep_picks_up_its_runs_and_another_does_not(jobs):
+    def resumed(*words):
+        jobs.clear()
+        assert main(["train", "-m", "--config-dir", ".", "experiment=mine", *words, "out=é"]) == 0
+        return [bool(cfg.resume) for cfg in jobs]
+
+    Path("experiment").mkdir()
+    Path("experiment/mine.yaml").write_text("# @package _global_\noptim: {lr: 0.1}")
+    assert resumed("seed=0") == [False]
+    Path("é/0/config.yaml").write_text(as_yaml(jobs[0]), "utf-8")
+    assert resumed("seed=0,1") == [True, False]
+    assert resumed("seed=2") == [False]
+    Path("experiment/mine.yaml").write_text("# @package _global_\noptim: {lr: 0.2}")
+    assert resumed("seed=0") == [False]
+
+
 @posix_only
-def test_submitit_runs_real_jobs(tmp_path):
+def test_submitit_requeues_a_job_that_saved_and_outlives_one_that_died(tmp_path, monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
-    words = small(write_export(tmp_path / "data"), tmp_path / "s", "train.steps=1")
-    words += ["-m", "model.pretrained=missing.pt,false", "hydra/launcher=submitit_local"]
-    assert main(["train", *words]) == 2
-    failed, done = table(tmp_path / "s")
-    summary = json.loads((tmp_path / "s/1/summary.json").read_text())
-    assert failed["status"] == "failed (2)" and float(done["score"]) == summary["miou"]
+    monkeypatch.setattr("submitit.Job._results_timeout_s", 0)  # its patience with a dead job
+    out = tmp_path / "s"
+    words = small(write_export(tmp_path / "data"), out, "train.steps=12", "seed=0,1", "-m")
+    words += ["hydra/launcher=submitit_local", "hydra.sweeper.max_batch_size=1"]
+
+    def job_of(seed):
+        """The process that submitit signals, which is the parent of the command."""
+        for each in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if f"seed={seed}" in each.cmdline():
+                    return each.parent()
+
+    def disturb():
+        sweep = SimpleNamespace(poll=lambda: None)
+        wait_for(sweep, lambda: job_of(0))
+        job_of(0).kill()
+        wait_for(sweep, has_steps(out / "1", 1))
+        job_of(1).send_signal(signal.SIGUSR2)
+
+    with ThreadPoolExecutor(1) as thread:
+        disturbance = thread.submit(disturb)
+        assert main(["train", *words]) == 1
+        disturbance.result()
+    died, done = table(out)
+    summary = json.loads((out / "1/summary.json").read_text())
+    assert died["status"] == "unfinished" and float(done["score"]) == summary["miou"]
+    log = "".join(path.read_text("utf-8") for path in out.glob(".submitit/*/*.out"))
+    assert "Resuming after step" in log and len(losses(out / "1")) == 12
 
 
 @posix_only
@@ -136,3 +188,14 @@ def test_joblibs_jobs_save_when_the_sweep_is_stopped(tmp_path):
     assert status == 128 + signal.SIGTERM, output
     assert [row["status"] for row in table(out)] == ["stopped"] * 2
     assert sorted(path.parents[1].name for path in out.glob("*/checkpoints/*.pt")) == ["0", "1"]
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local", "submitit_slurm"])
+def test_only_a_clusters_jobs_outlive_their_sweep(launcher, tmp_path, monkeypatch):
+    if launcher != "basic":
+        pytest.importorskip(f"hydra_plugins.hydra_{launcher.partition('_')[0]}_launcher")
+    with own_hydra():
+        ledger = Ledger(tmp_path, on_cluster=Plan([f"hydra/launcher={launcher}"]).on_cluster)
+    assert ledger.is_open()
+    monkeypatch.setattr("leanseg.sweep.ledger.is_alive", lambda _: False)
+    assert ledger.is_open() == (launcher == "submitit_slurm")

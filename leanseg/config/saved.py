@@ -147,6 +147,24 @@ def config_for(overrides: list[str]) -> Config:
     return replace(_overridden(saved, given, folder), resume=folder, out=folder)
 
 
+def is_run_of(folder: Path, overrides: list[str], *, same_files: bool) -> bool:
+    """Whether this command line began the run in `folder`, so that it may go on with it.
+
+    Unless `same_files` vouches for them, a user's config files must still give the run's values.
+    """
+    try:
+        saved = read_config(folder / CONFIG_FILE)
+        then, now = ([w for w in ws if key_of(w) != "out"] for ws in (saved.overrides, overrides))
+        if then != now or same_files or not {SEARCH_PATH, *PRIMARY} & set(map(key_of, now)):
+            return then == now
+        changes = changed_keys(saved, load_config(overrides)).values()
+    except UserError:
+        return False
+    # A run saves what it chose for these, and its paths in full.
+    chosen = (None, "auto", "balanced")
+    return all(new in chosen or old == os.path.abspath(str(new)) for old, new in changes)
+
+
 def network_overrides(cfg: Config) -> list[str]:
     """What a command that resumes this config's run has to say again."""
     if not cfg.model.network:

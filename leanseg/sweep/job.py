@@ -1,9 +1,11 @@
 """The task that Hydra's launchers call: one command, in a process of its own."""
 
+import atexit
 import json
 import math
 import os
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from leanseg.assembly import processes
 from leanseg.config.load import chosen_out, job_folder
-from leanseg.config.saved import evaluation_folder
+from leanseg.config.saved import evaluation_folder, is_run_of
 from leanseg.config.words import SWEEP_DIR, literal, quoted
 from leanseg.engine.training.signals import SIGNALS, StopRequest, ignore_ctrl_c
 from leanseg.sweep.ledger import Ledger, Outcome
@@ -55,6 +57,7 @@ class Job:
     gives_folders: bool  # or else, without out=, the command writes where it would alone
     raises: bool  # Hydra's basic sweeper would end at a job that does
     in_process: Callable[[list[str]], int] | None
+    is_submitted: bool  # by submitit
     sweep_process: int = field(default_factory=os.getpid)
 
     def __call__(self, cfg: DictConfig) -> float | None:
@@ -62,6 +65,8 @@ class Job:
         is_local = os.getpid() == self.sweep_process
         if not is_local:
             ignore_ctrl_c()  # joblib kills the jobs that are saving if an idle worker dies of it
+            if self.ledger.owner and not self.is_submitted:  # nor would that worker end by itself
+                processes.end_with(self.ledger.owner)
         with suppress(OSError):
             os.rmdir(hydra.runtime.output_dir)  # Hydra has made it, and the command may not use it
         words: Any = OmegaConf.to_container(hydra.overrides.task)
@@ -71,17 +76,25 @@ class Job:
             words += [f"hydra.job.num={hydra.job.num}", f"hydra.job.id={hydra.job.id}"]
         if outcome.folder and not cfg.resume:
             words.append(f"out={quoted(literal(outcome.folder))}")
-        if self.ledger.is_open():
-            with self.ledger.running(outcome):
-                outcome.status = self._run([self.command, *words])
-                outcome.figures = {} if outcome.status else self._figures(outcome.folder)
+        heard = self._attempt(words, outcome)
+        # SLURM sends SIGTERM ahead of the notice that requeues a pre-empted job. So submitit's
+        # jobs go on after it: one that ended here would count as finished.
+        while self.is_submitted and heard == signal.SIGTERM:
+            heard = self._attempt(words, outcome)
         # Under torchrun one rank can fail alone, and the others would wait for it for ever.
-        if outcome.status and is_local and (outcome.status in STOPPED or self.in_process):
+        if outcome.status and is_local and (heard or self.in_process):
             raise SweepEnded(outcome.status)
+        if outcome.status and self.is_submitted:
+            atexit.register(os._exit, outcome.status)  # for the scheduler; submitit would say 0
         score: float | None = outcome.figures.get("score")
         if self.raises and (score is None or math.isnan(score)):
             raise JobFailed(f"job {outcome.number} has no score")
         return score
+
+    @property
+    def resumes(self) -> bool:
+        """Whether a job goes on with the run that it began. torchrun's ranks could not agree."""
+        return self.command == "train" and not self.in_process
 
     def _folder(self, cfg: DictConfig, hydra: Any) -> str | None:
         if self.gives_folders or chosen_out(cfg, self.typed, SWEEP_DIR):
@@ -90,12 +103,29 @@ class Job:
             return str(evaluation_folder(Path(cfg.weights)))
         return None
 
-    def _run(self, words: list[str]) -> int:
+    def _attempt(self, words: list[str], outcome: Outcome) -> int:
+        """Runs the command if the sweep still wants it, and returns any signal that stopped it."""
+        if not self.ledger.is_open():
+            return 0
+        folder, is_again = str(outcome.folder), self.ledger.has_begun(outcome.number)
+        if self.resumes and is_run_of(Path(folder), words, same_files=is_again):
+            words = [*words, f"resume={quoted(literal(folder))}"]
+        stop, outcome.status = _Stop(self.ledger), None
+        try:
+            with stop.listening(() if self.in_process else SIGNALS), self.ledger.running(outcome):
+                outcome.status = self._run([self.command, *words], stop)
+                outcome.figures = {} if outcome.status else self._figures(outcome.folder)
+        except Exception as refusal:
+            if not (self.is_submitted and stop.signal):
+                raise
+            print(refusal, file=sys.stderr)  # to requeue the job, which must not end the sweep
+            return 0
+        return stop.signal
+
+    def _run(self, words: list[str], stop: StopRequest) -> int:
         if self.in_process:
             return self.in_process(words)
-        stop = _Stop(self.ledger)
-        with stop.listening():
-            status = processes.run_child(processes.python_command("leanseg", *words), stop)
+        status = processes.run_child(processes.python_command("leanseg", *words), stop)
         if stop.signal or (stop and status):
             return 128 + (stop.signal or signal.SIGTERM)
         return status if status >= 0 else 128 - status

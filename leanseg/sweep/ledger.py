@@ -1,6 +1,7 @@
 """What a sweep and its jobs tell each other. It is a folder, since a job may run on any machine."""
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
+from leanseg.assembly.processes import is_alive
 from leanseg.files import write_json, writing
 
 
@@ -24,14 +26,16 @@ class Outcome:
 
 
 class Ledger:
-    def __init__(self, sweep: Path) -> None:
+    def __init__(self, sweep: Path, *, on_cluster: bool) -> None:
+        # A cluster's jobs go on without the process that submitted them. Any others end with it.
+        self.owner = None if on_cluster else os.getpid()
         with writing(sweep):
             sweep.mkdir(parents=True, exist_ok=True)
             self.folder = Path(tempfile.mkdtemp(prefix=".jobs_", dir=sweep)).absolute()
             (self.folder / "open").touch()
 
     def is_open(self) -> bool:
-        return (self.folder / "open").exists()
+        return (self.folder / "open").exists() and (not self.owner or is_alive(self.owner))
 
     def close(self) -> None:
         """Running jobs then save and end, and no other starts."""
@@ -46,6 +50,9 @@ class Ledger:
                 yield
             finally:
                 write_json(self.folder / f"{outcome.number}.json", asdict(outcome))
+
+    def has_begun(self, number: int) -> bool:
+        return (self.folder / f"{number}.json").exists()
 
     def outcomes(self) -> list[Outcome]:
         found = (

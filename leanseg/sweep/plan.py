@@ -56,6 +56,9 @@ class Plan:
             composer.resolved = OmegaConf.get_cache(tree)
             self.is_grid: bool = hydra.sweeper._target_.startswith(HYDRAS_OWN)
             self.is_local: bool = hydra.launcher._target_.startswith(HYDRAS_OWN)
+            self.is_submitted: bool = "submitit" in hydra.launcher._target_
+            is_here = "joblib" in hydra.launcher._target_ or "Local" in hydra.launcher._target_
+            self.on_cluster = not (self.is_local or is_here)
             params = (hydra.sweeper.get("params") or {}).items()
         task = [word for word in self.words if not is_hydras(word)]
         ranges = [
