@@ -18,6 +18,12 @@ _OUT_OF_MEMORY = (
     "unable to find an engine",  # cuDNN, when no algorithm's workspace fits
     "Unable to find a valid cuDNN algorithm",
     "miopenStatusAllocFailed",
+    # CUDA operators that refuse a tensor of 2**31 elements. A smaller size is the cure here too.
+    "less than INT_MAX elements",
+    "32-bit index math",
+    "canUse32BitIndexMath",
+    "numel() < std::numeric_limits<int32_t>::max()",
+    "numel() <= std::numeric_limits<int32_t>::max()",
 )
 # A pipe that `head` has closed, on POSIX and on Windows, and a terminal that has hung up.
 _READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EINVAL, errno.EIO)

@@ -156,6 +156,8 @@ def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
         sizes[arm.name] = [f"data.{arm.grows}={value}".replace(" ", "")]
         if arm.grows == "crop" and planner.cfg.data.image_scale == "auto":
             sizes[arm.name].append(f"data.image_scale={planner.image_scale:g}")
+    for note in dict.fromkeys(note for each in planners.values() for note in each.notes):
+        print(note)
     return sizes
 
 

@@ -88,7 +88,7 @@ def _auto_search(planner: Planner, asked: FitPlan) -> Search:
             )
         if cfg.data.batch == "auto":
             return planner.largest_batch(plan, budget, len(train))
-        return plan if planner.peak(plan) <= budget else None
+        return plan if planner.fits(plan, budget) else None
 
     def search(_: FitPlan, budget: int) -> FitPlan | None:
         for level in levels:
@@ -108,6 +108,8 @@ def _nothing_fits(planner: Planner, asked: FitPlan, budget: Budget) -> str:
         1 if cfg.data.batch == "auto" else asked.batch,
         (SMALLEST_CROP, SMALLEST_CROP) if cfg.data.crop == "auto" else asked.crop,
     )
+    if reason := planner.refusal(least):
+        return f"{reason}, as {describe(least)} has. Lower data.batch or data.crop."
     fixed, validation = planner.estimator(least.arm).fixed_bytes, planner.validation(least.arm)
     needed = planner.step(least).peak_bytes
     text = (

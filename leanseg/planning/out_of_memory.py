@@ -62,7 +62,9 @@ def _advice_from_estimates(cfg: Config, data_set: DataSet) -> str:
         f"Out of memory on {planner.device}: {describe(asked)} needs about {format_size(needed)}, "
         f"and there is {budget}."
     ]
-    if needed <= budget.tensors:
+    if reason := planner.refusal(asked):
+        lines = [f"Too large for {planner.device}: {reason}, as {describe(asked)} has."]
+    elif needed <= budget.tensors:
         budget = Budget(int(needed * AFTER_SURPRISE), 0, is_free_memory=False)
         lines.append(f"That should fit, so something else took memory. This is for {budget}.")
         if planner.device.type == "cuda":
@@ -71,11 +73,11 @@ def _advice_from_estimates(cfg: Config, data_set: DataSet) -> str:
                 "card, which it reports in the same words. Try another train.precision."
             )
     rows = fit_rows(planner, asked, budget.tensors)
-    lines += ["", *table_lines(planner, rows), ""]
+    lines += ["", *table_lines(planner, rows), *planner.notes, ""]
     best = best_row(rows, planner, budget.tensors)
     if best is None:
         return "\n".join([*lines, why_nothing_fits(planner, budget)])
-    if planner.peak(best.asked) <= budget.tensors:
+    if planner.fits(best.asked, budget.tensors):
         lines += [f"To keep this batch and crop ({best.name}):", command_line(cfg, best.asked)]
     else:
         lines += command_lines(cfg, best)

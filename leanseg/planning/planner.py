@@ -25,7 +25,7 @@ from leanseg.engine.estimate.estimator import (
     noise_batch,
 )
 from leanseg.engine.estimate.search import largest
-from leanseg.engine.estimate.shapes import META
+from leanseg.engine.estimate.shapes import META, MOST_ELEMENTS
 from leanseg.engine.gpu import within_the_card
 from leanseg.engine.inference.predictor import TILE, WHOLE_PIXELS
 from leanseg.engine.memory.budget import Budget, choose_budget, suppress_out_of_memory
@@ -168,15 +168,25 @@ class Planner:
     def peak(self, plan: FitPlan) -> int:
         return max(self.step(plan).peak_bytes, self.validation(plan.arm))
 
+    def refusal(self, plan: FitPlan) -> str | None:
+        """Why the device would refuse this size however much memory it had, if it would."""
+        elements, operator = self.estimator(plan.arm).limited(plan.batch, plan.crop)
+        reason = f"CUDA's {operator} takes no tensor of 2³¹ elements"
+        return reason if elements > MOST_ELEMENTS else None
+
+    def fits(self, plan: FitPlan, budget: int) -> bool:
+        return self.peak(plan) <= budget and not self.refusal(plan)
+
     def largest_batch(
         self, plan: FitPlan, budget: int, most: int = LARGEST_BATCH
     ) -> FitPlan | None:
         """At the plan's crop. Its batch is only where the search starts."""
         if self.validation(plan.arm) > budget:
             return None
+        room = budget - self.estimator(plan.arm).fixed_bytes
         found = largest(
-            lambda batch: self._above_fixed(plan._replace(batch=batch)),
-            budget - self.estimator(plan.arm).fixed_bytes,
+            lambda batch: self._cost(plan._replace(batch=batch), room),
+            room,
             range(1, most + 1),
             plan.batch,
         )
@@ -193,9 +203,10 @@ class Planner:
             return (side, other) if plan.crop[0] == short else (other, side)
 
         most = max(SMALLEST_CROP, min(most, LARGEST_CROP * short // long))
+        room = budget - self.estimator(plan.arm).fixed_bytes
         found = largest(
-            lambda side: self._above_fixed(plan._replace(crop=crop(side))),
-            budget - self.estimator(plan.arm).fixed_bytes,
+            lambda side: self._cost(plan._replace(crop=crop(side)), room),
+            room,
             range(SMALLEST_CROP, most + 1, CROP_STEP),
             short,
             pixels=lambda side: math.prod(crop(side)),
@@ -230,9 +241,18 @@ class Planner:
         ]
         return max(pieces, key=math.prod, default=None)
 
-    def _above_fixed(self, plan: FitPlan) -> int:
-        """The part of the peak that is nearly in proportion to the pixels."""
-        return self.step(plan).peak_bytes - self.estimator(plan.arm).fixed_bytes
+    def _cost(self, plan: FitPlan, room: int) -> int:
+        """How much of `room` a plan takes, which is nearly in proportion to its pixels.
+
+        That is its peak above the fixed parts, or its share of CUDA's limit if that is more.
+        """
+        estimator = self.estimator(plan.arm)
+        needed = self.step(plan).peak_bytes - estimator.fixed_bytes
+        if needed <= room and (reason := self.refusal(plan)):
+            note = f"{reason}, so some sizes stop short of the budget."
+            self.notes += [] if note in self.notes else [note]
+        elements, _ = estimator.limited(plan.batch, plan.crop)
+        return max(needed, -(-room * elements // MOST_ELEMENTS))
 
     def _config(self, arm: MemoryOptions) -> Config:
         """Never with a synchronised norm: one rank plans, and the others would not answer."""

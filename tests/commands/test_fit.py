@@ -5,16 +5,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch import nn
 
+from leanseg.api.arguments import configured
 from leanseg.cli import main
+from leanseg.config.given import Given
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.engine.estimate.estimator import Footprint
 from leanseg.engine.training.step import TrainStep
-from leanseg.errors import UserError
+from leanseg.errors import UserError, is_out_of_memory
 from leanseg.planning import out_of_memory as too_large
 from leanseg.planning.auto import prove, resolve_auto
-from leanseg.planning.planner import ARMS, FitPlan, Planner
+from leanseg.planning.planner import ARMS, FitPlan, Planner, asked_plan
 from leanseg.sizes import GIB, MIB
 
 SMALL = ["backbone=resnet18", "model.head_channels=16", "optim=sgd", "train.precision=fp32"]
@@ -77,6 +80,51 @@ def test_a_card_that_is_not_there(capsys, tmp_path, monkeypatch):
     assert (by_batch.data.batch, by_batch.data.crop) == (int(batches[1]), 512)
     assert (by_crop.data.crop, by_crop.bn.name) == (int(crops[1]), "inplace_sync")
     assert by_crop.out == "my run"
+
+
+@pytest.mark.parametrize(
+    ("layer", "elements"),
+    [
+        (nn.Upsample(scale_factor=2), 2**22),
+        (nn.Upsample(scale_factor=2, mode="nearest-exact"), 2**22),
+        (nn.Upsample(scale_factor=2, mode="bilinear"), 2**22),
+        (nn.AdaptiveAvgPool2d(64), 2**20),
+        (nn.AvgPool2d(2), 2**18),
+        (nn.ReflectionPad2d(0), 2**20),
+    ],
+)
+def test_no_size_is_beyond_what_cuda_can_index(layer, elements):
+    """`elements` is the layer's largest limited tensor, for one image."""
+    network = nn.Sequential(nn.Conv2d(3, 64, 1), layer, nn.Conv2d(64, len(SCENES.classes), 1))
+    words = ["train.device=cuda", "memory.budget=4TiB", "data.crop=128", "train.precision=fp32"]
+    cfg = configured(load_config, words, Given(network=network), None)
+    planner = Planner(cfg, SCENES, with_weights=False)
+    asked, budget = asked_plan(cfg), planner.budget().tensors
+    assert planner.largest_batch(asked, budget).batch == 2**31 // elements - 1
+    assert "2³¹" in planner.notes[0]
+    if elements == 2**22:
+        assert planner.largest_crop(asked._replace(batch=8), budget).crop == (1008, 1008)
+        large = replace(cfg, data=replace(cfg.data, batch=512))
+        with pytest.raises(UserError, match="takes no tensor of 2³¹"):
+            resolve_auto(replace(large, memory=replace(cfg.memory, recompute="auto")), SCENES)
+
+
+def test_a_size_that_cuda_refuses_ends_with_advice_that_it_takes(monkeypatch):
+    words = (
+        "upsample_nearest_nhwc only supports grad_output tensors with less than INT_MAX elements"
+    )
+    assert is_out_of_memory(RuntimeError(words))
+    monkeypatch.setattr(too_large, "free_bytes", lambda device: 4096 * GIB)
+    monkeypatch.setattr(too_large, "own_bytes", lambda device: 0)
+    network = nn.Sequential(nn.Conv2d(3, 64, 1), nn.Upsample(scale_factor=2), nn.Conv2d(64, 6, 1))
+    words = ["train.device=cuda", "data.crop=128", "data.batch=512"]
+    cfg = configured(load_config, words, Given(network=network), None)
+    advice = too_large.out_of_memory_advice(cfg, replace(SCENES, classes=tuple("abcdef")))
+    assert "takes no tensor of 2³¹" in advice and "should fit" not in advice
+    assert [(each.data.batch, each.data.crop) for each in commands(advice)] == [
+        (511, 128),
+        (512, 112),
+    ]
 
 
 def test_real_steps_prove_the_answer(capsys):

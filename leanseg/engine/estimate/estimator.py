@@ -73,6 +73,7 @@ class Estimator:
         self._accumulate, self._distributed = accumulate, distributed
         self._layouts = {} if layouts is None else layouts
         self._footprints: dict[tuple[int, Size], Footprint] = {}
+        self._limited: dict[tuple[int, Size], tuple[int, str]] = {}
         self._weights = [weight for weight in step.model.parameters() if weight.requires_grad]
         state = [*state_tensors(step.model, step.optimiser), *step.average_tensors]
         self._state_bytes = tensor_bytes(state)
@@ -93,6 +94,11 @@ class Estimator:
                 self._trace(batch, crop)
             self._footprints[batch, crop] = self._trace(batch, crop)
         return self._footprints[batch, crop]
+
+    def limited(self, batch: int, crop: Size) -> tuple[int, str]:
+        """The elements of the step's largest tensor that CUDA limits, and its operator's name."""
+        self.step(batch, crop)
+        return self._limited[batch, crop]
 
     def validation(self, size: Size) -> int:
         """The peak of predicting one image in one piece, beside the state of training."""
@@ -116,7 +122,8 @@ class Estimator:
             raise cannot_estimate(error) from error
 
     def _counter(self, held: Iterable[Tensor]) -> ShapeCounter:
-        return ShapeCounter(self._target, held, self._layouts)
+        self._latest = ShapeCounter(self._target, held, self._layouts)
+        return self._latest
 
     def _batch(self, batch: int, size: Size) -> Batch:
         bands = len(self._step.normalise.mean)
@@ -141,6 +148,7 @@ class Estimator:
         ):
             step.forward_backward(batches[-1:])
         step.optimiser.zero_grad()
+        self._limited[batch, crop] = self._latest.limited
         return Footprint(memory.peak_bytes, memory.activation_bytes)
 
 

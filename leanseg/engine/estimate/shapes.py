@@ -15,6 +15,14 @@ from leanseg.ops.runtime.torch_private import cpu_has_bfloat16, in_backward
 META = torch.device("meta")
 _aten = torch.ops.aten
 _Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
+MOST_ELEMENTS = 2**31 - 2
+# CUDA's kernels for these take no larger tensor, forward or backward, in some torch from 2.11 on.
+# Convolutions, norms, max pooling and elementwise operators have 64-bit versions.
+_INDEXED_IN_32_BITS = {
+    *("upsample_nearest1d", "upsample_nearest2d", "upsample_bilinear2d"),
+    *("upsample_nearest_exact1d", "upsample_nearest_exact2d"),
+    *("avg_pool2d", "adaptive_avg_pool2d", "reflection_pad2d", "replication_pad2d"),
+}
 
 
 class ShapeCounter(StorageCounter):
@@ -26,11 +34,16 @@ class ShapeCounter(StorageCounter):
         # Meta operators are written in Python and take up to milliseconds, but a network repeats
         # the same few calls. So remember their results' layouts.
         self.known = known
+        self.limited = 0, ""  # the largest tensor that counts against MOST_ELEMENTS, and where
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
         if operator is _aten.add.Tensor and _sums_gradients(*args[:2]):
             return args[0], 0
         result = self._call(operator, args, kwargs)
+        name = operator.__name__.partition(".")[0].lstrip("_")
+        if self.target == "cuda" and name in _INDEXED_IN_32_BITS:
+            read = 0 if name == "avg_pool2d" else args[0].numel()  # it counts only its result
+            self.limited = max(self.limited, (max(read, result.numel()), name))
         if operator is _aten.convolution.default:
             # The meta kernel forgets the layout, which would make later layers copy.
             if result.dim() != 4:
