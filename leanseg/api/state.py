@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
+from leanseg.errors import lasting_output
+
 if TYPE_CHECKING:
     import torch
 
@@ -21,6 +23,7 @@ def as_it_was() -> Iterator[Callable[["torch.device"], None]]:
     environment, path = dict(os.environ), list(sys.path)
     with ExitStack() as stack:
         stack.callback(_restore, environment, path)  # first, since imports change these too
+        stack.enter_context(lasting_output())
         stack.enter_context(warnings.catch_warnings())
         stack.enter_context(_loader_settings())
         import cv2
@@ -48,13 +51,11 @@ def inference_settings() -> Iterator[None]:
     import PIL.Image
     import torch
 
-    cudnn = torch.backends.cudnn
+    from leanseg.engine.gpu import precision_restored
+
     with ExitStack() as stack:
-        for owner, name in (
-            (cudnn, "benchmark"),
-            (cudnn, "allow_tf32"),
-            (PIL.Image, "MAX_IMAGE_PIXELS"),
-        ):
+        stack.enter_context(precision_restored())
+        for owner, name in ((torch.backends.cudnn, "benchmark"), (PIL.Image, "MAX_IMAGE_PIXELS")):
             stack.callback(setattr, owner, name, getattr(owner, name))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)

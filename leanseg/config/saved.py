@@ -29,6 +29,7 @@ from leanseg.config.words import (
     split_override,
     texts_of,
 )
+from leanseg.engine.records.run_folder import taken_by
 from leanseg.errors import UserError
 
 # Prefixes of the keys that leave the weights' meaning and the order of the samples as they are.
@@ -128,9 +129,11 @@ def config_for(overrides: list[str]) -> Config:
             f"on a shared disk, or copy its {CONFIG_FILE} to the same path on each."
         )
     if not path.is_file():
+        fresh = "another out=" if taken_by(Path(folder)) else f"out={folder}"
         raise UserError(
             f"resume={folder} is not a run's folder: it has no {CONFIG_FILE}. Give the folder "
-            "that `leanseg train` wrote, or start a new run with out=."
+            "that `leanseg train` wrote. If the run was stopped before it began, repeat its first "
+            f"command, with {fresh}."
         )
     given = [item for item in overrides if key_of(item) not in ("resume", "out", RUN_DIR)]
     saved = read_config(path)
@@ -142,6 +145,24 @@ def config_for(overrides: list[str]) -> Config:
             "same arguments."
         )
     return replace(_overridden(saved, given, folder), resume=folder, out=folder)
+
+
+def is_run_of(folder: Path, overrides: list[str], *, same_files: bool) -> bool:
+    """Whether this command line began the run in `folder`, so that it may go on with it.
+
+    Unless `same_files` vouches for them, a user's config files must still give the run's values.
+    """
+    try:
+        saved = read_config(folder / CONFIG_FILE)
+        then, now = ([w for w in ws if key_of(w) != "out"] for ws in (saved.overrides, overrides))
+        if then != now or same_files or not {SEARCH_PATH, *PRIMARY} & set(map(key_of, now)):
+            return then == now
+        changes = changed_keys(saved, load_config(overrides)).values()
+    except UserError:
+        return False
+    # A run saves what it chose for these, and its paths in full.
+    chosen = (None, "auto", "balanced")
+    return all(new in chosen or old == os.path.abspath(str(new)) for old, new in changes)
 
 
 def network_overrides(cfg: Config) -> list[str]:
