@@ -14,8 +14,8 @@ from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.tables import read_csv, write_csv
 from leanseg.errors import UserError
 
-FOLDER = "tables"
-PAIRS, CLASSES = f"{FOLDER}/pairs.csv", f"{FOLDER}/classes.csv"
+TABLES = "tables"
+PAIRS, CLASSES = f"{TABLES}/pairs.csv", f"{TABLES}/classes.csv"
 
 
 class Entry(NamedTuple):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
+from leanseg.assembly.data import checked_data
 from leanseg.assembly.old_runs import migrated_tables
 from leanseg.cache import cache_folder
 from leanseg.config.data import CustomDataConfig
@@ -13,6 +14,7 @@ from leanseg.config.schema import BASELINES, Config
 from leanseg.data.custom.options import Options
 from leanseg.data.io.cache_files import digest
 from leanseg.data.run_tables import NO_RUN, Earlier, RunTables
+from leanseg.data.source import DataSet
 from leanseg.engine.records.weights import weights_file
 from leanseg.errors import UserError
 
@@ -20,8 +22,12 @@ from leanseg.errors import UserError
 OF_PIXELS = ("bands", "longer_side", "antialias")
 
 
-def for_training(cfg: Config, own: Path | None = None) -> Earlier:
-    """`own` is the run that is resumed, or the one whose twin this is."""
+def training_data(cfg: Config, crop: tuple[int, int], own: Path | None) -> DataSet:
+    """A run's checked data. `own` is the run that is resumed, or the one whose twin this is."""
+    return checked_data(cfg.data, crop, cfg.given, earlier=_for_training(cfg, own))
+
+
+def _for_training(cfg: Config, own: Path | None) -> Earlier:
     if not isinstance(cfg.data, CustomDataConfig):
         return NO_RUN
     first = _of(weights_file(cfg.init).parent if cfg.init else None).behind_weights
@@ -29,7 +35,7 @@ def for_training(cfg: Config, own: Path | None = None) -> Earlier:
         return replace(earlier, behind_weights=[*earlier.entries, *first])
     others = (cfg.data.splits_of, None if cfg.baseline in BASELINES else cfg.baseline)
     named, baseline = (Path(run).expanduser() if run else None for run in others)
-    if named and not (named / CONFIG_FILE).is_file():
+    if named and not cfg.resume and not (named / CONFIG_FILE).is_file():
         raise UserError(f"data.splits_of={named} is not a run's folder. Name one, or leave it out.")
     return Earlier(_of(named).entries or first or _of(baseline).entries, first)
 

@@ -1,6 +1,6 @@
 """A run with objects from Python: on several ranks, and when it is resumed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,8 +9,6 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from leanseg.assembly.data import checked_data
-from leanseg.config.data import DataConfig
 from leanseg.config.given import Given
 from leanseg.config.schema import Config
 from leanseg.data.items import Items
@@ -45,7 +43,7 @@ def python_line(overrides: Sequence[str], names: Sequence[str], function: str = 
     return f"leanseg.{function}({', '.join(arguments)})"
 
 
-def checked_items(data: DataConfig, crop: tuple[int, int], given: Given, world: World) -> DataSet:
+def checked_items(check: Callable[[], DataSet], given: Given, world: World) -> DataSet:
     """Rank 0 checks, and sends the others its findings. Each rank has the items themselves."""
 
     def holding(data_set: DataSet, objects: Given) -> DataSet:
@@ -55,7 +53,7 @@ def checked_items(data: DataConfig, crop: tuple[int, int], given: Given, world: 
 
         return replace(data_set, train=held(data_set.train), val=held(data_set.val))
 
-    findings = world.on_rank_zero(lambda: holding(checked_data(data, crop, given), Given()))
+    findings = world.on_rank_zero(lambda: holding(check(), Given()))
     return holding(findings, given)
 
 

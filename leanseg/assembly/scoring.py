@@ -47,6 +47,11 @@ def rescored(
     return new | {"score": monitor_of(new).of(new), "final_miou": new["miou"] if is_last else None}
 
 
+def leak_count(data_set: DataSet) -> Summary:
+    """The key of a summary that says how many images of val show what was trained on."""
+    return {"leaked_images": data_set.leaks.get("val", 0)}
+
+
 def record_scores(old: Summary, new: Summary, run: Path, cfg: Config) -> None:
     """With the config that names their data. What has not changed is not written."""
     say_if_changed(old, new, new["bn"])

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from leanseg.assembly.data import checked_data
+from leanseg.assembly.earlier import training_data
 from leanseg.assembly.predictor import load_predictor
 from leanseg.assembly.processes import python_command, run_child
 from leanseg.assembly.scoring import READING_KEYS
@@ -17,6 +18,7 @@ from leanseg.config.data import crop_size
 from leanseg.config.load import key_of, load_config
 from leanseg.config.saved import CONFIG_FILE, network_overrides, read_config
 from leanseg.config.schema import Config
+from leanseg.config.words import literal, quoted
 from leanseg.data.palette import overlay, shrunk
 from leanseg.data.sheets import legend_of
 from leanseg.engine.memory.meters import require_meter
@@ -94,6 +96,10 @@ def _command(arm: Arm, seed: int, ranks: int, out: Path) -> list[str]:
         words = ["train", *_reading_overrides(arm), f"resume={out}"]
     else:
         words = ["train", *arm.overrides, f"seed={seed}", "baseline=none", f"out={out}"]
+        # Files may have moved or been added since the first run, and all need the same val.
+        begun = sorted(out.parent.parent.glob(f"*/seed_*/{CONFIG_FILE}"))
+        if begun and getattr(load_config(arm.overrides).data, "splits_of", "") is None:
+            words.append(f"data.splits_of={quoted(literal(str(begun[0].parent.absolute())))}")
     if ranks == 1:
         return python_command("leanseg", *words)
     # torchrun would die of a scheduler's notice while its ranks save, and would undo nohup.
@@ -123,7 +129,9 @@ def _result(arm: Arm, seeds: list[int], ranks: int, folder: Path) -> ArmResult:
 def _examples(arms: list[Arm], results: list[ArmResult]) -> Examples:
     """Evenly spaced validation images, so none is picked for its looks. An arm's first seed."""
     overrides = {arm.name: arm.overrides for arm in arms}
-    data_set = checked_data(load_config(overrides[results[0].name]).data, results[0].crop)
+    data_set = training_data(
+        load_config(overrides[results[0].name]), results[0].crop, results[0].runs[0].folder
+    )
     count = min(EXAMPLES, len(data_set.val))
     indices = [i * len(data_set.val) // count for i in range(count)]
     samples = [data_set.val.load(index) for index in indices]

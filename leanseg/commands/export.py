@@ -10,6 +10,7 @@ import torch
 from leanseg.assembly.predictor import load_model, made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.io.text import printable
+from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.inference.onnx_export import Deployed, checked_onnx, require_packages
 from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.spec import ModelSpec
@@ -43,13 +44,15 @@ def run(cfg: Config) -> None:
         arguments = f"num_classes={info.spec.classes}, aux_loss={info.spec.aux}"
         network = f"for torchvision's deeplabv3_{info.spec.backbone}({arguments})"
         _save(outputs, _in_torchvisions_keys(state, info.spec, weights), torchvisions, network)
-    if info.image_scale:
+    if info.image_scale and not cfg.export.onnx:
         print(f"  The network expects images that are scaled by {info.image_scale:g}.")
     if not cfg.export.onnx:
         return
 
     print("Tracing the model for ONNX...", flush=True)
     deployed = Deployed(model, info).eval()
+    allow_tf32(False)
+    torch.backends.cudnn.allow_tf32 = False  # the exporter reads this flag, which fails if unset
     content, error, sizes = checked_onnx(deployed, info)
     outputs.write(onnx_file, content)
     print(printable(f"Wrote {onnx_file} ({len(content) / 2**20:.1f} MiB)"))

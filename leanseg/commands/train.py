@@ -4,12 +4,13 @@ import gc
 import os
 from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from leanseg.assembly.data import checked_data
+from leanseg.assembly.earlier import training_data
 from leanseg.assembly.given import (
     checked_items,
     given_as_at_first,
@@ -18,7 +19,7 @@ from leanseg.assembly.given import (
     save_first_weights,
 )
 from leanseg.assembly.processes import program, shell_line, train_line
-from leanseg.assembly.scoring import READING_KEYS, record_scores, rescored
+from leanseg.assembly.scoring import READING_KEYS, leak_count, record_scores, rescored
 from leanseg.assembly.step import model_spec, pick_device
 from leanseg.assembly.trainer import layer_backend, make_trainer, require_same_classes, summary_of
 from leanseg.comparison.baseline import baseline_summary, check_baseline, rescored_baseline
@@ -142,13 +143,13 @@ def _finished(cfg: Config, folder: Path) -> Summary | None:
     if cfg.data.root and not changes and not os.path.exists(cfg.data.root):
         print(f"{folder} has finished. {cfg.data.root} is gone, so its scores are as recorded.")
         return recorded
-    data_set = checked_data(cfg.data, crop_size(cfg.data.crop), cfg.given)
+    data_set = training_data(cfg, crop_size(cfg.data.crop), folder)
     require_same_classes(read_info(folder).classes, data_set.classes)
     summary = rescored(recorded, folder, cfg, data_set, keep_findings=True)
     if has_checkpoint and summary != recorded:
         return None
     baseline = rescored_baseline(recorded["baseline"], cfg, data_set, folder)
-    summary = summary | {"baseline": baseline}
+    summary = summary | {"baseline": baseline} | leak_count(data_set)
     _say_changes(changes)
     record_scores(recorded, summary, folder, cfg)
     print(f"{folder} has finished. {how_to_go_on(summary)}")
@@ -204,8 +205,10 @@ def _train_ours(
     trainer = make_trainer(cfg, data_set, folder, world, stop, print)
     with stop.listening(), calling(cfg.given.callbacks if cfg.given else (), stop) as listener:
         trainer.listener = listener
-        world.on_rank_zero(lambda: _save_config(cfg, folder))  # only now, after every refusal
-        summary = summary_of(cfg, trainer.run(), world)
+        world.on_rank_zero(
+            lambda: _save_config(cfg, data_set, folder)
+        )  # only now, after every refusal
+        summary = summary_of(cfg, trainer.run(), world) | leak_count(data_set)
     return summary | {"old_costs": True} if trainer.has_old_costs else summary
 
 
@@ -223,12 +226,13 @@ def _memory_advice(cfg: Config, data_set: DataSet, folder: Path) -> str:
 def _open_data(cfg: Config, world: World) -> DataSet:
     """Rank 0 downloads and checks, and the others get its list of files."""
     crop = UNSETTLED_CROP if cfg.data.crop == "auto" else crop_size(cfg.data.crop)
+    check = partial(training_data, cfg, crop, Path(cfg.resume) if cfg.resume else None)
     if cfg.given and cfg.given.has_data:
-        return checked_items(cfg.data, crop, cfg.given, world)
-    return world.on_rank_zero(lambda: checked_data(cfg.data, crop))
+        return checked_items(check, cfg.given, world)
+    return world.on_rank_zero(check)
 
 
-def _save_config(cfg: Config, folder: Path) -> None:
+def _save_config(cfg: Config, data_set: DataSet, folder: Path) -> None:
     if cfg.resume:
         changes = changed_keys(read_config(folder / CONFIG_FILE), cfg)
         _say_changes(changes)
@@ -239,6 +243,8 @@ def _save_config(cfg: Config, folder: Path) -> None:
     else:
         make_room(folder)
         save_first_weights(cfg, folder)
+    if data_set.tables:
+        data_set.tables.write(folder)
     write_text(folder / CONFIG_FILE, as_yaml(cfg))
 
 

@@ -53,7 +53,7 @@ def train_twin(
     """Returns an exit status. A twin in its run's own process gets that run's objects."""
     import torch
 
-    from leanseg.assembly.data import checked_data
+    from leanseg.assembly.earlier import training_data
     from leanseg.assembly.step import pick_device
     from leanseg.assembly.trainer import make_trainer, summary_of
     from leanseg.config.data import crop_size
@@ -70,8 +70,10 @@ def train_twin(
     try:
         device = pick_device(cfg)
         world = join_world(device)
-        data_set = data_set or checked_data(cfg.data, crop_size(cfg.data.crop))
+        data_set = data_set or training_data(cfg, crop_size(cfg.data.crop), folder.parent)
         world.on_rank_zero(lambda: remove_summary(folder))
+        if tables := data_set.tables:
+            world.on_rank_zero(lambda: tables.write(folder))
         world.on_rank_zero(lambda: write_text(folder / CONFIG_FILE, as_yaml(cfg)))
 
         def say(line: str) -> None:  # of a fresh start, the parent has said it all

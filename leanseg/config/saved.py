@@ -1,6 +1,7 @@
 """The configs that build on a run's saved one: to resume the run, or to evaluate it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,13 @@ MAY_CHANGE = (
 @own_hydra()
 def evaluation_config(overrides: list[str]) -> Config:
     """Unless a data set is named, that of the weights' run, with any `data.*` keys on top."""
+    cfg = _with_run_data(overrides)
+    return replace(
+        cfg, evaluate=replace(cfg.evaluate, split=scored_split(overrides, cfg.evaluate.split))
+    )
+
+
+def _with_run_data(overrides: list[str]) -> Config:
     keys = [key_of(item) for item in overrides]
     if "weights" not in keys or {"data", "data.name", "experiment", *PRIMARY} & set(keys):
         return load_config(overrides)
@@ -84,7 +92,8 @@ def evaluation_config(overrides: list[str]) -> Config:
     saved = read_config(path)
     tree = tree_of(asdict(saved))
     for item in of_data:
-        set_value(tree, *split_override(item))
+        if item != "data.val=test":  # the run's own tables say what test is
+            set_value(tree, *split_override(item))
     if "train_set" in saved.from_python and not tree.data.root:
         raise UserError(
             f"{weights} was given its data in Python, and no file can hold that. Use "
@@ -93,9 +102,18 @@ def evaluation_config(overrides: list[str]) -> Config:
     return replace(cfg, data=checked(tree).data, overrides=overrides)
 
 
-def evaluation_folder(weights: Path) -> Path:
-    """Where `evaluate` writes without `out`."""
-    return _folder_of(weights) / "evaluation"
+def scored_split(overrides: Sequence[str], split: str) -> str:
+    """The split that `evaluate` scores. Putting test in val's place asks for test too."""
+    typed = texts_of(overrides)
+    is_test = "test" in (typed.get("data.val"), typed.get("data.val_split"))
+    return "test" if split == "val" and is_test else split
+
+
+def evaluation_folder(weights: Path, split: str) -> Path:
+    """Where `evaluate` writes without `out`. A run's scores on val are never replaced by others."""
+    folder = _folder_of(weights)
+    is_apart = split != "val" and (split != "all" or (folder / CONFIG_FILE).exists())
+    return folder / "evaluation" / (split if is_apart else "")
 
 
 def _folder_of(weights: Path) -> Path:

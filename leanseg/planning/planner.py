@@ -14,7 +14,8 @@ from torch import Tensor
 from leanseg.assembly.step import make_model, make_step, model_spec, pick_device, pick_precision
 from leanseg.config.data import LARGEST_CROP, DataConfig, crop_size
 from leanseg.config.schema import Config
-from leanseg.data.source import DataSet, Source, scaled_size
+from leanseg.data.io.scaling import scaled_size
+from leanseg.data.source import DataSet, Source
 from leanseg.engine.estimate.estimator import (
     Estimator,
     Footprint,

@@ -10,7 +10,7 @@ import torch
 from leanseg.assembly.loading import scale_of
 from leanseg.assembly.step import pick_precision
 from leanseg.choices import CUSTOM
-from leanseg.config.data import crop_size
+from leanseg.config.data import CustomDataConfig, crop_size
 from leanseg.config.load import typed_keys
 from leanseg.config.schema import BASELINES, BackboneConfig, Config
 from leanseg.data.source import IGNORE, DataSet
@@ -57,6 +57,8 @@ def anchor_paths(cfg: Config) -> None:
     if cfg.data.name != "demo" and (cfg.data.root or cfg.data.name != "custom"):
         root = cfg.data.root or f"datasets/{cfg.data.name}"
         cfg.data.root = os.path.abspath(os.path.expanduser(root))  # a config file may say ~/
+    if isinstance(cfg.data, CustomDataConfig) and cfg.data.splits_of:
+        cfg.data.splits_of = os.path.abspath(os.path.expanduser(cfg.data.splits_of))
     if cfg.init:
         cfg.init = os.path.abspath(weights_file(cfg.init))
     if isinstance(cfg.model.pretrained, str) and os.path.exists(cfg.model.pretrained):

@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from leanseg.assembly import processes
 from leanseg.config.load import chosen_out, job_folder
-from leanseg.config.saved import evaluation_folder, is_run_of
+from leanseg.config.saved import evaluation_folder, is_run_of, scored_split
 from leanseg.config.words import SWEEP_DIR, literal, quoted
 from leanseg.engine.training.signals import SIGNALS, StopRequest, ignore_ctrl_c
 from leanseg.sweep.ledger import Ledger, Outcome
@@ -100,7 +100,8 @@ class Job:
         if self.gives_folders or chosen_out(cfg, self.typed, SWEEP_DIR):
             return job_folder(cfg, hydra, self.typed)
         if self.command == "evaluate" and cfg.weights:  # the table needs the score from there
-            return str(evaluation_folder(Path(cfg.weights)))
+            split = scored_split(list(hydra.overrides.task), cfg.evaluate.split)
+            return str(evaluation_folder(Path(cfg.weights), split))
         return None
 
     def _attempt(self, words: list[str], outcome: Outcome) -> int:

@@ -79,6 +79,8 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     ids = _class_ids(numbering, named, ignored, notes)
     classes, colours = numbering.finish(table.origin if table else census[0].path, len(census))
     rest = ids[list(named)[1]] if binary and not soft and not exact else ids.pop(_OTHER, -1)
+    if tolerance and not soft and view != "colour":  # so that the table of classes has them too
+        ids = {c: ids[n] for n in named for c in codes if abs(c - n) <= tolerance} | ids
     advice = _advice(set(codes) - named.keys(), view, classes[0], table, options)
     return Meaning(Legend(view, ids, tolerance, soft, rest, advice), classes, colours, notes)
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from leanseg.data.run_tables import TABLES
 from leanseg.errors import UserError
 from leanseg.files import writing
 
 LOCK = ".lock"
 FIRST_WEIGHTS = "first_weights.safetensors"
-TABLES = "tables"
 FINDINGS = "best_validation.npz"
 REPORT = "report.html"
 CONFIG_FILE = "config.yaml"

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert, get_worker_info
 
-from leanseg.data.source import Image, Mask
 from leanseg.engine.host import allowed_cores
 from leanseg.engine.training.signals import deaf_children, ignore_ctrl_c
 from leanseg.errors import UserError
 from leanseg.ops.runtime.torch_private import stop_workers
 
 PREFETCH = 2  # items that each worker has ready or in the making
-Samples = Dataset[tuple[Image, Mask, int]]  # the run's k-th image and mask, and its source index
+Samples = Dataset[Any]  # the run's k-th sample: its image first, and its source index last
 
 
 @dataclass(frozen=True)
