@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanseg.models.backbones.base import Backbone, BackboneStep, Features, Tap
+from leanseg.models.external.margins import align_features, tie_margin_to_weights
 from leanseg.models.external.norms import apply_norm
 from leanseg.models.external.sizes import find_intake
 from leanseg.models.external.timm_models import Make, first_that_builds, published
@@ -45,6 +46,7 @@ class TimmBackbone(Backbone):
         dilations = ({"output_stride": stride} for stride in (8, 16) if stride >= output_stride)
         timm, options = first_that_builds(make, name, *dilations, {})
         self.make_timm: Make = partial(make, **options)
+        align_features(timm, bands)
         self.taps = _Taps(timm)
         info: Any = timm.feature_info
         strides, channels = info.reduction(), info.channels()
@@ -93,6 +95,10 @@ class TimmBackbone(Backbone):
 
 class TimmSegmenter(Segmenter):
     is_external = True
+
+    def __init__(self, *parts: Any, **options: Any) -> None:
+        super().__init__(*parts, **options)
+        tie_margin_to_weights(self)
 
     def _run_on_tape(self, images: Tensor) -> Logits:
         dtype = autocast_dtype(images.device.type) or images.dtype

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from leanseg.errors import UserError
+from leanseg.models.external.margins import align_features, find_margin, tie_margin_to_weights
 from leanseg.models.external.norms import apply_norm
 from leanseg.models.external.sizes import find_intake
 from leanseg.models.external.smp_decoders import reorder_decoder
@@ -40,10 +41,11 @@ class WholeNetwork(Model):
                 f"backbone.frozen=true, but {type(network).__name__} has no part called backbone "
                 "or encoder. Give it one, or freeze what you like in its own code."
             )
-        window = published(spec.timm_name).input_size[1:] if spec.timm_name else None
-        self.intake = find_intake(
-            network, self._logits, spec.bands, type(network).__name__, window, gives_logits=True
-        )
+        if spec.smp_arch:  # its decoder joins the encoder's maps, so each must be in place
+            align_features(self.timm, spec.bands)
+        self.margin = None if spec.smp_arch else find_margin(network, self._logits, spec.bands)
+        self.choose_intake()
+        tie_margin_to_weights(self)
         if self.lean or self.recompute != "none":
             size = self.intake.multiple if self.intake.windows else (128, 128)
             example = (
@@ -54,6 +56,15 @@ class WholeNetwork(Model):
         self.freeze()
         if not any(each.requires_grad for each in network.parameters()):
             raise UserError(f"All of {type(network).__name__} is frozen, so it cannot be trained.")
+
+    def choose_intake(self) -> None:
+        """Finds the sizes and the layout that the network takes."""
+        spec, name = self.spec, type(self.network).__name__
+        window = published(spec.timm_name).input_size[1:] if spec.timm_name else None
+        self.intake = find_intake(
+            self.network, self._aligned, spec.bands, name, window, gives_logits=True
+        )
+        self.train(self.training)
 
     @property
     def backbone(self) -> nn.Module:  # type: ignore[override]
@@ -80,7 +91,7 @@ class WholeNetwork(Model):
             stack.callback(self.train, self.training)
             for layer in layers:
                 stack.enter_context(layer.register_forward_hook(cut))
-            logits = self.eval().intake(self._logits, images)[0]
+            logits = self.eval().intake(self._aligned, images)[0]
         if not (outputs and logits.requires_grad):
             return set()
         ran, leaves = zip(*outputs, strict=True)
@@ -95,9 +106,12 @@ class WholeNetwork(Model):
 
     def _run(self, images: Tensor) -> Logits:
         if self.recompute == "none":
-            return Logits(self.intake(self._logits, images)[0], None)
+            return Logits(self.intake(self._aligned, images)[0], None)
         with recomputing(self.network, self.recompute):
-            return Logits(self.intake(self._logits, images)[0], None)
+            return Logits(self.intake(self._aligned, images)[0], None)
+
+    def _aligned(self, images: Tensor) -> list[Tensor]:
+        return self.margin(self._logits, images) if self.margin else self._logits(images)
 
     def _logits(self, images: Tensor) -> list[Tensor]:
         logits = self.network(images)
