@@ -1,8 +1,10 @@
 """Starting from weights: ImageNet's for the backbone, or a whole model's to fine-tune."""
 
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +12,10 @@ from torch import Tensor, nn
 from leanseg.choices import CUSTOM, DESIGNS
 from leanseg.errors import UserError
 from leanseg.models.backbones.base import Backbone
-from leanseg.models.external.timm_models import fitted_weights, published
+from leanseg.models.external.timm_models import Record, fitted_weights, published
 from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.segmenter import Model
+from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.files import read_state_dict
 from leanseg.models.weights.foreign import (
     AUTHORS_IMAGENET_MD5,
@@ -23,6 +26,7 @@ from leanseg.models.weights.foreign import (
 )
 
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
+_CONFIG = "config.json"  # timm saves one beside its weights
 _LATE_STAGES = r"encoder\.model\.layer[34]\."
 _LAYERS = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
 
@@ -38,20 +42,46 @@ def load_pretrained(model: Model, source: bool | str) -> str:
         if source is True:
             return "the weights that your network makes for itself"
         raise UserError(f"a network of your own takes its weights as init={source}")
-    timm_name = model.spec.timm_name
-    if source is True:
-        source = _hub_name(timm_name) if timm_name else default_weights(model.spec.backbone)
-    if _is_hub_name(source):
-        source = source if "/" in source else f"timm/{source}"
-        path = _download(source)
-    else:
-        path = Path(source).expanduser()
-    if timm_name:
+    source = source_of(model.spec, source)
+    path = file_of(source)
+    if model.spec.timm_name:
         _load_timm(model, read_state_dict(path), source)
         return f"backbone from {source} (a timm network)"
     imported = translate(read_state_dict(path), path)
     notes = _load_backbone(model, imported, source)
     return "; ".join([f"backbone from {source} ({imported.origin})", *notes])
+
+
+def source_of(spec: ModelSpec, source: Literal[True] | str) -> str:
+    """The file or the hub's repository that a value of `model.pretrained` stands for."""
+    if source is True:
+        source = _hub_name(spec.timm_name) if spec.timm_name else default_weights(spec.backbone)
+    return f"timm/{source}" if _is_hub_name(source) and "/" not in source else source
+
+
+def file_of(source: str) -> Path:
+    """The weights on this machine. A repository's are downloaded, unless they are cached."""
+    return _download(source) if _is_hub_name(source) else Path(source).expanduser()
+
+
+def record_of(spec: ModelSpec, source: str) -> Record | None:
+    """The normalisation and the licence of a file's or a repository's weights, if they are stated.
+
+    timm's own table comes first. It needs no network, and has licences that the hub's copies lack.
+    """
+    if is_on_hub := _is_hub_name(source):
+        for name in filter(None, (source.partition("/")[2], spec.timm_name)):
+            with suppress(UserError):
+                if published(name).hf_hub_id == source:
+                    return Record.from_timm(vars(published(name)))
+    # The file may be missing or another library's, and then it says nothing.
+    with suppress(UserError, OSError, ValueError, KeyError, TypeError, AttributeError):
+        path = _download(source, _CONFIG) if is_on_hub else file_of(source).with_name(_CONFIG)
+        config = json.loads(path.read_bytes())
+        ours = (spec.timm_name or spec.backbone).partition(".")[0]
+        if is_on_hub or config["architecture"] == ours:  # a folder may hold several networks
+            return Record.from_timm(config.get("pretrained_cfg", config))  # flat before timm 0.8
+    return None
 
 
 def load_initial(model: Model, path: str | Path, same_classes: bool) -> str:
@@ -171,10 +201,9 @@ def _is_hub_name(source: str) -> bool:
     )
 
 
-def _download(repository: str) -> Path:
+def _download(repository: str, name: str = "model.safetensors") -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache  # slow to import
 
-    name = "model.safetensors"
     try:
         # The cache first: every rank and every later run then gets the same file, offline too.
         cached = try_to_load_from_cache(repository, name)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from dataclasses import replace
 
 import torch
 from hydra.errors import InstantiationException
@@ -11,14 +10,12 @@ from torch import Tensor, nn
 
 from leanseg.choices import CUSTOM, SMP, TIMM
 from leanseg.config.schema import Config
-from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD, DataSet
 from leanseg.errors import UserError
 from leanseg.models.external.copies import copy_of
+from leanseg.models.external.margins import margins_in
 from leanseg.models.external.timm_backbone import TimmBackbone
-from leanseg.models.external.timm_models import normalisation
 from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.segmenter import Model
-from leanseg.models.spec import ModelSpec
 
 
 def names_in_spec(cfg: Config) -> tuple[str, str]:
@@ -30,7 +27,7 @@ def names_in_spec(cfg: Config) -> tuple[str, str]:
         return head, cfg.backbone.name
     name, weights = cfg.backbone.name, str(cfg.model.pretrained).removeprefix("timm/")
     if weights.startswith(f"{name.partition('.')[0]}.") and not os.path.exists(weights):
-        name = weights  # its tag decides the normalisation
+        name = weights  # its tag decides the size that it is built for
     return head, f"{TIMM}:{name}"
 
 
@@ -78,15 +75,6 @@ def _without_values(network: nn.Module) -> nn.Module:
     return network.to("meta")
 
 
-def with_normalisation_of(spec: ModelSpec, data_set: DataSet) -> DataSet:
-    """A timm network's own, where the data has the default for 8-bit colour."""
-    is_default = (tuple(data_set.mean), tuple(data_set.std)) == (IMAGENET_MEAN, IMAGENET_STD)
-    if spec.timm_name is None or not is_default:
-        return data_set
-    mean, std = normalisation(spec.timm_name)
-    return replace(data_set, mean=mean, std=std) if len(mean) == spec.bands else data_set
-
-
 def describe_intake(model: Model) -> str:
     """Where a network from elsewhere does not run as asked."""
     spec, notes = model.spec, []
@@ -96,5 +84,8 @@ def describe_intake(model: Model) -> str:
         notes.append(str(model.backbone.intake))
     elif isinstance(model, WholeNetwork):
         notes.append(str(model.intake))
+    for margin in margins_in(model).values():
+        if (border := max(*margin.down.borders, *margin.across.borders)) > 1:
+            notes.append(f"it loses a border, so images get a margin of {border // 2} pixels")
     text = "; ".join(filter(None, notes))
     return text and f"{spec.timm_name or 'Your network'}: {text}."

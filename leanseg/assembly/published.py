@@ -6,7 +6,7 @@ from pathlib import Path
 from leanseg.data.io.text import printable
 from leanseg.data.official.vistas import MEAN, STD
 from leanseg.data.official.vistas_classes import CLASSES, COLOURS
-from leanseg.engine.records.weights import FILE_NAME, ModelInfo
+from leanseg.engine.records.weights import FILE_NAME, ModelInfo, is_leanseg_model, read_info
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.segmenter import Model
@@ -68,15 +68,15 @@ def load_published(path: Path) -> tuple[Model, ModelInfo] | None:
     return model.eval(), VISTAS
 
 
-def has_published_classes(path: Path, classes: tuple[str, ...]) -> bool:
-    """Whether the file is the authors' Vistas model, and `classes` are those that it predicts."""
+def trained_as(path: Path) -> ModelInfo | None:
+    """The classes and normalisation of a leanseg model or the authors' Vistas model, or None."""
     path = path.expanduser()
-    if not (classes == CLASSES and is_torch_file(path)):
-        return False
-    if not _has_authors_layout(read_state_dict(path)):
-        return False
+    if is_leanseg_model(path):
+        return read_info(path)
+    if not (is_torch_file(path) and _has_authors_layout(read_state_dict(path))):
+        return None
     _warn_unless_published(path)
-    return True
+    return VISTAS
 
 
 def _has_authors_layout(state: State) -> bool:

@@ -10,32 +10,42 @@ import torch
 
 from leanseg.assembly.loading import Loading, scale_of
 from leanseg.assembly.monitor import checked_monitor, idle_patience
-from leanseg.assembly.network import describe_intake, with_normalisation_of
-from leanseg.assembly.published import has_published_classes
+from leanseg.assembly.network import describe_intake
+from leanseg.assembly.published import trained_as
 from leanseg.assembly.step import make_model, make_step, model_spec, pick_device
+from leanseg.choices import CUSTOM
 from leanseg.config.data import CustomDataConfig, crop_size
 from leanseg.config.schema import Config
-from leanseg.data.source import DataSet
+from leanseg.data.io.text import printable
+from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD, DataSet
 from leanseg.engine.records.checkpoints import newest_checkpoint
 from leanseg.engine.records.scores import Monitor
 from leanseg.engine.records.summary import SUMMARY, History, Summary, summarise
-from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info
+from leanseg.engine.records.weights import FILE_NAME, ModelInfo, is_leanseg_model, read_info
 from leanseg.engine.training.loop import Trainer
 from leanseg.engine.training.optimiser import LrSchedule
 from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
-from leanseg.models.pretrained import load_initial, load_pretrained
+from leanseg.models.external.timm_models import normalisation
+from leanseg.models.pretrained import file_of, load_initial, load_pretrained, record_of, source_of
 from leanseg.models.segmenter import Model
 from leanseg.ops.abn.backends import backend_name
 from leanseg.ops.runtime.torch_private import CAN_SAVE
 
 Say = Callable[[str], None]
+Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and the deviation
 Setting = dict[str, Any]  # part of the checkpoint's format
 
 
 def make_trainer(
-    cfg: Config, data_set: DataSet, folder: Path, world: World, stop: StopRequest, say: Say
+    cfg: Config,
+    data_set: DataSet,
+    folder: Path,
+    world: World,
+    stop: StopRequest,
+    say: Say,
+    twin_of: Path | None = None,  # the run whose normalisation it shares
 ) -> Trainer:
     device, crop = pick_device(cfg), crop_size(cfg.data.crop)
     monitor = world.on_rank_zero(lambda: checked_monitor(cfg.train.monitor, data_set))
@@ -44,27 +54,13 @@ def make_trainer(
     if device.type == "cuda":
         torch.cuda.manual_seed(cfg.seed)
     model = make_model(cfg, model_spec(cfg, data_set))
-    for note in filter(None, (describe_intake(model), idle_patience(cfg.train))):
-        say(f"Note:    {note}")
-    loading = Loading(cfg, data_set, device, world)
-    data_set = with_normalisation_of(model.spec, data_set)
-    info = ModelInfo(
-        model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std, crop
-    )
-    bands = cfg.data.bands if isinstance(cfg.data, CustomDataConfig) else None
-    info = replace(info, bands=bands and tuple(bands), longer_side=cfg.data.longer_side)
-    info = replace(info, image_scale=None if (scale := scale_of(cfg.data)) == 1 else scale)
     optim = cfg.optim
     schedule = LrSchedule(cfg.train.steps, optim.warmup_steps, optim.power, optim.schedule)
-    setting = setting_of(cfg, data_set, device, world.size)
 
     # Rank 0 alone reads the weights. The others need no files of it, and none can disagree.
     checkpoint = world.on_rank_zero(lambda: newest_checkpoint(folder, say))
     if checkpoint:
-        check_changes(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
         mean, std = (tuple(checkpoint["setting"][key]) for key in ("mean", "std"))
-        info, data_set = replace(info, mean=mean, std=std), replace(data_set, mean=mean, std=std)
-        setting |= {"mean": list(mean), "std": list(std)}
     else:
         if cfg.resume:
             if world.on_rank_zero(lambda: (folder / SUMMARY).exists()):
@@ -73,8 +69,19 @@ def make_trainer(
                     f"a new run from its weights with init={folder}."
                 )
             say("The run had saved no checkpoint yet, so it starts again from step 0.")
-        world.on_rank_zero(lambda: say(f"Start:   {_load_first_weights(cfg, model, data_set)}"))
+        mean, std = world.on_rank_zero(
+            lambda: _load_first_weights(cfg, model, data_set, twin_of, say)
+        )
+    data_set = replace(data_set, mean=mean, std=std)
+    setting = setting_of(cfg, data_set, device, world.size)
+    if checkpoint:
+        check_changes(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
 
+    loading = Loading(cfg, data_set, device, world)  # only now: it pads crops with the mean
+    info = ModelInfo(model.spec, data_set.classes, data_set.colours, mean, std, crop)
+    bands = cfg.data.bands if isinstance(cfg.data, CustomDataConfig) else None
+    info = replace(info, bands=bands and tuple(bands), longer_side=cfg.data.longer_side)
+    info = replace(info, image_scale=None if (scale := scale_of(cfg.data)) == 1 else scale)
     step = make_step(cfg, model, data_set, device, distributed=world.size > 1)
     step.share_statistics()  # DDP has shared the weights
     trainer = Trainer(
@@ -108,6 +115,8 @@ def make_trainer(
                 trainer.has_old_costs = True
                 say("No step is left, so the run's memory and time are those of its old settings.")
         say(f"Resuming after step {history.done} of {schedule.steps}.")
+    for note in filter(None, (describe_intake(model), idle_patience(cfg.train))):
+        say(f"Note:    {note}")
     return trainer
 
 
@@ -145,17 +154,58 @@ def summary_of(cfg: Config, history: History, world: World) -> Summary:
     )
 
 
-def _load_first_weights(cfg: Config, model: Model, data_set: DataSet) -> str:
+def _load_first_weights(
+    cfg: Config, model: Model, data_set: DataSet, twin_of: Path | None = None, say: Say = print
+) -> Normalisation:
+    """Loads a run's first weights, and chooses the mean and deviation to train them with."""
+    spec, source, first = model.spec, "", None
     if cfg.init:
-        path = Path(cfg.init)
-        same = cfg.data.name == "voc"  # torchvision's models have VOC's classes
-        if is_leanseg_model(path):
-            same = read_info(path).classes == data_set.classes
-        same = same or has_published_classes(path, data_set.classes)
-        return load_initial(model, path, same_classes=same)
-    if cfg.model.pretrained:
-        return load_pretrained(model, cfg.model.pretrained)
-    return "random weights, since model.pretrained=false"
+        source, first = cfg.init, trained_as(Path(cfg.init))
+        # torchvision's models have VOC's classes.
+        same = first.classes == data_set.classes if first else cfg.data.name == "voc"
+        say(f"Start:   {load_initial(model, source, same_classes=same)}")
+    elif cfg.model.pretrained:
+        say(f"Start:   {load_pretrained(model, cfg.model.pretrained)}")
+        if spec.head != CUSTOM:
+            source = source_of(spec, cfg.model.pretrained)
+            first = trained_as(file_of(source))
+    else:
+        say("Start:   random weights, since model.pretrained=false")
+    if twin_of and is_leanseg_model(twin_of / FILE_NAME):
+        run = read_info(twin_of)
+        return run.mean, run.std
+
+    expected = normalisation(spec.timm_name) if spec.timm_name else None
+    if first:
+        expected = (first.mean, first.std) if _suits_8_bits(first) else expected
+    elif record := source and record_of(spec, source):
+        expected = record.mean, record.std
+        if record.is_non_commercial:
+            licence = printable(record.licence)
+            say(f"Note:    The licence of these weights, {licence}, is non-commercial.")
+    elif source and not cfg.init:
+        say("Note:    No config.json of timm's was found to give these weights' normalisation.")
+    mean, std = _normalisation(cfg, data_set, expected)
+    if (mean, std) != (data_set.mean, data_set.std):
+        numbers = [", ".join(f"{value:.4g}" for value in each) for each in (mean, std)]
+        say("Note:    To suit the network, the mean is {} and the deviation {}.".format(*numbers))
+    return mean, std
+
+
+def _suits_8_bits(info: ModelInfo) -> bool:
+    """Whether a model's normalisation can be one for pixels from 0 to 255."""
+    return min(info.mean) >= 0 and min(info.std) >= 1 and max(*info.mean, *info.std) <= 255
+
+
+def _normalisation(cfg: Config, data_set: DataSet, expected: Normalisation | None) -> Normalisation:
+    """What the weights expect, for 8-bit colour. Other images, and the user, have their own."""
+    if expected is None or len(expected[0]) != len(data_set.mean):
+        return data_set.mean, data_set.std
+    if not isinstance(data := cfg.data, CustomDataConfig):  # all built-in data is 8-bit colour
+        return expected
+    keeps_mean = data.mean or data_set.mean != IMAGENET_MEAN
+    keeps_std = data.std or data_set.std != IMAGENET_STD
+    return data_set.mean if keeps_mean else expected[0], data_set.std if keeps_std else expected[1]
 
 
 def setting_of(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) -> Setting:

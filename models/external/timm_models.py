@@ -1,9 +1,10 @@
 """Making timm's networks by name, with or without their weights. It imports timm only on use."""
 
 import difflib
+import math
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,8 @@ _ANY_SIZE: tuple[dict[str, bool], ...] = (
     {},
 )
 _UNUSUAL_SEED = 0x1EA45E6
+# The last two allow research alone, which their names do not show.
+_NON_COMMERCIAL = re.compile(r"\bnc\b|non-?commercial|research|apple-amlr|seer-license", re.I)
 
 
 def published(name: str) -> Any:
@@ -42,11 +45,29 @@ def published(name: str) -> Any:
         raise UserError(f"timm has no weights tagged {tag} for it: choose {names}") from None
 
 
+class Record(NamedTuple):
+    """What is published with a set of weights."""
+
+    mean: tuple[float, ...]  # that they expect, for 8-bit pixels
+    std: tuple[float, ...]
+    licence: str = ""
+
+    @classmethod
+    def from_timm(cls, fields: Mapping[str, Any]) -> Self:
+        """Reads timm's `pretrained_cfg`, which is for pixels from 0 to 1."""
+        mean, std = (tuple(round(255.0 * v, 4) for v in fields[key]) for key in ("mean", "std"))
+        if not (len(mean) == len(std) and all(map(math.isfinite, mean + std)) and min(std) > 0):
+            raise ValueError(f"{mean} and {std} are no mean and deviation")
+        return cls(mean, std, str(fields.get("license") or ""))
+
+    @property
+    def is_non_commercial(self) -> bool:
+        return _NON_COMMERCIAL.search(self.licence) is not None
+
+
 def normalisation(name: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """The mean and the deviation that its weights expect, for 8-bit pixels."""
-    record = published(name)
-    mean, std = (tuple(round(255 * v, 4) for v in each) for each in (record.mean, record.std))
-    return mean, std
+    return Record.from_timm(vars(published(name)))[:2]
 
 
 def first_that_builds(make: Make, name: str, *choices: dict[str, Any]) -> tuple[nn.Module, Any]:
