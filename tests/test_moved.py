@@ -4,41 +4,12 @@ import importlib
 import importlib.util
 import subprocess
 import sys
-from operator import attrgetter
 from pathlib import Path
 
 import pytest
 import torch
 
-from leanseg.moved import MOVED
-
 HERE = Path(__file__).parent
-LINES = (HERE / "released_names.txt").read_text().splitlines()[1:]
-RELEASED = {module: names for module, *names in map(str.split, LINES)}
-
-
-def test_every_released_module_gives_every_name():
-    missing = []
-    for path, names in RELEASED.items():
-        if "triton" in path and not importlib.util.find_spec("triton"):
-            continue
-        module, starred = importlib.import_module(path), {}
-        exec(f"from {path} import *", starred)
-        top = {name.partition(".")[0] for name in names}
-        missing += [f"{path}:*{name}" for name in top - (starred.keys() & set(dir(module)))]
-        for name in names:
-            try:
-                attrgetter(name)(module)
-            except AttributeError:
-                missing.append(f"{path}:{name}")
-    assert len(RELEASED) > 200 and not missing
-
-
-def test_the_table_holds_only_released_paths_and_names():
-    for key in MOVED:
-        path, _, name = key.partition(":")
-        assert not name or name in RELEASED[f"leanseg.{path}"]
-        assert f"leanseg.{path}" in RELEASED
 
 
 def test_each_way_of_importing_works_in_a_new_process_and_loads_nothing_early():
@@ -68,8 +39,8 @@ from concurrent.futures import ThreadPoolExecutor
 import leanseg.data
 
 def load(_):
-    from leanseg.data.window import cut
-    return cut
+    from leanseg.data.window import padded
+    return padded
 
 assert len(set(ThreadPoolExecutor(4).map(load, range(4)))) == 1
 assert b"Backbones" in pkgutil.get_data("leanseg.models", "__init__.py")

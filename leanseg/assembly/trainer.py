@@ -17,7 +17,7 @@ from leanseg.choices import CUSTOM
 from leanseg.config.data import CustomDataConfig, crop_size
 from leanseg.config.schema import Config
 from leanseg.data.io.text import printable
-from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD, DataSet
+from leanseg.data.source import DataSet
 from leanseg.engine.records.checkpoints import newest_checkpoint
 from leanseg.engine.records.scores import Monitor
 from leanseg.engine.records.summary import SUMMARY, History, Summary, summarise
@@ -47,7 +47,7 @@ def make_trainer(
     say: Say,
     twin_of: Path | None = None,  # the run whose normalisation it shares
 ) -> Trainer:
-    device, crop = pick_device(cfg), crop_size(cfg.data.crop)
+    device = pick_device(cfg)
     monitor = world.on_rank_zero(lambda: checked_monitor(cfg.train.monitor, data_set))
     torch.backends.cudnn.benchmark = True  # crops have one size
     torch.default_generator.manual_seed(cfg.seed)  # torch.manual_seed would seed every GPU
@@ -78,10 +78,7 @@ def make_trainer(
         check_changes(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
 
     loading = Loading(cfg, data_set, device, world)  # only now: it pads crops with the mean
-    info = ModelInfo(model.spec, data_set.classes, data_set.colours, mean, std, crop)
-    bands = cfg.data.bands if isinstance(cfg.data, CustomDataConfig) else None
-    info = replace(info, bands=bands and tuple(bands), longer_side=cfg.data.longer_side)
-    info = replace(info, image_scale=None if (scale := scale_of(cfg.data)) == 1 else scale)
+    info = _model_info(cfg, model, data_set)
     step = make_step(cfg, model, data_set, device, distributed=world.size > 1)
     step.share_statistics()  # DDP has shared the weights
     trainer = Trainer(
@@ -118,6 +115,22 @@ def make_trainer(
     for note in filter(None, (describe_intake(model), idle_patience(cfg.train))):
         say(f"Note:    {note}")
     return trainer
+
+
+def _model_info(cfg: Config, model: Model, data_set: DataSet) -> ModelInfo:
+    data = cfg.data
+    bands = data.bands if isinstance(data, CustomDataConfig) else None
+    return ModelInfo(
+        *(model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std),
+        crop=crop_size(data.crop),
+        bands=bands and tuple(bands),
+        longer_side=data.longer_side,
+        image_scale=None if scale_of(data) == 1 else scale_of(data),
+        antialias=data.antialias,
+        levels=data_set.levels,
+        deep=data_set.deep,
+        no_data=data_set.no_data,
+    )
 
 
 def layer_backend(cfg: Config) -> str:
@@ -177,7 +190,7 @@ def _load_first_weights(
 
     expected = normalisation(spec.timm_name) if spec.timm_name else None
     if first:
-        expected = (first.mean, first.std) if _suits_8_bits(first) else expected
+        expected = (first.mean, first.std) if first.levels is None else expected
     elif record := source and record_of(spec, source):
         expected = record.mean, record.std
         if record.is_non_commercial:
@@ -192,19 +205,13 @@ def _load_first_weights(
     return mean, std
 
 
-def _suits_8_bits(info: ModelInfo) -> bool:
-    """Whether a model's normalisation can be one for pixels from 0 to 255."""
-    return min(info.mean) >= 0 and min(info.std) >= 1 and max(*info.mean, *info.std) <= 255
-
-
 def _normalisation(cfg: Config, data_set: DataSet, expected: Normalisation | None) -> Normalisation:
     """What the weights expect, for 8-bit colour. Other images, and the user, have their own."""
     if expected is None or len(expected[0]) != len(data_set.mean):
         return data_set.mean, data_set.std
     if not isinstance(data := cfg.data, CustomDataConfig):  # all built-in data is 8-bit colour
         return expected
-    keeps_mean = data.mean or data_set.mean != IMAGENET_MEAN
-    keeps_std = data.std or data_set.std != IMAGENET_STD
+    keeps_mean, keeps_std = data.mean or data_set.levels, data.std or data_set.levels
     return data_set.mean if keeps_mean else expected[0], data_set.std if keeps_std else expected[1]
 
 

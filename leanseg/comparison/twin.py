@@ -82,7 +82,7 @@ def train_twin(
 
         trial = min(cfg.train.steps, TRIAL_STEPS[device.type]) if job["trial"] else None
         with failing_alone(), within_the_card(device):
-            trainer = make_trainer(cfg, data_set, folder, world, stop, say)
+            trainer = make_trainer(cfg, data_set, folder, world, stop, say, folder.parent)
             trainer.advises_on_data = trainer.keeps_findings = False
             history = trainer.run(trial)
         summary = summary_of(cfg, history, world) | {"baseline": None, "finished": True}
