@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 IGNORE = 255
 MAX_CLASSES = 255  # ids 0 to 254 share a byte with IGNORE
+UNUSED = "unused"  # the split of an image that is left out between train and val
 
 # Of pixel values from 0 to 255.
 IMAGENET_MEAN = (123.675, 116.28, 103.53)

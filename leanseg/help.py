@@ -156,15 +156,15 @@ Score a trained model: IoU by class, a confusion matrix, and the worst images.
 evaluation.html shows them all.
 
 examples:
-  leanseg evaluate weights=runs/my_run                 on the run's own validation split
-  leanseg evaluate weights=runs/my_run data.val=test   on the test split of its custom data
+  leanseg evaluate weights=runs/my_run                        on the run's own validation split
+  leanseg evaluate weights=runs/my_run evaluate.split=test    on its test split
   leanseg evaluate weights=model.safetensors data=custom data.root=my_export evaluate.flip=true
 
 keys:
   weights              a model.safetensors, its run's folder, or the paper's Vistas file
   data, data.root      the kind of data set, and its folder
   out                  the folder for the report; evaluation/ beside the weights by default
-  evaluate.split       val, train, or all: for a folder that is held out as a whole
+  evaluate.split       val, test, train, or all: for a folder that is held out as a whole
   evaluate.worst       how many of the worst images to draw (8)
   evaluate.match       names or ids: how the data's classes are paired with the model's
 {_view_keys("evaluate")}""",

@@ -5,12 +5,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from leanseg.data.check.related import Chosen, Relations
-from leanseg.data.source import IGNORE, Area, Mask
-
-UNUSED = "unused"  # the split of an image that is related to both train and val
+from leanseg.data.source import IGNORE, UNUSED, Area, Mask
 
 
 def hold_out(
@@ -88,6 +85,8 @@ def _cut(
 
 def _ends(relations: Relations, members: Chosen) -> Iterator[NDArray[Any]]:
     """Yields the members in orders that start at one end: of a scene, or of a chain of frames."""
+    from scipy.sparse.csgraph import reverse_cuthill_mckee
+
     down, across = relations.centres.round(2).T
     for order in (
         np.lexsort([across, down, relations.scenes]),

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from leanseg.data.check.hold_out import UNUSED, hold_out
+from leanseg.data.check.hold_out import hold_out
 from leanseg.data.check.likeness import Likeness
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.related import Relations, relate
 from leanseg.data.check.split import Split
 from leanseg.data.check.sweep import sweep
 from leanseg.data.io.cache_files import digest
+from leanseg.data.source import UNUSED
 
 NAMED_PARTNERS = 200  # leaks for which the training image is looked up
 

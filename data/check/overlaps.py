@@ -10,7 +10,6 @@ from typing import Any
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from leanseg.data.check.likeness import THUMBNAIL, Likeness, landmarks, thumbnail
 
@@ -57,6 +56,8 @@ def place_tiles(
 
 def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
     """Two landmarks that agree on a shift propose it, and the thumbnails have to confirm it."""
+    from scipy.spatial import KDTree
+
     marks = [landmarks(look) for look in looks]
     owners = np.repeat(np.arange(len(marks)), [len(own) for own in marks])
     if not len(owners):

@@ -11,9 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
 
 from leanseg.data.check.likeness import Likeness, thumbnail
 from leanseg.data.check.overlaps import place_tiles
@@ -52,6 +49,8 @@ class Relations:
 
     def near(self, chosen: Chosen) -> Chosen:
         """The chosen images, and each that is directly related to one of them."""
+        from scipy.spatial import KDTree
+
         chosen = self.with_units(chosen)
         near = chosen.copy()
         near[self.links[chosen[self.links].any(axis=1)]] = True
@@ -59,7 +58,7 @@ class Relations:
         gaps = KDTree(places[chosen]).query(places, p=np.inf, distance_upper_bound=1)[0]
         return self.with_units(near | (gaps < 0.98))  # tiles that only touch are 1 apart
 
-    def graph(self) -> csr_array:
+    def graph(self) -> Any:
         return _graph(len(self.units), np.concatenate([self.links, _to_first(self.units)]))
 
 
@@ -88,6 +87,8 @@ def relate(names: Sequence[str], looks: Sequence[Likeness], *keys: Sequence[str]
 
 def _look_alikes(small: NDArray[Any], limit: float) -> Iterator[tuple[bool, NDArray[Any]]]:
     """Yields pairs that look alike, for each of the eight ways to flip and turn the first."""
+    from scipy.spatial import KDTree
+
     tree = KDTree(_pooled(small, 4).reshape(-1, 16))
     for way in range(8):
         turned = np.rot90(small if way < 4 else small[:, ::-1], way, axes=(1, 2))
@@ -137,9 +138,13 @@ def _to_first(values: NDArray[Any]) -> NDArray[Any]:
     return np.column_stack([np.arange(len(values)), first[inverse]])
 
 
-def _graph(count: int, pairs: NDArray[Any]) -> csr_array:
+def _graph(count: int, pairs: NDArray[Any]) -> Any:
+    from scipy.sparse import csr_array
+
     return csr_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
 
 
 def _components(count: int, pairs: NDArray[Any]) -> NDArray[Any]:
+    from scipy.sparse.csgraph import connected_components
+
     return np.asarray(connected_components(_graph(count, pairs), directed=False)[1])

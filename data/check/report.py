@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.hold_out import UNUSED
 from leanseg.data.check.leaks import Plan, divided, find_leaks, relations_of
 from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.check.profile import profile_of
@@ -16,7 +15,7 @@ from leanseg.data.check.sample import Sample, inspect
 from leanseg.data.check.split import Split, count_pixels
 from leanseg.data.check.sweep import sweep
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
-from leanseg.data.source import IGNORE, DataSet
+from leanseg.data.source import IGNORE, UNUSED, DataSet
 from leanseg.errors import UserError
 
 
@@ -91,9 +90,9 @@ def check(
     names = [split.source.name(index) for _, split, index in good]
     earlier = [seen(index, split.good[index]) for _, split, index in good]
     leaks, warnings = find_leaks(relations, names, homes, earlier)
-    problems += warnings
     if not rotation_settled:
         problems += _doubtful_rotations(splits)
+    problems += warnings
     problems += _missing_classes(splits, classes, root)
     problems = sorted(dict.fromkeys(problems), key=lambda problem: not problem.error)
     every = [split.good[index] for _, split, index in good]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from leanseg.choices import FORMATS
-from leanseg.data.check.hold_out import UNUSED, held_out_area
+from leanseg.data.check.hold_out import held_out_area
 from leanseg.data.check.leaks import Plan
 from leanseg.data.check.problems import Unpaired, counted, some
 from leanseg.data.check.report import Report, check
@@ -20,7 +20,7 @@ from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair, PairSource
 from leanseg.data.custom.recall import entries_of, recall
 from leanseg.data.run_tables import NO_RUN, Earlier, RunTables, share_of_new, split_in
-from leanseg.data.source import DataSet
+from leanseg.data.source import UNUSED, DataSet
 from leanseg.errors import UserError
 
 BETWEEN = "is left out, so that val shows nothing of train"
@@ -39,7 +39,7 @@ def check_export(
     if earlier.binding:
         recalled = recall(tree, options, earlier, lambda: open_export(tree, options))
     if recalled is None:
-        earlier = replace(earlier, binding=False)
+        tree.read, tree.unused, earlier = {}, {}, replace(earlier, binding=False)
     found, gone = (recalled.found, recalled.gone) if recalled else (open_export(tree, options), [])
     pairs = found.pairs
     if all_val:

@@ -51,7 +51,7 @@ def data_of(root, *words):
 
 def scaled(image):
     planes = torch.from_numpy(image.astype(np.float32)).permute(2, 0, 1)[None]
-    planes = F.interpolate(planes, SCALED, mode="bilinear", antialias=True)
+    planes = F.interpolate(planes, SCALED, mode="bilinear")
     return planes[0].permute(1, 2, 0).numpy()
 
 

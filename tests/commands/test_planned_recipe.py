@@ -233,7 +233,7 @@ def test_a_scaled_model_is_scored_on_full_masks_and_scales_what_it_is_given(tmp_
     network, info = load_weights(run)
     image = np.random.default_rng(0).uniform(0, 255, (45, 75, 3)).astype(np.uint8)
     planes = torch.from_numpy(image).permute(2, 0, 1)[None].float()
-    seen = F.interpolate(planes, (32, 53), mode="bilinear", antialias=True)  # from 31.5 and 52.5
+    seen = F.interpolate(planes, (32, 53), mode="bilinear")  # from 31.5 and 52.5
     mean, std = (torch.tensor(values).view(3, 1, 1) for values in (info.mean, info.std))
     with torch.no_grad():
         wanted = F.interpolate(network((seen - mean) / std).main, (45, 75), mode="bilinear")

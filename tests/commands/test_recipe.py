@@ -68,8 +68,8 @@ def test_evaluate_and_compare_give_the_scores_of_the_summary(stopped, capsys):
     assert f"mean Dice {100 * report['dice']:.2f}" in capsys.readouterr().out
     table = (stopped / "evaluation" / "class_iou.csv").read_text("utf-8-sig")
     titles, ground, *_ = csv.reader(table.splitlines())
-    assert titles == ["name", "iou", "precision", "recall", "pixels", "taken_for", "dice"]
-    assert float(ground[-1]) == report["class_dice"]["ground"]
+    assert titles == ["name", "iou", "precision", "recall", "pixels", "taken_for", "dice", "split"]
+    assert float(ground[-2]) == report["class_dice"]["ground"]
     run = read_run(stopped, 0)
     assert run.points(run.monitor) == 100 * summary["score"] and run.stopped_early
     assert run.class_recall == summary["class_recall"]

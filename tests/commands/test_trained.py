@@ -90,13 +90,15 @@ def predict(weights, source, out, *more):
     return main(["predict", f"weights={weights}", f"input={source}", f"out={out}", *more])
 
 
-def test_predict_warns_of_an_image_in_other_units(weights, tmp_path, capsys):
+def test_an_image_in_other_units_gets_no_mask(weights, tmp_path, capsys):
     pixels = photo(tmp_path / "in/usual.png")
     for name, scale in (("deep", 257), ("fractions", 1 / 255), ("same", 1)):
         tifffile.imwrite(tmp_path / f"in/{name}.tif", pixels * np.float32(scale), photometric="rgb")
-    assert predict(weights, tmp_path / "in", tmp_path / "out") == 0
+    assert predict(weights, tmp_path / "in", tmp_path / "out") == 2
     deep, fractions = (line for line in capsys.readouterr().err.split("\n") if "8-bit" in line)
     assert "deep.tif" in deep and "fractions.tif" in fractions
+    assert names(tmp_path / "out") == {"usual.png", "same.png"}
+    assert predict(weights, tmp_path / "in", tmp_path / "out", "predict.check_units=false") == 0
 
 
 def test_predict_a_folder_with_bad_files(weights, plain_logits, tmp_path, capsys):
@@ -171,9 +173,9 @@ def test_data_keys_apply_to_the_runs_own_data(weights, tmp_path):
     saved = load_config(["data=custom", f"data.root={tmp_path / 'data'}", "data.classes=[a,b,c]"])
     (tmp_path / "config.yaml").write_text(as_yaml(saved))
     words = ["evaluate", f"weights={shutil.copy(weights, tmp_path)}", "evaluate.match=ids"]
-    for more, images in (([], 2), (["data.val=test"], 3)):
+    for more, images, out in (([], 2, "evaluation"), (["data.val=test"], 3, "evaluation/test")):
         assert main([*words, "evaluate.worst=0", *more]) == 0
-        assert json.loads((tmp_path / "evaluation/evaluation.json").read_text())["images"] == images
+        assert json.loads((tmp_path / out / "evaluation.json").read_text())["images"] == images
 
 
 def test_predict_cityscapes_label_ids(tmp_path):

@@ -145,6 +145,6 @@ def test_a_models_own_figures_go_on_in_its_resume_twin_and_heirs(hub, start, dat
     assert of(heir) == CONFIGURED
 
     for mean, std in ((9000, 2000), (0.4, 0.2)):  # a model of 16-bit images, and one of fractions
-        other = replace(info, mean=(mean,) * 3, std=(std,) * 3)
+        other = replace(info, mean=(mean,) * 3, std=(std,) * 3, levels=(mean, mean))
         save_weights(run / "model.safetensors", heir.step.model, other)
         assert of(start(f"init={run}")) == IMAGENET

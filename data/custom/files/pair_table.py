@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from leanseg.data.check.hold_out import UNUSED
 from leanseg.data.check.problems import Problem, some
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Tree, file_at
 from leanseg.data.io.tables import read_csv
 from leanseg.data.io.text import fold, printable, read_ends
-from leanseg.data.source import Area
+from leanseg.data.source import UNUSED, Area
 from leanseg.errors import UserError
 
 COLUMNS = ("image", "mask", "split", "class", "group", "area")

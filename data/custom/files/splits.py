@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from leanseg.data.check.hold_out import UNUSED
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.lists import read_list
@@ -14,6 +13,7 @@ from leanseg.data.custom.files.tree import File, Tree, rasters
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.io.text import fold, read_ends, read_yaml
+from leanseg.data.source import UNUSED
 from leanseg.errors import UserError
 
 SPLITS = ("train", "val", "test")

@@ -192,7 +192,7 @@ def _pixels(image: Raster, window: Window) -> Tensor:
 
 
 def _view_size(image: Raster, base: tuple[int, int], scale: float) -> tuple[int, int]:
-    height, width = (max(1, round(side * scale)) for side in base)
+    height, width = scaled_size(*base, scale)
     if height * width > max(MAX_SCALED_PIXELS, 4 * image.shape[0] * image.shape[1]):
         raise UserError(f"scaled by {scale:g} the image has {width}×{height} pixels. Scale less.")
     return height, width

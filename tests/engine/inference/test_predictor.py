@@ -2,6 +2,7 @@
 
 import itertools
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -45,8 +46,10 @@ def plain_probabilities(model, image, scales, flip):
     x = torch.from_numpy((image - (100, 120, 140)) / (50, 60, 70)).float().permute(2, 0, 1)[None]
     total = 0
     for scale, mirror in itertools.product(scales, {False, flip}):
-        size = [round(side * scale) for side in x.shape[2:]]
-        view = F.interpolate(x, size, mode="bilinear", antialias=True)
+        size = [int(side * scale + 0.501) for side in x.shape[2:]]
+        way = cv2.INTER_AREA if 2 * size[0] < x.shape[2] else cv2.INTER_LINEAR
+        view = cv2.resize(x[0].permute(1, 2, 0).numpy(), size[::-1], interpolation=way)
+        view = torch.from_numpy(view).permute(2, 0, 1)[None]
         logits = model(view.flip(3) if mirror else view).main
         p = F.interpolate(logits.double(), x.shape[2:], mode="bilinear").softmax(1)[0]
         total = total + (p.flip(2) if mirror else p)

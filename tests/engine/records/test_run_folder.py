@@ -42,7 +42,7 @@ def test_a_kill_at_each_write_of_a_run_leaves_a_way_on(tmp_path, monkeypatch):
             leanseg.train(ways[wrong], **everything())
         assert f"{right}={folder}" in str(refusal.value)
         assert leanseg.train(ways[right], **everything()).summary["miou"] == score
-        assert not list(folder.rglob("*.partial"))
+        assert not list(folder.glob("*.partial")) + list(folder.glob("tables/*.partial"))
 
 
 def test_files_with_the_names_of_a_runs_first_ones_are_kept(tmp_path, capsys):

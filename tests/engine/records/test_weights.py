@@ -26,30 +26,22 @@ def test_a_saved_model_loads_under_every_norm(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "version"), [({}, "1"), ({"bands": (4, 1, 2)}, "2"), ({"longer_side": 64}, "2")]
+    ("version", "settings"),
+    [
+        (1, {"levels": (180, 180)}),
+        (2, {"bands": (4, 1, 2), "longer_side": 64, "antialias": True, "levels": (180, 180)}),
+        (3, {"image_scale": 0.5, "levels": (90, 400), "deep": True, "no_data": -9999}),
+    ],
 )
-def test_only_files_that_an_older_leanseg_would_misread_get_the_new_version(
-    tmp_path, settings, version
-):
-    save_weights(tmp_path / "model.safetensors", Toy(), replace(INFO, **settings))
-    assert read_info(tmp_path) == replace(INFO, **settings)
-    with safetensors.safe_open(tmp_path / "model.safetensors", "pt") as file:
-        assert file.metadata()["format_version"] == version
-
-
-def test_the_metadata_of_the_first_format_version_still_reads():
-    assert read_info(FIRST_VERSION) == INFO
-
-
-def test_the_metadata_of_the_second_format_version_still_reads():
-    info = read_info(FIRST_VERSION.with_name("model-v2.safetensors"))
-    assert info == replace(INFO, bands=(4, 1, 2), longer_side=64)
+def test_the_metadata_of_each_format_version_reads(version, settings):
+    info = read_info(FIRST_VERSION.with_name(f"model-v{version}.safetensors"))
+    assert info == replace(INFO, **settings)
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format_version": "3"}, "Upgrade leanseg"),
+        ({"format_version": "4"}, "Upgrade leanseg"),
         ({"format": "pt"}, "not a leanseg model"),
         ({"spec": '{"classes": 3, "_target_": "os.system"}'}, "damaged"),
         ({"classes": '["a"]'}, "damaged"),
