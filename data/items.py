@@ -15,7 +15,15 @@ from leanseg.data.check.split import Split, Subset
 from leanseg.data.io.arrays import bands_first, mask_of, raster_of
 from leanseg.data.io.rasters import ignore_absent
 from leanseg.data.palette import default_colours
-from leanseg.data.run_tables import NO_RUN, Earlier, Entry, RunTables, share_of_new, split_in
+from leanseg.data.run_tables import (
+    NO_RUN,
+    Earlier,
+    Entry,
+    RunTables,
+    saved_again,
+    share_of_new,
+    split_in,
+)
 from leanseg.data.source import EVERYTHING, IGNORE, DataSet, Image, Mask, Opened, Source
 from leanseg.errors import UserError
 
@@ -99,9 +107,10 @@ def check_items(
 
     def plan(whole: Split) -> Plan:
         draws, blank = item_draws(len(train), val_share), [""] * len(train)
-        digests.extend(whole.good[i].digest if i in whole.good else "" for i in range(len(train)))
+        digests.extend(_digests(whole))
         matched = earlier.match([train.name(index) for index in range(len(train))], digests)
-        splits = list(map(split_in, matched))
+        former = saved_again(earlier.entries, digests, whole)
+        splits = [was or split_in(rows) for was, rows in zip(former, matched, strict=True)]
         given = splits if earlier.binding else blank
         return Plan(given, draws, share_of_new(val_share, earlier.gone(matched)), blank, splits)
 
@@ -117,7 +126,7 @@ def check_items(
         plan=plan if val_set is None else None,
         fresh=True,
         threads=False,
-        seen=lambda _, sample: earlier.has_seen(sample.digest),
+        seen=lambda split: earlier.seen(_digests(split), [""] * len(split.source), split),
     )
     pixels = report.pixels()
     if pixels[IGNORE] and not pixels[1:IGNORE].any():
@@ -125,12 +134,14 @@ def check_items(
             f"The masks hold only 0 and {IGNORE}, and {IGNORE} means a pixel to ignore. If it is "
             "the foreground, return mask > 0."
         )
-    rows = [(train.name(i), own, digests[i]) for i, own in enumerate(report.chosen)] or [
-        (split.source.name(index), name, sample.digest)
+    rows = [
+        (train.name(i), own, digests[i], report.sketches[i]) for i, own in enumerate(report.chosen)
+    ] or [
+        (split.source.name(index), name, sample.digest, sample.sketch)
         for name, split in report.splits.items()
         for index, sample in split.good.items()
     ]
-    entries = [Entry(name, "", split, image_checksum=digest) for name, split, digest in rows]
+    entries = [Entry(name, "", split, image_checksum=d, sketch=s) for name, split, d, s in rows]
     kept = {(entry.image_checksum, entry.split) for entry in entries}
     lost = (e for e in earlier.entries if (e.image_checksum, e.split) not in kept)
     tables = RunTables([*entries, *(lost if earlier.binding else ())])
@@ -163,6 +174,10 @@ def item_draws(count: int, share: float) -> list[float]:
         raise UserError("train_set has one item, so none can be held out. Give a val_set.")
     ranks = np.argsort(np.random.default_rng(0).permutation(count))
     return list((ranks + 0.5) * share / min(max(1, round(share * count)), count - 1))
+
+
+def _digests(split: Split) -> list[str]:
+    return [split.good[i].digest if i in split.good else "" for i in range(len(split.source))]
 
 
 def _highest_label(source: Items) -> int:

@@ -9,12 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from leanseg.data.check.likeness import same_pictures
+from leanseg.data.check.split import Split
 from leanseg.data.check.sweep import sweep
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.tables import read_csv, write_csv
 from leanseg.errors import UserError
+from leanseg.files import TABLES
 
-TABLES = "tables"
 PAIRS, CLASSES = f"{TABLES}/pairs.csv", f"{TABLES}/classes.csv"
 
 
@@ -29,6 +31,7 @@ class Entry(NamedTuple):
     area: str = ""
     image_checksum: str = ""
     mask_checksum: str = ""
+    sketch: str = ""
 
 
 TITLES = tuple("class" if name == "label" else name for name in Entry._fields)
@@ -96,10 +99,13 @@ class Earlier:
         found = {entry for rows in matched for entry in rows}
         return [entry for entry in self.entries if entry not in found] if self.binding else []
 
-    def has_seen(self, checksum: str, area: str = "") -> bool:
-        """Whether the weights were trained on this image, or on this area of it."""
-        areas = self._areas.get(checksum, {})
-        return "train" in areas.values() and not (area and areas.get(area) == "val")
+    def seen(self, checksums: Sequence[str], areas: Sequence[str], whole: Split) -> list[bool]:
+        """For each image, or area of one, whether the weights were trained on it."""
+        former, marks = saved_again(self.behind_weights, checksums, whole), []
+        for checksum, area, split in zip(checksums, areas, former, strict=True):
+            own = self._areas.get(checksum, {"": split})
+            marks.append("train" in own.values() and not (area and own.get(area) == "val"))
+        return marks
 
     @cached_property
     def _areas(self) -> dict[str, dict[str, str]]:
@@ -111,6 +117,17 @@ class Earlier:
 
 
 NO_RUN = Earlier()
+
+
+def saved_again(entries: Sequence[Entry], checksums: Sequence[str], whole: Split) -> list[str]:
+    """For each image that is a stored one in a new file, the split that it had. Otherwise ""."""
+    present, stored = set(checksums), {entry.image_checksum for entry in entries}
+    lost = [entry for entry in entries if entry.image_checksum not in present and not entry.area]
+    new = [index for index in whole.good if lost and checksums[index] not in stored]
+    lost.sort(key=lambda entry: entry.split != "train")
+    found = same_pictures([e.sketch for e in lost], [whole.good[index].sketch for index in new])
+    splits = {index: lost[at].split for index, at in zip(new, found, strict=True) if at is not None}
+    return [splits.get(index, "") for index in range(len(checksums))]
 
 
 def split_in(rows: Sequence[Entry]) -> str:

@@ -115,6 +115,6 @@ class DataSet:
     profile: Profile | None = None
     levels: tuple[float, float] | None = None  # the least and the most; see `levels_of`
     deep: bool = False  # the images have more than 8 bits
-    no_data: float | None = None  # the value that marks it in most images
+    no_data: float | None = None  # the value that marks it, if all images have the same
     leaks: Mapping[str, int] = field(default_factory=dict)  # by split: images that were trained on
     tables: "RunTables | None" = None  # for a run to store; a public data set needs none

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.related import Chosen, Relations
+from leanseg.data.check.related import MOST_LAG, Chosen, Relations
 from leanseg.data.source import IGNORE, UNUSED, Area, Mask
 
 
@@ -43,7 +43,7 @@ def hold_out(
         others = pool & ~large
         if others.sum() > large.sum() / 3:
             splits[others & (draws < share)] = "val"
-        elif others.sum() <= large.sum() / 10 and relations.centres[large].max() > 1:
+        elif others.sum() <= large.sum() / 10 and _is_scene(relations, large):
             # These are probably tiles of the scene that were too plain to be placed in it.
             size = np.median(relations.sizes[large], axis=0)
             splits[others & (relations.sizes == size).all(axis=1)] = UNUSED
@@ -77,10 +77,17 @@ def _cut(
         taken = order[first[: max(1, round(share * len(first)))]]
         val = relations.with_units(np.isin(np.arange(len(members)), taken)) & members
         near = relations.near(val) & members
-        if (train := members & ~near).sum() >= val.sum():
+        # A gap that is wider than both val and a shot shows that all the frames are alike.
+        is_narrow = _is_scene(relations, members) or near.sum() <= 2 * val.sum() + 4 * MOST_LAG
+        if is_narrow and (train := members & ~near).sum() >= val.sum():
             imbalance = _imbalance(pixels[train].sum(axis=0), pixels[val].sum(axis=0))
             cuts.append((imbalance + near.sum() / members.sum(), len(cuts), val, near & ~val))
     return min(cuts)[2:] if cuts else None
+
+
+def _is_scene(relations: Relations, members: Chosen) -> bool:
+    """Whether the images are tiles that lie side by side, and not frames in one place."""
+    return bool(np.ptp(relations.centres[members], axis=0).max() > 0.5)
 
 
 def _ends(relations: Relations, members: Chosen) -> Iterator[NDArray[Any]]:

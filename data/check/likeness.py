@@ -2,6 +2,8 @@
 
 import base64
 import math
+import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -11,11 +13,14 @@ from numpy.typing import NDArray
 from leanseg.data.source import Absent, Image
 
 THUMBNAIL = 32
-WORKING_SIDE = 640  # larger images are halved until they are no larger
+WORKING_SIDE = 1024  # larger images are halved until they are no larger
 SPACING = 24  # a landmark is the strongest blob within this fraction of the longer side
 STEP = 4  # pixels between the 3×3 samples that describe a landmark
 MARGIN = 7  # nearer to the edge, the blur would differ from that of the whole scene
 COLUMNS = 13  # of a landmark: its row, its column and its description
+SKETCH = 8
+SAME_SKETCH = 0.05  # the distance that JPEG or resizing may make, where unrelated ones have 1.4
+_SKETCH_TEXT = re.compile(r"grey:[A-Za-z0-9+/]{86}==")
 
 
 class Likeness(NamedTuple):
@@ -46,6 +51,32 @@ def thumbnail(likeness: Likeness) -> NDArray[np.float32]:
     levels = np.frombuffer(base64.b64decode(likeness.thumbnail), np.uint8).reshape(THUMBNAIL, -1)
     low, high = likeness.range
     return levels * np.float32((high - low) / 255) + np.float32(low)
+
+
+def sketch(likeness: Likeness) -> str:
+    """A far smaller thumbnail, by which a run knows an image that has been saved again."""
+    if not likeness.thumbnail:
+        return ""
+    small = cv2.resize(thumbnail(likeness), (SKETCH, SKETCH), interpolation=cv2.INTER_AREA)
+    levels = (small - small.min()) * (255 / (np.ptp(small) or 1))
+    return f"grey:{_text(np.rint(levels).astype(np.uint8))}"
+
+
+def same_pictures(known: Sequence[str], asked: Sequence[str]) -> list[int | None]:
+    """For each asked sketch, the place of the known one that shows the same picture, if any."""
+    from scipy.spatial import KDTree
+
+    def vectors(sketches: Sequence[str]) -> tuple[list[int], NDArray[Any]]:
+        places = [at for at, text in enumerate(sketches) if _SKETCH_TEXT.fullmatch(text)]
+        raw = b"".join(base64.b64decode(sketches[at].removeprefix("grey:")) for at in places)
+        levels = np.frombuffer(raw, np.uint8).reshape(-1, SKETCH**2).astype(np.float32)
+        levels -= levels.mean(axis=1, keepdims=True)
+        return places, levels / np.linalg.norm(levels, axis=1, keepdims=True).clip(1)
+
+    (old, stored), (new, wanted) = vectors(known), vectors(asked)
+    nearest = KDTree(stored).query(wanted, distance_upper_bound=SAME_SKETCH)[1].tolist()
+    found = {at: old[match] for at, match in zip(new, nearest, strict=True) if match < len(old)}
+    return [found.get(at) for at in range(len(asked))]
 
 
 def landmarks(likeness: Likeness) -> NDArray[np.float16]:

@@ -84,12 +84,13 @@ def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
 
 def _mismatch(one: Likeness, other: Likeness, shift: NDArray[Any]) -> float:
     """How much two thumbnails differ where they overlap, over how much neighbouring pixels do."""
+    if math.prod(one.size) < math.prod(other.size):  # the larger image has the coarser thumbnail
+        return _mismatch(other, one, -shift)
     (down, across), start = np.divide(one.size, other.size), shift * THUMBNAIL / other.size
     matrix = [[across, 0, (across - 1) / 2 - start[1]], [0, down, (down - 1) / 2 - start[0]]]
     ours, flags = thumbnail(one), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    theirs = cv2.warpAffine(
-        thumbnail(other), np.array(matrix), ours.shape, None, flags, borderValue=math.nan
-    )
+    fine = cv2.blur(thumbnail(other), (round(across) | 1, round(down) | 1))
+    theirs = cv2.warpAffine(fine, np.array(matrix), ours.shape, None, flags, borderValue=math.nan)
     inside = np.isfinite(theirs)
     steps = np.hypot(*np.gradient(ours))[inside].sum()
     is_enough = inside.sum() >= THUMBNAIL and steps > 0

@@ -26,6 +26,7 @@ class Report:
     problems: list[Problem]  # errors first
     tables: Tables = field(default_factory=Tables)  # of an export
     chosen: Sequence[str] = ()  # the split of each pair, if the check had a plan
+    sketches: Sequence[str] = ()  # of the same pairs
 
     @property
     def errors(self) -> list[Problem]:
@@ -61,7 +62,7 @@ def check(
     root: str,
     *,
     plan: Callable[[Split], Plan] | None = None,
-    seen: Callable[[int, Sample], bool] = lambda _index, _sample: False,
+    seen: Callable[[Split], Sequence[bool]] | None = None,
     found: Sequence[Problem] = (),
     rotation_settled: bool = False,
     fresh: bool = False,
@@ -78,6 +79,8 @@ def check(
     problems = [*found, *_read(list(splits.values()), root, len(classes), fresh, threads)]
     problems += _drop_odd_images(splits)
     good = [(name, split, index) for name, split in splits.items() for index in split.good]
+    marks = {name: seen(split) for name, split in splits.items() if seen}
+    earlier = [bool(seen and marks[name][index]) for name, _, index in good]
     whole = splits["train"]
     planned = plan and plan(whole)
     relations = relations_of([entry[1:] for entry in good], planned, root, fresh)
@@ -88,7 +91,6 @@ def check(
         parts = {name: [i for i, own in enumerate(chosen) if own == name] for name in sources}
         splits = {name: whole.part(own) for name, own in parts.items() if own or name != "test"}
     names = [split.source.name(index) for _, split, index in good]
-    earlier = [seen(index, split.good[index]) for _, split, index in good]
     leaks, warnings = find_leaks(relations, names, homes, earlier)
     if not rotation_settled:
         problems += _doubtful_rotations(splits)
@@ -108,7 +110,8 @@ def check(
         leaks=leaks,
     )
     usable = _with_units(_normalised(usable, samples), every)
-    return Report(usable, splits, problems, chosen=chosen)
+    sketches = [whole.good[i].sketch if i in whole.good else "" for i in range(len(chosen))]
+    return Report(usable, splits, problems, chosen=chosen, sketches=sketches)
 
 
 def _read(
@@ -206,8 +209,8 @@ def _normalised(data_set: DataSet, samples: list[Sample]) -> DataSet:
 
 def _with_units(data_set: DataSet, samples: list[Sample]) -> DataSet:
     """Records what a model has to know of the images' values: their size, and the no-data value."""
-    marks = Counter(sample.no_data for sample in samples if sample.no_data is not None)
-    data_set = replace(data_set, no_data=max(marks, key=marks.__getitem__, default=None))
+    marks = {sample.no_data for sample in samples}
+    data_set = replace(data_set, no_data=marks.pop() if len(marks) == 1 else None)
     if not (levels := [sample.levels for sample in samples if sample.levels]):
         return data_set
     brightest, means = zip(*levels, strict=True)

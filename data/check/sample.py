@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.likeness import likeness_of
+from leanseg.data.check.likeness import Likeness, likeness_of, sketch
 from leanseg.data.io.images import image_header, refuse_if_huge
 from leanseg.data.source import EVERYTHING, IGNORE, Image, Mask, Source, absent_in
 from leanseg.errors import UserError
@@ -38,6 +38,10 @@ class Sample:
     levels: Sequence[float]  # see `levels_of`; empty for 8-bit RGB too
     line_pixels: list[int]  # of each label, on the measured lines
     line_runs: list[int]  # the unbroken stretches that those form
+
+    @property
+    def sketch(self) -> str:
+        return sketch(Likeness(*self.likeness))
 
 
 def inspect(source: Source, index: int, classes: int) -> Sample:

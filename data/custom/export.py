@@ -9,9 +9,10 @@ from leanseg.data.check.hold_out import held_out_area
 from leanseg.data.check.leaks import Plan
 from leanseg.data.check.problems import Unpaired, counted, some
 from leanseg.data.check.report import Report, check
+from leanseg.data.check.split import Split
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
 from leanseg.data.custom.accounting import account, class_table, rows_of
-from leanseg.data.custom.files.pair_table import as_table
+from leanseg.data.custom.files.pair_table import as_table, parse_area
 from leanseg.data.custom.files.splits import divide, draw, family
 from leanseg.data.custom.files.tree import Tree
 from leanseg.data.custom.layout import detect_pairs
@@ -19,7 +20,7 @@ from leanseg.data.custom.listed import listed_pairs
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair, PairSource
 from leanseg.data.custom.recall import entries_of, recall
-from leanseg.data.run_tables import NO_RUN, Earlier, RunTables, share_of_new, split_in
+from leanseg.data.run_tables import NO_RUN, Earlier, RunTables, saved_again, share_of_new, split_in
 from leanseg.data.source import UNUSED, DataSet
 from leanseg.errors import UserError
 
@@ -45,9 +46,9 @@ def check_export(
     if all_val:
         pairs = list({(p.image, p.area): replace(p, split="val") for p in pairs}.values())
     options = replace(options, val_share=share_of_new(options.val_share, gone))
-    report, pairs = _checked(tree, found, pairs, options, earlier, fresh)
+    report, pairs = _checked(tree, found, pairs, options, earlier, fresh, all_val)
     if not len(report.data_set.val) and len(report.data_set.train) == 1 and not recalled:
-        pairs = _by_area(report, pairs, options, found.notes)
+        pairs = _by_area(tree, report, pairs, options, earlier, found.notes)
         report, pairs = _checked(tree, found, pairs, options, earlier, fresh=False)
     sizes = ", ".join(f"{k} {len(s.source):,}" for k, s in report.splits.items() if len(s.source))
     use = " Training does not use test; evaluate.split=test scores it." * ("test" in report.splits)
@@ -57,7 +58,10 @@ def check_export(
         "classes": class_table(found),
         "unused": [UNUSED_COLUMNS, *sorted([*found.unused, *between])],
     }
-    own = RunTables([*entries_of(tree, rows_of(pairs)), *gone], files["classes"])
+    sketches = (text for p, text in zip(pairs, report.sketches, strict=True) for _ in rows_of([p]))
+    stored = zip(entries_of(tree, rows_of(pairs)), sketches, strict=True)
+    entries = [entry._replace(sketch=text) for entry, text in stored]
+    own = RunTables([*entries, *gone], files["classes"])
     notes = (*report.data_set.notes, f"Splits: {sizes}.{use}")
     data_set = replace(report.data_set, notes=notes, tables=own)
     return replace(report, data_set=data_set, tables=Tables(files, tuple(tree.read)))
@@ -85,10 +89,16 @@ def open_export(tree: Tree, options: Options) -> Found:
 
 
 def _checked(
-    tree: Tree, found: Found, pairs: Sequence[Pair], options: Options, earlier: Earlier, fresh: bool
+    tree: Tree,
+    found: Found,
+    pairs: Sequence[Pair],
+    options: Options,
+    earlier: Earlier,
+    fresh: bool,
+    all_val: bool = False,
 ) -> tuple[Report, list[Pair]]:
     """The report, and the pairs with the splits that they have got."""
-    sums, preferred = [""] * len(pairs), []
+    sums = preferred = [""] * len(pairs)
     if earlier.entries or earlier.behind_weights:
         stored = entries_of(tree, [rows_of([pair])[0] for pair in pairs])
         sums = [entry.image_checksum for entry in stored]
@@ -100,14 +110,27 @@ def _checked(
         name if pair.group or ".rf." in pair.image.stem else ""
         for pair, name in zip(pairs, names, strict=True)
     ]
-    splits = [pair.split or "" for pair in pairs]
-    plan = Plan(splits, list(map(draw, names)), options.val_share, families, preferred)
+
+    def plan(whole: Split) -> Plan:
+        splits, former = (
+            [pair.split or "" for pair in pairs],
+            saved_again(earlier.entries, sums, whole),
+        )
+        if earlier.binding and not all_val:
+            splits = [was or split for was, split in zip(former, splits, strict=True)]
+        liked = [own or was for own, was in zip(preferred, former, strict=True)]
+        return Plan(splits, list(map(draw, names)), options.val_share, families, liked)
+
+    def seen(whole: Split) -> list[bool]:
+        areas = [str(pair.area or "") for pair in pairs]
+        return earlier.seen(sums, areas, whole) if whole.good else []
+
     source, nothing = PairSource(tuple(pairs), options), PairSource((), options)
     report = check(
         DataSet(source, nothing, found.classes, found.colours, notes=tuple(found.notes)),
         str(tree.root),
-        plan=lambda _: plan,
-        seen=lambda index, _: earlier.has_seen(sums[index], str(pairs[index].area or "")),
+        plan=plan,
+        seen=seen,
         found=found.problems,
         rotation_settled=options.rotate_masks,
         fresh=fresh,
@@ -115,12 +138,25 @@ def _checked(
     return report, [replace(p, split=own) for p, own in zip(pairs, report.chosen, strict=True)]
 
 
-def _by_area(report: Report, pairs: list[Pair], options: Options, notes: list[str]) -> list[Pair]:
+def _by_area(
+    tree: Tree,
+    report: Report,
+    pairs: list[Pair],
+    options: Options,
+    earlier: Earlier,
+    notes: list[str],
+) -> list[Pair]:
     """Divides the only good image between train and val."""
     name = report.data_set.train.name(0)
     pair = next(pair for pair in pairs if str(pair.image.path) == name and pair.split == "train")
     mask = PairSource((pair,), replace(options, longer_side=None)).load_mask(0)
-    if pair.area or not (areas := held_out_area(mask, options.val_share)):
+    checksum = entries_of(tree, rows_of([pair]))[0].image_checksum
+    former = {
+        e.split: parse_area(e.area, name) for e in earlier.entries if e.image_checksum == checksum
+    }
+    train, val = former.get("train"), former.get("val")
+    areas = (train, val) if train and val else held_out_area(mask, options.val_share)
+    if pair.area or not areas:
         raise UserError(
             f"{name} is the only image, and cannot be divided between train and val. Label more "
             "of it, or add another image."

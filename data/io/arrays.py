@@ -7,15 +7,8 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from leanseg.data.io.images import (
-    as_image,
-    fill_gaps,
-    picture_pixels,
-    refuse_if_huge,
-    upright,
-    with_bands,
-)
-from leanseg.data.io.rasters import Gapped
+from leanseg.data.io.images import as_image, picture_pixels, refuse_if_huge, upright, with_bands
+from leanseg.data.io.rasters import Gapped, with_gaps
 from leanseg.data.source import IGNORE, Image, Mask, Raster
 from leanseg.errors import UserError
 
@@ -28,20 +21,18 @@ def raster_of(
     bands: int | None = None,
     chosen: Sequence[int] | None = None,
     tag: int = 1,
+    no_data: float | None = None,
 ) -> Raster:
     """An image as `open_raster` would give it from a file with the EXIF orientation `tag`.
 
-    A pixel has no data if all its bands are NaN or masked. `value` is never written to.
+    A pixel has no data if all its bands are NaN, masked or `no_data`. `value` is never written to.
     """
     pixels = upright(
         _bands_of(value, name, chosen) if chosen else _image_of(value, name, bands), tag
     )
-    absent: Any = np.False_
-    if pixels.dtype != np.uint8 and not np.isfinite(pixels).all():
-        absent, pixels = np.isnan(pixels).all(axis=2), fill_gaps(pixels)
-    elif np.ma.is_masked(value):
-        absent = np.atleast_3d(np.ma.getmaskarray(value)).all(axis=2)
-    return Gapped(pixels, absent) if absent.any() else pixels
+    if pixels.dtype == np.uint8 and np.ma.is_masked(value):
+        return Gapped(pixels, np.asarray(np.atleast_3d(np.ma.getmaskarray(value)).all(axis=2)))
+    return with_gaps(pixels, no_data)
 
 
 def _image_of(value: object, name: str, bands: int | None = None) -> Image:

@@ -314,15 +314,15 @@ def _read_tiff(path: Path) -> tuple[NDArray[Any], bool]:
             # libtiff mirrors as the tag says, but takes 5 to 8 for 1 to 4.
             tag = _tiff_tag(page)
             return upright(upright(samples.libtiff_rgb(path, page), (tag - 1) % 4 + 1), tag), False
-        return tiff_values(path, page, tiff_pixels(path, tiff))
+        return tiff_values(path, page, tiff_pixels(path, tiff), no_data_value(page))
 
 
 def tiff_values(
-    path: Path, page: tifffile.TiffPage, stored: NDArray[Any]
+    path: Path, page: tifffile.TiffPage, stored: NDArray[Any], no_data: float | None
 ) -> tuple[NDArray[Any], bool]:
     """From stored pixels, which it may write to. A deep file's no-data value becomes NaN."""
     missing = None
-    if stored.dtype not in (np.uint8, np.bool_) and (no_data := no_data_value(page)) is not None:
+    if stored.dtype not in (np.uint8, np.bool_) and no_data is not None:
         with np.errstate(over="ignore"):
             missing = stored == no_data
     pixels = samples.tiff_colours(path, page, stored)

@@ -35,21 +35,39 @@ def ignore_absent(mask: Mask, raster: Raster) -> Mask:
 
 @contextmanager
 def open_raster(
-    path: Path | str, bands: int | None, chosen: Sequence[int] | None = None
+    path: Path | str,
+    bands: int | None,
+    chosen: Sequence[int] | None = None,
+    no_data: float | None = None,
 ) -> Iterator[Raster]:
-    """The pixels of `read_image`, or with `chosen` those of `read_bands`."""
+    """The pixels of `read_image`, or with `chosen` those of `read_bands`.
+
+    `no_data` is the value that marks it in a file that has no tag for that.
+    """
     path = Path(path)
     with ExitStack() as stack:
         with images.reading(path):
             tiff = stack.enter_context(tifffile.TiffFile(path)) if _is_tiff(path) else None
             raster: Raster
             if tiff and not samples.needs_libtiff(tiff.pages.first):
-                raster = TiffRaster(path, tiff, bands, chosen)
+                raster = TiffRaster(path, tiff, bands, chosen, no_data)
             else:
-                raster = (
+                pixels = (
                     images.read_bands(path, chosen) if chosen else images.read_image(path, bands)
                 )
+                raster = pixels if no_data is None else with_gaps(pixels, no_data)
         yield raster
+
+
+def with_gaps(pixels: Image, no_data: float | None) -> Raster:
+    """An image in memory, with NaN and the no-data value treated as those of a TIFF are."""
+    is_deep = pixels.dtype != np.uint8
+    if no_data is None and (not is_deep or np.isfinite(pixels).all()):
+        return pixels
+    missing = np.isnan(pixels) | (pixels == no_data)
+    if is_deep:
+        pixels = images.fill_gaps(np.where(missing, np.float32("nan"), pixels))
+    return Gapped(pixels, missing.all(axis=2))
 
 
 class Gapped:
@@ -89,7 +107,12 @@ class TiffRaster:
     """
 
     def __init__(
-        self, path: Path, tiff: tifffile.TiffFile, bands: int | None, chosen: Sequence[int] | None
+        self,
+        path: Path,
+        tiff: tifffile.TiffFile,
+        bands: int | None,
+        chosen: Sequence[int] | None,
+        no_data: float | None,
     ) -> None:
         self._path, self._page, self._bands, self._chosen = path, tiff.pages.first, bands, chosen
         self._stored: Raster
@@ -101,7 +124,7 @@ class TiffRaster:
                     self._mask = StoredWindows(path, page)
         else:
             self._stored = images.tiff_pixels(path, tiff)
-        self.no_data = images.no_data_value(self._page)
+        self.no_data = no_data if (tagged := images.no_data_value(self._page)) is None else tagged
         corner, alpha = self._colours((slice(0, 1), slice(0, 1)))
         last = corner.shape[2]
         self._drops_last = alpha and (last not in chosen if chosen else last != bands)
@@ -114,7 +137,7 @@ class TiffRaster:
         with images.reading(self._path):
             pixels = self._selected(self._colours(window)[0])
             if self._has_floats and not (known := np.isfinite(pixels)).all():
-                key = f"{stamp(self._path)} {self._chosen} {self.shape}"
+                key = f"{stamp(self._path)} {self._chosen} {self.shape} {self.no_data}"
                 if key not in _MEANS:
                     _MEANS[key] = self._band_means()
                 pixels = np.where(known, pixels, _MEANS[key])
@@ -156,7 +179,9 @@ class TiffRaster:
         return np.asarray(sums / np.maximum(counts, 1), np.float32)
 
     def _colours(self, window: Window) -> tuple[NDArray[Any], bool]:
-        return images.tiff_values(self._path, self._page, np.array(self._stored[window]))
+        return images.tiff_values(
+            self._path, self._page, np.array(self._stored[window]), self.no_data
+        )
 
     def _selected(self, pixels: NDArray[Any]) -> Image:
         if self._chosen:

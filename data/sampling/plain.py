@@ -1,5 +1,6 @@
 """Crops for measuring the norms' statistics: unchanged images, with data in every pixel."""
 
+import math
 from dataclasses import dataclass
 
 import cv2
@@ -7,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from leanseg.data.io.scaling import scaled, scaled_size
+from leanseg.data.io.scaling import scaled, scaled_labels, scaled_size
 from leanseg.data.sampling.crops import SAMPLE, TRIES, draw_pixel, epoch_order
 from leanseg.data.sampling.large import open_pair
 from leanseg.data.sampling.window import draw_placement, padded
-from leanseg.data.source import Image, Source, absent_in
+from leanseg.data.source import IGNORE, Image, Source, absent_in
 from leanseg.errors import UserError
+
+FLAT_SIDE = 9
+FEW = 0.01  # of a crop's pixels: so few holes are not worth another try
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,8 @@ class PlainCrops(Dataset[tuple[Image, int]]):
     """Item k is a crop and its source index. It depends on nothing but the seed and k.
 
     A crop is placed where the image has data. What still has none, or lies outside the image, is
-    filled with the mirror image of its surroundings, which has their statistics.
+    filled with the mirror image of its surroundings, which has their statistics. A flat area
+    without labels has no data either, whether or not its file says so.
     """
 
     source: Source
@@ -43,22 +48,36 @@ class PlainCrops(Dataset[tuple[Image, int]]):
             size = scaled_size(pair.image.shape[0], pair.image.shape[1], self.image_scale)
             image, pixel, tried = scaled(pair.image, size, self.antialias), None, []
             for _ in range(TRIES):
-                placement = draw_placement(size, self.crop, rng, pixel)
-                absent = absent_in(image, placement.source)
-                tried.append((0 if absent is None else absent.sum(), placement, absent))
+                source, target = draw_placement(size, self.crop, rng, pixel)
+                pixels, labels = image[source], scaled_labels(pair.mask, size, source)[..., 0]
+                holes = _blank(pixels, labels == IGNORE)
+                holes |= False if (absent := absent_in(image, source)) is None else absent
+                tried.append((pixels, holes, target))
                 # Pixels without data have no label, so a labelled one is a place to try.
-                if absent is None or not (pixel := draw_pixel(pair, size, None, rng)):
+                if holes.mean() < FEW or not (pixel := draw_pixel(pair, size, None, rng)):
                     break
-            _, (source, target), absent = min(tried, key=lambda one: one[0])
-            pixels = image[source]
-        holes = np.zeros(pixels.shape[:2], bool) if absent is None else absent
+        pixels, holes, target = min(tried, key=lambda one: one[1].sum())
         if image is not pair.image:  # scaling has blended the holes into their neighbours
-            reach = np.ones((1 + 2 * int(np.ceil(self.image_scale)),) * 2, np.uint8)
-            wider = cv2.dilate(holes.view(np.uint8), reach).view(bool)
+            wider = _grown(holes, 1 + 2 * math.ceil(self.image_scale))
             holes = holes if wider.all() else wider
         if holes.all():
             return None
         return _mirrored(padded(pixels, target, self.crop, 0), padded(holes, target, self.crop, 1))
+
+
+def _blank(pixels: Image, unlabelled: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The unlabelled pixels that lie in a flat area."""
+    if not unlabelled.any():
+        return unlabelled
+    band, square = np.ascontiguousarray(pixels[..., 0]), np.ones((FLAT_SIDE,) * 2, np.uint8)
+    spread = cv2.morphologyEx(band, cv2.MORPH_GRADIENT, square)
+    flat = spread <= (2 if band.dtype == np.uint8 else 0)  # JPEG's noise
+    inner = flat & ~_grown(~unlabelled, FLAT_SIDE)
+    return _grown(inner, 2 * FLAT_SIDE + 1) & unlabelled
+
+
+def _grown(pixels: NDArray[np.bool_], side: int) -> NDArray[np.bool_]:
+    return np.asarray(cv2.dilate(pixels.astype(np.uint8), np.ones((side, side), np.uint8)), bool)
 
 
 def _mirrored(pixels: Image, holes: NDArray[np.bool_]) -> Image:

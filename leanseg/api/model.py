@@ -90,7 +90,7 @@ class TrainedModel:
                 with reading(Path(getattr(image, "filename", "") or name)):
                     image.load()
                 tag = rotation_tag(image)
-            pixels = raster_of(image, name, bands, self.bands, tag)
+            pixels = raster_of(image, name, bands, self.bands, tag, self._info.no_data)
         if views.check_units:
             with naming(name):
                 require_units(pixels, self._info, "")

@@ -13,7 +13,7 @@ from leanseg.config.run_file import CONFIG_FILE, predates_tables, read_config
 from leanseg.config.schema import BASELINES, Config
 from leanseg.data.custom.options import Options
 from leanseg.data.io.cache_files import digest
-from leanseg.data.run_tables import NO_RUN, Earlier, RunTables
+from leanseg.data.run_tables import NO_RUN, Earlier, Entry, RunTables
 from leanseg.data.source import DataSet
 from leanseg.engine.records.weights import weights_file
 from leanseg.errors import UserError
@@ -30,7 +30,7 @@ def training_data(cfg: Config, crop: tuple[int, int], own: Path | None) -> DataS
 def _for_training(cfg: Config, own: Path | None) -> Earlier:
     if not isinstance(cfg.data, CustomDataConfig):
         return NO_RUN
-    first = _of(weights_file(cfg.init).parent if cfg.init else None).behind_weights
+    first = _ancestors(cfg)
     if own and (earlier := _stored(own, cfg)).entries:
         return replace(earlier, behind_weights=[*earlier.entries, *first])
     others = (cfg.data.splits_of, None if cfg.baseline in BASELINES else cfg.baseline)
@@ -45,6 +45,11 @@ def for_scoring(cfg: Config, run: Path) -> Earlier:
     if not (isinstance(cfg.data, CustomDataConfig) and (run / CONFIG_FILE).is_file()):
         return NO_RUN
     saved = read_config(run / CONFIG_FILE)
+    earlier = _for_scoring(cfg, run, saved)
+    return replace(earlier, behind_weights=[*earlier.behind_weights, *_ancestors(saved)])
+
+
+def _for_scoring(cfg: Config, run: Path, saved: Config) -> Earlier:
     keys = [field.name for field in fields(Options) if field.name not in OF_PIXELS]
     is_same = "val_set" not in cfg.from_python and isinstance(saved.data, CustomDataConfig)
     is_same = is_same and all(getattr(cfg.data, key) == getattr(saved.data, key) for key in keys)
@@ -59,6 +64,18 @@ def for_scoring(cfg: Config, run: Path) -> Earlier:
         moved = replace(saved, data=replace(saved.data, root=str(here)))
         return replace(_stored(run, moved, is_sure=False), behind_weights=())
     return NO_RUN
+
+
+def _ancestors(cfg: Config) -> list[Entry]:
+    """The rows of the run that gave this one its first weights, and of the runs before that."""
+    runs: list[Path] = []
+    while cfg.init and ((run := weights_file(cfg.init).parent) / CONFIG_FILE).is_file():
+        if run in runs:  # a folder's name may have been used again
+            break
+        runs.append(run)
+        with suppress(UserError):
+            cfg = read_config(run / CONFIG_FILE)
+    return [entry for run in runs for entry in _of(run).entries]
 
 
 def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:

@@ -67,13 +67,16 @@ def _with_old_splits(pairs: list[Pair], run: Path, share: float, ended: float) -
         limit = min(_limit({draw(naming(p)) for p in own}, share) for own in (free, older))
         val = [pair for pair in free if draw(naming(pair)) < limit]
         names, held = {pair.image.path.name for pair in free}, {p.image.path.name for p in val}
-        if all(path.name in held for path in shown if path.name in names):
+        left = {path.name for path in shown} & names
+        if (left and left <= held) if shown else not _is_rearranged(free, ended):
             break
     else:
         raise UserError(
             f"{run} is from an older leanseg, which chose val by the images' paths, and these "
-            f"have changed: {shown[0]} was in val. Put the files back for this one command, "
-            "which stores the split. Or name val yourself, with evaluate's data.val."
+            "have changed. Put the files back for this one command, which stores the split. Or "
+            "name val yourself, with evaluate's data.val."
+            + f" If no image has moved, run: touch {run / FILE_NAME}"
+            * (not shown)
         )
     chosen = set(map(id, val))
     splits = [pair.split or ("val" if id(pair) in chosen else "train") for pair in pairs]
@@ -84,6 +87,13 @@ def _with_old_splits(pairs: list[Pair], run: Path, share: float, ended: float) -
 def _have_moved(shown: Sequence[PurePath], pairs: list[Pair], root: str) -> bool:
     present = {PurePath(root, *pair.image.parts) for pair in pairs}
     return bool(shown) and present.isdisjoint(shown)
+
+
+def _is_rearranged(pairs: list[Pair], ended: float) -> bool:
+    """Whether a folder of images has changed since the run, though nothing in it is new."""
+    folders = {up for p in pairs for up in p.image.path.parents[: len(p.image.folders)]}
+    changed = (folder for folder in folders if _time_of(folder) > ended)
+    return any(all(entry.lstat().st_mtime <= ended for entry in one.iterdir()) for one in changed)
 
 
 def _limit(draws: set[float], share: float) -> float:

@@ -36,8 +36,8 @@ def weights_path(cfg: Config) -> Path:
 
 
 def open_input(path: Path | str, info: ModelInfo) -> AbstractContextManager[Raster]:
-    """With the bands that the model was trained on."""
-    return open_raster(path, info.spec.bands, info.bands)
+    """Opens an image with the bands and the no-data value that the model was trained on."""
+    return open_raster(path, info.spec.bands, info.bands, info.no_data)
 
 
 def made_folder(out: Path) -> Path:

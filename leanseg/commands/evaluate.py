@@ -8,12 +8,13 @@ from leanseg.assembly.data import checked_data
 from leanseg.assembly.earlier import for_scoring
 from leanseg.assembly.predictor import load_predictor, made_folder, weights_path
 from leanseg.config.data import CustomDataConfig
-from leanseg.config.saved import evaluation_folder
+from leanseg.config.saved import evaluation_folder, names_test
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, leak_note
 from leanseg.data.io.images import with_bands
+from leanseg.data.io.rasters import with_gaps
 from leanseg.data.io.text import printable
-from leanseg.data.source import DataSet, Image, Mask, Source
+from leanseg.data.source import EVERYTHING, DataSet, Image, Mask, Source
 from leanseg.engine.inference.evaluation import evaluate, model_ids
 from leanseg.engine.inference.evaluation_report import claim_report, score_table, write_report
 from leanseg.engine.inference.units import require_units
@@ -44,6 +45,7 @@ def run(cfg: Config) -> dict[str, Any]:
     def predict(image: Image) -> Mask:
         if info.bands and not _is_export(cfg):
             image = with_bands(image, info.bands, "the image")
+        image = with_gaps(image, info.no_data)[EVERYTHING]
         if options.check_units:
             require_units(image, info, "evaluate.")
         return predictor(image)
@@ -86,7 +88,7 @@ def _chosen(cfg: Config, data_set: DataSet) -> tuple[list[Source], int]:
     split, leaks = cfg.evaluate.split, data_set.leaks
     # These have no test split beside val: val is what the user has named as that.
     is_named = cfg.data.name == "camvid" or "val_set" in cfg.from_python
-    if split == "test" and not (is_named or getattr(cfg.data, "val", None) == "test"):
+    if split == "test" and not (is_named or names_test(getattr(cfg.data, "val", None))):
         if data_set.test is None:
             raise UserError(
                 "The data has no labelled test split. To score a held-out folder, add "

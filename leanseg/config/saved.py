@@ -1,6 +1,7 @@
 """The configs that build on a run's saved one: to resume the run, or to evaluate it."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -105,8 +106,13 @@ def _with_run_data(overrides: list[str]) -> Config:
 def scored_split(overrides: Sequence[str], split: str) -> str:
     """The split that `evaluate` scores. Putting test in val's place asks for test too."""
     typed = texts_of(overrides)
-    is_test = "test" in (typed.get("data.val"), typed.get("data.val_split"))
+    is_test = any(names_test(typed.get(key)) for key in ("data.val", "data.val_split"))
     return "test" if split == "val" and is_test else split
+
+
+def names_test(place: object) -> bool:
+    """Whether a value of `data.val` is the test split, by its name, its folder or its list."""
+    return bool(re.search(r"(?i)(?<![a-z])test(ing)?\d*([/\\]images)?(\.\w+)?\W*$", str(place)))
 
 
 def evaluation_folder(weights: Path, split: str) -> Path:

@@ -15,7 +15,7 @@ from leanseg.data.source import UNUSED, Area
 from leanseg.errors import UserError
 
 COLUMNS = ("image", "mask", "split", "class", "group", "area")
-CHECKSUMS = ("image_checksum", "mask_checksum")  # further columns, in a run's own table
+CHECKSUMS = ("image_checksum", "mask_checksum", "sketch")  # further columns, in a run's own table
 NO_OBJECT = "none"  # in place of a mask
 
 

@@ -10,9 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from leanseg.data.run_tables import TABLES
 from leanseg.errors import UserError
-from leanseg.files import writing
+from leanseg.files import TABLES, writing
 
 LOCK = ".lock"
 FIRST_WEIGHTS = "first_weights.safetensors"

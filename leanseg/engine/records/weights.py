@@ -37,7 +37,7 @@ class ModelInfo:
     antialias: bool = False  # how; see `scaling`
     levels: tuple[float, float] | None = None  # of the training images, unless they are 8-bit RGB
     deep: bool = False  # they have more than 8 bits
-    no_data: float | None = None  # the value that marks it in most of them
+    no_data: float | None = None  # the value that marks it in all of them
 
 
 def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None = None) -> None:
@@ -165,5 +165,5 @@ def _from_version_2(info: ModelInfo) -> ModelInfo:
     return replace(
         info,
         antialias=bool(info.longer_side) and info.mean != vistas.MEAN,
-        levels=None if is_8_bit else (usual, usual),
+        levels=None if is_8_bit else (max(map(abs, info.mean)), usual),
     )
