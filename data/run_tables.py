@@ -14,9 +14,11 @@ from leanseg.data.check.split import Split
 from leanseg.data.check.sweep import sweep
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.tables import read_csv, write_csv
+from leanseg.data.io.text import read_ends
 from leanseg.errors import UserError
-from leanseg.files import TABLES
+from leanseg.files import PARTIAL
 
+TABLES = "tables"
 PAIRS, CLASSES = f"{TABLES}/pairs.csv", f"{TABLES}/classes.csv"
 
 
@@ -43,20 +45,31 @@ class RunTables:
     classes: Sequence[Sequence[str]] = ()  # with its header; a data set from Python has none
 
     def write(self, run: Path) -> None:
+        if not may_hold_tables(run):
+            raise UserError(f"{run / TABLES} is not leanseg's, and the run needs it. Move it away.")
+        write_csv(run / PAIRS, [TITLES, *self.pairs])  # first, since it marks the folder as ours
         if self.classes:
             write_csv(run / CLASSES, self.classes)
-        write_csv(run / PAIRS, [TITLES, *self.pairs])  # last, since it marks the tables as whole
 
     @classmethod
     def read(cls, run: Path) -> Self | None:
-        if not (run / PAIRS).is_file():
+        """None if the run has no tables, or a kill has left only a part of them."""
+        if not ((run / PAIRS).is_file() and may_hold_tables(run)):
             return None
         if not (records := read_csv(run / PAIRS, TITLES)):
             raise UserError(
                 f"{run / PAIRS}: has no rows, or lacks one of the columns {', '.join(TITLES)}. "
                 f"Restore it, or start a new run from this one's weights with init={run}."
             )
-        return cls([Entry(*(cells[title] for title in TITLES)) for cells in records.values()])
+        pairs = [Entry(*(cells[title] for title in TITLES)) for cells in records.values()]
+        return cls(pairs) if (run / CLASSES).is_file() or not pairs[0].mask else None
+
+
+def may_hold_tables(run: Path) -> bool:
+    """Whether the folder for a run's tables is free, or is one that leanseg has begun."""
+    folder = run / TABLES
+    is_empty = not folder.is_file() and all(p.suffix == PARTIAL for p in folder.glob("*"))
+    return is_empty or b"image_checksum" in read_ends(run / PAIRS, 1024)
 
 
 @dataclass(frozen=True)

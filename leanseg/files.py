@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PARTIAL = ".partial"
-TABLES = "tables"  # a run's subfolder for its pairs and classes
 Opener = Callable[[Path], AbstractContextManager[BinaryIO]]
 
 

@@ -11,11 +11,12 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.likeness import THUMBNAIL, Likeness, landmarks, thumbnail
+from leanseg.data.check.likeness import MARGIN, THUMBNAIL, Likeness, landmarks, thumbnail
 
 NEIGHBOURS = 4  # the landmarks of other images that each is compared with
 FARTHEST = 0.4  # between two descriptions of one landmark
 MOST_MISMATCH = 0.45  # tiles saved as JPEG reach 0.4
+LEAST_SHARED = 0.4
 SLIP = 3  # pixels by which a tile may be misplaced, from compression or from halving
 LEAST_SHIFT = 0.06  # of a tile's side
 
@@ -55,7 +56,7 @@ def place_tiles(
 
 
 def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
-    """Two landmarks that agree on a shift propose it, and the thumbnails have to confirm it."""
+    """Two landmarks that agree on a shift propose it, and the overlap has to confirm it."""
     from scipy.spatial import KDTree
 
     marks = [landmarks(look) for look in looks]
@@ -78,7 +79,8 @@ def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
     _, examples, counts = np.unique(votes, return_index=True, return_counts=True)
     for at in examples[counts > 1]:
         one, other = int(owners[first[at]]), int(owners[second[at]])
-        if (miss := _mismatch(looks[one], looks[other], shifts[at])) < MOST_MISMATCH:
+        miss = _mismatch(looks[one], looks[other], shifts[at])
+        if miss < MOST_MISMATCH and _most_coincide(looks[one], looks[other], shifts[at]):
             yield miss, one, other, shifts[at].tolist()
 
 
@@ -89,12 +91,21 @@ def _mismatch(one: Likeness, other: Likeness, shift: NDArray[Any]) -> float:
     (down, across), start = np.divide(one.size, other.size), shift * THUMBNAIL / other.size
     matrix = [[across, 0, (across - 1) / 2 - start[1]], [0, down, (down - 1) / 2 - start[0]]]
     ours, flags = thumbnail(one), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    fine = cv2.blur(thumbnail(other), (round(across) | 1, round(down) | 1))
+    fine = cv2.blur(thumbnail(other), [max(1, round(r) - 1) | 1 for r in (across, down)])
     theirs = cv2.warpAffine(fine, np.array(matrix), ours.shape, None, flags, borderValue=math.nan)
     inside = np.isfinite(theirs)
     steps = np.hypot(*np.gradient(ours))[inside].sum()
     is_enough = inside.sum() >= THUMBNAIL and steps > 0
     return float(np.abs(ours - theirs)[inside].sum() / steps) if is_enough else math.inf
+
+
+def _most_coincide(one: Likeness, other: Likeness, shift: NDArray[Any]) -> bool:
+    """Whether the overlap's landmarks agree, and not only those of one object on a plain ground."""
+    low, high = np.maximum(shift, 0) + MARGIN, np.minimum(one.size, shift + other.size) - MARGIN
+    places = landmarks(one)[:, :2].astype(np.float32), landmarks(other)[:, :2] + shift
+    ours, theirs = (own[((own >= low) & (own < high)).all(axis=1)] for own in places)
+    shared = (np.abs(ours[:, None] - theirs).max(axis=2) < 2).any(axis=1).sum()
+    return bool(shared >= LEAST_SHARED * min(len(ours), len(theirs)))
 
 
 def _place_by_names(names: Sequence[str], scenes: NDArray[Any], corners: NDArray[Any]) -> None:

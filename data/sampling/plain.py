@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from leanseg.data.io.scaling import scaled, scaled_labels, scaled_size
+from leanseg.data.io.scaling import Size, scaled, scaled_labels, scaled_size
 from leanseg.data.sampling.crops import SAMPLE, TRIES, draw_pixel, epoch_order
 from leanseg.data.sampling.large import open_pair
 from leanseg.data.sampling.window import draw_placement, padded
-from leanseg.data.source import IGNORE, Image, Source, absent_in
+from leanseg.data.source import IGNORE, Image, Source, Window, absent_in
 from leanseg.errors import UserError
 
 FLAT_SIDE = 9
@@ -49,8 +49,9 @@ class PlainCrops(Dataset[tuple[Image, int]]):
             image, pixel, tried = scaled(pair.image, size, self.antialias), None, []
             for _ in range(TRIES):
                 source, target = draw_placement(size, self.crop, rng, pixel)
-                pixels, labels = image[source], scaled_labels(pair.mask, size, source)[..., 0]
-                holes = _blank(pixels, labels == IGNORE)
+                wide, inner = _widened(source, size)  # a flat area may only just enter the crop
+                pixels, labels = image[wide], scaled_labels(pair.mask, size, wide)[..., 0]
+                pixels, holes = pixels[inner], _blank(pixels, labels == IGNORE)[inner]
                 holes |= False if (absent := absent_in(image, source)) is None else absent
                 tried.append((pixels, holes, target))
                 # Pixels without data have no label, so a labelled one is a place to try.
@@ -63,6 +64,16 @@ class PlainCrops(Dataset[tuple[Image, int]]):
         if holes.all():
             return None
         return _mirrored(padded(pixels, target, self.crop, 0), padded(holes, target, self.crop, 1))
+
+
+def _widened(window: Window, size: Size) -> tuple[Window, Window]:
+    """A window with more of the image around it, and the first one's place in that."""
+    wide, inner = [], []
+    for span, length in zip(window, size, strict=True):
+        start = max(0, span.start - FLAT_SIDE)
+        wide.append(slice(start, min(length, span.stop + FLAT_SIDE)))
+        inner.append(slice(span.start - start, span.stop - start))
+    return (wide[0], wide[1]), (inner[0], inner[1])
 
 
 def _blank(pixels: Image, unlabelled: NDArray[np.bool_]) -> NDArray[np.bool_]:

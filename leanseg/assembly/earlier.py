@@ -13,7 +13,7 @@ from leanseg.config.run_file import CONFIG_FILE, predates_tables, read_config
 from leanseg.config.schema import BASELINES, Config
 from leanseg.data.custom.options import Options
 from leanseg.data.io.cache_files import digest
-from leanseg.data.run_tables import NO_RUN, Earlier, Entry, RunTables
+from leanseg.data.run_tables import NO_RUN, Earlier, Entry, RunTables, may_hold_tables
 from leanseg.data.source import DataSet
 from leanseg.engine.records.weights import weights_file
 from leanseg.errors import UserError
@@ -84,7 +84,7 @@ def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:
     if tables is None and predates_tables(run / CONFIG_FILE):
         tables = migrated_tables(run, cfg)
         if tables and tables.classes:
-            if not (is_sure and os.access(run, os.W_OK)):
+            if not (is_sure and os.access(run, os.W_OK) and may_hold_tables(run)):
                 home = cache_folder("runs") / digest([str(run.resolve())])
             tables.write(home)
     return Earlier(tables.pairs, tables.pairs, home, binding=True) if tables else NO_RUN

@@ -31,7 +31,6 @@ from leanseg.config.words import (
     split_override,
     texts_of,
 )
-from leanseg.engine.records.run_folder import taken_by
 from leanseg.errors import UserError
 
 # Prefixes of the keys that leave the weights' meaning and the order of the samples as they are.
@@ -153,6 +152,8 @@ def config_for(overrides: list[str]) -> Config:
             f"on a shared disk, or copy its {CONFIG_FILE} to the same path on each."
         )
     if not path.is_file():
+        from leanseg.engine.records.run_folder import taken_by  # which would slow every start
+
         fresh = "another out=" if taken_by(Path(folder)) else f"out={folder}"
         raise UserError(
             f"resume={folder} is not a run's folder: it has no {CONFIG_FILE}. Give the folder "
@@ -178,8 +179,14 @@ def is_run_of(folder: Path, overrides: list[str], *, same_files: bool) -> bool:
     """
     try:
         saved = read_config(folder / CONFIG_FILE)
-        then, now = ([w for w in ws if key_of(w) != "out"] for ws in (saved.overrides, overrides))
-        if then != now or same_files or not {SEARCH_PATH, *PRIMARY} & set(map(key_of, now)):
+        then, now = (
+            {_target(w): w for w in ws if key_of(w) != "out"} for ws in (saved.overrides, overrides)
+        )
+        if (
+            then != now
+            or same_files
+            or not {SEARCH_PATH, *PRIMARY} & set(map(key_of, now.values()))
+        ):
             return then == now
         changes = changed_keys(saved, load_config(overrides)).values()
     except UserError:

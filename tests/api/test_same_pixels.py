@@ -99,9 +99,8 @@ def test_every_way_gives_the_network_the_same_pixels(tmp_path, seed):
 
     mask = model.predict(file)
     np.testing.assert_array_equal(SEEN[-1][1][0], validated)
-    if no_data is None or np.isnan(no_data):  # an array has no tag
-        np.testing.assert_array_equal(model.predict(image), mask)
-        np.testing.assert_allclose(SEEN[-1][1][0], validated, atol=1e-5)
+    np.testing.assert_array_equal(model.predict(image), mask)
+    np.testing.assert_allclose(SEEN[-1][1][0], validated, atol=1e-5)
     assert (
         main(["predict", f"weights={run}", f"input={file}", f"out={tmp_path}/out", *network]) == 0
     )
@@ -135,8 +134,8 @@ def test_a_model_of_format_2_is_scaled_as_it_was_trained(tmp_path, setting):
     np.testing.assert_allclose(SEEN[-1][1][0] * model.std + model.mean, wanted, atol=1.01)
 
 
-@pytest.mark.parametrize("kind", ["u1", "u2"])
-def test_no_data_and_padding_do_not_reach_the_saved_statistics(tmp_path, kind):
+@pytest.mark.parametrize(("kind", "tag"), [("u1", 0), ("u2", 0), ("u1", None)])
+def test_no_data_and_padding_do_not_reach_the_saved_statistics(tmp_path, kind, tag):
     """The images' data is 200 ± 20. Two have wide margins, and one is smaller than a crop."""
     rng = np.random.default_rng(0)
     for name, side, margin in (
@@ -147,10 +146,12 @@ def test_no_data_and_padding_do_not_reach_the_saved_statistics(tmp_path, kind):
     ):
         image = rng.normal(200, 20, (side, side, 3)).clip(1, 255).astype(kind)
         file = tmp_path / "data" / name.replace("/", "/images/")
-        write_map(file.with_suffix(".tif"), np.pad(image, [(margin,), (margin,), (0,)]), 0)
+        write_map(file.with_suffix(".tif"), np.pad(image, [(margin,), (margin,), (0,)]), tag)
         save(
             tmp_path / "data" / f"{name.replace('/', '/masks/')}.png",
-            np.pad(image[..., 0] > 200, margin),
+            np.pad(
+                (image[..., 0] > 200).astype("u1"), margin, constant_values=0 if tag == 0 else 255
+            ),
         )
     network = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 2, 1))
     words = ["data.crop=32", "data.batch=3", "train.recalibrate=8", f"out={tmp_path}/run"]

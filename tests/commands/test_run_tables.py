@@ -158,6 +158,41 @@ def test_a_trained_image_that_goes_and_comes_back_is_never_val(home):
     assert scored(run) == held_out(home / "whole")
 
 
+@pytest.mark.parametrize("root", ["data", "elsewhere"])
+def test_images_that_are_saved_again_under_other_names_keep_their_splits(home, root):
+    for number in range(12):
+        ((image, mask),) = pairs(1, number)
+        (home / f"data/images/{number}.png").unlink()
+        save(home / f"data/images/{11 - number}.jpg", image)
+        save(home / f"data/masks/{11 - number}.png", mask)
+    (home / "data").rename(home / root)
+    assert evaluate(home / "run", f"data.root={home / root}")["leaked_images"] == 0
+    assert {str(11 - int(name)) for name in scored(home / "run")} == held_out(home / "run")
+
+
+def test_what_the_first_weights_were_trained_on_counts_as_seen(home):
+    trained = int(min(splits(home / "run").keys() - held_out(home / "run")))
+    write(write(home / "more", [30, 31], "train"), [32, trained], "val")
+    second = train(home / "more", home / "second", f"init={home}/run")
+    assert second.summary["leaked_images"] == evaluate(second.folder)["leaked_images"] == 1
+
+
+def test_one_image_keeps_its_areas_for_a_later_run(tmp_path):
+    train(write(tmp_path / "data", [0]), tmp_path / "first")
+    save(tmp_path / "data/masks/0.png", np.pad(np.eye(20), [(0, 20), (0, 28)], constant_values=255))
+    train(tmp_path / "data", tmp_path / "second", f"data.splits_of={tmp_path}/first")
+    first, second = (rows(tmp_path / run / "tables/pairs.csv") for run in ("first", "second"))
+    assert [row["area"] for row in first] == [row["area"] for row in second] != ["", ""]
+
+
+def test_a_users_own_folder_of_tables_is_left_alone(home):
+    (home / "out/tables").mkdir(parents=True)
+    (home / "out/tables/classes.csv").write_text("mine")
+    with pytest.raises(UserError, match="already holds tables"):
+        train(home / "data", home / "out")
+    assert (home / "out/tables/classes.csv").read_text() == "mine"
+
+
 def test_an_edited_mask_is_used_and_a_lost_one_is_named(home):
     run, name = home / "run", min(held_out(home / "run"))
     pixels = np.sum(evaluate(run)["confusion"])
@@ -207,7 +242,7 @@ def test_test_is_scored_apart_from_val(tmp_path, capsys):
         write(tmp_path / "data", numbers, split)
     run = train(tmp_path / "data", tmp_path / "run").folder
     val = evaluate(run)
-    for word in ("evaluate.split=test", "data.val=test"):
+    for word in ("evaluate.split=test", "data.val=test", "data.val=test/"):
         capsys.readouterr()
         assert evaluate(run, word)["split"] == "test"
         assert "test: mIoU" in capsys.readouterr().out
@@ -255,7 +290,7 @@ def test_a_run_of_an_earlier_release_gets_its_tables(tmp_path, version, thin_res
     assert scored(run) == {"8", "10"}
 
 
-@pytest.mark.parametrize("change", ["subfolders", "added"])
+@pytest.mark.parametrize("change", ["subfolders", "added", "renamed"])
 def test_an_older_run_finds_its_val_after_the_files_have_changed(home, change):
     run, val = home / "run", held_out(home / "run")
     shutil.rmtree(run / "tables")
@@ -268,6 +303,12 @@ def test_an_older_run_finds_its_val_after_the_files_have_changed(home, change):
         score[0] = str(home / "data/images" / Path(score[0]).name)
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     np.savez(run / "best_validation.npz", **arrays)
+    if change == "renamed":  # nothing can then show which were held out
+        for file in list((home / "data").glob("*/*.png")):
+            file.rename(file.with_name(f"site_{file.name}"))
+        with pytest.raises(UserError, match="Put the files back"):
+            evaluate(run)
+        return
     move_into_subfolders(home / "data") if change == "subfolders" else write(home / "data", [20])
     evaluate(run)
     assert scored(run) - {"20"} == val

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from leanseg.data.run_tables import TABLES, may_hold_tables
 from leanseg.errors import UserError
-from leanseg.files import TABLES, writing
+from leanseg.files import writing
 
 LOCK = ".lock"
 FIRST_WEIGHTS = "first_weights.safetensors"
@@ -50,7 +51,8 @@ def new_folder(label: str) -> Path:
 def taken_by(run: Path) -> str | None:
     """The name of a file that keeps a new run out of this folder, if there is one."""
     names = (name for name in RUN_FILES if name not in BEFORE_CONFIG)
-    return next((name for name in names if os.path.exists(run / name)), None)
+    other = None if may_hold_tables(run) else TABLES
+    return next((name for name in names if os.path.exists(run / name)), other)
 
 
 def make_room(run: Path) -> None:

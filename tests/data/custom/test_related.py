@@ -146,6 +146,31 @@ def test_a_shared_logo_relates_nothing(tmp_path):
     assert read(tmp_path).problems == []
 
 
+@pytest.mark.parametrize("noise", [0, 3, 20])
+def test_one_kind_of_object_on_a_plain_ground_is_no_overlap(tmp_path, noise):
+    rng = np.random.default_rng(0)
+    for number, cell in enumerate(rng.permutation(36)[:24]):
+        image, (top, left) = (
+            rng.normal(60, noise, (128, 128, 3)),
+            7 + 16 * np.array(divmod(cell, 6)),
+        )
+        image[top : top + 30, left + 3 : left + 23] += 140
+        write(tmp_path, number, image.clip(0, 255).astype(np.uint8))
+    report = read(tmp_path)
+    assert len(report.data_set.train) + len(report.data_set.val) == 24 and report.problems == []
+
+
+@pytest.mark.parametrize("small", [128, 64])
+def test_tiles_of_two_sizes_stay_together(tmp_path, small):
+    for seed in range(5):
+        scene = ground(seed, 256, 256)
+        write(tmp_path, f"{seed}_whole", scene)
+        for y, x in np.ndindex(2, 2):
+            write(tmp_path, f"{seed}_{y}{x}", scene[128 * y :, 128 * x :][:small, :small])
+    report = read(tmp_path)
+    assert (len(sources(report, "val")), len(sources(report, "train"))) == (1, 4)
+
+
 def test_images_that_cannot_be_kept_apart_are_divided_and_reported(tmp_path):
     for number in range(5):
         write(tmp_path, number, ground(0))

@@ -46,16 +46,12 @@ def test_a_kill_at_each_write_of_a_run_leaves_a_way_on(tmp_path, monkeypatch):
 
 
 def test_files_with_the_names_of_a_runs_first_ones_are_kept(tmp_path, capsys):
-    write(tmp_path, "first_weights.safetensors", "tables/pairs.csv", "tables_old1/pairs.csv")
+    write(tmp_path, "first_weights.safetensors", "first_weights_old1.safetensors")
     discard_if_unsaved(tmp_path)
     train(tmp_path)
-    for name in (
-        "first_weights_old1.safetensors",
-        "tables_old1/pairs.csv",
-        "tables_old2/pairs.csv",
-    ):
-        assert (tmp_path / name).read_text() == "mine"
-    assert f"is now {tmp_path / 'tables_old2'}" in capsys.readouterr().out
+    for number in (1, 2):
+        assert (tmp_path / f"first_weights_old{number}.safetensors").read_text() == "mine"
+    assert f"is now {tmp_path / 'first_weights_old2.safetensors'}" in capsys.readouterr().out
 
 
 def test_a_run_that_saved_nothing_frees_its_folder(tmp_path):

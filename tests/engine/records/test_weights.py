@@ -28,8 +28,16 @@ def test_a_saved_model_loads_under_every_norm(tmp_path):
 @pytest.mark.parametrize(
     ("version", "settings"),
     [
-        (1, {"levels": (180, 180)}),
-        (2, {"bands": (4, 1, 2), "longer_side": 64, "antialias": True, "levels": (180, 180)}),
+        (1, {"levels": (max(INFO.mean), 180)}),
+        (
+            2,
+            {
+                "bands": (4, 1, 2),
+                "longer_side": 64,
+                "antialias": True,
+                "levels": (max(INFO.mean), 180),
+            },
+        ),
         (3, {"image_scale": 0.5, "levels": (90, 400), "deep": True, "no_data": -9999}),
     ],
 )
