@@ -24,16 +24,19 @@ from typing import BinaryIO
 import psutil
 
 from leanseg.errors import UserError
-from leanseg.files import PARTIAL, CheckedFile, atomic_path, writing
+from leanseg.files import PARTIAL, CheckedFile, atomic_file, atomic_path, writing
 
 RECORDS = ".leanseg-records"
 _EARLIER = "earlier"
+_UNRECORDED = "have no record, and may hold edits"
 TAIL = 256  # the bytes at a file's end that hold its record, and what comes just before
 _PICTURES = (".png", ".jpg", ".tif")
 _CARRIERS = (*_PICTURES, ".npy")
 _RECORD = re.compile(rb"\nleanseg ([0-9a-f]{32})((?: [0-9a-f]{32})+)\n")
 # GDAL would show these overviews, statistics and masks in place of a new picture's own.
 _GDAL_FILES = (".ovr", ".OVR", ".aux.xml", ".ovr.aux.xml", ".msk", ".MSK", ".msk.ovr")
+
+Inputs = Sequence[Sequence[str]]  # of a report: for each, its marks, of which one must match
 
 
 @dataclass(frozen=True)
@@ -150,7 +153,7 @@ class Outputs:
         return any(key in record[2] for key in self._keys(path))
 
 
-REPORTS = Outputs()  # those of `check` and `evaluate`, which the next report replaces
+REPORTS = Outputs()  # those of `check` and `evaluate`, whose inputs `clear_report` compares
 
 
 def file_digest(path: Path) -> str:
@@ -168,34 +171,62 @@ def remove_abandoned(folders: Iterable[Path]) -> None:
                     partial.unlink(missing_ok=True)
 
 
-def set_aside(folder: Path, paths: Iterable[Path]) -> None:
-    """Moves files that are below `folder` into its subfolder `earlier`, and replaces none there."""
-    for path in paths:
-        homes = (_EARLIER if n == 1 else f"{_EARLIER}_{n}" for n in itertools.count(1))
-        name = path.relative_to(folder)
-        home = next(folder / home for home in homes if not os.path.lexists(folder / home / name))
-        if not os.path.exists(home):
-            print(f"Earlier results have no record, and may hold edits. They move to {home}")
-        place = home / name
-        with writing(place), suppress(FileNotFoundError):  # another command was first
-            place.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(place)
+def set_aside(folder: Path, paths: Iterable[Path], why: str = _UNRECORDED) -> None:
+    """Moves files from below `folder` into a subfolder `earlier` that has none of their names."""
+    if not (names := [path.relative_to(folder) for path in paths]):
+        return
+    homes = (folder / (_EARLIER if n == 1 else f"{_EARLIER}_{n}") for n in itertools.count(1))
+    home = next(home for home in homes if not any(os.path.lexists(home / name) for name in names))
+    if why != _UNRECORDED or not os.path.exists(home):  # `predict` comes here for every image
+        print(f"Earlier results {why}. They move to {home}")
+    for name in names:
+        with writing(home / name), suppress(FileNotFoundError):  # another command was first
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).rename(home / name)
 
 
-def set_aside_report(summary: Path, keys: Collection[str], others: Iterable[Path]) -> None:
-    """Makes room for a new report where there is one without records, such as an older release's.
+def unrecorded_report(summary: Path, keys: Collection[str], others: Iterable[Path]) -> list[Path]:
+    """The files of a report without records, such as an older release's, which may hold edits.
 
-    It is known by the `keys` of its JSON file, `summary`. Nothing shows whether somebody has edited
-    its files, so all are kept.
+    It is known by the `keys` of its JSON file, `summary`.
     """
     try:
         held = dict(json.loads(summary.read_bytes()))
     except (OSError, ValueError, TypeError):
-        return
+        return []
     if REPORTS.wrote(summary) or not held.keys() >= set(keys):
-        return
+        return []
     # The summary goes last, so that after a kill the rest is still known by it.
-    set_aside(summary.parent, [path for path in (*others, summary) if path.is_file()])
+    return [path for path in (*others, summary) if path.is_file()]
+
+
+def is_report_of(summary: Path, inputs: Inputs) -> bool:
+    """Whether the last report of this name was made from these inputs."""
+    try:
+        held = json.loads(_inputs_file(summary).read_bytes())
+        return all(set(old) & set(map(_hashed, new)) for old, new in zip(held, inputs, strict=True))
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def clear_report(
+    summary: Path, inputs: Inputs, files: Iterable[Path], more: Iterable[Path] = ()
+) -> None:
+    """Removes the last report's unchanged `files`, or sets them aside if it had other inputs.
+
+    `more` files are set aside with them, but never removed.
+    """
+    if is_report_of(summary, inputs):
+        REPORTS.remove(files)
+    else:
+        set_aside(summary.parent, [*more, *filter(REPORTS.owns, files)], "are of another input")
+    marks = json.dumps([list(map(_hashed, one)) for one in inputs])
+    with atomic_file(_inputs_file(summary), cached=True) as file:
+        file.write(marks.encode())
+
+
+def _inputs_file(summary: Path) -> Path:
+    return summary.parent / RECORDS / f"{summary.name}.inputs"
 
 
 def _records_file(path: Path) -> Path:

@@ -38,15 +38,19 @@ class Tables:
     def replace_all(self, folder: Path) -> list[Path]:
         """Writes the tables, and removes those of an earlier check that nobody has edited."""
         paths = self.write(folder)
-        others = (path for path in folder.glob("*.csv") if path not in paths)
-        TABLES.remove(path for path in others if not self._is_input(path))
+        TABLES.remove(path for path in self.earlier(folder) if path not in paths)
         return paths
 
-    def _may_take(self, path: Path, content: bytes) -> bool:
-        return _holds(path, content) or (TABLES.owns(path) and not self._is_input(path))
+    def earlier(self, folder: Path) -> list[Path]:
+        """The tables in the folder that a check wrote, and that nobody edited or passed back."""
+        _take_over_records(folder)
+        return [path for path in folder.glob("*.csv") if self._is_spare(path)]
 
-    def _is_input(self, path: Path) -> bool:
-        return path.resolve() in self._inputs
+    def _may_take(self, path: Path, content: bytes) -> bool:
+        return _holds(path, content) or self._is_spare(path)
+
+    def _is_spare(self, path: Path) -> bool:
+        return TABLES.owns(path) and path.resolve() not in self._inputs
 
     @cached_property
     def _inputs(self) -> set[Path]:

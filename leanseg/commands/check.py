@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from leanseg.assembly.data import check_data, errors_message, problem_lines, require_pairs
+from leanseg.assembly.marks import data_marks
 from leanseg.cache import cache_folder
 from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
@@ -17,8 +18,17 @@ from leanseg.data.check.tables import Tables
 from leanseg.data.io.text import printable
 from leanseg.data.source import IGNORE, DataSet, Image, Mask
 from leanseg.errors import UserError
-from leanseg.outputs import REPORTS, set_aside_report
+from leanseg.outputs import (
+    REPORTS,
+    Inputs,
+    clear_report,
+    is_report_of,
+    set_aside,
+    unrecorded_report,
+)
 
+SUMMARY, SHEET = "check.json", "contact_sheet.png"
+FILES = (SUMMARY, "check.html", SHEET)
 SHEET_SAMPLES = 12
 SHEET_CROP = (512, 512)  # for data.crop=auto
 LISTED_BY_CHECK = 200
@@ -29,35 +39,26 @@ def run(cfg: Config) -> dict[str, Any]:
     data = cfg.data
     crop = SHEET_CROP if data.crop == "auto" else crop_size(data.crop)
     out = _folder(cfg.out, data.root)
-    files = [out / name for name in ("check.json", "check.html", "contact_sheet.png")]
-    set_aside_report(files[0], ("pairs", "ignored_pixels", "problems"), files[1:])
-    REPORTS.claim(files)
-    REPORTS.remove(files)  # none may pass for this check's
+    old = _unrecorded(out)
+    REPORTS.claim([out / name for name in FILES if out / name not in old])
     try:
         report = check_data(data, crop, fresh=True, given=cfg.given)
-    except Ambiguous as stop:
-        if stop.pairs:
-            nothing = {"classes": [], "ignored_pixels": 0}
-            _write(out, {"pairs": stop.pairs, **nothing, "problems": [asdict(stop.problem)]})
-            from leanseg.pages.check import write_stopped_page
-
-            _say_page(write_stopped_page(out, stop, cfg))
-        proposal = {"pairs": stop.proposal} if isinstance(stop, Unpaired) and stop.proposal else {}
-        for path in Tables(proposal, _passed_back(data, out)).replace_all(out):
-            print(f"A table to start from: {path}")
+    except UserError as stop:
+        _report_stop(out, stop, cfg)
         raise
+    _make_room(out, [data_marks(data, report.data_set, out)], report.tables)
     _write(out, report.as_json())
     tables = report.tables.replace_all(out)
     print("\n".join([*map(printable, report.data_set.notes), "", *_shares(report), ""]))
     errors = report.errors
     for problems in (report.problems[len(errors) :], errors):
         label = "left out" if data.skip_bad else "error"
-        for line in problem_lines(problems, LISTED_BY_CHECK, "check.json", label):
+        for line in problem_lines(problems, LISTED_BY_CHECK, SUMMARY, label):
             print(line)
     warnings = len(report.problems) - len(errors)
     print(
         f"\n{counted(report.pairs, 'pair')}, {counted(len(errors), 'error')}, "
-        f"{counted(warnings, 'warning')}. Report: {out / 'check.json'}"
+        f"{counted(warnings, 'warning')}. Report: {out / SUMMARY}"
     )
     if tables:
         print("To edit and pass back: data.pairs={} data.classes={}\nNot used: {}".format(*tables))
@@ -67,13 +68,44 @@ def run(cfg: Config) -> dict[str, Any]:
     samples = []
     try:
         if len(report.data_set.train):
-            samples = _draw_samples(cfg, report.data_set, crop, out / "contact_sheet.png")
+            samples = _draw_samples(cfg, report.data_set, crop, out / SHEET)
     finally:
         _say_page(write_check_page(out, report, samples, cfg))
     if errors and not data.skip_bad:
         raise UserError(errors_message(errors))
     require_pairs(report)
     return report.as_json()
+
+
+def _unrecorded(out: Path) -> list[Path]:
+    summary, *others = (out / name for name in FILES)
+    return unrecorded_report(summary, ("pairs", "ignored_pixels", "problems"), others)
+
+
+def _make_room(out: Path, inputs: Inputs, tables: Tables) -> None:
+    set_aside(out, _unrecorded(out))
+    clear_report(out / SUMMARY, inputs, [out / name for name in FILES], tables.earlier(out))
+
+
+def _report_stop(out: Path, stop: UserError, cfg: Config) -> None:
+    """Writes what a check found before it stopped. With nothing, a report on other data stays."""
+    data, inputs = cfg.data, [data_marks(cfg.data, None, out)]
+    proposal = {"pairs": stop.proposal} if isinstance(stop, Unpaired) and stop.proposal else {}
+    found = stop if isinstance(stop, Ambiguous) and stop.pairs else None
+    exists = data.root and Path(data.root).expanduser().is_dir()
+    is_outdated = exists and is_report_of(out / SUMMARY, inputs)  # it would pass for this check's
+    if not (found or proposal or is_outdated):
+        return
+    tables = Tables(proposal, _passed_back(data, out))
+    _make_room(out, inputs, tables)
+    if found:
+        nothing = {"classes": [], "ignored_pixels": 0}
+        _write(out, {"pairs": found.pairs, **nothing, "problems": [asdict(found.problem)]})
+        from leanseg.pages.check import write_stopped_page
+
+        _say_page(write_stopped_page(out, found, cfg))
+    for path in tables.replace_all(out) if isinstance(stop, Ambiguous) else ():
+        print(f"A table to start from: {path}")
 
 
 def _passed_back(data: DataConfig, out: Path) -> list[Path]:
@@ -131,8 +163,4 @@ def _folder(out: str | None, root: str | None) -> Path:
 
 
 def _write(out: Path, report: dict[str, Any]) -> None:
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"out={out} cannot be written ({error.strerror}). Name another.") from None
-    REPORTS.write(out / "check.json", f"{json.dumps(report, indent=1)}\n".encode())
+    REPORTS.write(out / SUMMARY, f"{json.dumps(report, indent=1)}\n".encode())

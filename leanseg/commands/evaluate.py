@@ -6,6 +6,7 @@ from typing import Any
 
 from leanseg.assembly.data import checked_data
 from leanseg.assembly.earlier import for_scoring
+from leanseg.assembly.marks import data_marks, weights_marks
 from leanseg.assembly.predictor import load_predictor, made_folder, weights_path
 from leanseg.config.data import CustomDataConfig
 from leanseg.config.saved import evaluation_folder, names_test
@@ -16,11 +17,15 @@ from leanseg.data.io.rasters import with_gaps
 from leanseg.data.io.text import printable
 from leanseg.data.source import EVERYTHING, DataSet, Image, Mask, Source
 from leanseg.engine.inference.evaluation import evaluate, model_ids
-from leanseg.engine.inference.evaluation_report import claim_report, score_table, write_report
+from leanseg.engine.inference.evaluation_report import (
+    claim_report,
+    make_room,
+    score_table,
+    write_report,
+)
 from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
-from leanseg.outputs import REPORTS
 from leanseg.pages.evaluation import PAGE, write_evaluation_page
 
 
@@ -41,6 +46,7 @@ def run(cfg: Config) -> dict[str, Any]:
     ids = model_ids(data_set.classes, info.classes, by_name=options.match == "names")
     out = made_folder(Path(cfg.out) if cfg.out else evaluation_folder(weights, split))
     claim_report(out / PAGE, min(options.worst, sum(map(len, sources))), split)
+    inputs = weights_marks(weights, out), data_marks(data, data_set, out)
 
     def predict(image: Image) -> Mask:
         if info.bands and not _is_export(cfg):
@@ -55,7 +61,7 @@ def run(cfg: Config) -> dict[str, Any]:
     if leaked:
         print(leak_note(leaked, split))
     settings = {"weights": str(weights), "data": data.name, "root": data.root, **asdict(asked)}
-    REPORTS.remove([out / PAGE])
+    make_room(out / PAGE, inputs)
     summary = write_report(out, evaluation, info.classes, info.colours, settings, leaked)
     scored = counted(len(evaluation.images), "image")
     print(printable(f"Scored {scored} (evaluate.split={split}). Report: {out}"))

@@ -1,12 +1,10 @@
 """`leanseg export`: one checked ONNX file, and a plain BatchNorm state dict."""
 
-import os
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
+from leanseg.assembly.marks import weights_marks
 from leanseg.assembly.predictor import load_model, made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.io.text import printable
@@ -15,7 +13,7 @@ from leanseg.engine.inference.onnx_export import Deployed, checked_onnx, require
 from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.foreign import State, translate
-from leanseg.outputs import Outputs, file_digest
+from leanseg.outputs import Outputs
 
 
 def run(cfg: Config) -> None:
@@ -28,12 +26,11 @@ def run(cfg: Config) -> None:
     stem = made_folder(onnx_file.parent) / onnx_file.stem
     plain, torchvisions = Path(f"{stem}_state_dict.pt"), Path(f"{stem}_torchvision.pt")
     wanted = {plain: True, torchvisions: _is_torchvisions(info.spec), onnx_file: cfg.export.onnx}
-    # More training keeps the weights' place, and a move keeps their content.
-    digest = file_digest(weights)
-    outputs = Outputs([digest, *_places(weights, onnx_file.parent)])
+    marks = weights_marks(weights, onnx_file.parent)
+    outputs = Outputs(marks)
     outputs.claim([path for path in wanted if wanted[path]])
     # An earlier ONNX file is as good as new while the weights are the same.
-    unwanted = (path for path in wanted if not (wanted[path] or Outputs([digest]).owns(path)))
+    unwanted = (path for path in wanted if not (wanted[path] or Outputs(marks[:1]).owns(path)))
     for path in outputs.remove(unwanted):
         print(printable(f"Removed {path}, which held earlier weights"))
 
@@ -74,13 +71,6 @@ def run(cfg: Config) -> None:
     if len(sizes) == 1:
         size = "×".join(map(str, info.crop))
         print(f"  This network's code fixes its sizes, so the file takes one image of {size}.")
-
-
-def _places(weights: Path, out: Path) -> Iterator[str]:
-    """The weights' path from the root, and from `out`, which stays when both move together."""
-    yield os.path.abspath(weights)
-    with suppress(ValueError):  # they are on another drive
-        yield os.path.relpath(weights, out)
 
 
 def _is_torchvisions(spec: ModelSpec) -> bool:

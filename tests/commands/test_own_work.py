@@ -12,6 +12,7 @@ import pytest
 import rasterio
 import safetensors
 import safetensors.torch
+from matplotlib.figure import Figure
 from PIL.PngImagePlugin import PngInfo
 
 import leanseg
@@ -19,6 +20,7 @@ from leanseg.cli import main
 from leanseg.commands import evaluate as evaluate_command
 from leanseg.commands import export, sample
 from leanseg.data.custom import layout
+from leanseg.engine.inference import evaluation_report
 from leanseg.errors import UserError
 from leanseg.outputs import RECORDS
 from tests.commands.test_trained import names, photo, read, save_model
@@ -231,7 +233,7 @@ def test_check_takes_over_an_older_releases_folder_and_leaves_no_stale_table():
     exports.save(out / ".leanseg-tables.json", {"pairs.csv": digest, "classes.csv": digest})
     exports.save(out / "classes.csv", "edited")
     assert command(CHECK) == 0
-    assert names(out / "earlier", "*") == {"check.json", "check.html"}
+    assert names(out / "earlier", "*") == {"check.json", "check.html", "pairs.csv"}
     tables = {path.name for path in out.glob("*.csv")}
     assert tables == {"pairs.csv", "classes.csv", "classes.new.csv", "unused.csv"}
 
@@ -240,6 +242,47 @@ def test_check_takes_over_an_older_releases_folder_and_leaves_no_stale_table():
     left = {path.name for path in out.iterdir()} - {RECORDS, "earlier"}
     assert left == {"check.json", "check.html", "pairs.csv", "classes.csv"}
     assert (out / "classes.csv").read_text() == "edited"
+
+
+def report_in(folder):
+    paths = (path for path in Path(folder).iterdir() if path.is_file())
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def test_evaluate_keeps_the_report_of_other_weights_or_data(capsys, monkeypatch):
+    monkeypatch.setattr(evaluation_report, "_confusion_figure", lambda *_: Figure((1, 1)))
+    words = EVALUATE, "evaluate.worst=0 out=rep"
+    assert command(*words) == 0
+    train_on()
+    Path("d").rename("moved")
+    assert command(*words, "data.root=moved evaluate.flip=true") == 0
+    assert not Path("rep/earlier").exists()
+    train_on(shutil.copytree("run", "other"))
+    exports.write_pairs(Path("d"), seeds=range(4, 8))
+    for home, more in (("earlier", "data.root=moved"), ("earlier_2", "")):
+        before = report_in("rep")
+        assert command(*words, "weights=other", more) == 0
+        assert report_in(f"rep/{home}") == before and report_in("rep").keys() == before.keys()
+        assert f"move to {Path('rep', home)}" in capsys.readouterr().out
+
+
+def test_check_keeps_the_report_of_other_data():
+    out = Path("runs/check")
+    assert command(CHECK) == 0
+    before = report_in(out)
+    Path("d").rename("moved")
+    Path("empty").mkdir()
+    for root in ("d", "typo", "empty"):
+        assert command(CHECK, f"data.root={root}") == 2 and report_in(out) == before
+    assert command(CHECK, "data.root=moved") == 0
+    exports.write_pairs(Path("moved"), seeds=[4])
+    assert command(CHECK, "data.root=moved") == 0 and not (out / "earlier").exists()
+    before = report_in(out)
+    exports.write_pairs(Path("d"), seeds=range(5, 9))
+    assert command(CHECK, f"data.classes={out}/classes.csv") == 0
+    assert report_in(out)["classes.csv"] == before.pop("classes.csv")
+    assert report_in(out / "earlier") == before
+    assert command(CHECK, "data.masks=typo") == 2 and not (out / "check.json").exists()
 
 
 def test_export_follows_its_run_and_spares_anothers(monkeypatch):

@@ -22,7 +22,7 @@ from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.scores import short_name
 from leanseg.errors import UserError
 from leanseg.files import write_figure, write_json
-from leanseg.outputs import REPORTS, set_aside_report
+from leanseg.outputs import REPORTS, Inputs, clear_report, set_aside, unrecorded_report
 
 LEGEND_CLASSES = 24
 SUMMARY = "evaluation.json"
@@ -83,8 +83,15 @@ def claim_report(page: Path, worst: int, split: str) -> None:
     details = [page, *(out / name for name in _DETAILS)]
     pictures = (_worst_file(out, rank) for rank in itertools.count(1))
     earlier = [*details, *itertools.takewhile(Path.is_file, pictures)]
-    set_aside_report(out / SUMMARY, ("miou", "confusion", "settings"), earlier)
+    set_aside(out, unrecorded_report(out / SUMMARY, ("miou", "confusion", "settings"), earlier))
     REPORTS.claim([out / SUMMARY, *details, *(_worst_file(out, n + 1) for n in range(worst))])
+
+
+def make_room(page: Path, inputs: Inputs) -> None:
+    """Clears away all of the earlier report first, so that a kill leaves no mixture of two."""
+    out = page.parent
+    files = [page, *(out / name for name in (SUMMARY, *_DETAILS)), *out.glob("worst/*.jpg")]
+    clear_report(out / SUMMARY, inputs, files)
 
 
 def write_report(
@@ -95,9 +102,7 @@ def write_report(
     settings: dict[str, Any],
     leaked: int,
 ) -> dict[str, Any]:
-    """Replaces the earlier report's tables and pictures, and returns what evaluation.json holds."""
-    # All go first, so that a kill leaves no mixture of two reports.
-    REPORTS.remove([*(out / name for name in (SUMMARY, *_DETAILS)), *out.glob("worst/*.jpg")])
+    """Writes the tables and pictures, and returns what evaluation.json holds."""
     confusion = evaluation.confusion
     counts = confusion.counts.tolist()
     split = settings["split"]

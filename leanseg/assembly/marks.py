@@ -1,0 +1,34 @@
+"""What a command's inputs are known by, when they may have moved or changed since the last time."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from leanseg.config.data import CustomDataConfig, DataConfig
+from leanseg.data.io.cache_files import digest
+from leanseg.data.source import DataSet
+from leanseg.outputs import file_digest
+
+
+def weights_marks(weights: Path, out: Path) -> list[str]:
+    """Their content, which a move keeps, and then their places, which more training keeps."""
+    return [file_digest(weights), *_places(weights, out)]
+
+
+def data_marks(data: DataConfig, data_set: DataSet | None, out: Path) -> list[str]:
+    """A built-in data set's name. Of any other, its places, and its images if they were read."""
+    tables = data_set and data_set.tables
+    if not (tables or isinstance(data, CustomDataConfig)):
+        return [f"data={data.name}"]
+    marks = _places(Path(data.root).expanduser(), out) if data.root else []
+    if tables:
+        marks.append(digest(sorted({entry.image_checksum for entry in tables.pairs})))
+    return marks
+
+
+def _places(path: Path, out: Path) -> list[str]:
+    """The path from the root, and from `out`, which stays when both move together."""
+    places = [os.path.realpath(path)]
+    with suppress(ValueError):  # they are on two drives
+        places.append(os.path.relpath(places[0], os.path.realpath(out)))
+    return places
