@@ -8,7 +8,8 @@ import hashlib
 import re
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from io import RawIOBase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from leanseg.data.io import images
 from leanseg.data.io.masks import read_mask
 from leanseg.data.io.text import read_ends
 from leanseg.data.io.tiff_windows import StoredWindows, can_read_windows
+from leanseg.data.source import Mask, Window
 from leanseg.outputs import TAIL
 
 _WORDS = "leanseg predict"  # all that older releases signed with
@@ -87,17 +89,31 @@ def mask_signature(shape: Sequence[int], rows: Iterable[NDArray[Any]]) -> str:
 
 
 def stored_signature(path: Path) -> str:
-    """The signature for the pixels that a file holds now. A map is never held whole."""
+    """The signature for the pixels that a file holds now."""
+    with _stored(path) as (size, read):
+        strips = (slice(top, top + _ROWS) for top in range(0, size[0], _ROWS))
+        return mask_signature(size, (read((strip, slice(None))) for strip in strips))
+
+
+def holds(path: Path, size: Sequence[int], parts: Iterable[tuple[Window, Mask]]) -> bool:
+    """Whether the file has just these pixels."""
+    with _stored(path) as (own, read):
+        same = (np.array_equal(read(at).ravel(), ids.ravel()) for at, ids in parts)
+        return own == size and all(same)
+
+
+@contextmanager
+def _stored(path: Path) -> Iterator[tuple[Sequence[int], Callable[[Window], NDArray[Any]]]]:
+    """A mask's size, and a function that reads its windows. A map is never held whole."""
     if images.is_tiff(path):
         with tifffile.TiffFile(path) as tiff:
             if can_read_windows(tiff):
                 page = tiff.pages.first
-                strips = (slice(top, top + _ROWS) for top in range(0, page.imagelength, _ROWS))
-                # A reader for each strip, since one would keep all the tiles that it has decoded.
-                rows = (StoredWindows(path, page)[strip, slice(None)] for strip in strips)
-                return mask_signature((page.imagelength, page.imagewidth), rows)
+                # A reader for each window, since one would keep all the tiles that it has decoded.
+                yield (page.imagelength, page.imagewidth), lambda at: StoredWindows(path, page)[at]
+                return
     values = read_mask(path).values
-    return mask_signature(values.shape, [values])
+    yield values.shape[:2], values.__getitem__
 
 
 def _may_be_signed(file: RawIOBase, head: bytes) -> bool:

@@ -24,8 +24,7 @@ from leanseg.config.commands import PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
 from leanseg.data.io.images import MAX_PIXELS, naming, reading
-from leanseg.data.io.masks import read_mask
-from leanseg.data.io.predicted import is_corrected, signature_of
+from leanseg.data.io.predicted import holds, is_corrected, signature_of
 from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
 from leanseg.data.source import Mask, Raster, Window
@@ -169,22 +168,20 @@ def _is_old(file: Path) -> bool:
 
 
 def _taken_over(
-    files: Files, outputs: Outputs, size: Sequence[int], parts: Iterator[tuple[Window, Mask]]
+    image: Path,
+    files: Files,
+    outputs: Outputs,
+    size: Sequence[int],
+    parts: Iterator[tuple[Window, Mask]],
 ) -> Outputs:
-    """Frees the names that an older release's files hold, unless the mask may be corrected.
-
-    A GeoTIFF has a checksum. A PNG must equal `parts`, those of the new mask.
-    """
+    """Frees the names that an older release's files hold, if its mask equals the new `parts`."""
     if _is_old(files.mask):
-        if files.mask.suffix == ".tif":
-            is_untouched = not is_corrected(files.mask)
-        else:
-            old = read_mask(files.mask).values
-            is_untouched = old.shape == size and all((old[at] == ids).all() for at, ids in parts)
-        if not is_untouched:
+        # Two maps may well have the same mask: one that is all background.
+        is_elsewhere = files.mask.suffix == ".tif" and not geotiff.lie_alike(image, files.mask)
+        if is_elsewhere or is_corrected(files.mask) or not holds(files.mask, size, parts):
             raise UserError(
-                f"{files.mask}: is from an older leanseg, and was edited since or is of other "
-                f"weights. {FIX}"
+                f"{files.mask}: is from an older leanseg, and was edited since or is of another "
+                f"image or other weights. {FIX}"
             )
         outputs = replace(outputs, overwrite=[files.mask])
     # Nothing shows whether the others were edited.
@@ -209,14 +206,13 @@ def _predict(
         if options.check_units:
             require_units(image, info, "predict.")
         parts = ((window, _ids(mask, options)) for window, mask, _ in predictor.parts(image))
-        own = outputs if options.overwrite else _taken_over(files, outputs, image.shape[:2], parts)
+        size = image.shape[:2]
+        own = outputs if options.overwrite else _taken_over(path, files, outputs, size, parts)
         step = overlay_step(image.shape)
         small = Thinned(image.shape, step)
         with ExitStack() as stack:
-            to_mask, to_probabilities = _writers(
-                stack, path, image.shape, files, own, info, options
-            )
-            bar = tqdm(total=max(image.shape[:2]), unit="px", delay=5, leave=False, disable=None)
+            to_mask, to_probabilities = _writers(stack, path, size, files, own, info, options)
+            bar = tqdm(total=max(size), unit="px", delay=5, leave=False, disable=None)
             stack.enter_context(bar)
             for window, mask, shares in predictor.parts(image, options.probabilities):
                 to_mask(window, _ids(mask, options))

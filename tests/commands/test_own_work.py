@@ -174,13 +174,20 @@ def old_geotiff(path, mask):
     return path
 
 
-def test_an_older_releases_geotiff_is_replaced_unless_it_was_edited():
-    write_map(Path("maps/a.tif"), land(40, 40))
-    words = "predict weights=run input=maps predict.format=geotiff"
-    paint_map(old_geotiff(Path("predictions/a.tif"), exports.truth(0)))
-    assert command(words) == 2
-    old_geotiff(Path("predictions/a.tif"), exports.truth(0))
+def test_an_older_releases_geotiff_is_replaced_only_by_the_same_mask_in_the_same_place():
+    image, path = write_map(Path("maps/a.tif"), land(40, 40)), Path("predictions/a.tif")
+    words = "predict weights=run input=maps predict.format=geotiff predict.overlays=false"
     assert command(words) == 0
+    mask = read(path)
+    for other in (exports.truth(0), (mask + 1) % 3):
+        before = old_geotiff(path, other).read_bytes()
+        assert command(words) == 2 and path.read_bytes() == before
+    old_geotiff(path, mask)
+    assert command(words) == 0
+    old_geotiff(path, mask)
+    with rasterio.open(image, "r+") as file:
+        file.transform = rasterio.Affine(1, 0, 5000, 0, -1, 100)
+    assert command(words) == 2
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,11 @@ def place_of(path: Path) -> dict[str, Any]:
     return place
 
 
+def lie_alike(one: Path, other: Path) -> bool:
+    """Whether two files have the same transform, or both have none."""
+    return bool(place_of(one).get("transform") == place_of(other).get("transform"))
+
+
 def _is_turned(path: Path) -> bool:
     if not is_tiff(path):
         return image_header(path)[2] != 1
