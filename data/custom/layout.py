@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections import Counter
+from contextlib import suppress
 from itertools import compress
 
 from leanseg.choices import FORMATS
@@ -14,10 +15,12 @@ from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables
 from leanseg.data.custom.files.pairing import Matches, match, match_rasters
 from leanseg.data.custom.files.tree import File, Tree, rasters
 from leanseg.data.custom.formats import foreign
+from leanseg.data.custom.masks.predictions import predicted_folder
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Survey
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import IMAGE_SUFFIXES
+from leanseg.data.io.mask_classes import mask_classes
 from leanseg.data.io.predicted import Signed, is_corrected, signature_of
 from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_ends, read_json
 from leanseg.errors import UserError
@@ -109,6 +112,10 @@ def _survey(tree: Tree, options: Options) -> Survey:
         if not masks.candidates.keys() >= set(labels):  # their folder's name does not say "mask"
             named = list(dict.fromkeys([*masks.candidates, *labels]))
             masks = _match_masks(every, images, named, options)
+        if unsigned := _unsigned([f for f in every if f not in masks.candidates], predicted):
+            named = list(dict.fromkeys([*masks.candidates, *labels, *unsigned]))
+            # If they are the images after all, fewer pair.
+            masks = max(_match_masks(every, images, named, options), masks, key=Matches.count)
     # a_flipped.png beside a.png only looks like a mask, and may have polygons of its own.
     images = images or [
         file
@@ -139,6 +146,20 @@ def _corrected(tree: Tree, predictions: dict[File, Signed]) -> list[File]:
     # One that cannot be read has changed too, and the check will say what is wrong with it.
     changed = (isinstance(answer, UserError) or answer["corrected"] for answer in answers)
     return list(compress(masks, changed))
+
+
+def _unsigned(files: list[File], predictions: dict[File, Signed]) -> list[File]:
+    """The files that may be predicted masks, saved by an editor that drops the signature.
+
+    Their folder has signed masks or overlays, or its first file still has our palette.
+    """
+    files = [file for file in files if file.suffix in (".png", ".tif")]
+    homes = set(map(predicted_folder, predictions))
+    for folders, first in {file.folders: file for file in reversed(files)}.items():
+        with suppress(UserError):  # the check will say what is wrong with it
+            if folders not in homes and mask_classes(first.path):
+                homes.add(folders)
+    return [file for file in files if file.folders in homes]
 
 
 def _match_masks(

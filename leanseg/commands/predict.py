@@ -256,7 +256,7 @@ def _writers(
         mask = geotiff.mask_file(files.mask, size, place, classes, colours, outputs)
         shares = partial(geotiff.probabilities_file, size=size, place=place, classes=info.classes)
     else:
-        mask = png_file(files.mask, size, colours or None, outputs)
+        mask = png_file(files.mask, size, classes, colours, outputs)
         shares = partial(array_file, classes=len(info.classes), size=size)
     to_mask = stack.enter_context(mask)
     if files.probabilities is None:

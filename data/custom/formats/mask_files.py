@@ -18,6 +18,13 @@ from leanseg.data.custom.masks.class_masks import are_binary, merged_groups
 from leanseg.data.custom.masks.layers import Layers, overlaps
 from leanseg.data.custom.masks.legend import Legend, MaskFile
 from leanseg.data.custom.masks.meaning import Meaning, map_values_to_classes, on_or_off
+from leanseg.data.custom.masks.predictions import (
+    Predictions,
+    meaning_without_masks,
+    own_masks,
+    with_overlaid,
+    without_predicted,
+)
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
 from leanseg.data.io.text import fold
@@ -33,9 +40,9 @@ def detect(survey: Survey) -> Detected:
 def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
     problems: list[Problem] = []
     notes: list[str] = []
-    own_masks = [mask for masks in masks_by_image(matches)[0].values() for mask in masks]
+    paired = [mask for masks in masks_by_image(matches)[0].values() for mask in masks]
     try:
-        table = find_table(tree, options, own_masks, problems)
+        table = find_table(tree, options, paired, problems)
     except Ambiguous:
         if matches.rows is None:  # a choice among the masks comes first, and may settle this too
             propose_rows(tree, matches, None, options)
@@ -49,27 +56,42 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
             raise UserError(f"{mask.path}: has two classes in data.pairs. Keep one row.")
     masks = list(dict.fromkeys(mask for own in labels_of.values() for mask in own))
     census = take_census([mask.path for mask in masks], tree.root, options.soft_edges)
-    ids: dict[str, int] = {}
+    census = with_overlaid(tree, masks, census)
+    marking = {row.mask.path for row in rows if row.mask and row.label}
+    predicted = {one.path: one for one in census if one.predicted and one.path not in marking}
+    own_rows = [row for row in rows if not (row.mask and row.mask.path in predicted)]
+    own_table = without_predicted(table)
     if by_class := any(row.label for row in rows):
-        meaning, ids, outside = _by_class(rows, census, table, options)
+        census = [one for one in census if one.path not in predicted]
+        meaning, ids, outside = _by_class(own_rows, census, own_table, options)
     else:
-        unread = Meaning(Legend("stored", {}), (), (), [])  # the check will say why, file by file
-        meaning = map_values_to_classes(census, table, options) if census else unread
+        census = own_masks(census)
+        meaning = Meaning(Legend("stored", {}), (), (), [])  # the check will say why, file by file
+        if census:
+            meaning = map_values_to_classes(census, own_table, options)
+        elif predicted:
+            meaning = meaning_without_masks(list(predicted.values()), own_table, options)
+        ids = meaning.legend.sources()
         named = (label for label, name in enumerate(meaning.classes) if is_background(name))
         outside = next(named, meaning.legend.ids.get(0, IGNORE))
         if matches.rows is None and len(masks) > len(labels_of):
             notes.append("Where an image has several masks, each is an object of the one class.")
         elif matches.rows is None and are_binary(census, meaning.legend):
-            mask_of = dict(zip(labels_of, masks, strict=True))
-            notes += merged_groups(mask_of, table, settled=options.mask_values != "auto")
+            mask_of = {row.image: row.mask for row in own_rows if row.mask}
+            notes += merged_groups(mask_of, own_table, settled=options.mask_values != "auto")
+    models, own_paths = Predictions(meaning, ids, table), {one.path for one in census}
+    legends = {path: models.legend(one, path in own_paths) for path, one in predicted.items()}
+    if count := sum(legend is not meaning.legend for legend in legends.values()):
+        notes.append(f"From leanseg predict, and read by its classes: {counted(count, 'mask')}.")
     pairs = []
     for image, own in labels_of.items():
         mask, label = next(iter(own.items()))
         folders = [folder for folder in mask.folders if fold(folder) != fold(label)]  # a train
-        parts = tuple((file.path, ids.get(fold(name))) for file, name in own.items())
-        layered = by_class or len(parts) > 1
-        legend = meaning.legend
-        drawn = Layers(parts, legend, outside) if layered else MaskFile(mask.path, legend)
+        parts = tuple(
+            (MaskFile(file.path, legends.get(file.path, meaning.legend)), ids.get(fold(name)))
+            for file, name in own.items()
+        )
+        drawn = Layers(parts, outside) if label or len(parts) > 1 else parts[0][0]
         its_rows = tuple(Row(image, file, label=name) for file, name in own.items())
         split = names.split_of(image.folders) or names.split_of(folders)
         pairs.append(Pair(image, drawn, split, rows=its_rows))
@@ -85,7 +107,7 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
     homes = {image.folders for image in labels_of}
     lone = [i for i in matches.lone_images() if i.folders in homes or not is_decoy(i, first)]
     strays = [m for m, own in matches.candidates.items() if not own and not is_decoy(m, its_mask)]
-    ids = ids or meaning.legend.sources()
+    ids = ids | models.rows
     return Found(
         pairs, meaning.classes, meaning.colours, notes, problems, lone, strays, ids, outside
     )
@@ -119,7 +141,7 @@ def _by_class(
             raise Ambiguous(path, message, len(census))
     classes, colours = numbering.finish(table.origin if table else rows[0].image.path, len(census))
     notes = [f"Each mask marks one class. {note.replace('shape', 'mask')}"]
-    return Meaning(legend, classes, colours, notes), numbering.ids, outside
+    return Meaning(legend, classes, colours, notes, numbering.ignored), numbering.ids, outside
 
 
 def _folders(files: list[File]) -> str:

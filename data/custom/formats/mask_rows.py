@@ -33,10 +33,11 @@ def propose_rows(
     for file in decoys:
         tree.leave(file.path, "is an instance mask or a preview")
     crowded = {image: masks for image, masks in masks_of.items() if len(masks) > 1}
-    labels = named_by_table(masks_of, table)
+    parted = _without_predictions(tree, masks_of, options) if crowded else masks_of
+    labels = named_by_table(parted, table)
     sure = listed = bool(labels)
     if crowded and not listed:
-        labels, sure = named_by_paths(masks_of, options.mask_values == "binary")
+        labels, sure = named_by_paths(parted, options.mask_values == "binary")
     rows = [Row(image, m, label=labels.get(m, "")) for image, own in masks_of.items() for m in own]
     if crowded:
         overlap = _overlap(tree, crowded, options, any(labels.values()))
@@ -64,6 +65,14 @@ def propose_rows(
             len(mask_of),
         )
     return [Row(*pair) for pair in mask_of.items()], problems, notes
+
+
+def _without_predictions(tree: Tree, masks_of: MasksOf, options: Options) -> MasksOf:
+    """Leaves out each image whose only mask is predicted: that holds all of the classes."""
+    paths = [mask.path for masks in masks_of.values() for mask in masks]
+    census = take_census(paths, tree.root, options.soft_edges)
+    whole = {one.path for one in census if one.names}
+    return {i: own for i, own in masks_of.items() if len(own) > 1 or own[0].path not in whole}
 
 
 def _share_one_mark(tree: Tree, masks_of: MasksOf, options: Options) -> bool:

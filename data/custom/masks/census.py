@@ -11,8 +11,9 @@ import numpy as np
 
 from leanseg.data.check.problems import Ambiguous
 from leanseg.data.check.sweep import sweep
-from leanseg.data.custom.masks.legend import GREY, NOISE, distances, packed, read_plain, runs
+from leanseg.data.custom.masks.legend import GREY, NOISE, distances, pack, packed, read_plain, runs
 from leanseg.data.io.cache_files import stamp
+from leanseg.data.io.mask_classes import mask_classes
 from leanseg.errors import UserError
 
 MOST_CODES = 600  # kept for a file: over twice the class limit
@@ -29,6 +30,9 @@ class Census:
     colours: list[int]  # the packed colour that each code shows as
     planes: int = 0  # as `RawMask` has them
     no_data: int | None = None
+    predicted: bool = False  # by leanseg, so that it holds a model's ids
+    names: Sequence[str] = ()  # that model's classes and packed colours, as `MaskClasses` has them
+    palette: Sequence[int] = ()
 
 
 def take_census(paths: Sequence[Path], root: Path, soft: bool) -> list[Census]:
@@ -60,7 +64,13 @@ def _count(path: Path, soft: bool) -> dict[str, Any]:
     kept = np.sort(np.argsort(-counts, kind="stable")[:MOST_CODES])
     codes = codes[kept].astype(np.int64)
     colours = codes if kind == "colour" else codes * GREY
+    model = None if raw.lossy else mask_classes(path)
+    if model and kind == "colour" and not model.colours:  # its ids are lost
+        model = None
     return {
+        "predicted": model is not None,
+        "names": list(model.names) if model else [],
+        "palette": list(map(pack, model.colours)) if model else [],
         "kind": kind,
         "lossy": raw.lossy,
         "planes": raw.planes,

@@ -9,25 +9,22 @@ import numpy as np
 
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.sweep import Answer, sweep
-from leanseg.data.custom.masks.legend import Legend
-from leanseg.data.io.cache_files import stamp
+from leanseg.data.custom.masks.legend import MaskFile
 from leanseg.data.source import IGNORE, Mask
 from leanseg.errors import UserError
 
 
 @dataclass(frozen=True)
 class Layers:
-    parts: tuple[tuple[Path, int | None], ...]  # with the id of all that it marks, or its own ids
-    legend: Legend
+    parts: tuple[tuple[MaskFile, int | None], ...]  # with the id of all that it marks, or its own
     outside: int
 
     @property
     def file(self) -> Path:
-        return self.parts[0][0]
+        return self.parts[0][0].file
 
     def key(self) -> str:
-        parts = [(stamp(path), label) for path, label in self.parts]
-        return f"{parts} {self.legend.key} {self.outside}"
+        return f"{[(part.key(), label) for part, label in self.parts]} {self.outside}"
 
     def draw(self, height: int, width: int) -> Mask:
         return self.painted()[0]
@@ -35,8 +32,8 @@ class Layers:
     def painted(self) -> tuple[Mask, Counter[tuple[int, int]]]:
         """The smaller mask goes on top. Also gives the pixels that each two ids both claim."""
         clashes: Counter[tuple[int, int]] = Counter()
-        for at, (path, label) in enumerate(self.parts):
-            ids = self.legend.apply(path)
+        for at, (part, label) in enumerate(self.parts):
+            path, ids = part.file, part.legend.apply(part.file)
             if at == 0:
                 mask = np.full_like(ids, self.outside)
                 areas = np.zeros(ids.shape, np.int32)  # of the mask that is on top

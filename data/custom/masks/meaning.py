@@ -1,7 +1,7 @@
 """Gives each value or colour in the mask files its class, and says how far one may be off."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -32,6 +32,7 @@ class Meaning:
     classes: tuple[str, ...]
     colours: tuple[Colour, ...]
     notes: list[str]
+    ignored: Collection[str] = ()  # the folded names of the classes that are left out
 
 
 def map_values_to_classes(census: _Masks, table: Table | None, options: Options) -> Meaning:
@@ -82,7 +83,9 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     if tolerance and not soft and view != "colour":  # so that the table of classes has them too
         ids = {c: ids[n] for n in named for c in codes if abs(c - n) <= tolerance} | ids
     advice = _advice(set(codes) - named.keys(), view, classes[0], table, options)
-    return Meaning(Legend(view, ids, tolerance, soft, rest, advice), classes, colours, notes)
+    legend = Legend(view, ids, tolerance, soft, rest, advice)
+    left_out = [name for name, label in numbering.ids.items() if label == IGNORE]
+    return Meaning(legend, classes, colours, notes, left_out)
 
 
 def on_or_off(census: _Masks, options: Options, any_value: bool) -> Legend | None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngInfo
 
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
+from leanseg.data.io.mask_classes import png_palette, png_text
 from leanseg.data.io.predicted import SIGNATURE, is_predicted, mask_signature
 from leanseg.data.io.tiff_windows import blocks
 from leanseg.data.palette import overlay
@@ -77,15 +78,20 @@ def output_stems(images: Sequence[Path]) -> list[str]:
 
 
 def write_mask(
-    path: Path, mask: Mask, colours: Sequence[Colour] | None, outputs: Outputs = _BY_NAME
+    path: Path,
+    mask: Mask,
+    colours: Sequence[Colour],
+    classes: Sequence[str] = (),
+    outputs: Outputs = _BY_NAME,
 ) -> None:
     """A palette PNG, or without `colours` a grey one. Either way the pixel values are the ids."""
-    picture = PIL.Image.fromarray(mask)
-    if colours is not None:
-        # A full palette, or Pillow would pack several pixels into a byte.
-        picture.putpalette(bytes(v for colour in colours for v in colour).ljust(768, b"\xff"))
-    text = PngInfo()
+    picture, text = PIL.Image.fromarray(mask), PngInfo()
     text.add_text("Software", mask_signature(mask.shape, [mask]))
+    if colours:
+        picture.putpalette(png_palette(colours))
+    if classes:
+        for key, value in png_text(classes, colours).items():
+            text.add_text(key, value)
     with outputs.file(path) as file:
         picture.save(file, "PNG", pnginfo=text)
 
@@ -134,11 +140,15 @@ def thinned(image: Raster, step: int, bands: int | None = None) -> Image:
 
 @contextmanager
 def png_file(
-    path: Path, size: Sequence[int], colours: Sequence[Colour] | None, outputs: Outputs
+    path: Path,
+    size: Sequence[int],
+    classes: Sequence[str],
+    colours: Sequence[Colour],
+    outputs: Outputs,
 ) -> Iterator[Write]:
     mask = np.empty(size[:2], np.uint8)
     yield mask.__setitem__
-    write_mask(path, mask, colours, outputs)
+    write_mask(path, mask, colours, classes, outputs)
 
 
 @contextmanager

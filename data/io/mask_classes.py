@@ -1,0 +1,97 @@
+"""The class names and colours that a mask of `leanseg predict` carries, to be read by them."""
+
+import html
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tifffile
+from PIL.PngImagePlugin import PngImageFile
+
+from leanseg.data.io import images
+from leanseg.data.io.predicted import signature_of
+from leanseg.data.io.text import read_ends
+from leanseg.data.source import Colour
+
+_WHITE, _BLACK = (255, 255, 255), (0, 0, 0)
+_MOST_COLOURS = 224  # a longer palette may end in white by its own design, as a grey ramp does
+_GDAL_ITEM = re.compile(r'<Item name="classes">([^<]*)</Item>')
+
+
+class MaskClasses(NamedTuple):
+    """Both are by the model's ids, and empty where the file no longer shows them."""
+
+    names: Sequence[str]
+    colours: Sequence[Colour]
+
+
+def png_palette(colours: Sequence[Colour]) -> bytes:
+    """A full one, or Pillow would pack several pixels into a byte."""
+    return bytes(level for colour in colours for level in colour).ljust(768, b"\xff")
+
+
+def png_text(names: Sequence[str], colours: Sequence[Colour]) -> dict[str, str]:
+    """The colours are there too, since an editor may reorder the palette, or save RGB."""
+    return {"classes": json.dumps(list(names)), "colours": json.dumps(list(colours))}
+
+
+def mask_classes(path: Path) -> MaskClasses | None:
+    """None, unless the file's text, palette or signature shows that it holds a model's ids."""
+    if path.suffix.lower() == ".npy":
+        return None
+    with images.reading(path):
+        found, palette = _of_tiff(path) if images.is_tiff(path) else _of_picture(path)
+    if found.names or 2 <= len(found.colours) <= _MOST_COLOURS:
+        return found
+    # A new mask with neither names nor a palette holds Cityscapes' own values.
+    signed = signature_of(path)
+    return MaskClasses((), ()) if signed and signed.is_mask and (palette or signed.is_old) else None
+
+
+def _of_picture(path: Path) -> tuple[MaskClasses, bool]:
+    """Also says whether it has a palette."""
+    with images.open_picture(path) as picture:
+        levels = (picture.getpalette("RGB") or []) if picture.mode == "P" else []
+        # Asking for the text decodes the pixels.
+        if isinstance(picture, PngImageFile) and b"colours" in read_ends(path, 2**16, 2**16):
+            names = _names(picture.text.get("classes", ""))
+            with suppress(KeyError, TypeError, ValueError):
+                colours = _colours(json.loads(picture.text["colours"]))
+                if names and len(names) == len(colours):
+                    return MaskClasses(names, colours), bool(levels)
+    palette = _colours(zip(levels[::3], levels[1::3], levels[2::3], strict=True))
+    return MaskClasses((), _unpadded(palette, _WHITE)), bool(palette)
+
+
+def _of_tiff(path: Path) -> tuple[MaskClasses, bool]:
+    """Also says whether it has a palette."""
+    with tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        palette = [] if page.colormap is None else _colours(images.tiff_palette(page.colormap))
+        tags = str(page.tags.valueof("GDAL_METADATA", ""))
+    if 'name="CLASS_0"' in tags and (item := _GDAL_ITEM.search(tags)):
+        names = _names(html.unescape(html.unescape(item[1])))  # GDAL escapes twice
+        return MaskClasses(names, palette[: len(names)]), bool(palette)
+    colours = min(_unpadded(palette, _BLACK), _unpadded(palette, _WHITE), key=len)
+    return MaskClasses((), colours), bool(palette)
+
+
+def _unpadded(palette: list[Colour], padding: Colour) -> list[Colour]:
+    """The colours before the padding, if the palette is full and shows 255 as white."""
+    if palette[255:] != [_WHITE]:
+        return []
+    return palette[: max((at + 1 for at in range(255) if palette[at] != padding), default=0)]
+
+
+def _names(text: str) -> list[str]:
+    with suppress(ValueError):
+        if isinstance(names := json.loads(text), list):
+            return list(map(str, names))
+    return []
+
+
+def _colours(rows: Any) -> list[Colour]:
+    return [(int(red), int(green), int(blue)) for red, green, blue in rows]
