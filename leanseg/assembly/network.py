@@ -84,6 +84,8 @@ def describe_intake(model: Model) -> str:
         notes.append(str(model.backbone.intake))
     elif isinstance(model, WholeNetwork):
         notes.append(str(model.intake))
+    if padding := getattr(model, "padding", None):
+        notes.append(f"images are padded to a multiple of {padding.multiple} for it")
     for margin in margins_in(model).values():
         if (border := max(*margin.down.borders, *margin.across.borders)) > 1:
             notes.append(f"it loses a border, so images get a margin of {border // 2} pixels")

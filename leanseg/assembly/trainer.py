@@ -27,6 +27,7 @@ from leanseg.engine.training.optimiser import LrSchedule
 from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
+from leanseg.models.external.marks import trained_at
 from leanseg.models.external.timm_models import normalisation
 from leanseg.models.pretrained import file_of, load_initial, load_pretrained, record_of, source_of
 from leanseg.models.segmenter import Model
@@ -112,6 +113,7 @@ def make_trainer(
                 trainer.has_old_costs = True
                 say("No step is left, so the run's memory and time are those of its old settings.")
         say(f"Resuming after step {history.done} of {schedule.steps}.")
+    trained_at(model, info.crop)
     for note in filter(None, (describe_intake(model), idle_patience(cfg.train))):
         say(f"Note:    {note}")
     return trainer

@@ -16,16 +16,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from leanseg.errors import is_out_of_memory
+from leanseg.models.external.operators import Run, Shape, watching, windows_of
 
-Run = Callable[[Tensor], Sequence[Tensor]]  # images to maps, each N × C × rows × columns
-Shapes = list[tuple[int, int]]  # each map's rows and columns
+Shapes = list[Shape]  # of each map
 
 SIDE = 512  # where measuring starts: room for a U-Net that is one level deeper than the classic
 LONGEST_PERIOD = 128
-_MARK = "trained_with_margin"  # a key of the state dict
 
 
 class Axis(NamedTuple):
@@ -62,7 +59,7 @@ class Margin(NamedTuple):
 
     def __call__(self, run: Run, images: Tensor) -> list[Tensor]:
         height, width = images.shape[2:]
-        maps = run(F.pad(images, (*self.across.padding(width), *self.down.padding(height))))
+        maps = run(self.around(images))
         cut = []
         for index in range(len(self.down.borders)):
             x = maps[index]
@@ -70,25 +67,27 @@ class Margin(NamedTuple):
             cut.append(x.narrow(3, *self.across.span(width, x.shape[3], index)))
         return cut
 
+    def around(self, images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        return F.pad(images, (*self.across.padding(width), *self.down.padding(height)))
 
-@torch.no_grad()
+
 def find_margin(network: nn.Module, run: Run, bands: int) -> Margin | None:
     """The margin that a network needs, or None if its maps are in place without one."""
-    if not any(map(_may_move_edges, network.modules())):
+    if not any(map(_may_move_edges, network.modules())) and not any(
+        window.is_pooling and window.stride == 1 != window.reach and window.cells > 1
+        for window in windows_of(network, run, bands)
+    ):
         return None
     device = next(network.parameters()).device
     network.eval()
 
     @cache
     def shapes(count: int, side: int) -> Shapes | None:
-        try:
-            with _Resizes() as resizes:
-                maps = run(torch.zeros(count, bands, side, side, device=device))
-            return [resizes.cells_of(x) for x in maps]
-        except Exception as error:  # foreign code refuses a size in many ways
-            if is_out_of_memory(error):
-                raise
-            return None
+        with watching() as watch:  # it sees through last resizes, which would hide a lost border
+            maps = run(torch.zeros(count, bands, side, side, device=device))
+            return [watch.origin(x)[0] for x in maps]
+        return None
 
     for count in (0, 1):  # an empty batch costs no arithmetic, but not all code takes one
         half, whole = shapes(count, SIDE // 2), shapes(count, SIDE)
@@ -144,22 +143,6 @@ def _may_move_edges(module: nn.Module) -> bool:
     return any(not 0 <= step * (size - 1) - 2 * pad < stride for size, step, pad, stride in axes)
 
 
-class _Resizes(TorchFunctionMode):
-    """Sees through a last resize, which would hide a lost border by stretching the map."""
-
-    result: Tensor | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func is F.interpolate:
-            self.source, self.result = args[0].shape, result
-        return result
-
-    def cells_of(self, x: Tensor) -> tuple[int, int]:
-        rows, columns = (self.source if x is self.result else x.shape)[2:]
-        return rows, columns
-
-
 def align_features(features: nn.Module, bands: int) -> None:
     """Gives a timm feature network its margin, inside whatever decoder calls it."""
     if margin := find_margin(features, features, bands):
@@ -177,26 +160,3 @@ def margins_in(model: nn.Module) -> dict[nn.Module, Margin]:
     """The parts of a model that run with a margin."""
     found = ((part, vars(part).get("margin")) for part in model.modules())
     return {part: margin for part, margin in found if isinstance(margin, Margin)}
-
-
-def tie_margin_to_weights(model: nn.Module) -> None:
-    """Marks a model's weights as trained with its margin. Weights without the mark switch it off.
-
-    Those have learnt to make up for the stretch, and their masks would get worse without it.
-    """
-    if margins_in(model):
-        model.register_state_dict_post_hook(_write_mark)
-        model.register_load_state_dict_pre_hook(_read_mark)
-
-
-def _write_mark(model: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    if margins_in(model):
-        state[prefix + _MARK] = torch.tensor(True)
-
-
-def _read_mark(model: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    if (parts := margins_in(model)) and state.pop(prefix + _MARK, None) is None:
-        for part in parts:
-            vars(part)["margin"] = None
-        if hasattr(model, "choose_intake"):  # it may now need padding of another kind
-            model.choose_intake()

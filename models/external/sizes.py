@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg.errors import UserError, is_out_of_memory
-from leanseg.models.external.margins import Run
+from leanseg.models.external.operators import Run
 
 # Sizes to try for each multiple. Those for 1 round down and up at every halving.
 _TRIALS = {1: ((97, 127), (132, 82)), 32: ((96, 160), (224, 128)), 64: ((128, 192), (320, 256))}

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from leanseg.models.backbones.base import Backbone, BackboneStep, Features, Tap
-from leanseg.models.external.margins import align_features, tie_margin_to_weights
+from leanseg.models.external.margins import align_features, margins_in
+from leanseg.models.external.marks import tie_to_weights
 from leanseg.models.external.norms import apply_norm
+from leanseg.models.external.patches import Padding, find_padding
 from leanseg.models.external.sizes import find_intake
 from leanseg.models.external.timm_models import Make, first_that_builds, published
 from leanseg.models.layers import Norms
@@ -59,6 +61,8 @@ class TimmBackbone(Backbone):
         window = published(name).input_size[1:]
         self.intake = find_intake(self.taps, self.taps, bands, name, window)
         self.stride = self._measured_stride(bands, window)
+        is_padded = self.intake.multiple != (1, 1) or margins_in(timm)
+        self.wanted_padding = None if is_padded else find_padding(self.taps, self.taps, bands)
         first = (n for n, m in self.named_modules() if getattr(m, "in_channels", None) == bands)
         self.first_conv = f"{next(first, '')}.weight"
 
@@ -95,10 +99,16 @@ class TimmBackbone(Backbone):
 
 class TimmSegmenter(Segmenter):
     is_external = True
+    backbone: TimmBackbone
+    padding: Padding | None = None
 
     def __init__(self, *parts: Any, **options: Any) -> None:
         super().__init__(*parts, **options)
-        tie_margin_to_weights(self)
+        self.padding = self.backbone.wanted_padding  # around the head too, which joins the maps
+        tie_to_weights(self)
+
+    def forward(self, images: Tensor) -> Logits:
+        return self.padding(super().forward, images) if self.padding else super().forward(images)
 
     def _run_on_tape(self, images: Tensor) -> Logits:
         dtype = autocast_dtype(images.device.type) or images.dtype

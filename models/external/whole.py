@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from leanseg.errors import UserError
-from leanseg.models.external.margins import align_features, find_margin, tie_margin_to_weights
+from leanseg.models.external.margins import align_features, find_margin, margins_in
+from leanseg.models.external.marks import tie_to_weights
 from leanseg.models.external.norms import apply_norm
+from leanseg.models.external.patches import Padding, find_padding
 from leanseg.models.external.sizes import find_intake
 from leanseg.models.external.smp_decoders import reorder_decoder
 from leanseg.models.external.timm_models import Make, first_that_builds, published
@@ -23,6 +25,7 @@ from leanseg.ops.recompute.recorder import recomputing
 
 class WholeNetwork(Model):
     is_external = True
+    padding: Padding | None = None
 
     def __init__(
         self,
@@ -43,9 +46,11 @@ class WholeNetwork(Model):
             )
         if spec.smp_arch:  # its decoder joins the encoder's maps, so each must be in place
             align_features(self.timm, spec.bands)
-        self.margin = None if spec.smp_arch else find_margin(network, self._logits, spec.bands)
+        self.margin = None if spec.smp_arch else find_margin(network, self.own_logits, spec.bands)
         self.choose_intake()
-        tie_margin_to_weights(self)
+        if self.intake.multiple == (1, 1) and not margins_in(self):
+            self.padding = find_padding(network, self.own_logits, spec.bands)
+        tie_to_weights(self)
         if self.lean or self.recompute != "none":
             size = self.intake.multiple if self.intake.windows else (128, 128)
             example = (
@@ -102,7 +107,7 @@ class WholeNetwork(Model):
         run = self._run
         if self.recompute != "none" and torch.compiler.is_compiling():
             run = torch.compiler.disable(run)  # a compiled graph would keep what it likes
-        return run(images)
+        return self.padding(run, images) if self.padding else run(images)
 
     def _run(self, images: Tensor) -> Logits:
         if self.recompute == "none":
@@ -111,9 +116,10 @@ class WholeNetwork(Model):
             return Logits(self.intake(self._aligned, images)[0], None)
 
     def _aligned(self, images: Tensor) -> list[Tensor]:
-        return self.margin(self._logits, images) if self.margin else self._logits(images)
+        return self.margin(self.own_logits, images) if self.margin else self.own_logits(images)
 
-    def _logits(self, images: Tensor) -> list[Tensor]:
+    def own_logits(self, images: Tensor) -> list[Tensor]:
+        """What the network itself returns, with no margin and no padding."""
         logits = self.network(images)
         if isinstance(logits, Mapping):  # as torchvision's and Hugging Face's models return
             logits = logits.get("out", logits.get("logits", logits))
