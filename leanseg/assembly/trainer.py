@@ -28,6 +28,7 @@ from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.models.external.marks import trained_at
+from leanseg.models.external.stretch import require_in_place
 from leanseg.models.external.timm_models import normalisation
 from leanseg.models.pretrained import file_of, load_initial, load_pretrained, record_of, source_of
 from leanseg.models.segmenter import Model
@@ -55,6 +56,8 @@ def make_trainer(
     if device.type == "cuda":
         torch.cuda.manual_seed(cfg.seed)
     model = make_model(cfg, model_spec(cfg, data_set))
+    if not (cfg.resume or twin_of):  # a run that exists goes on as it began
+        require_in_place(model)
     optim = cfg.optim
     schedule = LrSchedule(cfg.train.steps, optim.warmup_steps, optim.power, optim.schedule)
 
