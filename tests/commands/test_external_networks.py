@@ -133,6 +133,22 @@ def test_auto_sizes_and_the_note_on_the_stride(data, tmp_path, capsys):
     assert "cannot run at stride 8, so it uses 16" in capsys.readouterr().out
 
 
+def test_only_a_new_run_refuses_a_stretched_map(data, tmp_path, capsys, monkeypatch):
+    network = ["model=custom", TARGET.replace("Mine", "cropping")]
+    words = ["train", *arguments(data, tmp_path, network, "train.steps=1")]
+    assert main(words) == 2
+    assert "masks would shift by up to 4 pixels" in capsys.readouterr().err
+    with monkeypatch.context() as earlier:
+        earlier.setattr("leanseg.assembly.trainer.require_in_place", lambda _: None)
+        assert main(words) == 0
+    assert main(["train", f"resume={tmp_path}", "train.steps=2", *network]) == 0
+    load_weights(tmp_path, network=cropping())
+
+
+def cropping():
+    return nn.Sequential(nn.Conv2d(3, 3, 1), nn.ZeroPad2d(-4))
+
+
 def made_from_values():
     """As networks with stochastic depth or weights of their own are."""
     network = Mine(3, dropout=torch.linspace(0, 0.1, 2)[1].item())

@@ -10,7 +10,9 @@ from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.onnx_export import CHECKED_EXTERNAL, Deployed, checked_onnx
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.records.weights import ModelInfo, load_weights, save_weights
+from leanseg.errors import UserError
 from leanseg.models.build import build_model
+from leanseg.models.external.stretch import require_in_place
 from leanseg.models.spec import ModelSpec
 from leanseg.ops import conversion_report
 
@@ -79,6 +81,30 @@ class Stretching(nn.Conv2d):
         return F.interpolate(super().forward(x), x.shape[2:], mode="bilinear")
 
 
+class Pooling(nn.Conv2d):
+    def forward(self, x):
+        return F.max_pool2d(super().forward(x), kernel_size=9, stride=1)
+
+
+class Around(nn.Module):
+    """A function of the image, an unpadded convolution, and a classifier."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.valid, self.last, self.function = nn.Conv2d(1, 1, 17), nn.Conv2d(1, 2, 1), function
+
+    def forward(self, x):
+        return self.function(x, self.valid, self.last)
+
+
+def resized(x, like, **options):
+    return F.interpolate(x, like.shape[2:], mode="bilinear", **options)
+
+
+def around(function):
+    return lambda: Around(function)
+
+
 def chain(*layers):
     return lambda: nn.Sequential(*(nn.Conv2d(1, 1, *layer) for layer in layers), nn.Conv2d(1, 2, 1))
 
@@ -94,6 +120,9 @@ UNPADDED = {  # and the stride of each
     "transposed": (lambda: nn.ConvTranspose2d(1, 2, 9), 1),
     "functional": (Functional, 1),
     "stretching": (lambda: Stretching(1, 2, 17), 1),
+    "resize, classifier": (around(lambda x, valid, last: last(resized(valid(x), x))), 1),
+    "pooling": (lambda: nn.Sequential(nn.Conv2d(1, 2, 1), nn.AvgPool2d(9, 1)), 1),
+    "functional pooling": (lambda: Pooling(1, 2, 1), 1),
     "u-net": (ValidUnet, 1),
 }
 
@@ -102,6 +131,7 @@ UNPADDED = {  # and the stride of each
 def test_a_patch_stays_where_it_is(name):
     make, stride = UNPADDED[name]
     model = build_model(SPEC, network=averaging(make()))
+    require_in_place(model)
     for size, error in (((240, 288), 0.7), ((211, 301), max(stride / 2, 0.7))):
         inset = 80 if name == "u-net" else 24  # or its blur would leave the image
         for top, left in ((inset, inset), (size[0] - inset - 16, size[1] - inset - 16)):
@@ -117,7 +147,7 @@ def test_a_patch_stays_where_it_is(name):
     "layers",
     [
         [nn.Conv2d(1, 2, 3, 2, 1), nn.MaxPool2d(3, 2), nn.AvgPool2d(2)],
-        [nn.Conv2d(1, 2, 14, 14)],
+        [nn.Conv2d(1, 2, 16, 16)],
         [nn.Conv2d(1, 2, 4, 2, 1), nn.Conv2d(2, 2, 4, padding="same")],
         [nn.ReflectionPad2d(3), nn.Conv2d(1, 2, 7, 3)],
         [nn.Conv2d(1, 2, 3), nn.ZeroPad2d(1)],
@@ -128,6 +158,7 @@ def test_an_ordinary_network_is_left_as_it_is(layers):
     network, x = nn.Sequential(*layers), torch.randn(1, 1, 128, 192)
     expected, keys = network(x), [f"network.{key}" for key in network.state_dict()]
     model = build_model(SPEC, network=network)
+    require_in_place(model)
     torch.testing.assert_close(model(x).main, expected)
     assert list(model.state_dict()) == keys
 
@@ -147,6 +178,54 @@ def test_stored_weights_mark_the_very_pixels_in_tiles_and_flips(tmp_path):
     for options in ({}, {"tile": 64, "flip": True}):
         mask = Predictor(model, Normalise(info.mean, info.std), **options)(image)
         assert np.array_equal(mask, image[..., 0])
+
+
+def test_a_softmax_after_the_resize_marks_the_very_pixels():
+    network = Around(lambda x, valid, _: resized(valid(x), x).log_softmax(1))
+    network.valid, image = marker(), patch(60, 75, 3, 55)
+    logits = resized(build_model(SPEC, network=network)(image).main, image)
+    assert torch.equal(logits.argmax(1, keepdim=True), image.long())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, valid, last: last(resized(valid(x), x) + x),
+        lambda x, valid, last: last(resized(valid(x), x).add_(x)),
+        lambda x, valid, last: last(valid(resized(valid(x), x))),
+        lambda x, valid, last: last(F.avg_pool2d(resized(valid(x), x), 2)),
+        lambda x, _, last: last(resized(x[..., 8:-8], x) + x),
+    ],
+)
+def test_a_border_that_no_margin_restores_is_refused(function):
+    with pytest.raises(UserError, match=r"shift by up to [78] pixels\. Pad its convolutions"):
+        require_in_place(build_model(SPEC, network=Around(function)))
+
+
+def attention(x):
+    cells = F.avg_pool2d(x, 16)
+    tokens = cells.flatten(2).mT
+    return F.scaled_dot_product_attention(tokens, tokens, tokens).mT.view_as(cells)
+
+
+@pytest.mark.parametrize(
+    "context",
+    [
+        attention,
+        lambda x: F.adaptive_avg_pool2d(x, 6),
+        lambda x: F.avg_pool2d(x, x.shape[2:], 1),
+        lambda x: F.avg_pool2d(x, x.shape[2] // 3),
+        lambda x: F.avg_pool2d(x, 24),
+        lambda x: F.max_pool2d(F.max_pool2d(x, 3, 2), 3, 2),
+        lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+        lambda x: F.conv2d(x, torch.ones(1, 1, 3, 3), None, 32, 12, 12),
+    ],
+)
+def test_an_ordinary_context_is_not_refused(context):
+    network = Around(lambda x, _, last: last(x + resized(context(x), x, align_corners=True)))
+    model = build_model(SPEC, network=network)
+    require_in_place(model)
+    assert model.margin is None and model.network.training
 
 
 def test_onnx_has_the_same_margin_at_odd_and_even_sizes():
