@@ -15,6 +15,7 @@ from leanseg.data.source import IMAGENET_MEAN, Colour
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
 from leanseg.models.build import build_model
+from leanseg.models.external.marks import trained_at
 from leanseg.models.external.timm_models import normalisation
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
@@ -76,6 +77,7 @@ def load_weights(
             f"The tensors in {path} do not fit the model that it describes. Use the "
             f"{FILE_NAME} that `leanseg train` wrote, unchanged."
         ) from None
+    trained_at(model, info.crop)
     return model.eval(), info
 
 
