@@ -64,14 +64,15 @@ def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
     if not len(owners):
         return
     every = np.concatenate(marks).astype(np.float32)
-    tree = KDTree(every[:, 2:])
+    tree = KDTree(every[:, 2:], balanced_tree=False)
     asked = tree.indices  # in the tree's own order, which keeps its nodes in the processor's cache
     found = tree.query(
         every[asked, 2:], NEIGHBOURS + 1, eps=3, distance_upper_bound=4 * FARTHEST, workers=-1
     )
     rows, columns = np.nonzero(found[0] < FARTHEST)
     pairs = np.sort([asked[rows], found[1][rows, columns]], axis=0)
-    first, second = np.divmod(np.unique(pairs[0] * len(every) + pairs[1]), len(every))
+    codes = np.sort(pairs[0] * len(every) + pairs[1])  # np.unique would hash, six times as slowly
+    first, second = np.divmod(codes[np.diff(codes, prepend=-1) > 0], len(every))
     first, second = (each[owners[first] != owners[second]] for each in (first, second))
     shifts = every[first, :2] - every[second, :2]
     cells = np.rint(shifts / 4).astype(np.int64) + 256
