@@ -16,7 +16,7 @@ from leanseg.data.check.likeness import MARGIN, THUMBNAIL, Likeness, landmarks, 
 NEIGHBOURS = 4  # the landmarks of other images that each is compared with
 FARTHEST = 0.4  # between two descriptions of one landmark
 MOST_MISMATCH = 0.45  # tiles saved as JPEG reach 0.4
-LEAST_SHARED = 0.4
+LEAST_SHARED = 0.3  # of the landmarks in an overlap: JPEG moves many of the weaker ones
 SLIP = 3  # pixels by which a tile may be misplaced, from compression or from halving
 LEAST_SHIFT = 0.06  # of a tile's side
 
