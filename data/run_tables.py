@@ -41,6 +41,8 @@ TITLES = tuple("class" if name == "label" else name for name in Entry._fields)
 
 @dataclass(frozen=True)
 class RunTables:
+    """The contents of a run's pairs.csv and classes.csv."""
+
     pairs: Sequence[Entry]
     classes: Sequence[Sequence[str]] = ()  # with its header; a data set from Python has none
 
@@ -53,7 +55,7 @@ class RunTables:
 
     @classmethod
     def read(cls, run: Path) -> Self | None:
-        """None if the run has no tables, or a kill has left only a part of them."""
+        """Reads a run's pairs. None if it has no tables, or a kill has left only a part of them."""
         if not ((run / PAIRS).is_file() and may_hold_tables(run)):
             return None
         if not (records := read_csv(run / PAIRS, TITLES)):
@@ -113,7 +115,7 @@ class Earlier:
         return [entry for entry in self.entries if entry not in found] if self.binding else []
 
     def seen(self, checksums: Sequence[str], areas: Sequence[str], whole: Split) -> list[bool]:
-        """For each image, or area of one, whether the weights were trained on it."""
+        """Says of each image, or area of one, whether the weights were trained on it."""
         former, marks = saved_again(self.behind_weights, checksums, whole), []
         for checksum, area, split in zip(checksums, areas, former, strict=True):
             own = self._areas.get(checksum, {"": split})
@@ -122,7 +124,7 @@ class Earlier:
 
     @cached_property
     def _areas(self) -> dict[str, dict[str, str]]:
-        """By checksum and area, the split. Of an image in two splits, train counts."""
+        """The splits, by checksum and area. Of an image in two splits, train counts."""
         areas: dict[str, dict[str, str]] = defaultdict(dict)
         for entry in sorted(self.behind_weights, key=lambda entry: entry.split == "train"):
             areas[entry.image_checksum][entry.area] = entry.split
@@ -133,7 +135,7 @@ NO_RUN = Earlier()
 
 
 def saved_again(entries: Sequence[Entry], checksums: Sequence[str], whole: Split) -> list[str]:
-    """For each image that is a stored one in a new file, the split that it had. Otherwise ""."""
+    """The former split of each image that is a stored one in a new file, or else ""."""
     present, stored = set(checksums), {entry.image_checksum for entry in entries}
     lost = [entry for entry in entries if entry.image_checksum not in present and not entry.area]
     new = [index for index in whole.good if lost and checksums[index] not in stored]
@@ -155,7 +157,7 @@ def share_of_new(share: float, gone: Sequence[Entry]) -> float:
 
 
 def checksums(paths: Sequence[Path], scope: str) -> list[str]:
-    """Of each file's bytes, or "" if it cannot be read. They are cached until a file changes."""
+    """Each file's checksum, or "" if it cannot be read. They are cached until a file changes."""
 
     def of_file(index: int) -> dict[str, str]:
         try:

@@ -40,7 +40,7 @@ class Area(NamedTuple):
         return slice(self.top, self.bottom), slice(self.left, self.right)
 
     def __str__(self) -> str:
-        """As ImageMagick writes it: width, height, left and top."""
+        """Its width, height, left and top, in ImageMagick's notation."""
         return f"{self.right - self.left}x{self.bottom - self.top}+{self.left}+{self.top}"
 
 
@@ -77,7 +77,7 @@ class Source(Protocol):
 
     @contextmanager
     def open(self, index: int) -> Iterator[Opened]:
-        """As `load`, for reading by window, or for telling which pixels have no data."""
+        """Opens a sample for reading by window, or for telling which pixels have no data."""
         image, mask = self.load(index)
         yield image, lambda: mask
 

@@ -32,6 +32,7 @@ class Plan:
 def relations_of(
     pairs: Sequence[tuple[Split, int]], plan: Plan | None, root: str, fresh: bool
 ) -> Relations:
+    """Relates the checked pairs. The answer is cached while no name or pixel changes."""
     names = [split.source.name(index) for split, index in pairs]
     digests = [split.good[index].digest for split, index in pairs]
     families = [plan.families[index] if plan else "" for _, index in pairs]

@@ -33,6 +33,7 @@ class Likeness(NamedTuple):
 
 
 def likeness_of(image: Image, absent: Absent) -> Likeness:
+    """Describes an image by its grey levels, with no-data given their mean."""
     halvings = max(0, math.ceil(math.log2(max(image.shape[:2]) / WORKING_SIDE)))
     grey = _reduced(image[..., :3], 2**halvings).astype(np.float32)
     grey = np.atleast_3d(grey) @ np.ones(min(3, image.shape[2]), np.float32)
@@ -48,6 +49,7 @@ def likeness_of(image: Image, absent: Absent) -> Likeness:
 
 
 def thumbnail(likeness: Likeness) -> NDArray[np.float32]:
+    """The thumbnail's grey levels, in the image's own units."""
     levels = np.frombuffer(base64.b64decode(likeness.thumbnail), np.uint8).reshape(THUMBNAIL, -1)
     low, high = likeness.range
     return levels * np.float32((high - low) / 255) + np.float32(low)
@@ -63,7 +65,7 @@ def sketch(likeness: Likeness) -> str:
 
 
 def same_pictures(known: Sequence[str], asked: Sequence[str]) -> list[int | None]:
-    """For each asked sketch, the place of the known one that shows the same picture, if any."""
+    """Finds, for each asked sketch, the place of a known one that shows the same picture."""
     from scipy.spatial import KDTree
 
     def vectors(sketches: Sequence[str]) -> tuple[list[int], NDArray[Any]]:
@@ -80,11 +82,12 @@ def same_pictures(known: Sequence[str], asked: Sequence[str]) -> list[int | None
 
 
 def landmarks(likeness: Likeness) -> NDArray[np.float16]:
+    """A row for each landmark: its position, then its description."""
     return np.frombuffer(base64.b64decode(likeness.landmarks), np.float16).reshape(-1, COLUMNS)
 
 
 def _reduced(pixels: NDArray[Any], factor: int) -> NDArray[Any]:
-    """By exactly this factor, so that tiles of one scene keep one scale."""
+    """Shrinks by exactly this factor, so that tiles of one scene keep one scale."""
     if factor == 1:
         return pixels
     height, width = (max(1, side // factor) for side in pixels.shape[:2])

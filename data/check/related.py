@@ -25,7 +25,7 @@ MOST_LAG = 16  # frames
 
 @dataclass(frozen=True)
 class Relations:
-    """Images are numbered by their place in each array."""
+    """Which images show the same thing. They are numbered by their place in each array."""
 
     units: NDArray[Any]  # the same number for copies, and for a group that the user named
     links: NDArray[Any]  # pairs × 2: images that look alike, or are frames of one shot
@@ -63,7 +63,7 @@ class Relations:
 
 
 def relate(names: Sequence[str], looks: Sequence[Likeness], *keys: Sequence[str]) -> Relations:
-    """Images that share a value in one of `keys` are copies. An empty value is shared by none."""
+    """Finds the related images. Those that share a value, other than "", in `keys` are copies."""
     copies, links = [np.empty((0, 2), int)], [np.empty((0, 2), int)]
     for values in keys:
         own = [value or f"\0{number}" for number, value in enumerate(values)]

@@ -35,7 +35,7 @@ def check_export(
     *,
     all_val: bool = False,
 ) -> Report:
-    """With `all_val`, every pair is in val, whatever its split."""
+    """Reads, checks and divides an export. With `all_val`, every pair is in val."""
     tree, recalled = Tree(root, options.encoding), None
     if earlier.binding:
         recalled = recall(tree, options, earlier, lambda: open_export(tree, options))
@@ -112,10 +112,8 @@ def _checked(
     ]
 
     def plan(whole: Split) -> Plan:
-        splits, former = (
-            [pair.split or "" for pair in pairs],
-            saved_again(earlier.entries, sums, whole),
-        )
+        splits = [pair.split or "" for pair in pairs]
+        former = saved_again(earlier.entries, sums, whole)
         if earlier.binding and not all_val:
             splits = [was or split for was, split in zip(former, splits, strict=True)]
         liked = [own or was for own, was in zip(preferred, former, strict=True)]

@@ -29,6 +29,8 @@ Labels = list[tuple[File | None, str]]  # an image's masks, each with the class 
 
 @dataclass(frozen=True)
 class Recalled:
+    """An export as a run knows it, and the run's rows whose files are gone."""
+
     found: Found  # its pairs have their splits, except new ones that leanseg is to divide
     gone: list[Entry]
 
@@ -45,8 +47,9 @@ def entries_of(tree: Tree, rows: Sequence[Row]) -> list[Entry]:
 def recall(
     tree: Tree, options: Options, earlier: Earlier, detect: Callable[[], Found]
 ) -> Recalled | None:
-    """`detect` reads the export afresh, which only finds new pairs and the labels of moved ones.
+    """Finds the files of a run's stored pairs, and adds any new pairs to them.
 
+    `detect` reads the export afresh, which only finds new pairs and the labels of moved ones.
     An export in another folder that lacks most of the run's images is other data, and gives None.
     """
     assert earlier.run is not None

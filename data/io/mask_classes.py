@@ -39,7 +39,7 @@ def png_text(names: Sequence[str], colours: Sequence[Colour]) -> dict[str, str]:
 
 
 def mask_classes(path: Path) -> MaskClasses | None:
-    """None, unless the file's text, palette or signature shows that it holds a model's ids."""
+    """The classes of a predicted mask, if its text, palette or signature shows that it is one."""
     if path.suffix.lower() == ".npy":
         return None
     with images.reading(path):
@@ -52,7 +52,7 @@ def mask_classes(path: Path) -> MaskClasses | None:
 
 
 def _of_picture(path: Path) -> tuple[MaskClasses, bool]:
-    """Also says whether it has a palette."""
+    """The classes that the file records, and whether it has a palette."""
     with images.open_picture(path) as picture:
         levels = (picture.getpalette("RGB") or []) if picture.mode == "P" else []
         # Asking for the text decodes the pixels.
@@ -67,7 +67,7 @@ def _of_picture(path: Path) -> tuple[MaskClasses, bool]:
 
 
 def _of_tiff(path: Path) -> tuple[MaskClasses, bool]:
-    """Also says whether it has a palette."""
+    """The classes that the file records, and whether it has a palette."""
     with tifffile.TiffFile(path) as tiff:
         page = tiff.pages.first
         palette = [] if page.colormap is None else _colours(images.tiff_palette(page.colormap))

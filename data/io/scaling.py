@@ -33,7 +33,7 @@ def fitted_size(height: int, width: int, longer_side: int | None, larger: Any = 
 
 
 def scaled_size(height: int, width: int, factor: float | None, larger: Any = max) -> Size:
-    """As `fitted_size`, for a factor, which counts to three decimals."""
+    """The size times a factor, which counts to three decimals. See `fitted_size` for `larger`."""
     down, across = ((side * round(1000 * (factor or 1)) + 500) // 1000 for side in (height, width))
     return larger(1, down), larger(1, across)
 

@@ -43,7 +43,7 @@ def is_large(source: Source, index: int) -> bool:
 
 @contextmanager
 def open_pair(source: Source, index: int, *, tells_absent: bool = False) -> Iterator[OpenPair]:
-    """Without `tells_absent`, a small image may come from the cache of decoded ones."""
+    """Opens a pair. Without `tells_absent`, a small one may come from the decoded cache."""
     with ExitStack() as stack:
         if is_large(source, index) and (cached := _cached_mask(source, index)):
             path, counts = cached

@@ -79,7 +79,7 @@ def _ancestors(cfg: Config) -> list[Entry]:
 
 
 def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:
-    """An older run gets its tables now. It keeps them if `cfg` surely names its own data."""
+    """Reads a run's tables. An older run gets them now, and keeps them if its data `is_sure`."""
     tables, home = RunTables.read(run), run
     if tables is None and predates_tables(run / CONFIG_FILE):
         tables = migrated_tables(run, cfg)
@@ -91,7 +91,7 @@ def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:
 
 
 def _of(run: Path | None) -> Earlier:
-    """As `_stored`, for a run whose data may be gone, and that the command can do without."""
+    """Reads the tables of a run that the command can do without, and whose data may be gone."""
     if run and (run / CONFIG_FILE).is_file():
         with suppress(UserError):
             return _stored(run, read_config(run / CONFIG_FILE))

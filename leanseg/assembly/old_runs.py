@@ -29,7 +29,7 @@ TEXT_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names", ".l
 
 
 def migrated_tables(run: Path, cfg: Config) -> RunTables | None:
-    """None if the run has trained on nothing, or if its data now has other classes."""
+    """Works out an older run's tables. None if it trained on nothing, or the classes differ."""
     data, saved = cfg.data, [*checkpoint_files(run).values(), *run.glob(FILE_NAME)]
     if not (saved and isinstance(data, CustomDataConfig)):
         return None

@@ -76,7 +76,7 @@ def _filled(pixels: Tensor, info: ModelInfo) -> tuple[Tensor, Tensor]:
 
 
 def _scaled(pixels: Tensor, info: ModelInfo) -> Tensor:
-    """`scaling.scaled`, in operators that can be traced at any size."""
+    """Scales as `scaling.scaled` does, in operators that can be traced at any size."""
     if not (info.longer_side or info.image_scale):
         return pixels
     size = fitted_size(pixels.shape[2], pixels.shape[3], info.longer_side, torch.sym_max)

@@ -14,7 +14,7 @@ FAR = 8
 
 
 def require_units(image: Raster, info: ModelInfo, prefix: str) -> None:
-    """`prefix` is what the user writes before the option that skips this test."""
+    """Refuses an image in other units. `prefix` stands before the option that skips this."""
     sample = thinned(image, max(1, max(image.shape[:2]) // (2 * SAMPLED_SIDE)))
     if info.levels is None:
         trained, is_like = "8-bit images, from 0 to 255", _is_like_8_bits(sample)
