@@ -39,7 +39,10 @@ class Window(NamedTuple):
 
 
 class Watch(TorchFunctionMode):
-    """Also follows a resized map through whatever keeps its size and joins it to no other."""
+    """Records the windows and resizes of a forward pass.
+
+    It follows a resized map through whatever keeps its size and joins it to no other.
+    """
 
     def __init__(self) -> None:
         super().__init__()

@@ -302,8 +302,9 @@ def test_a_bug_in_a_data_set_keeps_its_own_error(tmp_path):
 
 
 SCRIPT = """
-import multiprocessing, os, sys
-import leanseg
+import atexit, multiprocessing, os, sys
+import leanseg, torch
+from leanseg.engine.training.world import join_world
 from tests.api.objects import cross_entropy, everything, global_state, pairs, seeded_net, small
 
 if __name__ == "__main__":
@@ -319,7 +320,9 @@ if __name__ == "__main__":
     given["loss"] = lambda logits, masks: cross_entropy(logits, masks)
     before = global_state()
     callbacks = [lambda _: print("called on", rank)]
+    atexit.register(lambda: world.size > 1 and print(f"left: {world.control()} {world.patient()}"))
     run = leanseg.train(small(*sys.argv[1:]), **given, callbacks=callbacks)
+    world = join_world(torch.device("cpu"))
     assert global_state() == before
     print("scored", run.summary["miou"], file=sys.stderr)
 """
@@ -341,6 +344,8 @@ def test_objects_that_pickle_cannot_send(tmp_path, ranks):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("called on 0") == 7 and "called on 1" not in done.stdout
     assert done.stderr.count("scored") == ranks
+    # A group that outlives the exit handlers has threads that can abort the process.
+    assert ranks == 1 or "left: None None" in done.stdout
     # Two ranks are one process with twice the batch, but for the mean of their own losses.
     here = leanseg.train(
         small(tmp_path / "b", f"data.batch={2 * ranks}", "loss.dice=0"), **everything()

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar, cast
+from weakref import ref
 
 import torch
 import torch.distributed as dist
@@ -27,7 +28,9 @@ WAIT_TIMEOUT = timedelta(days=30)  # while one rank checks a data set, or the tw
 class World:
     rank: int = 0
     size: int = 1
-    # Both are gloo groups: agreeing through them never waits for a GPU.
+    # Both are gloo groups: agreeing through them never waits for a GPU. The references are weak, so
+    # that the groups' threads end with `destroy_process_group`. One that frees a tensor while
+    # Python is exiting aborts the process.
     control: Any = None  # for the votes at each step
     patient: Any = None  # for long waits, while one rank works
 
@@ -39,14 +42,14 @@ class World:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.patient)
+            dist.all_gather_object(values, value, group=self.patient())
         return values
 
     def any(self, flag: bool) -> bool:
         if self.size == 1:
             return flag
         votes = torch.tensor([int(flag)])
-        dist.all_reduce(votes, group=self.control)
+        dist.all_reduce(votes, group=self.control())
         return bool(votes)
 
     def on_rank_zero(self, job: Callable[[], T]) -> T:
@@ -60,13 +63,11 @@ class World:
             except UserError as error:
                 outcome[0] = error
         shared = list(outcome)
-        dist.broadcast_object_list(shared, 0, group=self.patient)
+        dist.broadcast_object_list(shared, 0, group=self.patient())
         (result,) = outcome if self.is_first else shared
         if isinstance(result, UserError):
             raise result
         return cast(T, result)
-
-    first = on_rank_zero  # its released name
 
 
 def spans_machines() -> bool:
@@ -90,7 +91,7 @@ def join_world(device: torch.device) -> World:
     control = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)
     patient = dist.new_group(backend="gloo", timeout=WAIT_TIMEOUT)
     atexit.register(dist.destroy_process_group)
-    return World(dist.get_rank(), dist.get_world_size(), control, patient)
+    return World(dist.get_rank(), dist.get_world_size(), ref(control), ref(patient))
 
 
 @contextmanager
