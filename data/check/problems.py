@@ -11,6 +11,7 @@ class Problem:
     file: str
     message: str  # the cause, then the fix
     error: bool = True  # errors stop training unless their pairs are skipped; warnings never do
+    confirm: str = ""  # for a doubt, which no skipping passes: the table that settles it
 
     @classmethod
     def from_error(cls, error: UserError, file: str) -> "Problem":

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.likeness import Likeness, likeness_of, sketch
+from leanseg.data.check.traits import traits_of
 from leanseg.data.io.images import image_header, refuse_if_huge
 from leanseg.data.source import EVERYTHING, IGNORE, Image, Mask, Source, absent_in
 from leanseg.errors import UserError
@@ -38,6 +39,7 @@ class Sample:
     levels: Sequence[float]  # see `levels_of`; empty for 8-bit RGB too
     line_pixels: list[int]  # of each label, on the measured lines
     line_runs: list[int]  # the unbroken stretches that those form
+    traits: dict[str, Any]  # see `traits_of`
 
     @property
     def sketch(self) -> str:
@@ -87,6 +89,7 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         levels=(levels_of(image) or ()) if measured else (),
         line_pixels=line_pixels,
         line_runs=line_runs,
+        traits=traits_of(image, mask, absent),
     )
 
 

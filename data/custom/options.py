@@ -29,3 +29,5 @@ class Options:
     pairs: str | None = None
     encoding: str | None = None
     resize_masks: bool = False
+    no_data: float | None = None
+    label_field: str | None = None

@@ -28,8 +28,11 @@ class Labels(Protocol):
     def file(self) -> Path:
         """The mask or annotation file."""
 
-    def draw(self, height: int, width: int) -> Mask:
-        """Class ids. The size is the image's, for formats that record none of their own."""
+    def draw(self, height: int, width: int, image: Path) -> Raster:
+        """Class ids, as height × width. An array will do, but a map's are made by window.
+
+        The size is the image's, for formats that record none of their own.
+        """
 
     def key(self) -> str:
         """Changes whenever `draw` might."""
@@ -40,7 +43,7 @@ class NoObject:
     file: Path
     outside: int
 
-    def draw(self, height: int, width: int) -> Mask:
+    def draw(self, height: int, width: int, image: Path) -> Mask:
         return np.full((height, width), self.outside, np.uint8)
 
     def key(self) -> str:
@@ -115,7 +118,7 @@ class PairSource(Source):
     @contextmanager
     def open(self, index: int) -> Iterator[Opened]:
         pair = self.pairs[index]
-        with open_raster(pair.image.path, None, self.options.bands) as whole:
+        with open_raster(pair.image.path, None, self.options.bands, self.options.no_data) as whole:
             size, area = self._extent(pair, whole.shape)
             image = scaled(whole, size, self.options.antialias)
             yield Cropped(image, area) if area else image, lambda: self._mask(index, whole)
@@ -135,7 +138,9 @@ class PairSource(Source):
         size = image.shape[0], image.shape[1]
         refuse_if_huge(self.name(index), *size)
         # Unless it is turned, only an odd size needs the header, which is slow to read.
-        mask = None if self.options.rotate_masks else self.pairs[index].labels.draw(*size)
+        pair = self.pairs[index]
+        drawn = None if self.options.rotate_masks else pair.labels.draw(*size, pair.image.path)
+        mask = None if drawn is None else drawn[EVERYTHING]
         mask = self._drawn(index) if mask is None or mask.shape != size else mask
         return self._fitted(index, ignore_absent(mask, image))
 
@@ -162,7 +167,8 @@ class PairSource(Source):
         turn = self.options.rotate_masks and tag != 1
         if turn and labels.file.suffix.lower() in IMAGE_SUFFIXES:
             turn = image_header(labels.file)[2] == 1  # a mask's own rotation is applied on reading
-        mask = labels.draw(width, height) if turn and tag >= 5 else labels.draw(height, width)
+        size = (width, height) if turn and tag >= 5 else (height, width)
+        mask = labels.draw(*size, image)[EVERYTHING]
         if turn:
             mask = upright(mask, tag)
         if mask.shape == (height, width):

@@ -187,6 +187,10 @@ class CustomDataConfig(DataConfig):
     """Of text files that are not Unicode, such as `cp1252` or `gbk`."""
     resize_masks: bool = False
     """Scales a mask of the same proportions to its image."""
+    no_data: float | None = None
+    """The value of pixels without data, in images whose files do not declare one."""
+    label_field: str | None = None
+    """The property that holds the class in vector labels."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

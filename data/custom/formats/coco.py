@@ -45,7 +45,7 @@ class CocoShapes:
     shapes: str  # [class id or error text, segmentation] as JSON, which takes less memory
     outside: int
 
-    def draw(self, height: int, width: int) -> Mask:
+    def draw(self, height: int, width: int, image: Path) -> Mask:
         height, width = self.size or (height, width)
         refuse_if_huge(self.file, height, width)
         try:

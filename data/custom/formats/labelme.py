@@ -44,7 +44,7 @@ class LabelMeShapes:
     outside: int
     encoding: str | None = None
 
-    def draw(self, height: int, width: int) -> Mask:
+    def draw(self, height: int, width: int, image: Path) -> Mask:
         """Later shapes cover earlier ones. Pillow draws them, as it does for LabelMe."""
         document = _read(self.file, self.encoding)
         height = max(0, parse_value(document.get("imageHeight")) or 0) or height

@@ -41,7 +41,7 @@ class YoloShapes:
     ids: dict[int, int]
     outside: int
 
-    def draw(self, height: int, width: int) -> Mask:
+    def draw(self, height: int, width: int, image: Path) -> Mask:
         shapes = []
         for label, points in _read(self.file) if os.path.lexists(self.file) else ():
             if label not in self.ids:

@@ -26,7 +26,7 @@ class Layers:
     def key(self) -> str:
         return f"{[(part.key(), label) for part, label in self.parts]} {self.outside}"
 
-    def draw(self, height: int, width: int) -> Mask:
+    def draw(self, height: int, width: int, image: Path) -> Mask:
         return self.painted()[0]
 
     def painted(self) -> tuple[Mask, Counter[tuple[int, int]]]:

@@ -167,7 +167,7 @@ class MaskFile:
     file: Path
     legend: Legend
 
-    def draw(self, height: int, width: int) -> Mask:
+    def draw(self, height: int, width: int, image: Path) -> Mask:
         return self.legend.apply(self.file)
 
     def key(self) -> str:
