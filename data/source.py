@@ -1,6 +1,7 @@
 """What every data set gives the trainer: labelled images, and the classes that they use."""
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from leanseg.data.run_tables import RunTables
 
+BLOCK = 1024  # the side of what is read from a map at a time
 IGNORE = 255
 MAX_CLASSES = 255  # ids 0 to 254 share a byte with IGNORE
 UNUSED = "unused"  # the split of an image that is left out between train and val
@@ -25,6 +27,12 @@ Colour = tuple[int, int, int]
 Absent = NDArray[np.bool_] | None  # height × width: the pixels without data, if there are any
 Window = tuple[slice, slice]  # rows, columns
 EVERYTHING = (slice(None), slice(None))
+
+
+def blocks(shape: Sequence[int], side: int = BLOCK) -> Iterator[Window]:
+    """Yields the square windows that cover an image, row by row."""
+    for top, left in itertools.product(range(0, shape[0], side), range(0, shape[1], side)):
+        yield slice(top, min(top + side, shape[0])), slice(left, min(left + side, shape[1]))
 
 
 class Area(NamedTuple):

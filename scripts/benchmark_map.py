@@ -16,9 +16,8 @@ import numpy as np
 import rasterio
 
 from leanseg.assembly.processes import python_command, python_environment
-from leanseg.data.io.tiff_windows import blocks
 from leanseg.data.palette import default_colours
-from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
+from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD, blocks
 from leanseg.engine.records.weights import ModelInfo, save_weights
 from leanseg.models.build import build_model
 from leanseg.models.spec import ModelSpec

@@ -27,7 +27,7 @@ class RawMask:
     no_data: int | None = None  # the value that its tag declares; it is still among the values
 
 
-def read_mask(path: Path | str) -> RawMask:
+def read_mask(path: Path | str, longest: int = 2**31) -> RawMask:
     """Palette files keep their indices, and colour files that are all grey become one band.
 
     A mask is turned by its own rotation tag, if it has one. Transparent pixels are 0.
@@ -38,7 +38,8 @@ def read_mask(path: Path | str) -> RawMask:
             raw = _read_array(path)
         else:
             raw = _read_tiff(path) if images.is_tiff(path) else _read_picture(path)
-    values, palette = raw.values, raw.palette
+    step = -(-max(raw.values.shape[:2]) // longest)
+    values, palette = raw.values[::step, ::step], raw.palette
     if values.ndim == 3:
         if (raw.planes and not (raw.planes == 3 and _is_grey(values))) or _is_planes(values):
             return RawMask(_from_planes(path, values), planes=values.shape[2])

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from leanseg.data.io import images, samples
 from leanseg.data.io.cache_files import stamp
-from leanseg.data.io.tiff_windows import StoredWindows, blocks, can_read_windows
-from leanseg.data.source import IGNORE, Absent, Area, Image, Mask, Raster, Window, absent_in
+from leanseg.data.io.tiff_windows import StoredWindows, can_read_windows
+from leanseg.data.source import IGNORE, Absent, Area, Image, Mask, Raster, Window, absent_in, blocks
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 _MEANS: dict[str, NDArray[np.float32]] = {}  # by file, which training opens for each crop

@@ -12,8 +12,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.io.tiff_windows import blocks
-from leanseg.data.source import EVERYTHING, Absent, Image, Raster, Window, absent_in
+from leanseg.data.source import EVERYTHING, Absent, Image, Raster, Window, absent_in, blocks
 
 Size = tuple[int, int]  # height, width
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +14,7 @@ from leanseg.data.io import images
 from leanseg.data.source import Window
 
 HELD_BYTES = 2**28  # of decoded tiles or strips, for the windows that overlap them next
-BLOCK = 1024
 _ORIENTATION = 274
-
-
-def blocks(shape: Sequence[int], side: int = BLOCK) -> Iterator[Window]:
-    for top, left in itertools.product(range(0, shape[0], side), range(0, shape[1], side)):
-        yield slice(top, min(top + side, shape[0])), slice(left, min(left + side, shape[1]))
 
 
 def can_read_windows(tiff: tifffile.TiffFile) -> bool:

@@ -16,9 +16,8 @@ from PIL.PngImagePlugin import PngInfo
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
 from leanseg.data.io.mask_classes import png_palette, png_text
 from leanseg.data.io.predicted import SIGNATURE, is_predicted, mask_signature
-from leanseg.data.io.tiff_windows import blocks
 from leanseg.data.palette import overlay
-from leanseg.data.source import Colour, Image, Mask, Raster, Window
+from leanseg.data.source import Colour, Image, Mask, Raster, Window, blocks
 from leanseg.errors import UserError
 from leanseg.outputs import Outputs
 

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from leanseg.data.io.scaling import fitted_size, scaled, scaled_size
-from leanseg.data.io.tiff_windows import blocks
-from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Window, absent_in
+from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Window, absent_in, blocks
 from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.tiles import GRID, BlendedLogits, spans
 from leanseg.errors import UserError

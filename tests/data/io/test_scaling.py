@@ -8,8 +8,7 @@ import torch.nn.functional as F
 
 from leanseg.data.io import scaling
 from leanseg.data.io.scaling import scaled, scaled_labels
-from leanseg.data.io.tiff_windows import blocks
-from leanseg.data.source import EVERYTHING
+from leanseg.data.source import EVERYTHING, blocks
 
 SIZES = [(9, 13), (37, 52), (50, 70), (70, 101), (250, 333)]
 
