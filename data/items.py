@@ -1,7 +1,6 @@
 """A data set from Python: anything with a length whose items are (image, mask)."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from leanseg.data.check.problems import counted
 from leanseg.data.check.report import Report, check
 from leanseg.data.check.split import Split, Subset
 from leanseg.data.io.arrays import bands_first, mask_of, raster_of
-from leanseg.data.io.rasters import ignore_absent
+from leanseg.data.io.rasters import ignoring
 from leanseg.data.palette import default_colours
 from leanseg.data.run_tables import (
     NO_RUN,
@@ -24,7 +23,7 @@ from leanseg.data.run_tables import (
     share_of_new,
     split_in,
 )
-from leanseg.data.source import EVERYTHING, IGNORE, DataSet, Image, Mask, Opened, Source
+from leanseg.data.source import EVERYTHING, IGNORE, DataSet, Image, Mask, Raster, Source, absent_in
 from leanseg.errors import UserError
 
 
@@ -48,21 +47,18 @@ class Items(Source):
         return self.name(index)
 
     def load(self, index: int) -> tuple[Image, Mask]:
-        with self.open(index) as (image, draw):
-            return image[EVERYTHING], draw()
+        image, mask = self.open(index)
+        return image[EVERYTHING], mask
 
-    @contextmanager
-    def open(self, index: int) -> Iterator[Opened]:
+    def open(self, index: int) -> tuple[Raster, Mask]:
         name, (image, mask) = self.name(index), self._pair(index)
         mask = mask_of(mask, name)
         shape = tuple(getattr(image, "shape", ()))
         if shape[:2] != mask.shape == shape[1:]:
             raise UserError(f"{name}: the image {bands_first(shape)}")
         raster = raster_of(image, name)
-        yield (
-            raster,
-            lambda: ignore_absent(mask, raster) if mask.shape == raster.shape[:2] else mask,
-        )
+        fits = mask.shape == raster.shape[:2]  # if not, the check says so
+        return raster, ignoring(mask, absent_in(raster)) if fits else mask
 
     def load_mask(self, index: int) -> Mask:
         return mask_of(self._pair(index)[1], self.name(index))

@@ -1,8 +1,7 @@
 """What every data set gives the trainer: labelled images, and the classes that they use."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -53,7 +52,7 @@ class Area(NamedTuple):
 
 
 class Raster(Protocol):
-    """An image that gives a window at a time. An array of height × width × bands is one.
+    """An image or a mask that gives a window at a time. An array is one.
 
     One that may have pixels without data also has `absent(window)`, and may have `no_data`: the
     value that marks them in its file.
@@ -69,9 +68,6 @@ def absent_in(raster: Raster, window: Window = EVERYTHING) -> Absent:
     return raster.absent(window) if hasattr(raster, "absent") else None
 
 
-Opened = tuple[Raster, Callable[[], Mask]]  # an image, and a function that draws its mask
-
-
 class Source(Protocol):
     """One split. It is pickled for loader workers, so it holds paths and not pixels."""
 
@@ -83,14 +79,16 @@ class Source(Protocol):
     def load(self, index: int) -> tuple[Image, Mask]:
         """Raises UserError, naming the file, if it cannot be read or holds an unknown label."""
 
-    @contextmanager
-    def open(self, index: int) -> Iterator[Opened]:
-        """Opens a sample for reading by window, or for telling which pixels have no data."""
-        image, mask = self.load(index)
-        yield image, lambda: mask
+    def open(self, index: int) -> tuple[Raster, Raster]:
+        """Opens an image and its mask for reading by window. Only this tells what has no data."""
+        return self.load(index)
 
-    def load_mask(self, index: int) -> Mask:
+    def load_mask(self, index: int) -> Raster:
         """The mask alone, for counting classes without decoding the image."""
+
+    def remark(self, index: int) -> str:
+        """A warning for the check to give about a sample that can be read, or else ""."""
+        return ""
 
     def is_scaled(self) -> bool:
         """Whether it scales its images as it reads them, which is quicker done once and cached."""
@@ -98,6 +96,11 @@ class Source(Protocol):
 
     def fingerprint(self, index: int) -> str:
         """Changes whenever `load(index)` might: the key for caches. Reads no pixels."""
+
+
+def first_pixel(source: Source) -> Image:
+    """One pixel, which shows the images' bands and type."""
+    return source.open(0)[0][:1, :1]
 
 
 @dataclass(frozen=True)

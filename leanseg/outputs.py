@@ -35,6 +35,7 @@ _CARRIERS = (*_PICTURES, ".npy")
 _RECORD = re.compile(rb"\nleanseg ([0-9a-f]{32})((?: [0-9a-f]{32})+)\n")
 # GDAL would show these overviews, statistics and masks in place of a new picture's own.
 _GDAL_FILES = (".ovr", ".OVR", ".aux.xml", ".ovr.aux.xml", ".msk", ".MSK", ".msk.ovr")
+_SIDECAR = ".aux.xml"  # GDAL may write one beside a new map, for its CRS
 
 Inputs = Sequence[Sequence[str]]  # of a report: for each, its marks, of which one must match
 
@@ -90,9 +91,13 @@ class Outputs:
     def path(self, path: Path) -> Iterator[Path]:
         """As `file`, for a library that opens the file itself."""
         name = f"{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
-        with atomic_path(path, name=name, rename=self._rename) as partial:
-            yield partial
-            self.record(path, file_digest(partial), partial)
+        try:
+            with atomic_path(path, name=name, rename=self._rename) as partial:
+                yield partial
+                self.record(path, file_digest(partial), partial)
+        finally:
+            with suppress(OSError):
+                path.with_name(name + PARTIAL + _SIDECAR).unlink()
 
     def record(self, path: Path, digest: str, partial: Path | None = None) -> None:
         """Notes that `path` is ours while it has this digest. `partial` is about to become it."""
@@ -122,6 +127,8 @@ class Outputs:
             os.link(partial, path)
         self.require([path])  # the work took time, in which somebody may have saved a file here
         _remove_gdal_files(path)
+        with suppress(FileNotFoundError):
+            os.replace(f"{partial}{_SIDECAR}", f"{path}{_SIDECAR}")
         os.replace(partial, path)
 
     def _fault(self, path: Path) -> str | None:
@@ -165,7 +172,7 @@ def remove_abandoned(folders: Iterable[Path]) -> None:
     """Deletes the unfinished files of killed commands. Those of running ones stay."""
     for folder in folders:
         with suppress(OSError):
-            for partial in folder.glob(f"{_host()}-*{PARTIAL}"):
+            for partial in folder.glob(f"{_host()}-*{PARTIAL}*"):
                 process = partial.name.split("-")[1]
                 if process.isdecimal() and not psutil.pid_exists(int(process)):
                     partial.unlink(missing_ok=True)

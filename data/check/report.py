@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from leanseg.data.check.leaks import Plan, divided, find_leaks, relations_of
 from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.check.profile import profile_of
-from leanseg.data.check.sample import Sample, inspect
+from leanseg.data.check.sample import Sample, inspect, pooled
 from leanseg.data.check.split import Split, count_pixels
 from leanseg.data.check.sweep import sweep
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
@@ -95,6 +95,7 @@ def check(
     if not rotation_settled:
         problems += _doubtful_rotations(splits)
     problems += warnings
+    problems += [Problem(name, s.remark, False) for name, s in _good_samples(splits) if s.remark]
     problems += _missing_classes(splits, classes, root)
     problems = sorted(dict.fromkeys(problems), key=lambda problem: not problem.error)
     every = [split.good[index] for _, split, index in good]
@@ -192,11 +193,8 @@ def _normalised(data_set: DataSet, samples: list[Sample]) -> DataSet:
     """8-bit RGB keeps the figures that pretrained weights expect. Other images get their own."""
     if not (samples := [sample for sample in samples if sample.mean]):
         return data_set
-    weights = np.array([sample.known for sample in samples], np.float64)
-    means = np.array([sample.mean for sample in samples])
-    mean = np.average(means, 0, weights)
-    spread = np.array([sample.variance for sample in samples]) + (means - mean) ** 2
-    std = np.sqrt(np.average(spread, 0, weights))
+    mean, variance = np.array(pooled([(one.known, one.mean, one.variance) for one in samples]))
+    std = np.sqrt(variance)
     std[std == 0] = 1  # a constant band
     note = (
         f"Images have {counted(len(mean), 'band')}. Normalisation is from the training images: "

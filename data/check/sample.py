@@ -7,18 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.likeness import Likeness, likeness_of, sketch
+from leanseg.data.check.likeness import WORKING_SIDE, Likeness, likeness_of, sketch
 from leanseg.data.check.traits import traits_of
-from leanseg.data.io.images import image_header, refuse_if_huge
-from leanseg.data.source import EVERYTHING, IGNORE, Image, Mask, Source, absent_in
+from leanseg.data.io.stored import image_header
+from leanseg.data.io.windows import Thinned, histogram, is_held, windows_of
+from leanseg.data.source import BLOCK, IGNORE, Absent, Image, Mask, Source, Window, absent_in
 from leanseg.errors import UserError
 
 LINES = 32  # rows, and as many columns, along which the widths of classes are measured
 SAMPLED_SIDE = 256
-CHUNK = 2**22  # pixels counted at a time: bincount widens each to eight bytes
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Sample:
     line_pixels: list[int]  # of each label, on the measured lines
     line_runs: list[int]  # the unbroken stretches that those form
     traits: dict[str, Any]  # see `traits_of`
+    remark: str  # a warning about the pair, or ""
 
     @property
     def sketch(self) -> str:
@@ -47,50 +49,97 @@ class Sample:
 
 
 def inspect(source: Source, index: int, classes: int) -> Sample:
-    name = source.name(index)
-    with source.open(index) as (raster, draw):
-        refuse_if_huge(name, *raster.shape)
-        image, absent, mask = raster[EVERYTHING], absent_in(raster), draw()
-        no_data = getattr(raster, "no_data", None)
-    height, width, bands = image.shape
-    if mask.shape != (height, width):
+    """Reads a pair once: a large map block by block, and any other whole."""
+    name, (raster, labels) = source.name(index), source.open(index)
+    height, width, bands = raster.shape
+    if labels.shape != (height, width):
         raise UserError(
             f"{name}: the image is {width}×{height} but its mask is "
-            f"{mask.shape[1]}×{mask.shape[0]}. Export both at one size."
+            f"{labels.shape[1]}×{labels.shape[0]}. Export both at one size."
         )
-    counts = histogram(mask)
+    counts, lines = np.zeros(256, np.int64), np.zeros((2, 256), np.int64)
+    digest, moments = hashlib.sha256(str(raster.shape).encode()), []
+    overview = None if is_held(raster) else _Overview(height, width)
+    for window in windows_of(raster):
+        image, absent, mask = raster[window], absent_in(raster, window), labels[window]
+        counts += histogram(mask)
+        lines += _along_lines(mask)
+        digest.update(np.ascontiguousarray(image).data)
+        known = mask.size - (0 if absent is None else int(np.count_nonzero(absent)))
+        is_measured = known and (image.dtype != np.uint8 or bands != 3)
+        planes = np.moveaxis(image, 2, 0) if is_measured else ()
+        values = [plane if absent is None else plane[~absent] for plane in planes]
+        means, variances = ([way(v, dtype=np.float64) for v in values] for way in (np.mean, np.var))
+        moments.append((known, means, variances))
+        if overview:
+            overview.add(window, image, mask, absent)
     if len(unknown := np.flatnonzero(counts[classes:IGNORE])):
         raise UserError(
             f"{name}: its mask has the value {unknown[0] + classes}, but the classes go from 0 to "
             f"{classes - 1}. Correct the mask."
         )
-    deep = image.dtype != np.uint8
-    known = height * width - (0 if absent is None else int(absent.sum()))
-    measured = list(np.moveaxis(image, 2, 0)) if known and (deep or bands != 3) else []
-    where = True if absent is None else ~absent
-    labels = np.flatnonzero(counts)
-    line_pixels, line_runs = _along_lines(mask)[:, labels].tolist()
-    pixels = hashlib.sha256(str(image.shape).encode())
-    pixels.update(np.ascontiguousarray(image).data)
+    likeness = overview.likeness() if overview else likeness_of(image, absent)
+    image, mask, absent = overview.thinned() if overview else (image, mask, absent)
+    mean, variance = pooled([one for one in moments if one[1]])
+    present, no_data = np.flatnonzero(counts), getattr(raster, "no_data", None)
     return Sample(
         height,
         width,
         bands,
-        deep,
+        deep=image.dtype != np.uint8,
         rotation=image_header(name)[2] if os.path.isfile(name) else 1,
-        labels=labels.tolist(),
-        pixels=counts[labels].tolist(),
-        digest=f"pixels:{pixels.hexdigest()[:24]}",
-        likeness=likeness_of(image, absent),
+        labels=present.tolist(),
+        pixels=counts[present].tolist(),
+        digest=f"pixels:{digest.hexdigest()[:24]}",
+        likeness=likeness,
         no_data=no_data if no_data is not None and math.isfinite(no_data) else None,
-        known=known,
-        mean=[float(band.mean(dtype=np.float64, where=where)) for band in measured],
-        variance=[float(band.var(dtype=np.float64, where=where)) for band in measured],
-        levels=(levels_of(image) or ()) if measured else (),
-        line_pixels=line_pixels,
-        line_runs=line_runs,
+        known=sum(one[0] for one in moments),
+        mean=mean,
+        variance=variance,
+        levels=(levels_of(image) or ()) if mean else (),
+        line_pixels=lines[0, present].tolist(),
+        line_runs=lines[1, present].tolist(),
         traits=traits_of(image, mask, absent),
+        remark=source.remark(index),
     )
+
+
+def pooled(parts: Sequence[tuple[int, Any, Any]]) -> tuple[list[float], list[float]]:
+    """Each band's mean and variance, from the pixels, means and variances of several parts."""
+    if not parts:
+        return [], []
+    weights, means, variances = (np.array(each, np.float64) for each in zip(*parts, strict=True))
+    mean = np.average(means, 0, weights)
+    return mean.tolist(), np.average(variances + (means - mean) ** 2, 0, weights).tolist()
+
+
+class _Overview:
+    """A large map at a size that can be held, put together from its blocks."""
+
+    def __init__(self, height: int, width: int) -> None:
+        halvings = max(0, math.ceil(math.log2(max(height, width) / WORKING_SIDE)))
+        self._step = min(2**halvings, BLOCK)
+        self._parts = [Thinned((height, width), self._step) for _ in range(4)]
+
+    def add(self, window: Window, image: Image, mask: Mask, absent: Absent) -> None:
+        absent = np.zeros(mask.shape, bool) if absent is None else absent
+        for part, values in zip(self._parts, (image, mask, absent, image[..., :3]), strict=True):
+            part.write(window, values)
+        # Overlapping maps are recognised by averages, which do not depend on where a map starts.
+        rows, columns = (
+            slice(span.start // self._step, span.stop // self._step) for span in window
+        )
+        if (target := self._parts[3].values[rows, columns]).size:
+            size, step = target.shape[1::-1], self._step
+            whole = image[: size[1] * step, : size[0] * step, :3]
+            target[:] = np.atleast_3d(cv2.resize(whole, size, interpolation=cv2.INTER_AREA))
+
+    def likeness(self) -> Likeness:
+        return likeness_of(self._parts[3].values, self.thinned()[2])
+
+    def thinned(self) -> tuple[Image, Mask, Absent]:
+        image, mask, absent, _ = (part.values for part in self._parts)
+        return image, mask, absent if absent.any() else None
 
 
 def _along_lines(mask: Mask) -> NDArray[np.int64]:
@@ -100,16 +149,7 @@ def _along_lines(mask: Mask) -> NDArray[np.int64]:
     for plane in (mask, mask.T):
         lines = plane[(len(plane) - 1) % gap // 2 :: gap]
         starts = np.concatenate([lines[:, 0], lines[:, 1:][lines[:, 1:] != lines[:, :-1]]])
-        counts += [histogram(lines), histogram(starts)]
-    return counts
-
-
-def histogram(values: NDArray[Any]) -> NDArray[np.int64]:
-    """How often each byte occurs."""
-    flat = values.reshape(-1)
-    counts = np.zeros(256, np.int64)
-    for start in range(0, len(flat), CHUNK):
-        counts += np.bincount(flat[start : start + CHUNK], minlength=256)
+        counts += [histogram(lines), histogram(starts[None])]
     return counts
 
 

@@ -1,15 +1,14 @@
 """One split after the check: which of its pairs are good, and what they hold."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.sample import Sample
-from leanseg.data.source import Image, Mask, Opened, Source
+from leanseg.data.source import Image, Mask, Raster, Source
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,10 @@ class Subset(Source):
     def load(self, index: int) -> tuple[Image, Mask]:
         return self.source.load(self.indices[index])
 
-    @contextmanager
-    def open(self, index: int) -> Iterator[Opened]:
-        with self.source.open(self.indices[index]) as opened:
-            yield opened
+    def open(self, index: int) -> tuple[Raster, Raster]:
+        return self.source.open(self.indices[index])
 
-    def load_mask(self, index: int) -> Mask:
+    def load_mask(self, index: int) -> Raster:
         return self.source.load_mask(self.indices[index])
 
     def is_scaled(self) -> bool:

@@ -1,8 +1,8 @@
 """Pairs of an image and its labels, and what a format is given to find them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -13,14 +13,17 @@ from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.options import Options
-from leanseg.data.io.cache_files import stamp
-from leanseg.data.io.images import IMAGE_SUFFIXES, image_header, refuse_if_huge, upright
-from leanseg.data.io.rasters import TIFF_SUFFIXES, Cropped, ignore_absent, open_raster
-from leanseg.data.io.scaling import fitted_size, scaled, scaled_labels
-from leanseg.data.source import EVERYTHING, Area, Colour, Image, Mask, Opened, Raster, Source
+from leanseg.data.io.gdal import image_stamp, is_map
+from leanseg.data.io.grids import uncovered
+from leanseg.data.io.images import IMAGE_SUFFIXES, refuse_if_huge, upright
+from leanseg.data.io.rasters import ignoring, open_raster
+from leanseg.data.io.scaling import fitted_size, scaled, scaled_mask
+from leanseg.data.io.stored import image_header
+from leanseg.data.io.windows import Windowed, cropped, is_held
+from leanseg.data.source import EVERYTHING, Area, Colour, Image, Mask, Raster, Source, absent_in
 from leanseg.errors import UserError
 
-LOADING_VERSION = 4  # raise it when the same files give other pixels, so that caches are remade
+LOADING_VERSION = 5  # raise it when the same files give other pixels, so that caches are remade
 
 
 class Labels(Protocol):
@@ -112,41 +115,38 @@ class PairSource(Source):
     def fingerprint(self, index: int) -> str:
         pair, options = self.pairs[index], self.options
         sizes = options.resize_masks, options.longer_side, options.antialias, pair.area
-        settings = f"{options.rotate_masks} {options.bands} {sizes} {LOADING_VERSION}"
-        return f"{stamp(pair.image.path)} {pair.labels.key()} {settings}"
+        settings = f"{options.rotate_masks} {options.bands} {options.no_data} {sizes}"
+        return f"{image_stamp(pair.image.path)} {pair.labels.key()} {settings} {LOADING_VERSION}"
 
-    @contextmanager
-    def open(self, index: int) -> Iterator[Opened]:
-        pair = self.pairs[index]
-        with open_raster(pair.image.path, None, self.options.bands, self.options.no_data) as whole:
-            size, area = self._extent(pair, whole.shape)
-            image = scaled(whole, size, self.options.antialias)
-            yield Cropped(image, area) if area else image, lambda: self._mask(index, whole)
+    def remark(self, index: int) -> str:
+        return uncovered(self.pairs[index].labels.file, self.pairs[index].image.path)
+
+    def open(self, index: int) -> tuple[Raster, Raster]:
+        pair, options = self.pairs[index], self.options
+        whole = open_raster(pair.image.path, None, options.bands, options.no_data)
+        size, area = self._extent(pair, whole.shape)
+        image = scaled(whole, size, options.antialias)
+        return cropped(image, area) if area else image, self._mask(pair, whole)
 
     def load(self, index: int) -> tuple[Image, Mask]:
-        with self.open(index) as (image, draw):
-            refuse_if_huge(self.name(index), *image.shape)
-            return image[EVERYTHING], draw()
+        image, mask = self.open(index)
+        refuse_if_huge(self.name(index), *image.shape)
+        return image[EVERYTHING], mask[EVERYTHING]
 
-    def load_mask(self, index: int) -> Mask:
-        if self.pairs[index].image.suffix not in TIFF_SUFFIXES:  # which alone may lack data
-            return self._fitted(index, self._drawn(index))
-        with self.open(index) as (_, draw):
-            return draw()
-
-    def _mask(self, index: int, image: Raster) -> Mask:
-        size = image.shape[0], image.shape[1]
-        refuse_if_huge(self.name(index), *size)
-        # Unless it is turned, only an odd size needs the header, which is slow to read.
+    def load_mask(self, index: int) -> Raster:
         pair = self.pairs[index]
-        drawn = None if self.options.rotate_masks else pair.labels.draw(*size, pair.image.path)
-        mask = None if drawn is None else drawn[EVERYTHING]
-        mask = self._drawn(index) if mask is None or mask.shape != size else mask
-        return self._fitted(index, ignore_absent(mask, image))
+        if is_map(pair.image.path) or self.options.no_data is not None:
+            mask = self.open(index)[1]
+        else:  # every pixel has data, so the header is enough
+            mask = self._mask(pair, np.broadcast_to(0, image_header(pair.image.path)[:2]))
+        return mask[EVERYTHING] if is_held(mask) else mask
 
-    def _fitted(self, index: int, mask: Mask) -> Mask:
-        size, area = self._extent(self.pairs[index], mask.shape)
-        return np.ascontiguousarray(scaled_labels(mask, size, area.window if area else EVERYTHING))
+    def _mask(self, pair: Pair, image: Raster) -> Raster:
+        """The labels as training gets them. They are drawn only once a window is asked for."""
+        drawn = cache(lambda: self._drawn(pair, image.shape[0], image.shape[1]))
+        labels = Windowed(image.shape[:2], lambda at: ignoring(drawn()[at], absent_in(image, at)))
+        size, area = self._extent(pair, image.shape)
+        return cropped(scaled_mask(labels, size), area or Area(0, 0, *size))
 
     def _extent(self, pair: Pair, shape: Sequence[int]) -> tuple[tuple[int, int], Area | None]:
         """The whole image's size after `longer_side`, and the pair's area at that size."""
@@ -161,26 +161,27 @@ class PairSource(Source):
             )
         return size, area
 
-    def _drawn(self, index: int) -> Mask:
-        image, labels = self.pairs[index].image.path, self.pairs[index].labels
-        height, width, tag = image_header(image)
-        turn = self.options.rotate_masks and tag != 1
-        if turn and labels.file.suffix.lower() in IMAGE_SUFFIXES:
-            turn = image_header(labels.file)[2] == 1  # a mask's own rotation is applied on reading
-        size = (width, height) if turn and tag >= 5 else (height, width)
-        mask = labels.draw(*size, image)[EVERYTHING]
-        if turn:
-            mask = upright(mask, tag)
+    def _drawn(self, pair: Pair, height: int, width: int) -> Raster:
+        image, labels = pair.image.path, pair.labels
+        tag = image_header(image)[2] if self.options.rotate_masks else 1
+        # A mask's own rotation is applied on reading.
+        if turn := tag != 1 and (
+            labels.file.suffix.lower() not in IMAGE_SUFFIXES or image_header(labels.file)[2] == 1
+        ):
+            size = (width, height) if tag >= 5 else (height, width)
+            mask: Raster = upright(labels.draw(*size, image)[EVERYTHING], tag)
+        else:
+            mask = labels.draw(height, width, image)
         if mask.shape == (height, width):
-            return np.ascontiguousarray(mask)
+            return mask
         # Each side of the smaller one may have been rounded.
         skew = abs(mask.shape[0] * width - mask.shape[1] * height)
         in_proportion = skew < max(height, width, *mask.shape)
         if in_proportion and self.options.resize_masks:
-            return scaled_labels(mask, (height, width))
+            return scaled_mask(mask, (height, width))
         sizes = f"{mask.shape[1]}×{mask.shape[0]}, but its image {image.name} is {width}×{height}"
         advice = f". Export both at one size{', or pass data.resize_masks=true' * in_proportion}."
-        if tag >= 5 and mask.shape == (width, height):
+        if image_header(image)[2] >= 5 and mask.shape == (width, height):
             drawn, value = ("upright", "false") if turn else ("unturned", "true")
             advice = (
                 f" once turned by its EXIF rotation tag. If masks were drawn on {drawn} images, "

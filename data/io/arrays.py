@@ -1,15 +1,17 @@
 """Images and masks that are in memory already: arrays, tensors and PIL images."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from leanseg.data.io.images import as_image, picture_pixels, refuse_if_huge, upright, with_bands
-from leanseg.data.io.rasters import Gapped, with_gaps
-from leanseg.data.source import IGNORE, Image, Mask, Raster
+from leanseg.data.io.images import Stored, held, refuse_if_huge, upright
+from leanseg.data.io.pictures import stored_of
+from leanseg.data.io.rasters import as_raster
+from leanseg.data.source import IGNORE, Mask, Raster
 from leanseg.errors import UserError
 
 FEW_BANDS = 16  # an axis this short is taken for the bands, and not for the height
@@ -27,43 +29,27 @@ def raster_of(
 
     A pixel has no data if all its bands are NaN, masked or `no_data`. `value` is never written to.
     """
-    pixels = upright(
-        _bands_of(value, name, chosen) if chosen else _image_of(value, name, bands), tag
-    )
-    if pixels.dtype == np.uint8 and np.ma.is_masked(value):
-        return Gapped(pixels, np.asarray(np.atleast_3d(np.ma.getmaskarray(value)).all(axis=2)))
-    return with_gaps(pixels, no_data)
+    is_picture = isinstance(value, PIL.Image.Image)
+    pixels = None if is_picture else _numbers(value, f"{name}: the image")
+    stored = stored_of(value) if pixels is None else _stored(pixels, name, bands, chosen)
+    refuse_if_huge(name, *stored.pixels.shape)
+    stored = replace(stored, pixels=upright(np.asarray(stored.pixels), tag))
+    return as_raster(stored, name, bands, chosen, no_data)
 
 
-def _image_of(value: object, name: str, bands: int | None = None) -> Image:
-    if isinstance(value, PIL.Image.Image):
-        pixels, alpha = picture_pixels(value)
-    else:
-        pixels, alpha = _numbers(value, f"{name}: the image"), False
+def _stored(
+    pixels: NDArray[Any], name: str, bands: int | None, chosen: Sequence[int] | None
+) -> Stored:
     if pixels.ndim not in (2, 3) or not pixels.size:
         raise UserError(
             f"{name}: has the shape {pixels.shape}. Give one image, as height × width × bands."
         )
-    if (
-        bands
-        and not alpha
-        and pixels.shape[2:] not in ((), (1,), (bands,))
-        and pixels.shape[0] in (1, bands)
-    ):
+    first, last = pixels.shape[0], np.atleast_3d(pixels).shape[2]
+    is_turned = bands and last not in (1, bands) and first in (1, bands)
+    if max(chosen) <= first <= FEW_BANDS < last if chosen else is_turned:
         raise UserError(f"{name}: {bands_first(pixels.shape)}")
-    refuse_if_huge(name, *pixels.shape)
-    if pixels.dtype != np.uint8 and pixels.dtype != np.bool_:  # a copy, whose gaps get filled
-        pixels = np.ma.filled(pixels.astype(np.float32), np.nan)
-    return as_image(np.asarray(pixels), alpha, bands, name, fill=False)
-
-
-def _bands_of(value: object, name: str, chosen: Sequence[int]) -> Image:
-    if isinstance(value, PIL.Image.Image):
-        value = picture_pixels(value)[0]
-    shape = _numbers(value, f"{name}: the image").shape
-    if len(shape) == 3 and max(chosen) <= shape[0] <= FEW_BANDS < shape[2]:
-        raise UserError(f"{name}: {bands_first(shape)}")
-    return with_bands(_image_of(value, name), chosen, name, fill=False)
+    valid = np.atleast_3d(~np.ma.getmaskarray(pixels)) if np.ma.is_masked(pixels) else None
+    return held(np.ma.getdata(pixels), valid=valid)
 
 
 def bands_first(shape: tuple[int, ...]) -> str:

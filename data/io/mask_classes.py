@@ -1,24 +1,23 @@
 """The class names and colours that a mask of `leanseg predict` carries, to be read by them."""
 
-import html
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tifffile
 from PIL.PngImagePlugin import PngImageFile
 
-from leanseg.data.io import images
+from leanseg.data.io.gdal import TIFF, first_bytes, gdal, open_map
+from leanseg.data.io.images import reading
+from leanseg.data.io.pictures import open_picture
 from leanseg.data.io.predicted import signature_of
 from leanseg.data.io.text import read_ends
+from leanseg.data.io.tiffs import tiff_of
 from leanseg.data.source import Colour
 
 _WHITE, _BLACK = (255, 255, 255), (0, 0, 0)
 _MOST_COLOURS = 224  # a longer palette may end in white by its own design, as a grey ramp does
-_GDAL_ITEM = re.compile(r'<Item name="classes">([^<]*)</Item>')
 
 
 class MaskClasses(NamedTuple):
@@ -42,8 +41,8 @@ def mask_classes(path: Path) -> MaskClasses | None:
     """The classes of a predicted mask, if its text, palette or signature shows that it is one."""
     if path.suffix.lower() == ".npy":
         return None
-    with images.reading(path):
-        found, palette = _of_tiff(path) if images.is_tiff(path) else _of_picture(path)
+    with reading(path):
+        found, palette = _of_tiff(path) if first_bytes(path) in TIFF else _of_picture(path)
     if found.names or 2 <= len(found.colours) <= _MOST_COLOURS:
         return found
     # A new mask with neither names nor a palette holds Cityscapes' own values.
@@ -53,7 +52,7 @@ def mask_classes(path: Path) -> MaskClasses | None:
 
 def _of_picture(path: Path) -> tuple[MaskClasses, bool]:
     """The classes that the file records, and whether it has a palette."""
-    with images.open_picture(path) as picture:
+    with open_picture(path) as picture:
         levels = (picture.getpalette("RGB") or []) if picture.mode == "P" else []
         # Asking for the text decodes the pixels.
         if isinstance(picture, PngImageFile) and b"colours" in read_ends(path, 2**16, 2**16):
@@ -68,12 +67,11 @@ def _of_picture(path: Path) -> tuple[MaskClasses, bool]:
 
 def _of_tiff(path: Path) -> tuple[MaskClasses, bool]:
     """The classes that the file records, and whether it has a palette."""
-    with tifffile.TiffFile(path) as tiff:
-        page = tiff.pages.first
-        palette = [] if page.colormap is None else _colours(images.tiff_palette(page.colormap))
-        tags = str(page.tags.valueof("GDAL_METADATA", ""))
-    if 'name="CLASS_0"' in tags and (item := _GDAL_ITEM.search(tags)):
-        names = _names(html.unescape(html.unescape(item[1])))  # GDAL escapes twice
+    with gdal(), open_map(path, GEOREF_SOURCES="NONE") as file:
+        is_indexed = tiff_of(path).colours == "PALETTE"
+        palette = _colours(rgba[:3] for rgba in file.colormap(1).values()) if is_indexed else []
+        names = _names(file.tags().get("classes", "")) if "CLASS_0" in file.tags(1) else []
+    if names:
         return MaskClasses(names, palette[: len(names)]), bool(palette)
     colours = min(_unpadded(palette, _BLACK), _unpadded(palette, _WHITE), key=len)
     return MaskClasses((), colours), bool(palette)

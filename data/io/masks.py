@@ -1,17 +1,23 @@
 """Reads mask files as they are stored. What their values mean is for the data set to say."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
-import tifffile
 from numpy.typing import NDArray
 
-from leanseg.data.io import images
+from leanseg.data.io.images import Stored, held, reading, refuse_if_huge
+from leanseg.data.io.stored import open_stored
+from leanseg.data.io.windows import thinned
+from leanseg.data.source import EVERYTHING, Absent, Window, blocks
 from leanseg.errors import UserError
 
 NO_DATA = -1  # what NaN in a mask is read as
+NOISE = 40  # levels by which JPEG moves a pixel that is not on an edge
+MOST_KINDS = 2**16  # of pixels, that are kept of a large mask with several bands
 MULTI_LABEL = (
     "its channels overlap, so a pixel has several classes. That is multi-label data, which leanseg "
     "does not train. Give each pixel one class."
@@ -25,141 +31,138 @@ class RawMask:
     lossy: bool = False  # compression has added noise to the values
     planes: int = 0  # how many the file has, if it has one for each class; the first is value 1
     no_data: int | None = None  # the value that its tag declares; it is still among the values
+    hidden: Absent = None  # by GDAL's mask; their values mean nothing
 
 
 def read_mask(path: Path | str, longest: int = 2**31) -> RawMask:
-    """Palette files keep their indices, and colour files that are all grey become one band.
+    """Reads a whole mask, or only every nth row and column if a side is over `longest`."""
+    reader = MaskReader(Path(path))
+    return reader.read(EVERYTHING, step=-(-max(reader.shape) // longest))
 
-    A mask is turned by its own rotation tag, if it has one. Transparent pixels are 0.
+
+class MaskReader:
+    """Reads windows of a mask, turned by its own rotation tag.
+
+    Palette files keep their indices, and colour files that are all grey become one band.
+    Transparent pixels are 0.
     """
-    path = Path(path)
-    with images.reading(path):
-        if path.suffix.lower() == ".npy":
-            raw = _read_array(path)
+
+    def __init__(self, path: Path) -> None:
+        self.path, is_array = path, path.suffix.lower() == ".npy"
+        self._stored = _open_array(path) if is_array else open_stored(path, is_mask=True)
+        self.pixels, self.shape = self._stored.pixels, self._stored.pixels.shape[:2]
+        self.lossy = self._stored.lossy
+
+    def read(self, window: Window, step: int = 1) -> RawMask:
+        stored = self._stored
+        no_data = int(mark) if (mark := stored.no_data) is not None and mark % 1 == 0 else None
+        values, hidden = _part(self.pixels, window, step), None
+        if stored.valid is not None and no_data is None:
+            hidden = np.asarray(~_part(stored.valid, window, step).any(axis=2))
+        if hidden is not None and hidden.any():  # what they hold must not make the file unreadable
+            values = np.where(
+                hidden[..., None], values[~hidden][0] if not hidden.all() else 0, values
+            )
         else:
-            raw = _read_tiff(path) if images.is_tiff(path) else _read_picture(path)
-    step = -(-max(raw.values.shape[:2]) // longest)
-    values, palette = raw.values[::step, ::step], raw.palette
-    if values.ndim == 3:
-        if (raw.planes and not (raw.planes == 3 and _is_grey(values))) or _is_planes(values):
-            return RawMask(_from_planes(path, values), planes=values.shape[2])
-        values = _merge_bands(path, values)
-    if values.dtype == np.bool_:
-        values = np.where(values, np.uint8(1), np.uint8(0))  # Pillow's True is the byte 255
-        if palette is None:  # among masks of greys or colours, its 1 is white
-            palette = np.array([(0, 0, 0), (255, 255, 255)], np.uint8)
-    elif values.dtype.kind == "f":
-        values = np.where(np.isfinite(values) & (np.abs(values) < 2**31), values, NO_DATA)
-        if (values != np.rint(values)).any():
-            raise UserError(f"{path}: holds fractions, not class ids. Save whole numbers.")
-        values = values.astype(np.int32)
-    return replace(raw, values=np.ascontiguousarray(values), palette=palette, planes=0)
+            hidden = None
+        planes, bands = 0, values.shape[2]
+        if bands == 1:
+            values = values[..., 0]
+        elif values.shape == self.pixels.shape:
+            values, planes = self._merged(values)
+        else:  # how bands are merged depends on all that the file holds, not only on this part
+            kinds, size = self._kinds, values.shape[:2]
+            row, planes = self._merged(np.concatenate([values.reshape(-1, bands), kinds])[None])
+            values = row[0, : size[0] * size[1]].reshape(*size, *row.shape[2:])
+        if values.dtype.kind == "f":
+            values = np.where(np.isfinite(values) & (np.abs(values) < 2**31), values, NO_DATA)
+            if (values != np.rint(values)).any():
+                raise UserError(f"{self.path}: holds fractions, not class ids. Save whole numbers.")
+            values = values.astype(np.int32)
+        values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+        palette = None if planes or values.ndim == 3 else _palette(stored, values)
+        return RawMask(values, palette, stored.lossy, planes, None if planes else no_data, hidden)
+
+    @cached_property
+    def _kinds(self) -> NDArray[Any]:
+        return self._stored.once("kinds", self._distinct_pixels)
+
+    def _distinct_pixels(self) -> NDArray[Any]:
+        found: list[NDArray[Any]] = []
+        for window in blocks(self.shape):
+            pixels = self.pixels[window].reshape(-1, self.pixels.shape[2])
+            starts = np.concatenate([[True], (pixels[1:] != pixels[:-1]).any(axis=1)])
+            every = np.unique(np.concatenate([*found, pixels[starts]]), axis=0)
+            found = [every[:: len(every) // MOST_KINDS + 1]]
+        return found[0]
+
+    def _merged(self, values: NDArray[Any]) -> tuple[NDArray[Any], int]:
+        """Makes one band or one colour of several bands. Also gives the number of planes."""
+        if self._has_planes(values):
+            return _from_planes(self.path, values), values.shape[2]
+        values = _merge_bands(self.path, values)
+        if self._stored.lossy and values.ndim == 3:  # a JPEG may be grey apart from its noise
+            red, green, blue = cv2.split(values)
+            if max(cv2.absdiff(red, green).max(), cv2.absdiff(blue, green).max()) <= NOISE // 2:
+                return green, 0
+        return values, 0
+
+    def _has_planes(self, values: NDArray[Any]) -> bool:
+        """Whether each band is a class's own mask, and not a channel of a colour."""
+        stored, bands = self._stored, values.shape[2]
+        if bands == 3:  # ImageJ keeps colours on three pages
+            is_bare = stored.colours == "unmarked" or (stored.is_map and values.max() == 1)
+            return is_bare and _is_binary(values) and not _is_grey(values)
+        if not stored.alpha:
+            return True
+        # Four one-hot planes are often saved as colour and alpha.
+        colour, alpha = values[..., :3], values[..., -1]
+        if bands != 4 or values.max() != 1:
+            return False
+        return not (colour.any() and (_is_grey(colour) or np.array_equal(colour.any(2), alpha)))
 
 
-def _read_array(path: Path) -> RawMask:
-    with path.open("rb") as file:
+def _part(raster: Any, window: Window, step: int) -> NDArray[Any]:
+    return np.asarray(raster[window]) if step == 1 else thinned(raster, step)
+
+
+def _open_array(path: Path) -> Stored:
+    with reading(path), path.open("rb") as file:
         if b"'|O'" in file.read(128):
             raise UserError(
                 f"{path}: holds pickled objects, as Cellpose's _seg.npy does, and these are not "
                 "opened. Save the masks as PNG, or as plain arrays."
             )
-    values = np.squeeze(np.load(path, mmap_mode="r"))
+        values = np.squeeze(np.load(path, mmap_mode="r"))
     if values.ndim not in (2, 3) or values.dtype.kind not in "biuf":
         raise UserError(
             f"{path}: holds {values.dtype} of shape {values.shape}, not a mask. "
             "Save height × width class ids, with a file for each slice of a volume."
         )
     first = values.ndim == 3 and values.shape[0] < values.shape[2]
-    values = np.moveaxis(values, 0, 2) if first else values
-    images.refuse_if_huge(path, *values.shape)
-    values = np.array(values, values.dtype.newbyteorder("="))
-    if values.ndim == 2:
-        return RawMask(values)
-    is_rgb = not first and values.shape[2] == 3 and values.max() > 1
-    if is_rgb and values.dtype.kind in "iu" and 0 <= values.min() <= values.max() <= 255:
-        return RawMask(values.astype(np.uint8))
-    return RawMask(values, planes=values.shape[2])
+    values = np.atleast_3d(np.moveaxis(values, 0, 2) if first else values)
+    refuse_if_huge(path, *values.shape)
+    is_rgb = values.shape[2] == 3 and not first and values.dtype.kind in "iu"
+    if is_rgb and values.min() >= 0 and 1 < values.max() <= 255:
+        return held(values.astype(np.uint8))
+    return held(np.array(values), colours="unmarked")
 
 
-def _read_picture(path: Path) -> RawMask:
-    with images.open_picture(path) as picture:
-        if picture.format != "MPO" and getattr(picture, "is_animated", False):
-            raise UserError(f"{path}: has several frames. Save each one as a file.")
-        tag = images.rotation_tag(picture)
-        lossy = picture.format in ("JPEG", "MPO", "AVIF")
-        if picture.format == "WEBP":
-            lossy = b"VP8L" not in path.read_bytes()[:4096]
-        palette = None
-        values = images.direct_png(path, picture)
-        if values is None:
-            values = np.array(picture.convert("RGB") if picture.mode == "CMYK" else picture)
-        if picture.mode == "P":
-            entries = np.array(picture.getpalette("RGB") or [], np.uint8).reshape(-1, 3)
-            palette = np.zeros((256, 3), np.uint8)
-            palette[: len(entries)] = entries
-            _blacken_clear(palette, values, picture.info.get("transparency"))
-    return RawMask(images.upright(values, tag), palette, lossy)
-
-
-def _blacken_clear(palette: NDArray[np.uint8], values: NDArray[Any], alpha: object) -> None:
-    """`alpha` is the clear index, or each entry's opacity. 255 is left: it means "ignore"."""
-    if isinstance(alpha, bytes):
-        clear = [index for index, opacity in enumerate(alpha[:255]) if not opacity]
-    else:
-        clear = [alpha] if isinstance(alpha, int) and alpha < 255 else []
-    if not clear or not (is_clear := np.isin(values, clear)).any():
-        return
-    paint = np.unique(values[~is_clear])
-    if len(paint) == 1 and not palette[paint].any():  # black paint on a transparent layer
-        palette[paint] = 255
-    palette[clear] = 0
-
-
-def _read_tiff(path: Path) -> RawMask:
-    kinds = tifffile.PHOTOMETRIC
-    with tifffile.TiffFile(path) as tiff:
-        page, series = tiff.pages.first, tiff.series[0]
-        sizes = dict(zip(series.axes, series.shape, strict=True))
-        if sizes.get("Z", 1) * sizes.get("T", 1) > 1:
-            raise UserError(
-                f"{path}: is a volume or a time series of shape {series.shape} ({series.axes}). "
-                "Save each slice as a file."
-            )
-        if any(other.shape == series.shape for other in tiff.series[1:]):
-            raise UserError(
-                f"{path}: holds several images of one size. Save one band of class ids, or one "
-                "stack with a plane for each class."
-            )
-        values, palette = images.tiff_pixels(path, tiff), None
-        if page.photometric == kinds.PALETTE and page.colormap is not None:
-            palette = images.tiff_palette(page.colormap)
-        elif page.photometric == kinds.MINISWHITE and page.bitspersample <= 8:
-            greys = np.linspace(255, 0, 2**page.bitspersample).round().astype(np.uint8)
-            palette = np.repeat(greys[:, None], 3, axis=1)
-        lossy = page.compression in (tifffile.COMPRESSION.JPEG, tifffile.COMPRESSION.OJPEG)
-        bands, alpha = values.shape[2], tuple(page.extrasamples) in ((1,), (2,))
-        if bands == 3:  # ImageJ keeps colours on three pages
-            bare = page.samplesperpixel == 1 or page.photometric == kinds.MINISBLACK
-            planes = (bare or values.max() == 1) and _is_binary(values)
-        else:
-            planes = bands > 1 and not (alpha and bands in (2, 4))
-        try:
-            no_data = int(float(page.tags.valueof("GDAL_NODATA")))
-        except (TypeError, ValueError, OverflowError):  # none, or NaN
-            no_data = None
-    return RawMask(values, palette, lossy, bands * planes, no_data)
+def _palette(stored: Stored, values: NDArray[Any]) -> NDArray[np.uint8] | None:
+    """The colours that the values show as. Clear ones are black, except 255: it means "ignore"."""
+    if stored.palette is None:  # among masks of greys or colours, a bit's 1 is white
+        return np.array([(0, 0, 0), (255, 255, 255)], np.uint8) if stored.bits == 1 else None
+    palette, clear = stored.palette[:, :3].copy(), np.flatnonzero(stored.palette[:255, 3] == 0)
+    if len(clear) and (is_clear := np.isin(values, clear)).any():
+        paint = np.unique(values[~is_clear])
+        if len(paint) == 1 and not palette[paint].any():  # black paint on a transparent layer
+            palette[paint] = 255
+        palette[clear] = 0
+    return palette
 
 
 def _is_binary(values: NDArray[Any]) -> bool:
     return bool(((values == 0) | (values == values.max())).all())
-
-
-def _is_planes(values: NDArray[Any]) -> bool:
-    """Four one-hot planes are often saved as colour and alpha."""
-    if values.shape[2] != 4 or values[..., 3].max() > 1 or values.max() != 1:
-        return False
-    colour, alpha = values[..., :3], values[..., 3]
-    return not (colour.any() and (_is_grey(colour) or np.array_equal(colour.any(2), alpha)))
 
 
 def _is_grey(values: NDArray[Any]) -> bool:

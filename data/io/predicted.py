@@ -6,30 +6,26 @@ ends with the digest of its pixels, so saving it again in another way corrects n
 
 import hashlib
 import re
-import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from io import RawIOBase
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import tifffile
 from numpy.typing import NDArray
 
-from leanseg.data.io import images
-from leanseg.data.io.masks import read_mask
+from leanseg.data.io.gdal import TIFF, first_bytes
+from leanseg.data.io.images import reading
+from leanseg.data.io.masks import MaskReader
 from leanseg.data.io.text import read_ends
-from leanseg.data.io.tiff_windows import StoredWindows, can_read_windows
+from leanseg.data.io.tiffs import tiff_of
 from leanseg.data.source import Mask, Window
+from leanseg.errors import UserError
 from leanseg.outputs import TAIL
 
 _WORDS = "leanseg predict"  # all that older releases signed with
 SIGNATURE = f"{_WORDS} {'0' * 32}"  # a mask has its digest in place of the zeros
 _SIGNED = re.compile(_WORDS.encode() + rb"(?: [0-9a-f]{32})?")
-# In a TIFF's directory: the tag, its type and its length. The text itself may lie anywhere.
-_SOFTWARE_ENTRIES = [struct.pack("<HHH", 305, 2, len(s) + 1) for s in (SIGNATURE, _WORDS)]
 _SEALED = 0x2144DF1C  # the CRC-32 of anything that ends with its own CRC-32
 _ROWS = 256
 
@@ -51,13 +47,10 @@ def signature_of(path: Path) -> Signed | None:
         else:
             with open(path, "rb", buffering=0) as file:
                 head = file.read(512)
-                found, is_mask = _SIGNED.search(head), head.startswith(b"\x89PNG")
-                if head.startswith(b"II") and (found or _may_be_signed(file, head)):
-                    with tifffile.TiffFile(path) as tiff:
-                        page = tiff.pages.first
-                        found = _SIGNED.match(page.software.encode())
-                        is_mask = page.sampleformat != tifffile.SAMPLEFORMAT.IEEEFP
-    except (OSError, ValueError, IndexError, OverflowError, struct.error):
+            found, is_mask = _SIGNED.search(head), head.startswith(b"\x89PNG")
+            if head.startswith(TIFF):
+                found, is_mask = _SIGNED.match(tiff_of(path).software), not tiff_of(path).is_float
+    except (OSError, UserError):
         return None
     if not found:
         return None
@@ -72,11 +65,11 @@ def is_predicted(path: Path) -> bool:
 
 def is_corrected(path: Path) -> bool:
     """Whether a predicted mask is known to have changed. An older release's PNG cannot tell."""
-    with images.reading(path):
+    with reading(path):
         if not (signed := signature_of(path)):
             return True
         if signed.is_old:
-            return images.is_tiff(path) and _checksum(path) != _SEALED
+            return first_bytes(path) in TIFF and _checksum(path) != _SEALED
         return stored_signature(path) != signed.text
 
 
@@ -90,38 +83,16 @@ def mask_signature(shape: Sequence[int], rows: Iterable[NDArray[Any]]) -> str:
 
 def stored_signature(path: Path) -> str:
     """The signature for the pixels that a file holds now."""
-    with _stored(path) as (size, read):
-        strips = (slice(top, top + _ROWS) for top in range(0, size[0], _ROWS))
-        return mask_signature(size, (read((strip, slice(None))) for strip in strips))
+    reader = MaskReader(path)
+    strips = ((slice(top, top + _ROWS), slice(None)) for top in range(0, reader.shape[0], _ROWS))
+    return mask_signature(reader.shape, (reader.read(strip).values for strip in strips))
 
 
 def holds(path: Path, size: Sequence[int], parts: Iterable[tuple[Window, Mask]]) -> bool:
     """Whether the file has just these pixels."""
-    with _stored(path) as (own, read):
-        same = (np.array_equal(read(at).ravel(), ids.ravel()) for at, ids in parts)
-        return own == size and all(same)
-
-
-@contextmanager
-def _stored(path: Path) -> Iterator[tuple[Sequence[int], Callable[[Window], NDArray[Any]]]]:
-    """A mask's size, and a function that reads its windows. A map is never held whole."""
-    if images.is_tiff(path):
-        with tifffile.TiffFile(path) as tiff:
-            if can_read_windows(tiff):
-                page = tiff.pages.first
-                # A reader for each window, since one would keep all the tiles that it has decoded.
-                yield (page.imagelength, page.imagewidth), lambda at: StoredWindows(path, page)[at]
-                return
-    values = read_mask(path).values
-    yield values.shape[:2], values.__getitem__
-
-
-def _may_be_signed(file: RawIOBase, head: bytes) -> bool:
-    """Looks into a TIFF's first directory, which an edit may have moved to the file's end."""
-    is_big = head[2] == 43
-    file.seek(int.from_bytes(head[8:16] if is_big else head[4:8], "little"))
-    directory = file.read(1024) or b""
-    return any(entry in directory for entry in _SOFTWARE_ENTRIES)
+    reader = MaskReader(path)
+    same = (np.array_equal(reader.read(at).values, ids) for at, ids in parts)
+    return reader.shape == size and all(same)
 
 
 def _checksum(path: Path) -> int:

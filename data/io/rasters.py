@@ -1,194 +1,196 @@
-"""Images that are read a window at a time, and that know which of their pixels hold no data."""
+"""From stored pixels to the image that a network gets, with its pixels that have no data."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tifffile
 from numpy.typing import NDArray
 
-from leanseg.data.io import images, samples
-from leanseg.data.io.cache_files import stamp
-from leanseg.data.io.tiff_windows import StoredWindows, can_read_windows
-from leanseg.data.source import IGNORE, Absent, Area, Image, Mask, Raster, Window, absent_in, blocks
-
-TIFF_SUFFIXES = (".tif", ".tiff")
-_MEANS: dict[str, NDArray[np.float32]] = {}  # by file, which training opens for each crop
+from leanseg.data.io.images import Stored
+from leanseg.data.io.stored import open_stored
+from leanseg.data.io.windows import LARGE_PIXELS, Windowed, bounded, windows_of
+from leanseg.data.source import EVERYTHING, IGNORE, Absent, Image, Mask, Raster, Window
+from leanseg.errors import UserError
 
 
-def _is_tiff(path: Path) -> bool:
-    return path.suffix.lower() in TIFF_SUFFIXES and images.is_tiff(path)
-
-
-def ignore_absent(mask: Mask, raster: Raster) -> Mask:
-    """`mask` has the raster's size. It is copied before it is changed."""
-    result = mask
-    for window in blocks(raster.shape) if hasattr(raster, "absent") else ():
-        if (absent := absent_in(raster, window)) is not None:
-            result = mask.copy() if result is mask else result
-            result[window][absent] = IGNORE
-    return result
-
-
-@contextmanager
 def open_raster(
     path: Path | str,
-    bands: int | None,
+    bands: int | None = None,
     chosen: Sequence[int] | None = None,
     no_data: float | None = None,
-) -> Iterator[Raster]:
-    """The pixels of `read_image`, or with `chosen` those of `read_bands`.
+) -> Raster:
+    """Opens an image file. See `as_raster`."""
+    return as_raster(open_stored(Path(path)), path, bands, chosen, no_data)
 
-    `no_data` is the value that marks it in a file that has no tag for that.
+
+def read_image(path: Path | str, bands: int | None = None) -> Image:
+    return open_raster(path, bands)[EVERYTHING]
+
+
+def as_raster(
+    stored: Stored,
+    name: Path | str,
+    bands: int | None = None,
+    chosen: Sequence[int] | None = None,
+    no_data: float | None = None,
+) -> Raster:
+    """The image as height × width × bands: uint8, or float32 in the file's own units if deeper.
+
+    8-bit grey, palette and CMYK become RGB, and alpha is dropped. `bands` is what the caller
+    expects, if it knows: it settles whether grey is repeated and alpha is kept, and any other
+    number is an error. `chosen` picks bands instead, counted from 1. `no_data` marks pixels without
+    data, besides those that the file marks. In a deeper image they take their band's mean.
     """
-    path = Path(path)
-    with ExitStack() as stack:
-        with images.reading(path):
-            tiff = stack.enter_context(tifffile.TiffFile(path)) if _is_tiff(path) else None
-            raster: Raster
-            if tiff and not samples.needs_libtiff(tiff.pages.first):
-                raster = TiffRaster(path, tiff, bands, chosen, no_data)
-            else:
-                pixels = (
-                    images.read_bands(path, chosen) if chosen else images.read_image(path, bands)
-                )
-                raster = pixels if no_data is None else with_gaps(pixels, no_data)
-        yield raster
+    raster = _Image(_shown(stored, name), name, bands, chosen, no_data)
+    is_plain = isinstance(stored.pixels, np.ndarray) and raster.no_data is None
+    return raster[EVERYTHING] if is_plain and raster.absent(EVERYTHING) is None else raster
 
 
-def with_gaps(pixels: Image, no_data: float | None) -> Raster:
-    """An image in memory, with NaN and the no-data value treated as those of a TIFF are."""
-    is_deep = pixels.dtype != np.uint8
-    if no_data is None and (not is_deep or np.isfinite(pixels).all()):
-        return pixels
-    missing = np.isnan(pixels) | (pixels == no_data)
-    if is_deep:
-        pixels = images.fill_gaps(np.where(missing, np.float32("nan"), pixels))
-    return Gapped(pixels, missing.all(axis=2))
+def is_no_data(pixels: Any, mark: float) -> Any:
+    """Compares an array or a tensor with a no-data value.
 
-
-class Gapped:
-    """An image in memory, with the pixels that had no data before they were filled."""
-
-    def __init__(self, pixels: Image, absent: NDArray[np.bool_]) -> None:
-        self._pixels, self._absent, self.shape = pixels, absent, pixels.shape
-
-    def __getitem__(self, window: Window) -> Image:
-        return self._pixels[window]
-
-    def absent(self, window: Window) -> Absent:
-        return self._absent[window] if self._absent[window].any() else None
-
-
-class Cropped:
-    """An area of another raster."""
-
-    def __init__(self, whole: Raster, area: Area) -> None:
-        self._whole, self._area, self.no_data = whole, area, getattr(whole, "no_data", None)
-        self.shape = (area.bottom - area.top, area.right - area.left, whole.shape[2])
-
-    def __getitem__(self, window: Window) -> Image:
-        return np.ascontiguousarray(self._whole[self._in_whole(window)])
-
-    def absent(self, window: Window) -> Absent:
-        return absent_in(self._whole, self._in_whole(window))
-
-    def _in_whole(self, window: Window) -> Window:
-        rows, columns = (range(self._area[i], self._area[i + 2])[window[i]] for i in (0, 1))
-        return slice(rows.start, rows.stop), slice(columns.start, columns.stop)
-
-
-class TiffRaster:
-    """A pixel is absent if all its bands are NaN or the no-data value, or if alpha or GDAL's
-    mask hides it. A stack of pages, or a file with a rotation tag, is held whole.
+    Files give the largest float with few digits, so all values near it are one, as for GDAL.
     """
+    return pixels == mark if abs(mark) < 1e38 else pixels > 1e38 if mark > 0 else pixels < -1e38
 
+
+def ignoring(mask: Mask, absent: Absent) -> Mask:
+    """The mask, with the pixels that have no data ignored."""
+    return mask if absent is None else np.where(absent, np.uint8(IGNORE), mask)
+
+
+class _Image:
     def __init__(
         self,
-        path: Path,
-        tiff: tifffile.TiffFile,
+        stored: Stored,
+        name: Path | str,
         bands: int | None,
         chosen: Sequence[int] | None,
         no_data: float | None,
     ) -> None:
-        self._path, self._page, self._bands, self._chosen = path, tiff.pages.first, bands, chosen
-        self._stored: Raster
-        self._mask: Raster | None = None
-        if can_read_windows(tiff):
-            self._stored = StoredWindows(path, self._page)
-            for page in tiff.pages:
-                if isinstance(page, tifffile.TiffPage) and _masks(page, self._page):
-                    self._mask = StoredWindows(path, page)
-        else:
-            self._stored = images.tiff_pixels(path, tiff)
-        self.no_data = no_data if (tagged := images.no_data_value(self._page)) is None else tagged
-        corner, alpha = self._colours((slice(0, 1), slice(0, 1)))
-        last = corner.shape[2]
-        self._drops_last = alpha and (last not in chosen if chosen else last != bands)
-        if self._drops_last and not bands and not chosen:
-            self._drops_last = self._last_is_alpha
-        self.shape = (*self._stored.shape[:2], self._selected(corner).shape[2])
-        self._has_floats = corner.dtype.kind == "f"
+        self._stored, count = stored, stored.pixels.shape[2]
+        self.no_data = stored.no_data if no_data is None else no_data
+        own = stored.no_data if stored.valid is None else None  # or GDAL's mask covers it
+        self._marks = {m for m in (no_data, own) if m is not None}
+        drops = stored.alpha and (count not in chosen if chosen else count != bands)
+        self._hides = drops and stored.is_map and stored.once("alpha", lambda: _is_alpha(stored))
+        if stored.is_map and not (bands or chosen):
+            drops = self._hides
+        self._picks = _picks(name, count - drops, stored.bits <= 8, bands, chosen)
+        self.shape = (*stored.pixels.shape[:2], len(self._picks))
+        self._last: tuple[Window, Image, Absent] | None = None
+        self._means: NDArray[np.float32] | None = None
 
     def __getitem__(self, window: Window) -> Image:
-        with images.reading(self._path):
-            pixels = self._selected(self._colours(window)[0])
-            if self._has_floats and not (known := np.isfinite(pixels)).all():
-                key = f"{stamp(self._path)} {self._chosen} {self.shape} {self.no_data}"
-                if key not in _MEANS:
-                    _MEANS[key] = self._band_means()
-                pixels = np.where(known, pixels, _MEANS[key])
-        return pixels
+        pixels = self._read(window)[0]
+        if pixels.dtype == np.uint8 or (known := np.isfinite(pixels)).all():
+            return pixels
+        if self._means is None:
+            self._means = self._stored.once((*self._picks, self.no_data), self._band_means)
+        return np.where(known, pixels, self._means)
 
     def absent(self, window: Window) -> Absent:
-        found: list[NDArray[np.bool_]] = []
-        with images.reading(self._path):
-            if self._mask:
-                found.append(self._mask[window][..., 0] == 0)
-            if self._drops_last and self._last_is_alpha:
-                found.append(self._stored[window][..., -1] == 0)
-            if self.no_data is not None or self._has_floats:
-                stored = self._stored[window]
-                stored = stored[..., :-1] if self._drops_last else stored
-                if self._chosen and max(self._chosen) <= stored.shape[2]:
-                    stored = stored[..., [band - 1 for band in self._chosen]]
-                missing = stored != stored
-                if self.no_data is not None:
-                    with np.errstate(over="ignore"):
-                        missing |= stored == self.no_data
-                found.append(missing.all(axis=2))
-        absent = np.any(found, axis=0)
-        return absent if absent.any() else None
+        may_lack = self._hides or self.no_data is not None or self._stored.valid is not None
+        return self._read(window)[1] if may_lack or self._stored.bits > 8 else None
 
-    @cached_property
-    def _last_is_alpha(self) -> bool:
-        """GDAL and tifffile call any fourth band alpha, near infrared included."""
-        lasts = (self._colours(window)[0][..., -1] for window in blocks(self._stored.shape))
-        return all(map(images.is_opaque_or_clear, lasts))
+    def _read(self, window: Window) -> tuple[Image, Absent]:
+        """A window, with NaN for what a deep image lacks. Callers ask for each one twice."""
+        window = bounded(window, self.shape)
+        if self._last and self._last[0] == window:
+            return self._last[1:]
+        raw = self._stored.pixels[window]
+        pixels = raw if self._picks == list(range(raw.shape[2])) else raw.take(self._picks, axis=2)
+        with np.errstate(over="ignore"):
+            gaps = [is_no_data(pixels, mark) for mark in self._marks]
+            gaps += [np.isnan(pixels)] if pixels.dtype.kind == "f" else []
+            pixels = np.ascontiguousarray(pixels, np.uint8 if raw.dtype == np.uint8 else np.float32)
+        gaps += [raw[..., -1:] == 0] if self._hides else []
+        if self._stored.valid is not None:
+            gaps.append(self._stored.valid[window].take(self._picks, axis=2, mode="clip") == 0)
+        absent = None
+        if gaps := [gap for gap in gaps if gap.any()]:
+            missing = np.any(np.broadcast_arrays(*gaps), axis=0) if gaps[1:] else gaps[0]
+            absent = np.logical_and.reduce(np.moveaxis(missing, 2, 0).copy())
+            if pixels.dtype != np.uint8:
+                pixels = np.where(missing, np.float32("nan"), pixels)
+        self._last = window, pixels, absent if absent is not None and absent.any() else None
+        return self._last[1:]
 
     def _band_means(self) -> NDArray[np.float32]:
         sums, counts = np.zeros((2, self.shape[2]))
-        for window in blocks(self.shape):
-            pixels = self._selected(self._colours(window)[0])
+        for window in windows_of(self._stored.pixels):
+            pixels = self._read(window)[0]
             known = np.isfinite(pixels)
             sums += pixels.sum(axis=(0, 1), dtype=np.float64, where=known)
             counts += known.sum(axis=(0, 1))
         return np.asarray(sums / np.maximum(counts, 1), np.float32)
 
-    def _colours(self, window: Window) -> tuple[NDArray[Any], bool]:
-        return images.tiff_values(
-            self._path, self._page, np.array(self._stored[window]), self.no_data
+
+def _picks(
+    name: Path | str, count: int, is_8_bit: bool, bands: int | None, chosen: Sequence[int] | None
+) -> list[int]:
+    """The stored band, from 0, for each band of the image."""
+    if chosen and count == 1 and is_8_bit and max(chosen) <= 3:
+        return [0] * len(chosen)  # a grey photograph among colour ones
+    if chosen and max(chosen) > count:
+        raise UserError(
+            f"{name}: has {count} band{'s' * (count > 1)}, but data.bands={list(chosen)} needs "
+            f"band {max(chosen)}. Bands count from 1, and each image needs all those named."
         )
+    if chosen:
+        return [band - 1 for band in chosen]
+    if count == 1 and (bands == 3 or (bands is None and is_8_bit)):
+        return [0] * 3
+    if bands not in (None, count):
+        raise UserError(
+            f"{name}: has {count} bands where {bands} are expected. "
+            "Use images with the same bands as the training images."
+        )
+    return list(range(count))
 
-    def _selected(self, pixels: NDArray[Any]) -> Image:
-        if self._chosen:
-            return images.with_bands(pixels, self._chosen, self._path, fill=False)
-        return images.as_image(pixels, self._drops_last, self._bands, self._path, fill=False)
+
+def _is_alpha(stored: Stored) -> bool:
+    """Whether the last band is mostly opaque where it is not clear.
+
+    GDAL and tifffile call any fourth band alpha, near infrared included.
+    """
+    opaque = [255] if stored.bits <= 8 else [2**bits - 1 for bits in (1, *range(8, 33))]
+    shown = full = 0
+    for window in windows_of(stored.pixels):
+        band = stored.pixels[window][..., -1]
+        band = band[band > 0]  # which leaves out NaN too
+        shown += band.size
+        full += int((band == band.max()).sum()) if band.size and band.max() in opaque else 0
+        if shown > LARGE_PIXELS:
+            break
+    return 2 * full >= shown
 
 
-def _masks(page: tifffile.TiffPage, image: tifffile.TiffPage) -> bool:
-    sizes = {(one.imagelength, one.imagewidth) for one in (page, image)}
-    return page.is_mask and len(sizes) == 1
+def _shown(stored: Stored, name: Path | str) -> Stored:
+    """Turns stored numbers into grey or RGB. Up to 8 bits become 0 to 255."""
+    (height, width, count), source = stored.pixels.shape, stored.pixels
+    has_palette = stored.palette is not None and stored.colours == "rgb"
+    if not (has_palette or stored.colours in ("inverted", "cmyk") or stored.bits < 8):
+        return stored
+    if has_palette and count > 1 + stored.alpha:
+        raise UserError(f"{name}: is a stack of {count} palette images. Save each as a file.")
+    top, grey = 2 ** max(stored.bits, 8) - 1, count - stored.alpha
+
+    def show(window: Window) -> NDArray[Any]:
+        raw = source[window]
+        if has_palette and stored.palette is not None:
+            return np.dstack([stored.palette[raw[..., 0], :3], raw[..., 1:].astype(np.uint8)])
+        if stored.bits < 8:
+            raw = np.rint(np.linspace(0, 255, 2**stored.bits)).astype(np.uint8)[raw]
+        if stored.colours == "cmyk":
+            paper = top - raw[..., :4].astype(np.float32)
+            return np.asarray(np.rint(paper[..., :3] * paper[..., 3:] / top), raw.dtype)
+        if stored.colours == "inverted" and raw.dtype.kind == "u":  # no other value means black
+            return np.dstack([top - raw[..., :grey], raw[..., grey:]])
+        return raw
+
+    shape = height, width, count + 2 if has_palette else 3 if stored.colours == "cmyk" else count
+    pixels = show(EVERYTHING) if isinstance(source, np.ndarray) else Windowed(shape, show)
+    return replace(stored, pixels=pixels, bits=8 if has_palette else stored.bits)

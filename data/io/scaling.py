@@ -6,13 +6,15 @@ pixel. With `antialias` the weights are instead a triangle, which blurs more, as
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.source import EVERYTHING, Absent, Image, Raster, Window, absent_in, blocks
+from leanseg.data.io.windows import Windowed, by_blocks
+from leanseg.data.source import EVERYTHING, Absent, Image, Raster, Window, absent_in
 
 Size = tuple[int, int]  # height, width
 
@@ -54,7 +56,19 @@ def filter_weights(sources: Any, centres: Any, ratio: Any, length: int, antialia
 
 def scaled(image: Raster, size: Size, antialias: bool = False) -> Raster:
     """The image at another size. Only the windows that are asked for are made."""
-    return image if size == image.shape[:2] else _Scaled(image, size, antialias)
+    if size == image.shape[:2]:
+        return image
+    ratios = [image.shape[axis] / size[axis] for axis in (0, 1)]
+    side = math.ceil(BLOCK / max(ratios))  # a small window may stand for much of a map
+
+    def absent(window: Window) -> Absent:
+        if not hasattr(image, "absent"):
+            return None
+        found = by_blocks(partial(_scaled_absent, image, size), side, window)
+        return found if found.any() else None
+
+    pixels = partial(by_blocks, partial(_scaled_pixels, image, ratios, antialias), side)
+    return Windowed((*size, image.shape[2]), pixels, absent, getattr(image, "no_data", None))
 
 
 def scaled_labels(labels: Raster, size: Size, window: Window = EVERYTHING) -> NDArray[Any]:
@@ -63,6 +77,13 @@ def scaled_labels(labels: Raster, size: Size, window: Window = EVERYTHING) -> ND
         return labels[window]
     source, picks = _nearest(labels.shape, size, window)
     return _picked(labels[source], picks)
+
+
+def scaled_mask(labels: Raster, size: Size) -> Raster:
+    """A whole mask at another size, made block by block as `scaled_labels` would."""
+    side = math.ceil(BLOCK / max(labels.shape[axis] / size[axis] for axis in (0, 1)))
+    read = partial(by_blocks, partial(scaled_labels, labels, size), side)
+    return labels if size == labels.shape[:2] else Windowed(size, read)
 
 
 def source_window(shape: tuple[int, ...], size: Size, window: Window) -> Window:
@@ -84,56 +105,29 @@ def _picked(values: NDArray[Any], picks: list[Any]) -> NDArray[Any]:
     return np.asarray(values.take(picks[0], 0).take(picks[1], 1))
 
 
-class _Scaled:
-    def __init__(self, source: Raster, size: Size, antialias: bool) -> None:
-        self._source, self._antialias, self.shape = source, antialias, (*size, source.shape[2])
-        self._ratios = [source.shape[axis] / size[axis] for axis in (0, 1)]
-        self.no_data = getattr(source, "no_data", None)
+def _scaled_absent(image: Raster, size: Size, window: Window) -> NDArray[np.bool_]:
+    source, picks = _nearest(image.shape, size, window)
+    if (absent := absent_in(image, source)) is None:
+        return np.zeros([len(own) for own in picks], bool)
+    return _picked(absent, picks)
 
-    def __getitem__(self, window: Window) -> Image:
-        return self._joined(window, self._pixels)
 
-    def absent(self, window: Window) -> Absent:
-        found = self._joined(window, self._absent) if hasattr(self._source, "absent") else None
-        return found if found is not None and found.any() else None
-
-    def _joined(self, window: Window, make: Any) -> NDArray[Any]:
-        """Makes a window block by block, since a small one may stand for much of a map."""
-        rows, columns = (range(*window[axis].indices(self.shape[axis])) for axis in (0, 1))
-        whole = None
-        for down, across in blocks((len(rows), len(columns)), math.ceil(BLOCK / max(self._ratios))):
-            part: NDArray[Any] = make(rows[down], columns[across])
-            if part.shape[:2] == (len(rows), len(columns)):
-                return part
-            if whole is None:
-                whole = np.empty((len(rows), len(columns), *part.shape[2:]), part.dtype)
-            whole[down, across] = part
-        assert whole is not None
-        return whole
-
-    def _absent(self, *spans: range) -> NDArray[np.bool_]:
-        rows, columns = (slice(span.start, span.stop) for span in spans)
-        source, picks = _nearest(self._source.shape, self.shape[:2], (rows, columns))
-        if (absent := absent_in(self._source, source)) is None:
-            return np.zeros([len(span) for span in spans], bool)
-        return _picked(absent, picks)
-
-    def _pixels(self, *spans: range) -> Image:
-        centres, reach = [], []
-        for span, ratio, length in zip(spans, self._ratios, self._source.shape, strict=False):
-            own, margin = (np.arange(span.start, span.stop) + 0.5) * ratio - 0.5, math.ceil(ratio)
-            first = max(0, math.floor(own[0]) - margin)
-            reach.append(slice(first, min(length, math.ceil(own[-1]) + margin + 1)))
-            centres.append(own - first)
-        source = self._source[reach[0], reach[1]]
-        if max(self._ratios) <= (1 if self._antialias else 2):
-            return _bilinear(source, centres, self._ratios)
-        pixels = source.astype(np.float32, copy=False)
-        for own, ratio in zip(centres, self._ratios, strict=True):
-            pixels = _filtered_rows(pixels, own, ratio, self._antialias).swapaxes(0, 1)
-        return np.ascontiguousarray(
-            pixels.round() if source.dtype == np.uint8 else pixels, source.dtype
-        )
+def _scaled_pixels(image: Raster, ratios: list[float], antialias: bool, window: Window) -> Image:
+    centres, reach = [], []
+    for span, ratio, length in zip(window, ratios, image.shape, strict=False):
+        own, margin = (np.arange(span.start, span.stop) + 0.5) * ratio - 0.5, math.ceil(ratio)
+        first = max(0, math.floor(own[0]) - margin)
+        reach.append(slice(first, min(length, math.ceil(own[-1]) + margin + 1)))
+        centres.append(own - first)
+    source = image[reach[0], reach[1]]
+    if max(ratios) <= (1 if antialias else 2):
+        return _bilinear(source, centres, ratios)
+    pixels = source.astype(np.float32, copy=False)
+    for own, ratio in zip(centres, ratios, strict=True):
+        pixels = _filtered_rows(pixels, own, ratio, antialias).swapaxes(0, 1)
+    return np.ascontiguousarray(
+        pixels.round() if source.dtype == np.uint8 else pixels, source.dtype
+    )
 
 
 def _filtered_rows(pixels: Image, centres: NDArray[Any], ratio: float, antialias: bool) -> Image:

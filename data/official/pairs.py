@@ -8,7 +8,9 @@ import cv2
 import numpy as np
 
 from leanseg.data.io.cache_files import stamp
-from leanseg.data.io.images import is_litter, open_picture, read_image, reading
+from leanseg.data.io.images import is_litter, reading
+from leanseg.data.io.pictures import open_picture
+from leanseg.data.io.rasters import read_image
 from leanseg.data.io.scaling import fitted_size, scaled, scaled_labels
 from leanseg.data.source import EVERYTHING, IGNORE, Image, Mask, Source
 from leanseg.errors import UserError

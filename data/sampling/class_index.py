@@ -3,13 +3,13 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
 from leanseg.cache import cache_folder
 from leanseg.data.io.cache_files import digest, locked, read_array, write_array
+from leanseg.data.io.windows import histogram
 from leanseg.data.source import IGNORE, Source
 
 
@@ -37,7 +37,7 @@ def _scan(source: Source) -> NDArray[np.bool_]:
     """Images × class ids."""
 
     def classes_in(index: int) -> NDArray[np.bool_]:
-        return cv2.calcHist([source.load_mask(index)], [0], None, [IGNORE], [0, IGNORE]).ravel() > 0
+        return histogram(source.load_mask(index))[:IGNORE] > 0
 
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:  # decoders release the GIL
         rows = pool.map(classes_in, range(len(source)))

@@ -59,12 +59,12 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         cv2.setNumThreads(0)  # the workers are the parallelism, and OpenCV's pool can hang a fork
         rng = np.random.default_rng([SAMPLE, k, self.seed])
         index, label = self._choose(k, rng)
-        with open_pair(self.source, index) as pair:
-            size = scaled_size(pair.image.shape[0], pair.image.shape[1], self.image_scale)
-            size = scaled_size(*size, rng.uniform(*self.scale))
-            source, target = self._place(pair, size, label, rng)
-            image = scaled(pair.image, size, self.antialias)[source]
-            mask = scaled_labels(pair.mask, size, source)[..., 0]
+        pair = open_pair(self.source, index)
+        size = scaled_size(pair.image.shape[0], pair.image.shape[1], self.image_scale)
+        size = scaled_size(*size, rng.uniform(*self.scale))
+        source, target = self._place(pair, size, label, rng)
+        image = scaled(pair.image, size, self.antialias)[source]
+        mask = scaled_labels(pair.mask, size, source)[..., 0]
         image = padded(image, target, self.crop, self.fill)
         mask = padded(mask, target, self.crop, IGNORE)
         image, mask = self.augmentation(image, mask, rng)

@@ -7,13 +7,11 @@ import math
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from leanseg.data.io.cache_files import digest, read_array, write_array
-from leanseg.data.source import Image, Mask, Opened, Source
+from leanseg.data.source import Image, Mask, Raster, Source, first_pixel
 
 RESERVE = 10 * 2**30  # bytes left free: checkpoints may share the disk
 SIZE_SAMPLES = 12
@@ -38,14 +36,12 @@ class DecodedCache(Source):
     def fingerprint(self, index: int) -> str:
         return self.source.fingerprint(index)
 
-    def load_mask(self, index: int) -> Mask:
+    def load_mask(self, index: int) -> Raster:
         return self.source.load_mask(index)
 
-    @contextmanager
-    def open(self, index: int) -> Iterator[Opened]:
+    def open(self, index: int) -> tuple[Raster, Raster]:
         """Reads the file itself, since the cache does not keep which pixels have no data."""
-        with self.source.open(index) as opened:
-            yield opened
+        return self.source.open(index)
 
     def load(self, index: int) -> tuple[Image, Mask]:
         image_file, mask_file = self._files(index)
@@ -65,8 +61,8 @@ class DecodedCache(Source):
     def estimated_bytes(self) -> tuple[int, int]:
         """Of the whole cache, and of the part that is not stored yet. From a few samples."""
         indices = range(0, len(self), math.ceil(len(self) / SIZE_SAMPLES))
-        pixel = self.source.load(0)[0][0, 0].nbytes + 1
-        sizes = {index: self.load_mask(index).size * pixel for index in indices}
+        pixel = first_pixel(self.source).nbytes + 1
+        sizes = {index: math.prod(self.load_mask(index).shape) * pixel for index in indices}
         missing = [sizes[index] for index in sizes if not os.path.exists(self._files(index)[1])]
         return sum(sizes.values()) * len(self) // len(sizes), sum(missing) * len(self) // len(sizes)
 

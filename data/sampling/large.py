@@ -1,7 +1,7 @@
-"""Opens a pair for cropping. From a large TIFF and its mask, only the crop's window is read."""
+"""Opens a pair for cropping. From a large map and its mask, only the crop's window is read."""
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,12 @@ import tifffile
 from numpy.typing import NDArray
 
 from leanseg.cache import cache_folder
-from leanseg.data.check.sample import histogram
 from leanseg.data.io.cache_files import digest, locked, read_array, write_array, write_whole
-from leanseg.data.io.images import reading
-from leanseg.data.io.rasters import TIFF_SUFFIXES
-from leanseg.data.io.tiff_windows import StoredWindows, can_read_windows
-from leanseg.data.source import Raster, Source
+from leanseg.data.io.stored import is_large_map, open_stored
+from leanseg.data.io.windows import Windowed, histogram
+from leanseg.data.source import EVERYTHING, Mask, Raster, Source, blocks
 
-LARGE_PIXELS = 1 << 22
-TILE = (256, 256)
+TILE = 512
 
 
 @dataclass(frozen=True)
@@ -30,49 +27,39 @@ class OpenPair:
 
 
 def is_large(source: Source, index: int) -> bool:
-    path = Path(source.name(index))
-    if path.suffix.lower() not in TIFF_SUFFIXES or source.is_scaled():
-        return False
-    try:
-        with tifffile.TiffFile(path) as tiff:
-            page = tiff.pages.first
-            return page.imagelength * page.imagewidth > LARGE_PIXELS and can_read_windows(tiff)
-    except (OSError, ValueError, IndexError):  # loading it whole will say what is wrong
-        return False
+    """Whether a sample is a map that is read by window, and never whole."""
+    name = source.name(index)
+    return os.path.isfile(name) and not source.is_scaled() and is_large_map(Path(name))
 
 
-@contextmanager
-def open_pair(source: Source, index: int, *, tells_absent: bool = False) -> Iterator[OpenPair]:
+def open_pair(source: Source, index: int, *, tells_absent: bool = False) -> OpenPair:
     """Opens a pair. Without `tells_absent`, a small one may come from the decoded cache."""
-    with ExitStack() as stack:
-        if is_large(source, index) and (cached := _cached_mask(source, index)):
-            path, counts = cached
-            with reading(path):
-                tiles = StoredWindows(
-                    path, stack.enter_context(tifffile.TiffFile(path)).pages.first
-                )
-            yield OpenPair(stack.enter_context(source.open(index))[0], tiles, counts)
-            return
-        if tells_absent:
-            image, draw = stack.enter_context(source.open(index))
-            mask = draw()
-        else:
-            image, mask = source.load(index)
-        yield OpenPair(image, mask[..., None], None)
-
-
-def _cached_mask(source: Source, index: int) -> tuple[Path, NDArray[Any]] | None:
-    """Labels of any format, as class ids in compressed tiles. They are drawn once."""
+    if not is_large(source, index):
+        image, mask = source.open(index) if tells_absent else source.load(index)
+        return OpenPair(image, mask[EVERYTHING][..., None], None)
+    image, mask = source.open(index)
     path = cache_folder("masks") / f"{digest([source.name(index), source.fingerprint(index)])}.tif"
     rows = path.with_suffix(".npy")  # written last
     if not (rows.exists() and path.exists()):
         with locked(path):
             if not (rows.exists() and path.exists()):
-                mask = source.load_mask(index)
-                counts = np.array([histogram(row[None]) for row in mask], np.uint32)
-                if write_whole(
-                    path, lambda file: tifffile.imwrite(file, mask, tile=TILE, compression="zlib")
-                ):
-                    write_array(rows, counts)
-    found = read_array(rows)
-    return None if found is None or not path.exists() else (path, found)
+                _store(mask, path, rows)
+    if (counts := read_array(rows)) is None or not path.exists():  # the cache is full
+        return OpenPair(image, Windowed((*mask.shape, 1), lambda at: mask[at][..., None]), None)
+    return OpenPair(image, open_stored(path).pixels, counts)
+
+
+def _store(mask: Raster, path: Path, rows: Path) -> None:
+    """Keeps labels of any format as class ids in compressed tiles, so that they are drawn once."""
+    counts = np.zeros((mask.shape[0], 256), np.uint32)
+
+    def tiles() -> Iterator[Mask]:
+        for window in blocks(mask.shape, TILE):
+            tile = mask[window]
+            for label in np.flatnonzero(histogram(tile)):
+                counts[window[0], label] += (tile == label).sum(axis=1, dtype=np.uint32)
+            yield tile
+
+    form: Any = {"shape": mask.shape, "dtype": "uint8", "tile": (TILE, TILE), "compression": "zlib"}
+    if write_whole(path, lambda file: tifffile.imwrite(file, tiles(), **form)):
+        write_array(rows, counts)

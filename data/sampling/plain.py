@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from leanseg.data.io.scaling import Size, scaled, scaled_labels, scaled_size
+from leanseg.data.io.scaling import scaled, scaled_labels, scaled_size
+from leanseg.data.io.windows import widened
 from leanseg.data.sampling.crops import SAMPLE, TRIES, draw_pixel, epoch_order
 from leanseg.data.sampling.large import open_pair
 from leanseg.data.sampling.window import draw_placement, padded
-from leanseg.data.source import IGNORE, Image, Source, Window, absent_in
+from leanseg.data.source import IGNORE, Image, Source, absent_in
 from leanseg.errors import UserError
 
 FLAT_SIDE = 9
@@ -44,19 +45,21 @@ class PlainCrops(Dataset[tuple[Image, int]]):
         raise UserError("No training image has a pixel with data. Check their no-data value.")
 
     def _crop(self, index: int, rng: np.random.Generator) -> Image | None:
-        with open_pair(self.source, index, tells_absent=True) as pair:
-            size = scaled_size(pair.image.shape[0], pair.image.shape[1], self.image_scale)
-            image, pixel, tried = scaled(pair.image, size, self.antialias), None, []
-            for _ in range(TRIES):
-                source, target = draw_placement(size, self.crop, rng, pixel)
-                wide, inner = _widened(source, size)  # a flat area may only just enter the crop
-                pixels, labels = image[wide], scaled_labels(pair.mask, size, wide)[..., 0]
-                pixels, holes = pixels[inner], _blank(pixels, labels == IGNORE)[inner]
-                holes |= False if (absent := absent_in(image, source)) is None else absent
-                tried.append((pixels, holes, target))
-                # Pixels without data have no label, so a labelled one is a place to try.
-                if holes.mean() < FEW or not (pixel := draw_pixel(pair, size, None, rng)):
-                    break
+        pair = open_pair(self.source, index, tells_absent=True)
+        size = scaled_size(pair.image.shape[0], pair.image.shape[1], self.image_scale)
+        image, pixel, tried = scaled(pair.image, size, self.antialias), None, []
+        for _ in range(TRIES):
+            source, target = draw_placement(size, self.crop, rng, pixel)
+            wide, inner = widened(
+                source, size, FLAT_SIDE
+            )  # a flat area may only just enter the crop
+            pixels, labels = image[wide], scaled_labels(pair.mask, size, wide)[..., 0]
+            pixels, holes = pixels[inner], _blank(pixels, labels == IGNORE)[inner]
+            holes |= False if (absent := absent_in(image, source)) is None else absent
+            tried.append((pixels, holes, target))
+            # Pixels without data have no label, so a labelled one is a place to try.
+            if holes.mean() < FEW or not (pixel := draw_pixel(pair, size, None, rng)):
+                break
         pixels, holes, target = min(tried, key=lambda one: one[1].sum())
         if image is not pair.image:  # scaling has blended the holes into their neighbours
             wider = _grown(holes, 1 + 2 * math.ceil(self.image_scale))
@@ -64,16 +67,6 @@ class PlainCrops(Dataset[tuple[Image, int]]):
         if holes.all():
             return None
         return _mirrored(padded(pixels, target, self.crop, 0), padded(holes, target, self.crop, 1))
-
-
-def _widened(window: Window, size: Size) -> tuple[Window, Window]:
-    """A window with more of the image around it, and the first one's place in that."""
-    wide, inner = [], []
-    for span, length in zip(window, size, strict=True):
-        start = max(0, span.start - FLAT_SIDE)
-        wide.append(slice(start, min(length, span.stop + FLAT_SIDE)))
-        inner.append(slice(span.start - start, span.stop - start))
-    return (wide[0], wide[1]), (inner[0], inner[1])
 
 
 def _blank(pixels: Image, unlabelled: NDArray[np.bool_]) -> NDArray[np.bool_]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import fields
 from numbers import Real
 from pathlib import Path
@@ -22,7 +21,8 @@ from leanseg.assembly.predictor import make_predictor, open_input, read_model, w
 from leanseg.choices import CUSTOM
 from leanseg.config.commands import ViewsConfig
 from leanseg.data.io.arrays import raster_of
-from leanseg.data.io.images import naming, reading, rotation_tag, upright
+from leanseg.data.io.images import naming, reading, upright
+from leanseg.data.io.pictures import rotation_tag
 from leanseg.data.source import Mask, Raster
 from leanseg.engine.gpu import allow_tf32, require_usable
 from leanseg.engine.inference.predictor import Predictor
@@ -71,20 +71,21 @@ class TrainedModel:
         options: dict[str, Any],
     ) -> NDArray[Any]:
         views = _views(options)
-        with inference_settings(), ExitStack() as stack:
-            pixels, tag = self._pixels(image, views, stack)
+        with inference_settings():
+            pixels, tag = self._pixels(image, views)
             predictor = self._predictor(views)
-            result = within_memory(lambda each: method(predictor, each), views, "")(pixels)
+            with within_memory(views, ""):
+                result = method(predictor, pixels)
         # The network saw the picture upright, and the result lies on the pixels as they were given.
         turned = upright(np.moveaxis(result, (-2, -1), (0, 1)), UNDOING.get(tag, tag))
         return np.ascontiguousarray(np.moveaxis(turned, (0, 1), (-2, -1)))
 
-    def _pixels(self, image: Any, views: ViewsConfig, stack: ExitStack) -> tuple[Raster, int]:
+    def _pixels(self, image: Any, views: ViewsConfig) -> tuple[Raster, int]:
         """Upright, and the EXIF orientation that a PIL image was turned by."""
         bands, name, tag = self._info.spec.bands, "the image", 1
         if isinstance(image, str | os.PathLike):
             name = os.path.expanduser(image)
-            pixels = stack.enter_context(open_input(name, self._info))
+            pixels = open_input(name, self._info)
         else:
             if isinstance(image, PIL.Image.Image):
                 with reading(Path(getattr(image, "filename", "") or name)):

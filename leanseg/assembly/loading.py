@@ -18,7 +18,7 @@ from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.sampling.large import is_large
 from leanseg.data.sampling.plain import PlainCrops
-from leanseg.data.source import DataSet
+from leanseg.data.source import DataSet, first_pixel
 from leanseg.engine.host import cores_of_rank, shared_memory_of_rank
 from leanseg.engine.training.feed import PREFETCH, Feed
 from leanseg.engine.training.world import World
@@ -148,11 +148,12 @@ class Loading:
 
 def _workers_that_fit(cfg: Config, data_set: DataSet) -> int:
     """In shared memory. Each has batches ready, and during validation whole images too."""
-    image, mask = data_set.val.load(0)
-    pixel = image[0, 0].nbytes + 1
+    val = data_set.val
+    pixel = first_pixel(val).nbytes + 1
+    whole = 0 if is_large(val, 0) else math.prod(val.load_mask(0).shape)
     batch = cfg.data.batch * math.prod(crop_size(cfg.data.crop)) * pixel
     room = shared_memory_of_rank() * SHARED_MEMORY_SHARE - (cfg.train.accumulate + 1) * batch
-    return int(min(max(0, room / (PREFETCH * (batch + mask.size * pixel))), 2**16))
+    return int(min(max(0, room / (PREFETCH * (batch + whole * pixel))), 2**16))
 
 
 def _seconds(work: Callable[[], object]) -> float:

@@ -3,6 +3,7 @@
 from leanseg.config.schema import TrainConfig
 from leanseg.data.check.problems import counted
 from leanseg.data.io.text import printable
+from leanseg.data.io.windows import histogram
 from leanseg.data.source import DataSet
 from leanseg.engine.records.scores import Monitor
 from leanseg.errors import UserError
@@ -14,7 +15,7 @@ def checked_monitor(name: str, data_set: DataSet) -> Monitor:
     if monitor.of_class is None:
         return monitor
     label = data_set.classes.index(monitor.of_class)
-    if not any((val.load_mask(index) == label).any() for index in range(len(val))):
+    if not any(histogram(val.load_mask(index))[label] for index in range(len(val))):
         raise UserError(
             printable(
                 f"train.monitor={name}, but no pixel of the validation split has that class, so "

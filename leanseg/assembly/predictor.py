@@ -1,9 +1,8 @@
 """What `evaluate`, `predict` and `export` share: from `weights=` to a model that is ready."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -14,7 +13,7 @@ from leanseg.assembly.step import pick_device
 from leanseg.config.commands import PredictConfig, ViewsConfig
 from leanseg.config.schema import Config
 from leanseg.data.io.rasters import open_raster
-from leanseg.data.source import Image, Mask, Raster
+from leanseg.data.source import Raster
 from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.predictor import TILE, Predictor
@@ -25,9 +24,6 @@ from leanseg.errors import UserError
 from leanseg.files import writing
 from leanseg.models.segmenter import Model
 
-T = TypeVar("T")
-Predict = Callable[[Image], Mask]
-
 
 def weights_path(cfg: Config) -> Path:
     if cfg.weights is None:
@@ -35,7 +31,7 @@ def weights_path(cfg: Config) -> Path:
     return weights_file(cfg.weights)
 
 
-def open_input(path: Path | str, info: ModelInfo) -> AbstractContextManager[Raster]:
+def open_input(path: Path | str, info: ModelInfo) -> Raster:
     """Opens an image with the bands and the no-data value that the model was trained on."""
     return open_raster(path, info.spec.bands, info.bands, info.no_data)
 
@@ -58,11 +54,9 @@ def read_model(path: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]
     return load_published(path) or load_weights(path, norm="standard", network=network)
 
 
-def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predict, ModelInfo]:
+def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predictor, ModelInfo]:
     model, info = load_model(cfg)
-    predictor = make_predictor(model.to(pick_device(cfg)), info, views, cfg.train.precision)
-    prefix = "predict." if views is cfg.predict else "evaluate."
-    return within_memory(predictor, views, prefix), info
+    return make_predictor(model.to(pick_device(cfg)), info, views, cfg.train.precision), info
 
 
 def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision: str) -> Predictor:
@@ -83,17 +77,13 @@ def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision:
     )
 
 
-def within_memory(
-    work: Callable[[Raster], T], views: ViewsConfig, prefix: str
-) -> Callable[[Raster], T]:
-    """`prefix` is what the user writes before the names of `views`."""
-
-    def guarded(image: Raster) -> T:
-        with suppress_out_of_memory():
-            return work(image)
-        raise UserError(
-            f"out of memory. Use smaller tiles, as in {prefix}tile={(views.tile or TILE) // 2}, "
-            "or fewer scales."
-        )
-
-    return guarded
+@contextmanager
+def within_memory(views: ViewsConfig, prefix: str) -> Iterator[None]:
+    """Turns a lack of memory into advice. `prefix` stands before the names of `views`."""
+    with suppress_out_of_memory():
+        yield
+        return
+    raise UserError(
+        f"out of memory. Use smaller tiles, as in {prefix}tile={(views.tile or TILE) // 2}, "
+        "or fewer scales."
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from leanseg.assembly.predictor import load_predictor
+from leanseg.assembly.predictor import load_predictor, within_memory
 from leanseg.config.commands import ViewsConfig
 from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
 from leanseg.config.schema import Config
@@ -34,7 +34,8 @@ def rescored(
     predict, info = load_predictor(cfg, ViewsConfig())
     ids = model_ids(data_set.classes, info.classes, by_name=True)
     worst = REPORTED if keep_findings else 0
-    found = evaluate(predict, [data_set.val], ids, len(info.classes), worst)
+    with within_memory(ViewsConfig(), "evaluate."):
+        found = evaluate(predict.parts, [data_set.val], ids, len(info.classes), worst)
     scores = found.confusion.scores(info.classes)
     if keep_findings and not read_findings(run, summary | scores):
         findings = Findings(info.classes, info.colours, found.confusion, found.examples, found.best)

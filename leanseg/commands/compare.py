@@ -1,5 +1,6 @@
 """`leanseg compare`: several arms over several seeds, a process each, and one report."""
 
+import math
 import os
 from pathlib import Path
 
@@ -19,8 +20,10 @@ from leanseg.config.load import key_of, load_config
 from leanseg.config.saved import CONFIG_FILE, network_overrides, read_config
 from leanseg.config.schema import Config
 from leanseg.config.words import literal, quoted
+from leanseg.data.io.windows import Thinned, thinned
 from leanseg.data.palette import overlay, shrunk
 from leanseg.data.sheets import legend_of
+from leanseg.engine.inference.evaluation import EXAMPLE_SIDE
 from leanseg.engine.memory.meters import require_meter
 from leanseg.engine.records.run_folder import claimed, new_folder
 from leanseg.engine.records.summary import SUMMARY
@@ -134,17 +137,27 @@ def _examples(arms: list[Arm], results: list[ArmResult]) -> Examples:
     )
     count = min(EXAMPLES, len(data_set.val))
     indices = [i * len(data_set.val) // count for i in range(count)]
-    samples = [data_set.val.load(index) for index in indices]
-    small = [shrunk(*sample) for sample in samples]
+    samples = [data_set.val.open(index) for index in indices]
+    steps = [math.ceil(max(mask.shape) / EXAMPLE_SIDE) for _, mask in samples]
+    small = [
+        shrunk(thinned(image, step), thinned(mask, step))
+        for (image, mask), step in zip(samples, steps, strict=True)
+    ]
+    pictures = [picture for picture, _ in small]
     masks = [mask for _, mask in small]
     columns = [
-        ("image", [picture for picture, _ in small]),
+        ("image", pictures),
         ("label", [overlay(picture, mask, data_set.colours) for picture, mask in small]),
     ]
     for result in results:
         cfg = load_config([*overrides[result.name], f"weights={result.runs[0].folder}"])
         predictor, info = load_predictor(cfg, ViewsConfig())
-        small = [shrunk(image, predictor(image)) for image, _ in samples]
+        small = []
+        for (image, _), step, picture in zip(samples, steps, pictures, strict=True):
+            guess = Thinned(image.shape, step)
+            for window, mask, _ in predictor.parts(image):
+                guess.write(window, mask)
+            small.append(shrunk(picture, guess.values))
         columns.append((result.name, [overlay(image, mask, info.colours) for image, mask in small]))
         if (info.classes, info.colours) == (data_set.classes, data_set.colours):  # or other data's
             masks += [mask for _, mask in small]

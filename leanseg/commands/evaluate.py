@@ -1,5 +1,6 @@
 """`leanseg evaluate`: IoU by class, a confusion matrix and the worst images."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,15 @@ from typing import Any
 from leanseg.assembly.data import checked_data
 from leanseg.assembly.earlier import for_scoring
 from leanseg.assembly.marks import data_marks, weights_marks
-from leanseg.assembly.predictor import load_predictor, made_folder, weights_path
+from leanseg.assembly.predictor import load_predictor, made_folder, weights_path, within_memory
 from leanseg.config.data import CustomDataConfig
 from leanseg.config.saved import evaluation_folder, names_test
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, leak_note
-from leanseg.data.io.images import with_bands
-from leanseg.data.io.rasters import with_gaps
+from leanseg.data.io.images import Stored, depth_of
+from leanseg.data.io.rasters import as_raster
 from leanseg.data.io.text import printable
-from leanseg.data.source import EVERYTHING, DataSet, Image, Mask, Source
+from leanseg.data.source import DataSet, Raster, Source
 from leanseg.engine.inference.evaluation import evaluate, model_ids
 from leanseg.engine.inference.evaluation_report import (
     claim_report,
@@ -23,6 +24,7 @@ from leanseg.engine.inference.evaluation_report import (
     score_table,
     write_report,
 )
+from leanseg.engine.inference.predictor import Part
 from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
@@ -48,13 +50,15 @@ def run(cfg: Config) -> dict[str, Any]:
     claim_report(out / PAGE, min(options.worst, sum(map(len, sources))), split)
     inputs = weights_marks(weights, out), data_marks(data, data_set, out)
 
-    def predict(image: Image) -> Mask:
-        if info.bands and not _is_export(cfg):
-            image = with_bands(image, info.bands, "the image")
-        image = with_gaps(image, info.no_data)[EVERYTHING]
+    def predict(image: Raster) -> Iterator[Part]:
+        chosen = None if _is_export(cfg) else info.bands
+        if chosen or info.no_data not in (None, getattr(image, "no_data", None)):
+            stored = Stored(image, bits=depth_of(image[:1, :1].dtype))
+            image = as_raster(stored, "the image", image.shape[2], chosen, info.no_data)
         if options.check_units:
             require_units(image, info, "evaluate.")
-        return predictor(image)
+        with within_memory(options, "evaluate."):
+            yield from predictor.parts(image)
 
     evaluation = evaluate(predict, sources, ids, len(info.classes), options.worst)
     print(score_table(evaluation.confusion, info.classes, split), flush=True)

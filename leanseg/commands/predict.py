@@ -12,32 +12,24 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from leanseg.assembly.predictor import (
-    load_model,
-    made_folder,
-    make_predictor,
-    open_input,
-    within_memory,
-)
-from leanseg.assembly.step import pick_device
+from leanseg.assembly.predictor import load_predictor, made_folder, open_input, within_memory
 from leanseg.config.commands import PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
 from leanseg.data.io.images import MAX_PIXELS, naming, reading
 from leanseg.data.io.predicted import holds, is_corrected, signature_of
 from leanseg.data.io.text import printable
+from leanseg.data.io.windows import Thinned, thinned
 from leanseg.data.official import cityscapes
 from leanseg.data.source import Mask, Raster, Window
 from leanseg.engine.inference import geotiff
 from leanseg.engine.inference.predictions import (
-    Thinned,
     Write,
     array_file,
     find_images,
     output_stems,
     overlay_step,
     png_file,
-    thinned,
     write_overlay,
 )
 from leanseg.engine.inference.predictor import Predictor
@@ -70,11 +62,8 @@ def run(cfg: Config) -> None:
     source, out = Path(cfg.input), Path(cfg.out or "predictions")
     images, others = find_images(source, out)
     options = cfg.predict
-    if options.format == "geotiff":
-        geotiff.require_rasterio()
-    model, info = load_model(cfg)
+    predictor, info = load_predictor(cfg, options)
     _require_fitting_classes(options, info)
-    predictor = make_predictor(model.to(pick_device(cfg)), info, options, cfg.train.precision)
     made_folder(out)
     if others:
         names = some(file.name for file in others)
@@ -100,7 +89,7 @@ def run(cfg: Config) -> None:
             _predict(predictor, path, files, outputs, info, options)
             done += 1
             if options.format == "png":
-                loses_place = loses_place or geotiff.is_georeferenced(path)
+                loses_place = loses_place or bool(geotiff.coordinates(path))
             if files.mask.stem != path.stem:
                 note = f"{path} shares its stem with another: its mask is {files.mask}"
                 tqdm.write(printable(note))
@@ -227,8 +216,8 @@ def _predict(
 
     earlier = signature_of(files.mask)
     try:
-        with naming(path), open_input(path, info) as image:
-            within_memory(work, options, "predict.")(image)
+        with naming(path), within_memory(options, "predict."):
+            work(open_input(path, info))
     except MemoryError:
         raise UserError(f"{path}: does not fit in memory. Save it as a tiled TIFF.") from None
     finally:
@@ -252,7 +241,7 @@ def _writers(
     """For the mask and the probabilities. Each file gets its name when the stack closes."""
     classes, colours = (info.classes, info.colours) if options.ids == "classes" else ((), ())
     if options.format == "geotiff":
-        place = geotiff.place_of(path)
+        place = geotiff.place_for_mask(path)
         mask = geotiff.mask_file(files.mask, size, place, classes, colours, outputs)
         shares = partial(geotiff.probabilities_file, size=size, place=place, classes=info.classes)
     else:

@@ -15,7 +15,7 @@ from leanseg.assembly.step import make_model, make_step, model_spec, pick_device
 from leanseg.config.data import LARGEST_CROP, DataConfig, crop_size
 from leanseg.config.schema import Config
 from leanseg.data.io.scaling import scaled_size
-from leanseg.data.source import DataSet, Source
+from leanseg.data.source import DataSet, Source, first_pixel
 from leanseg.engine.estimate.estimator import (
     Estimator,
     Footprint,
@@ -279,7 +279,7 @@ class Planner:
     @cached_property
     def _pixels(self) -> torch.dtype:
         train = self.data_set.train
-        deep = len(train) and train.load(0)[0].dtype != "uint8"
+        deep = len(train) and first_pixel(train).dtype != "uint8"
         return torch.float32 if deep else torch.uint8
 
     @cached_property

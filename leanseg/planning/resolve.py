@@ -13,6 +13,7 @@ from leanseg.choices import CUSTOM
 from leanseg.config.data import CustomDataConfig, crop_size
 from leanseg.config.load import typed_keys
 from leanseg.config.schema import BASELINES, BackboneConfig, Config
+from leanseg.data.io.windows import histogram
 from leanseg.data.source import IGNORE, DataSet
 from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_file
 from leanseg.errors import UserError
@@ -84,7 +85,7 @@ def balanced_weights(data_set: DataSet) -> list[float]:
     """
     source, counts = data_set.train, np.zeros(IGNORE + 1)
     for index in range(0, len(source), math.ceil(len(source) / WEIGHT_SAMPLES)):
-        counts += np.bincount(source.load_mask(index).ravel(), minlength=IGNORE + 1)
+        counts += histogram(source.load_mask(index))
     counts = counts[: len(data_set.classes)] + 1
     shares = counts / counts.sum()
     weights = 1 / np.log(1.02 + shares)

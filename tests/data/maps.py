@@ -4,6 +4,9 @@ import numpy as np
 import rasterio
 from rasterio.transform import from_origin
 
+from leanseg.data import source
+from leanseg.data.io import stored, windows
+
 PLACE = {"crs": "EPSG:32633", "transform": from_origin(500_000, 4_600_000, 0.3, 0.3)}
 TILED = {"tiled": True, "blockxsize": 32, "blockysize": 48, "compress": "deflate"}
 
@@ -27,3 +30,10 @@ def write_map(path, pixels, shown=None, **options):
         if shown is not None:
             file.write_mask(shown)
     return path
+
+
+def all_maps_large(monkeypatch):
+    """Has even small maps read by window, in blocks of 32 pixels, and never whole."""
+    monkeypatch.setattr(windows, "LARGE_PIXELS", 100)
+    monkeypatch.setattr(stored, "LARGE_PIXELS", 100)
+    monkeypatch.setattr(source.blocks, "__defaults__", (32,))

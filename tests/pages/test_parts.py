@@ -106,14 +106,15 @@ class Map:
     def name(self, index):
         return "half a \udcff character\n.tif"
 
-    def load(self, index):
+    def open(self, index):
         mask = np.arange(200, dtype=np.uint8)[:, None].repeat(3000, 1)
         return np.broadcast_to(np.float32(mask)[..., None], (200, 3000, 5)), mask
 
 
 def test_many_classes_and_a_large_image_make_a_small_page(tmp_path):
     def predict(image):
-        return np.where(image[..., 0] == 7, 150, image[..., 0]).astype(np.uint8)
+        mask = np.where(image[..., 0] == 7, 150, image[..., 0]).astype(np.uint8)
+        yield (slice(0, 200), slice(0, 3000)), mask, None
 
     names = tuple(f"class {i} " + "long " * 30 for i in range(200))
     info = replace(INFO, classes=names, colours=default_colours(200))

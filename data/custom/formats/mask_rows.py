@@ -17,6 +17,7 @@ from leanseg.data.custom.masks.census import take_census
 from leanseg.data.custom.masks.class_masks import MasksOf, named_by_paths, named_by_table
 from leanseg.data.custom.masks.meaning import on_or_off
 from leanseg.data.custom.options import Options
+from leanseg.data.io.masks import read_mask
 from leanseg.errors import UserError
 
 SAMPLE = 20  # images on which it is decided
@@ -117,7 +118,9 @@ def _marks(
     def read() -> Iterator[dict[File, NDArray[np.bool_]]]:
         for masks in sample:
             with suppress(UserError):  # damaged, or of two sizes: the check will say so
-                marks = {mask: legend.apply(mask.path) == 1 for mask in masks}
+                marks = {
+                    mask: legend.apply(read_mask(mask.path, 2048), mask.path) == 1 for mask in masks
+                }
                 if len({one.shape for one in marks.values()}) == 1:
                     yield marks
 

@@ -8,12 +8,15 @@ from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from leanseg.data.check.problems import Ambiguous
 from leanseg.data.check.sweep import sweep
-from leanseg.data.custom.masks.legend import GREY, NOISE, distances, pack, packed, read_plain, runs
-from leanseg.data.io.cache_files import stamp
+from leanseg.data.custom.masks.legend import GREY, distances, pack, packed, runs
+from leanseg.data.io.gdal import image_stamp
 from leanseg.data.io.mask_classes import mask_classes
+from leanseg.data.io.masks import NO_DATA, NOISE, MaskReader
+from leanseg.data.io.windows import windows_of
 from leanseg.errors import UserError
 
 MOST_CODES = 600  # kept for a file: over twice the class limit
@@ -37,7 +40,7 @@ class Census:
 
 def take_census(paths: Sequence[Path], root: Path, soft: bool) -> list[Census]:
     """Files that cannot be read are left out. The check reports them."""
-    keys = [f"{stamp(path)} {soft}" for path in paths]
+    keys = [f"{image_stamp(path)} {soft}" for path in paths]
     answers = sweep("Reading masks", str(root), keys, lambda index: _count(paths[index], soft))
     return [
         Census(path, **answer)
@@ -51,18 +54,24 @@ def shown_colours(census: Sequence[Census]) -> set[int]:
 
 
 def _count(path: Path, soft: bool) -> dict[str, Any]:
-    raw = read_plain(path)
+    reader = MaskReader(path)
+    every: Counter[int] = Counter()
+    flat: Counter[int] = Counter()
+    top = 0
+    for window in windows_of(reader.pixels):
+        raw = reader.read(window)
+        top = max(top, int(raw.values.max()))
+        values = packed(raw.values) if raw.values.ndim == 3 else raw.values
+        shown: Any = ... if raw.hidden is None else ~raw.hidden
+        if (soft or raw.lossy) and raw.values.dtype == np.uint8:
+            picture = raw.values if raw.palette is None else raw.palette[raw.values]
+            contrast = cv2.morphologyEx(picture, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
+            _tally(flat, values[shown][np.atleast_3d(contrast).max(axis=2)[shown] <= NOISE // 2])
+        if not flat:
+            _tally(every, values[shown])
     kind = "colour" if raw.values.ndim == 3 else "grey" if raw.palette is None else "palette"
-    values = packed(raw.values) if kind == "colour" else raw.values
-    if (soft or raw.lossy) and raw.values.dtype == np.uint8:
-        shown = raw.values if raw.palette is None else raw.palette[raw.values]
-        contrast = cv2.morphologyEx(shown, cv2.MORPH_GRADIENT, np.ones((5, 5), np.uint8))
-        flat = np.atleast_3d(contrast).max(axis=2) <= NOISE // 2
-        values = values[flat] if flat.any() else values
-    codes, places, lengths = runs(values)
-    counts = np.bincount(places, lengths).astype(np.int64)
-    kept = np.sort(np.argsort(-counts, kind="stable")[:MOST_CODES])
-    codes = codes[kept].astype(np.int64)
+    kept = sorted((flat or every).most_common(MOST_CODES)) or [(NO_DATA, 0)]
+    codes, counts = np.array(kept, np.int64).T
     colours = codes if kind == "colour" else codes * GREY
     model = None if raw.lossy else mask_classes(path)
     if model and kind == "colour" and not model.colours:  # its ids are lost
@@ -75,11 +84,20 @@ def _count(path: Path, soft: bool) -> dict[str, Any]:
         "lossy": raw.lossy,
         "planes": raw.planes,
         "no_data": raw.no_data,
-        "top": int(raw.values.max()),
+        "top": top,
         "codes": codes.tolist(),
-        "counts": counts[kept].tolist(),
+        "counts": counts.tolist(),
         "colours": (colours if raw.palette is None else packed(raw.palette)[codes]).tolist(),
     }
+
+
+def _tally(counts: Counter[int], values: NDArray[Any]) -> None:
+    """Adds how often the commonest values occur."""
+    if values.size:
+        codes, places, lengths = runs(values)
+        pixels = np.bincount(places, lengths).astype(np.int64)
+        kept = np.argsort(-pixels, kind="stable")[:MOST_CODES]
+        counts.update(dict(zip(codes[kept].tolist(), pixels[kept].tolist(), strict=True)))
 
 
 @dataclass(frozen=True)

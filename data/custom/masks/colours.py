@@ -14,10 +14,10 @@ from leanseg.data.custom.classes.entry import Entry
 from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import Table, by_value, class_rows
 from leanseg.data.custom.masks.census import Seen
-from leanseg.data.custom.masks.legend import NOISE, distances, pack, packed, read_plain, unpack
+from leanseg.data.custom.masks.legend import distances, pack, packed, unpack
 from leanseg.data.custom.masks.values import Named, two_classes, unlisted_zero
 from leanseg.data.custom.options import Options
-from leanseg.data.io.masks import MULTI_LABEL
+from leanseg.data.io.masks import MULTI_LABEL, NOISE, read_mask
 from leanseg.data.palette import default_colours
 from leanseg.data.source import MAX_CLASSES
 
@@ -115,7 +115,7 @@ def _overlapping_channels(seen: Seen, codes: list[int]) -> Path | None:
     mixed = [code for code in codes if sum(map(bool, unpack(code))) > 1]
     for code in mixed if levels in ({0, 1}, {0, 255}) else ():
         path = max(seen.holders(code), key=lambda path: len(seen.files[path]))
-        if (values := read_plain(path).values).ndim == 3 and 0 in codes:
+        if (values := read_mask(path).values).ndim == 3 and 0 in codes:
             shown = packed(values)
             beside = cv2.dilate(np.uint8(1) * (shown == code), np.ones((3, 3), np.uint8))
             parts = set(np.unique(shown[beside > 0]).tolist()) - {0, code}

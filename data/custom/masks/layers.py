@@ -10,8 +10,11 @@ import numpy as np
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.sweep import Answer, sweep
 from leanseg.data.custom.masks.legend import MaskFile
-from leanseg.data.source import IGNORE, Mask
+from leanseg.data.io.windows import Windowed, histogram
+from leanseg.data.source import IGNORE, Mask, Raster, Window
 from leanseg.errors import UserError
+
+Clashes = Counter[tuple[int, int]]  # the pixels that each two ids both claim
 
 
 @dataclass(frozen=True)
@@ -26,35 +29,50 @@ class Layers:
     def key(self) -> str:
         return f"{[(part.key(), label) for part, label in self.parts]} {self.outside}"
 
-    def draw(self, height: int, width: int, image: Path) -> Mask:
-        return self.painted()[0]
+    def draw(self, height: int, width: int, image: Path, clashes: Clashes | None = None) -> Raster:
+        """Paints the smaller mask on top. Adds to `clashes` as windows are read."""
+        shape = self.parts[0][0].draw(height, width, image).shape
+        sizes: dict[int, int] = {}
 
-    def painted(self) -> tuple[Mask, Counter[tuple[int, int]]]:
-        """The smaller mask goes on top. Also gives the pixels that each two ids both claim."""
-        clashes: Counter[tuple[int, int]] = Counter()
-        for at, (part, label) in enumerate(self.parts):
-            path, ids = part.file, part.legend.apply(part.file)
-            if at == 0:
-                mask = np.full_like(ids, self.outside)
-                areas = np.zeros(ids.shape, np.int32)  # of the mask that is on top
-            elif ids.shape != mask.shape:
-                raise UserError(f"{path}: has another size than {self.file}. Export both at one.")
-            marked = ids != (self.outside if label is None else 0)
-            area, ids = np.count_nonzero(marked), ids[marked]
-            if label is not None:
-                ids[ids != IGNORE] = label
-            under, below = mask[marked], areas[marked]
-            clash = (below > 0) & (under != ids) & (under != IGNORE) & (ids != IGNORE)
-            both = np.unique(np.sort([under[clash], ids[clash]], 0), return_counts=True, axis=1)
-            clashes.update(dict(zip(map(tuple, both[0].T.tolist()), both[1].tolist(), strict=True)))
-            wins = (below == 0) | (area < below) | ((area == below) & (ids > under))
-            mask[marked], areas[marked] = np.where(wins, ids, under), np.where(wins, area, below)
-        return mask, clashes
+        def paint(window: Window) -> Mask:
+            mask = np.full([span.stop - span.start for span in window], self.outside, np.uint8)
+            areas = np.zeros(mask.shape, np.int64)  # of the mask that is on top
+            for at, (part, label) in enumerate(self.parts):  # one at a time: there may be hundreds
+                whole, blank = part.draw(height, width, image), self.outside if label is None else 0
+                if whole.shape != shape:
+                    message = f"has another size than {self.file}. Export both at one."
+                    raise UserError(f"{part.file}: {message}")
+                marked = (ids := whole[window]) != blank
+                if at not in sizes:
+                    counts = histogram(ids if ids.shape == shape else whole)
+                    sizes[at] = int(counts.sum() - counts[blank])
+                area, ids, under, below = sizes[at], ids[marked], mask[marked], areas[marked]
+                if label is not None:
+                    ids[ids != IGNORE] = label
+                if clashes is not None:
+                    clash = (below > 0) & (under != ids) & (under != IGNORE) & (ids != IGNORE)
+                    pairs = np.sort([under[clash], ids[clash]], 0)
+                    both, pixels = np.unique(pairs, return_counts=True, axis=1)
+                    clashes.update(
+                        dict(zip(map(tuple, both.T.tolist()), pixels.tolist(), strict=True))
+                    )
+                wins = (below == 0) | (area < below) | ((area == below) & (ids > under))
+                mask[marked], areas[marked] = (
+                    np.where(wins, ids, under),
+                    np.where(wins, area, below),
+                )
+            return mask
+
+        return Windowed(shape, paint)
 
 
 def overlaps(layers: Sequence[Layers], classes: Sequence[str], root: Path) -> Iterator[Problem]:
+    """Warns of each two classes whose masks mark the same pixels."""
+
     def count(index: int) -> Answer:
-        return {"clashes": [[*ids, pixels] for ids, pixels in layers[index].painted()[1].items()]}
+        clashes: Clashes = Counter()
+        histogram(layers[index].draw(0, 0, layers[index].file, clashes))  # on the first one's grid
+        return {"clashes": [[*ids, pixels] for ids, pixels in clashes.items()]}
 
     found: dict[tuple[int, int], dict[Path, int]] = defaultdict(dict)
     answers = sweep("Comparing masks", str(root), [one.key() for one in layers], count)

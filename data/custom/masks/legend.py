@@ -11,14 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.problems import counted, some
-from leanseg.data.check.sample import histogram
 from leanseg.data.custom.classes.table import OTHER
-from leanseg.data.io.cache_files import stamp
-from leanseg.data.io.masks import RawMask, read_mask
-from leanseg.data.source import IGNORE, Colour, Mask
+from leanseg.data.io.gdal import image_stamp
+from leanseg.data.io.grids import on_grid
+from leanseg.data.io.masks import NOISE, MaskReader, RawMask
+from leanseg.data.io.rasters import ignoring
+from leanseg.data.io.windows import Windowed, histogram, widened
+from leanseg.data.source import IGNORE, Colour, Mask, Raster, Window
 from leanseg.errors import UserError
 
-NOISE = 40  # levels by which JPEG moves a pixel that is not on an edge
+BLEND = 5  # pixels that no blend between two classes is as wide as
 GREY = 0x010101  # times a level, its packed colour
 _UNKNOWN = -1
 _FORMS = {"stored": "{}", "grey": "grey {}", "colour": "#{:06x}"}
@@ -39,16 +41,6 @@ def distances(codes: NDArray[Any], to: int, colours: bool) -> NDArray[Any]:
         return np.asarray(np.abs(codes - to))
     gaps = [np.abs((codes >> shift & 255) - (to >> shift & 255)) for shift in (0, 8, 16)]
     return np.asarray(np.max(gaps, axis=0))
-
-
-def read_plain(path: Path) -> RawMask:
-    """As `read_mask`, but a JPEG that is grey apart from its noise becomes one band."""
-    raw = read_mask(path)
-    if raw.lossy and raw.values.ndim == 3:
-        red, green, blue = cv2.split(raw.values)
-        if max(cv2.absdiff(red, green).max(), cv2.absdiff(blue, green).max()) <= NOISE // 2:
-            return RawMask(green, lossy=True)
-    return raw
 
 
 def packed(colours: NDArray[Any]) -> NDArray[Any]:
@@ -85,8 +77,20 @@ class Legend:
         ids = {_FORMS[self.view].format(code): label for code, label in self.ids.items()}
         return ids if self.rest == _UNKNOWN else ids | {OTHER: self.rest}
 
-    def apply(self, path: Path) -> Mask:
-        raw = read_plain(path)
+    def open(self, path: Path) -> Raster:
+        """Opens a mask file, whose windows are then read as class ids."""
+        reader = MaskReader(path)
+
+        def read(window: Window) -> Mask:
+            wide, inner = widened(window, reader.shape, BLEND * (self.soft or reader.lossy))
+            return self.apply(reader.read(wide), path)[inner]
+
+        return Windowed(reader.shape, read)
+
+    def apply(self, raw: RawMask, path: Path) -> Mask:
+        """The class ids of what was read from a file."""
+        if raw.hidden is not None and raw.hidden.all():
+            return np.full(raw.hidden.shape, IGNORE, np.uint8)
         values = packed(raw.values) if raw.values.ndim == 3 else raw.values
         if values.dtype == np.uint8:
             codes = np.flatnonzero(histogram(values))
@@ -108,14 +112,14 @@ class Legend:
         far = gaps > (max(NOISE, self.tolerance) if soft else self.tolerance)
         strays = spread(far) if far.any() else None
         # Blends form thin lines. A whole patch of an unknown value is a missing class.
-        if strays is not None and (not soft or _erode(strays, 5, outside=0).any()):
+        if strays is not None and (not soft or _erode(strays, BLEND, outside=0).any()):
             raise UserError(self._unknown_message(path, seen[far], int(np.count_nonzero(strays))))
         mask = spread(ids)
         if soft and len(self.ids) > 2:  # a blend of two classes may look like a third
             edges = cv2.dilate(mask, np.ones((3, 3), np.uint8)) != _erode(mask, 3, outside=255)
             mask[edges & (spread(gaps > self.tolerance) > 0)] = IGNORE
             mask[spread(far) > 0] = IGNORE
-        return mask
+        return ignoring(mask, raw.hidden)
 
     def _view(self, codes: NDArray[Any], raw: RawMask, path: Path) -> NDArray[Any]:
         if raw.values.ndim == 2:
@@ -167,8 +171,8 @@ class MaskFile:
     file: Path
     legend: Legend
 
-    def draw(self, height: int, width: int, image: Path) -> Mask:
-        return self.legend.apply(self.file)
+    def draw(self, height: int, width: int, image: Path) -> Raster:
+        return on_grid(self.legend.open(self.file), self.file, image)
 
     def key(self) -> str:
-        return f"{stamp(self.file)} {self.legend.key}"
+        return f"{image_stamp(self.file)} {self.legend.key}"

@@ -14,10 +14,11 @@ from leanseg.data.custom.classes.table import DECIDES, OTHER, Table
 from leanseg.data.custom.masks.census import Census, Seen, shown_colours
 from leanseg.data.custom.masks.colours import name_colours
 from leanseg.data.custom.masks.declared import for_planes, no_data_codes, view_of_inverted
-from leanseg.data.custom.masks.legend import GREY, NOISE, Legend, distances, pack, unpack
+from leanseg.data.custom.masks.legend import GREY, Legend, distances, pack, unpack
 from leanseg.data.custom.masks.values import Named, name_values, two_classes
 from leanseg.data.custom.masks.view import WHITE, choose_view, shared_palette
 from leanseg.data.custom.options import Options
+from leanseg.data.io.masks import NOISE
 from leanseg.data.source import IGNORE, Colour
 from leanseg.errors import UserError
 

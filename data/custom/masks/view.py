@@ -9,8 +9,9 @@ from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.masks.census import Census, shown_colours
 from leanseg.data.custom.masks.declared import view_of_inverted
-from leanseg.data.custom.masks.legend import GREY, NOISE, distances, pack, unpack
+from leanseg.data.custom.masks.legend import GREY, distances, pack, unpack
 from leanseg.data.custom.options import Options
+from leanseg.data.io.masks import NOISE
 from leanseg.data.source import IGNORE, Colour
 
 WHITE = 255 * GREY

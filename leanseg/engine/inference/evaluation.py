@@ -1,21 +1,24 @@
 """Scores a predictor on a labelled split, and keeps the images that it got most wrong and right."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from leanseg.data.check.problems import some
+from leanseg.data.io.images import naming
+from leanseg.data.io.rasters import ignoring
 from leanseg.data.io.text import fold, printable
-from leanseg.data.source import IGNORE, Image, Mask, Source
-from leanseg.engine.inference.examples import REPORTED, Extremes
+from leanseg.data.io.windows import Thinned, is_held, thinned
+from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Source
+from leanseg.engine.inference.examples import REPORTED, Extremes, Pictures
 from leanseg.engine.inference.examples import Example as Example
 from leanseg.engine.inference.examples import ImageScore as ImageScore
 from leanseg.engine.inference.metrics import Confusion
+from leanseg.engine.inference.predictor import Part
 from leanseg.errors import UserError
 
 EXAMPLE_SIDE = 1024
@@ -54,7 +57,11 @@ def model_ids(data_classes: Sequence[str], model_classes: Sequence[str], by_name
 
 
 def evaluate(
-    predict: Callable[[Image], Mask], sources: list[Source], ids: Mask, classes: int, worst: int
+    predict: Callable[[Raster], Iterable[Part]],
+    sources: list[Source],
+    ids: Mask,
+    classes: int,
+    worst: int,
 ) -> Evaluation:
     total = Confusion(classes)
     scores: list[ImageScore] = []
@@ -65,23 +72,30 @@ def evaluate(
         named = ((source.name(index), source, index) for index in range(len(source)))
         samples += [sample for sample in named if sample[0] not in earlier]
     for name, source, index in tqdm(samples, "Evaluating", unit="image", disable=None):
-        image, mask = source.load(index)
-        try:
-            truth, predicted = ids[mask], predict(image)
-        except UserError as error:
-            raise UserError(printable(f"{name}: {error}")) from None
-        own = Confusion(classes)
-        own.add(torch.from_numpy(predicted), torch.from_numpy(truth))
+        image, mask = source.open(index)
+        with naming(printable(name)):
+            own, pictures = score_image(predict(image), image, mask, ids, classes)
         total.counts += own.counts
-        scores.append(
-            extremes.add(len(scores), name, own, partial(_thinned, image, truth, predicted))
-        )
+        scores.append(extremes.add(len(scores), name, own, pictures))
     if not total.counts.any():
         raise UserError("The split has no labelled pixels to score. Choose another.")
     scores.sort(key=lambda score: -score.wrong)
     return Evaluation(total, scores, extremes.worst, extremes.best)
 
 
-def _thinned(image: Image, truth: Mask, predicted: Mask) -> tuple[Image, Mask, Mask]:
-    kept = (slice(None, None, math.ceil(max(truth.shape) / EXAMPLE_SIDE)),) * 2
-    return image[kept].copy(), truth[kept].copy(), predicted[kept].copy()
+def score_image(
+    parts: Iterable[Part], image: Raster, mask: Raster, ids: Mask, classes: int
+) -> tuple[Confusion, Pictures]:
+    """Scores a prediction as its parts arrive, so that a map is never held whole.
+
+    `ids` has the model's id for each label. The pictures are thinned to EXAMPLE_SIDE.
+    """
+    own, step = Confusion(classes), math.ceil(max(mask.shape) / EXAMPLE_SIDE)
+    labels, guesses = Thinned(mask.shape, step), Thinned(mask.shape, step)
+    mask = mask[EVERYTHING] if is_held(mask) else mask
+    for window, predicted, _ in parts:
+        truth = ignoring(ids[mask[window]], predicted == IGNORE)
+        own.add(torch.from_numpy(predicted), torch.from_numpy(truth))
+        labels.write(window, truth)
+        guesses.write(window, predicted)
+    return own, lambda: (thinned(image, step).copy(), labels.values, guesses.values)

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import rasterio
 import tifffile
 from numpy.typing import NDArray
 
-from leanseg.data.io.images import image_header, is_tiff, reading
+from leanseg.data.io.gdal import gdal, is_map, open_map
+from leanseg.data.io.images import reading
 from leanseg.data.io.predicted import SIGNATURE, stored_signature
+from leanseg.data.io.stored import image_header
 from leanseg.data.source import IGNORE, Colour, Window
 from leanseg.engine.inference.predictions import Write
 from leanseg.engine.inference.predictor import PART
@@ -20,53 +23,25 @@ from leanseg.errors import UserError
 from leanseg.outputs import Outputs
 
 CACHE_BYTES = 2**26  # GDAL's own default is a share of the machine's memory
-_GEO_TAGS = (33922, 34264, 50844)  # tie points, a transform, RPCs
-_GEO_BOXES = (bytes.fromhex("b14bf8bd083d4b43a5ae8cd7d5a6ce03"), b"gml.root-instance")  # JPEG 2000
-_DRIVERS = ["GTiff", "JP2OpenJPEG", "PNG", "JPEG", "BMP", "GIF", "WEBP"]
-_WORLD_FILES = (".tfw", ".jgw", ".pgw", ".j2w", ".wld")
 
 
-def require_rasterio() -> None:
-    try:
-        import rasterio  # noqa: F401
-    except ImportError:
-        raise UserError(
-            "predict.format=geotiff needs rasterio. Install it with: pip install 'leanseg[geo]'"
-        ) from None
-
-
-def is_georeferenced(path: Path) -> bool:
-    """Needs no rasterio, since it is asked of those who may not have it."""
-    if any(path.with_suffix(suffix).exists() for suffix in _WORLD_FILES):
-        return True
-    if not is_tiff(path):
-        with path.open("rb") as file:
-            head = file.read(2**16)
-        return any(box in head for box in _GEO_BOXES)
-    with tifffile.TiffFile(path) as tiff:
-        return any(tag in tiff.pages.first.tags for tag in _GEO_TAGS)
-
-
-def place_of(path: Path) -> dict[str, Any]:
-    """As rasterio's arguments. Empty for an image without coordinates."""
-    import rasterio
-
-    with rasterio.Env(), warnings.catch_warnings():  # Env registers GDAL's drivers
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        try:
-            # The driver is named, so that no file can stand for others, as a VRT does.
-            with rasterio.io.DatasetReader(path.absolute(), driver=_DRIVERS) as image:
-                points, crs = image.gcps
-                place = {"crs": image.crs or crs, "gcps": points, "rpcs": image.rpcs}
-                place |= {} if image.transform.is_identity else {"transform": image.transform}
-        except rasterio.errors.RasterioIOError as error:
-            if is_georeferenced(path):
-                raise UserError(
-                    f"{path}: GDAL cannot read its coordinates ({error}). Save it as a GeoTIFF."
-                ) from None
-            return {}  # a format that carries none
+def coordinates(path: Path) -> dict[str, Any]:
+    """An image's place on the ground, as rasterio's arguments. Empty if it has none."""
+    if not is_map(path):
+        return {}
+    with reading(path), gdal(), open_map(path) as image:
+        points, crs = image.gcps
+        place = {"crs": image.crs, "rpcs": image.rpcs}
+        place |= {} if image.transform.is_identity else {"transform": image.transform}
     place = {key: value for key, value in place.items() if value}
-    if place and _is_turned(path):
+    if points and "transform" not in place:  # a GeoTIFF holds only one of the two
+        place |= {"gcps": points, "crs": crs or rasterio.CRS()}
+    return place
+
+
+def place_for_mask(path: Path) -> dict[str, Any]:
+    """The coordinates that an image's mask gets."""
+    if (place := coordinates(path)) and image_header(path)[2] != 1:
         raise UserError(
             f"{path}: has both coordinates and a rotation tag, which GIS programs ignore. "
             "Remove the tag, as gdal_translate does."
@@ -76,14 +51,7 @@ def place_of(path: Path) -> dict[str, Any]:
 
 def lie_alike(one: Path, other: Path) -> bool:
     """Whether two files have the same transform, or both have none."""
-    return bool(place_of(one).get("transform") == place_of(other).get("transform"))
-
-
-def _is_turned(path: Path) -> bool:
-    if not is_tiff(path):
-        return image_header(path)[2] != 1
-    with reading(path), tifffile.TiffFile(path) as tiff:  # which may be past the limit on size
-        return bool(tiff.pages.first.tags.valueof("Orientation", 1) != 1)
+    return bool(coordinates(one).get("transform") == coordinates(other).get("transform"))
 
 
 @contextmanager
@@ -124,12 +92,10 @@ def probabilities_file(
 
 @contextmanager
 def _created(path: Path, size: Sequence[int], **options: Any) -> Iterator[tuple[Any, Write]]:
-    import rasterio
-
     options |= {"height": size[0], "width": size[1], "compress": "deflate", "bigtiff": "if_safer"}
     options |= {"tiled": True, "blockxsize": PART, "blockysize": PART, "driver": "GTiff"}
-    # Without PAM, GDAL puts nothing in a second file, which the renaming would leave behind.
-    settings = rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES, GDAL_PAM_ENABLED=False)
+    # A CRS that GeoTIFF's own keys cannot hold goes into a sidecar, which is GDAL's "PAM".
+    settings = rasterio.Env(GDAL_CACHEMAX=CACHE_BYTES, GDAL_PAM_ENABLED=True)
     with settings, warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         with rasterio.open(path.absolute(), "w", **options) as file:

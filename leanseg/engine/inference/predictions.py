@@ -17,7 +17,7 @@ from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
 from leanseg.data.io.mask_classes import png_palette, png_text
 from leanseg.data.io.predicted import SIGNATURE, is_predicted, mask_signature
 from leanseg.data.palette import overlay
-from leanseg.data.source import Colour, Image, Mask, Raster, Window, blocks
+from leanseg.data.source import Colour, Image, Mask, Window
 from leanseg.errors import UserError
 from leanseg.outputs import Outputs
 
@@ -110,31 +110,6 @@ def overlay_step(shape: Sequence[int]) -> int:
     return math.ceil(
         max(math.sqrt(height * width / OVERLAY_PIXELS), max(height, width) / JPEG_SIDE)
     )
-
-
-class Thinned:
-    """Every `step`-th row and column of an array that arrives a window at a time."""
-
-    def __init__(self, size: Sequence[int], step: int) -> None:
-        self._size, self._step = [math.ceil(side / step) for side in size[:2]], step
-        self.values: NDArray[Any] = np.empty(0)
-
-    def write(self, window: Window, values: NDArray[Any]) -> None:
-        if not self.values.size:
-            self.values = np.empty((*self._size, *values.shape[2:]), values.dtype)
-        rows, columns = (slice(-span.start % self._step, None, self._step) for span in window)
-        top, left = (math.ceil(span.start / self._step) for span in window)
-        kept = values[rows, columns]
-        self.values[top : top + kept.shape[0], left : left + kept.shape[1]] = kept
-
-
-def thinned(image: Raster, step: int, bands: int | None = None) -> Image:
-    if isinstance(image, np.ndarray):
-        return image[::step, ::step, :bands]
-    result = Thinned(image.shape, step)
-    for window in blocks(image.shape):
-        result.write(window, image[window][..., :bands])
-    return result.values
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from leanseg.data.io.scaling import fitted_size, scaled, scaled_size
+from leanseg.data.io.windows import moved
 from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Window, absent_in, blocks
 from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.tiles import GRID, BlendedLogits, spans
@@ -65,7 +66,7 @@ class Predictor:
         with torch.no_grad():
             probe = self._logits(normalise.mean.expand(1, 4 * GRID, 4 * GRID, -1))
         halvings = round(math.log2(4 * GRID / probe.shape[2]))
-        self._classes, self._stride = probe.shape[1], min(2 ** max(halvings, 0), GRID)
+        self.classes, self._stride = probe.shape[1], min(2 ** max(halvings, 0), GRID)
 
     def __call__(self, image: Raster) -> Mask:
         mask = np.empty(image.shape[:2], np.uint8)
@@ -75,7 +76,7 @@ class Predictor:
 
     def probabilities(self, image: Raster) -> NDArray[np.float32]:
         """Classes × height × width."""
-        result = np.empty((self._classes, *image.shape[:2]), np.float32)
+        result = np.empty((self.classes, *image.shape[:2]), np.float32)
         for part in self.parts(image, probabilities=True):
             result[:, *part.window] = part.probabilities
         return result
@@ -108,9 +109,9 @@ class Predictor:
         """The mask of those rows, and their probabilities if they are wanted."""
         height, width = size
         mask = torch.empty(len(rows), width, dtype=torch.uint8)
-        shares = torch.empty(self._classes * probabilities, len(rows), width, dtype=torch.float32)
+        shares = torch.empty(self.classes * probabilities, len(rows), width, dtype=torch.float32)
         votes = len(views) > 1 or self.threshold is not None
-        step = max(1, BAND_VALUES // (self._classes * width))
+        step = max(1, BAND_VALUES // (self.classes * width))
         for top in range(0, len(rows), step):
             own = slice(top, top + step)
             bands = [view.stretched(rows[own], height) for view in views]
@@ -172,7 +173,7 @@ class Predictor:
             sides = rows.stop - rows.start, columns.stop - columns.start
             cells = tuple(math.ceil(side / self._stride) for side in sides)
             if _is_blank(image, (rows, columns), pixels.shape):
-                return torch.zeros(*cells, self._classes, dtype=torch.float32, device=self.device)
+                return torch.zeros(*cells, self.classes, dtype=torch.float32, device=self.device)
             piece = _pixels(pixels, (rows, columns))[None]
             logits = self._logits(piece.flip(2)).flip(3) if mirror else self._logits(piece)
             if logits.shape[2:] != cells:  # a network that rounds down, or has patches of 14
@@ -204,7 +205,7 @@ def _is_blank(image: Raster, tile: Window, size: Sequence[int]) -> bool:
         for axis in (0, 1)
         for edge in (tile[axis].start - 2 * GRID, tile[axis].stop + 2 * GRID)
     )
-    inside = (_moved(block, top, left) for block in blocks((bottom - top, right - left)))
+    inside = (moved(block, top, left) for block in blocks((bottom - top, right - left)))
     return (
         bottom > top
         and right > left
@@ -216,20 +217,12 @@ def _is_blank(image: Raster, tile: Window, size: Sequence[int]) -> bool:
 
 def _blanked(image: Raster, part: Part) -> Part:
     for block in blocks(part.mask.shape):
-        absent = absent_in(image, _moved(block, part.window[0].start, part.window[1].start))
+        absent = absent_in(image, moved(block, part.window[0].start, part.window[1].start))
         if absent is not None:
             part.mask[block][absent] = IGNORE
             if part.probabilities is not None:
                 part.probabilities[:, *block][:, absent] = np.nan
     return part
-
-
-def _moved(window: Window, down: int, across: int) -> Window:
-    rows, columns = window
-    return (
-        slice(rows.start + down, rows.stop + down),
-        slice(columns.start + across, columns.stop + across),
-    )
 
 
 def _summed_probabilities(views: list[Tensor], size: tuple[int, int]) -> Tensor:

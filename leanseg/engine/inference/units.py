@@ -3,8 +3,8 @@
 import numpy as np
 
 from leanseg.data.check.sample import SAMPLED_SIDE, levels_of
+from leanseg.data.io.windows import thinned
 from leanseg.data.source import Image, Raster
-from leanseg.engine.inference.predictions import thinned
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 

@@ -1,20 +1,23 @@
 """Validation at full size. Each image is counted once, by one rank."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from leanseg.data.palette import PANEL as PANEL
 from leanseg.data.palette import colourise, overlay, shrunk
+from leanseg.data.sampling.large import is_large
 from leanseg.data.sheets import legend_of, titled_sheet
 from leanseg.data.source import EVERYTHING, Image, Mask, Source
-from leanseg.engine.inference.examples import Extremes
+from leanseg.engine.inference.evaluation import score_image
+from leanseg.engine.inference.examples import Extremes, Pictures
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.memory.measure import PeakMemory
@@ -64,25 +67,43 @@ def validate(
         predict = Predictor(
             step.model, step.normalise, image_scale=info.image_scale, antialias=info.antialias
         )
-        loader = load_ahead(val.load, indices, workers=workers, pinned=step.device.type == "cuda")
-        with closing(loader):
-            pairs = takewhile(lambda _: not stop, zip(indices, loader, strict=True))
-            samples = (_Sample(index, *pair) for index, pair in pairs)
-            for batch, predicted in _predictions(predict, samples, room):
-                for (index, image, mask), guess in zip(batch, predicted, strict=True):
-                    own = Confusion(confusion.classes, step.device)
-                    own.add(guess, mask)
-                    confusion.counts += own.counts
-                    pictures = partial(_small, image, mask, guess)
-                    if extremes:
-                        own.counts = own.counts.cpu()
-                        extremes.add(index, val.name(index), own, pictures)
-                    if index in shown:
-                        rows[index] = pictures()
+        with closing(_scored(predict, val, indices, stop, workers, room)) as scored:
+            for index, own, pictures in scored:
+                confusion.counts += own.counts.to(step.device)
+                if extremes:
+                    own.counts = own.counts.cpu()
+                    extremes.add(index, val.name(index), own, pictures)
+                if index in shown:
+                    rows[index] = pictures()
     finally:
         step.model.train()
         torch.backends.cudnn.benchmark = tuning
     return confusion, _sheet([rows[index] for index in sorted(rows)], info) if rows else None
+
+
+def _scored(
+    predict: Predictor, val: Source, indices: range, stop: StopRequest, workers: int, room: int
+) -> Generator[tuple[int, Confusion, Pictures]]:
+    """Yields each image's number, counts and pictures. Large maps come last, by window."""
+    classes = predict.classes
+    maps = {index for index in indices if is_large(val, index)}
+    others = [index for index in indices if index not in maps]
+    loader = load_ahead(val.load, others, workers=workers, pinned=predict.device.type == "cuda")
+    with closing(loader):
+        pairs = takewhile(lambda _: not stop, zip(others, loader, strict=True))
+        samples = (_Sample(index, *pair) for index, pair in pairs)
+        for batch, predicted in _predictions(predict, samples, room):
+            for (index, image, mask), guess in zip(batch, predicted, strict=True):
+                own = Confusion(classes, predict.device)
+                own.add(guess, mask)
+                yield index, own, partial(_small, image, mask, guess)
+    for index in sorted(maps):
+        raster, labels = val.open(index)
+        parts = takewhile(lambda _: not stop, predict.parts(raster))
+        ids = np.arange(256, dtype=np.uint8)
+        own, pictures = score_image(parts, raster, labels, ids, classes)
+        if not stop:
+            yield index, own, partial(_shrunk, pictures)
 
 
 def _predictions(
@@ -125,7 +146,11 @@ def _predictions(
 
 
 def _small(image: Tensor, mask: Tensor, predicted: Tensor) -> tuple[Image, Mask, Mask]:
-    picture, truth, guess = shrunk(*(tensor.cpu().numpy() for tensor in (image, mask, predicted)))
+    return _shrunk(lambda: (image.cpu().numpy(), mask.cpu().numpy(), predicted.cpu().numpy()))
+
+
+def _shrunk(pictures: Pictures) -> tuple[Image, Mask, Mask]:
+    picture, truth, guess = shrunk(*pictures())
     return picture, truth, guess
 
 

@@ -90,4 +90,4 @@ def assert_recalled(report, root, run, options):
         assert len(old) == len(new)
         for index in range(len(old)):
             assert old.name(index) == new.name(index)
-            np.testing.assert_array_equal(old.load_mask(index), new.load_mask(index))
+            np.testing.assert_array_equal(old.load_mask(index)[:, :], new.load_mask(index)[:, :])

@@ -9,7 +9,8 @@ import pytest
 import tifffile
 from PIL import ImageOps
 
-from leanseg.data.io.images import image_header, read_image
+from leanseg.data.io.rasters import read_image
+from leanseg.data.io.stored import image_header
 from leanseg.errors import UserError
 
 RGB = np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8)

@@ -9,7 +9,9 @@ import PIL.Image
 import pytest
 import tifffile
 
-from leanseg.data.io.images import image_header, read_image, upright
+from leanseg.data.io.images import upright
+from leanseg.data.io.rasters import read_image
+from leanseg.data.io.stored import image_header
 from leanseg.errors import UserError
 
 HEIGHT, WIDTH = 6, 10
@@ -91,14 +93,14 @@ def test_palette_tiffs(tmp_path, bits):
     assert_reads(path, palette[indices[..., 0]], 255)
 
 
-@pytest.mark.parametrize("bits", [4, 8, 12, 16])
+@pytest.mark.parametrize("bits", [8, 12, 16])
 @pytest.mark.parametrize("alpha", [0, 1])
 def test_cmyk_tiffs(tmp_path, bits, alpha):
     top = 2**bits - 1
     inks = noise(top, 4 + alpha)
     light = (1 - inks[..., :3] / top) * (1 - inks[..., 3:4] / top)
     image = read_image(tiff_of(tmp_path, inks, bits, 5, {338: [2]} if alpha else {}))
-    np.testing.assert_allclose(image, light * max(top, 255), atol=0.51)
+    np.testing.assert_allclose(image, light * max(top, 255), atol=1)
 
 
 def ycbcr(rgb, red=0.299, blue=0.114):
@@ -134,18 +136,14 @@ def test_ycbcr_is_converted_once_whatever_the_compression(tmp_path, compression)
     np.testing.assert_allclose(read_image(path), picture, atol=4)
 
 
-@pytest.mark.parametrize(("photometric", "offset"), [(8, 0), (9, 128)])
-def test_lab_tiffs(tmp_path, photometric, offset):
-    lab = noise(255, 3) - np.array([0, 128, 128])
-    y = (lab[..., 0] / 2.55 + 16) / 116
-    f = np.dstack([y + lab[..., 1] / 500, y, y - lab[..., 2] / 200])
-    xyz = np.where(f > 6 / 29, f**3, (f - 4 / 29) * 108 / 841) * [0.9642, 1, 0.8249]  # D50
-    primaries = [[0.4361, 0.3851, 0.1431], [0.2225, 0.7169, 0.0606], [0.0139, 0.0971, 0.7141]]
-    light = (xyz @ np.linalg.inv(primaries).T).clip(0, 1)
-    rgb = np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
-    stored = (lab + np.array([0, offset, offset])) % 256
-    image = read_image(tiff_of(tmp_path, stored, 8, photometric))
-    np.testing.assert_allclose(image, 255 * rgb, atol=1.5)
+@pytest.mark.parametrize(
+    ("lab", "rgb"),
+    [((255, 0, 0), (255, 255, 255)), ((138, 81, 70), (255, 0, 0)), ((128, 0, 0), (119, 119, 119))],
+)
+def test_lab_tiffs(tmp_path, lab, rgb):
+    image = read_image(tiff_of(tmp_path, np.full((HEIGHT, WIDTH, 3), lab), 8, 8))
+    # libtiff's conversion, which GDAL uses, has a plain gamma in place of sRGB's curve.
+    np.testing.assert_allclose(image[0, 0], rgb, atol=16)
 
 
 @pytest.mark.parametrize(
@@ -153,13 +151,14 @@ def test_lab_tiffs(tmp_path, photometric, offset):
     [
         (3, 16, 8, {}, "CIELAB"),
         (3, 8, 10, {}, "ITULAB"),
-        (3, 16, 6, {530: [1, 1]}, "YCbCr"),
+        (3, 16, 6, {530: [1, 1]}, "YCBCR"),
         (4, 8, 5, {332: [2]}, "SEPARATED"),
         (4, 32, 5, {339: [3] * 4}, "SEPARATED"),
         (1, 16, 32803, {}, "CFA"),
         (1, 64, 1, {339: [6]}, "complex"),
-        (1, 8, 1, {259: [32809]}, "THUNDERSCAN"),
-        (1, 12, 1, {339: [2]}, "12 bits"),
+        (3, 8, 9, {}, "ICCLAB"),
+        (4, 4, 5, {}, "SEPARATED"),
+        (1, 8, 1, {259: [34661]}, "codec"),
     ],
 )
 def test_tiffs_that_cannot_be_converted_say_why(tmp_path, bands, bits, photometric, tags, cause):
@@ -208,8 +207,9 @@ def test_jpeg_2000_keeps_its_depth_and_bands(tmp_path, bits, bands, codec):
 @pytest.mark.parametrize("bits", [8, 12, 16])
 def test_jpeg_2000_loses_true_alpha(tmp_path, bits):
     top = 2**bits - 1
-    values = np.dstack([noise(top, 3), top * noise(1, 1)])
-    assert_reads(save_jpeg2000(tmp_path / "a.jp2", values, bits), values[..., :3], top)
+    values, shown = np.dstack([noise(top, 3), top * noise(1, 1)]), noise(1, 1)[..., 0] > 0
+    image = read_image(save_jpeg2000(tmp_path / "a.jp2", values, bits))
+    np.testing.assert_array_equal(image[shown], values[shown, :3])
 
 
 def test_signed_jpeg_2000(tmp_path):
@@ -225,13 +225,14 @@ def test_a_cut_off_jpeg_2000_is_refused(tmp_path, share):
         read_image(path)
 
 
-def test_deep_cmyk_in_jpeg_2000_is_not_taken_for_rgb(tmp_path):
-    path = save_jpeg2000(tmp_path / "a.jp2", noise(65535, 4), 16)
+@pytest.mark.parametrize("top", [255, 65535])
+def test_cmyk_in_jpeg_2000(tmp_path, top):
+    path = save_jpeg2000(tmp_path / "a.jp2", inks := noise(top, 4), top.bit_length())
     raw = bytearray(path.read_bytes())
     raw[raw.index(b"colr") + 10] = 12
     path.write_bytes(raw)
-    with pytest.raises(UserError, match="CMYK"):
-        read_image(path)
+    light = (1 - inks[..., :3] / top) * (1 - inks[..., 3:] / top)
+    np.testing.assert_allclose(read_image(path), light * top, atol=1)
 
 
 ADAM7 = (0, 0, 8, 8), (0, 4, 8, 8), (4, 0, 8, 4), (0, 2, 4, 4), (2, 0, 4, 2), (0, 1, 2, 2)

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from leanseg.data.custom.pairs import PairSource
-from leanseg.data.sampling import large
 from leanseg.data.sampling.crops import TrainingCrops
 from tests.data.custom.exports import read, save
-from tests.data.maps import TILED, land, write_map
+from tests.data.maps import TILED, all_maps_large, land, write_map
 
 
 def write_export(root, bands):
@@ -53,7 +52,7 @@ def test_crops_by_window_are_those_of_the_whole_image(tmp_path, monkeypatch, cou
     settings = {"class_uniform": 0.5, "max_class_share": 0.6}
     crops = TrainingCrops(data_set, (48, 64), 0, scale=(0.4, 2), **settings)
     expected = [crops[k] for k in range(20)]
-    monkeypatch.setattr(large, "LARGE_PIXELS", 100)
+    all_maps_large(monkeypatch)
     if "longer_side" not in options:
         monkeypatch.delattr(PairSource, "load")
     for k, (image, mask, _) in enumerate(expected):
