@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
@@ -83,12 +84,20 @@ def lasting_output() -> Iterator[_Output]:
             out.flush()
 
 
+@contextmanager
+def quiet_pillow() -> Iterator[None]:
+    """Hides Pillow's warnings about damaged metadata, which name no file and change no pixel."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+        yield
+
+
 def exit_status(job: Callable[[], int | None]) -> int:
     """Runs a command to its end, whether or not anyone still reads what it prints."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a name may not fit the console's code page
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    with lasting_output() as out:
+    with lasting_output() as out, quiet_pillow():
         status = _status_of(job)
         out.flush()
         if out.failure and out.failure.errno not in _READER_IS_GONE:

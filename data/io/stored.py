@@ -26,7 +26,7 @@ from leanseg.data.io.gdal import (
     sidecars,
 )
 from leanseg.data.io.images import Stored, depth_of, reading, refuse_if_huge, unreadable, upright
-from leanseg.data.io.pictures import open_picture, read_picture, rotation_tag
+from leanseg.data.io.pictures import open_picture, read_picture, rotation_tag, stored_of
 from leanseg.data.io.windows import LARGE_PIXELS, Windowed, is_held
 from leanseg.data.source import EVERYTHING, Raster
 from leanseg.errors import UserError
@@ -96,6 +96,9 @@ def _open_map(path: Path, tiff: tiffs.Tiff | None) -> Stored:
     bits = int(file.tags(1, "IMAGE_STRUCTURE").get("NBITS", depth_of(np.dtype(file.dtypes[0]))))
     if is_converted and tiff and bits < 8:
         raise unreadable(path, f"the colour space {tiff.colours}, with {bits} bits")
+    if is_converted and tiff and tiff.colours == "CIELAB":  # GDAL would make white yellow
+        with open_picture(path) as picture:
+            return stored_of(picture)  # Pillow turns a TIFF as it loads it
     if file.height * file.width > MAX_MAP_PIXELS:
         raise UserError(
             f"{path}: {file.width}×{file.height} is over the limit of "

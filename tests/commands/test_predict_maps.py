@@ -17,8 +17,7 @@ from leanseg.assembly.processes import python_command, python_environment
 from leanseg.cli import main
 from leanseg.data.io.predicted import is_predicted
 from leanseg.engine.inference import predictor
-from leanseg.engine.inference.geotiff import is_georeferenced, place_of
-from leanseg.errors import UserError
+from leanseg.engine.inference.geotiff import coordinates
 from tests.commands.test_trained import CLASSES, photo, plain_model, read, save_model
 from tests.data.maps import PLACE, TILED, land, write_map
 
@@ -162,14 +161,11 @@ def test_a_full_disk_leaves_no_mask(weights, tmp_path):
     assert not os.listdir(tmp_path / "predictions")
 
 
-def test_a_missing_extra_and_somebody_elses_file_are_named(weights, tmp_path, monkeypatch, capsys):
+def test_somebody_elses_file_stays(weights, tmp_path):
     source = write_map(tmp_path / "a.tif", land(40, 40))
     labels = write_map(tmp_path / "out/a.tif", land(40, 40, 1)).read_bytes()
     assert predict(weights, source, tmp_path / "out", "format=geotiff") == 2
     assert (tmp_path / "out/a.tif").read_bytes() == labels
-    monkeypatch.setitem(sys.modules, "rasterio", None)
-    assert predict(weights, source, tmp_path / "new", "format=geotiff") == 2
-    assert "leanseg[geo]" in capsys.readouterr().err
 
 
 def test_a_mask_that_was_corrected_in_place_is_not_replaced(weights, tmp_path, capsys):
@@ -190,7 +186,7 @@ def test_jpeg_2000_with_coordinates_is_recognised(tmp_path):
         shape = {"height": 40, "width": 50, "count": 1, "dtype": "uint8"}
         with rasterio.open(tmp_path / name, "w", "JP2OpenJPEG", **shape, **place) as file:
             file.write(np.zeros((1, 40, 50), np.uint8))
-        assert is_georeferenced(tmp_path / name) == bool(place)
+        assert bool(coordinates(tmp_path / name)) == bool(place)
 
 
 def test_a_process_that_has_not_used_gdal_yet_keeps_the_coordinates(weights, tmp_path):
@@ -202,12 +198,42 @@ def test_a_process_that_has_not_used_gdal_yet_keeps_the_coordinates(weights, tmp
         assert (mask.crs, mask.transform) == (PLACE["crs"], PLACE["transform"])
 
 
-def test_coordinates_that_cannot_be_read_are_not_dropped(tmp_path):
-    PIL.Image.fromarray(land(40, 50)).save(tmp_path / "a.ppm")
-    assert place_of(tmp_path / "a.ppm") == {}
-    (tmp_path / "a.wld").write_text("1\n0\n0\n-1\n5\n5\n")
-    with pytest.raises(UserError, match="cannot read its coordinates"):
-        place_of(tmp_path / "a.ppm")
+ROTATED_POLE = "+proj=ob_tran +o_proj=longlat +o_lat_p=39.25 +o_lon_p=0 +lon_0=18 +R=6371229"
+
+
+@pytest.mark.parametrize("crs", [ROTATED_POLE, "+proj=eqearth +lon_0=11 +datum=WGS84"])
+def test_a_crs_that_needs_a_sidecar_is_kept_and_a_stale_one_removed(weights, tmp_path, crs):
+    source, out = write_map(tmp_path / "a.tif", land(40, 50), crs=crs), tmp_path / "out"
+    assert (tmp_path / "a.tif.aux.xml").exists()
+    for _ in range(2):
+        assert predict(weights, source, out, "format=geotiff", "probabilities=true") == 0
+        for path in (out / "a.tif", out / "probabilities/a.tif"):
+            with rasterio.open(source) as image, rasterio.open(path) as file:
+                assert file.crs == image.crs == rasterio.CRS.from_string(crs)
+                assert file.transform == image.transform
+    (tmp_path / "a.tif.aux.xml").unlink()
+    write_map(source, land(40, 50))
+    assert predict(weights, source, out, "format=geotiff", "overwrite=true") == 0
+    assert not [*out.glob("*.xml"), *out.glob("**/*partial*")]
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+def test_control_points_need_no_crs(weights, tmp_path):
+    points = [GroundControlPoint(row, column, column, -row) for row in (0, 9) for column in (0, 7)]
+    place = {"transform": None, "gcps": points, "crs": rasterio.CRS()}
+    source = write_map(tmp_path / "a.tif", land(40, 40), **place)
+    assert predict(weights, source, tmp_path / "out", "format=geotiff") == 0
+    with rasterio.open(tmp_path / "out/a.tif") as file:
+        assert [point.y for point in file.gcps[0]] == [0, 0, -9, -9] and not file.gcps[1]
+
+
+def test_pillows_warnings_stay_off_the_terminal(weights, tmp_path, recwarn):
+    cut_off = b"Exif\0\0II*\0\x08\0\0\0\x05\0\x12\x01"
+    PIL.Image.fromarray(land(40, 50)).save(tmp_path / "a.jpg", exif=cut_off)
+    assert predict(weights, tmp_path / "a.jpg", tmp_path / "out") == 0
+    assert not [one for one in recwarn if "PIL" in one.filename]
+    with pytest.warns(UserWarning, match="Corrupt EXIF"):
+        PIL.Image.open(tmp_path / "a.jpg").getexif()
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg import __version__
+from leanseg.data.io.rasters import is_no_data
 from leanseg.data.io.scaling import filter_weights, fitted_size, scaled_size
 from leanseg.data.source import IGNORE
 from leanseg.engine.records.weights import ModelInfo
@@ -67,7 +68,8 @@ def _filled(pixels: Tensor, info: ModelInfo) -> tuple[Tensor, Tensor]:
     """Gives each missing value its band's mean, as the readers do, and marks the pixels that have
     no data in any band. The no-data value of 8-bit images is not replaced, only marked.
     """
-    marked = pixels.isnan() if info.no_data is None else pixels.isnan() | (pixels == info.no_data)
+    marked = pixels.isnan()
+    marked = marked if info.no_data is None else marked | is_no_data(pixels, info.no_data)
     missing = ~pixels.isfinite() | marked if info.deep else ~pixels.isfinite()
     known = pixels.masked_fill(missing, 0)
     # Row by row first, since a sum of millions of values in float32 would lose digits.

@@ -194,9 +194,9 @@ def test_a_no_data_tag_with_few_digits_means_the_lowest_float(tmp_path):
 def test_a_label_files_own_mask_hides_whatever_it_holds_there(tmp_path, internal):
     labels, shown = np.ones((20, 30), np.float32), np.arange(600).reshape(20, 30) > 99
     labels[~shown] = 0.5
-    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=internal):
-        with rasterio.open(write_map(tmp_path / "a.tif", labels), "r+") as file:
-            file.write_mask(shown)
+    path = write_map(tmp_path / "a.tif", labels)
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=internal), rasterio.open(path, "r+") as file:
+        file.write_mask(shown)
     raw = read_mask(tmp_path / "a.tif")
     np.testing.assert_array_equal(raw.hidden, ~shown)
     assert (raw.values == 1).all()

@@ -136,14 +136,19 @@ def test_ycbcr_is_converted_once_whatever_the_compression(tmp_path, compression)
     np.testing.assert_allclose(read_image(path), picture, atol=4)
 
 
-@pytest.mark.parametrize(
-    ("lab", "rgb"),
-    [((255, 0, 0), (255, 255, 255)), ((138, 81, 70), (255, 0, 0)), ((128, 0, 0), (119, 119, 119))],
-)
-def test_lab_tiffs(tmp_path, lab, rgb):
-    image = read_image(tiff_of(tmp_path, np.full((HEIGHT, WIDTH, 3), lab), 8, 8))
-    # libtiff's conversion, which GDAL uses, has a plain gamma in place of sRGB's curve.
-    np.testing.assert_allclose(image[0, 0], rgb, atol=16)
+@pytest.mark.parametrize("tag", [1, 3, 6])
+def test_lab_tiffs(tmp_path, tag):
+    lab = noise(255, 3) - np.array([0, 128, 128])
+    y = (lab[..., 0] / 2.55 + 16) / 116
+    f = np.dstack([y + lab[..., 1] / 500, y, y - lab[..., 2] / 200])
+    xyz = np.where(f > 6 / 29, f**3, (f - 4 / 29) * 108 / 841) * [0.9642, 1, 0.8249]  # D50
+    primaries = [[0.4361, 0.3851, 0.1431], [0.2225, 0.7169, 0.0606], [0.0139, 0.0971, 0.7141]]
+    light = (xyz @ np.linalg.inv(primaries).T).clip(0, 1)
+    rgb = np.where(light > 0.0031308, 1.055 * light ** (1 / 2.4) - 0.055, 12.92 * light)
+    stored = lab % 256
+    image = read_image(tiff_of(tmp_path, stored, 8, 8, {274: [tag]}))
+    errors = np.abs(image - 255 * upright(rgb, tag))
+    assert errors.mean() < 1 and errors.max() < 20  # Pillow interpolates in a table
 
 
 @pytest.mark.parametrize(
