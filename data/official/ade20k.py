@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from leanseg.data.custom.classes.table import read_table
-from leanseg.data.official.download import Archive, MissingData, require_train
-from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
-from leanseg.data.palette import default_colours
+from leanseg.data.official.download import Archive, MissingData
+from leanseg.data.official.pairs import data_set_of, find_pairs, first_folder, label_table
 from leanseg.data.source import DataSet
 from leanseg.errors import UserError
 
@@ -31,10 +30,9 @@ def open_ade20k(root: Path) -> DataSet:
     listing = base / "objectInfo150.txt"
     if not (val and listing.is_file()):
         raise MissingData("whole ADE20K", root, LAYOUT, [ARCHIVE])
+    missing = MissingData("ADE20K training split", root, LAYOUT, [ARCHIVE])
     table = label_table(range(1, COUNT + 1), [0])
-    colours = default_colours(COUNT + 1)[1:]  # no class is a background
-    data_set = DataSet(FilePairs(train, table), FilePairs(val, table), _names(listing), colours)
-    return require_train(data_set, MissingData("ADE20K training split", root, LAYOUT, [ARCHIVE]))
+    return data_set_of(train or missing, val, table, _names(listing))
 
 
 def _names(listing: Path) -> tuple[str, ...]:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from leanseg.data.official.download import Archive, MissingData, require_train
-from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
+from leanseg.data.official.download import Archive, MissingData
+from leanseg.data.official.pairs import Listed, data_set_of, find_pairs, first_folder, label_table
 from leanseg.data.source import DataSet
 
 COLOURS = {
@@ -30,17 +30,11 @@ ARCHIVE = Archive(
 
 def open_camvid(root: Path, val_split: str = "val") -> DataSet:
     base = first_folder(root, "CamVid", ".")
-    table = label_table(range(len(COLOURS)), [VOID])
 
-    def missing(name: str) -> MissingData:
+    def split(name: str) -> Listed:
+        pairs = find_pairs(base / name, (".png", ".jpg"), base / f"{name}annot", ".png")
         layout = f"{name}/*.png (or .jpg)\n{name}annot/*.png"
-        return MissingData(f"CamVid {name} split", root, layout, [ARCHIVE])
+        return pairs or MissingData(f"CamVid {name} split", root, layout, [ARCHIVE])
 
-    train, val = (
-        FilePairs(find_pairs(base / name, (".png", ".jpg"), base / f"{name}annot", ".png"), table)
-        for name in ("train", val_split)
-    )
-    if not val:
-        raise missing(val_split)
-    data_set = DataSet(train, val, tuple(COLOURS), tuple(COLOURS.values()))
-    return require_train(data_set, missing("train"))
+    table = label_table(range(len(COLOURS)), [VOID])
+    return data_set_of(split("train"), split(val_split), table, [*COLOURS], [*COLOURS.values()])

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from leanseg.data.official.download import MissingData, require_train
-from leanseg.data.official.pairs import FilePairs, Pair, find_pairs, label_table
+from leanseg.data.official.download import MissingData
+from leanseg.data.official.pairs import Listed, data_set_of, find_pairs, label_table
 from leanseg.data.source import DataSet, Mask
 
 LABELS = {  # name: label id, colour
@@ -34,18 +34,14 @@ LABEL_IDS = tuple(label_id for label_id, _ in LABELS.values())
 
 
 def open_cityscapes(root: Path, coarse: bool = False) -> DataSet:
-    """`coarse` adds the train_extra images, with their coarse labels, to the training split."""
+    """Opens Cityscapes. `coarse` adds the coarsely labelled train_extra images to train."""
     table = label_table(LABEL_IDS, [*range(34), 255])  # 255 is the licence plate's −1
-    train, val = _pairs(root, "train", "gtFine"), _pairs(root, "val", "gtFine")
-    if not val:
-        raise _missing(root, "val", "gtFine")
-    if coarse and train:
-        if not (extra := _pairs(root, "train_extra", "gtCoarse")):
-            raise _missing(root, "train_extra", "gtCoarse")
+    train, val = _split(root, "train", "gtFine"), _split(root, "val", "gtFine")
+    if coarse and isinstance(train, list) and isinstance(val, list):
+        if isinstance(extra := _split(root, "train_extra", "gtCoarse"), MissingData):
+            raise extra
         train += extra
-    colours = tuple(colour for _, colour in LABELS.values())
-    data_set = DataSet(FilePairs(train, table), FilePairs(val, table), CLASSES, colours)
-    return require_train(data_set, _missing(root, "train", "gtFine"))
+    return data_set_of(train, val, table, CLASSES, [colour for _, colour in LABELS.values()])
 
 
 def to_label_ids(mask: Mask) -> Mask:
@@ -55,17 +51,12 @@ def to_label_ids(mask: Mask) -> Mask:
     return table[mask]
 
 
-def _pairs(root: Path, split: str, labels: str) -> list[Pair]:
-    images, masks = root / "leftImg8bit" / split, root / labels / split
-    return find_pairs(images, ["_leftImg8bit.png"], masks, f"_{labels}_labelIds.png")
-
-
-def _missing(root: Path, split: str, labels: str) -> MissingData:
-    ending = f"_{labels}_labelIds.png"
+def _split(root: Path, split: str, labels: str) -> Listed:
+    images, ending = root / "leftImg8bit" / split, f"_{labels}_labelIds.png"
     files = "leftImg8bit_trainvaltest.zip and gtFine_trainvaltest.zip"
     if labels == "gtCoarse":
         files = "leftImg8bit_trainextra.zip and gtCoarse.zip"
-    return MissingData(
+    return find_pairs(images, ["_leftImg8bit.png"], root / labels / split, ending) or MissingData(
         f"Cityscapes {split} split",
         root,
         f"leftImg8bit/{split}/CITY/*_leftImg8bit.png\n{labels}/{split}/CITY/*{ending}",

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from leanseg.data.official import pairs
-from leanseg.data.official.download import Archive, MissingData, require_train
-from leanseg.data.palette import default_colours
+from leanseg.data.official.download import Archive, MissingData
+from leanseg.data.official.pairs import Listed, data_set_of, find_pairs, first_folder, label_table
 from leanseg.data.source import DataSet
 
 # By mask value, which is the COCO id less one. A dash is an id that COCO planned and dropped.
@@ -45,36 +44,28 @@ LAYOUT = "images/{train2017,val2017}/*.jpg\nannotations/{train2017,val2017}/*.pn
 
 
 def open_coco_stuff(root: Path, things: bool = False) -> DataSet:
-    """The challenge has 91 stuff classes, and "other" for all things. `things` tells them apart."""
+    """Opens the challenge's 91 stuff classes and "other", or with `things` all 171 classes."""
     names = [name.replace("_", " ") for name in NAMES.split()]
-    folders = {split: root / "annotations" / split for split in IMAGES}
-    challenge = {split: root / "annotations" / f"stuff_{split}_pixelmaps" for split in IMAGES}
+    masks = "annotations/{}"
     notes: tuple[str, ...] = ()
     if things:
         values = [value for value, name in enumerate(names) if name != "-"]
-        classes = tuple(names[value] for value in values)
-        table = pairs.label_table(values, [*range(END), UNLABELLED])
+        classes = [names[value] for value in values]
+        table = label_table(values, [*range(END), UNLABELLED])
     else:
-        classes = (*names[FIRST_STUFF:], "other")
-        ids = {v: v - FIRST_STUFF if v >= FIRST_STUFF else len(classes) - 1 for v in range(END)}
-        table = pairs.mapped_table(ids, [UNLABELLED])
-        suits_train = challenge["train2017"].is_dir() or not folders["train2017"].is_dir()
-        if challenge["val2017"].is_dir() and suits_train:
-            folders = challenge  # COCO ids, with 183 for "other"
-            table = pairs.label_table(range(FIRST_STUFF + 1, END + 2), [0])
+        classes = [*names[FIRST_STUFF:], "other"]
+        table = label_table(range(FIRST_STUFF, END), [UNLABELLED], last=range(FIRST_STUFF))
+        challenge = "annotations/stuff_{}_pixelmaps"
+        train, val = ((root / challenge.format(name)).is_dir() for name in IMAGES)
+        if val and (train or not (root / masks.format("train2017")).is_dir()):
+            masks = challenge  # COCO ids, with 183 for "other"
+            table = label_table(range(FIRST_STUFF + 1, END + 2), [0])
             notes = ("Using the challenge's own masks, in annotations/stuff_*_pixelmaps.",)
 
-    images = {name: pairs.first_folder(root, name, f"images/{name}") for name in IMAGES}
+    def split(name: str) -> Listed:
+        images = first_folder(root, name, f"images/{name}")
+        archives = [MASKS] if any(images.glob("*.jpg")) else [MASKS, IMAGES[name]]
+        pairs = find_pairs(images, [".jpg"], root / masks.format(name), ".png")
+        return pairs or MissingData(f"COCO-Stuff {name} split", root, LAYOUT, archives)
 
-    def missing(name: str) -> MissingData:
-        archives = [MASKS] if any(images[name].glob("*.jpg")) else [MASKS, IMAGES[name]]
-        return MissingData(f"COCO-Stuff {name} split", root, LAYOUT, archives)
-
-    train, val = (
-        pairs.FilePairs(pairs.find_pairs(images[name], [".jpg"], folders[name], ".png"), table)
-        for name in ("train2017", "val2017")
-    )
-    if not val:
-        raise missing("val2017")
-    colours = default_colours(len(classes) + 1)[1:]  # no class is a background
-    return require_train(DataSet(train, val, classes, colours, notes=notes), missing("train2017"))
+    return data_set_of(split("train2017"), split("val2017"), table, classes, notes=notes)

@@ -52,12 +52,6 @@ class MissingTrain(MissingData):
         self.data_set = replace(data_set, notes=(*data_set.notes, note))
 
 
-def require_train(data_set: DataSet, missing: MissingData) -> DataSet:
-    if not len(data_set.train):
-        raise MissingTrain(missing, data_set)
-    return data_set
-
-
 def with_downloads(read: Callable[[], DataSet], root: Path) -> DataSet:
     """Reads the data set, and first fetches just the parts that it finds missing."""
     tried: list[Archive] = []
@@ -80,7 +74,7 @@ def with_downloads(read: Callable[[], DataSet], root: Path) -> DataSet:
 
 
 def fetch(archive: Archive, root: Path) -> None:
-    """A folder appears under its name only when it is whole, and none is overwritten."""
+    """Downloads and unpacks. A folder gets its name only once whole, and none is overwritten."""
     work = root / ".download"
     try:
         work.mkdir(parents=True, exist_ok=True)

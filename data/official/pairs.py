@@ -1,8 +1,9 @@
-"""A split that is a list of image files and mask files, with a table from mask values to ids."""
+"""A data set whose splits are lists of files, with a table from mask values to class ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -10,20 +11,40 @@ import numpy as np
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import is_litter, open_picture, read_image, reading
 from leanseg.data.io.scaling import fitted_size, scaled, scaled_labels
-from leanseg.data.source import EVERYTHING, IGNORE, Image, Mask, Source
+from leanseg.data.official.download import MissingData, MissingTrain
+from leanseg.data.palette import default_colours
+from leanseg.data.source import EVERYTHING, IGNORE, Colour, DataSet, Image, Mask, Source
 from leanseg.errors import UserError
 
 Pair = tuple[Path, Path]  # image, mask
+Listed = list[Pair] | MissingData  # a split's pairs, or where to get them
 UNKNOWN = 254  # in a label table; no public data set has that many classes
 
 
-def label_table(values: Sequence[int], ignored: Sequence[int]) -> bytes:
-    """For each of a mask's 256 values, its class id. Class i is stored as `values[i]`."""
-    return mapped_table({value: i for i, value in enumerate(values)}, ignored)
+def data_set_of(
+    train: Listed,
+    val: Listed,
+    table: bytes,
+    classes: Sequence[str],
+    colours: Sequence[Colour] = (),
+    longer_side: int | None = None,
+    **fields: Any,
+) -> DataSet:
+    """Makes a `DataSet` with these further `fields`, or raises the error of a missing split."""
+    if isinstance(val, MissingData):
+        raise val
+    colours = colours or default_colours(len(classes) + 1)[1:]  # black is for a background
+    lists = [] if isinstance(train, MissingData) else train, val
+    trained, scored = (FilePairs(pairs, table, longer_side) for pairs in lists)
+    data_set = DataSet(trained, scored, tuple(classes), tuple(colours), **fields)
+    if isinstance(train, MissingData):
+        raise MissingTrain(train, data_set)
+    return data_set
 
 
-def mapped_table(ids: Mapping[int, int], ignored: Sequence[int]) -> bytes:
-    """The same, where several values may share a class. `ids` wins over `ignored`."""
+def label_table(values: Sequence[int], ignored: Sequence[int], last: Sequence[int] = ()) -> bytes:
+    """The class id of each mask value. Class i is `values[i]`, and one more has all of `last`."""
+    ids = {value: i for i, value in enumerate(values)} | dict.fromkeys(last, len(values))
     return bytes(ids.get(value, IGNORE if value in ignored else UNKNOWN) for value in range(256))
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from leanseg.data.custom.classes.cells import parse_colour, tidy_name
 from leanseg.data.io.text import fold, read_json
-from leanseg.data.official.download import MissingData, require_train
-from leanseg.data.official.pairs import FilePairs, find_pairs, first_folder, label_table
+from leanseg.data.official.download import MissingData
+from leanseg.data.official.pairs import data_set_of, find_pairs, first_folder, label_table
 from leanseg.data.source import Colour, DataSet
 from leanseg.errors import UserError
 
@@ -41,9 +41,10 @@ def open_vistas(root: Path, longer_side: int | None = None) -> DataSet:
         raise UserError(f"{listing} is not Vistas' label list: {fault}. Get it again.") from None
     classes, colours = zip(*kept.values(), strict=True)
     table = label_table(list(kept), range(len(labels)))
-    splits = FilePairs(train, table, longer_side), FilePairs(val, table, longer_side)
     missing = MissingData("Mapillary Vistas training split", root, LAYOUT, advice=ADVICE)
-    return require_train(DataSet(*splits, classes, colours, MEAN, STD), missing)
+    return data_set_of(
+        train or missing, val, table, classes, colours, longer_side, mean=MEAN, std=STD
+    )
 
 
 def _scored(value: int, label: dict[str, Any]) -> tuple[str, Colour] | None:

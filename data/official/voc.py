@@ -5,8 +5,8 @@ from pathlib import Path
 
 from leanseg.data.check.problems import some
 from leanseg.data.io.text import printable, read_lines
-from leanseg.data.official.download import Archive, MissingData, MissingTrain
-from leanseg.data.official.pairs import FilePairs, Pair, find_pairs, first_folder, label_table
+from leanseg.data.official.download import Archive, MissingData
+from leanseg.data.official.pairs import Pair, data_set_of, find_pairs, first_folder, label_table
 from leanseg.data.palette import default_colours
 from leanseg.data.source import DataSet
 from leanseg.errors import UserError
@@ -38,18 +38,17 @@ benchmark_RELEASE/dataset/{img/*.jpg,cls/*.mat} (or VOCdevkit/VOC2012/Segmentati
 
 
 def open_voc(root: Path, sbd: bool | None = None) -> DataSet:
-    """With `sbd=None`, the SBD labels are used if they are there. A note says which it was."""
+    """Opens VOC. With `sbd=None`, SBD's labels are used if they are there, and a note says so."""
     base = first_folder(root, "VOCdevkit/VOC2012", "VOC2012", ".")
     notes: list[str] = []
     train, val = _listed(base, "train", notes), _listed(base, "val", notes)
     if not val:
         raise MissingData("VOC 2012", root, VOC_LAYOUT, [VOC])
     table, colours = label_table(range(len(CLASSES)), [255]), default_colours(len(CLASSES))
-    scored = FilePairs(list(val.values()), table)
     # A copy of the validation files may well keep train.txt.
     if not train or _kinds_present(train) < _kinds_present(val):
-        rest = DataSet(FilePairs([], table), scored, CLASSES, colours, notes=tuple(notes))
-        raise MissingTrain(MissingData("VOC 2012 train split", root, VOC_LAYOUT, [VOC]), rest)
+        missing = MissingData("VOC 2012 train split", root, VOC_LAYOUT, [VOC])
+        return data_set_of(missing, [*val.values()], table, CLASSES, colours, notes=tuple(notes))
     extra = {} if sbd is False else _sbd_pairs(root, base)
     if extra:
         notes.append(f"SBD adds {len(extra.keys() - train.keys() - val.keys())} training images.")
@@ -66,7 +65,7 @@ def open_voc(root: Path, sbd: bool | None = None) -> DataSet:
     chosen = [pair for stem, pair in sorted((extra | train).items()) if stem not in val]
     if not chosen:
         raise UserError(f"Every image of train.txt in {base} is in val.txt. Get the lists again.")
-    return DataSet(FilePairs(chosen, table), scored, CLASSES, colours, notes=tuple(notes))
+    return data_set_of(chosen, [*val.values()], table, CLASSES, colours, notes=tuple(notes))
 
 
 def _listed(base: Path, split: str, notes: list[str]) -> dict[str, Pair]:
@@ -87,18 +86,18 @@ def _listed(base: Path, split: str, notes: list[str]) -> dict[str, Pair]:
 
 
 def _kinds_present(pairs: dict[str, Pair]) -> set[int]:
-    """0 if any of the images is there, and 1 if any of the masks is."""
+    """The kinds of file of which any is there: 0 for images, and 1 for masks."""
     return {kind for kind in (0, 1) if any(pair[kind].is_file() for pair in pairs.values())}
 
 
 def _cells(line: str) -> list[str]:
-    """Without the folders and extensions that other toolkits' lists have."""
+    """Splits a line into names, without the folders and extensions in other toolkits' lists."""
     cells = re.findall(r"[^\s,;|\"'\0\u200b]+", line)
     return [re.sub(r"(?i)^.*[\\/]|\.(jpg|png)$", "", cell) for cell in cells]
 
 
 def _sbd_pairs(root: Path, base: Path) -> dict[str, Pair]:
-    """From the original .mat files, or from the PNG conversion that other toolkits use."""
+    """Finds SBD's original .mat files, or the PNG conversion that other toolkits use."""
     original = first_folder(
         root, "VOCdevkit/VOCaug/dataset", "VOCaug/dataset", "benchmark_RELEASE/dataset"
     )
