@@ -45,46 +45,42 @@ def legend_of(
 
 
 def titled_sheet(
-    titles: Sequence[str], rows: Sequence[Sequence[NDArray[Any]]], legend: Sequence[Swatch]
+    titles: Sequence[str],
+    rows: Sequence[Sequence[NDArray[Any]]],
+    legend: Sequence[Swatch],
+    captions: Sequence[str] = (),
 ) -> PIL.Image.Image:
-    """Each row has one RGB picture for each title."""
+    """Lays out rows of RGB pictures, a column for each title. `captions` go below them in turn."""
     room = max(NARROWEST, *(picture.shape[1] for row in rows for picture in row))
     lefts = [GAP + column * (room + GAP) for column in range(len(titles))]
-    heights = [max(map(len, row)) + GAP for row in rows]
-    width, top = lefts[-1] + room + GAP, GAP + LINE
-    sheet = sheet_with_legend(width, top + sum(heights), legend, max(1, width // LEGEND_WIDTH))
-    for left, title in zip(lefts, titles, strict=True):
-        write(sheet, left, GAP, title, room)
-    for row, height in zip(rows, heights, strict=True):
-        for left, picture in zip(lefts, row, strict=True):
-            sheet.paste(PIL.Image.fromarray(picture), (left, top))
-        top += height
-    return sheet
-
-
-def sheet_with_legend(
-    width: int, height: int, legend: Sequence[Swatch], columns: int
-) -> PIL.Image.Image:
-    """An empty area of this size, with the legend below it."""
-    bottom = height + math.ceil(len(legend) / columns) * LINE + GAP
+    heights = [max(map(len, row)) + LINE * bool(captions) + GAP for row in rows]
+    width, top, texts = lefts[-1] + room + GAP, GAP + LINE, iter(captions)
+    columns = max(1, width // LEGEND_WIDTH)
+    bottom = top + sum(heights) + math.ceil(len(legend) / columns) * LINE + GAP
     sheet = PIL.Image.new("RGB", (width, bottom), PAPER)
+    pen = ImageDraw.Draw(sheet)
+    for left, title in zip(lefts, titles, strict=True):
+        _write(pen, left, GAP, title, room)
+    for row, height in zip(rows, heights, strict=True):
+        for left, picture in zip(lefts, row, strict=False):  # the last row may be short
+            sheet.paste(PIL.Image.fromarray(picture), (left, top))
+            _write(pen, left, top + len(picture), next(texts, ""), room)
+        top += height
     room = (width - GAP) // columns
     for place, (text, colour) in enumerate(legend):
-        left, top = GAP + place % columns * room, height + place // columns * LINE
-        ImageDraw.Draw(sheet).rectangle(
-            (left, top + 2, left + 15, top + 17), tuple(colour), "black"
-        )
-        write(sheet, left + LINE, top, text, room - LINE - GAP)
+        left, line = GAP + place % columns * room, top + place // columns * LINE
+        pen.rectangle((left, line + 2, left + 15, line + 17), tuple(colour), "black")
+        _write(pen, left + LINE, line, text, room - LINE - GAP)
     return sheet
 
 
-def write(sheet: PIL.Image.Image, left: int, top: int, text: str, room: int) -> None:
-    """One line, cut to `room` pixels."""
+def _write(pen: ImageDraw.ImageDraw, left: int, top: int, text: str, room: int) -> None:
+    """Writes one line, cut to `room` pixels."""
     text = printable(text)[:200]
     font = _font(is_cjk=any(unicodedata.east_asian_width(letter) == "W" for letter in text))
     while (length := font.getlength(text)) > room and len(text) > 2:
         text = text[: min(len(text) - 2, int(len(text) * room / length))] + "…"
-    ImageDraw.Draw(sheet).text((left, top + 2), text, "black", font)
+    pen.text((left, top + 2), text, "black", font)
 
 
 @cache
