@@ -1,5 +1,6 @@
 """Chooses the validation images where the user has not, so that none shows what train shows."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.related import MOST_LAG, Chosen, Relations
-from leanseg.data.source import IGNORE, UNUSED, Area, Mask
+from leanseg.data.source import IGNORE, UNUSED, Area, Raster, blocks
 
 
 def hold_out(
@@ -55,6 +56,7 @@ def hold_out(
 def _whole_groups(
     groups: NDArray[Any], draws: NDArray[Any], pool: Chosen, share: float, total: int
 ) -> Chosen:
+    """Chooses whole groups for val, which come near to their share of the `total` images."""
     val, wanted = pool & (draws < share), share * total
     if wanted / 2 <= val.sum() <= wanted * 1.5 and (pool & ~val).any():
         return val
@@ -103,14 +105,14 @@ def _ends(relations: Relations, members: Chosen) -> Iterator[NDArray[Any]]:
         yield from (order[members[order]][::way] for way in (-1, 1))
 
 
-def held_out_area(mask: Mask, share: float) -> tuple[Area, Area] | None:
+def held_out_area(mask: Raster, share: float) -> tuple[Area, Area] | None:
     """Divides one image into train and val, which is a strip with that share of its labels.
 
     Of the four edges, the strip lies at the one where the classes are most like the rest's.
     """
     cuts: list[tuple[float, int, Area, Area]] = []
-    for axis, lines in enumerate((mask, mask.T)):
-        counts = np.cumsum([np.bincount(line, minlength=256)[:IGNORE] for line in lines], axis=0)
+    for axis, lines in enumerate(_pixels_by_line(mask)):
+        counts = lines.cumsum(axis=0)
         total, labelled = counts[-1], counts.sum(axis=1)
         for val_first in (False, True):
             aim = total.sum() * (share if val_first else 1 - share)
@@ -122,6 +124,22 @@ def held_out_area(mask: Mask, share: float) -> tuple[Area, Area] | None:
                 imbalance = _imbalance(counts[at - 1], total - counts[at - 1])
                 cuts.append((imbalance, len(cuts), areas[val_first], areas[not val_first]))
     return min(cuts)[2:] if cuts else None
+
+
+def _pixels_by_line(mask: Raster) -> list[NDArray[Any]]:
+    """Counts the pixels of each class that occurs, as rows × classes and as columns × classes."""
+    height, width = mask.shape
+    counts: dict[int, NDArray[Any]] = defaultdict(lambda: np.zeros(height + width, np.int64))
+    for rows, columns in blocks(mask.shape):
+        block = mask[rows, columns]
+        is_plain = block.min() == block.max()  # as most of a map is, and far quicker to tell
+        labels = block[0, :1] if is_plain else np.flatnonzero(np.bincount(block.ravel()))
+        for label in labels[labels != IGNORE].tolist():
+            marked = block == label
+            counts[label][:height][rows] += marked.sum(axis=1, dtype=np.uint16)
+            counts[label][height:][columns] += marked.sum(axis=0, dtype=np.uint16)
+    table = np.reshape([counts[label] for label in sorted(counts)], (-1, height + width))
+    return np.split(table.T, [height])
 
 
 def _imbalance(one: NDArray[Any], other: NDArray[Any]) -> float:
