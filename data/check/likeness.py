@@ -15,7 +15,7 @@ from leanseg.data.source import Absent, Image
 THUMBNAIL = 32
 WORKING_SIDE = 1024  # larger images are halved until they are no larger
 SPACING = 24  # a landmark is the strongest blob within this fraction of the longer side
-STEP = 4  # pixels between the 3×3 samples that describe a landmark
+AROUND = np.mgrid[-4:5:4, -4:5:4].reshape(2, -1)  # the 3×3 samples that describe a landmark
 MARGIN = 7  # nearer to the edge, the blur would differ from that of the whole scene
 COLUMNS = 13  # of a landmark: its row, its column and its description
 SKETCH = 8
@@ -35,8 +35,8 @@ class Likeness(NamedTuple):
 def likeness_of(image: Image, absent: Absent) -> Likeness:
     """Describes an image by its grey levels, with no-data given their mean."""
     halvings = max(0, math.ceil(math.log2(max(image.shape[:2]) / WORKING_SIDE)))
-    grey = _reduced(image[..., :3], 2**halvings).astype(np.float32)
-    grey = np.atleast_3d(grey) @ np.ones(min(3, image.shape[2]), np.float32)
+    bands = _reduced(image[..., :3], 2**halvings).astype(np.float32)
+    grey = cv2.transform(bands, np.ones((1, min(3, image.shape[2]))))
     if absent is not None:  # or maps with the same margin would all look alike
         hidden = _reduced(absent.view(np.uint8) * np.uint8(255), 2**halvings) > 0
         grey[hidden] = 0 if hidden.all() else grey[~hidden].mean()
@@ -95,7 +95,7 @@ def _reduced(pixels: NDArray[Any], factor: int) -> NDArray[Any]:
     return cv2.resize(whole, (width, height), interpolation=cv2.INTER_AREA)
 
 
-def _landmarks(grey: NDArray[np.float32]) -> NDArray[np.float16]:
+def _landmarks(grey: NDArray[Any]) -> NDArray[np.float16]:
     """The strongest blobs. They depend only on their surroundings, so two images that show the
     same ground find the same ones there.
     """
@@ -105,17 +105,16 @@ def _landmarks(grey: NDArray[np.float32]) -> NDArray[np.float16]:
     strength = cv2.absdiff(smooth, cv2.blur(smooth, (9, 9)))[MARGIN:-MARGIN, MARGIN:-MARGIN]
     reach = max(3, max(grey.shape) // SPACING)
     peaks = strength == cv2.dilate(strength, np.ones((2 * reach + 1,) * 2, np.uint8))
-    peaks &= strength > 1e-4 * np.abs(smooth).max()
+    peaks &= strength > 1e-4 * cv2.norm(smooth, cv2.NORM_INF)
     rows, columns = np.divmod(np.flatnonzero(peaks), peaks.shape[1])
     # Equal peaks lie along a drawn line or repeat in a pattern, and so fix no position.
     _, first, counts = np.unique(strength[rows, columns], return_index=True, return_counts=True)
-    rows, columns = (each[first[counts == 1]] + MARGIN for each in (rows, columns))
-    down, across = np.mgrid[-1:2, -1:2].reshape(2, -1) * STEP
-    samples = smooth[rows[:, None] + down, columns[:, None] + across]
+    rows, columns = (each[first[counts == 1], None] + MARGIN for each in (rows, columns))
+    samples = smooth[rows + AROUND[0], columns + AROUND[1]]
     level = samples.mean(axis=1, keepdims=True)
     contrast = np.linalg.norm(samples - level, axis=1, keepdims=True) + 1e-20
     scales = np.log(contrast), 4 * np.log(np.abs(level) + contrast)  # whatever the units
-    return np.column_stack([rows, columns, (samples - level) / contrast, *scales]).astype("f2")
+    return np.hstack([rows, columns, (samples - level) / contrast, *scales], dtype=np.float16)
 
 
 def _text(array: NDArray[Any]) -> str:

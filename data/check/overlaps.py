@@ -56,7 +56,7 @@ def place_tiles(
 
 
 def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
-    """Two landmarks that agree on a shift propose it, and the overlap has to confirm it."""
+    """Yields the overlaps. Two landmarks that agree propose a shift, and the pixels confirm it."""
     from scipy.spatial import KDTree
 
     marks = [landmarks(look) for look in looks]
@@ -70,11 +70,11 @@ def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
         every[asked, 2:], NEIGHBOURS + 1, eps=3, distance_upper_bound=4 * FARTHEST, workers=-1
     )
     rows, columns = np.nonzero(found[0] < FARTHEST)
-    pairs = np.sort([asked[rows], found[1][rows, columns]], axis=0)
-    codes = np.sort(pairs[0] * len(every) + pairs[1])  # np.unique would hash, six times as slowly
+    first, second = asked[rows], found[1][rows, columns]
+    codes = np.minimum(first, second) * len(every) + np.maximum(first, second)
+    codes = np.sort(codes[owners[first] != owners[second]])  # np.unique hashes, six times as slowly
     first, second = np.divmod(codes[np.diff(codes, prepend=-1) > 0], len(every))
-    first, second = (each[owners[first] != owners[second]] for each in (first, second))
-    shifts = every[first, :2] - every[second, :2]
+    shifts = every[:, :2].take(first, axis=0) - every[:, :2].take(second, axis=0)
     cells = np.rint(shifts / 4).astype(np.int64) + 256
     votes = ((owners[first] * len(marks) + owners[second]) * 512 + cells[:, 0]) * 512 + cells[:, 1]
     _, examples, counts = np.unique(votes, return_index=True, return_counts=True)
@@ -102,10 +102,12 @@ def _mismatch(one: Likeness, other: Likeness, shift: NDArray[Any]) -> float:
 
 def _most_coincide(one: Likeness, other: Likeness, shift: NDArray[Any]) -> bool:
     """Whether the overlap's landmarks agree, and not only those of one object on a plain ground."""
+    from scipy.spatial.distance import cdist
+
     low, high = np.maximum(shift, 0) + MARGIN, np.minimum(one.size, shift + other.size) - MARGIN
     places = landmarks(one)[:, :2].astype(np.float32), landmarks(other)[:, :2] + shift
     ours, theirs = (own[((own >= low) & (own < high)).all(axis=1)] for own in places)
-    shared = (np.abs(ours[:, None] - theirs).max(axis=2) < 2).any(axis=1).sum()
+    shared = (cdist(ours, theirs, "chebyshev") < 2).any(axis=1).sum()
     return bool(shared >= LEAST_SHARED * min(len(ours), len(theirs)))
 
 

@@ -93,9 +93,8 @@ def _look_alikes(small: NDArray[Any], limit: float) -> Iterator[tuple[bool, NDAr
     for way in range(8):
         turned = np.rot90(small if way < 4 else small[:, ::-1], way, axes=(1, 2))
         coarse = _pooled(turned, 4).reshape(-1, 16)
-        for found in tree.query(coarse, k=5, eps=3, distance_upper_bound=4 * limit, workers=-1)[
-            1
-        ].T:
+        nearest = tree.query(coarse, k=5, eps=3, distance_upper_bound=4 * limit, workers=-1)[1]
+        for found in nearest.T:
             asked = np.flatnonzero(found < len(small))
             asked = asked[_distances(turned[asked], small[found[asked]]) < limit]
             # Any two plain gradients are close, so their details have to agree too.
