@@ -1,11 +1,9 @@
 """The tables that a run stores: its pairs with their splits and checksums, and its classes."""
 
-import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -17,6 +15,7 @@ from leanseg.data.io.tables import read_csv, write_csv
 from leanseg.data.io.text import read_ends
 from leanseg.errors import UserError
 from leanseg.files import PARTIAL
+from leanseg.outputs import file_digest
 
 TABLES = "tables"
 PAIRS, CLASSES = f"{TABLES}/pairs.csv", f"{TABLES}/classes.csv"
@@ -116,19 +115,14 @@ class Earlier:
 
     def seen(self, checksums: Sequence[str], areas: Sequence[str], whole: Split) -> list[bool]:
         """Says of each image, or area of one, whether the weights were trained on it."""
+        splits: dict[str, dict[str, str]] = defaultdict(dict)  # by checksum and area
+        for entry in sorted(self.behind_weights, key=lambda entry: entry.split == "train"):
+            splits[entry.image_checksum][entry.area] = entry.split  # of two splits, train counts
         former, marks = saved_again(self.behind_weights, checksums, whole), []
         for checksum, area, split in zip(checksums, areas, former, strict=True):
-            own = self._areas.get(checksum, {"": split})
+            own = splits.get(checksum, {"": split})
             marks.append("train" in own.values() and not (area and own.get(area) == "val"))
         return marks
-
-    @cached_property
-    def _areas(self) -> dict[str, dict[str, str]]:
-        """The splits, by checksum and area. Of an image in two splits, train counts."""
-        areas: dict[str, dict[str, str]] = defaultdict(dict)
-        for entry in sorted(self.behind_weights, key=lambda entry: entry.split == "train"):
-            areas[entry.image_checksum][entry.area] = entry.split
-        return areas
 
 
 NO_RUN = Earlier()
@@ -152,7 +146,7 @@ def split_in(rows: Sequence[Entry]) -> str:
 
 
 def share_of_new(share: float, gone: Sequence[Entry]) -> float:
-    """How many new images may join val. None, if one could be a trained image in a new form."""
+    """The share of new images that may join val: 0 if one may be a trained image in a new form."""
     return 0.0 if any(entry.split == "train" for entry in gone) else share
 
 
@@ -161,8 +155,7 @@ def checksums(paths: Sequence[Path], scope: str) -> list[str]:
 
     def of_file(index: int) -> dict[str, str]:
         try:
-            with paths[index].open("rb") as file:
-                return {"sum": f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()[:32]}"}
+            return {"sum": f"sha256:{file_digest(paths[index])}"}
         except OSError as error:
             raise UserError(str(error)) from None
 

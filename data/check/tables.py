@@ -28,7 +28,7 @@ class Tables:
         paths = []
         for name, rows in self.files.items():
             path, content = folder / f"{name}.csv", csv_bytes(rows)
-            while os.path.lexists(path) and not self._may_take(path, content):
+            while os.path.lexists(path) and not (_holds(path, content) or self._is_spare(path)):
                 path = path.with_suffix(".new.csv")
             if not _holds(path, content):  # if the user wrote just this, it stays theirs
                 TABLES.write(path, content)
@@ -45,9 +45,6 @@ class Tables:
         """The tables in the folder that a check wrote, and that nobody edited or passed back."""
         _take_over_records(folder)
         return [path for path in folder.glob("*.csv") if self._is_spare(path)]
-
-    def _may_take(self, path: Path, content: bytes) -> bool:
-        return _holds(path, content) or self._is_spare(path)
 
     def _is_spare(self, path: Path) -> bool:
         return TABLES.owns(path) and path.resolve() not in self._inputs
