@@ -10,7 +10,6 @@ SMALL = ["backbone=resnet18", "model.pretrained=false", "model.head_channels=8"]
 IMAGE = "my_export/val/images/val0.png"
 ADVICE = {
     "export weights=mine": "pip install onnx onnxruntime onnxscript",
-    f"predict weights=mine input={IMAGE} predict.format=geotiff": "pip install 'leanseg[geo]'",
     "train model=smp": "pip install segmentation-models-pytorch",
     "train -m seed=0,1 hydra/launcher=joblib": "pip install hydra-joblib-launcher",
     "train -m seed=0,1 hydra/launcher=submitit_local": "pip install hydra-submitit-launcher",
@@ -38,6 +37,8 @@ if __name__ == "__main__":
     assert status == 0, errors
     run = leanseg.train(["data=custom", "data.root=my_export", "out=mine", *TINY, *SMALL])
     assert leanseg.load(run.folder).predict(IMAGE).shape == (40, 48)
+    status, errors = command("predict", "weights=mine", f"input={IMAGE}", "predict.format=geotiff")
+    assert status == 0, errors
     for words, advice in ADVICE.items():
         status, errors = command(*words.split())
         assert status == 2 and advice in errors, (words, errors)

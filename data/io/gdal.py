@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import reading, refuse_if_huge
-from leanseg.data.source import Window
+from leanseg.data.source import BLOCK, Window
 from leanseg.errors import UserError
 
-HELD_BYTES = 2**26  # of decoded tiles, for the windows that overlap them next
+HELD_BYTES = 2**24  # of decoded tiles, for the windows that overlap them next
 TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # how a file starts
 JPEG_2000 = (b"\0\0\0\x0c", b"\xff\x4f\xff\x51")
 # The drivers are named, so that no file can stand for others, as a VRT does.
@@ -98,6 +98,11 @@ class MapReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._open()
+        # A file in strips decodes its whole width for any window, so a row of blocks is kept.
+        row = (
+            self.file.block_shapes[0][1] * self.file.count * np.dtype(self.file.dtypes[0]).itemsize
+        )
+        self._room = max(HELD_BYTES, BLOCK * row)
 
     def read(self, window: Window, bands: int, *, masks: bool = False) -> NDArray[Any]:
         size = [span.stop - span.start for span in window]
@@ -105,7 +110,7 @@ class MapReader:
         with reading(self._path), gdal():
             # GDAL's cache is one for the process, and may grow to a share of the machine's memory.
             # Closing a file is the way to free its part without changing the user's setting.
-            if self._bytes > HELD_BYTES:
+            if self._bytes > self._room:
                 self._open()
             numbers, area = list(range(1, bands + 1)), rasterio.windows.Window.from_slices(*window)
             if masks:  # GDAL 3.10 gets a mask of bytes wrong if it has to interleave the bands

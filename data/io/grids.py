@@ -1,12 +1,14 @@
 """Brings a mask with coordinates onto its image's grid."""
 
 import shlex
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from rasterio.transform import Affine
-from rasterio.warp import reproject, transform_bounds
+from numpy.typing import NDArray
+from rasterio.warp import transform
 
 from leanseg.data.io.gdal import TIFF, Place, first_bytes, gdal, place_of, sidecars
 from leanseg.data.io.images import IMAGE_SUFFIXES, reading
@@ -17,41 +19,33 @@ from leanseg.data.source import IGNORE, Mask, Raster, Window
 from leanseg.errors import UserError
 
 SLACK = 0.25  # pixels by which two grids may differ, and still give each pixel the same label
-ANY_CRS = "EPSG:3857"  # for two files without one, which GDAL would not warp
+STRAIGHT = 16  # pixels over which a change of CRS is taken to be linear
 
 
 class Grid(NamedTuple):
     """The pixels of a file, and where they lie."""
 
-    size: tuple[int, int]
+    size: Sequence[int]
     place: Place
 
-    def corners(self, window: Window, other: "Grid") -> Any:
-        """The box around a window, in the other grid's pixels: its low and its high corner."""
-        rows, columns = ((span.start, span.stop) for span in window)
+    def seen_in(self, other: "Grid", rows: Any, columns: Any) -> NDArray[np.float64]:
+        """Where a lattice of points lies in another grid: its rows there, and its columns."""
         xs, ys = _applied(self.place.transform, *np.meshgrid(columns, rows))
-        if self.place.crs != other.place.crs:
+        if self.place.crs and other.place.crs and self.place.crs != other.place.crs:
             with gdal():
-                box = transform_bounds(
-                    self.place.crs, other.place.crs, xs.min(), ys.min(), xs.max(), ys.max()
-                )
-            xs, ys = np.meshgrid(box[::2], box[1::2])
-        points = np.reshape(_applied(~other.place.transform, xs, ys)[::-1], (2, -1))
-        return np.nan_to_num([points.min(axis=1), points.max(axis=1)])
+                points = transform(self.place.crs, other.place.crs, xs.ravel(), ys.ravel())
+            xs, ys = np.reshape(points, (2, *xs.shape))
+        return np.nan_to_num(_applied(~other.place.transform, xs, ys)[::-1], nan=-1).clip(-1e9, 1e9)
+
+    def lattice(self) -> list[Any]:
+        return [np.linspace(0, side, 9) for side in self.size]
 
     def share_in(self, other: "Grid") -> float:
         """About how much of this grid the other one covers."""
-        low, high = other.corners(other.whole, self).clip(0, self.size)
-        return float(np.prod((high - low) / self.size))
-
-    @property
-    def whole(self) -> Window:
-        return slice(0, self.size[0]), slice(0, self.size[1])
-
-    def transform_of(self, window: Window) -> Any:
-        a, b, _, d, e, _ = self.place.transform[:6]
-        left, top = _applied(self.place.transform, window[1].start, window[0].start)
-        return Affine(a, b, left, d, e, top)
+        points = self.seen_in(other, *self.lattice()).reshape(2, -1).T
+        low, high = points.min(axis=0), points.max(axis=0)
+        inside = high.clip(0, other.size) - low.clip(0, other.size)
+        return float(np.prod(inside / np.maximum(high - low, 1e-9)))
 
 
 def other_grids(mask: Path, image: Path) -> tuple[Grid, Grid] | None:
@@ -61,48 +55,58 @@ def other_grids(mask: Path, image: Path) -> tuple[Grid, Grid] | None:
     if not ((own := place_of(mask)) and (ground := place_of(image))):
         return None
     (*size, tag), (*ground_size, ground_tag) = image_header(mask), image_header(image)
-    crs = own.crs or ground.crs or ANY_CRS
-    labels = Grid((size[0], size[1]), Place(own.transform, crs))
-    pixels = Grid((ground_size[0], ground_size[1]), Place(ground.transform, ground.crs or crs))
-    with reading(mask):
-        halves = [(slice(0, 1), slice(0, size[1])), (slice(0, size[0]), slice(0, 1))]
-        moves = (labels.corners(w, pixels) - labels.corners(w, labels) for w in halves)
-        is_same = size == ground_size and all(np.abs(move).max() < SLACK for move in moves)
+    labels, pixels = Grid(size, own), Grid(ground_size, ground)
+    try:
+        there, here = (pixels.seen_in(grid, *pixels.lattice()) for grid in (labels, pixels))
+    except Exception as error:  # rasterio keeps GDAL's error classes private
+        message = f"its coordinates cannot be turned into those of {image.name} ({error})"
+        raise UserError(f"{mask}: {message}. {_fix(mask, image)}") from None
+    is_same = size == ground_size and np.abs(there - here).max() < SLACK
     # GIS programs ignore a rotation tag, so coordinates say nothing about the upright picture.
     return None if is_same or (tag, ground_tag) != (1, 1) else (labels, pixels)
 
 
 def on_grid(ids: Raster, mask: Path, image: Path) -> Raster:
-    """A mask's class ids at its image's pixels. Ground that the mask does not cover is ignored."""
+    """Gives each pixel of an image the class id under its centre, or IGNORE outside the mask."""
     if not (grids := other_grids(mask, image)):
         return ids
     labels, pixels = grids
-    if not pixels.share_in(labels):
-        raise UserError(
-            f"{mask}: by its coordinates, it lies outside {image.name}. {_fix(mask, image)}"
-        )
+    if pixels.share_in(labels) < 1e-9:
+        message = f"by its coordinates, it lies outside {image.name}"
+        raise UserError(f"{mask}: {message}. {_fix(mask, image)}")
 
     def read(window: Window) -> Mask:
-        result = np.full([span.stop - span.start for span in window], IGNORE, np.uint8)
-        low, high = pixels.corners(window, labels)
-        low, high = np.clip([np.floor(low) - 1, np.ceil(high) + 1], 0, labels.size).astype(int)
-        source = slice(low[0], high[0]), slice(low[1], high[1])
-        if np.prod(high - low) > 4 * LARGE_PIXELS and result.size > 1:  # a far finer mask
-            return by_blocks(read, (max(result.shape) + 1) // 2, window)
-        if (low < high).all():
-            with reading(mask), gdal():
-                reproject(
-                    ids[source],
-                    result,
-                    labels.transform_of(source),
-                    src_crs=labels.place.crs,
-                    dst_transform=pixels.transform_of(window),
-                    dst_crs=pixels.place.crs,
-                    init_dest_nodata=False,
-                )
+        rows, columns = np.floor(_centres(pixels, labels, window)).astype(np.intp)
+        inside = (rows >= 0) & (rows < labels.size[0]) & (columns >= 0) & (columns < labels.size[1])
+        result, rows, columns = (
+            np.full(inside.shape, IGNORE, np.uint8),
+            rows[inside],
+            columns[inside],
+        )
+        if len(rows):
+            top, left, bottom, right = rows.min(), columns.min(), rows.max() + 1, columns.max() + 1
+            if (bottom - top) * (right - left) > 4 * LARGE_PIXELS:  # a far finer mask
+                return by_blocks(read, (max(result.shape) + 1) // 2, window)
+            result[inside] = ids[top:bottom, left:right][rows - top, columns - left]
         return result
 
-    return Windowed(pixels.size, read)
+    return Windowed(pixels.size, partial(by_blocks, read, 512))
+
+
+def _centres(grid: Grid, other: Grid, window: Window) -> NDArray[np.float64]:
+    """Where a window's pixels lie in another grid. Only a coarse lattice goes through the CRSs."""
+    cells, rests = zip(
+        *(np.divmod(np.arange(s.start, s.stop), STRAIGHT) for s in window), strict=True
+    )
+    points = grid.seen_in(
+        other, *(np.arange(own[0], own[-1] + 2) * STRAIGHT + 0.5 for own in cells)
+    )
+    for axis, (own, rest) in enumerate(zip(cells, rests, strict=True), 1):
+        first, step = (
+            part.take(own - own[0], axis) for part in (points, np.diff(points, axis=axis))
+        )
+        points = first + step * np.expand_dims(rest / STRAIGHT, 2 - axis)
+    return points + 1e-6  # so that rounding does not decide for a centre that lies on an edge
 
 
 def uncovered(mask: Path, image: Path) -> str:
@@ -138,6 +142,6 @@ def _have_same_tags(*paths: Path) -> bool:
     return one.geo_tags == other.geo_tags and one.shape[:2] == other.shape[:2]
 
 
-def _applied(transform: Any, xs: Any, ys: Any) -> tuple[Any, Any]:
-    a, b, c, d, e, f = transform[:6]
+def _applied(affine: Any, xs: Any, ys: Any) -> tuple[Any, Any]:
+    a, b, c, d, e, f = affine[:6]
     return a * xs + b * ys + c, d * xs + e * ys + f

@@ -14,9 +14,7 @@ from leanseg.data.io.rasters import ignoring
 from leanseg.data.io.text import fold, printable
 from leanseg.data.io.windows import Thinned, is_held, thinned
 from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Source
-from leanseg.engine.inference.examples import REPORTED, Extremes, Pictures
-from leanseg.engine.inference.examples import Example as Example
-from leanseg.engine.inference.examples import ImageScore as ImageScore
+from leanseg.engine.inference.examples import REPORTED, Example, Extremes, ImageScore, Pictures
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.inference.predictor import Part
 from leanseg.errors import UserError

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from leanseg.data.palette import PANEL as PANEL
 from leanseg.data.palette import colourise, overlay, shrunk
 from leanseg.data.sampling.large import is_large
 from leanseg.data.sheets import legend_of, titled_sheet

@@ -74,8 +74,7 @@ def test_a_mask_is_brought_onto_its_images_grid(tmp_path, monkeypatch, grid, by_
     assert sum("covers about 75%" in one.message for one in report.problems) == 3 * is_partial
     for name, mask in masks_by_name(report, root).items():
         expected = at_pixel_centres(root / name.replace("images", "masks"))
-        # Between two CRSs, GDAL's warper interpolates to within an eighth of a pixel.
-        assert (mask != expected).mean() <= (0.005 if "crs" in place else 0)
+        np.testing.assert_array_equal(mask, expected)
     assert_recalled(report, root, tmp_path / "run", {})
 
 

@@ -20,6 +20,9 @@ class MixedSizes:
     def __len__(self):
         return len(SIZES)
 
+    def name(self, index):
+        return f"image {index}"
+
     def load(self, index):
         rng = np.random.default_rng(index)
         image = rng.integers(0, 256, (*SIZES[index], 3), dtype=np.uint8)
