@@ -119,7 +119,7 @@ class MapReader:
                 pixels = np.empty((*size, bands), self.file.dtypes[0])
                 self.file.read(numbers, out=np.moveaxis(pixels, 2, 0), window=area)
         self._bytes += pixels.nbytes
-        return pixels
+        return np.asarray(pixels)
 
     def _open(self) -> None:
         # Looking up a file's own CRS takes longer than reading a small tile.
