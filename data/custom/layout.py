@@ -10,7 +10,6 @@ from leanseg.choices import FORMATS
 from leanseg.data.check.problems import Ambiguous, Problem, Unpaired, some
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.competing_masks import is_decoy
 from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables
 from leanseg.data.custom.files.pairing import Matches, match, match_rasters
 from leanseg.data.custom.files.tree import File, Tree, rasters
@@ -57,9 +56,6 @@ def detect_pairs(tree: Tree, options: Options) -> Found:
         message = f"holds labels in several formats. Choose with {choices}."
         raise Unpaired(tree.root, message, min(sizes[name] for name in likely))
     found = read_format(tree, detected[likely[0]])
-    if likely == ["masks"] and not (options.images or options.masks or options.mask_suffix):
-        _refuse_second_set(survey, found)
-        _refuse_lost_class(survey, found)
     found.lone_images = [i for i in found.lone_images if not survey.masks.candidates.get(i)]
     if options.layout == "auto" and (others := sizes.keys() - likely):
         found.notes.append(f"A few labels in another format are not used: {some(sorted(others))}.")
@@ -185,56 +181,6 @@ def _refuse_broken_json(survey: Survey) -> None:
             except UserError as error:
                 way_out = "If it holds no labels, name the files that do with data.masks."
                 raise UserError(f"{error} {way_out}") from None
-
-
-def _refuse_second_set(survey: Survey, found: Found) -> None:
-    """One way of naming pairs has won. The files that it left over may pair up in another."""
-    rows = [row for pair in found.pairs for row in pair.rows]
-    taken = {file for m, own in survey.masks.candidates.items() if own for file in (m, *own)}
-    left = [
-        file
-        for file in rasters(survey.tree.files)
-        if file not in taken and (file.path, "") not in survey.tree.unused
-    ]
-    others = match_rasters(left, None, None, None).candidates.items()
-    more = [Row(own[0], mask) for mask, own in others if own and not is_decoy(mask, rows[0].image)]
-    if len(more) >= 3:
-        first, second = ("/".join(own[0].image.parts) for own in (rows, more))
-        raise Unpaired(
-            survey.tree.root,
-            f"has two sets of pairs that are named in different ways: {len(found.pairs):,} such as "
-            f"{first}, and {len(more):,} such as {second}. To use one, name its folders with "
-            "data.images and data.masks.",
-            len(found.pairs) + len(more),
-            as_table(survey.tree, rows + more),
-        )
-
-
-def _refuse_lost_class(survey: Survey, found: Found) -> None:
-    """masks/dog/a_1.png or masks/dog/a.npy, left over beside masks/cat/a.png."""
-    tree, rows = survey.tree, [row for pair in found.pairs for row in pair.rows]
-    homes = {mask.folders for _, mask, *_ in rows if mask}
-    parents = {own[:-1] for own in homes if len(own) > 1 and names.role(own[-2]) == "mask"}
-    taken = homes | {row.image.folders for row in rows}
-    stems = {fold(row.image.stem) for row in rows}
-    # The folder of a split or a case holds other images' masks, and one of a format holds copies.
-    for file in tree.files:
-        if (
-            file.suffix in (".npy", *IMAGE_SUFFIXES)
-            and file.folders[:-1] in parents
-            and file.folders not in taken
-            and (file.path, "") not in tree.unused
-            and not (names.split_of(file.folders[-1:]) or is_decoy(file, rows[0].image))
-            and not re.search(r"\d|npy|numpy", file.folders[-1])
-            and stems & {fold(file.stem), fold(file.stem).rpartition("_")[0]}
-        ):
-            raise Unpaired(
-                file.path,
-                "may mark another class, but is not named or saved as the other masks are. To "
-                "leave its folder out, name the others with data.masks.",
-                len(found.pairs),
-                as_table(tree, rows),
-            )
 
 
 def _nothing_found(survey: Survey, present: list[str]) -> str:
