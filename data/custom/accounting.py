@@ -1,13 +1,16 @@
 """Says what became of every file of an export, and gives the rows of its tables."""
 
+import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from os.path import splitext
 
-from leanseg.data.check.problems import Problem, Unpaired, counted, some
+from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.check.tables import CLASS_COLUMNS
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables, read_pairs
+from leanseg.data.custom.files.left_over import doubt_pairing
+from leanseg.data.custom.files.pair_table import Row, pair_tables, read_pairs
 from leanseg.data.custom.files.splits import Division
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.formats import foreign
@@ -16,6 +19,12 @@ from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.io.text import MAX_ANNOTATION_BYTES, MAX_TABLE_BYTES, decode
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
+
+# GDAL's sidecars and a shapefile's parts. They follow their file's name, or replace its suffix.
+_SIDECAR = re.compile(
+    r"(?i)(\.(aux|(aux|shp)\.xml|msk|ovr|prj|wld|tfwx?|[pj]gw|bpw|gfw|j2w"
+    r"|(tiff?|png|jpe?g)w|dbf|shx|cpg|qix|qpj|sb[nx]))+$"
+)
 
 
 def rows_of(pairs: Iterable[Pair]) -> list[Row]:
@@ -42,6 +51,7 @@ def account(
     """Lists what is not used, and adds its notes and problems to `found`."""
     rows = rows_of(division.in_order())
     if options.pairs is None:
+        found.problems += doubt_pairing(tree, found, options)
         found.problems += _without_partner(found, division.unlisted)
         found.problems += _tables_not_passed(tree, rows)
     found.notes += _encodings(tree, found)
@@ -55,8 +65,9 @@ def account(
 
 
 def _unused(tree: Tree, found: Found, rows: list[Row], options: Options) -> list[tuple[str, ...]]:
-    """File, part and reason."""
-    used = {file for row in rows for file in row[:2]}
+    """The file, part and reason of all that is not used."""
+    used = {file.path for row in rows for file in row[:2] if file}
+    owners = {name for path in (*used, *tree.read) for name in (str(path), splitext(path)[0])}
     reasons: dict[object, str] = {
         **dict.fromkeys(found.lone_images, "has no labels"),
         **dict.fromkeys(found.lone_labels, "has no image"),
@@ -67,17 +78,16 @@ def _unused(tree: Tree, found: Found, rows: list[Row], options: Options) -> list
         reasons, usual = {}, "is not in data.pairs"
     advice: dict[object, str | None] = {}  # one file speaks for those like it
     for file in tree.files:
-        if file not in used and file.path not in tree.read:
+        if _SIDECAR.sub("", str(file.path)) not in owners:
             if (kind := (file.folders, file.suffix)) not in advice:
                 advice[kind] = foreign.advice(file)
             tree.leave(
                 file.path, reasons.get(file) or (advice[kind] and f"({advice[kind]})") or usual
             )
-    paths = {file.path for file in used if isinstance(file, File)}
     return sorted(
         (tree.relative(path), part, reason)
         for (path, part), reason in tree.unused.items()
-        if part or path not in paths
+        if part or path not in used
     )
 
 
@@ -96,7 +106,7 @@ def _encodings(tree: Tree, found: Found) -> Iterator[str]:
 
 
 def _tables_not_passed(tree: Tree, rows: list[Row]) -> Iterator[Problem]:
-    """A table of pairs in the export outranks names, so the two must not disagree."""
+    """Doubts the names if a table of pairs in the export disagrees with them."""
     masks_of = defaultdict(set)
     for row in rows:
         masks_of[row.image].add(row.mask)
@@ -109,20 +119,18 @@ def _tables_not_passed(tree: Tree, rows: list[Row]) -> Iterator[Problem]:
         tree.read, tree.unused = before
         option = f"data.pairs={shlex.quote(given)}"
         if other := next((row for row in listed if row.mask not in masks_of[row.image]), None):
-            raise Unpaired(
-                file.path,
+            message = (
                 f"gives {other.image.path.name} another mask than its name does. To follow it, "
-                f"pass {option}. To follow the names, move it away.",
-                len(masks_of),
-                as_table(tree, rows),
+                f"pass {option}. To follow the names, move it away."
             )
-        if any(any(row[2:]) for row in listed):
+            yield Problem(str(file.path), message, confirm="pairs")
+        elif any(any(row[2:]) for row in listed):
             message = f"its splits, classes and groups are not used. {option} would use them."
             yield Problem(str(file.path), message, error=False)
 
 
 def _without_partner(found: Found, unlisted: set[File]) -> Iterator[Problem]:
-    """An unpaired file among pairs is an error. A whole folder of them is only a warning."""
+    """Gives an error for an unpaired file among pairs, and a warning for a whole folder of them."""
     homes = {pair.image.path.parent for pair in found.pairs}
     one_each = 2 * len(homes) > len(found.pairs) >= 3  # a folder for each case
     homes |= {pair.labels.file.parent for pair in found.pairs}

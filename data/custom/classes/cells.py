@@ -1,20 +1,27 @@
 """One cell of a table or field of a record, as people and spreadsheets write it."""
 
+import csv
 import re
 import unicodedata
 from collections.abc import Sequence
 
 from leanseg.data.source import Colour
 
+MARKS = "\t;,|"  # that may separate cells
 GAP = r"[\s,;:|\"']"
 _LEVEL = r"(\d{1,3})(?:\.0+)?"
 _RGB = rf"(?:rgba? ?)?[(\[]?\s*{_LEVEL}{GAP}+{_LEVEL}{GAP}+{_LEVEL}"
-TRIPLE = rf"{_RGB}\s*[)\]]?"
 HEX = r"#([0-9a-fA-F]{2})([0-9a-fA-F]{2})([0-9a-fA-F]{2})(?:[0-9a-fA-F]{2})?"
 
 
+def split_cells(line: str, mark: str) -> list[str]:
+    return [
+        cell.strip() for cell in next(csv.reader([line], delimiter=mark, skipinitialspace=True))
+    ]
+
+
 def parse_colour(given: object) -> Colour | None:
-    """From "#804080", "128,64,128", "(128 64 128)" or a list. An alpha after it is dropped."""
+    """Reads "#804080", "128,64,128", "(128 64 128)" or a list, and drops an alpha after it."""
     text = ",".join(map(str, given[:3])) if isinstance(given, list | tuple) else str(given).strip()
     if found := re.fullmatch(HEX.replace("#", "#?"), text):
         red, green, blue = (int(part, 16) for part in found.groups())

@@ -1,44 +1,36 @@
 """The classes in a table of plain text: by its header, or else by the form of its rows."""
 
-import csv
 import re
 from collections import Counter
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from leanseg.data.custom.classes import entry
-from leanseg.data.custom.classes.cells import GAP, HEX, TRIPLE, counts_up, parse_colour, parse_value
+from leanseg.data.custom.classes.cells import (
+    GAP,
+    HEX,
+    MARKS,
+    counts_up,
+    parse_colour,
+    parse_value,
+    split_cells,
+)
 from leanseg.data.custom.classes.entry import NAME_TITLES, Entry, as_title, from_record
 from leanseg.errors import UserError
 
 # At the head of a bare list, "title" and "description" are likelier classes.
 _LIST_TITLES = {*NAME_TITLES, "pixelvalue"} - {"title", "description"}
 
-_NUMBER = r"[+-]?\d{1,10}(?:[.,]0+)?"
-_MARK = r"[ \"']*[,;:|=\t][\s,;:|\"']*"  # more than a space, which may lie inside a name
-_REAL = r"\d+(?:\.\d+)?"
-_EXPONENT = re.compile(r"(?<![^,;|\t])\d(\.\d+)?E\+0\d(?![^,;|\t])")  # a spreadsheet's whole cell
-_REMARK = re.compile(rf"//|(?!{HEX}\b|#N/A|#[A-Z/0]+[!?])#")  # but no colour, and no #DIV/0!
-_LEVEL = re.compile(rf"(?i)'?(?:rgba?)? ?[(\[]? ?\.?{_REAL} ?[)\]]?'?")
-_NUMBER_CELL = re.compile(rf"[,;|\t][ \"]*{_NUMBER}[ \"]*($|[,;|\t])")
-_FOUR = re.compile(
-    rf"(?<![\w.#])({_REAL}){GAP}+({_REAL}){GAP}+({_REAL})(?P<last>{GAP}+({_REAL}))"
-    rf"(?![\w.]|{GAP}+{_REAL}(?![\w.]))"
+_SAVED = re.compile(  # a whole number, as a spreadsheet may save its cell
+    r"(?<![^,;|\t])\d(\.\d+)?E\+0\d(?![^,;|\t])|(?<![^;|\t])\d+,0+(?=[;|\t])|(?<=[;|\t])\d+,0+$"
 )
-_FORMS = [  # of a row without a header, the fuller first
-    re.compile(f"{GAP}*" + f"(?: *= *|{GAP}+)".join(parts) + f"{GAP}*")
-    for value in [rf"(?P<value>{_NUMBER})[.)]?"]
-    for colour in [f"(?P<colour>{TRIPLE}|{HEX})"]
-    for name in [r"(?P<name>(?=.*[^\d\s.,;:|=\"])[^\s,;:|].*?)"]
-    for parts in (
-        (value, colour, name),
-        (value, name, colour),
-        (colour, name),
-        (name + _MARK + value, colour),
-        (name, f"{colour}(?::.*)?"),  # CVAT adds ":parts:actions"
-        (value, name),
-        (name, value),
-    )
-]
+_REMARK = re.compile(rf"//|(?!{HEX}\b|#N/A|#[A-Z/0]+[!?])#")  # but no colour, and no #DIV/0!
+_NUMBER = r"[+-]?(?:\d{1,10}(?:\.\d+)?|\.\d+)"
+_LEVEL = re.compile(rf"(?i)'?(?:rgba?)? ?[(\[]? ?{_NUMBER} ?[)\]]?'?")
+_NUMBER_CELL = re.compile(rf"[,;|\t][ \"]*{_NUMBER}[ \"]*($|[,;|\t])")
+_CELL = rf"(?:(?:rgba? ?)?[(\[] ?)?({_NUMBER})(?: ?[)\]]|\.)?"
+_NAME = r"(?P<name>(?=.*[^\d\s.,;:|=\"()\[\]]|\d+\W+\()[^\s,;:|].*?)"
+# How many numbers may stand before and after the name, in a row without a header.
+_FORMS = [(5, 0), (1, 4), (0, 5), (4, 0), (1, 3), (0, 4), (3, 0), (0, 3), (1, 0), (0, 1)]
 _CVAT = re.compile(r"(?P<name>[^:]+):\s*(?P<colour>\d+\s*,\s*\d+\s*,\s*\d+)?\s*:[^:]*:[^:]*")
 
 
@@ -47,7 +39,7 @@ def parse_rows(text: str, origin: str) -> list[Entry]:
     if any(len(line) > 2000 for line in lines):
         raise UserError(f"{origin}: has a line too long for a class. Write one class a line.")
     rows = {
-        number: _EXPONENT.sub(lambda found: f"{float(found[0]):.10g}", line)
+        number: _SAVED.sub(lambda found: f"{float(found[0].replace(',', '.')):.10g}", line)
         for number, line in enumerate(lines, 1)
         if line.strip('\t ,;|"') and not re.match(r'"?sep=', line, re.IGNORECASE)
     }
@@ -56,24 +48,22 @@ def parse_rows(text: str, origin: str) -> list[Entry]:
             raise UserError(
                 f"{origin}: line {number} leaves a quote open. Keep a name on one line."
             )
-    entries = _by_header(rows, origin)
+    entries = _by_header(rows, origin, least=2)
     if entries is None:
         rows = {n: row for n, row in rows.items() if not _REMARK.match(row)}
-        entries = _by_form(_without_alpha(rows, origin), origin)
-        if 2 * sum(bool(_NUMBER_CELL.search(one.name)) for one in entries) > len(entries):
-            entries = _by_header(rows, origin, least=1)
-    if entries is None:
+        entries = _by_form(rows, origin) or _by_header(rows, origin, least=1)
+    if entries is None and rows:
         raise UserError(
-            f"{origin}: has columns whose meaning is not clear. Add a header that calls the "
-            'names "name" and the masks\' values "value".'
+            f"{origin}: has columns whose meaning is not clear, or no column of names. Add a "
+            "header, such as name,value or name,r,g,b,a or name,value,r,g,b."
         )
-    return entries
+    return entries or []
 
 
-def _by_header(rows: dict[int, str], origin: str, least: int = 2) -> list[Entry] | None:
+def _by_header(rows: dict[int, str], origin: str, least: int) -> list[Entry] | None:
     for number in list(rows)[:10]:
         numbers_follow = any(re.search(r"[\d#]", rows[n]) for n in rows if n > number)
-        for mark in "\t;,|" + " " * numbers_follow:  # "class b" may be a name
+        for mark in MARKS + " " * numbers_follow:  # "class b" may be a name
             header = _cells(rows[number], mark)
             titles = [as_title(cell) for cell in header]
             known = [title for title in titles if title in entry.TITLES]
@@ -92,10 +82,9 @@ def _by_header(rows: dict[int, str], origin: str, least: int = 2) -> list[Entry]
 
 
 def _cells(row: str, mark: str, most: int = 0) -> list[str]:
-    cells = next(csv.reader([row], delimiter=mark, skipinitialspace=True))
-    if mark == "\t" and len(cells) > most:  # extra tabs that only line the columns up
-        cells = cells[:1] + [cell for cell in cells[1:] if cell.strip()]
-    return [cell.strip() for cell in cells]
+    cells = split_cells(row, mark)
+    lined_up = mark == "\t" and len(cells) > most  # by extra tabs
+    return [cells[0], *filter(None, cells[1:])] if lined_up else cells
 
 
 def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: str) -> list[Entry]:
@@ -116,32 +105,60 @@ def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: s
     return _same_form(entries, {n: mark.join(cells) for n, cells in body.items()}, origin, True)
 
 
-def _without_alpha(rows: dict[int, str], origin: str) -> dict[int, str]:
-    """Four numbers are a value and a colour, or a colour and an alpha that hardly varies."""
-    runs = {number: run for number, row in rows.items() if (run := _FOUR.search(row))}
-    if 2 * len(runs) <= len(rows):
-        return rows
-    fours = [[float(run[group]) for group in (1, 2, 3, 5)] for run in runs.values()]
-    before = [rows[number][: run.start()] for number, run in runs.items()]
-    set_apart = all(re.search(f"{_MARK}$", text) for text in before)
-    is_alpha, unclear = _ends_with_alpha(fours, set_apart)
-    if is_alpha:
-        for number in sorted(rows.keys() - runs.keys()):
-            if re.search(TRIPLE, rows[number]):  # or its alpha would be read as its blue
-                raise UserError(
-                    f"{origin}: line {number} ({rows[number][:60]!r}) lacks one of the four "
-                    "numbers that the others have. Give it r, g, b and alpha."
-                )
-        return rows | {
-            n: rows[n][: run.start("last")] + rows[n][run.end() :] for n, run in runs.items()
-        }
-    has_value = all(re.match(rf"{GAP}*\d", text) for text in before)
-    if unclear or (set_apart and has_value):
+def _by_form(rows: dict[int, str], origin: str) -> list[Entry] | None:
+    """Reads rows without a header, in the fullest form that most have. None if that is unclear."""
+    names = [row.strip("\t ,;") for row in rows.values()]
+    cells = [cell for cell in re.split("[,;\t]", "".join(names[:1])) if cell.strip()]
+    if len(rows) == 1 and len(cells) > 1 and all(re.match(r"\s*[^\W\d]", cell) for cell in cells):
+        return [Entry(cell) for cell in cells]
+    spelt = {n: re.sub(rf"{HEX}\b", lambda m: str(parse_colour(m[0])), rows[n]) for n in rows}
+    cvat = {n: found for n, row in rows.items() if (found := _CVAT.fullmatch(row))}
+    first = {n: Entry(row["name"], None, parse_colour(row["colour"])) for n, row in cvat.items()}
+    for entries in chain([first], (_in_form(spelt, *form, origin) for form in _FORMS)):
+        if 2 * len(entries) > len(rows):
+            return _same_form(dict.fromkeys(rows) | entries, rows, origin)
+    if 2 * sum(bool(_NUMBER_CELL.search(name)) for name in names) >= len(names):
+        return None
+    if any(re.fullmatch(r"[\d.]+([\s,;]+[\d.]+)+", name) for name in names):
+        return None
+    return [Entry(name) for name in names[_title_rows(names, list(rows)) :]]
+
+
+def _in_form(rows: dict[int, str], before: int, after: int, origin: str) -> dict[int, Entry]:
+    """The rows that have so many numbers before and after their name."""
+    parts = f"(?: *= *|{GAP}+)".join([_CELL] * before + [_NAME] + [_CELL] * after)
+    form = re.compile(f"{GAP}*{parts}{GAP}*", re.IGNORECASE)
+    found = ((number, form.fullmatch(row)) for number, row in rows.items())
+    fits = {number: row for number, row in found if row and not _NUMBER_CELL.search(row["name"])}
+    if 2 * len(fits) <= len(rows):
+        return {}
+    numbers = {n: [*row.groups()[:before], *row.groups()[before + 1 :]] for n, row in fits.items()}
+    line, first = min(fits.items())
+    gaps = (rows[n][row.end("name" if after else before) :] for n, row in fits.items())
+    marked = any(re.match(r"[ \"')\]]*[,;:|=\t]", gap) for gap in gaps)  # by more than a space
+    bracketed = before + after == 4 and re.search(r"\d\W+(rgb ?)?[(\[]", first.string)
+    alpha = unclear = False
+    if max(before, after) > 3 and not bracketed:
+        fours = [list(map(float, own[-4:])) for own in numbers.values()]
+        alpha, unclear = _ends_with_alpha(fours, marked and after > 0)
+    values = before + after - 3 * (before + after > 1) - alpha
+    if unclear or (values > 1 and marked):
         raise UserError(
-            f"{origin}: line {min(runs)} has four numbers in a row, and which are its colour is "
+            f"{origin}: line {line} has four numbers in a row, and which are its colour is "
             "not clear. Add a header, such as name,r,g,b,a or name,value,r,g,b."
         )
-    return rows
+    # After a mere space, a number may be part of the name, as in "zone 1" and "zone 2".
+    firsts = [float(own[0]) for own in numbers.values()]
+    distinct = len({row["name"] for row in fits.values()}) == len(fits) > 1
+    counting = distinct and (0 in firsts or counts_up(firsts))
+    if values > 1 or (values and not (before or marked or counting)):
+        return {}
+    entries = {}
+    for number, own in numbers.items():
+        value, colour = parse_value(own[0]) if values else None, parse_colour(own[values:])
+        if (value is not None or not values) and (colour or len(own) == 1):
+            entries[number] = Entry(fits[number]["name"], value, colour)
+    return entries
 
 
 def _ends_with_alpha(fours: list[list[float]], set_apart: bool) -> tuple[bool, bool]:
@@ -151,31 +168,13 @@ def _ends_with_alpha(fours: list[list[float]], set_apart: bool) -> tuple[bool, b
     alphas = [a for place, (*rgb, a) in enumerate(fours) if a or (place and any(rgb))]
     opaque = set(alphas) in ({1}, {255})
     constant = opaque or (len(set(alphas)) == 1 < len(alphas) and alphas[0] > 0)
-    if constant and all(red == green == blue for red, green, blue, _ in fours):
-        return True, False
-    if counts_up(firsts):
-        return False, False
+    greys = all(r == g == b for r, g, b, _ in fours) and any(r != a for r, _, _, a in fours)
+    if counts_up(firsts) or (constant and greys):
+        return constant and greys, False
     rising = firsts == sorted(set(firsts))
     # Values with gaps, before colours that all have the same blue, look like colours with alpha.
     doubtful = constant and rising and (not opaque or any(0 < first < 32 for first in firsts))
-    return constant and not doubtful, doubtful or (set_apart and not rising)
-
-
-def _by_form(rows: dict[int, str], origin: str) -> list[Entry]:
-    if not rows:
-        return []
-    cells = [cell for cell in re.split("[,;\t]", next(iter(rows.values()))) if cell.strip()]
-    if len(rows) == 1 and len(cells) > 1 and all(re.match(r"\s*[^\W\d]", cell) for cell in cells):
-        return [Entry(cell) for cell in cells]
-    forms = [_CVAT, *_FORMS]
-    fits = [[form.fullmatch(row) for row in rows.values()] for form in forms]
-    best = next((found for found in fits if 2 * sum(map(bool, found)) > len(rows)), [])
-    if best and (best is not fits[-1] or _last_number_is_value(best, rows)):
-        return _same_form(dict(zip(rows, map(_from_match, best), strict=True)), rows, origin)
-    names = [row.strip("\t ,;") for row in rows.values()]
-    if any(re.fullmatch(r"[\d.]+([\s,;]+[\d.]+)+", name) for name in names):
-        raise UserError(f"{origin}: has rows of numbers without a name. Add a column of names.")
-    return [Entry(name) for name in names[_title_rows(names, list(rows)) :]]
+    return constant and not doubtful, doubtful or (set_apart and not (rising or constant))
 
 
 def _title_rows(names: list[str], numbers: list[int]) -> int:
@@ -187,21 +186,6 @@ def _title_rows(names: list[str], numbers: list[int]) -> int:
     above_background = wordy and as_title(names[1]) == "background" and not names[0].islower()
     plain = as_title(names[0]) in _LIST_TITLES or names[0].endswith(":")
     return int(bool(plain or set_apart or above_background))
-
-
-def _last_number_is_value(matches: list[re.Match[str] | None], rows: dict[int, str]) -> bool:
-    """After a mere space, it may be part of the name, as in "zone 1" and "zone 2"."""
-    found = [row for row in matches if row]
-    distinct = len({row["name"] for row in found}) == len(found)
-    from_zero = distinct and any(parse_value(row["value"]) == 0 for row in found)
-    return from_zero or any(re.search(r"[\t,;:|=]", row) for row in rows.values())
-
-
-def _from_match(found: re.Match[str] | None) -> Entry | None:
-    if found is None:
-        return None
-    parts = found.groupdict()
-    return Entry(parts["name"], parse_value(parts.get("value")), parse_colour(parts.get("colour")))
 
 
 def _same_form(

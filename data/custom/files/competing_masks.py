@@ -48,9 +48,7 @@ def one_to_one(
 
 def is_decoy(mask: File, other: File) -> bool:
     """Whether its path has a word such as "instances" that the other file's path lacks."""
-    own = {word for part in mask.parts for word in names.words(part)}
-    shared = {word for part in other.parts for word in names.words(part)}
-    return bool((own - shared) & names.DECOY_WORDS)
+    return bool(names.DECOY_WORDS & names.path_words(mask.parts) - names.path_words(other.parts))
 
 
 def _choice(file: File, rival: File, rivals: list[File], key: str) -> str:
@@ -60,7 +58,7 @@ def _choice(file: File, rival: File, rivals: list[File], key: str) -> str:
     if below and [other.folders for other in rivals].count(rival.folders) == 1:
         parts = ("*" if names.split_of([n]) and len(names.words(n)) == 1 else n for n in below)
         return f"data.{key}={shlex.quote('/'.join(parts))}"
-    ending = rival.stem[shared_depth(tuple(file.stem.lower()), tuple(rival.stem.lower())) :]
+    ending = rival.stem[shared_depth(file.stem.lower(), rival.stem.lower()) :]
     if key == "images":
         return f"data.images={shlex.quote(f'*{ending}{rival.path.suffix}')}"
     if [other.stem for other in rivals].count(rival.stem) > 1:

@@ -38,7 +38,7 @@ _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
-    """In lower case. "JPEGImages", "val2017" and "trainannot" are two words each."""
+    """A name's words, in lower case. "JPEGImages", "val2017" and "trainannot" have two each."""
     name = re.sub(r"(?i)leftimg8bit", " images ", unicodedata.normalize("NFC", name))
     found = re.findall(r"[^\W\d_]+|\d+", _HUMP.sub(" ", name).casefold())
     return tuple(part for word in found for part in _parts(word))
@@ -51,6 +51,10 @@ def _parts(word: str) -> tuple[str, ...]:
             if word[:at] in _KNOWN and word[at:] in _KNOWN:
                 return word[:at], word[at:]
     return (word,)
+
+
+def path_words(parts: Iterable[str]) -> set[str]:
+    return {word for part in parts for word in words(part)}
 
 
 def role(name: str) -> str | None:
@@ -69,12 +73,12 @@ def context(folders: Iterable[str]) -> tuple[str, ...]:
 
 
 def core(stem: str) -> str:
-    """What "img_07" and "mask07" have in common."""
+    """A name without the words for image and mask: what "img_07" and "mask07" have in common."""
     return " ".join(word for word in words(stem) if word not in _ROLES)
 
 
 def split_of(names: Iterable[str]) -> str | None:
-    """ "train", "val" or "test", from the last name that has one of them."""
+    """The split that the last such name gives: "train", "val" or "test"."""
     for name in reversed(list(names)):
         found = {_SPLITS[word] for word in words(name) if word in _SPLITS}
         if len(found) == 1:

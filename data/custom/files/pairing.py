@@ -5,14 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from leanseg.data.custom.files import names
+from leanseg.data.custom.files.content import are_labels
 from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.tree import File, shared_depth
-from leanseg.data.io.masks import read_mask
 from leanseg.data.io.text import fold
-from leanseg.errors import UserError
 
 _SEPARATOR = re.compile(r"[_\-. ]+")
 _GLUED = re.compile(r"(?<=.)(masks?|labels?|seg|gt)$")
@@ -140,43 +137,30 @@ def _guesses(files: list[File], suffix: str | None, chosen: bool) -> Iterator[fr
 
 
 def _named_after_others(files: list[File]) -> set[File]:
-    """Files such as a_1stHO.png or a.png, beside a.jpg."""
+    """The files that are named after another: a_1stHO.png or a.png, beside a.jpg."""
     stems: dict[tuple[tuple[str, ...], str], list[File]] = defaultdict(list)
     for file in files:
         stems[file.folders, fold(file.stem)].append(file)
-    flatter: dict[frozenset[str], str | None] = {}  # by the suffixes of one name, the mask's
+    labels: dict[frozenset[str], set[str]] = {}  # by the suffixes of one name, the masks'
     found = set()
     for file in files:
-        if file.suffix in _JPEG and names.role(_last_part(file.stem)) != "mask":
-            continue
         stem = fold(file.stem)
         beside = frozenset(other.suffix for other in stems[file.folders, stem])
-        photo = not beside.isdisjoint(_JPEG)
-        if len(beside) == 2 and not photo and beside not in flatter:
-            flatter[beside] = _far_flatter(stems[file.folders, stem])
-        if (
-            (photo and file.suffix not in _JPEG)
-            or flatter.get(beside) == file.suffix
-            or any((file.folders, head) in stems for head, _ in _cuts(stem))
-        ):
+        if beside not in labels:
+            labels[beside] = set(beside).difference(_JPEG)
+            if beside.isdisjoint(_JPEG):
+                twins = stems[file.folders, stem] if len(beside) == 2 else []
+                labels[beside] = {other.suffix for other in twins if are_labels([other])}
+        if file.suffix in _JPEG and names.role(_last_part(file.stem)) != "mask":
+            continue
+        ends_another = any((file.folders, head) in stems for head, _ in _cuts(stem))
+        if ends_another or (file.suffix in labels[beside] and labels[beside] != beside):
             found.add(file)
     return found
 
 
-def _far_flatter(files: list[File]) -> str | None:
-    """The suffix of the file with far fewer values than the other, as a mask has."""
-    levels = {}
-    for file in files:
-        try:
-            levels[file.suffix] = len(np.unique(read_mask(file.path).values[::2, ::2]))
-        except UserError:  # fractions, or many bands
-            levels[file.suffix] = 2**16
-    least = min(levels, key=levels.__getitem__)
-    return least if max(levels.values()) > max(16, 2 * levels[least]) else None
-
-
 def _image_keys(images: list[File], exact: bool) -> Iterator[tuple[File, set[tuple[int, str]]]]:
-    """Keys are (0, the name), (1, `names.core` of it), (2, it without the folder's ending)."""
+    """Each image's keys: (0, its name), (1, `names.core` of it), (2, it without a shared end)."""
     sizes = Counter(image.folders for image in images)
     ends = Counter((image.folders, _last_part(image.stem)) for image in images)
     for image in images:

@@ -2,14 +2,13 @@
 
 import hashlib
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from leanseg.data.check.problems import Ambiguous, Problem, counted, some
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.lists import read_list
-from leanseg.data.custom.files.tree import File, Tree, rasters
+from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.io.text import fold, read_ends, read_yaml
@@ -40,16 +39,9 @@ class Division:
 
 
 def divide(tree: Tree, found: Found, options: Options) -> Division:
-    """Adds its notes and problems to `found`. If nothing names a val split, that stays empty."""
-    division = Division()
+    """Divides the pairs, adding notes and problems to `found`. Val is empty if nothing names it."""
+    division = _by_export(tree, found, options)
     pairs = division.pairs
-    by_folder = {pair.split for pair in found.pairs} - {None}
-    lists = {} if by_folder >= {"train", "val"} or found.splits_listed else _find_lists(tree, found)
-    overridden = all(key and key not in SPLITS for key in (options.train, options.val))
-    if lists and not overridden and len(by_folder) < 2:
-        _by_lists(tree, lists, found, division)
-    else:
-        _by_folders(tree, lists if options.val is None else {}, found, options, pairs)
     _by_options(tree, found, options, pairs)
     if not pairs["train"]:
         name = "val" if pairs["val"] else "test"
@@ -64,28 +56,40 @@ def divide(tree: Tree, found: Found, options: Options) -> Division:
     return division
 
 
-def _by_folders(
-    tree: Tree, lists: dict[File, str], found: Found, options: Options, pairs: _Splits
-) -> None:
-    moved: dict[File, str] = {}
-    # val.txt may lie beside train/ and test/.
-    in_val = {pair.image for pair in found.pairs if pair.split == "val"}
-    if not found.splits_listed and not in_val:
-        own = [_listed(tree, file, found) for file in lists if lists[file] == "val"]
-        listed, in_test = set().union(*own), {p.image for p in found.pairs if p.split == "test"}
-        moved = _declared(tree, found, options) | dict.fromkeys(listed - in_test or listed, "val")
-    elif not found.splits_listed and {pair.split for pair in found.pairs} - {"train", "val"}:
-        declared = _declared(tree, found, options)  # it may add other folders to val/
-        moved = declared if all(declared.get(image) == "val" for image in in_val) else {}
+def _by_export(tree: Tree, found: Found, options: Options) -> Division:
+    """Gives each pair the splits that list it, or else that of its folder."""
+    folders = {pair.split for pair in found.pairs} - {None}
+    overridden = all(key and key not in SPLITS for key in (options.train, options.val))
+    lists = {} if found.splits_listed or overridden else _find_lists(tree, found)
+    if len(folders) > 1:  # val.txt may lie beside train/ and test/
+        wanted = "val" not in folders and options.val is None
+        lists = {file: split for file, split in lists.items() if split == "val" and wanted}
+    listed = _by_lists(tree, lists, found) if lists else _declared(tree, found, options)
+    if lists and len(folders) > 1:  # whose names may repeat
+        in_test = {pair.image for pair in found.pairs if pair.split == "test"}
+        listed["val"] = listed["val"] - in_test or listed["val"]
+    division, rest = Division(unlisted=listed.get("test", set())), []
     for pair in found.pairs:
-        pairs[moved.get(pair.image) or pair.split or "train"].append(pair)
-    if (
-        0
-        < (loose := sum(not (p.split or p.image in moved) for p in found.pairs))
-        < len(found.pairs)
-    ):
-        where = "Without a split" if found.splits_listed else "In no split's folder"
-        found.notes.append(f"{where}, so in train: {counted(loose, 'pair')}.")
+        own = [split for split, images in listed.items() if pair.image in images]
+        if not own and pair.split and (len(folders) > 1 or not lists):
+            own = [pair.split]
+        for split in own:
+            division.pairs[split].append(pair)
+        rest += [] if own else [pair]
+    if "train" not in listed:
+        division.pairs["train"] += rest
+        if not lists and 0 < len(rest) < len(found.pairs):
+            where = "Without a split" if found.splits_listed else "In no split's folder"
+            found.notes.append(f"{where}, so in train: {counted(len(rest), 'pair')}.")
+        return division
+    division.unlisted = set(found.lone_images) - listed["train"] - listed.get("val", set())
+    if rest:
+        message = (
+            f"{counted(len(rest), 'pair')} in no list, and left out: "
+            f"{some(pair.image.path.name for pair in rest)}. Add them to a list to use them."
+        )
+        found.problems.append(Problem(str(next(iter(lists)).path), message, error=False))
+    return division
 
 
 def _by_options(tree: Tree, found: Found, options: Options, pairs: _Splits) -> None:
@@ -130,13 +134,8 @@ def _refuse_divided_groups(tree: Tree, pairs: _Splits) -> None:
                 )
 
 
-def _listed(tree: Tree, file: File, found: Found, strict: bool = True) -> set[File]:
-    tree.read[file.path] = None
-    return read_list(file, found, strict, tree.encoding)
-
-
 def _find_lists(tree: Tree, found: Found) -> dict[File, str]:
-    """Files such as train.txt and val_list.csv, with their splits."""
+    """Finds the files such as train.txt and val_list.csv, with their splits."""
     lists, ranks = {}, {}
     # YOLO's train_07.txt holds the polygons of train_07.jpg.
     labels = {pair.labels.file for pair in found.pairs} | {file.path for file in found.lone_labels}
@@ -149,38 +148,30 @@ def _find_lists(tree: Tree, found: Found) -> dict[File, str]:
                 lists[file], ranks[file] = split, (other_task, bool(rest))
     best = min(ranks.values(), default=None)  # train.txt wins over train_1.txt and VOC's Main/
     lists = {file: split for file, split in lists.items() if ranks[file] == best}
-    trainval = {file for file in lists if {"train", "val"} <= set(names.context([file.stem]))}
-    with_train = {file.folders for file in lists.keys() - trainval if lists[file] == "train"}
-    return {f: lists[f] for f in lists if f not in trainval or f.folders not in with_train}
+    with_train = {f.folders for f in lists if lists[f] == "train" and not _is_trainval(f)}
+    return {f: lists[f] for f in lists if not _is_trainval(f) or f.folders not in with_train}
 
 
-def _by_lists(tree: Tree, lists: dict[File, str], found: Found, division: Division) -> None:
-    listed: dict[str, set[File]] = defaultdict(set)
+def _by_lists(tree: Tree, lists: dict[File, str], found: Found) -> dict[str, set[File]]:
+    listed: dict[str, set[File]] = {split: set() for split in lists.values()}
     for file, split in lists.items():
-        listed[split] |= _listed(tree, file, found, strict=split != "test")
-    if any({"train", "val"} <= set(names.context([file.stem])) for file in lists):
-        listed["train"] -= listed["val"]
-    everywhere = set().union(*listed.values())
-    rest = [pair for pair in found.pairs if pair.image not in everywhere]
-    for split in SPLITS:
-        division.pairs[split] = [pair for pair in found.pairs if pair.image in listed[split]]
+        listed[split] |= read_list(tree, file, found, strict=split != "test")
+    if any(map(_is_trainval, lists)):
+        listed["train"] -= listed.get("val", set())
     found.notes.append(f"Splits are listed in {some('/'.join(file.parts) for file in lists)}.")
-    if "train" not in lists.values():
-        division.pairs["train"] = rest
-        division.unlisted = listed["test"]
-        return
-    division.unlisted = set(found.lone_images) - listed["train"] - listed["val"]
-    if rest:
-        message = (
-            f"{counted(len(rest), 'pair')} in no list, and left out: "
-            f"{some(pair.image.path.name for pair in rest)}. Add them to a list to use them."
-        )
-        found.problems.append(Problem(str(next(iter(lists)).path), message, error=False))
+    return listed
 
 
-def _declared(tree: Tree, found: Found, options: Options) -> dict[File, str]:
-    """YOLO's data.yaml may give any folders or lists as `val` and `test`."""
+def _is_trainval(file: File) -> bool:
+    return {"train", "val"} <= set(names.context([file.stem]))
+
+
+def _declared(tree: Tree, found: Found, options: Options) -> dict[str, set[File]]:
+    """The images that YOLO's data.yaml gives as `val` and `test`, in any folders or lists."""
     above = {pair.image.folders[:1] for pair in found.pairs}
+    in_val = {pair.image for pair in found.pairs if pair.split == "val"}
+    if found.splits_listed or (in_val and {p.split for p in found.pairs} <= {"train", "val"}):
+        return {}
     for file in tree.files:
         if file.suffix not in (".yaml", ".yml") or (file.folders and {file.folders} != above):
             continue
@@ -197,7 +188,8 @@ def _declared(tree: Tree, found: Found, options: Options) -> dict[File, str]:
         train, val, test = (_places(tree, file, document.get(key), found) for key in SPLITS)
         if 0 < len(val) < len(found.pairs):
             tree.read[file.path] = None
-            return dict.fromkeys(test - train, "test") | dict.fromkeys(val, "val")
+            # It may add other folders to val/, but takes nothing out of that.
+            return {"val": val, "test": test - train - val} if in_val <= val else {}
         tree.leave(file.path, "names none of the images, or all", '"val"')
     return {}
 
@@ -209,14 +201,12 @@ def _places(tree: Tree, settings: File, given: object, found: Found) -> set[File
     for text in texts:
         end = tuple(part for part in re.split(r"[\\/]", str(text)) if part.strip("."))
         if lists := [f for f in tree.files if f.suffix == ".txt" and f.parts[-1:] == end[-1:]]:
-            images |= _listed(
-                tree, max(lists, key=lambda f: end[-len(f.parts) :] == f.parts), found
-            )
+            nearest = max(lists, key=lambda file: end[-len(file.parts) :] == file.parts)
+            images |= read_list(tree, nearest, found)
             continue
         for start in range(max(len(end) - 1, bool(end))):
             inside = f"/{'/'.join(end[start:])}/"
-            own = {p.image for p in found.pairs if inside in f"/{'/'.join(p.image.folders)}/"}
-            if own:
+            if own := {p.image for p in found.pairs if inside in f"/{'/'.join(p.image.folders)}/"}:
                 images |= own
                 break
         else:
@@ -226,11 +216,8 @@ def _places(tree: Tree, settings: File, given: object, found: Found) -> set[File
 
 def _chosen(tree: Tree, key: str, text: str, found: Found) -> list[Pair]:
     files = tree.select(key, text)
-    images = set(rasters(files))
-    paths = {file.path for file in files}
-    if len(files) == 1 and files[0].suffix in _LIST_SUFFIXES:
-        images = _listed(tree, files[0], found)
-    chosen = [pair for pair in found.pairs if pair.image in images or pair.labels.file in paths]
-    if not chosen:
-        raise UserError(f"{key}={text} names no labelled image. Give a folder or a list of them.")
-    return chosen
+    is_list = len(files) == 1 and files[0].suffix in _LIST_SUFFIXES
+    paths = {file.path for file in (*files, *(read_list(tree, files[0], found) if is_list else ()))}
+    if chosen := [pair for pair in found.pairs if paths & {pair.image.path, pair.labels.file}]:
+        return chosen
+    raise UserError(f"{key}={text} names no labelled image. Give a folder or a list of them.")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -20,7 +20,7 @@ _OUR_OUTPUT = {"check.json", "metrics.jsonl", "model.safetensors"}
 
 @dataclass(frozen=True, slots=True, eq=False)
 class File:
-    """Compared by identity: a `Tree` makes one for each path."""
+    """A file of an export. It is compared by identity: a `Tree` makes one for each path."""
 
     path: Path
     folders: tuple[str, ...]  # below the root
@@ -98,7 +98,7 @@ def rasters(files: Iterable[File]) -> list[File]:
     return [file for file in files if file.suffix in IMAGE_SUFFIXES]
 
 
-def shared_depth(one: tuple[str, ...], other: tuple[str, ...]) -> int:
+def shared_depth(one: Sequence[str], other: Sequence[str]) -> int:
     """How many leading items, such as folders, the two share."""
     pairs = enumerate(zip(one, other, strict=False))
     return next((depth for depth, (a, b) in pairs if a != b), min(len(one), len(other)))
@@ -109,7 +109,7 @@ def file_at(path: Path, folders: tuple[str, ...]) -> File:
 
 
 def _walk(top: Path, prefix: tuple[str, ...]) -> Iterator[File]:
-    """Follows links, but not in circles."""
+    """Yields the files below a folder. It follows links, but not in circles."""
 
     def refuse(error: OSError) -> None:
         raise UserError(f"{error.filename}: cannot be listed ({error.strerror}). Make it readable.")

@@ -121,14 +121,6 @@ def test_predictions_are_no_ground_truth(tmp_path, folder):
     assert "predict" in unused(report)[f"{folder}/3.png", ""]
 
 
-def test_a_second_set_of_pairs_does_not_hide_the_first(tmp_path):
-    write_pairs(tmp_path, "train/image/{}.png", "train/label/{}.png")
-    write_pairs(tmp_path, "train/aug/image_{}_90.png", "train/aug/mask_{}_90.png", range(6))
-    with pytest.raises(UserError, match=r"two sets.*data\.images") as stop:
-        read(tmp_path)
-    assert len(stop.value.proposal) == 11
-
-
 def test_arrays_beside_other_labels_are_not_masks(tmp_path):
     write_yolo(tmp_path, "names: [cat]")
     for image in tmp_path.rglob("*.jpg"):

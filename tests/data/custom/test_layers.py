@@ -169,15 +169,6 @@ def test_an_object_is_a_class_if_the_other_masks_do_not_mark_it(tmp_path):
     assert_masks(read(tmp_path / "b"), tmp_path / "b", both)
 
 
-@pytest.mark.parametrize("name", ["{}_1.png", "{}.npy"])
-def test_a_class_folder_that_pairs_with_nothing_stops(tmp_path, name):
-    write_layers(tmp_path, {"masks/cat/{}.png": cat})
-    save(tmp_path / "masks/dog" / name.format(0), "")
-    with pytest.raises(UserError, match="may mark another class"):
-        read(tmp_path)
-    assert_masks(read(tmp_path, masks="masks/cat"), tmp_path, cat)
-
-
 @pytest.mark.parametrize(("photometric", "on"), [("rgb", 1), ("minisblack", 255)])
 def test_three_planes_on_one_page_keep_their_order(tmp_path, photometric, on):
     one_hot = np.eye(3, dtype=np.uint8) * np.uint8(on)

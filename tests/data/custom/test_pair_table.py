@@ -80,8 +80,10 @@ def test_bad_rows_are_errors_and_none_is_an_image_without_objects(tmp_path):
 
 def test_a_table_in_the_export_that_disagrees_with_the_names_stops(tmp_path):
     save(write_pairs(tmp_path) / "index.csv", "image,mask\nimages/0.png,masks/1.png")
-    with pytest.raises(UserError, match=r"another mask.*data\.pairs=index\.csv"):
-        read(tmp_path)
+    (doubt,) = read(tmp_path).errors
+    assert doubt.confirm == "pairs" and "pass data.pairs=index.csv" in doubt.message
+    save(tmp_path / "index.csv", "image,mask\nimages/0.png,masks/1.png\nimages/1.png,masks/0.png")
+    assert_masks(read(tmp_path, pairs="index.csv"), tmp_path, lambda s: truth(1 - s), seeds=(0, 1))
 
 
 def test_edited_tables_decide_and_are_never_replaced(tmp_path):
