@@ -38,9 +38,9 @@ def may_have_title(table: Table) -> bool:
 
 
 def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
-    """A title taken for class 0 gives every value the wrong name, and leaves the last row over.
+    """Doubts a first row that may be a title, which gives every value the wrong name.
 
-    If the first row looks unlike the others, this is an error. Otherwise it gives a note.
+    A title leaves the last row unused. One unlike the other rows is an error, and any other a note.
     """
     last = len(table.entries) - 1
     if not may_have_title(table) or not used or max(used) >= last:
@@ -59,7 +59,7 @@ def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
 
 
 def check_columns(table: Table, listed: Sequence[int], used: Collection[int], pairs: int) -> None:
-    """`listed` is each row's value. Another column of numbers may fit the `used` ones as well."""
+    """Stops if another column of numbers fits the `used` values as well as `listed` does."""
     names = [entry.name for entry in table.entries]
     taken = dict(zip(listed, names, strict=True))
     for title in () if table.entries[0].sure else table.entries[0].spare:
@@ -121,7 +121,7 @@ class Numbering:
 def number_shapes(
     labels: Sequence[str], options: Options, table: Table | None = None
 ) -> tuple[Numbering, int, str]:
-    """For polygon formats: the numbering, the id outside all shapes, and a note that says so."""
+    """Numbers shapes' labels. Also gives the id outside all shapes, and a note that says so."""
     numbering = Numbering(options)
     if table and table.exact:
         ids = {

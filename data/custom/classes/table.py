@@ -48,7 +48,7 @@ def class_rows(table: Table | None) -> list[Entry]:
 
 
 def by_value(entries: Iterable[Entry]) -> dict[int, Entry]:
-    """An entry without a value gets its row number."""
+    """The entries by value. One without a value gets its row number."""
     return {row if entry.value is None else entry.value: entry for row, entry in enumerate(entries)}
 
 
@@ -107,7 +107,7 @@ def _from_document(document: Any, origin: str) -> list[Entry]:
 
 
 def _from_item(key: Any, item: Any) -> Entry | None:
-    """A record, a name, value: name, name: value, name: colour or colour: name."""
+    """Reads a record, a name, value: name, name: value, name: colour or colour: name."""
     if isinstance(item, dict):
         record = {} if key is None else {"name" if parse_value(key) is None else "id": key}
         return from_record(record | {as_title(k): part for k, part in item.items()})

@@ -91,9 +91,8 @@ def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: s
     entries: dict[int, Entry | None] = {}
     colour_at = next((at for at, title in enumerate(titles) if title in entry.COLOUR_TITLES), None)
     for number, cells in body.items():
-        if [*map(as_title, cells)] == [*map(as_title, titles)] or not re.search(
-            r"\w", "".join(cells)
-        ):
+        again = [*map(as_title, cells)] == [*map(as_title, titles)]
+        if again or not re.search(r"\w", "".join(cells)):
             continue  # the header again, or a rule under it
         if colour_at is not None:  # r,g,b or r,g,b,a without quotes
             room = cells[colour_at : colour_at + 1 + len(cells) - len(titles)][:4]
@@ -133,22 +132,21 @@ def _in_form(rows: dict[int, str], before: int, after: int, origin: str) -> dict
     if 2 * len(fits) <= len(rows):
         return {}
     numbers = {n: [*row.groups()[:before], *row.groups()[before + 1 :]] for n, row in fits.items()}
-    line, first = min(fits.items())
+    firsts = [parse_value(own[0]) for own in numbers.values()]
     gaps = (rows[n][row.end("name" if after else before) :] for n, row in fits.items())
     marked = any(re.match(r"[ \"')\]]*[,;:|=\t]", gap) for gap in gaps)  # by more than a space
-    bracketed = before + after == 4 and re.search(r"\d\W+(rgb ?)?[(\[]", first.string)
+    bracketed = before + after == 4 and re.search(r"\d\W+(rgb ?)?[(\[]", rows[min(fits)])
     alpha = unclear = False
     if max(before, after) > 3 and not bracketed:
         fours = [list(map(float, own[-4:])) for own in numbers.values()]
         alpha, unclear = _ends_with_alpha(fours, marked and after > 0)
     values = before + after - 3 * (before + after > 1) - alpha
-    if unclear or (values > 1 and marked):
+    if unclear or (values > 1 and marked and None not in firsts):
         raise UserError(
-            f"{origin}: line {line} has four numbers in a row, and which are its colour is "
+            f"{origin}: line {min(fits)} has four numbers in a row, and which are its colour is "
             "not clear. Add a header, such as name,r,g,b,a or name,value,r,g,b."
         )
     # After a mere space, a number may be part of the name, as in "zone 1" and "zone 2".
-    firsts = [float(own[0]) for own in numbers.values()]
     distinct = len({row["name"] for row in fits.values()}) == len(fits) > 1
     counting = distinct and (0 in firsts or counts_up(firsts))
     if values > 1 or (values and not (before or marked or counting)):
@@ -191,7 +189,7 @@ def _title_rows(names: list[str], numbers: list[int]) -> int:
 def _same_form(
     entries: dict[int, Entry | None], rows: dict[int, str], origin: str, columns: bool = False
 ) -> list[Entry]:
-    """Rows without a number may stand above and below the table. Any other odd row is an error."""
+    """The entries of the usual form. An odd row is an error, but for prose above or below them."""
 
     def form(one: Entry | None) -> tuple[bool, bool] | None:
         return (one.value is not None, one.colour is not None) if one else None

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 
@@ -34,15 +35,9 @@ def doubt_pairing(tree: Tree, found: Found, options: Options) -> Iterator[Proble
     homes = {file.folders for file in labels}
     # A mask among the others that lacks its image has an error of its own.
     taken = {*images, *labels, *(file for file in found.lone_labels if file.folders in homes)}
-    faulty = {problem.file for problem in found.problems if problem.error}
-    left = [
-        file
-        for file in tree.files
-        if file.suffix in content.MASK_SUFFIXES
-        and file not in taken
-        and str(file.path) not in faulty
-        if (file.path, "") not in tree.unused and not is_decoy(file, images[0])
-    ]
+    skipped = {*(Path(p.file) for p in found.problems if p.error), *(p for p, _ in tree.unused)}
+    left = [f for f in tree.files if f.suffix in content.MASK_SUFFIXES and f not in taken]
+    left = [file for file in left if file.path not in skipped and not is_decoy(file, images[0])]
     if not left or not labels:
         return
 
@@ -51,8 +46,11 @@ def doubt_pairing(tree: Tree, found: Found, options: Options) -> Iterator[Proble
         return "data.images={} data.masks={}".format(*patterns)
 
     named = _named_after(rows, left)
-    same = {file for file in named if _name(file.stem) == _name(named[file].image.stem)}
-    second = _second_set([file for file in left if file not in same])
+    second = {
+        mask: image
+        for mask, image in _second_set(left).items()
+        if mask not in named or _nearness(mask, image) > _nearness(mask, named[mask].image)
+    }
     others = _other_labels({file: row for file, row in named.items() if file not in second})
     for masks, own, doubt in (
         (others, images, "may be other labels of these images"),
@@ -68,6 +66,10 @@ def doubt_pairing(tree: Tree, found: Found, options: Options) -> Iterator[Proble
 
 def _name(stem: str) -> tuple[str, ...]:
     return tuple(names.core(stem).split())
+
+
+def _nearness(mask: File, image: File) -> tuple[bool, int]:
+    return _name(mask.stem) == _name(image.stem), shared_depth(mask.folders, image.folders)
 
 
 def _named_after(rows: list[Row], left: list[File]) -> dict[File, Row]:
@@ -115,9 +117,11 @@ def _second_set(left: list[File]) -> dict[File, File]:
         for file in left:
             if counts[names.core(file.stem)] > 1:
                 folders[file.folders, file.suffix].append(file)
-        largest = sorted(folders.values(), key=len, reverse=True)[:MOST_KINDS]
-        masks = dict.fromkeys(file for own in largest if content.are_labels(own) for file in own)
-        matches = match([file for file in rasters(left) if masks and file not in masks], [*masks])
+        order = sorted(folders, key=lambda key: (-len(folders[key]), key[0][::-1]))[:MOST_KINDS]
+        sides: dict[bool, list[File]] = defaultdict(list)
+        for key in order:
+            sides[content.are_labels(folders[key])] += folders[key]
+        matches = match(rasters(sides[False]), sides[True])
     second = {mask: own[0] for mask, own in matches.candidates.items() if own}
     return second if matches.count() >= LEAST_PAIRS and content.are_labels([*second]) else {}
 

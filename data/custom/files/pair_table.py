@@ -64,7 +64,7 @@ def pair_tables(tree: Tree) -> list[File]:
 
 
 def read_pairs(tree: Tree, given: str, problems: list[Problem]) -> list[Row]:
-    """An image with a bad row is a problem, and loses its other rows too."""
+    """Reads the table. An image with a bad row is a problem, and loses its other rows too."""
     path = tree.select("data.pairs", given)[0].path
     tree.read[path] = None
     if not (records := read_csv(path, COLUMNS[:2], tree.encoding)):
@@ -105,7 +105,7 @@ def files_by_name(tree: Tree) -> dict[str, File]:
 
 
 def file_named(tree: Tree, known: dict[str, File], written: str) -> File | None:
-    """Whole paths only: a near miss might be another image's file."""
+    """The file at a whole path. A near miss might be another image's file."""
     path = Path(os.path.normpath(tree.root / os.path.expanduser(written.replace("\\", "/"))))
     name = written if written in known else tree.relative(path)
     if name not in known and os.path.isfile(path):  # outside the root, or hidden

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.content import are_labels
+from leanseg.data.custom.files.content import far_flatter
 from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.tree import File, shared_depth
 from leanseg.data.io.text import fold
@@ -141,20 +141,18 @@ def _named_after_others(files: list[File]) -> set[File]:
     stems: dict[tuple[tuple[str, ...], str], list[File]] = defaultdict(list)
     for file in files:
         stems[file.folders, fold(file.stem)].append(file)
-    labels: dict[frozenset[str], set[str]] = {}  # by the suffixes of one name, the masks'
+    flatter: dict[frozenset[str], str | None] = {}  # by the suffixes of one name, the mask's
     found = set()
     for file in files:
-        stem = fold(file.stem)
-        beside = frozenset(other.suffix for other in stems[file.folders, stem])
-        if beside not in labels:
-            labels[beside] = set(beside).difference(_JPEG)
-            if beside.isdisjoint(_JPEG):
-                twins = stems[file.folders, stem] if len(beside) == 2 else []
-                labels[beside] = {other.suffix for other in twins if are_labels([other])}
         if file.suffix in _JPEG and names.role(_last_part(file.stem)) != "mask":
             continue
-        ends_another = any((file.folders, head) in stems for head, _ in _cuts(stem))
-        if ends_another or (file.suffix in labels[beside] and labels[beside] != beside):
+        stem = fold(file.stem)
+        beside = frozenset(other.suffix for other in stems[file.folders, stem])
+        photo = not beside.isdisjoint(_JPEG)
+        if len(beside) == 2 and not photo and beside not in flatter:
+            flatter[beside] = far_flatter(stems[file.folders, stem])
+        twin = (photo and file.suffix not in _JPEG) or flatter.get(beside) == file.suffix
+        if twin or any((file.folders, head) in stems for head, _ in _cuts(stem)):
             found.add(file)
     return found
 

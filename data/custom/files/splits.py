@@ -93,7 +93,7 @@ def _by_export(tree: Tree, found: Found, options: Options) -> Division:
 
 
 def _by_options(tree: Tree, found: Found, options: Options, pairs: _Splits) -> None:
-    """data.train and data.val replace those splits, and take their pairs out of the others."""
+    """Replaces the splits that data.train and data.val give, and takes their pairs from others."""
     chosen = {}
     for name, given in (("train", options.train), ("val", options.val)):
         if given is not None:

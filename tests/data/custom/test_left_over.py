@@ -69,6 +69,7 @@ def ways_out(root):
 def test_other_labels_raise_a_doubt_with_options_that_work(tmp_path, image, mask, other):
     write_pairs(tmp_path, image, mask, encode=white(view))
     write(tmp_path, other, white(vessels))
+    write(tmp_path, "nir/e{}.png", smooth)
     for options, expected in zip(ways_out(tmp_path), (view, vessels), strict=True):
         assert_masks(read(tmp_path, **options), tmp_path, expected, image)
 
@@ -142,6 +143,7 @@ def test_what_is_plainly_no_other_label_stops_nobody(tmp_path, path, content):
         ("train/aug/image_{}_90.png", "train/aug/mask_{}_90.png"),
         ("train_aug/{}_flip.jpg", "train_aug/{}_flip.png"),
         ("before/scans/x{}.png", "before/drawn/x{}.png"),
+        ("before/scans/{}.png", "before/drawn/{}.png"),
     ],
 )
 def test_a_second_set_raises_a_doubt_with_options_that_work(tmp_path, image, mask):
@@ -162,6 +164,18 @@ def test_two_folders_of_pictures_are_no_second_set(tmp_path):
     write(write_pairs(tmp_path), "extra/left/x{}.png", photo)
     write(tmp_path, "extra/right/x{}.png", smooth)
     assert_masks(read(tmp_path), tmp_path)
+
+
+def test_many_folders_of_other_labels_are_no_second_set(tmp_path):
+    for clip in range(15):
+        write_pairs(tmp_path, f"images/c{clip}/{{}}.png", f"masks/c{clip}/{{}}.png", range(2))
+        write(tmp_path, f"vessels/c{clip}/{{}}.png", vessels, range(2))
+    assert ways_out(tmp_path)[1] == {"images": "images/*", "masks": "vessels/*"}
+
+
+def test_of_two_files_of_one_name_the_flatter_is_the_mask(tmp_path):
+    write_pairs(tmp_path, "a{}.png", "a{}.tif")
+    assert_masks(read(tmp_path), tmp_path, image="a{}.png")
 
 
 def test_a_table_of_pairs_settles_the_doubt(tmp_path):
