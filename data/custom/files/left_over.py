@@ -85,9 +85,9 @@ def _named_after(rows: list[Row], left: list[File]) -> dict[File, Row]:
         words, folder = _name(file.stem), _name("".join(file.folders[-1:]))
         tail = words[1:] if words and words[0].isalpha() else words
         tries = product((words, words[:-1], tail, words[:-2], folder), [*file.folders[::-1], ""])
-        row = next(filter(None, map(known.get, tries)), None)
-        if row and names.split_of(file.folders) in (None, names.split_of(row.image.folders)):
-            named[file] = row
+        own = next(filter(None, map(known.get, tries)), None)
+        if own and names.split_of(file.folders) in (None, names.split_of(own.image.folders)):
+            named[file] = own
     return named
 
 

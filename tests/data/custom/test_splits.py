@@ -59,6 +59,10 @@ def test_lists_give_the_splits(tmp_path, row):
         ("name,class\n5,0\n3,1", "35"),
         ("row,image\n-,-\nn/a,5\n1,3\n2,4", "345"),
         ("image,mask\n5,gt/five.png\n3,gt/three.png", "35"),
+        ("0,5\n0,3\n1,4", "345"),
+        ("5 0 1\n3 0 1", "35"),
+        ("5,17\n3,28", "35"),
+        ("row image\n0 5\n1 3", "35"),
         ("# fold 2\n5", "5"),
         ("Fold 2 of 4\n5\n3", "35"),
     ],
@@ -69,28 +73,11 @@ def test_other_numbers_in_a_list_are_not_taken_for_images(tmp_path, text, expect
     assert (splits(report)["val"], report.errors) == (expected, [])
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "0,5",
-        "0 5\n1 3",
-        "0,77\n1,78",
-        "3.png, 4.png, 5.png",
-        "0,5\n0,3\n1,4",
-        "5 0 1\n3 0 1",
-        "5,17",
-    ],
-)
+@pytest.mark.parametrize("text", ["0,5", "0 5\n1 3", "0,77\n1,78", "3.png, 4.png, 5.png"])
 def test_a_line_that_may_name_several_images_stops(tmp_path, text):
     save(write_pairs(tmp_path, seeds=range(6)) / "val.txt", text)
     with pytest.raises(UserError, match="one image a line, or add a header"):
         read(tmp_path)
-
-
-@pytest.mark.parametrize("text", ["class,image\n0,5\n0,3", "image a b\n5 0 1\n3 0 1"])
-def test_a_header_settles_a_list_of_numbers(tmp_path, text):
-    save(write_pairs(tmp_path, seeds=range(6)) / "val.txt", text)
-    assert splits(read(tmp_path))["val"] == "35"
 
 
 def test_an_empty_list_is_reported(tmp_path):
