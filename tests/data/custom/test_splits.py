@@ -62,6 +62,7 @@ def test_lists_give_the_splits(tmp_path, row):
         ("0,5\n0,3\n1,4", "345"),
         ("5 0 1\n3 0 1", "35"),
         ("5,17\n3,28", "35"),
+        ("row image\n0 5\n1 3", "35"),
         ("# fold 2\n5", "5"),
         ("Fold 2 of 4\n5\n3", "35"),
     ],
