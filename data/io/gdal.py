@@ -88,7 +88,8 @@ def _place_of(path: Path, _stamp: str) -> Place | None:
     with reading(path), gdal(), open_map(path) as file:
         transform, crs = file.transform, file.crs
     # GIS programs give a plain picture the coordinates of its own pixels.
-    is_pixels = not crs and transform.a == abs(transform.e) == 1 and abs(transform.c) <= 0.5
+    is_at_origin = max(abs(transform.c), abs(transform.f)) <= 0.5
+    is_pixels = not crs and is_at_origin and transform.a == abs(transform.e) == 1
     return None if transform.is_identity or is_pixels else Place(transform, crs)
 
 
