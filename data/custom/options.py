@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from leanseg.data.custom.classes.table import Table
+
 
 @dataclass(frozen=True)
 class Options:
@@ -12,7 +14,7 @@ class Options:
     images: str | None = None
     masks: str | None = None
     mask_suffix: str | None = None
-    classes: str | Sequence[object] | None = None
+    classes: str | Sequence[object] | Table | None = None  # a Table is one format's part of one
     first_value: int | None = None
     mask_values: str = "auto"
     ignore: Sequence[object] = ()

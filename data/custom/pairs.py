@@ -87,12 +87,14 @@ class Survey(NamedTuple):
     masks: Matches  # the image files that are named like masks
     json_keys: dict[File, set[bytes]]  # near the start and the end of each JSON file
     rows: list[Row] | None = None  # of data.pairs
+    mixed: bool = False  # other formats label other images, and may have other classes
 
 
 class Detected(NamedTuple):
     images: int  # how many the format labels; 0 if the export does not use it
     read: Callable[[], Found]
     estimated: bool = False  # then errors do not report `images` as the number of pairs
+    rows: Callable[[], list[Row]] | None = None  # what it would pair; masks have `Survey.masks`
 
 
 @dataclass(frozen=True)

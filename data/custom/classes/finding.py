@@ -32,6 +32,8 @@ def find_table(
     given = options.classes
     if given is None:
         return _table_beside(tree, set(labels), problems)
+    if isinstance(given, Table):
+        return given
     if isinstance(given, str):
         if fold(given) == "none":
             return None
