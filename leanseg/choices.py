@@ -83,6 +83,7 @@ FORMATS = {  # of an annotation tool's export; see data/custom/export.py
     "labelme": Choice("data.custom.formats.labelme:detect"),
     "yolo": Choice("data.custom.formats.yolo:detect"),
     "label_studio": Choice("data.custom.formats.label_studio:detect"),
+    "vector": Choice("data.custom.formats.vector:detect"),
 }
 
 

@@ -7,15 +7,15 @@ from contextlib import suppress
 from itertools import compress
 
 from leanseg.choices import FORMATS
-from leanseg.data.check.problems import Ambiguous, Problem, Unpaired, some
+from leanseg.data.check.problems import Unpaired, some
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.competing_masks import is_decoy
 from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables
 from leanseg.data.custom.files.pairing import Matches, match, match_rasters
 from leanseg.data.custom.files.tree import File, Tree, rasters
 from leanseg.data.custom.formats import foreign
 from leanseg.data.custom.masks.predictions import predicted_folder
+from leanseg.data.custom.mixed import proposed_rows, read_formats
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Survey
 from leanseg.data.io.cache_files import stamp
@@ -29,11 +29,12 @@ SNIFF = 2**16  # bytes from each end of a JSON file
 
 
 def detect_pairs(tree: Tree, options: Options) -> Found:
-    """Reads the format that the user chose, or else the one that labels far more than the rest."""
+    """Reads the format that the user chose, or else all that label images of their own."""
     survey = _survey(tree, options)
     detected = detect_formats(survey)
     arrays = [file for file in survey.files if file.suffix == ".npy"]
-    if arrays and not detected.keys() & ({options.layout} & FORMATS.keys() or FORMATS.keys()):
+    wanted = {options.layout} & FORMATS.keys() or FORMATS.keys() - {"vector"}
+    if arrays and not detected.keys() & wanted:
         # Only as a last resort: beside other labels, arrays are caches, features or copies.
         named = [file for file in arrays if "mask" in map(names.role, file.parts)]
         images = [file for file in survey.images if not survey.masks.candidates.get(file)]
@@ -41,28 +42,23 @@ def detect_pairs(tree: Tree, options: Options) -> Found:
         named = named or [file for file in arrays if options.masks or file.folders in homes]
         survey = survey._replace(masks=match(images, named, options.mask_suffix))
         detected = detect_formats(survey)
-    sizes = {name: one.images for name, one in detected.items()}
-    likely = [name for name, size in sizes.items() if 4 * size >= max(sizes.values())]
-    if options.layout != "auto":
-        likely = [options.layout] if options.layout in sizes else []
-    if not {"masks", "yolo", "labelme"}.intersection(likely):
+    chosen = {name: one for name, one in detected.items() if options.layout in ("auto", name)}
+    if len(chosen) > 1:
+        chosen = _without_copies(survey, chosen)
+    if not chosen or any(one.estimated for one in chosen.values()):
         _refuse_broken_json(survey)
-    if not likely:
+    if not chosen:
         blank = as_table(tree, (Row(image, None) for image in survey.images), no_mask="")
         raise Unpaired(
-            tree.root, _nothing_found(survey, list(sizes)), 0, blank if survey.images else ()
+            tree.root, _nothing_found(survey, list(detected)), 0, blank if survey.images else ()
         )
-    if len(likely) > 1:
-        choices = " or ".join(f"data.layout={name}" for name in likely)
-        message = f"holds labels in several formats. Choose with {choices}."
-        raise Unpaired(tree.root, message, min(sizes[name] for name in likely))
-    found = read_format(tree, detected[likely[0]])
-    if likely == ["masks"] and not (options.images or options.masks or options.mask_suffix):
-        _refuse_second_set(survey, found)
-        _refuse_lost_class(survey, found)
+    found = read_formats(survey, chosen)
     found.lone_images = [i for i in found.lone_images if not survey.masks.candidates.get(i)]
-    if options.layout == "auto" and (others := sizes.keys() - likely):
-        found.notes.append(f"A few labels in another format are not used: {some(sorted(others))}.")
+    if options.layout == "auto" and (others := sorted(detected.keys() - chosen.keys())):
+        found.notes.append(
+            f"Files in another format are not used: {some(others)}. data.layout chooses one "
+            "format, and data.pairs may list several."
+        )
     return found
 
 
@@ -70,18 +66,43 @@ def detect_formats(survey: Survey) -> dict[str, Detected]:
     return {name: one for name, detect in FORMATS.items() if (one := detect(survey)).images}
 
 
-def read_format(tree: Tree, chosen: Detected) -> Found:
-    try:
-        return chosen.read()
-    except UserError as error:
-        if isinstance(error, Ambiguous) or chosen.estimated:
-            raise
-        problem = Problem.from_error(error, str(tree.root))
-        raise Ambiguous(problem.file, problem.message, chosen.images) from None
+def _without_copies(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detected]:
+    """The formats to read together. Stops if two of them label one image."""
+    rows: dict[str, list[Row]] = {name: [] for name in detected}
+    for name, one in detected.items():
+        with suppress(UserError):  # once that format is chosen, its reader will say why
+            rows[name] = proposed_rows(survey, one)
+    images = {
+        name: {row.image for row in own} or set(survey.images if detected[name].estimated else ())
+        for name, own in rows.items()
+    }
+    most = max(one.images for name, one in detected.items() if name != "vector")
+    for name in reversed(detected):
+        others = set().union(*(own for other, own in images.items() if other != name))
+        if name == "vector":  # masks often come with their source, or with the area's outline
+            is_copy = (
+                not images[name].isdisjoint({*others, *survey.masks.candidates}) or not rows[name]
+            )
+        else:
+            is_copy = 4 * detected[name].images < most and images[name] <= others
+        if is_copy:
+            del images[name]
+    times = Counter(image for own in images.values() for image in own)
+    if twice := sorted("/".join(image.parts) for image, count in times.items() if count > 1):
+        choices = " or ".join(f"data.layout={name}" for name in images)
+        listed = sorted((row for name in images for row in rows[name]), key=lambda r: r.image.parts)
+        raise Unpaired(
+            survey.tree.root,
+            f"holds labels in several formats for {some(twice, 3)}. Choose with {choices}, or keep "
+            "one format's rows for each image in pairs.csv.",
+            min(detected[name].images for name in images),
+            as_table(survey.tree, listed),
+        )
+    return {name: detected[name] for name in images}
 
 
 def json_keys(files: list[File]) -> dict[File, set[bytes]]:
-    """From the two ends only, so that no large file is parsed twice."""
+    """Each JSON file's keys, from its two ends only, so that no large file is parsed twice."""
     return {
         file: set(re.findall(rb'"(\w+)"\s*:', read_ends(file.path, SNIFF, SNIFF)))
         for file in files
@@ -177,7 +198,7 @@ def _match_masks(
 
 
 def _refuse_broken_json(survey: Survey) -> None:
-    """What is left of a file may lack the keys by which its format is known."""
+    """Stops at damaged JSON, since what is left of it may lack the keys that show its format."""
     for file, keys in survey.json_keys.items():
         if not keys or file.path.stat().st_size <= MAX_TABLE_BYTES:
             try:
@@ -185,56 +206,6 @@ def _refuse_broken_json(survey: Survey) -> None:
             except UserError as error:
                 way_out = "If it holds no labels, name the files that do with data.masks."
                 raise UserError(f"{error} {way_out}") from None
-
-
-def _refuse_second_set(survey: Survey, found: Found) -> None:
-    """One way of naming pairs has won. The files that it left over may pair up in another."""
-    rows = [row for pair in found.pairs for row in pair.rows]
-    taken = {file for m, own in survey.masks.candidates.items() if own for file in (m, *own)}
-    left = [
-        file
-        for file in rasters(survey.tree.files)
-        if file not in taken and (file.path, "") not in survey.tree.unused
-    ]
-    others = match_rasters(left, None, None, None).candidates.items()
-    more = [Row(own[0], mask) for mask, own in others if own and not is_decoy(mask, rows[0].image)]
-    if len(more) >= 3:
-        first, second = ("/".join(own[0].image.parts) for own in (rows, more))
-        raise Unpaired(
-            survey.tree.root,
-            f"has two sets of pairs that are named in different ways: {len(found.pairs):,} such as "
-            f"{first}, and {len(more):,} such as {second}. To use one, name its folders with "
-            "data.images and data.masks.",
-            len(found.pairs) + len(more),
-            as_table(survey.tree, rows + more),
-        )
-
-
-def _refuse_lost_class(survey: Survey, found: Found) -> None:
-    """masks/dog/a_1.png or masks/dog/a.npy, left over beside masks/cat/a.png."""
-    tree, rows = survey.tree, [row for pair in found.pairs for row in pair.rows]
-    homes = {mask.folders for _, mask, *_ in rows if mask}
-    parents = {own[:-1] for own in homes if len(own) > 1 and names.role(own[-2]) == "mask"}
-    taken = homes | {row.image.folders for row in rows}
-    stems = {fold(row.image.stem) for row in rows}
-    # The folder of a split or a case holds other images' masks, and one of a format holds copies.
-    for file in tree.files:
-        if (
-            file.suffix in (".npy", *IMAGE_SUFFIXES)
-            and file.folders[:-1] in parents
-            and file.folders not in taken
-            and (file.path, "") not in tree.unused
-            and not (names.split_of(file.folders[-1:]) or is_decoy(file, rows[0].image))
-            and not re.search(r"\d|npy|numpy", file.folders[-1])
-            and stems & {fold(file.stem), fold(file.stem).rpartition("_")[0]}
-        ):
-            raise Unpaired(
-                file.path,
-                "may mark another class, but is not named or saved as the other masks are. To "
-                "leave its folder out, name the others with data.masks.",
-                len(found.pairs),
-                as_table(tree, rows),
-            )
 
 
 def _nothing_found(survey: Survey, present: list[str]) -> str:
@@ -258,7 +229,7 @@ def _nothing_found(survey: Survey, present: list[str]) -> str:
     )
     return (
         f"no labelled image was found{suffix}. It holds {held or 'no files'}.{predicted} data.root "
-        "must hold both the images and their masks, or COCO, Label Studio, LabelMe or YOLO files, "
-        "unpacked. If it does, name the folders with data.images and data.masks; a mask must be "
-        "named as its image is, with or without an ending (data.mask_suffix)."
+        "must hold both the images and their masks, or COCO, GeoJSON, Label Studio, LabelMe or "
+        "YOLO files, unpacked. If it does, name the folders with data.images and data.masks; a "
+        "mask must be named as its image is, with or without an ending (data.mask_suffix)."
     )

@@ -11,7 +11,8 @@ from leanseg.data.custom.files.pair_table import Row, read_pairs
 from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, Tree, rasters
 from leanseg.data.custom.formats import foreign
-from leanseg.data.custom.layout import detect_formats, json_keys, read_format
+from leanseg.data.custom.layout import detect_formats, json_keys
+from leanseg.data.custom.mixed import proposed_rows, read_formats
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, NoObject, Pair, Survey
 from leanseg.data.io.images import IMAGE_SUFFIXES
@@ -32,7 +33,7 @@ def listed_pairs(tree: Tree, given: str, options: Options) -> Found:
 def read_rows(
     tree: Tree, rows: list[Row], table: Path, options: Options, problems: list[Problem]
 ) -> Found:
-    """Has a format's reader open the labels of a table's rows."""
+    """Has the formats' readers open the labels of a table's rows."""
     files = list(dict.fromkeys(row.mask for row in rows if row.mask))
     if not files:
         first = f"{problems[0].message} " if problems else ""
@@ -46,15 +47,14 @@ def read_rows(
     detected = detect_formats(survey)
     if options.layout in detected:
         detected = {options.layout: detected[options.layout]}
-    if len(detected) != 1:
-        fault = f"mixes labels of several formats ({some(detected)}). List those of one"
-        unread = foreign.advice(files[0]) or "List masks, or COCO, LabelMe or YOLO files"
-        fault = fault if detected else f"lists {files[0].path.name}. {unread}"
-        raise Ambiguous(table, f"{fault}.", len(rows))
-    if "masks" not in detected and any(row.label for row in rows):
+    if not detected:
+        unread = foreign.advice(files[0]) or "List masks, or COCO, GeoJSON, LabelMe or YOLO files"
+        raise Ambiguous(table, f"lists {files[0].path.name}. {unread}.", len(rows))
+    named = (one for name, one in detected.items() if name not in ("masks", "vector"))
+    if any(row.label for one in named for row in proposed_rows(survey, one)):
         message = "has classes for annotation files, which name their own. Empty that column."
         raise Ambiguous(table, message, len(rows))
-    found = read_format(tree, *detected.values())
+    found = read_formats(survey, detected)
     found.problems[:0] = problems
     found.pairs = list(_as_listed(str(table), rows, found))
     paired = {pair.image for pair in found.pairs}

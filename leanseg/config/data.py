@@ -143,7 +143,7 @@ def _places(key: str, given: Any) -> str | list[str] | None:
 @dataclass
 class CustomDataConfig(DataConfig):
     layout: str = "auto"
-    """`masks`, `coco`, `labelme`, `yolo` or `label_studio`."""
+    """`masks`, `coco`, `labelme`, `yolo`, `label_studio` or `vector`."""
     images: str | None = None
     """A folder, file or pattern, from `data.root`. A pattern matches at any depth."""
     masks: str | None = None
@@ -190,7 +190,7 @@ class CustomDataConfig(DataConfig):
     no_data: float | None = None
     """The value of pixels without data, in images whose files do not declare one."""
     label_field: str | None = None
-    """The property that holds the class in vector labels."""
+    """The property that holds the class in vector labels. With `none`, all are of one class."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -18,6 +18,7 @@ class Document:
     categories: dict[str, str]  # names by id, in order of id
     images: dict[str, dict[str, Any]]  # by id
     shapes: dict[str, list[tuple[str, Any]]]  # by image id: category id, and outline or box
+    prompts: bool = False  # a box may be the prompt for an outline
 
     @property
     def outlined(self) -> bool:
@@ -29,7 +30,7 @@ def is_box(shape: Any) -> bool:
 
 
 def read_document(file: File, encoding: str | None = None) -> Document | None:
-    """None for a COCO file of another task."""
+    """Parses a COCO file, or gives None if it is for another task."""
     document = read_json(file.path, encoding=encoding)
     if not isinstance(document, dict) or "annotations" not in document:
         return None
@@ -73,5 +74,5 @@ def read_document(file: File, encoding: str | None = None) -> Document | None:
 
 
 def _id(given: object) -> str:
-    """7, 7.0 and "7" are one id."""
+    """An id as text, so that 7, 7.0 and "7" are one."""
     return str(int(given) if isinstance(given, float) and given.is_integer() else given).strip()

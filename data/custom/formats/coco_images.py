@@ -15,7 +15,7 @@ Located = dict[str, list[File]]  # by image id, the images that fit best
 
 
 def locate(documents: list[Document], images: list[File], chosen: bool) -> list[Located]:
-    """`chosen` says that the user named these files, so several may label the same images."""
+    """Finds each file's images. If the user has `chosen` the files, they may share images."""
     finder = Finder(images)
     homes = {names.split_of(image.folders) for image in images}
     located = [
@@ -48,7 +48,7 @@ def locate(documents: list[Document], images: list[File], chosen: bool) -> list[
 def _owners(
     document: Document, own: Located, claims: dict[File, list[Document]]
 ) -> dict[str, Document]:
-    """By image id, a file with a better claim: without train/1.jpg, the nearest 1.jpg is val's."""
+    """The files with a better claim, by image id: without train/1.jpg, the nearest is val's."""
     owners = {}
     for key, found in own.items():
         if len(found) == 1 and not _names_folder(document.images[key], found[0]):

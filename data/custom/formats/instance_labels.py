@@ -28,7 +28,7 @@ def by_list(labels: Collection[str], listed: Collection[str]) -> dict[str, str]:
 
 
 def by_counting(files: Sequence[Collection[str]], root: Path, notes: list[str]) -> dict[str, str]:
-    """The same without a list of classes, from the labels in each file."""
+    """The class of each numbered label, if the numbers count each file's objects."""
     labels = sorted({label for own in files for label in own})
     numbered = {label: parts for label in labels if (parts := _NUMBERED.fullmatch(label))}
     families = defaultdict(set)
@@ -62,7 +62,7 @@ def by_counting(files: Sequence[Collection[str]], root: Path, notes: list[str]) 
 
 
 def _numbers_count_objects(files: Sequence[Collection[str]], merged: dict[str, str]) -> bool:
-    """Object numbers start again in each file. The number of a class, as in grade-2, does not."""
+    """Whether the numbers start again in each file, which a class's, as in grade-2, does not."""
     numbers = defaultdict(set)
     for index, own in enumerate(files):
         for label in merged.keys() & set(own):

@@ -1,6 +1,8 @@
-"""Label Studio's JSON and JSON-MIN, with polygons and brush strokes, as COCO documents."""
+"""Label Studio's JSON and JSON-MIN, with polygons, strokes and bitmasks, as COCO documents."""
 
 import re
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -8,46 +10,62 @@ from leanseg.data.check.problems import some
 from leanseg.data.custom.classes.cells import tidy_name
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Finder, Tree
-from leanseg.data.custom.formats.coco import read_documents
+from leanseg.data.custom.formats.coco import detect_documents
 from leanseg.data.custom.formats.coco_document import Document
-from leanseg.data.custom.pairs import Detected, Found, Survey
+from leanseg.data.custom.formats.reading import json_files
+from leanseg.data.custom.pairs import Detected, Survey
 from leanseg.data.io.images import IMAGE_SUFFIXES
-from leanseg.data.io.text import read_json
+from leanseg.data.io.text import fold, read_json
 from leanseg.errors import UserError
 
-_KEYS = {b"polygonlabels", b"brushlabels", b"original_width", b"lead_time", b"file_upload"}
-_PLACED = {"original_width", "points", "rle"}
+_OUTLINES = {"points", "rle", "imageDataURL"}
+_PLACED = {"original_width", *_OUTLINES}
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
+_COPY_SUFFIX = re.compile(r"(?<=upload/)(.*)_[a-zA-Z0-9]{7}(?=\.\w+$)")  # older servers add it
 Region = dict[str, Any]  # a result's `value`, with the image's size beside it
 
 
 def detect(survey: Survey) -> Detected:
-    # Its COCO export shares none of these keys.
-    files = [
-        f for f, keys in survey.json_keys.items() if keys & _KEYS and b"categories" not in keys
-    ]
+    files = json_files(survey, "label_studio")
 
-    def read() -> Found:
-        tree, finder = survey.tree, Finder(survey.images)
-        documents = [_read_document(tree, file, finder) for file in files]
-        title = "Label Studio's JSON"
-        return read_documents(tree, documents, survey.images, survey.options, survey.rows, title)
+    def parse() -> list[Document]:
+        image_named = _upload_finder(survey.images)
+        return [_read_document(survey.tree, file, image_named) for file in files]
 
-    return Detected(max(1, len(survey.images)) if files else 0, read, estimated=True)
+    return detect_documents(survey, files, parse, "Label Studio's JSON")
 
 
-def _read_document(tree: Tree, file: File, finder: Finder) -> Document:
+def _upload_finder(images: list[File]) -> Callable[[str], str]:
+    """A function that undoes what the server did to an uploaded file's name."""
+    finder, originals = Finder(images), defaultdict(set)
+    for image in images:  # Django turns spaces into _, and drops other signs
+        cleaned = re.sub(r"[^-\w.]", "", tidy_name(image.path.name).replace(" ", "_"))
+        originals[fold(cleaned)].add(image.path.name)
+
+    def original(name: str) -> str:
+        bare = _UPLOAD_PREFIX.sub("", name)
+        for text in (name, bare, _COPY_SUFFIX.sub(r"\1", bare)):
+            if finder.find(text):
+                return text
+            if len(own := originals[fold(text.rpartition("/")[2])]) == 1:
+                return min(own)
+        return bare
+
+    return original
+
+
+def _read_document(tree: Tree, file: File, image_named: Callable[[str], str]) -> Document:
     tasks = read_json(file.path, encoding=tree.encoding)
     images: dict[str, dict[str, Any]] = {}
     shapes: dict[str, list[tuple[str, Any]]] = {}
     try:
         for task in tasks if isinstance(tasks, list) else [tasks]:
-            name = _image_name(file, task, finder)
+            name = image_named(_image_path(file, task))
             opinions = _annotations(tree, file, task, name)
             if not opinions:
                 tree.leave(file.path, "has no submitted annotation", f"task of {name}")
                 continue
-            regions = opinions[0]
+            regions = _without_prompt_points(tree, file, opinions[0])
             first = next(iter(regions), {})
             size = {"height": first.get("original_height"), "width": first.get("original_width")}
             shapes[name] = list(map(_shape, regions))
@@ -61,12 +79,12 @@ def _read_document(tree: Tree, file: File, finder: Finder) -> Document:
         ) from None
     labels = sorted({label for own in shapes.values() for label, _ in own} - {""}, key=str.casefold)
     split = names.split_of((*file.folders, file.stem))
-    return Document(file, split, {label: label for label in labels}, images, shapes)
+    return Document(file, split, {label: label for label in labels}, images, shapes, prompts=True)
 
 
-def _image_name(file: File, task: dict[str, Any], finder: Finder) -> str:
+def _image_path(file: File, task: dict[str, Any]) -> str:
     data = task.get("data", task)
-    urls = {key: re.sub(r"\?.*", "", str(data[key]).rpartition("?d=")[2]) for key in data}
+    urls = {key: re.sub(r"^.*[?&](d|filepath)=|(\?|&\w+=).*", "", str(data[key])) for key in data}
     paths = {key: url for key, url in urls.items() if url.lower().endswith(tuple(IMAGE_SUFFIXES))}
     if len(set(paths.values())) > 1:
         results = (result for one in task.get("annotations", ()) for result in one["result"])
@@ -77,15 +95,14 @@ def _image_name(file: File, task: dict[str, Any], finder: Finder) -> str:
                 "the one that was drawn on, or export as COCO."
             )
         paths = {key: paths[key] for key in drawn_on}
-    name = unquote(next(iter(paths.values())))
-    return name if finder.find(name) else _UPLOAD_PREFIX.sub("", name)
+    return unquote(next(iter(paths.values())))
 
 
 def _annotations(tree: Tree, file: File, task: dict[str, Any], name: str) -> list[list[Region]]:
     if "data" not in task:  # JSON-MIN has a record for each annotation
         items = [item for own in task.values() if isinstance(own, list) for item in own]
         regions = [item for item in items if isinstance(item, dict) and _PLACED & set(item)]
-        return [regions] if regions or task.get("annotation_id") else []
+        return [_merged(regions)] if regions or task.get("annotation_id") else []
     if task.get("predictions"):
         tree.leave(file.path, "are a model's, and no labels", "predictions")
     if task.get("drafts"):
@@ -93,37 +110,62 @@ def _annotations(tree: Tree, file: File, task: dict[str, Any], name: str) -> lis
     done = [one for one in task.get("annotations", ()) if not one.get("was_cancelled")]
     opinions = []
     for annotation in [one for one in done if one.get("ground_truth")] or done:
-        merged: dict[object, Region] = {}  # a shape and its label may be two results of one id
-        for at, result in enumerate(annotation["result"]):
-            if _PLACED & (region := result | result.get("value", {})).keys():
-                key = (
-                    result.get("id", at),
-                    str([region.get(k) for k in ("points", "rle", "x", "y")]),
-                )
-                merged.setdefault(key, {}).update(region)
-            else:
-                tree.leave(file.path, "mark no pixels", f"results of type {result.get('type')}")
-        opinions.append(list(merged.values()))
+        regions = [result | result.get("value", {}) for result in annotation["result"]]
+        for kind in {region.get("type") for region in regions if not _PLACED & region.keys()}:
+            tree.leave(file.path, "mark no pixels", f"results of type {kind}")
+        opinions.append(_merged([region for region in regions if _PLACED & region.keys()]))
     if len(opinions) < len(done):
         tree.leave(file.path, "are not the ground truth", f"other annotations of {name}")
     return opinions
 
 
+def _merged(results: list[Region]) -> list[Region]:
+    """Joins the results of each region: its tool gives one, and its label may give another."""
+    merged: dict[str, Region] = {}
+    for result in results:
+        key = str([result.get(k) for k in (*_OUTLINES, "x", "y", "width", "height", "id")])
+        region = merged.setdefault(key, {"labels": set()})
+        labels = {tidy_name(name) for k in result if k.endswith("labels") for name in result[k]}
+        region |= result | {"labels": region["labels"] | labels}
+    return list(merged.values())
+
+
+def _is_point(region: Region) -> bool:
+    return "x" in region and not {"height", "radiusX"} & region.keys()
+
+
+def _without_prompt_points(tree: Tree, file: File, regions: list[Region]) -> list[Region]:
+    """Leaves out key points beside an outline of their label. They told a model what to draw."""
+    outlined = [region["labels"] for region in regions if _OUTLINES & region.keys()]
+    kept = [
+        r for r in regions if not (_is_point(r) and any(r["labels"] <= own for own in outlined))
+    ]
+    if len(kept) < len(regions):
+        tree.leave(file.path, "are prompts for the outlines beside them", "key points")
+    return kept
+
+
 def _shape(region: Region) -> tuple[str, Any]:
-    """The label and the shape, as `CocoShapes` draws it. Coordinates are percentages."""
-    labels = {tidy_name(name) for key in region if key.endswith("labels") for name in region[key]}
+    """The label and the shape, as `CocoShapes` draws it.
+
+    Coordinates are percentages of the image as it is stored: `image_rotation` is only the view's.
+    """
+    labels = region["labels"]
     across, down = (region.get(f"original_{side}", 0) / 100 for side in ("width", "height"))
-    shape: Any = {"fault": "a region is neither a polygon nor a brush stroke"}
+    shape: Any = {"fault": "a region is neither a polygon, a brush stroke nor a bitmask"}
     if len(labels) != 1:
         shape = {"fault": f"a region has {len(labels)} labels, not one"}
     elif not across * down:
         shape = {"fault": "a region lacks its original_width or original_height"}
-    elif region.get("image_rotation", 0) % 360:
-        shape = {"fault": "a region was drawn on the turned image"}
     elif "rle" in region:
         shape = {"brush": region["rle"]}
+    elif "imageDataURL" in region:
+        shape = {"bitmask": str(region["imageDataURL"])}
     elif "points" in region:
         shape = [[value for x, y in region["points"] for value in (x * across, y * down)]]
+    elif _is_point(region):
+        fault = f'a key point of "{min(labels)}" has no outline, and is not in data.ignore'
+        shape = {"fault": fault, "point": True}
     elif "height" in region and not region.get("rotation"):
         x, y, width, height = (region[key] for key in ("x", "y", "width", "height"))
         shape = {"bbox": [x * across, y * down, width * across, height * down]}

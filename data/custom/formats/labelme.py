@@ -5,7 +5,7 @@ import io
 import math
 import os
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,16 @@ import PIL.Image
 from PIL import ImageDraw
 
 from leanseg.cache import cache_folder
-from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.check.problems import counted, some
 from leanseg.data.check.sweep import Answer, sweep
 from leanseg.data.custom.classes.cells import parse_value, tidy_name
-from leanseg.data.custom.classes.finding import find_table
-from leanseg.data.custom.classes.numbering import Numbering, number_shapes
-from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.pairing import match
-from leanseg.data.custom.files.tree import File, Finder, Tree
-from leanseg.data.custom.formats import coco, instance_labels
-from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
+from leanseg.data.custom.files.tree import File, Finder
+from leanseg.data.custom.formats import instance_labels
+from leanseg.data.custom.formats.reading import Reading, json_files, rows_for
+from leanseg.data.custom.pairs import Detected, Found, Survey
 from leanseg.data.io.cache_files import digest, stamp, write_whole
 from leanseg.data.io.images import refuse_if_huge
 from leanseg.data.io.text import fold, read_json
@@ -34,7 +31,6 @@ from leanseg.data.source import Mask
 from leanseg.errors import UserError
 
 LINE_WIDTH, POINT_RADIUS = 10, 5  # as in LabelMe's own masks
-_KEYS = {b"shapes", b"imagePath", b"imageData"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ class LabelMeShapes:
     encoding: str | None = None
 
     def draw(self, height: int, width: int, image: Path) -> Mask:
-        """Later shapes cover earlier ones. Pillow draws them, as it does for LabelMe."""
+        """Draws later shapes over earlier ones, with Pillow, as LabelMe does."""
         document = _read(self.file, self.encoding)
         height = max(0, parse_value(document.get("imageHeight")) or 0) or height
         width = max(0, parse_value(document.get("imageWidth")) or 0) or width
@@ -116,53 +112,42 @@ def _summary(path: Path, encoding: str | None) -> Answer:
 
 
 def detect(survey: Survey) -> Detected:
-    files = [file for file, keys in survey.json_keys.items() if keys & _KEYS]
-    if files:  # then any other JSON file that is named after an image is a damaged one
+    files = json_files(survey, "labelme")
+    if files:  # then JSON of no format that is named after an image is a damaged one
         stems = {(image.folders, image.stem) for image in survey.images}
-        for file, keys in survey.json_keys.items():
-            if not (keys & _KEYS or coco.is_coco(keys)) and (file.folders, file.stem) in stems:
-                files.append(file)
-    read = partial(read_labelme, survey.tree, files, survey.images, survey.options, survey.rows)
-    return Detected(len(files), read)
+        files += [file for file in json_files(survey, None) if (file.folders, file.stem) in stems]
+    tree = survey.tree
 
+    @cache
+    def summaries() -> dict[File, Answer]:
+        keys = [f"{stamp(file.path)} {tree.encoding}" for file in files]
+        answers = sweep(
+            "Reading shapes", str(tree.root), keys, lambda n: _summary(files[n].path, tree.encoding)
+        )
+        return {f: one for f, one in zip(files, answers, strict=True) if isinstance(one, dict)}
 
-def read_labelme(
-    tree: Tree,
-    files: list[File],
-    images: list[File],
-    options: Options,
-    rows: list[Row] | None = None,
-) -> Found:
-    keys = [f"{stamp(file.path)} {tree.encoding}" for file in files]
-    answers = sweep(
-        "Reading shapes", str(tree.root), keys, lambda n: _summary(files[n].path, tree.encoding)
+    def rows() -> list[Row]:
+        return rows_for(survey, files, lambda: _find_images(files, summaries(), survey.images))
+
+    return Detected(
+        len(files), lambda: _pair(Reading(survey, files), summaries(), rows()), rows=rows
     )
-    problems: list[Problem] = []
-    table = find_table(tree, options, files, problems)
-    numbering, outside, notes = _number_labels(answers, table, options, tree.root)
-    classes, colours = numbering.finish(table.origin if table else tree.root, len(files))
 
-    readable = {f: one for f, one in zip(files, answers, strict=True) if isinstance(one, dict)}
-    spelt = {label: file.path for file, one in readable.items() for label in one["labels"]}
+
+def _pair(reading: Reading, summaries: dict[File, Answer], rows: list[Row]) -> Found:
+    tree, found = reading.survey.tree, reading.found
+    _number(reading, [set(one["labels"]) for one in summaries.values()])
+    spelt = {label: file.path for file, one in summaries.items() for label in one["labels"]}
     tree.read |= {path: None for label, path in spelt.items() if not label.isascii()}
-
-    given = set(files)
-    rows = _find_images(files, readable, images) if rows is None else rows
-    pairs = []
     for image, file, *_ in rows:
-        if file in given:
-            # A file that holds its own image may be listed as both.
-            shown = _unpack(file) if image is file else [image]
-            shapes = LabelMeShapes(file.path, numbering.ids, outside, tree.encoding)
-            split = names.split_of(image.folders) or names.split_of(file.folders)
-            pairs += [Pair(each, shapes, split, rows=(Row(image, file),)) for each in shown]
-    with_image = {pair.labels.file for pair in pairs}
-    lone = [file for file in files if file.path not in with_image]
-    source = f"named by {table.origin}" if table else "in alphabetical order"
-    notes.insert(0, f"Layout: LabelMe, {counted(len(pairs), 'image')}, with classes {source}.")
-    paired = {pair.image for pair in pairs}
-    unpaired = [image for image in images if image not in paired]
-    return Found(pairs, classes, colours, notes, problems, unpaired, lone, numbering.ids, outside)
+        assert file is not None
+        shapes = LabelMeShapes(file.path, found.ids, found.outside, tree.encoding)
+        # A file that holds its own image may be listed as both.
+        for shown in _unpack(file) if image is file else [image]:
+            split = names.split_of((*file.folders, *image.folders))
+            reading.pair(shown, shapes, [Row(image, file)], split)
+    used = {pair.labels.file for pair in found.pairs}
+    return reading.finish("LabelMe", (file for file in reading.files if file.path not in used))
 
 
 def _find_images(files: list[File], summaries: dict[File, Answer], images: list[File]) -> list[Row]:
@@ -182,39 +167,32 @@ def _find_images(files: list[File], summaries: dict[File, Answer], images: list[
     return rows
 
 
-def _number_labels(
-    answers: list[Answer | UserError], table: Table | None, options: Options, root: Path
-) -> tuple[Numbering, int, list[str]]:
-    """From each file's labels: the numbering, the id outside all shapes, and notes."""
-    notes: list[str] = []
-    if table and table.exact:
-        numbering, outside, note = number_shapes((), options, table)
-        return numbering, outside, [note]
-    files = [set(one["labels"]) for one in answers if isinstance(one, dict)]
-    written = {label for own in files for label in own}
-    ignored = {"__ignore__", *(fold(str(item)) for item in options.ignore)}
-    listed = [entry.name for entry in table.entries] if table else []
-    merged = instance_labels.by_list(written, [*listed, *ignored])
-    if table is None:
+def _number(reading: Reading, files: list[set[str]]) -> None:
+    """Numbers the classes, from the labels in each file."""
+    survey, found, written = reading.survey, reading.found, set().union(*files)
+    ignored = {"__ignore__", *(fold(str(item)) for item in survey.options.ignore)}
+    if reading.table and reading.table.exact:
+        reading.number((), written)
+        return
+    merged = instance_labels.by_list(written, [*reading.listed, *ignored])
+    if reading.table is None:
         settled = merged.keys() | {label for label in written if fold(label) in ignored}
-        merged |= instance_labels.by_counting([own - settled for own in files], root, notes)
+        unsettled = [own - settled for own in files]
+        merged |= instance_labels.by_counting(unsettled, survey.tree.root, found.notes)
     used = sorted({merged.get(label, label) for label in written})
-    labels = listed or sorted(used, key=fold)
-    labels += [label for label in used if fold(label) in ignored]
-    numbering, outside, note = number_shapes(labels, options)
-    numbering.ids |= {fold(label): numbering.ids[fold(name)] for label, name in merged.items()}
+    ids = reading.number(reading.listed or sorted(used, key=fold), used)
+    ids |= {fold(label): ids[fold(name)] for label, name in merged.items()}
     if "_background_" in used:  # LabelMe's name for a hole, whatever the table calls it
-        numbering.ids.setdefault("_background_", outside)
+        ids.setdefault("_background_", found.outside)
     if merged:
-        notes.append(
+        found.notes.append(
             f"The numbers in {some(sorted(merged))} count objects, and are dropped. To make each "
             "a class, list them with their numbers in data.classes."
         )
-    return numbering, outside, [note, *notes]
 
 
 def _unpack(file: File) -> list[File]:
-    """An image that exists only inside its JSON file gets a file in the cache."""
+    """Gives an image that exists only inside its JSON file a file in the cache."""
     path = cache_folder("labelme") / digest([stamp(file.path)]) / file.stem
     if not os.path.exists(path):
         try:

@@ -1,9 +1,12 @@
 """Paints polygons and run-length masks by COCO's rules."""
 
+import base64
+import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
@@ -32,7 +35,7 @@ def polygon_runs(polygons: Sequence[Any], height: int, width: int) -> Runs:
 
 
 def encoded_runs(counts: str | bytes | list[int], height: int, width: int) -> Runs:
-    """Either kind of RLE. pycocotools' decoder makes a whole image of each, and does not notice
+    """Decodes either kind of RLE. pycocotools makes a whole image of each, and does not notice
     one that is too short."""
     if isinstance(counts, list):
         runs = np.array(counts, np.int64)
@@ -78,8 +81,21 @@ def brush_runs(encoded: list[int], height: int, width: int) -> Runs:
             take(word) if repeats else [take(word) for _ in range(length)]
         )
         done += length
-    alpha = values[3::4].reshape(height, width).T.reshape(-1)
-    painted = alpha > alpha.max() // 2  # strokes have soft edges
+    return _opaque_runs(values[3::4].reshape(height, width))
+
+
+def bitmask_runs(url: str, height: int, width: int) -> Runs:
+    """Label Studio's bitmask: a PNG in a data URL, which is clear where nothing is painted."""
+    data = io.BytesIO(base64.b64decode(url.rpartition(",")[2]))
+    with PIL.Image.open(data, formats=["PNG"]) as picture:
+        if picture.size != (width, height):
+            raise ValueError(f"a bitmask does not fill {width}×{height} pixels")
+        shown = picture.convert("LA").getchannel(int(picture.has_transparency_data))
+    return _opaque_runs(np.array(shown))
+
+
+def _opaque_runs(alpha: Mask) -> Runs:
+    painted = alpha.T.reshape(-1) > alpha.max() // 2  # strokes have soft edges
     changes = np.flatnonzero(np.diff(painted, prepend=False))
     return np.diff(changes, prepend=0, append=len(painted))
 
@@ -91,7 +107,7 @@ def paint(
     outside: int,
     beneath: Iterable[tuple[int, Runs]] = (),
 ) -> Mask:
-    """These formats give overlaps no order, so a small shape is painted over a large one."""
+    """Paints small shapes over large ones, since these formats give overlaps no order."""
     flat = np.full(height * width, outside, np.uint8)
     for label, runs in [*beneath, *sorted(shapes, key=lambda shape: -int(shape[1][1::2].sum()))]:
         inner = runs[1 : len(runs) - len(runs) % 2]  # from the first on run to the last

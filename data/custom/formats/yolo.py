@@ -9,26 +9,24 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.problems import Problem, counted
+from leanseg.data.check.problems import Problem
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.classes import numbering
 from leanseg.data.custom.classes.cells import parse_value
-from leanseg.data.custom.classes.finding import find_table
 from leanseg.data.custom.classes.table import OTHER, Table, by_value
-from leanseg.data.custom.files import names
 from leanseg.data.custom.files.competing_masks import one_to_one
 from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.pairing import Matches, match
 from leanseg.data.custom.files.tree import File, Tree
+from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Reading, rows_for
 from leanseg.data.custom.formats.shapes import paint, polygon_runs
-from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
+from leanseg.data.custom.pairs import Detected, Found, Survey
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.text import fold, read_ends, read_text
 from leanseg.data.source import Mask
 from leanseg.errors import UserError
 
-_OTHER_LABELS = (".json", ".xml", ".mat")
+_OTHER_LABELS = (".json", ".geojson", ".xml", ".mat")
 _BOX_FIRST = (
     "has a box before its polygon. Remove those four numbers, or export again for segmentation "
     "alone."
@@ -96,7 +94,7 @@ def _starts_with_box(points: NDArray[np.float64], slack: float) -> bool:
 
 
 def _refuse_loose_boxes(files: list[File]) -> None:
-    """A true polygon may start so by chance, but not most of an export's."""
+    """Stops if most polygons start with about their box, as a few true ones may by chance."""
     votes = []
     for file in files[:: max(1, len(files) // 20)]:
         with suppress(UserError):  # the check will name that file
@@ -106,17 +104,20 @@ def _refuse_loose_boxes(files: list[File]) -> None:
 
 
 def detect(survey: Survey) -> Detected:
+    files = [file for file in survey.files if file.suffix == ".txt"]
     if survey.rows is not None:
-        listed = Matches.listed([r for r in survey.rows if r.mask and r.mask.suffix == ".txt"])
-        return Detected(listed.count(), lambda: read_yolo(survey.tree, listed, survey.options))
-    texts = match(survey.images, [f for f in survey.files if f.suffix == ".txt"], exact=True)
-    is_yolo = looks_like_yolo([file for file, images in texts.candidates.items() if images])
-    count = texts.count() if is_yolo else 0
-    return Detected(count, lambda: read_yolo(survey.tree, texts, survey.options))
+        texts = Matches.listed(rows_for(survey, files, list))
+    else:
+        texts = match(survey.images, files, exact=True)
+    rows = texts.rows or [Row(i, file) for file, own in texts.candidates.items() for i in own]
+    is_yolo = texts.rows or looks_like_yolo([row.mask for row in rows if row.mask])
+    return Detected(
+        texts.count() if is_yolo else 0, lambda: _pair(survey, texts), rows=lambda: rows
+    )
 
 
 def looks_like_yolo(files: list[File]) -> bool:
-    """Other text beside images, such as captions, does not start with numbers."""
+    """Whether most of the files start with numbers, as captions and other text do not."""
     votes = []
     # Most files may be empty, or hold only a byte-order mark or a line end.
     files = [file for file in files if os.path.exists(file.path) and file.path.stat().st_size > 4]
@@ -129,70 +130,56 @@ def looks_like_yolo(files: list[File]) -> bool:
     return 2 * sum(votes) >= len(votes) > 0
 
 
-def read_yolo(tree: Tree, matches: Matches, options: Options) -> Found:
+def _pair(survey: Survey, matches: Matches) -> Found:
+    tree, first = survey.tree, survey.options.first_value
     problems: list[Problem] = []
     file_of = {row.image: row.mask for row in matches.rows or () if row.mask}
     if matches.rows is None:
         file_of, problems, _ = one_to_one(matches)
     files = list(file_of.values())
-    table = find_table(tree, options, files, problems)
+    reading = Reading(survey, files)
+    table, found = reading.table, reading.found
+    found.problems += problems
     for path in tree.read:
         if re.search(rb"(?m)^kpt_shape\s*:", read_ends(path, 2**14)):
             raise UserError(f"{path}: is for key points, not polygons. Export for segmentation.")
     _refuse_loose_boxes(files)
-    doubts = []
-    if table and options.first_value is None and numbering.may_have_title(table):
-        doubts = numbering.check_title(table, _used_labels(tree, files), len(files))
-    listed = _class_names(tree, files, table, options.first_value)
-    numbered, outside, note = numbering.number_shapes(list(listed.values()), options, table)
-    classes, colours = numbered.finish(table.origin if table else tree.root, len(files))
-    ids = {key: numbered.ids[fold(name)] for key, name in listed.items()}
+    found.notes.append(
+        SMALLER_ON_TOP + " Classes are named by number (data.classes gives names)." * (not table)
+    )
+    if table and first is None and numbering.may_have_title(table):
+        found.notes += numbering.check_title(table, _used_labels(tree, files), len(files))
+    listed = _class_names(tree, files, table, first)
+    by_name = reading.number(list(listed.values()))
+    ids = {key: by_name[fold(name)] for key, name in listed.items()}
+    found.ids = {OTHER: found.outside} | {str(key): label for key, label in ids.items()}
+    for image, file in file_of.items():
+        reading.pair(image, YoloShapes(file.path, ids, found.outside), [Row(image, file)])
 
-    pairs = [
-        Pair(
-            i, YoloShapes(file.path, ids, outside), names.split_of(i.folders), rows=(Row(i, file),)
-        )
-        for i, file in file_of.items()
-    ]
     label_folders = {image.folders: file.path.parent for image, file in file_of.items()}
     others = {(f.path.parent, fold(f.stem)): f for f in tree.files if f.suffix in _OTHER_LABELS}
-    lone = []
     for image in matches.lone_images():
         if not (folder := label_folders.get(image.folders)):
-            lone.append(image)
             continue
         places = ((home, fold(image.stem)) for home in (folder, image.path.parent))
         if other := next(filter(None, map(others.get, places)), None):
             message = f"has no YOLO file, but {other.path.name}. Convert that, or remove the image."
-            problems.append(Problem(str(image.path), message))
-            continue
-        shapes = YoloShapes(folder / f"{image.stem}.txt", ids, outside)
-        pairs.append(Pair(image, shapes, names.split_of(image.folders)))
-        message = (
-            "has no label file, which in YOLO's format means that it shows no object. "
-            "If it does, label it or remove it."
-        )
-        problems.append(Problem(str(image.path), message, error=False))
-    source = f"named by {table.origin}" if table else "by number (data.classes gives names)"
-    notes = [
-        f"Layout: YOLO polygons, {counted(len(pairs), 'image')}, with classes {source}.",
-        f"{note} Where shapes overlap, the smaller one is on top.",
-        *doubts,
-    ]
+        else:
+            reading.pair(image, YoloShapes(folder / f"{image.stem}.txt", ids, found.outside), ())
+            message = (
+                "has no label file, which in YOLO's format means that it shows no object. "
+                "If it does, label it or remove it."
+            )
+        reading.problem(image.path, message, error=bool(other))
     homes = {file.folders for file in files}
-    strays = [
-        file
-        for file, images in matches.candidates.items()
-        if not images and file.folders in homes and looks_like_yolo([file])
-    ]
-    sources = {OTHER: outside} | {str(key): label for key, label in ids.items()}
-    return Found(pairs, classes, colours, notes, problems, lone, strays, sources, outside)
+    strays = (f for f, images in matches.candidates.items() if not images and f.folders in homes)
+    return reading.finish("YOLO polygons", (file for file in strays if looks_like_yolo([file])))
 
 
 def _class_names(
     tree: Tree, files: list[File], table: Table | None, first: int | None
 ) -> dict[int, str]:
-    """By the number that the label files give a class, in order."""
+    """The names in order, by the number that the label files give each class."""
     if table is None:
         return {label: str(label) for label in sorted(_used_labels(tree, files))}
     if table.exact:

@@ -1,0 +1,209 @@
+"""Vector labels: GeoJSON, GeoPackage or shapefiles, one for each image or one for many."""
+
+import shlex
+from collections import defaultdict
+from pathlib import Path
+
+from rasterio.errors import RasterioError
+
+from leanseg.data.check.problems import Ambiguous, counted, some
+from leanseg.data.check.sweep import Answer, sweep
+from leanseg.data.custom.classes.cells import parse_value
+from leanseg.data.custom.classes.entry import as_title
+from leanseg.data.custom.classes.numbering import is_background
+from leanseg.data.custom.classes.table import by_value, class_rows
+from leanseg.data.custom.files import names
+from leanseg.data.custom.files.pair_table import Row
+from leanseg.data.custom.files.pairing import match
+from leanseg.data.custom.files.tree import File
+from leanseg.data.custom.formats import vector_files
+from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Reading, json_files, rows_for
+from leanseg.data.custom.formats.vector_files import Properties, read_features, stamps
+from leanseg.data.custom.formats.vector_shapes import UNCLASSIFIED, VectorShapes, label_of, place
+from leanseg.data.custom.pairs import Detected, Found, Survey
+from leanseg.data.io.cache_files import digest, stamp
+from leanseg.data.io.gdal import gdal, place_of, sidecars
+from leanseg.data.io.images import image_header
+from leanseg.data.io.text import fold
+from leanseg.data.source import IGNORE, Area
+from leanseg.errors import UserError
+
+_CLASS_FIELDS = {"class", "classname", "classid", "classification", "classificationname"}
+_CLASS_FIELDS |= {"label", "labelname", "category", "categoryname"}
+_MOST_VALUES = 1000  # that are kept of a property; far more than there may be classes
+
+
+def detect(survey: Survey) -> Detected:
+    files = json_files(survey, "vector")
+    if files:  # QuPath writes [] for an image without objects
+        blank = [file for file, keys in survey.json_keys.items() if not keys]
+        files += [row.mask for row in _by_name(survey, blank) if row.mask]
+    files += [f for f in survey.files if f.suffix in (".geojson", *vector_files.SIGNATURES)]
+    rows = rows_for(survey, files, lambda: _by_name(survey, files))
+    count = len({row.image for row in rows}) or len(survey.images) * bool(files)
+    return Detected(count, lambda: _read(survey, files, rows), not rows, lambda: rows)
+
+
+def _by_name(survey: Survey, files: list[File]) -> list[Row]:
+    found = match(survey.images, files, survey.options.mask_suffix).candidates if files else {}
+    return [Row(images[0], file) for file, images in found.items() if len(images) == 1]
+
+
+def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
+    tree, reading, for_all = survey.tree, Reading(survey, files), not rows
+    rows = rows or _by_extent(reading)
+    rows_of: dict[File, list[Row]] = defaultdict(list)
+    for row in rows:
+        rows_of[row.image].append(Row(row.image, row.mask, label=row.label))
+    field = _number(reading, list(dict.fromkeys((r.mask, r.label) for r in rows if r.mask)))
+    for image, own in rows_of.items():
+        parts = tuple((row.mask.path, row.label) for row in own if row.mask)
+        shapes = VectorShapes(parts, field, reading.found.ids, reading.found.outside, tree.encoding)
+        splits = {names.split_of((*r.mask.folders, r.mask.stem * for_all)) for r in own if r.mask}
+        reading.pair(image, shapes, own, names.split_of(image.folders) or min(splits, key=str))
+    crowded = next((own for own in rows_of.values() if len(own) > 1), None)
+    if crowded and survey.rows is None:
+        reading.problem(
+            crowded[0].image.path,
+            f"is labelled by {some(row.mask.path.name for row in crowded if row.mask)}, which are "
+            "painted together. If one is a copy or no labels, name the others with data.masks. If "
+            "each is a class, fill in the class column of pairs.csv.",
+            confirm="pairs",
+        )
+    used = {row.mask for row in rows}
+    read_along = {path for file in used if file for path in vector_files.sidecars(file.path)}
+    tree.files = [file for file in tree.files if file.path not in read_along]
+    return reading.finish("vector labels", (file for file in files if file not in used))
+
+
+def _by_extent(reading: Reading) -> list[Row]:
+    """Gives each image the files that have a polygon on it, or else one whose extent it meets."""
+    survey, files = reading.survey, reading.files
+    images = [image for image in survey.images if not survey.masks.candidates.get(image)]
+    splits = [names.split_of((*file.folders, file.stem)) for file in files]
+
+    def files_of(index: int) -> Answer:
+        image = images[index]
+        try:
+            where, whole = place_of(image.path), Area(0, 0, *image_header(image.path)[:2])
+        except (UserError, RasterioError):  # the check will say what is wrong with it
+            return {"files": [0]}
+        home, counts = names.split_of(image.folders), {}
+        for at, file in enumerate(files):
+            features = read_features(file.path, survey.tree.encoding)
+            placed = place(features, where, whole, own=len(images) == 1)
+            # The extents of two splits' files overlap, if their tiles were drawn at random.
+            if placed and (splits[at] in (None, home) or home not in {*splits} - {None}):
+                with gdal():
+                    counts[at] = len(features.within(placed.box(whole)))
+        return {"files": [at for at, count in counts.items() if count] or list(counts)[:1]}
+
+    version = digest([str(len(images) == 1), *(stamps(file.path) for file in files)])
+    keys = [
+        f"{version} {stamp(i.path)} {[stamp(Path(n)) for n in sidecars(i.path)]}" for i in images
+    ]
+    rows = []
+    for image, answer in zip(
+        images, sweep("Placing labels", str(survey.tree.root), keys, files_of), strict=True
+    ):
+        if isinstance(answer, UserError):
+            raise answer
+        rows += [Row(image, files[at]) for at in answer["files"]]
+    if not rows:
+        raise Ambiguous(
+            files[0].path,
+            "is named after no image, and overlaps none. If it labels one image, give it that "
+            "image's name. If it labels many, they need coordinates, and it needs its true CRS.",
+        )
+    if count := len(images) - len({row.image for row in rows}):
+        reading.found.notes.append(
+            f"Outside the labels' extent, and so not labelled: {counted(count, 'image')}. If one "
+            "shows no object, give it the mask none in pairs.csv."
+        )
+    return rows
+
+
+def _number(reading: Reading, files: list[tuple[File, str]]) -> str | None:
+    """Numbers the classes of the files, some of which have one given. Returns their property."""
+    tree, table = reading.survey.tree, reading.table
+
+    def summary(index: int) -> Answer:
+        features = read_features(files[index][0].path, tree.encoding)
+        return {
+            "areas": _values([own for _, own in features.polygons]),
+            "flat": _values(features.flat),
+        }
+
+    keys = [f"{stamps(file.path)} {tree.encoding}" for file, _ in files]
+    answers = zip(files, sweep("Reading features", str(tree.root), keys, summary), strict=True)
+    readable = [(*file, one) for file, one in answers if isinstance(one, dict)]
+    field = _class_field(
+        reading, [one["areas"] or one["flat"] for _, given, one in readable if not given]
+    )
+
+    def labels(kind: str) -> dict[str, File]:
+        return {
+            label: file
+            for file, given, one in readable
+            if one[kind]
+            for label in ([given] if given else one[kind].get(field, [label_of({}, field)]))
+        }
+
+    areas, flat = labels("areas"), labels("flat")
+    # QuPath leaves out the classes that end in a star, such as Ignore* and Region*.
+    spare = [label for label in areas if label == UNCLASSIFIED or label.endswith("*")]
+    own = sorted(
+        areas.keys() - spare, key=lambda label: (parse_value(label) or 0, fold(label), label)
+    )
+    ids = reading.number(reading.listed or own, [*areas, *flat])
+    if table and not table.exact and (table.has_values or is_background(reading.listed[0])):
+        for value, entry in by_value(class_rows(table)).items():
+            if str(value) in areas:
+                ids.setdefault(str(value), ids[fold(entry.name)])
+    for label in spare:
+        if fold(label) not in ids:
+            ids[fold(label)] = IGNORE
+            message = f"its {label} areas are ignored. classes.csv can give them a class."
+            reading.problem(areas[label].path, message, error=False)
+    for label, file in flat.items():
+        message = f'the points or lines of "{label}" cover no area'
+        if not areas or (label not in (*areas, UNCLASSIFIED) and ids.get(fold(label)) != IGNORE):
+            way_out = f", or pass {shlex.quote(f'data.ignore=[{label!r}]')}" * bool(areas)
+            raise Ambiguous(file.path, f"{message}. Buffer them into polygons{way_out}.")
+        reading.problem(file.path, f"{message}, and are left out.", error=False)
+    source = f'The property "{field}" gives the classes. ' if field else ""
+    reading.found.notes.append(source + SMALLER_ON_TOP)
+    return field
+
+
+def _values(features: list[Properties]) -> dict[str, list[str]]:
+    """The values of each property. The key "" stands for features that have any or none."""
+    keys = dict.fromkeys(key for own in features for key in own)
+    values = {key: sorted({label_of(own, key) for own in features})[:_MOST_VALUES] for key in keys}
+    return values | {"": []} if features else {}
+
+
+def _class_field(reading: Reading, files: list[dict[str, list[str]]]) -> str | None:
+    """The property that holds the class, or None if all features are of one."""
+    examples: dict[str, set[str]] = defaultdict(set)
+    for own in files:
+        for key in filter(None, own):
+            examples[key].update(own[key])
+    given = reading.survey.options.label_field
+    if fold(given or "") == "none" or not (examples or (given and any(files))):
+        return None
+    wanted = {as_title(given), as_title(f"{given}.name")} if given else _CLASS_FIELDS
+    fits = [given] if given in examples else [key for key in examples if as_title(key) in wanted]
+    if len(fits) == 1:
+        return fits[0]
+    listed = "; ".join(
+        f"{key} ({some(sorted(examples[key] - {UNCLASSIFIED}), 3)})"
+        for key in [*dict.fromkeys([*fits, *examples])][:30]
+    )
+    fault = f'has no property "{given}"' if given else "does not show which property is the class"
+    raise Ambiguous(
+        reading.files[0].path,
+        f"{fault}. Name one with data.label_field=NAME, or pass data.label_field=none if all "
+        f"features are of one class. The properties are: {listed or 'none'}.",
+        len(files),
+    )

@@ -1,0 +1,228 @@
+"""Reads the polygons of a GeoJSON file, a GeoPackage or a shapefile, and finds those in a box."""
+
+import io
+import re
+import struct
+import threading
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from rasterio.crs import CRS
+
+from leanseg.data.custom.classes.cells import tidy_name
+from leanseg.data.io.cache_files import stamp
+from leanseg.data.io.gdal import gdal
+from leanseg.data.io.text import read_json
+from leanseg.errors import UserError
+
+WGS84 = "EPSG:4326"
+SIGNATURES = {".shp": b"\0\0\x27\x0a", ".gpkg": b"SQLite format 3\0"}
+SIDECARS = (".dbf", ".shx", ".prj", ".cpg")  # of a shapefile
+_QUPATH = {"objectType", "object_type", "isLocked"}
+_NO_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
+_LOCK = threading.Lock()  # or each of the check's threads would parse the same file
+
+Rings = list[NDArray[np.float64]]  # an outline and its holes; none for a point or a line
+Box = tuple[float, float, float, float]  # the least x and y, then the greatest
+Properties = dict[str, str]
+
+
+class Features:
+    """A file's polygons, each with its feature's properties."""
+
+    def __init__(self, parts: Iterable[tuple[Rings, Properties]], crs: Any, pixels: bool) -> None:
+        self.crs, self.in_pixels = crs, pixels
+        self.polygons: list[tuple[Rings, Properties]] = []
+        self.flat: list[Properties] = []  # of the points and lines
+        for rings, properties in parts:
+            if rings and len(rings[0]) >= 3:
+                self.polygons.append((rings, properties))
+            else:
+                self.flat.append(properties)
+        corners = [(rings[0].min(0), rings[0].max(0)) for rings, _ in self.polygons]
+        boxes = np.array(corners).reshape(-1, 4)
+        if not np.isfinite(boxes).all():
+            raise ValueError("a coordinate is no number")
+        self.extent: Box = (
+            *boxes[:, :2].min(0, initial=np.inf),
+            *boxes[:, 2:].max(0, initial=-np.inf),
+        )
+        self.longest = (boxes[:, 2:] - boxes[:, :2]).max(initial=0)  # side of any polygon's box
+        self._order = np.argsort(boxes[:, 0])
+        self._boxes = np.asfortranarray(boxes[self._order])
+        self._reach = np.maximum.accumulate(self._boxes[:, 2])
+
+    def within(self, box: Box) -> list[tuple[Rings, Properties]]:
+        """The polygons whose own boxes meet this one, in the file's order."""
+        strip = slice(self._reach.searchsorted(box[0]), self._boxes[:, 0].searchsorted(box[2]))
+        return [
+            self.polygons[at]
+            for at in np.sort(self._order[strip][meets(self._boxes[strip].T, box)])
+        ]
+
+
+def meets(one: Any, other: Box) -> Any:
+    return (one[0] < other[2]) & (one[1] < other[3]) & (one[2] > other[0]) & (one[3] > other[1])
+
+
+def sidecars(path: Path) -> list[Path]:
+    ends = (*SIDECARS, *map(str.upper, SIDECARS)) if path.suffix.lower() == ".shp" else ()
+    return [path.with_suffix(end) for end in ends if path.with_suffix(end).exists()]
+
+
+def stamps(path: Path) -> str:
+    """Changes when the file or one of its sidecars does."""
+    return " ".join(map(stamp, (path, *sidecars(path))))
+
+
+def read_features(path: Path, encoding: str | None) -> Features:
+    """Parses a file once in each process, while it is among those last used."""
+    with _LOCK:
+        features = _parse(path, encoding, stamps(path))
+    if isinstance(features, str):
+        raise UserError(features)
+    return features
+
+
+@lru_cache(maxsize=32)
+def _parse(path: Path, encoding: str | None, version: str) -> Features | str:
+    """Gives an error as its text, so that a bad file is not parsed again for each image."""
+    try:
+        with gdal():
+            return (_with_pyogrio if path.suffix.lower() in SIGNATURES else _geojson)(
+                path, encoding
+            )
+    except UserError as error:
+        return str(error)
+    except (
+        KeyError,
+        IndexError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        OSError,
+        RuntimeError,
+    ) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        return f"{path}: its features cannot be read: {fault}. Export it again."
+
+
+def _geojson(path: Path, encoding: str | None) -> Features:
+    document = read_json(path, encoding=encoding)
+    if isinstance(document, list):  # as QuPath's scripts write it
+        document = {"features": document}
+    features = [
+        (one["geometry"], one.get("properties") or {}) if "geometry" in one else (one, {})
+        for one in document.get("features", [document])
+    ]
+    pixels = any(
+        _QUPATH & own.keys() or isinstance(own.get("classification"), dict) for _, own in features
+    )
+    unwanted = {*_QUPATH, "color", "measurements"} if pixels else set()
+    texts = (_texts(item for item in own.items() if item[0] not in unwanted) for _, own in features)
+    parts = (
+        (rings, own)
+        for (shape, _), own in zip(features, texts, strict=True)
+        for rings in _parts(shape)
+    )
+    return Features(parts, _named_crs(document.get("crs")), pixels)
+
+
+def _named_crs(member: Any) -> Any:
+    """Takes only a code from the `crs` member, since GDAL would follow a link or a path in it."""
+    if not member:
+        return None
+    if "CRS84" in (text := str(member).upper()):
+        return CRS.from_string(WGS84)
+    if not (code := re.search(r"(EPSG|ESRI)\b.*?\b(\d{4,6})\b", text)):
+        raise ValueError("its crs member has no EPSG code")
+    return CRS.from_authority(*code.groups())
+
+
+def _texts(properties: Iterable[tuple[str, Any]], prefix: str = "") -> Properties:
+    """The properties that have a value, as text. A nested one is named as in a.b."""
+    texts = {}
+    for key, value in properties:
+        if isinstance(value, dict):
+            texts |= _texts(value.items(), f"{prefix}{key}.")
+        elif isinstance(
+            value, list
+        ):  # QuPath's derived classes, which it shows as "Tumor: Positive"
+            texts[prefix + key.replace("names", "name")] = ": ".join(map(tidy_name, value))
+        elif value == value:  # NaN stands for an empty number
+            texts[prefix + key] = tidy_name(value).removesuffix(".0" * isinstance(value, float))
+    return {key: text for key, text in texts.items() if text}
+
+
+def _parts(shape: Any) -> Iterator[Rings]:
+    kind = shape and shape["type"]
+    if kind == "GeometryCollection":
+        yield from (rings for part in shape["geometries"] for rings in _parts(part))
+    elif kind in ("Polygon", "MultiPolygon"):
+        polygons = [shape["coordinates"]] if kind == "Polygon" else shape["coordinates"]
+        for polygon in filter(any, polygons):
+            yield [np.array(ring, np.float64)[:, (0, 1)] for ring in polygon if ring]
+    elif kind in _NO_AREA:
+        yield []
+    elif kind:
+        raise ValueError(f"{kind} is no geometry")
+
+
+def _with_pyogrio(path: Path, encoding: str | None) -> Features:
+    try:
+        import pyogrio
+    except ImportError:
+        message = "GeoPackages and shapefiles need an extra: run pip install 'leanseg[geo]'"
+        raise UserError(f"{path}: {message}") from None
+    # GDAL picks its driver by a file's first bytes, and other drivers follow links to other files.
+    name, suffix = str(path.absolute()), path.suffix.lower()
+    with path.open("rb") as file:
+        if not (head := file.read(100)).startswith(SIGNATURES[suffix]):
+            raise ValueError(f"it is no {suffix} file")
+    if pyogrio.util.vsi_path(name) != name:
+        raise UserError(f"{path}: GDAL takes a ! or ; in its path for an archive's. Rename it.")
+    if suffix == ".shp":  # GDAL reads what is left of one without complaint
+        if 2 * int.from_bytes(head[24:28]) > path.stat().st_size:
+            raise ValueError("it is cut off")
+        if not {".dbf", ".shx"} <= {one.suffix.lower() for one in sidecars(path)}:
+            raise ValueError("its .dbf or .shx file is missing")
+    layers = [layer for layer, kind in pyogrio.list_layers(name) if kind]
+    parts: list[tuple[Rings, Properties]] = []
+    systems = set()
+    for layer in layers:
+        given = encoding if suffix == ".shp" else None
+        meta, _, shapes, columns = pyogrio.raw.read(name, layer, given, force_2d=True)
+        systems.add(meta["crs"])
+        for shape, *values in zip(shapes, *(column.tolist() for column in columns), strict=True):
+            own = _texts(
+                [("layer", layer)] * (len(layers) > 1) + [*zip(meta["fields"], values, strict=True)]
+            )
+            parts += [(rings, own) for rings in _wkb_parts(io.BytesIO(shape))] if shape else []
+    if len(systems) > 1:
+        raise UserError(f"{path}: its layers differ in their CRS. Save the labels' layer alone.")
+    crs = CRS.from_user_input(text) if (text := min(systems, default=None)) else None
+    return Features(parts, crs if crs and (crs.is_projected or crs.is_geographic) else None, False)
+
+
+def _wkb_parts(stream: io.BytesIO) -> Iterator[Rings]:
+    """The parts of a geometry in the "well-known binary" form, with two dimensions."""
+    order = "<" if stream.read(1) == b"\1" else ">"
+
+    def count() -> int:
+        return int(struct.unpack(f"{order}I", stream.read(4))[0])
+
+    def points(number: int) -> NDArray[np.float64]:
+        return np.frombuffer(stream.read(16 * number), f"{order}f8").reshape(-1, 2)
+
+    if (kind := count()) in (1, 2):  # a point or a line
+        points(1 if kind == 1 else count())
+        yield []
+    elif kind == 3:
+        yield [points(count()) for _ in range(count())]
+    else:
+        for _ in range(count()):
+            yield from _wkb_parts(stream)

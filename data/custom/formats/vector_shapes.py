@@ -1,0 +1,163 @@
+"""Brings vector labels onto an image's grid, and rasterises them a window at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from rasterio import Affine, warp
+from rasterio._err import CPLE_BaseError
+from rasterio.features import rasterize
+
+from leanseg.data.custom.formats.vector_files import (
+    WGS84,
+    Box,
+    Features,
+    Properties,
+    Rings,
+    meets,
+    read_features,
+    stamps,
+)
+from leanseg.data.io.gdal import Place, gdal, place_of
+from leanseg.data.io.text import fold
+from leanseg.data.source import Area, Mask, Raster, Window
+from leanseg.errors import UserError
+
+UNCLASSIFIED = "(unclassified)"
+
+
+class Placed(NamedTuple):
+    """A file's features, with the way from an image's pixels to their coordinates."""
+
+    features: Features
+    transform: Any = Affine.identity()
+    systems: tuple[Any, Any] | None = None  # the image's CRS and the features', if they differ
+
+    def box(self, area: Area) -> Box:
+        """The bounds of a part of the image, in the features' coordinates."""
+        xs, ys = self.transform * np.array(
+            [[area.left, area.right] * 2, [area.top] * 2 + [area.bottom] * 2]
+        )
+        box = xs.min(), ys.min(), xs.max(), ys.max()
+        west, south, east, north = (
+            warp.transform_bounds(*self.systems, *box) if self.systems else box
+        )
+        return (west, south, east, north) if west <= east else (-180, south, 180, north)
+
+    def polygons(self, area: Area) -> Iterator[tuple[Rings, Properties]]:
+        """The polygons that may touch a part of the image, in its pixels."""
+        if not (near := self.features.within(self.box(area))):
+            return
+        rings = [ring for own, _ in near for ring in own]
+        points = np.concatenate(rings).T
+        if self.systems:
+            points = np.array(warp.transform(*self.systems[::-1], *points))
+        pixels = np.column_stack(~self.transform * points)
+        moved = iter(np.split(pixels, np.cumsum([len(ring) for ring in rings])))
+        yield from (([next(moved) for _ in own], properties) for own, properties in near)
+
+
+def place(features: Features, where: Place | None, whole: Area, own: bool) -> Placed | None:
+    """The first reading of the coordinates by which their extent meets the image, if any does.
+
+    `own` says that the file is about this image alone, so that it may be in pixels.
+    """
+    readings = []
+    if where and not features.in_pixels:
+        in_degrees = (np.abs(features.extent) <= (360, 90, 360, 90)).all()
+        crs = features.crs or (WGS84 if in_degrees else None)
+        if crs and where.crs and where.crs != crs:
+            readings.append(Placed(features, where.transform, (where.crs, crs)))
+        if not (readings and features.crs):
+            readings.append(Placed(features, where.transform))
+    # Degrees may lie within an image's pixels too, but then no polygon spans a pixel.
+    if own and features.longest > 1 and not (where and features.crs):
+        readings.append(Placed(features))
+    return next((one for one in readings if _overlaps(one, whole)), None)
+
+
+def _overlaps(placed: Placed, whole: Area) -> bool:
+    try:
+        with gdal():
+            return bool(meets(placed.features.extent, placed.box(whole)))
+    except CPLE_BaseError:  # no way leads from the one CRS to the other
+        return False
+
+
+def label_of(properties: Properties, field: str | None) -> str:
+    return properties.get(field, UNCLASSIFIED) if field else "foreground"
+
+
+@dataclass(frozen=True)
+class VectorShapes:
+    files: tuple[tuple[Path, str], ...]  # each with the class of all its features, if it has one
+    field: str | None
+    ids: dict[str, int]  # by folded label
+    outside: int
+    encoding: str | None
+
+    @property
+    def file(self) -> Path:
+        return self.files[0][0]
+
+    def draw(self, height: int, width: int, image: Path) -> Raster:
+        where, layers = place_of(image), []
+        for path, label in self.files:
+            features = read_features(path, self.encoding)
+            if placed := place(features, where, Area(0, 0, height, width), own=True):
+                layers.append((path, label, placed))
+            elif features.polygons:
+                span = "({:.8g}, {:.8g}) to ({:.8g}, {:.8g})".format(*features.extent)
+                fix = "Give it its true CRS, or pair it with its own image"
+                if where is None:
+                    fix = (
+                        "That image has no coordinates. Give it some, or give the labels in pixels"
+                    )
+                raise UserError(f"{path}: spans {span}, and does not overlap {image.name}. {fix}.")
+        return _Rasterised(self, layers, (height, width))
+
+    def key(self) -> str:
+        files = [(stamps(path), label) for path, label in self.files]
+        return f"{files} {self.field} {self.ids} {self.outside} {self.encoding}"
+
+
+@dataclass(frozen=True)
+class _Rasterised:
+    labels: VectorShapes
+    layers: list[tuple[Path, str, Placed]]
+    shape: tuple[int, int]
+
+    def __getitem__(self, window: Window, /) -> Mask:
+        rows, columns = (range(side)[part] for side, part in zip(self.shape, window, strict=True))
+        mask = np.full((len(rows), len(columns)), self.labels.outside, np.uint8)
+        # GDAL looks at each pixel's centre.
+        grid = Affine.translation(*(one.start + (1 - one.step) / 2 for one in (columns, rows)))
+        area = Area(rows.start - 1, columns.start - 1, rows.stop + 1, columns.stop + 1)
+        with gdal():
+            try:
+                shapes = [shape for _, shape in sorted(self._shapes(area), key=lambda one: one[0])]
+            except CPLE_BaseError as error:
+                fix = "Clip the labels to the images' region"
+                raise UserError(
+                    f"{self.labels.file}: cannot be reprojected ({error}). {fix}."
+                ) from None
+            if shapes and mask.size:
+                rasterize(shapes, out=mask, transform=grid * Affine.scale(columns.step, rows.step))
+        return mask
+
+    def _shapes(self, area: Area) -> Iterator[tuple[object, tuple[object, int]]]:
+        """Each shape with its id, after its rank: those without a class first, then by size."""
+        for path, given, placed in self.layers:
+            for rings, properties in placed.polygons(area):
+                label = given or label_of(properties, self.labels.field)
+                if (value := self.labels.ids.get(fold(label))) is None:
+                    raise UserError(
+                        f'{path}: unknown label "{label}". Correct it, add it to the classes, or '
+                        "list it in data.ignore."
+                    )
+                closed = [np.concatenate([ring, ring[:1]]) for ring in rings]
+                sizes = [abs(r[:-1, 0] @ r[1:, 1] - r[1:, 0] @ r[:-1, 1]) for r in closed]
+                shape = {"type": "Polygon", "coordinates": [ring.tolist() for ring in closed]}
+                yield (label != UNCLASSIFIED, sum(sizes[1:]) - sizes[0]), (shape, value)

@@ -1,0 +1,235 @@
+"""Reads an export's formats, each on its own images, and merges their classes by name."""
+
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from leanseg.choices import FORMATS
+from leanseg.data.check.problems import Ambiguous, Problem, some
+from leanseg.data.custom.classes.cells import parse_colour, parse_value
+from leanseg.data.custom.classes.entry import Entry
+from leanseg.data.custom.classes.finding import find_table
+from leanseg.data.custom.classes.numbering import Numbering, is_background
+from leanseg.data.custom.classes.table import OTHER, Table
+from leanseg.data.custom.files.pair_table import Row
+from leanseg.data.custom.pairs import Detected, Found, Labels, Survey
+from leanseg.data.io.text import fold
+from leanseg.data.source import IGNORE, Mask, Raster, Window
+from leanseg.errors import UserError
+
+# In a mixed export's classes.csv, in_export starts with these. The rows of masks have none.
+_PREFIXES = {name: f"{name}: " for name in FORMATS if name != "masks"}
+_NUMBERED = ("masks", "yolo")  # the formats whose files hold numbers, and no names
+_YOLO_TABLES = (".yaml", ".yml", ".names")
+
+
+@dataclass(frozen=True)
+class Renumbered:
+    labels: Labels
+    ids: bytes  # the merged id for each of the format's own
+
+    @property
+    def file(self) -> Path:
+        return self.labels.file
+
+    def draw(self, height: int, width: int, image: Path) -> Raster:
+        return _Windows(self.labels.draw(height, width, image), self.ids)
+
+    def key(self) -> str:
+        return f"{self.labels.key()} {self.ids.hex()}"
+
+
+@dataclass(frozen=True)
+class _Windows:
+    drawn: Raster
+    ids: bytes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.drawn.shape
+
+    def __getitem__(self, window: Window, /) -> Mask:
+        return np.asarray(np.frombuffer(self.ids, np.uint8)[self.drawn[window]])
+
+
+def proposed_rows(survey: Survey, detected: Detected) -> list[Row]:
+    """The images that a format labels, with their files."""
+    if detected.rows:
+        return detected.rows()
+    return survey.masks.rows or [
+        Row(i, m) for m, own in survey.masks.candidates.items() for i in own
+    ]
+
+
+def read_formats(survey: Survey, detected: dict[str, Detected]) -> Found:
+    tree, options = survey.tree, survey.options
+    table = find_table(tree, options, (), []) if isinstance(options.classes, str) else None
+    table = table if table and table.exact else None
+    if len(detected) == 1 and not (table and any(map(_is_prefixed, table.entries))):
+        return _read(survey, *detected.values())
+    rows = {name: proposed_rows(survey, one) for name, one in detected.items()}
+    parts = {name: _part(survey, name, rows, table) for name in rows}
+    founds = {name: _read(part, FORMATS[name](part)) for name, part in parts.items()}
+    for part in parts.values():
+        tree.read |= part.tree.read
+    return _merged(survey, founds, table)
+
+
+def _read(survey: Survey, chosen: Detected) -> Found:
+    try:
+        return chosen.read()
+    except UserError as error:
+        if isinstance(error, Ambiguous) or chosen.estimated:
+            raise
+        problem = Problem.from_error(error, str(survey.tree.root))
+        raise Ambiguous(problem.file, problem.message, chosen.images) from None
+
+
+def _part(survey: Survey, name: str, rows: dict[str, list[Row]], table: Table | None) -> Survey:
+    """The export as one format is to see it: without the other formats' files."""
+    others = [row for other in rows.keys() - {name} for row in rows[other]]
+    hidden = {file for row in others for file in row[:2]} - {
+        f for row in rows[name] for f in row[:2]
+    }
+    options = survey.options
+    if name == "yolo":  # beside other formats' images, one without a file may have lost its labels
+        homes, own = {row.image.folders for row in others}, {row.image for row in rows[name]}
+        hidden |= {image for image in survey.images if image.folders in homes} - own
+    if name in _NUMBERED and rows.keys() >= set(_NUMBERED):  # one list cannot number both
+        tables = (
+            f for f in survey.tree.files if f.suffix in (*_YOLO_TABLES, ".txt", ".csv", ".json")
+        )
+        labels = {row.mask.folders for row in rows["yolo"] if row.mask}
+        hidden |= {
+            f
+            for f in tables
+            if (f.suffix in _YOLO_TABLES or f.folders in labels) != (name == "yolo")
+        }
+        options = replace(options, classes=None, first_value=None) if name == "yolo" else options
+    if name in _NUMBERED:  # names are left to the merging, since they may be another format's
+        options = replace(options, ignore=[item for item in options.ignore if _is_value(str(item))])
+    if table:
+        options = replace(options, classes=_table_for(name, table, survey, set(rows)))
+    tree = copy(survey.tree)
+    tree.files = [file for file in tree.files if file not in hidden]
+    tree.read = {} if table else dict(tree.read)  # a table that is in use is not found again
+    listed = survey.rows and rows[name]
+    masks = replace(survey.masks, images=[i for i in survey.masks.images if i not in hidden])
+    return survey._replace(
+        tree=tree,
+        options=options,
+        images=[image for image in survey.images if image not in hidden],
+        masks=masks,
+        rows=listed,
+        mixed=True,
+    )
+
+
+def _table_for(name: str, table: Table, survey: Survey, formats: set[str]) -> Table | None:
+    """A format's rows of an exact table, which may have been written before that format was added.
+
+    Labels then stand for the classes of their names. Numbers get None, and need their own table.
+    """
+    prefix = _PREFIXES.get(name, "\0")
+    own = {
+        s.removeprefix(prefix): e for e in table.entries if (s := e.source or "").startswith(prefix)
+    }
+    bare = {entry.source or "": entry for entry in table.entries if not _is_prefixed(entry)}
+    owner = _owner(table, formats)
+    if name in _NUMBERED:
+        rows = own or (bare if name == owner else {})
+    else:
+        rows = {fold(entry.name): entry for entry in table.entries}
+        if survey.options.unlabelled == "ignore":
+            rows[OTHER] = Entry("__ignore__")
+        elif background := [entry for entry in table.entries if is_background(entry.name)]:
+            rows[OTHER] = background[0]
+        rows |= ({} if owner else bare) | own
+    if rows and name != "masks" and OTHER not in rows:
+        raise UserError(
+            f"{table.origin}: has no class for the pixels outside the shapes of {name}. Add a row "
+            f'"{prefix}{OTHER},CLASS" or, if it is a run\'s table, start a new run.'
+        )
+    entries = tuple(replace(entry, source=source) for source, entry in rows.items())
+    return replace(table, entries=entries) if entries else None
+
+
+def _owner(table: Table, formats: set[str]) -> str | None:
+    """The format whose numbers the rows without a prefix hold. None if they hold labels."""
+    sources = {entry.source or "" for entry in table.entries}
+    if any(map(_is_prefixed, table.entries)) or OTHER not in sources:
+        return "masks"
+    if not all(_is_value(source) for source in sources - {OTHER} if "predicted" not in source):
+        return None
+    if formats >= set(_NUMBERED):
+        raise UserError(
+            f"{table.origin}: its numbers may be the masks' or YOLO's. Start YOLO's rows with "
+            '"yolo: " or, if it is a run\'s table, start a new run.'
+        )
+    return "yolo" if "yolo" in formats else "masks"
+
+
+def _is_prefixed(entry: Entry) -> bool:
+    return (entry.source or "").startswith(tuple(_PREFIXES.values()))
+
+
+def _is_value(text: str) -> bool:
+    return parse_value(text.removeprefix("grey ")) is not None or parse_colour(text) is not None
+
+
+def _merged(survey: Survey, founds: dict[str, Found], table: Table | None) -> Found:
+    numbering, root = Numbering(survey.options), survey.tree.root
+    merged = replace(
+        next(iter(founds.values())), pairs=[], notes=[], problems=[], lone_labels=[], ids={}
+    )
+    for entry in table.entries if table else ():
+        label = numbering.add(entry.name, entry.colour)
+        if _is_prefixed(entry) or (table and _owner(table, set(founds)) == "masks"):
+            merged.ids[entry.source or ""] = label  # its format may have no image just now
+    for name, found in founds.items():
+        ids = bytearray(range(256))
+        for at, own in enumerate(found.classes):
+            if is_background(own) and fold(own) not in numbering.ids:
+                own = next(filter(is_background, numbering.names), own)
+            if table and fold(own) not in {*numbering.ids, *numbering.ignored}:
+                raise UserError(
+                    f'{table.origin}: has no rows for {name}, and lacks its class "{own}". Use the '
+                    "classes.csv of a new check or, if it is a run's table, start a new run."
+                )
+            ids[at] = min(numbering.add(own, found.colours[at]), IGNORE)
+        for source, label in found.ids.items():
+            merged.ids[_PREFIXES.get(name, "") + source] = ids[label]
+            if source in numbering.ignored:
+                numbering.add(source)
+        same = ids == bytearray(range(256))
+        merged.pairs += [
+            p if same else replace(p, labels=Renumbered(p.labels, bytes(ids))) for p in found.pairs
+        ]
+        merged.notes += [note for note in found.notes if note not in merged.notes]
+        merged.problems += [one for one in found.problems if one not in merged.problems]
+        merged.lone_labels += found.lone_labels
+        merged.outside = ids[found.outside]
+    merged.classes, merged.colours = numbering.finish(root, len(merged.pairs))
+    paired = {pair.image for pair in merged.pairs}
+    merged.lone_images = [image for image in survey.images if image not in paired]
+    if table is None and not _names_settle(list(founds.values())):
+        listed = "; ".join(f"{name} has {some(found.classes)}" for name, found in founds.items())
+        message = (
+            f"names do not show which classes of its formats are the same: {listed}. Give those "
+            "that are the same one name in classes.csv, or read one format with data.layout."
+        )
+        merged.problems.append(Problem(str(root), message, confirm="classes"))
+    return merged
+
+
+def _names_settle(founds: list[Found]) -> bool:
+    """Whether all classes have real names, and every format or none has a background."""
+    kinds = {frozenset("" if is_background(n) else fold(n) for n in one.classes) for one in founds}
+    unnamed = any(name == "foreground" or _is_value(name) for own in kinds for name in own)
+    # With data.unlabelled=ignore, shapes have no background that could be another's class.
+    ignoring = any(one.outside == IGNORE for one in founds[1:])
+    return len(kinds) == 1 or not (
+        unnamed or (len({"" in own for own in kinds}) > 1 and not ignoring)
+    )
