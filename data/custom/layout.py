@@ -4,7 +4,11 @@ import re
 import shlex
 from collections import Counter
 from contextlib import suppress
-from itertools import compress
+from itertools import combinations, compress
+from typing import Any
+
+import numpy as np
+import PIL.Image
 
 from leanseg.choices import FORMATS
 from leanseg.data.check.problems import Unpaired, some
@@ -80,15 +84,14 @@ def _without_copies(survey: Survey, detected: dict[str, Detected]) -> dict[str, 
     for name in reversed(detected):
         others = set().union(*(own for other, own in images.items() if other != name))
         if name == "vector":  # masks often come with their source, or with the area's outline
-            is_copy = (
-                not images[name].isdisjoint({*others, *survey.masks.candidates}) or not rows[name]
-            )
+            is_copy = not rows[name] or bool(images[name] & {*others, *survey.masks.candidates})
         else:
             is_copy = 4 * detected[name].images < most and images[name] <= others
         if is_copy:
             del images[name]
     times = Counter(image for own in images.values() for image in own)
-    if twice := sorted("/".join(image.parts) for image, count in times.items() if count > 1):
+    shared = [image for image, count in times.items() if count > 1] or _copied(images)
+    if twice := sorted("/".join(image.parts) for image in shared):
         choices = " or ".join(f"data.layout={name}" for name in images)
         listed = sorted((row for name in images for row in rows[name]), key=lambda r: r.image.parts)
         raise Unpaired(
@@ -99,6 +102,27 @@ def _without_copies(survey: Survey, detected: dict[str, Detected]) -> dict[str, 
             as_table(survey.tree, listed),
         )
     return {name: detected[name] for name in images}
+
+
+def _copied(images: dict[str, set[File]]) -> list[File]:
+    """An image that another format labels a copy of, as after a converter such as labelme2voc."""
+
+    def thumbnail(image: File) -> Any:
+        with PIL.Image.open(image.path) as picture:
+            return np.array(picture.convert("F").resize((16, 16))).ravel()
+
+    for one, other in combinations(images.values(), 2):
+        twins = {image.stem: image for image in other}
+        for image in sorted((i for i in one if i.stem in twins), key=lambda i: i.parts)[:5]:
+            # If that cannot be told, their names decide.
+            with (
+                suppress(OSError, ValueError, PIL.Image.DecompressionBombError),
+                np.errstate(all="ignore"),
+            ):
+                if np.corrcoef(thumbnail(image), thumbnail(twins[image.stem]))[0, 1] < 0.95:
+                    continue
+            return [image]
+    return []
 
 
 def json_keys(files: list[File]) -> dict[File, set[bytes]]:

@@ -15,6 +15,7 @@ from leanseg.data.custom.classes.numbering import Numbering, is_background
 from leanseg.data.custom.classes.table import OTHER, Table
 from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.pairs import Detected, Found, Labels, Survey
+from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold
 from leanseg.data.source import IGNORE, Mask, Raster, Window
 from leanseg.errors import UserError
@@ -58,9 +59,8 @@ def proposed_rows(survey: Survey, detected: Detected) -> list[Row]:
     """The images that a format labels, with their files."""
     if detected.rows:
         return detected.rows()
-    return survey.masks.rows or [
-        Row(i, m) for m, own in survey.masks.candidates.items() for i in own
-    ]
+    named = (Row(image, mask) for mask, own in survey.masks.candidates.items() for image in own)
+    return survey.masks.rows or list(named)
 
 
 def read_formats(survey: Survey, detected: dict[str, Detected]) -> Found:
@@ -70,10 +70,19 @@ def read_formats(survey: Survey, detected: dict[str, Detected]) -> Found:
     if len(detected) == 1 and not (table and any(map(_is_prefixed, table.entries))):
         return _read(survey, *detected.values())
     rows = {name: proposed_rows(survey, one) for name, one in detected.items()}
-    parts = {name: _part(survey, name, rows, table) for name in rows}
-    founds = {name: _read(part, FORMATS[name](part)) for name, part in parts.items()}
-    for part in parts.values():
-        tree.read |= part.tree.read
+    founds = {}
+    read: dict[Path, None] = {}
+    for name in rows:
+        part = _part(survey, name, rows, table)
+        try:
+            founds[name] = _read(part, FORMATS[name](part))
+        except Ambiguous as error:
+            way_out = f"The export mixes {some(rows)}: data.layout would read one alone."
+            error.problem = replace(error.problem, message=f"{error.problem.message} {way_out}")
+            error.args = (f"{error} {way_out}",)
+            raise
+        read |= part.tree.read
+    tree.read |= read
     return _merged(survey, founds, table)
 
 
@@ -90,23 +99,18 @@ def _read(survey: Survey, chosen: Detected) -> Found:
 def _part(survey: Survey, name: str, rows: dict[str, list[Row]], table: Table | None) -> Survey:
     """The export as one format is to see it: without the other formats' files."""
     others = [row for other in rows.keys() - {name} for row in rows[other]]
-    hidden = {file for row in others for file in row[:2]} - {
-        f for row in rows[name] for f in row[:2]
-    }
+    hidden = {file for row in others for file in row[:2]}
+    hidden -= {file for row in rows[name] for file in row[:2]}
     options = survey.options
     if name == "yolo":  # beside other formats' images, one without a file may have lost its labels
         homes, own = {row.image.folders for row in others}, {row.image for row in rows[name]}
         hidden |= {image for image in survey.images if image.folders in homes} - own
     if name in _NUMBERED and rows.keys() >= set(_NUMBERED):  # one list cannot number both
-        tables = (
-            f for f in survey.tree.files if f.suffix in (*_YOLO_TABLES, ".txt", ".csv", ".json")
-        )
-        labels = {row.mask.folders for row in rows["yolo"] if row.mask}
-        hidden |= {
-            f
-            for f in tables
-            if (f.suffix in _YOLO_TABLES or f.folders in labels) != (name == "yolo")
-        }
+        beside = {row.mask.folders for row in rows["yolo"] if row.mask}
+        for file in survey.tree.files:
+            is_yolos = file.suffix in _YOLO_TABLES or file.folders in beside
+            if file.suffix not in IMAGE_SUFFIXES and is_yolos != (name == "yolo"):
+                hidden.add(file)
         options = replace(options, classes=None, first_value=None) if name == "yolo" else options
     if name in _NUMBERED:  # names are left to the merging, since they may be another format's
         options = replace(options, ignore=[item for item in options.ignore if _is_value(str(item))])
@@ -115,14 +119,11 @@ def _part(survey: Survey, name: str, rows: dict[str, list[Row]], table: Table | 
     tree = copy(survey.tree)
     tree.files = [file for file in tree.files if file not in hidden]
     tree.read = {} if table else dict(tree.read)  # a table that is in use is not found again
-    listed = survey.rows and rows[name]
-    masks = replace(survey.masks, images=[i for i in survey.masks.images if i not in hidden])
     return survey._replace(
         tree=tree,
         options=options,
         images=[image for image in survey.images if image not in hidden],
-        masks=masks,
-        rows=listed,
+        rows=survey.rows and rows[name],
         mixed=True,
     )
 
@@ -133,10 +134,9 @@ def _table_for(name: str, table: Table, survey: Survey, formats: set[str]) -> Ta
     Labels then stand for the classes of their names. Numbers get None, and need their own table.
     """
     prefix = _PREFIXES.get(name, "\0")
-    own = {
-        s.removeprefix(prefix): e for e in table.entries if (s := e.source or "").startswith(prefix)
-    }
-    bare = {entry.source or "": entry for entry in table.entries if not _is_prefixed(entry)}
+    sources = {entry.source or "": entry for entry in table.entries}
+    own = {s.removeprefix(prefix): entry for s, entry in sources.items() if s.startswith(prefix)}
+    bare = {source: entry for source, entry in sources.items() if not _is_prefixed(entry)}
     owner = _owner(table, formats)
     if name in _NUMBERED:
         rows = own or (bare if name == owner else {})
@@ -181,12 +181,12 @@ def _is_value(text: str) -> bool:
 
 def _merged(survey: Survey, founds: dict[str, Found], table: Table | None) -> Found:
     numbering, root = Numbering(survey.options), survey.tree.root
-    merged = replace(
-        next(iter(founds.values())), pairs=[], notes=[], problems=[], lone_labels=[], ids={}
-    )
+    first = next(iter(founds.values()))
+    merged = replace(first, pairs=[], notes=[], problems=[], lone_labels=[], ids={})
+    has_masks = table is not None and _owner(table, set(founds)) == "masks"
     for entry in table.entries if table else ():
         label = numbering.add(entry.name, entry.colour)
-        if _is_prefixed(entry) or (table and _owner(table, set(founds)) == "masks"):
+        if _is_prefixed(entry) or has_masks:
             merged.ids[entry.source or ""] = label  # its format may have no image just now
     for name, found in founds.items():
         ids = bytearray(range(256))
@@ -204,9 +204,9 @@ def _merged(survey: Survey, founds: dict[str, Found], table: Table | None) -> Fo
             if source in numbering.ignored:
                 numbering.add(source)
         same = ids == bytearray(range(256))
-        merged.pairs += [
-            p if same else replace(p, labels=Renumbered(p.labels, bytes(ids))) for p in found.pairs
-        ]
+        for pair in found.pairs:
+            labels = pair.labels if same else Renumbered(pair.labels, bytes(ids))
+            merged.pairs.append(replace(pair, labels=labels))
         merged.notes += [note for note in found.notes if note not in merged.notes]
         merged.problems += [one for one in found.problems if one not in merged.problems]
         merged.lone_labels += found.lone_labels
@@ -230,6 +230,5 @@ def _names_settle(founds: list[Found]) -> bool:
     unnamed = any(name == "foreground" or _is_value(name) for own in kinds for name in own)
     # With data.unlabelled=ignore, shapes have no background that could be another's class.
     ignoring = any(one.outside == IGNORE for one in founds[1:])
-    return len(kinds) == 1 or not (
-        unnamed or (len({"" in own for own in kinds}) > 1 and not ignoring)
-    )
+    lacks_background = len({"" in own for own in kinds}) > 1 and not ignoring
+    return len(kinds) == 1 or not (unnamed or lacks_background)

@@ -35,6 +35,7 @@ from leanseg.data.io.text import fold
 from leanseg.data.source import IGNORE, MAX_CLASSES, Mask
 from leanseg.errors import UserError
 
+_ONLY_BOX = "an object has a box but no outline"
 _SPLIT_WORD = re.compile(r"(?i)(train|val|test)[a-z]*\d*")
 
 
@@ -51,34 +52,25 @@ class CocoShapes:
         height, width = self.size or (height, width)
         refuse_if_huge(self.file, height, width)
         try:
-            outlines, boxes = [], []
+            shapes: tuple[list[Any], list[Any]] = [], []
+            boxes = []
             for label, shape in json.loads(self.shapes):
-                (boxes if is_box(shape) else outlines).append((label, shape))
-            drawn = [(label, _runs(label, shape, height, width)) for label, shape in outlines]
-            ignored = [
-                (label, _runs(label, shape, height, width))
-                for label, shape in boxes
-                if label == IGNORE
-            ]
-            mask = paint(drawn, height, width, self.outside, beneath=ignored)
-            for label, shape in boxes:
-                if label != IGNORE and not (self.prompts and _surrounds(shape, mask, label)):
-                    raise ValueError(
-                        label if isinstance(label, str) else "an object has a box but no outline"
-                    )
+                if self.prompts and is_box(shape) and isinstance(label, int) and label != IGNORE:
+                    boxes.append((label, shape["bbox"]))
+                else:
+                    shapes[is_box(shape)].append((label, _runs(label, shape, height, width)))
+            mask = paint(shapes[0], height, width, self.outside, beneath=shapes[1])
+            for label, (x, y, across, down) in boxes:
+                top, bottom, left, right = (max(0, round(v)) for v in (y, y + down, x, x + across))
+                if label not in mask[top:bottom, left:right]:
+                    raise ValueError(_ONLY_BOX)
         except (ValueError, TypeError, KeyError, OverflowError, OSError) as error:
             message = f"in the annotations of {self.image}, {error}. Correct them."
             raise UserError(f"{self.file}: {message}") from None
         return mask
 
     def key(self) -> str:
-        return f"{self.size} {self.outside} {digest([self.shapes])}"
-
-
-def _surrounds(box: Any, mask: Mask, label: int | str) -> bool:
-    x, y, across, down = box["bbox"]
-    top, bottom, left, right = (max(0, round(edge)) for edge in (y, y + down, x, x + across))
-    return bool(np.any(mask[top:bottom, left:right] == label))
+        return f"{self.size} {self.outside} {self.prompts} {digest([self.shapes])}"
 
 
 def _runs(label: int | str, shape: Any, height: int, width: int) -> Runs:
@@ -88,7 +80,9 @@ def _runs(label: int | str, shape: Any, height: int, width: int) -> Runs:
         raise ValueError(shape["fault"])
     if isinstance(label, str):
         raise ValueError(label)
-    if is_box(shape):  # an ignored object lies somewhere in its box
+    if is_box(shape):
+        if label != IGNORE:  # an ignored object lies somewhere in its box
+            raise ValueError(_ONLY_BOX)
         x, y, across, down = (shape and shape["bbox"]) or (0, 0, 0, 0)
         shape = [x, y, x + across, y, x + across, y + down, x, y + down]
     if isinstance(shape, dict):

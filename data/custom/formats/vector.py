@@ -1,7 +1,7 @@
 """Vector labels: GeoJSON, GeoPackage or shapefiles, one for each image or one for many."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from rasterio.errors import RasterioError
@@ -13,8 +13,9 @@ from leanseg.data.custom.classes.entry import as_title
 from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import by_value, class_rows
 from leanseg.data.custom.files import names
+from leanseg.data.custom.files.competing_masks import one_to_one
 from leanseg.data.custom.files.pair_table import Row
-from leanseg.data.custom.files.pairing import match
+from leanseg.data.custom.files.pairing import Matches, match
 from leanseg.data.custom.files.tree import File
 from leanseg.data.custom.formats import vector_files
 from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Reading, json_files, rows_for
@@ -46,11 +47,22 @@ def detect(survey: Survey) -> Detected:
 
 def _by_name(survey: Survey, files: list[File]) -> list[Row]:
     found = match(survey.images, files, survey.options.mask_suffix).candidates if files else {}
-    return [Row(images[0], file) for file, images in found.items() if len(images) == 1]
+    if len(files) > 1 and not any(found.values()):  # SpaceNet's names share only their ends
+        ending = defaultdict(list)
+        for image in survey.images:
+            ending[image.stem.rpartition("_")[2]].append(image)
+        if 2 * len(ending.keys() & {file.stem.rpartition("_")[2] for file in files}) > len(ending):
+            found = {file: ending[file.stem.rpartition("_")[2]] for file in files}
+    return [Row(image, file) for file, images in found.items() for image in images]
 
 
 def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
     tree, reading, for_all = survey.tree, Reading(survey, files), not rows
+    times = Counter(row.mask for row in rows)
+    if survey.rows is None and (shared := next((f for f in files if times[f] > 1), None)):
+        one_to_one(
+            Matches([], {shared: [row.image for row in rows if row.mask is shared]})
+        )  # stops
     rows = rows or _by_extent(reading)
     rows_of: dict[File, list[Row]] = defaultdict(list)
     for row in rows:
@@ -71,8 +83,6 @@ def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
             confirm="pairs",
         )
     used = {row.mask for row in rows}
-    read_along = {path for file in used if file for path in vector_files.sidecars(file.path)}
-    tree.files = [file for file in tree.files if file.path not in read_along]
     return reading.finish("vector labels", (file for file in files if file not in used))
 
 
@@ -81,6 +91,11 @@ def _by_extent(reading: Reading) -> list[Row]:
     survey, files = reading.survey, reading.files
     images = [image for image in survey.images if not survey.masks.candidates.get(image)]
     splits = [names.split_of((*file.folders, file.stem)) for file in files]
+
+    advice = "If a file labels one image, give it that image's name, or list them in data.pairs."
+    if len(files) > vector_files.HELD_FILES:
+        fault = f"is one of {len(files):,} vector files that are named after no image"
+        raise Ambiguous(files[0].path, f"{fault}. {advice} If not, merge them into one.")
 
     def files_of(index: int) -> Answer:
         image = images[index]
@@ -94,26 +109,25 @@ def _by_extent(reading: Reading) -> list[Row]:
             placed = place(features, where, whole, own=len(images) == 1)
             # The extents of two splits' files overlap, if their tiles were drawn at random.
             if placed and (splits[at] in (None, home) or home not in {*splits} - {None}):
+                inner = Area(1, 1, whole.bottom - 1, whole.right - 1)  # a neighbour's may touch it
                 with gdal():
-                    counts[at] = len(features.within(placed.box(whole)))
+                    counts[at] = len(features.within(placed.box(inner)))
         return {"files": [at for at, count in counts.items() if count] or list(counts)[:1]}
 
     version = digest([str(len(images) == 1), *(stamps(file.path) for file in files)])
     keys = [
         f"{version} {stamp(i.path)} {[stamp(Path(n)) for n in sidecars(i.path)]}" for i in images
     ]
-    rows = []
-    for image, answer in zip(
-        images, sweep("Placing labels", str(survey.tree.root), keys, files_of), strict=True
-    ):
+    rows, answers = [], sweep("Placing labels", str(survey.tree.root), keys, files_of)
+    for image, answer in zip(images, answers, strict=True):
         if isinstance(answer, UserError):
             raise answer
         rows += [Row(image, files[at]) for at in answer["files"]]
     if not rows:
         raise Ambiguous(
             files[0].path,
-            "is named after no image, and overlaps none. If it labels one image, give it that "
-            "image's name. If it labels many, they need coordinates, and it needs its true CRS.",
+            f"is named after no image, and overlaps none. {advice} If it labels many, they need "
+            "coordinates, and it needs its true CRS.",
         )
     if count := len(images) - len({row.image for row in rows}):
         reading.found.notes.append(
@@ -129,17 +143,14 @@ def _number(reading: Reading, files: list[tuple[File, str]]) -> str | None:
 
     def summary(index: int) -> Answer:
         features = read_features(files[index][0].path, tree.encoding)
-        return {
-            "areas": _values([own for _, own in features.polygons]),
-            "flat": _values(features.flat),
-        }
+        areas = _values([own for _, own in features.polygons])
+        return {"areas": areas, "flat": _values(features.flat)}
 
     keys = [f"{stamps(file.path)} {tree.encoding}" for file, _ in files]
     answers = zip(files, sweep("Reading features", str(tree.root), keys, summary), strict=True)
     readable = [(*file, one) for file, one in answers if isinstance(one, dict)]
-    field = _class_field(
-        reading, [one["areas"] or one["flat"] for _, given, one in readable if not given]
-    )
+    unsettled = [one["areas"] or one["flat"] for _, given, one in readable if not given]
+    field = _class_field(reading, unsettled)
 
     def labels(kind: str) -> dict[str, File]:
         return {
@@ -152,9 +163,7 @@ def _number(reading: Reading, files: list[tuple[File, str]]) -> str | None:
     areas, flat = labels("areas"), labels("flat")
     # QuPath leaves out the classes that end in a star, such as Ignore* and Region*.
     spare = [label for label in areas if label == UNCLASSIFIED or label.endswith("*")]
-    own = sorted(
-        areas.keys() - spare, key=lambda label: (parse_value(label) or 0, fold(label), label)
-    )
+    own = sorted(areas.keys() - spare, key=lambda text: (parse_value(text) or 0, fold(text), text))
     ids = reading.number(reading.listed or own, [*areas, *flat])
     if table and not table.exact and (table.has_values or is_background(reading.listed[0])):
         for value, entry in by_value(class_rows(table)).items():
@@ -177,7 +186,7 @@ def _number(reading: Reading, files: list[tuple[File, str]]) -> str | None:
 
 
 def _values(features: list[Properties]) -> dict[str, list[str]]:
-    """The values of each property. The key "" stands for features that have any or none."""
+    """The values of each property. The key "" shows that there are features, even without one."""
     keys = dict.fromkeys(key for own in features for key in own)
     values = {key: sorted({label_of(own, key) for own in features})[:_MOST_VALUES] for key in keys}
     return values | {"": []} if features else {}

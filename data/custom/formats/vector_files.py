@@ -20,9 +20,11 @@ from leanseg.data.io.text import read_json
 from leanseg.errors import UserError
 
 WGS84 = "EPSG:4326"
+HELD_FILES = 32  # that a process keeps parsed
 SIGNATURES = {".shp": b"\0\0\x27\x0a", ".gpkg": b"SQLite format 3\0"}
 SIDECARS = (".dbf", ".shx", ".prj", ".cpg")  # of a shapefile
-_QUPATH = {"objectType", "object_type", "isLocked"}
+_QUPATH = {"objectType", "object_type", "isLocked"}  # properties that show its files
+_NO_CLASS = {*_QUPATH, "color", "measurements"}
 _NO_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 _LOCK = threading.Lock()  # or each of the check's threads would parse the same file
 
@@ -47,10 +49,8 @@ class Features:
         boxes = np.array(corners).reshape(-1, 4)
         if not np.isfinite(boxes).all():
             raise ValueError("a coordinate is no number")
-        self.extent: Box = (
-            *boxes[:, :2].min(0, initial=np.inf),
-            *boxes[:, 2:].max(0, initial=-np.inf),
-        )
+        least, most = boxes.min(0, initial=np.inf), boxes.max(0, initial=-np.inf)
+        self.extent: Box = least[0], least[1], most[2], most[3]
         self.longest = (boxes[:, 2:] - boxes[:, :2]).max(initial=0)  # side of any polygon's box
         self._order = np.argsort(boxes[:, 0])
         self._boxes = np.asfortranarray(boxes[self._order])
@@ -59,10 +59,8 @@ class Features:
     def within(self, box: Box) -> list[tuple[Rings, Properties]]:
         """The polygons whose own boxes meet this one, in the file's order."""
         strip = slice(self._reach.searchsorted(box[0]), self._boxes[:, 0].searchsorted(box[2]))
-        return [
-            self.polygons[at]
-            for at in np.sort(self._order[strip][meets(self._boxes[strip].T, box)])
-        ]
+        near = self._order[strip][meets(self._boxes[strip].T, box)]
+        return [self.polygons[at] for at in np.sort(near)]
 
 
 def meets(one: Any, other: Box) -> Any:
@@ -88,25 +86,16 @@ def read_features(path: Path, encoding: str | None) -> Features:
     return features
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=HELD_FILES)
 def _parse(path: Path, encoding: str | None, version: str) -> Features | str:
     """Gives an error as its text, so that a bad file is not parsed again for each image."""
+    read = _with_pyogrio if path.suffix.lower() in SIGNATURES else _geojson
     try:
         with gdal():
-            return (_with_pyogrio if path.suffix.lower() in SIGNATURES else _geojson)(
-                path, encoding
-            )
+            return read(path, encoding)
     except UserError as error:
         return str(error)
-    except (
-        KeyError,
-        IndexError,
-        TypeError,
-        AttributeError,
-        ValueError,
-        OSError,
-        RuntimeError,
-    ) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, OSError, RuntimeError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         return f"{path}: its features cannot be read: {fault}. Export it again."
 
@@ -115,20 +104,13 @@ def _geojson(path: Path, encoding: str | None) -> Features:
     document = read_json(path, encoding=encoding)
     if isinstance(document, list):  # as QuPath's scripts write it
         document = {"features": document}
-    features = [
-        (one["geometry"], one.get("properties") or {}) if "geometry" in one else (one, {})
-        for one in document.get("features", [document])
-    ]
-    pixels = any(
-        _QUPATH & own.keys() or isinstance(own.get("classification"), dict) for _, own in features
-    )
-    unwanted = {*_QUPATH, "color", "measurements"} if pixels else set()
-    texts = (_texts(item for item in own.items() if item[0] not in unwanted) for _, own in features)
-    parts = (
-        (rings, own)
-        for (shape, _), own in zip(features, texts, strict=True)
-        for rings in _parts(shape)
-    )
+    parts, pixels = [], False
+    for feature in document.get("features", [document]):
+        own = feature.get("properties") or {}
+        if _QUPATH & own.keys():
+            pixels, own = True, {key: own[key] for key in own if key not in _NO_CLASS}
+        texts = _texts(own)
+        parts += [(rings, texts) for rings in _parts(feature.get("geometry", feature))]
     return Features(parts, _named_crs(document.get("crs")), pixels)
 
 
@@ -143,15 +125,13 @@ def _named_crs(member: Any) -> Any:
     return CRS.from_authority(*code.groups())
 
 
-def _texts(properties: Iterable[tuple[str, Any]], prefix: str = "") -> Properties:
+def _texts(properties: dict[str, Any], prefix: str = "") -> Properties:
     """The properties that have a value, as text. A nested one is named as in a.b."""
-    texts = {}
-    for key, value in properties:
+    texts: Properties = {}
+    for key, value in properties.items():
         if isinstance(value, dict):
-            texts |= _texts(value.items(), f"{prefix}{key}.")
-        elif isinstance(
-            value, list
-        ):  # QuPath's derived classes, which it shows as "Tumor: Positive"
+            texts |= _texts(value, f"{prefix}{key}.")
+        elif isinstance(value, list):  # QuPath shows a derived class as "Tumor: Positive"
             texts[prefix + key.replace("names", "name")] = ": ".join(map(tidy_name, value))
         elif value == value:  # NaN stands for an empty number
             texts[prefix + key] = tidy_name(value).removesuffix(".0" * isinstance(value, float))
@@ -197,10 +177,9 @@ def _with_pyogrio(path: Path, encoding: str | None) -> Features:
         given = encoding if suffix == ".shp" else None
         meta, _, shapes, columns = pyogrio.raw.read(name, layer, given, force_2d=True)
         systems.add(meta["crs"])
+        named = {"layer": layer} if len(layers) > 1 else {}
         for shape, *values in zip(shapes, *(column.tolist() for column in columns), strict=True):
-            own = _texts(
-                [("layer", layer)] * (len(layers) > 1) + [*zip(meta["fields"], values, strict=True)]
-            )
+            own = _texts(named | dict(zip(meta["fields"], values, strict=True)))
             parts += [(rings, own) for rings in _wkb_parts(io.BytesIO(shape))] if shape else []
     if len(systems) > 1:
         raise UserError(f"{path}: its layers differ in their CRS. Save the labels' layer alone.")

@@ -1,11 +1,13 @@
 """Brings vector labels onto an image's grid, and rasterises them a window at a time."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from rasterio import Affine, warp
 from rasterio._err import CPLE_BaseError
 from rasterio.features import rasterize
@@ -37,13 +39,12 @@ class Placed(NamedTuple):
 
     def box(self, area: Area) -> Box:
         """The bounds of a part of the image, in the features' coordinates."""
-        xs, ys = self.transform * np.array(
-            [[area.left, area.right] * 2, [area.top] * 2 + [area.bottom] * 2]
-        )
-        box = xs.min(), ys.min(), xs.max(), ys.max()
-        west, south, east, north = (
-            warp.transform_bounds(*self.systems, *box) if self.systems else box
-        )
+        corners = np.array([[area.left, area.right] * 2, [area.top] * 2 + [area.bottom] * 2])
+        points = _moved(self.transform, corners)
+        box = (*points.min(1), *points.max(1))
+        if self.systems:
+            box = warp.transform_bounds(*self.systems, *box)
+        west, south, east, north = box  # across the date line, west is the greater
         return (west, south, east, north) if west <= east else (-180, south, 180, north)
 
     def polygons(self, area: Area) -> Iterator[tuple[Rings, Properties]]:
@@ -54,9 +55,14 @@ class Placed(NamedTuple):
         points = np.concatenate(rings).T
         if self.systems:
             points = np.array(warp.transform(*self.systems[::-1], *points))
-        pixels = np.column_stack(~self.transform * points)
+        pixels = _moved(~self.transform, points).T
         moved = iter(np.split(pixels, np.cumsum([len(ring) for ring in rings])))
         yield from (([next(moved) for _ in own], properties) for own, properties in near)
+
+
+def _moved(transform: Any, points: NDArray[Any]) -> NDArray[Any]:
+    matrix = np.reshape(transform, (3, 3))
+    return np.asarray(matrix[:2, :2] @ points + matrix[:2, 2:])
 
 
 def place(features: Features, where: Place | None, whole: Area, own: bool) -> Placed | None:
@@ -133,7 +139,10 @@ class _Rasterised:
         rows, columns = (range(side)[part] for side, part in zip(self.shape, window, strict=True))
         mask = np.full((len(rows), len(columns)), self.labels.outside, np.uint8)
         # GDAL looks at each pixel's centre.
-        grid = Affine.translation(*(one.start + (1 - one.step) / 2 for one in (columns, rows)))
+        left, top = (one.start + (1 - one.step) / 2 for one in (columns, rows))
+        grid = Affine(columns.step, 0, left, 0, rows.step, top)
+        # rasterio hides its warning about a grid of pixels in a way that fails among threads.
+        warnings.filterwarnings("ignore", "(?s).*identity", module="rasterio.features")
         area = Area(rows.start - 1, columns.start - 1, rows.stop + 1, columns.stop + 1)
         with gdal():
             try:
@@ -144,10 +153,10 @@ class _Rasterised:
                     f"{self.labels.file}: cannot be reprojected ({error}). {fix}."
                 ) from None
             if shapes and mask.size:
-                rasterize(shapes, out=mask, transform=grid * Affine.scale(columns.step, rows.step))
+                rasterize(shapes, out=mask, transform=grid)
         return mask
 
-    def _shapes(self, area: Area) -> Iterator[tuple[object, tuple[object, int]]]:
+    def _shapes(self, area: Area) -> Iterator[tuple[tuple[bool, float], tuple[object, int]]]:
         """Each shape with its id, after its rank: those without a class first, then by size."""
         for path, given, placed in self.layers:
             for rings, properties in placed.polygons(area):

@@ -152,3 +152,13 @@ def test_an_image_without_labels_among_masks_is_not_yolos_background(tmp_path):
     assert {error.confirm for error in read(tmp_path).errors} == {"classes", ""}
     save(tmp_path / "data.yaml", "names: [cat, dog]")
     assert [error.file for error in read(tmp_path).errors] == [str(lone)]
+
+
+def test_one_name_in_two_folders_is_one_image_only_if_it_shows_the_same(tmp_path):
+    write_pairs(tmp_path / "old", seeds=range(3))
+    save(tmp_path / "new/0.json", labelme(tmp_path, 0, folder="new"))
+    with pytest.raises(UserError, match="several formats"):
+        read(tmp_path, classes=CLASSES)
+    save(tmp_path / "new/0.png", photo(9))
+    report = read(tmp_path, classes=CLASSES)
+    assert (report.pairs, report.errors) == (4, [])

@@ -50,10 +50,14 @@ def write_map(path, seed, transform=None, pixels=None):
         f.write(planes)
 
 
+def moved(transform, point):
+    return (np.reshape(transform, (3, 3)) @ (*point, 1))[:2].tolist()
+
+
 def ring(box, transform=None):
     left, top, right, bottom = box
     points = [(left, top), (right, top), (right, bottom), (left, bottom), (left, top)]
-    return [transform * point for point in points] if transform else points
+    return [moved(transform, point) for point in points] if transform else points
 
 
 def feature(rings, properties, kind="Polygon"):
@@ -114,14 +118,17 @@ def test_a_file_for_each_image_or_one_for_all(tmp_path, name):
 def test_any_grid_and_any_window_give_gdals_pixels(tmp_path, seed):
     rng = np.random.default_rng(seed)
     turn = Affine.rotation(rng.choice([0, 90, rng.uniform(0, 360)]))
-    transform = Affine.translation(4e5, 5e6) * turn * Affine.scale(*rng.choice([-2, 0.5, 3], 2))
+    across, down = rng.choice([-2, 0.5, 3], 2)
+    transform = Affine(turn.a * across, turn.b * down, 4e5, turn.d * across, turn.e * down, 5e6)
     write_map(tmp_path / "a.tif", 0, transform)
     shapes = []
     for radius in (40, 20, 10, 5):  # the larger first, as they are painted
         angles = np.linspace(0, 2 * np.pi, 9)[:-1]
         star = np.c_[np.cos(angles), np.sin(angles)] * radius * rng.uniform(0.8, 1, (8, 1))
         centre = rng.uniform(0, 50, 2)
-        rings = [[transform * tuple(p) for p in np.add([*r, r[0]], centre)] for r in (star, star / 3)]
+        rings = [
+            [moved(transform, p) for p in np.add([*r, r[0]], centre)] for r in (star, star / 3)
+        ]
         shapes.append(feature([rings], {"label": CLASSES[len(shapes) % 2 + 1]}, "MultiPolygon"))
     crs, member = [(None, False), (UTM, True), ("EPSG:4326", False), ("EPSG:3857", True)][seed % 4]
     save(tmp_path / "a.geojson", collection(shapes[::-1], crs, member))
@@ -335,7 +342,6 @@ def test_geopackages_and_shapefiles(tmp_path, suffix, monkeypatch):
     write_layer(root / f"pets.{suffix}", features, "EPSG:4326")
     report = read(root)
     assert_masks(report, root, image=TIF)
-    assert len(report.tables.files["unused"]) == 1
     assert_tables_repeat(report, root, tmp_path / "out")
     save(root / f"pets.{suffix}", json.dumps(collection(features)))
     with pytest.raises(UserError, match=f"no .{suffix} file"):
@@ -375,3 +381,22 @@ def test_a_geopackages_layers_may_be_its_classes(tmp_path):
     with pytest.raises(UserError, match=r"layer \(cat, dog\)"):
         read(tmp_path)
     assert_masks(read(tmp_path, label_field="layer"), tmp_path, image=TIF)
+
+
+def test_spacenets_names_and_a_second_folder_of_images(tmp_path):
+    image = "RGB/RGB_AOI_2_Vegas_img{}.tif"
+    for seed in range(4):
+        write_map(tmp_path / image.format(seed), seed)
+        write_map(tmp_path / f"PAN/PAN_AOI_2_Vegas_img{seed}.tif", seed)
+        features = collection(pets(seed) * (seed > 0), "EPSG:4326")
+        save(tmp_path / f"geojson/buildings/buildings_AOI_2_Vegas_img{seed}.geojson", features)
+    with pytest.raises(UserError, match=r"data\.images=RGB"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, images="RGB"), tmp_path, lambda n: truth(n) * (n > 0), image)
+
+
+def test_many_files_that_are_named_after_no_image_stop(tmp_path):
+    for number in range(40):
+        save(tmp_path / f"part{number}x.geojson", collection(pets(number)))
+    with pytest.raises(UserError, match="merge them into one"):
+        read(write_maps(tmp_path, ""))
