@@ -63,7 +63,7 @@ def brush_runs(encoded: list[int], height: int, width: int) -> Runs:
     The head gives the count of bytes, their width, and four widths for run lengths. Each run has a
     flag for "one value repeats", which of those widths, its length, and then its values.
     """
-    bits, at = "".join(f"{byte:08b}" for byte in bytes(encoded)), 0
+    bits, at = "".join(f"{byte:08b}" for byte in bytes(map(int, encoded))), 0
 
     def take(count: int) -> int:
         nonlocal at
