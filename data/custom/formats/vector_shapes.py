@@ -34,7 +34,7 @@ class Placed(NamedTuple):
     """A file's features, with the way from an image's pixels to their coordinates."""
 
     features: Features
-    transform: Any = Affine.identity()
+    transform: Any
     systems: tuple[Any, Any] | None = None  # the image's CRS and the features', if they differ
 
     def box(self, area: Area) -> Box:
@@ -80,7 +80,8 @@ def place(features: Features, where: Place | None, whole: Area, own: bool) -> Pl
             readings.append(Placed(features, where.transform))
     # Degrees may lie within an image's pixels too, but then no polygon spans a pixel.
     if own and features.longest > 1 and not (where and features.crs):
-        readings.append(Placed(features))
+        is_below = features.extent[1] + features.extent[3] < 0  # QGIS puts a picture below y = 0
+        readings.append(Placed(features, Affine.scale(1, -1 if is_below else 1)))
     return next((one for one in readings if _overlaps(one, whole)), None)
 
 

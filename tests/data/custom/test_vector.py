@@ -400,3 +400,11 @@ def test_many_files_that_are_named_after_no_image_stop(tmp_path):
         save(tmp_path / f"part{number}x.geojson", collection(pets(number)))
     with pytest.raises(UserError, match="merge them into one"):
         read(write_maps(tmp_path, ""))
+
+
+def test_labels_that_qgis_drew_on_a_plain_picture(tmp_path):
+    for seed in range(4):
+        save(tmp_path / f"images/{seed}.png", photo(seed))
+        shapes = [feature([ring((0, -2, 9, 9), Affine.scale(1, -1))], {})]
+        save(tmp_path / f"images/{seed}.geojson", collection(shapes))
+    assert_masks(read(tmp_path), tmp_path, lambda _: np.indices((HEIGHT, WIDTH)).max(0) < 9)
