@@ -157,7 +157,7 @@ class _Rasterised:
                 rasterize(shapes, out=mask, transform=grid)
         return mask
 
-    def _shapes(self, area: Area) -> Iterator[tuple[tuple[bool, float], tuple[object, int]]]:
+    def _shapes(self, area: Area) -> Iterator[tuple[Any, Any]]:
         """Each shape with its id, after its rank: those without a class first, then by size."""
         for path, given, placed in self.layers:
             for rings, properties in placed.polygons(area):
