@@ -17,7 +17,8 @@ from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.pairs import Detected, Found, Labels, Survey
 from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold
-from leanseg.data.source import IGNORE, Mask, Raster, Window
+from leanseg.data.io.windows import Windowed
+from leanseg.data.source import IGNORE, Raster
 from leanseg.errors import UserError
 
 # In a mixed export's classes.csv, in_export starts with these. The rows of masks have none.
@@ -36,23 +37,11 @@ class Renumbered:
         return self.labels.file
 
     def draw(self, height: int, width: int, image: Path) -> Raster:
-        return _Windows(self.labels.draw(height, width, image), self.ids)
+        drawn, ids = self.labels.draw(height, width, image), np.frombuffer(self.ids, np.uint8)
+        return Windowed(drawn.shape, lambda window: ids[drawn[window]])
 
     def key(self) -> str:
         return f"{self.labels.key()} {self.ids.hex()}"
-
-
-@dataclass(frozen=True)
-class _Windows:
-    drawn: Raster
-    ids: bytes
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.drawn.shape
-
-    def __getitem__(self, window: Window, /) -> Mask:
-        return np.asarray(np.frombuffer(self.ids, np.uint8)[self.drawn[window]])
 
 
 def proposed_rows(survey: Survey, detected: Detected) -> list[Row]:

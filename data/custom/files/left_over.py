@@ -19,7 +19,7 @@ from leanseg.data.custom.files.pairing import match, match_rasters
 from leanseg.data.custom.files.tree import File, Tree, rasters, shared_depth
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found
-from leanseg.data.io.images import image_header
+from leanseg.data.io.stored import image_header
 from leanseg.errors import UserError
 
 MOST_KINDS = 12  # of unused files, the commonest first, of which a few are opened

@@ -2,9 +2,6 @@
 
 import shlex
 from collections import Counter, defaultdict
-from pathlib import Path
-
-from rasterio.errors import RasterioError
 
 from leanseg.data.check.problems import Ambiguous, counted, some
 from leanseg.data.check.sweep import Answer, sweep
@@ -22,9 +19,9 @@ from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Reading, json_fi
 from leanseg.data.custom.formats.vector_files import Properties, read_features, stamps
 from leanseg.data.custom.formats.vector_shapes import UNCLASSIFIED, VectorShapes, label_of, place
 from leanseg.data.custom.pairs import Detected, Found, Survey
-from leanseg.data.io.cache_files import digest, stamp
-from leanseg.data.io.gdal import gdal, place_of, sidecars
-from leanseg.data.io.images import image_header
+from leanseg.data.io.cache_files import digest
+from leanseg.data.io.gdal import gdal, image_stamp, place_of
+from leanseg.data.io.stored import image_header
 from leanseg.data.io.text import fold
 from leanseg.data.source import IGNORE, Area
 from leanseg.errors import UserError
@@ -101,7 +98,7 @@ def _by_extent(reading: Reading) -> list[Row]:
         image = images[index]
         try:
             where, whole = place_of(image.path), Area(0, 0, *image_header(image.path)[:2])
-        except (UserError, RasterioError):  # the check will say what is wrong with it
+        except UserError:  # the check will say what is wrong with it
             return {"files": [0]}
         home, counts = names.split_of(image.folders), {}
         for at, file in enumerate(files):
@@ -115,9 +112,7 @@ def _by_extent(reading: Reading) -> list[Row]:
         return {"files": [at for at, count in counts.items() if count] or list(counts)[:1]}
 
     version = digest([str(len(images) == 1), *(stamps(file.path) for file in files)])
-    keys = [
-        f"{version} {stamp(i.path)} {[stamp(Path(n)) for n in sidecars(i.path)]}" for i in images
-    ]
+    keys = [f"{version} {image_stamp(image.path)}" for image in images]
     rows, answers = [], sweep("Placing labels", str(survey.tree.root), keys, files_of)
     for image, answer in zip(images, answers, strict=True):
         if isinstance(answer, UserError):

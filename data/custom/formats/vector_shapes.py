@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from leanseg.data.custom.formats.vector_files import (
 )
 from leanseg.data.io.gdal import Place, gdal, place_of
 from leanseg.data.io.text import fold
+from leanseg.data.io.windows import Windowed
 from leanseg.data.source import Area, Mask, Raster, Window
 from leanseg.errors import UserError
 
@@ -58,6 +60,9 @@ class Placed(NamedTuple):
         pixels = _moved(~self.transform, points).T
         moved = iter(np.split(pixels, np.cumsum([len(ring) for ring in rings])))
         yield from (([next(moved) for _ in own], properties) for own, properties in near)
+
+
+_Layers = list[tuple[Path, str, Placed]]  # each file, with the class of all its features if any
 
 
 def _moved(transform: Any, points: NDArray[Any]) -> NDArray[Any]:
@@ -123,46 +128,36 @@ class VectorShapes:
                         "That image has no coordinates. Give it some, or give the labels in pixels"
                     )
                 raise UserError(f"{path}: spans {span}, and does not overlap {image.name}. {fix}.")
-        return _Rasterised(self, layers, (height, width))
+        return Windowed((height, width), partial(self._rasterise, layers))
 
     def key(self) -> str:
         files = [(stamps(path), label) for path, label in self.files]
         return f"{files} {self.field} {self.ids} {self.outside} {self.encoding}"
 
-
-@dataclass(frozen=True)
-class _Rasterised:
-    labels: VectorShapes
-    layers: list[tuple[Path, str, Placed]]
-    shape: tuple[int, int]
-
-    def __getitem__(self, window: Window, /) -> Mask:
-        rows, columns = (range(side)[part] for side, part in zip(self.shape, window, strict=True))
-        mask = np.full((len(rows), len(columns)), self.labels.outside, np.uint8)
-        # GDAL looks at each pixel's centre.
-        left, top = (one.start + (1 - one.step) / 2 for one in (columns, rows))
-        grid = Affine(columns.step, 0, left, 0, rows.step, top)
+    def _rasterise(self, layers: _Layers, window: Window) -> Mask:
+        rows, columns = window
+        mask = np.full([span.stop - span.start for span in window], self.outside, np.uint8)
+        area = Area(rows.start - 1, columns.start - 1, rows.stop + 1, columns.stop + 1)
         # rasterio hides its warning about a grid of pixels in a way that fails among threads.
         warnings.filterwarnings("ignore", "(?s).*identity", module="rasterio.features")
-        area = Area(rows.start - 1, columns.start - 1, rows.stop + 1, columns.stop + 1)
         with gdal():
             try:
-                shapes = [shape for _, shape in sorted(self._shapes(area), key=lambda one: one[0])]
+                shapes = [
+                    shape for _, shape in sorted(self._shapes(layers, area), key=lambda one: one[0])
+                ]
             except CPLE_BaseError as error:
                 fix = "Clip the labels to the images' region"
-                raise UserError(
-                    f"{self.labels.file}: cannot be reprojected ({error}). {fix}."
-                ) from None
+                raise UserError(f"{self.file}: cannot be reprojected ({error}). {fix}.") from None
             if shapes and mask.size:
-                rasterize(shapes, out=mask, transform=grid)
+                rasterize(shapes, out=mask, transform=Affine.translation(columns.start, rows.start))
         return mask
 
-    def _shapes(self, area: Area) -> Iterator[tuple[Any, Any]]:
+    def _shapes(self, layers: _Layers, area: Area) -> Iterator[tuple[Any, Any]]:
         """Each shape with its id, after its rank: those without a class first, then by size."""
-        for path, given, placed in self.layers:
+        for path, given, placed in layers:
             for rings, properties in placed.polygons(area):
-                label = given or label_of(properties, self.labels.field)
-                if (value := self.labels.ids.get(fold(label))) is None:
+                label = given or label_of(properties, self.field)
+                if (value := self.ids.get(fold(label))) is None:
                     raise UserError(
                         f'{path}: unknown label "{label}". Correct it, add it to the classes, or '
                         "list it in data.ignore."

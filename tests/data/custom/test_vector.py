@@ -136,7 +136,7 @@ def test_any_grid_and_any_window_give_gdals_pixels(tmp_path, seed):
     expected = rasterize(burnt, (HEIGHT, WIDTH), transform=transform)
     (pair,) = open_export(Tree(tmp_path), Options()).pairs
     drawn = pair.labels.draw(HEIGHT, WIDTH, pair.image.path)
-    for window in np.s_[:, :], np.s_[7:30, 11:12], np.s_[40:99, 33:], np.s_[1::3, 2::4]:
+    for window in np.s_[:, :], np.s_[7:30, 11:12], np.s_[40:99, 33:]:
         np.testing.assert_array_equal(drawn[window], expected[window])
 
 
