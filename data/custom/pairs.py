@@ -113,7 +113,7 @@ class PairSource(Source):
         pair, options = self.pairs[index], self.options
         sizes = options.resize_masks, options.longer_side, options.antialias, pair.area
         settings = f"{options.rotate_masks} {options.bands} {sizes} {LOADING_VERSION}"
-        return f"{stamp(pair.image.path)} {pair.labels.key()} {settings}"
+        return f"{stamp(pair.image.path)} {pair.labels.key()} {settings} {options.no_data}"
 
     @contextmanager
     def open(self, index: int) -> Iterator[Opened]:
