@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from leanseg.data.check.problems import Ambiguous, some
 from leanseg.data.custom.classes.cells import parse_value
-from leanseg.data.custom.classes.table import DECIDES, OTHER, Table
+from leanseg.data.custom.classes.table import DECIDES, OTHER, Table, class_rows
 from leanseg.data.custom.options import Options
 from leanseg.data.io.text import fold
 from leanseg.data.palette import default_colours
@@ -80,7 +80,10 @@ def check_columns(table: Table, listed: Sequence[int], used: Collection[int], pa
 class Numbering:
     """Gives each name a class id, in order of arrival. Equal names share one."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, table: Table | None = None) -> None:
+        self._has_ignored = bool(
+            table and table.exact and len(class_rows(table)) < len(table.entries)
+        )
         self.names: list[str] = []
         self.ids: dict[str, int] = {}  # by folded name
         self._colours: list[Colour | None] = []
@@ -108,7 +111,8 @@ class Numbering:
                 "Give several the same name to merge them, or drop some with data.ignore.",
                 pairs,
             )
-        for item in sorted(self.ignored - self._met):
+        # The check's own table keeps no name for what it ignores.
+        for item in () if self._has_ignored else sorted(self.ignored - self._met):
             if parse_value(item) is None and not re.match(r"[#\[(]|\d+\D\d+\D\d+", item):
                 raise UserError(f'data.ignore: "{item}" is no class. Use: {some(self.names, 30)}.')
         if not self.names:
@@ -122,7 +126,7 @@ def number_shapes(
     labels: Sequence[str], options: Options, table: Table | None = None
 ) -> tuple[Numbering, int, str]:
     """For polygon formats: the numbering, the id outside all shapes, and a note that says so."""
-    numbering = Numbering(options)
+    numbering = Numbering(options, table)
     if table and table.exact:
         ids = {
             entry.source or "": numbering.add(entry.name, entry.colour) for entry in table.entries
