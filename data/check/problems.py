@@ -15,13 +15,19 @@ class Problem:
 
     @classmethod
     def from_error(cls, error: UserError, file: str) -> "Problem":
-        """Readers start a message with "<path>: ", which may be the mask's and not `file`."""
+        """Splits a reader's message at its leading "<path>: ", which may not be `file`."""
         head, found, rest = str(error).partition(": ")
         if str(error).startswith(f"{file}: "):
             return cls(file, str(error)[len(file) + 2 :])
         if found and ("/" in head or "\\" in head):
             return cls(head, rest)
         return cls(file, str(error))
+
+    @classmethod
+    def of_idle_key(cls, key: str, why: str) -> "Problem":
+        """The doubt that a key has raised by having nothing to act on."""
+        message = f"has no effect: {why}. Correct it, or leave it out."
+        return cls(f"data.{key}", message, confirm="classes")
 
 
 class Ambiguous(UserError):

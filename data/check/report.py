@@ -33,13 +33,22 @@ class Report:
         return [problem for problem in self.problems if problem.error]
 
     @property
+    def doubts(self) -> list[Problem]:
+        """The errors that no skipping passes."""
+        return [problem for problem in self.errors if problem.confirm]
+
+    @property
     def pairs(self) -> int:
         sources = [split.source for split in self.splits.values()]
         names = {source.name(index) for source in sources for index in range(len(source))}
         return len(names) + self.chosen.count(UNUSED)
 
+    def samples(self) -> list[tuple[str, Sample]]:
+        """Each good pair's image and facts."""
+        return _good_samples(self.splits)
+
     def pixels(self) -> NDArray[np.int64]:
-        """By label. A pair that two splits list counts once."""
+        """Counts each label's pixels. A pair that two splits list counts once."""
         each = {(name, sample.digest): sample for name, sample in _good_samples(self.splits)}
         return count_pixels(each.values())
 
@@ -138,7 +147,7 @@ def _good_samples(splits: dict[str, Split]) -> list[tuple[str, Sample]]:
 
 
 def _drop_odd_images(splits: dict[str, Split]) -> Iterator[Problem]:
-    """One model takes one kind of image: the most common kind."""
+    """Keeps only the commonest kind of image, since a model takes one kind."""
 
     def kind(sample: Sample) -> str:
         return f"{counted(sample.bands, 'band')} of {'more than ' if sample.deep else ''}8 bits"
@@ -152,17 +161,20 @@ def _drop_odd_images(splits: dict[str, Split]) -> Iterator[Problem]:
 
 
 def _doubtful_rotations(splits: dict[str, Split]) -> Iterator[Problem]:
-    """The image has an EXIF rotation, and its mask may not be rotated with it."""
+    """Warns of each EXIF rotation that the sizes of the image and its mask cannot confirm."""
     for name, sample in _good_samples(splits):
         # A quarter turn swaps height and width, so only a square image passes the size check.
         if sample.rotation in (2, 3, 4) or (sample.rotation > 4 and sample.height == sample.width):
-            yield Problem(
-                name,
-                f"has an EXIF rotation tag ({sample.rotation}), and its size cannot show whether "
-                "the mask was drawn on the upright picture, as is assumed. If masks lie wrongly "
-                "in the contact sheet, data=custom takes data.rotate_masks=true.",
-                error=False,
-            )
+            yield rotation_warning(name, sample.rotation)
+
+
+def rotation_warning(image: str, tag: int) -> Problem:
+    message = (
+        f"has an EXIF rotation tag ({tag}), and its size cannot show whether the labels were drawn "
+        "on the upright picture, as is assumed. If they lie wrongly in the contact sheet, "
+        "data=custom takes data.rotate_masks=true."
+    )
+    return Problem(image, message, error=False)
 
 
 def _missing_classes(

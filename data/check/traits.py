@@ -1,10 +1,93 @@
 """Measures what the tests of a reading need to know about one pair."""
 
+import math
+import re
 from typing import Any
 
-from leanseg.data.source import Absent, Image, Mask
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from leanseg.data.source import IGNORE, Absent, Image, Mask
+
+SIDE = 64  # points along the longer side, at which the image is looked at
+LAYOUT = 16  # the side of a mask's thumbnail
 
 
 def traits_of(image: Image, mask: Mask, absent: Absent) -> dict[str, Any]:
-    """Facts that survive JSON. A large pair is given with only every nth row and column."""
-    return {}
+    """Measures a pair, in facts that survive JSON. A large one comes with only every nth line."""
+    step = math.ceil(max(mask.shape) / SIDE)
+    points = np.s_[::step, ::step]
+    layout = cv2.resize(mask[points], (LAYOUT, LAYOUT), interpolation=cv2.INTER_NEAREST_EXACT)
+    traits: dict[str, Any] = {"layout": layout.tobytes().hex(), "pieces": _pieces(mask)}
+    if image.dtype != np.uint8:
+        traits["fill"] = _fill(image, absent, step)
+    if not (known := mask[points] != IGNORE).any():
+        return traits
+    labels, grey = mask[points][known], _grey(image[points])[known]
+    order = np.argsort(labels, kind="stable")
+    traits["grey"] = mean, deviation = [float(grey.mean()), float(grey.std()) or 1]
+    labels, grey = labels[order], (grey[order] - mean) / deviation
+    starts = np.flatnonzero(np.concatenate(([True], labels[1:] != labels[:-1])))
+    counts = np.diff(starts, append=len(grey))
+    tones = np.add.reduceat(grey, starts) / counts
+    # A label's tone is its mean grey, in deviations from the image's.
+    traits["tones"] = dict(zip(map(str, labels[starts]), tones.round(2).tolist(), strict=True))
+    ends = (extreme.reduceat(grey, starts)[counts >= 30] for extreme in (np.minimum, np.maximum))
+    traits["bands"] = _are_bands(*ends)
+    if len(starts) == 2 and traits["pieces"] > 8 and abs(tones[1] - tones[0]) < 1:
+        traits["edges"] = _on_edges(image, mask, step)
+    return traits
+
+
+def _grey(pixels: Image) -> NDArray[np.float64]:
+    if pixels.shape[2] == 3 and pixels.dtype == np.uint8:
+        return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY).astype(np.float64)
+    return pixels[..., 0].astype(np.float64)
+
+
+def _pieces(mask: Mask) -> int:
+    """Counts the patches of one label, outside class 0."""
+    step = math.ceil(max(mask.shape) / (2 * SIDE))
+    small = np.ascontiguousarray(mask[::step, ::step])
+    marked = np.where(small == IGNORE, np.uint8(0), small)
+    # A pixel beside a higher label is cleared, which parts patches that touch.
+    apart = (marked == cv2.dilate(marked, None)) & (marked > 0)
+    return cv2.connectedComponents(apart.view(np.uint8))[0] - 1
+
+
+def _are_bands(lows: NDArray[Any], highs: NDArray[Any]) -> bool:
+    """Whether the greys of most labels end just where another's begin, as at a threshold."""
+    widths = highs - lows
+    meet = np.abs(highs[:, None] - lows) < np.minimum.outer(widths, widths) / 5
+    return bool(meet.any() and (meet.any(0) | meet.any(1)).mean() >= 0.5)
+
+
+def _on_edges(image: Image, mask: Mask, step: int) -> bool:
+    """Whether nearly all that a mask marks lies where its image changes fast."""
+    across = _grey(image[1:-1:step, 2::step]) - _grey(image[1:-1:step, :-2:step])
+    down = _grey(image[2::step, 1:-1:step]) - _grey(image[:-2:step, 1:-1:step])
+    slopes = np.abs(across) + np.abs(down)
+    steep = slopes[mask[1:-1:step, 1:-1:step] == 1] > np.median(slopes)
+    return len(steep) > 20 and bool(steep.mean() > 0.9)
+
+
+def _fill(image: Image, absent: Absent, step: int) -> float | None:
+    """Finds a lowest or highest value that lies far from all others, and is no measurement."""
+    values = (
+        image[::step, ::step] if absent is None else image[::step, ::step][~absent[::step, ::step]]
+    )
+    for value in (float(image.min()), float(image.max())):
+        if abs(value) < 99:  # such as a black border
+            continue
+        rest = values[values != value]
+        low, high = (float(rest.min()), float(rest.max())) if rest.size else (0, 0)
+        gap = max(low - value, value - high)
+        is_usual = re.fullmatch(r"9+|3276[78]|6553[45]|\d{10,}", str(int(abs(value))))
+        if gap < (high - low) * (0.5 if is_usual else 20) or not (is_usual or high > low):
+            continue
+        # Glare saturates a patch here and there, but a fill lies along the margin.
+        rim = np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]])
+        if value < 0 or value > 1e9 or (is_usual and rest.size and (rim == value).mean() > 0.2):
+            return value
+    return None

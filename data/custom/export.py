@@ -12,6 +12,7 @@ from leanseg.data.check.report import Report, check
 from leanseg.data.check.split import Split
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
 from leanseg.data.custom.accounting import account, class_table, rows_of
+from leanseg.data.custom.doubts import judged
 from leanseg.data.custom.files.pair_table import as_table, parse_area
 from leanseg.data.custom.files.splits import divide, draw, family
 from leanseg.data.custom.files.tree import Tree
@@ -50,6 +51,7 @@ def check_export(
     if not len(report.data_set.val) and len(report.data_set.train) == 1 and not recalled:
         pairs = _by_area(tree, report, pairs, options, earlier, found.notes)
         report, pairs = _checked(tree, found, pairs, options, earlier, fresh=False)
+    report = judged(tree, found, report, options, earlier)
     sizes = ", ".join(f"{k} {len(s.source):,}" for k, s in report.splits.items() if len(s.source))
     use = " Training does not use test; evaluate.split=test scores it." * ("test" in report.splits)
     between = [(tree.relative(p.image.path), "", BETWEEN) for p in pairs if p.split == UNUSED]

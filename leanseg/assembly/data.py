@@ -1,8 +1,10 @@
 """From the `data` config to a data set, checked or not. It imports no torch."""
 
+import json
 from dataclasses import fields, replace
 from pathlib import Path
 
+from leanseg.assembly.processes import shell_line
 from leanseg.choices import DATA_SETS
 from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.given import Given
@@ -61,10 +63,12 @@ def checked_data(
         return open_data(data, crop)
     report = check_data(data, crop, False, given, needs_train, earlier, all_val)
     errors = report.errors
-    if errors and not data.skip_bad:
-        raise UserError(
-            "\n".join([errors_message(errors), *problem_lines(errors, LISTED, "leanseg check")])
-        )
+    if faults := stopping(report, data):
+        lines = [errors_message(faults), *problem_lines(faults, LISTED, "leanseg check")]
+        if report.doubts and isinstance(data, CustomDataConfig):
+            lines.append("This shows the reading, and writes the table that confirms it:")
+            lines.append(f"  {_check_line(data)}")
+        raise UserError("\n".join(lines))
     require_pairs(report)
     notes = [printable(note) for note in report.data_set.notes]
     if errors:
@@ -85,7 +89,7 @@ def check_data(
     earlier: Earlier = NO_RUN,
     all_val: bool = False,
 ) -> Report:
-    """By default, an official data set needs its training split only if it is to be downloaded."""
+    """Checks any data. By default, an official set needs its train split only to download it."""
     if not isinstance(data, CustomDataConfig):
         data_set = open_data(data, crop, data.download if needs_train is None else needs_train)
         if data.name == "demo":
@@ -137,18 +141,40 @@ def require_pairs(report: Report) -> None:
         raise UserError("\n".join([f"No pair is left for val. {fix}", *first]))
 
 
+def stopping(report: Report, data: DataConfig) -> list[Problem]:
+    """The problems that stop a command, doubts first."""
+    others = [] if data.skip_bad else [error for error in report.errors if not error.confirm]
+    return report.doubts + others
+
+
 def errors_message(errors: list[Problem]) -> str:
-    return (
-        f"The data has {counted(len(errors), 'error')}. "
+    doubts = sum(bool(error.confirm) for error in errors)
+    doubtful = f"The reading of the data has {counted(doubts, 'doubt')}, to settle or confirm."
+    bad = (
+        f"The data has {counted(len(errors) - doubts, 'error')}. "
         "Fix the files, or leave their pairs out with data.skip_bad=true."
     )
+    return " ".join([doubtful] * (doubts > 0) + [bad] * (doubts < len(errors)))
+
+
+def _check_line(data: CustomDataConfig) -> str:
+    """The command that checks an export with the same keys."""
+    words = ["data=custom", f"data.root={data.root}"]
+    for key, value in vars(export_options(data)).items():
+        if value not in (getattr(Options, key), []):
+            spelt = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+            words.append(f"data.{key}={value if isinstance(value, str) else spelt}")
+    return printable(shell_line("leanseg", "check", *words))
 
 
 def problem_lines(
     problems: list[Problem], most: int, where: str, label: str = "error"
 ) -> list[str]:
+    def kind(problem: Problem) -> str:
+        return "error (doubt)" if problem.confirm else label if problem.error else "warning"
+
     lines = [
-        printable(f"{label if problem.error else 'warning'}: {problem.file}: {problem.message}")
+        printable(f"{kind(problem)}: {problem.file}: {problem.message}")
         for problem in problems[:most]
     ]
     if len(problems) > most:

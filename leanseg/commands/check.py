@@ -7,12 +7,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from leanseg.assembly.data import check_data, errors_message, problem_lines, require_pairs
+from leanseg.assembly.data import check_data, errors_message, problem_lines, require_pairs, stopping
 from leanseg.assembly.marks import data_marks
+from leanseg.assembly.processes import shell_line
 from leanseg.cache import cache_folder
 from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import Ambiguous, Unpaired, counted, shown_share
+from leanseg.data.check.problems import Ambiguous, Problem, Unpaired, counted, shown_share
 from leanseg.data.check.report import Report
 from leanseg.data.check.tables import Tables
 from leanseg.data.io.text import printable
@@ -35,7 +36,7 @@ LISTED_BY_CHECK = 200
 
 
 def run(cfg: Config) -> dict[str, Any]:
-    """Returns what check.json holds."""
+    """Checks the data, writes the report, and returns what check.json holds."""
     data = cfg.data
     crop = SHEET_CROP if data.crop == "auto" else crop_size(data.crop)
     out = _folder(cfg.out, data.root)
@@ -47,8 +48,11 @@ def run(cfg: Config) -> dict[str, Any]:
         _report_stop(out, stop, cfg)
         raise
     _make_room(out, [data_marks(data, report.data_set, out)], report.tables)
-    _write(out, report.as_json())
     tables = report.tables.replace_all(out)
+    paths = dict(zip(report.tables.files, tables, strict=True))
+    words = {p.confirm: shell_line(f"data.{p.confirm}={paths[p.confirm]}") for p in report.doubts}
+    report = replace(report, problems=[_with_way_out(p, words) for p in report.problems])
+    _write(out, report.as_json())
     print("\n".join([*map(printable, report.data_set.notes), "", *_shares(report), ""]))
     errors = report.errors
     for problems in (report.problems[len(errors) :], errors):
@@ -71,10 +75,23 @@ def run(cfg: Config) -> dict[str, Any]:
             samples = _draw_samples(cfg, report.data_set, crop, out / SHEET)
     finally:
         _say_page(write_check_page(out, report, samples, cfg))
-    if errors and not data.skip_bad:
-        raise UserError(errors_message(errors))
+    if faults := stopping(report, data):
+        confirm = (
+            f" To confirm, look at the page and the table, and add: {' '.join(words.values())}"
+        )
+        raise UserError(errors_message(faults) + confirm * bool(words))
     require_pairs(report)
     return report.as_json()
+
+
+def _with_way_out(problem: Problem, words: dict[str, str]) -> Problem:
+    """Ends a doubt with the words that confirm its table."""
+    if not problem.confirm:
+        return problem
+    way_out = (
+        f"To confirm the table as it is, or once you have edited it, add {words[problem.confirm]}"
+    )
+    return replace(problem, message=f"{problem.message} {way_out}")
 
 
 def _unrecorded(out: Path) -> list[Path]:

@@ -27,9 +27,13 @@ from leanseg.data.custom.masks.predictions import (
 )
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Pair, Survey
+from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
+
+
+SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}
 
 
 def detect(survey: Survey) -> Detected:
@@ -79,6 +83,7 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
         elif matches.rows is None and are_binary(census, meaning.legend):
             mask_of = {row.image: row.mask for row in own_rows if row.mask}
             notes += merged_groups(mask_of, own_table, settled=options.mask_values != "auto")
+    problems += meaning.doubts
     models, own_paths = Predictions(meaning, ids, table), {one.path for one in census}
     legends = {path: models.legend(one, path in own_paths) for path, one in predicted.items()}
     if count := sum(legend is not meaning.legend for legend in legends.values()):
@@ -116,7 +121,7 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
 def _by_class(
     rows: list[Row], census: list[Census], table: Table | None, options: Options
 ) -> tuple[Meaning, dict[str, int], int]:
-    """For a mask a class: how to read one, the ids by folded label, and the id outside all."""
+    """Reads masks of one class each. Also gives the ids by folded label, and that outside all."""
     files = {row.label: row.mask.path for row in rows if row.mask}
     legend = on_or_off(census, options, any_value=True) if census else Legend("stored", {})
     if legend is None:
@@ -141,7 +146,10 @@ def _by_class(
             raise Ambiguous(path, message, len(census))
     classes, colours = numbering.finish(table.origin if table else rows[0].image.path, len(census))
     notes = [f"Each mask marks one class. {note.replace('shape', 'mask')}"]
-    return Meaning(legend, classes, colours, notes, numbering.ignored), numbering.ids, outside
+    idle = [Problem.of_idle_key("first_value", "each mask marks one class")]
+    doubts = [] if options.first_value is None else idle
+    meaning = Meaning(legend, classes, colours, notes, numbering.ignored, doubts)
+    return meaning, numbering.ids, outside
 
 
 def _folders(files: list[File]) -> str:

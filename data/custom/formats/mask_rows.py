@@ -15,8 +15,11 @@ from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.masks.census import take_census
 from leanseg.data.custom.masks.class_masks import MasksOf, named_by_paths, named_by_table
+from leanseg.data.custom.masks.legend import NOISE, Legend
 from leanseg.data.custom.masks.meaning import on_or_off
 from leanseg.data.custom.options import Options
+from leanseg.data.io.masks import read_mask
+from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
 
 SAMPLE = 20  # images on which it is decided
@@ -76,14 +79,14 @@ def _without_predictions(tree: Tree, masks_of: MasksOf, options: Options) -> Mas
 
 
 def _share_one_mark(tree: Tree, masks_of: MasksOf, options: Options) -> bool:
-    """If not, their values give the classes: a folder "cat" may hold the mask of a dog."""
+    """Whether all masks mark with one value. If not, a folder "cat" may hold a dog's mask."""
     paths = [mask.path for masks in masks_of.values() for mask in masks]
     census = take_census(paths, tree.root, options.soft_edges)
     return bool(census and on_or_off(census, options, any_value=False))
 
 
 def _mark_more(tree: Tree, decoys: set[File], matches: Matches, options: Options) -> bool:
-    """Instance masks repeat what the class masks mark. A class "foreign_object" does not."""
+    """Whether seeming instance masks mark new ground, as a class "foreign_object" does."""
     masks_of = {i: own for i, own in masks_by_image(matches)[0].items() if decoys & set(own)}
     new = marked = 0
     for marks in _marks(tree, masks_of, options, classes=True) or ():
@@ -117,8 +120,17 @@ def _marks(
     def read() -> Iterator[dict[File, NDArray[np.bool_]]]:
         for masks in sample:
             with suppress(UserError):  # damaged, or of two sizes: the check will say so
-                marks = {mask: legend.apply(mask.path) == 1 for mask in masks}
+                marks = {mask: _marked(mask, legend) for mask in masks}
                 if len({one.shape for one in marks.values()}) == 1:
                     yield marks
 
     return read()
+
+
+def _marked(mask: File, legend: Legend) -> NDArray[np.bool_]:
+    """What an on-or-off mask marks. Of a map, only every nth row and column is read."""
+    raw = read_mask(mask.path, longest=2048)
+    is_stored = raw.palette is None or legend.view == "stored"
+    levels = np.atleast_3d(raw.values if is_stored else raw.palette[raw.values]).max(axis=2)
+    ignored = [code for code, label in legend.ids.items() if label == IGNORE]
+    return (levels > (NOISE if legend.soft else 0)) & ~np.isin(levels, ignored)

@@ -1,6 +1,5 @@
 """Names the colours in colour masks."""
 
-from collections import Counter
 from functools import reduce
 from itertools import zip_longest
 from operator import or_
@@ -14,14 +13,11 @@ from leanseg.data.custom.classes.entry import Entry
 from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import Table, by_value, class_rows
 from leanseg.data.custom.masks.census import Seen
-from leanseg.data.custom.masks.legend import NOISE, distances, pack, packed, read_plain, unpack
+from leanseg.data.custom.masks.legend import NOISE, distances, pack, packed, unpack
 from leanseg.data.custom.masks.values import Named, two_classes, unlisted_zero
 from leanseg.data.custom.options import Options
-from leanseg.data.io.masks import MULTI_LABEL
+from leanseg.data.io.masks import MULTI_LABEL, read_mask
 from leanseg.data.palette import default_colours
-from leanseg.data.source import MAX_CLASSES
-
-SPECK = 50  # pixels a file, below which a colour is more likely a blend than a class
 
 
 def name_colours(
@@ -32,14 +28,20 @@ def name_colours(
     soft: bool,
     notes: list[str],
 ) -> Named:
-    """`codes` are the masks' packed colours, without the ignored ones."""
+    """Gives each of the masks' packed colours, `codes`, its class."""
     if table and table.has_colours:
         return _from_table(seen, codes, table, options, soft, notes)
     if options.mask_values == "auto" and (path := _overlapping_channels(seen, codes)):
         choice = "If each mixed colour is a class of its own, pass data.mask_values=colours."
         raise seen.ambiguous(path, f"{MULTI_LABEL} {choice}")
     if not soft and max((max(unpack(code)) for code in codes), default=0) >= NOISE:
-        codes = _merge_close(seen, codes, options, notes)
+        peaks = sorted(set(seen.peaks(options.tolerance)) & set(codes))
+        if merged := len(codes) - len(peaks):
+            notes.append(
+                f"{counted(merged, 'colour')} within {options.tolerance} levels of a commoner "
+                "one took its class (data.tolerance=0 keeps them apart)."
+            )
+        codes = peaks
     if table is None:
         notes.append(
             "No class table was found, so the masks' colours name the classes "
@@ -115,32 +117,10 @@ def _overlapping_channels(seen: Seen, codes: list[int]) -> Path | None:
     mixed = [code for code in codes if sum(map(bool, unpack(code))) > 1]
     for code in mixed if levels in ({0, 1}, {0, 255}) else ():
         path = max(seen.holders(code), key=lambda path: len(seen.files[path]))
-        if (values := read_plain(path).values).ndim == 3 and 0 in codes:
+        if (values := read_mask(path, longest=2048).values).ndim == 3 and 0 in codes:
             shown = packed(values)
             beside = cv2.dilate(np.uint8(1) * (shown == code), np.ones((3, 3), np.uint8))
             parts = set(np.unique(shown[beside > 0]).tolist()) - {0, code}
             if 1 in levels or (len(parts) > 1 and reduce(or_, parts) == code):
                 return path
     return None
-
-
-def _merge_close(seen: Seen, codes: list[int], options: Options, notes: list[str]) -> list[int]:
-    peaks = sorted(set(seen.peaks(options.tolerance)) & set(codes))
-    pixels = seen.pixels()
-    files = Counter(code for counts in seen.files.values() for code in counts)
-    specks = sum(pixels[code] < SPECK * files[code] for code in peaks)
-    blended = options.mask_values == "auto" and specks > max(8, len(peaks) / 2)
-    if blended or len(peaks) > MAX_CLASSES:
-        raise seen.ambiguous(
-            seen.fullest(),
-            f"the masks hold {len(codes):,} colours or more. If their edges are smoothed, pass "
-            "data.soft_edges=true. If each object has its own colour, pass "
-            f"data.mask_values=binary. If they are classes ({MAX_CLASSES} at most), pass "
-            "data.mask_values=colours. If these are not the masks, name those with data.masks.",
-        )
-    if len(peaks) < len(codes):
-        notes.append(
-            f"{counted(len(codes) - len(peaks), 'colour')} within {options.tolerance} levels of a "
-            "commoner one took its class (data.tolerance=0 keeps them apart)."
-        )
-    return peaks

@@ -1,27 +1,29 @@
 """Gives each value or colour in the mask files its class, and says how far one may be off."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from leanseg.data.check.problems import Ambiguous
+from leanseg.data.check.problems import Ambiguous, Problem
 from leanseg.data.custom.classes.cells import parse_colour, parse_value
 from leanseg.data.custom.classes.numbering import Numbering, is_background, is_void
 from leanseg.data.custom.classes.table import DECIDES, OTHER, Table
-from leanseg.data.custom.masks.census import Census, Seen, shown_colours
+from leanseg.data.custom.masks.census import MOST_CODES, Census, Seen, shown_colours
 from leanseg.data.custom.masks.colours import name_colours
 from leanseg.data.custom.masks.declared import for_planes, no_data_codes, view_of_inverted
 from leanseg.data.custom.masks.legend import GREY, NOISE, Legend, distances, pack, unpack
-from leanseg.data.custom.masks.values import Named, name_values, two_classes
+from leanseg.data.custom.masks.values import Named, doubt_of_values, name_values, two_classes
 from leanseg.data.custom.masks.view import WHITE, choose_view, shared_palette
 from leanseg.data.custom.options import Options
-from leanseg.data.source import IGNORE, Colour
+from leanseg.data.io.text import fold
+from leanseg.data.source import IGNORE, MAX_CLASSES, Colour
 from leanseg.errors import UserError
 
 LEAST_PATCH = 16  # flat pixels that make a class, in masks with noise
+MOST_IN_MASK = 100  # classes: even ADE20K's pictures show far fewer
 _OTHER = 2**36  # stands for every other code
 _Masks = Sequence[Census]
 
@@ -33,6 +35,7 @@ class Meaning:
     colours: tuple[Colour, ...]
     notes: list[str]
     ignored: Collection[str] = ()  # the folded names of the classes that are left out
+    doubts: Sequence[Problem] = ()
 
 
 def map_values_to_classes(census: _Masks, table: Table | None, options: Options) -> Meaning:
@@ -48,6 +51,9 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
         notes.append(f"The palettes' entry 255 (#{void:06x}) is not in the table, so is ignored.")
     smoothed = _smoothed(seen, table, options)
     soft = _has_soft_edges(census, lossy, smoothed, options)
+    if options.unlabelled == "ignore" and table is None and seen.holders(0):
+        ignored.add(0)
+        notes.append(f"{'Black' if view == 'colour' else 'The value 0'} is not labelled.")
     tagged = set() if exact else no_data_codes(census, seen, ignored)
     no_data = _without_class(tagged, seen, table, options)
     codes = _class_codes(seen, soft, ignored | no_data)
@@ -67,6 +73,8 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     else:
         shown = shared_palette(census) if view == "stored" else {}
         named = name_values(seen, codes, table, options, shown, notes)
+    if table is None:
+        _refuse_crowded(seen, named, soft, options)
     for code in sorted(tagged):
         entry = named.get(code) if table or code not in no_data else None
         ignored |= set() if entry else {code}
@@ -76,7 +84,7 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     if soft and len(named) > 2:
         notes.append("Masks have noise or soft edges: blends between classes are ignored.")
 
-    numbering = Numbering(options)
+    numbering = Numbering(options, table)
     ids = _class_ids(numbering, named, ignored, notes)
     classes, colours = numbering.finish(table.origin if table else census[0].path, len(census))
     rest = ids[list(named)[1]] if binary and not soft and not exact else ids.pop(_OTHER, -1)
@@ -85,7 +93,11 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     advice = _advice(set(codes) - named.keys(), view, classes[0], table, options)
     legend = Legend(view, ids, tolerance, soft, rest, advice)
     left_out = [name for name, label in numbering.ids.items() if label == IGNORE]
-    return Meaning(legend, classes, colours, notes, left_out)
+    doubts = list(_idle_keys(seen, {*seen.pixels(), *named}, numbering, table, options))
+    if view != "colour" and options.mask_values == "auto":
+        guessed = {code: entry for code, entry in named.items() if code not in ignored}
+        doubts += doubt_of_values(seen, guessed, table)
+    return Meaning(legend, classes, colours, notes, left_out, doubts)
 
 
 def on_or_off(census: _Masks, options: Options, any_value: bool) -> Legend | None:
@@ -96,7 +108,7 @@ def on_or_off(census: _Masks, options: Options, any_value: bool) -> Legend | Non
     ignore = [
         item for item in options.ignore if parse_value(item) is not None or parse_colour(item)
     ]
-    options = replace(options, ignore=ignore, first_value=None)
+    options = replace(options, ignore=ignore, first_value=None, unlabelled="background")
     dropped = {0, *_ignored_codes(options, "stored")}
     marks = [{code for code in one.codes if code > 0} - dropped for one in census if not one.lossy]
     plain = max(map(len, marks), default=0) <= 1 if any_value else len(set().union(*marks)) <= 1
@@ -112,7 +124,7 @@ def on_or_off(census: _Masks, options: Options, any_value: bool) -> Legend | Non
 
 
 def _exact_rows(table: Table) -> tuple[str, Named]:
-    """The reverse of `Legend.sources`."""
+    """Reads the view and the codes of an exact table, as `Legend.sources` wrote them."""
     views: set[str] = set()
     named: Named = {}
     for entry in table.entries:
@@ -135,9 +147,7 @@ def _exact_rows(table: Table) -> tuple[str, Named]:
 
 
 def _without_class(tagged: set[int], seen: Seen, table: Table | None, options: Options) -> set[int]:
-    """GIS tools also tag the background, or the white of a two-class mask, as no data."""
-    if 0 in tagged and table is None and options.unlabelled == "ignore":
-        return tagged
+    """The tagged codes that are no class. GIS tools also tag a background, or a mask's white."""
     if len(seen.pixels().keys() - tagged) < 2:
         return tagged - {0, 1, 255}
     if 0 in tagged and table is None and options.unlabelled == "auto":
@@ -149,8 +159,39 @@ def _without_class(tagged: set[int], seen: Seen, table: Table | None, options: O
     return tagged - {0}
 
 
+def _refuse_crowded(seen: Seen, named: Named, soft: bool, options: Options) -> None:
+    """Stops at more codes than classes can be. The judge doubts a smaller crowd."""
+    fullest = seen.files[seen.fullest()].keys()
+    # The census keeps only a picture's commonest colours, and these may merge into few.
+    is_picture = len(fullest) >= MOST_CODES and len(named) > 8 and not soft
+    is_crowded = is_picture or len(fullest & named.keys()) > MOST_IN_MASK
+    if len(named) > MAX_CLASSES or (is_crowded and options.mask_values == "auto"):
+        what, view = ("colours", "colours") if seen.view == "colour" else ("values", "indices")
+        raise seen.ambiguous(
+            seen.fullest(),
+            f"the masks hold {len(seen.pixels()):,} {what} or more, as pictures, instance ids and smoothed "
+            "edges do. If these are not the masks, name those with data.masks. For objects against "
+            "a background, pass data.mask_values=binary. For smoothed edges, pass "
+            f"data.soft_edges=true. If they are classes ({MAX_CLASSES} at most), pass "
+            f"data.mask_values={view}.",
+        )
+
+
+def _idle_keys(
+    seen: Seen, known: set[int], numbering: Numbering, table: Table | None, options: Options
+) -> Iterator[Problem]:
+    """Doubts the keys that these masks give nothing to act on."""
+    if options.first_value is not None and table is None:
+        yield Problem.of_idle_key("first_value", "there is no class table")
+    for item in options.ignore:
+        codes = _ignored_codes(replace(options, ignore=[item]), seen.view)
+        # Many name 255 out of habit, and it means "ignore" anyway.
+        if not (codes & known or fold(str(item)) in numbering.ids or parse_value(item) == IGNORE):
+            yield Problem.of_idle_key("ignore", f"no mask is read as holding {item}")
+
+
 def _drop_odd_lossy_files(census: _Masks) -> tuple[_Masks, bool]:
-    """The noise in a few JPEGs must not become classes. Also says if lossy files remain."""
+    """Leaves out a few JPEGs, lest their noise become classes. Says if lossy files remain."""
     exact = [one for one in census if not one.lossy]
     black_and_white = shown_colours(exact) <= {0, WHITE}
     lossy = 2 * len(exact) <= len(census) or (black_and_white and len(exact) < len(census))
@@ -223,7 +264,7 @@ def _advice(unknown: set[int], view: str, first: str, table: Table | None, optio
 
 
 def _void_colour(census: _Masks, table: Table | None, options: Options) -> int | None:
-    """VOC's masks show 255, "not labelled", in a colour that tables of the classes leave out."""
+    """The colour of a palette's 255, "not labelled" in VOC, if the table leaves it out."""
     code = pack(shared_palette(census).get(IGNORE, (0, 0, 0)))
     if not (code and table and table.has_colours):
         return None

@@ -1,21 +1,19 @@
 """Names the values in masks of class ids or grey levels. None stands for "ignore"."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
-import cv2
 import numpy as np
 
-from leanseg.data.check.problems import some
+from leanseg.data.check.problems import Problem, some
 from leanseg.data.custom.classes.entry import Entry
 from leanseg.data.custom.classes.numbering import check_columns, check_title, is_background, is_void
 from leanseg.data.custom.classes.table import Table, class_rows
 from leanseg.data.custom.masks.census import Seen
 from leanseg.data.custom.options import Options
-from leanseg.data.io.masks import read_mask
-from leanseg.data.source import MAX_CLASSES, Colour
+from leanseg.data.source import Colour
 from leanseg.errors import UserError
 
 Named = dict[int, Entry | None]
@@ -30,7 +28,7 @@ def name_values(
     shown: dict[int, Colour],
     notes: list[str],
 ) -> Named:
-    """`values` are those in the masks, without the ignored ones; `shown` is the masks' palette."""
+    """Gives each of the masks' `values` its class. `shown` is their palette."""
     listed = {entry.value for entry in table.entries} if table else set()
     if negative := [value for value in values if value < 0 and value not in listed]:
         notes.append(f"Negative values ({some(negative)}) mark no data, and are ignored.")
@@ -66,7 +64,7 @@ def two_classes(top: int, table: Table | None) -> Named:
 
 
 def unlisted_zero(seen: Seen, table: Table, options: Options, notes: list[str]) -> Named:
-    """0, or black, is "background" to some data sets and "not labelled" to others."""
+    """Decides on a 0 that the table lacks: "background" to some, "not labelled" to others."""
     choice = options.unlabelled
     what = "black" if seen.view == "colour" else "the value 0"
     if choice == "auto" and not seen.is_usual(0):
@@ -94,22 +92,48 @@ def _black_and_white(seen: Seen, values: list[int], table: Table | None, options
     if table and len(table.entries) > 2:
         return False
     # One odd file must not turn every other file's foreground into "ignore".
-    holders = seen.holders(white)
-    plain = [path for path in holders if seen.files[path].keys() == {0, white}]
-    odd = [path for path, counts in seen.files.items() if not counts.keys() <= {0, white}]
-    mostly = len(plain) >= 2 * len(odd)
-    if values == [0, 1, white] and plain and (mostly or not set(holders) & set(odd)):
-        raise seen.ambiguous(
-            plain[0],
-            f"holds 0 and {white}, but {seen.holders(1)[0].name} holds 0 and 1. If both mean the "
-            f"foreground, pass data.mask_values=binary. If {white} is not labelled, pass "
-            "data.mask_values=indices.",
-        )
-    return mostly and not _grey_levels(values)
+    plain = sum(counts.keys() == {0, white} for counts in seen.files.values())
+    odd = sum(not counts.keys() <= {0, white} for counts in seen.files.values())
+    return plain >= 2 * odd and values != [0, 1, white] and bool(table or not _grey_levels(values))
+
+
+def doubt_of_values(seen: Seen, named: Named, table: Table | None) -> Iterator[Problem]:
+    """Doubts that white is "ignore", unless the other values are class ids that it lies among."""
+    pixels = seen.pixels()
+    ids = sorted(value for value, entry in named.items() if entry and value and pixels[value])
+    are_levels = not table and len(ids) <= 8 and max(ids, default=0) >= max(32, 8 * len(ids))
+    white, marked = max(pixels, default=0), sum(pixels[value] for value in ids)
+    is_listed = table and any(entry.value == white for entry in table.entries)
+    if (
+        white in WHITES
+        and not (is_listed or named.get(white, True))
+        and 50 * pixels[white] > marked
+    ):
+        holders = seen.holders(white)
+        plain = sum(seen.files[path].keys() == {0, white} for path in holders)
+        among = sum(not seen.files[path].keys().isdisjoint(ids) for path in holders)
+        is_rest = 100 * marked < min(pixels[white], pixels[0]) or plain >= max(1, 2 * among)
+        if are_levels or is_rest:
+            each = " If each grey is a class, pass data.mask_values=colours." * (not table)
+            message = (
+                f"{white} is taken for not labelled, but it has {pixels[white] / pixels.total():.1%}"
+                f" of the pixels, and the other values ({some([0] * (0 in pixels) + ids)}) are not "
+                f"like class ids beside it.{each} If all but 0 are the foreground, pass "
+                f"data.mask_values=binary. If {white} is not labelled, pass data.ignore={white}."
+            )
+            yield Problem(str(holders[0]), message, confirm="classes")
+            return
+    for low, high in pairwise(ids) if are_levels else ():
+        if high - low <= 2 and set(seen.holders(low)).isdisjoint(seen.holders(high)):
+            message = (
+                f"holds {high} where other masks hold {low}, and each is read as a class. If they "
+                "are one grey, pass data.mask_values=colours."
+            )
+            yield Problem(str(seen.holders(high)[0]), message, confirm="classes")
 
 
 def _grey_levels(values: list[int]) -> bool:
-    """Values far apart, such as 0, 85, 170 and 255. Then white is a class too."""
+    """Whether values lie far apart, as 0, 85, 170 and 255 do. Then white is a class too."""
     below = [value for value in values if value not in WHITES]
     return max(below, default=0) >= 50 and all(b - a >= 10 for a, b in pairwise(values))
 
@@ -177,29 +201,8 @@ def _from_masks(
     seen: Seen, values: list[int], options: Options, shown: dict[int, Colour], notes: list[str]
 ) -> Named:
     levels = _grey_levels(values) and options.mask_values != "indices"
-    if options.mask_values == "auto" and (path := _blended_mask(seen, values)):
-        raise seen.ambiguous(
-            path,
-            "holds greys only in thin lines, as smoothing leaves between black and white. If it "
-            "has two classes, pass data.soft_edges=true. If each grey is a class, pass "
-            "data.mask_values=colours.",
-        )
-    if options.mask_values == "auto" and len(seen.files[seen.fullest()]) > 200:
-        raise seen.ambiguous(
-            seen.fullest(),
-            "holds over 200 values, as a picture or a mask of instance ids does. Name the masks "
-            "with data.masks, or pass data.mask_values=binary for objects against a background, "
-            "or data.mask_values=indices if they are classes.",
-        )
     if not levels:
         values = [value for value in values if value not in WHITES]
-    if options.mask_values == "auto" and (path := _instance_mask(seen, values)):
-        raise seen.ambiguous(
-            path,
-            f"holds {len(seen.files[path])} values that look like instance ids, one for each "
-            "object. To segment objects against the background, pass data.mask_values=binary. "
-            "If they are classes, pass data.mask_values=indices.",
-        )
     if options.mask_values == "auto" and len(seen.files) >= 4:
         values = _without_strays(seen, values)
     if len(values) > 2 and values[0] == 0 and values[-1] < 32 and math.gcd(*values) == 1:
@@ -215,43 +218,8 @@ def _from_masks(
 
 
 def _without_strays(seen: Seen, values: list[int]) -> list[int]:
-    """A value in one file, far above a run of ids, is a mistake. The check will report it."""
+    """Drops a value that is in one file, far above a run of ids. The check will report it."""
     run = next((n for n, (a, b) in enumerate(pairwise(values), 1) if b - a > 1), len(values))
     if run < 2 or len(values) > run + 2:
         return values
     return [v for v in values if v <= 2 * values[run - 1] + 20 or len(seen.holders(v)) != 1]
-
-
-def _blended_mask(seen: Seen, values: list[int]) -> Path | None:
-    if len(values) < 4 or values[0] != 0 or values[-1] != 255 or values[-2] < 128:
-        return None
-    path = seen.fullest()
-    raw = read_mask(path)
-    if raw.palette is not None or raw.values.dtype != np.uint8:
-        return None
-    flat = cv2.morphologyEx(raw.values, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) == 0
-    greys = (raw.values > 0) & (raw.values < 255)
-    return path if flat.mean() > 0.25 and 10 * flat[greys].sum() < greys.sum() else None
-
-
-def _instance_mask(seen: Seen, values: list[int]) -> Path | None:
-    """A mask with one blob for each value, if values are many or run 1, 2, 3 in every file."""
-    fullest = sorted(seen.files, key=lambda path: -len(seen.files[path]))[:6]
-    if len(values) > MAX_CLASSES:
-        return fullest[0]
-    sets = [sorted(v for v in counts if 0 < v < 255) for counts in seen.files.values()]
-    sizes = {len(one) for one in sets}
-    if len(sets) > 1 and all(one == sets[0] for one in sets):
-        return None
-    counted_up = len(sizes) >= 4 and all(one == list(range(1, len(one) + 1)) for one in sets)
-    if 0 not in values or not (counted_up or max(sizes, default=0) >= 25):
-        return None
-    single = []
-    for path in fullest:
-        mask = read_mask(path).values
-        step = math.ceil(max(mask.shape) / 2048)
-        mask = mask[::step, ::step]
-        for value in [value for value in np.unique(mask) if value > 0][:30]:
-            blobs, _ = cv2.connectedComponents((mask == value).astype(np.uint8))
-            single.append(blobs == 2)  # the background counts as one
-    return fullest[0] if sum(single) >= 0.85 * len(single) else None

@@ -9,6 +9,7 @@ import PIL.Image
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
 from leanseg.data.run_tables import Earlier, RunTables
+from leanseg.errors import UserError
 
 HEIGHT, WIDTH = 48, 64
 COLOURS = np.array([(0, 0, 0), (200, 30, 30), (30, 200, 60)], np.uint8)
@@ -52,6 +53,14 @@ def write_pairs(root, image="images/{}.png", mask="masks/{}.png", seeds=range(4)
 
 def read(root, **options):
     return check_export(root, Options(**options))
+
+
+def why_it_stops(root, **options):
+    """The message of a reader's stop, or those of the doubts."""
+    try:
+        return " ".join(doubt.message for doubt in read(root, **options).doubts)
+    except UserError as stop:
+        return str(stop)
 
 
 def masks_by_name(report, root):

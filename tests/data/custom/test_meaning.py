@@ -16,6 +16,7 @@ from tests.data.custom.exports import (
     read,
     save,
     truth,
+    why_it_stops,
     write_pairs,
 )
 
@@ -217,10 +218,8 @@ def test_doubt_stops_with_the_option_that_settles_it(tmp_path, encode, table, op
     write_pairs(tmp_path, encode=encode)
     if table:
         save(tmp_path / "classes.txt", table)
-    with pytest.raises(UserError) as stop:
-        read(tmp_path)
     for key, value in options.items():
-        assert f"data.{key}={str(value).strip('[]')}" in str(stop.value)
+        assert f"data.{key}={str(value).strip('[]')}" in why_it_stops(tmp_path)
     assert_masks(read(tmp_path, **options), tmp_path, expected)
 
 
@@ -229,8 +228,7 @@ def test_smoothed_colours_need_the_option(tmp_path):
         return np.array(PIL.Image.fromarray(COLOURS[truth(seed)]).rotate(7, PIL.Image.BILINEAR))
 
     write_pairs(tmp_path, encode=smoothed)
-    with pytest.raises(UserError, match=r"data\.soft_edges=true"):
-        read(tmp_path)
+    assert "data.soft_edges=true" in why_it_stops(tmp_path)
     report = read(tmp_path, soft_edges=True)
     assert report.data_set.classes == ("#000000", "#1ec83c", "#c81e1e") and report.errors == []
 
@@ -250,8 +248,7 @@ def test_a_few_greys_along_the_edges_are_not_taken_for_classes(tmp_path):
         return cv2.blur(binary(seed) * 255, (3, 1))
 
     write_pairs(tmp_path, encode=smoothed)
-    with pytest.raises(UserError, match=r"data\.soft_edges=true"):
-        read(tmp_path)
+    assert "data.soft_edges=true" in why_it_stops(tmp_path)
     assert_masks(read(tmp_path, soft_edges=True), tmp_path, binary)
     assert len(read(tmp_path, mask_values="colours").data_set.classes) == 4
 

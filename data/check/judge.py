@@ -1,0 +1,172 @@
+"""Asks whether a reading is believable, whichever reader made it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.check.sample import Sample
+from leanseg.data.check.traits import LAYOUT
+from leanseg.data.source import IGNORE
+
+MOST_UNNAMED = 24  # VOC has 21 classes, and is often passed on without their names
+Samples = Mapping[str, Sample]  # by the file that a message names
+
+
+def doubt_of_classes(samples: Samples, unnamed: Mapping[int, str]) -> str | None:
+    """Says why the classes that have only a number or a colour may be no classes at all."""
+    every = list(samples.values())
+    images = Counter(label for one in every for label in one.labels if label in unnamed)
+    # Colours and labels have no order of their own, but the first object's is the commonest.
+    are_values = all(name.isdecimal() for name in unnamed.values())
+    order = sorted(images, key=lambda label: label if are_values else -images[label])
+    if _number_objects(every, [label for label in order if label]):
+        names = some(unnamed[label] for label in sorted(images) if label)
+        return f"the classes {names} look like instance ids, one for each object"
+    pixels, runs = np.zeros((2, 256))
+    for one in every:
+        pixels[one.labels] += one.line_pixels
+        runs[one.labels] += one.line_runs
+    thin = [unnamed[label] for label in sorted(images) if pixels[label] <= 3 * runs[label]]
+    are_ids = are_values and all(int(name) < 32 for name in unnamed.values())
+    if not are_ids and 2 * len(thin) >= len(images) >= 4 and (pixels > 6 * runs).any():
+        return f"the classes {some(thin)} are only specks and thin lines, as smoothed edges are"
+    rare = [unnamed[label] for label in sorted(images) if images[label] <= max(1, len(every) / 50)]
+    if len(every) > 1 and len(rare) >= 8 and 3 * len(rare) > 2 * len(images):
+        return f"the classes {some(rare)} each live in very few images, as instance ids do"
+    if len(images) > MOST_UNNAMED:
+        return f"{len(images)} classes have no name, as with instance ids or a picture's greys"
+    return None
+
+
+def _number_objects(samples: Sequence[Sample], order: list[int]) -> bool:
+    """Whether each label is one patch, and an image with n patches has the first n labels."""
+    held = [(one, own) for one in samples if (own := set(order).intersection(one.labels))]
+    if len(order) < 3 or np.mean([own == set(order[: len(own)]) for _, own in held]) < 0.8:
+        return False
+    counts = len({len(own) for _, own in held})
+    # A thin object falls to pieces where it is measured.
+    if np.median([s.traits["pieces"] / len(own) for s, own in held]) > (1.5 if counts < 4 else 20):
+        return False
+    # The organs in a scan are such patches too, but each has its own size, tone or place.
+    sizes = [(k, np.log(s.pixels[s.labels.index(k)])) for s, own in held for k in own]
+    tones = [(k, t) for s, own in held for k in own if (t := _tone(s, k)) is not None]
+    alike = not (_tell_apart(sizes) or _tell_apart(tones) or _variation(samples) < 0.5)
+    return (counts >= 3) + (counts >= 4 or len(order) >= 5) + alike >= 2
+
+
+def _tell_apart(measures: Sequence[tuple[int, float]]) -> bool:
+    """Whether a measure varies far less within each label than among all."""
+    by_label = defaultdict(list)
+    for label, measure in measures:
+        by_label[label].append(measure)
+    within = sum(np.var(own) * len(own) for own in by_label.values())
+    spare = len(measures) - len(by_label)
+    return spare > 0 and bool(within + 1e-6 < 0.4 * spare * np.var([m for _, m in measures]))
+
+
+def doubt_of_likeness(samples: Samples, unnamed: Mapping[int, str]) -> str | None:
+    """Says how the masks are made from their images. A few bright shapes give no such sign."""
+    greys = {}
+    for label, name in unnamed.items():
+        levels = bytes.fromhex(name[1:]) if name[0] == "#" else [int(name)]
+        if 16 < min(levels) <= max(levels) < min(240, min(levels) + 8):
+            greys[str(label)] = max(levels)
+
+    def shows_greys(traits: dict[str, Any]) -> bool:
+        (mean, deviation), tones = traits["grey"], traits["tones"]
+        gaps = [abs(mean + deviation * tones[k] - greys[k]) for k in greys.keys() & tones.keys()]
+        return len(greys) >= 2 and bool(gaps) and bool(np.median(gaps) < 8)
+
+    marked = [
+        one.traits for one in samples.values() if one.traits["pieces"] and "grey" in one.traits
+    ]
+    copies = sum(one["bands"] or shows_greys(one) for one in marked)
+    if 2 * copies > len(marked) and np.mean([one["pieces"] for one in marked]) > 12:
+        return "their classes are the images' own greys, as in a copy or a painted-over picture"
+    if 2 * sum(one.get("edges", 0) for one in marked) > len(marked):
+        return "they mark only the images' own edges"
+    return None
+
+
+def sameness(samples: Samples, root: str) -> Iterator[Problem]:
+    """Finds masks that hardly differ. A fixed camera gives those too, so alone it only warns."""
+    every = list(samples.values())
+    variation, usual = _variation(every), np.median(_layouts(every), axis=0)
+    same = f"the {len(every):,} masks are nearly the same"
+    inside = usual == usual[LAYOUT // 2, LAYOUT // 2]
+    is_view = inside.mean() > 0.5 and not inside[:: LAYOUT - 1, :: LAYOUT - 1].any()
+    if len(every) >= 3 and variation < 0.15 and is_view and len(np.unique(usual.round())) == 2:
+        fix = "If the labels are elsewhere, name them with data.masks."
+        yield Problem(root, f"{same}, and look like a field of view. {fix}", confirm="pairs")
+    elif len(every) >= 6 and variation < 0.02:
+        yield Problem(root, f"{same}. Check that they are the labels.", error=False)
+
+
+def _layouts(samples: Iterable[Sample]) -> NDArray[np.uint8]:
+    joined = bytes.fromhex("".join(one.traits["layout"] for one in samples))
+    return np.frombuffer(joined, np.uint8).reshape(-1, LAYOUT, LAYOUT)
+
+
+def _variation(samples: Sequence[Sample]) -> float:
+    """How far the masks are from the usual one, as a share of what that one marks."""
+    layouts = _layouts(samples)
+    usual = np.sort(layouts, axis=0)[len(layouts) // 2]
+    counts = np.bincount(usual.ravel(), minlength=256)[:IGNORE]
+    marked = counts.sum() - counts.max()
+    return (layouts != usual).sum() / len(layouts) / marked if marked and len(layouts) > 1 else 1
+
+
+def odd_masks(samples: Samples, classes: Sequence[str]) -> Iterator[Problem]:
+    """Warns of each mask in which the largest class has changed places with the others."""
+    largest = Counter(one.labels[int(np.argmax(one.pixels))] for one in samples.values())
+    if (main := largest.most_common(1)[0][0]) == IGNORE:
+        return
+    odds, contrasts = {}, {}
+    for file, one in samples.items():
+        pixels = dict(zip(one.labels, one.pixels, strict=True))
+        own, _ = pixels.pop(main, 0), pixels.pop(IGNORE, 0)
+        if pixels:  # a mask of nothing but background is common
+            odds[file] = np.log((own + 1) / sum(pixels.values()))
+        if len(tones := one.traits.get("tones", {})) == 2 and str(main) in tones:
+            contrasts[file] = 2 * tones[str(main)] - sum(tones.values())
+    signs = {"the share": _reversed(odds, 0.7), "the brightness": _reversed(contrasts, 0.25)}
+    found = {file: what for what, own in signs.items() for file in own}
+    for file, what in found.items():
+        message = f'is unlike the other masks in {what} of "{classes[main]}". It may be inverted.'
+        yield Problem(file, message, error=False)
+
+
+def _reversed(measures: Mapping[str, float], least_spread: float) -> list[str]:
+    """The few files whose measure is far from the others', on the other side of 0."""
+    if len(measures) < 5:
+        return ()
+    values = np.array(list(measures.values()))
+    usual = np.median(values)
+    spread = max(
+        least_spread, 1.5 * np.median(np.abs(values - usual))
+    )  # a deviation that ignores outliers
+    far = (values * usual < -(usual**2) / 3) & (np.abs(values - usual) > 3.5 * spread)
+    if (values * usual < 0).sum() > max(1, len(values) / 5):  # then either side is usual
+        return []
+    return [file for file, is_far in zip(measures, far, strict=True) if is_far]
+
+
+def fill_values(samples: Samples) -> Iterator[Problem]:
+    """Doubts the commonest value that stands for missing data, but that no file declares."""
+    fills = {file: fill for file, one in samples.items() if (fill := one.traits.get("fill"))}
+    for value, count in Counter(fills.values()).most_common(1):
+        message = (
+            f"the value {value:g} is far from all others in {counted(count, 'image')}, and would "
+            "spoil their normalisation. If it fills all bands where there is no data, pass "
+            f"data.no_data={str(value).removesuffix('.0')} to ignore those pixels."
+        )
+        yield Problem(next(f for f in fills if fills[f] == value), message, confirm="pairs")
+
+
+def _tone(sample: Sample, label: int) -> float | None:
+    tones: dict[str, float] = sample.traits.get("tones", {})
+    return tones.get(str(label))
