@@ -1,7 +1,7 @@
 """Asks whether a reading is believable, whichever reader made it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,8 +53,8 @@ def _number_objects(samples: Sequence[Sample], order: list[int]) -> bool:
         return False
     # The organs in a scan are such patches too, but each has its own size, tone or place.
     sizes = [(k, np.log(s.pixels[s.labels.index(k)])) for s, own in held for k in own]
-    tones = [(k, t) for s, own in held for k in own if (t := _tone(s, k)) is not None]
-    alike = not (_tell_apart(sizes) or _tell_apart(tones) or _variation(samples) < 0.5)
+    tones = [(int(k), t) for s, _ in held for k, t in s.traits.get("tones", {}).items() if k != "0"]
+    alike = not (_tell_apart(sizes) or _tell_apart(tones) or _usual_mask(samples)[1] < 0.5)
     return (counts >= 3) + (counts >= 4 or len(order) >= 5) + alike >= 2
 
 
@@ -95,29 +95,25 @@ def doubt_of_likeness(samples: Samples, unnamed: Mapping[int, str]) -> str | Non
 def sameness(samples: Samples, root: str) -> Iterator[Problem]:
     """Finds masks that hardly differ. A fixed camera gives those too, so alone it only warns."""
     every = list(samples.values())
-    variation, usual = _variation(every), np.median(_layouts(every), axis=0)
+    usual, variation = _usual_mask(every)
     same = f"the {len(every):,} masks are nearly the same"
     inside = usual == usual[LAYOUT // 2, LAYOUT // 2]
     is_view = inside.mean() > 0.5 and not inside[:: LAYOUT - 1, :: LAYOUT - 1].any()
-    if len(every) >= 3 and variation < 0.15 and is_view and len(np.unique(usual.round())) == 2:
+    if len(every) >= 3 and variation < 0.15 and is_view and len(np.unique(usual)) == 2:
         fix = "If the labels are elsewhere, name them with data.masks."
         yield Problem(root, f"{same}, and look like a field of view. {fix}", confirm="pairs")
     elif len(every) >= 6 and variation < 0.02:
         yield Problem(root, f"{same}. Check that they are the labels.", error=False)
 
 
-def _layouts(samples: Iterable[Sample]) -> NDArray[np.uint8]:
-    joined = bytes.fromhex("".join(one.traits["layout"] for one in samples))
-    return np.frombuffer(joined, np.uint8).reshape(-1, LAYOUT, LAYOUT)
-
-
-def _variation(samples: Sequence[Sample]) -> float:
-    """How far the masks are from the usual one, as a share of what that one marks."""
-    layouts = _layouts(samples)
+def _usual_mask(samples: Sequence[Sample]) -> tuple[NDArray[np.uint8], float]:
+    """The median thumbnail, and how far the masks are from it, as a share of what it marks."""
+    joined = "".join(one.traits["layout"] for one in samples[:: 1 + len(samples) // 500])
+    layouts = np.frombuffer(bytes.fromhex(joined), np.uint8).reshape(-1, LAYOUT, LAYOUT)
     usual = np.sort(layouts, axis=0)[len(layouts) // 2]
     counts = np.bincount(usual.ravel(), minlength=256)[:IGNORE]
-    marked = counts.sum() - counts.max()
-    return (layouts != usual).sum() / len(layouts) / marked if marked and len(layouts) > 1 else 1
+    marked = (counts.sum() - counts.max()) * len(layouts)
+    return usual, (layouts != usual).sum() / marked if marked and len(layouts) > 1 else 1
 
 
 def odd_masks(samples: Samples, classes: Sequence[str]) -> Iterator[Problem]:
@@ -143,7 +139,7 @@ def odd_masks(samples: Samples, classes: Sequence[str]) -> Iterator[Problem]:
 def _reversed(measures: Mapping[str, float], least_spread: float) -> list[str]:
     """The few files whose measure is far from the others', on the other side of 0."""
     if len(measures) < 5:
-        return ()
+        return []
     values = np.array(list(measures.values()))
     usual = np.median(values)
     spread = max(
@@ -165,8 +161,3 @@ def fill_values(samples: Samples) -> Iterator[Problem]:
             f"data.no_data={str(value).removesuffix('.0')} to ignore those pixels."
         )
         yield Problem(next(f for f in fills if fills[f] == value), message, confirm="pairs")
-
-
-def _tone(sample: Sample, label: int) -> float | None:
-    tones: dict[str, float] = sample.traits.get("tones", {})
-    return tones.get(str(label))

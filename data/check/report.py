@@ -201,7 +201,7 @@ def _missing_classes(
 
 
 def _normalised(data_set: DataSet, samples: list[Sample]) -> DataSet:
-    """8-bit RGB keeps the figures that pretrained weights expect. Other images get their own."""
+    """Gives images their own normalisation. 8-bit RGB keeps what pretrained weights expect."""
     if not (samples := [sample for sample in samples if sample.mean]):
         return data_set
     weights = np.array([sample.known for sample in samples], np.float64)

@@ -21,7 +21,7 @@ def traits_of(image: Image, mask: Mask, absent: Absent) -> dict[str, Any]:
     layout = cv2.resize(mask[points], (LAYOUT, LAYOUT), interpolation=cv2.INTER_NEAREST_EXACT)
     traits: dict[str, Any] = {"layout": layout.tobytes().hex(), "pieces": _pieces(mask)}
     if image.dtype != np.uint8:
-        traits["fill"] = _fill(image, absent, step)
+        traits["fill"] = _fill(image, absent)
     if not (known := mask[points] != IGNORE).any():
         return traits
     labels, grey = mask[points][known], _grey(image[points])[known]
@@ -35,7 +35,8 @@ def traits_of(image: Image, mask: Mask, absent: Absent) -> dict[str, Any]:
     traits["tones"] = dict(zip(map(str, labels[starts]), tones.round(2).tolist(), strict=True))
     ends = (extreme.reduceat(grey, starts)[counts >= 30] for extreme in (np.minimum, np.maximum))
     traits["bands"] = _are_bands(*ends)
-    if len(starts) == 2 and traits["pieces"] > 8 and abs(tones[1] - tones[0]) < 1:
+    # Cracks and vessels lie on edges too, but are darker or brighter than their ground.
+    if len(tones) == 2 and traits["pieces"] > 8 and np.ptp(tones) < 1 and min(mask.shape) > 2:
         traits["edges"] = _on_edges(image, mask, step)
     return traits
 
@@ -52,8 +53,8 @@ def _pieces(mask: Mask) -> int:
     small = np.ascontiguousarray(mask[::step, ::step])
     marked = np.where(small == IGNORE, np.uint8(0), small)
     # A pixel beside a higher label is cleared, which parts patches that touch.
-    apart = (marked == cv2.dilate(marked, None)) & (marked > 0)
-    return cv2.connectedComponents(apart.view(np.uint8))[0] - 1
+    apart = (marked == cv2.dilate(marked, np.ones((3, 3), np.uint8))) & (marked > 0)
+    return int(cv2.connectedComponents(apart.view(np.uint8))[0]) - 1
 
 
 def _are_bands(lows: NDArray[Any], highs: NDArray[Any]) -> bool:
@@ -72,12 +73,11 @@ def _on_edges(image: Image, mask: Mask, step: int) -> bool:
     return len(steep) > 20 and bool(steep.mean() > 0.9)
 
 
-def _fill(image: Image, absent: Absent, step: int) -> float | None:
+def _fill(image: Image, absent: Absent) -> float | None:
     """Finds a lowest or highest value that lies far from all others, and is no measurement."""
-    values = (
-        image[::step, ::step] if absent is None else image[::step, ::step][~absent[::step, ::step]]
-    )
-    for value in (float(image.min()), float(image.max())):
+    known = image.reshape(-1, image.shape[2]) if absent is None else image[~absent]
+    values = known[:: max(1, len(known) // SIDE**2) | 1]
+    for value in (float(known.min()), float(known.max())) if known.size else ():
         if abs(value) < 99:  # such as a black border
             continue
         rest = values[values != value]

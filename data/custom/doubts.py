@@ -15,12 +15,12 @@ from leanseg.data.custom.formats.mask_files import SUFFIXES
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.io.tables import read_csv
+from leanseg.data.io.text import read_ends
 from leanseg.data.run_tables import Earlier
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
 
 MOST_BLENDED = 0.2  # of the pixels
-_VECTORS = {".geojson", ".json", ".gpkg", ".shp"}
 _Checked = Sequence[tuple[Pair, Sample]]
 
 
@@ -84,14 +84,18 @@ def _blended_share(checked: _Checked) -> float:
 
 def _idle_keys(found: Found, checked: _Checked, options: Options) -> Iterator[Problem]:
     """Doubts each key that was given, but had nothing to act on."""
-    suffixes = {pair.labels.file.suffix.lower() for pair in found.pairs if pair.rows}
+    files = {pair.labels.file for pair in found.pairs if pair.rows}
+    suffixes = {file.suffix.lower() for file in files}
+    has_vectors = bool(suffixes - {*SUFFIXES, ".txt", ".json"}) or any(
+        b'"Feature' in read_ends(file, 2**16, 2**16) for file in files if options.label_field
+    )
     has_masks = bool(suffixes & SUFFIXES)
     left_out = {source for source, label in found.ids.items() if label == IGNORE}
     of_masks = has_masks, "the labels are not mask images"
     needs = {  # the reader of masks knows more, and adds its own
         **dict.fromkeys(("mask_values", "mask_suffix", "soft_edges", "tolerance"), of_masks),
         "first_value": (has_masks or ".txt" in suffixes, "the labels have names, not values"),
-        "label_field": (bool(suffixes & _VECTORS), "there are no vector labels"),
+        "label_field": (has_vectors, "there are no vector labels"),
         "ignore": (has_masks or bool(left_out - {OTHER}), "no label has that name"),
         "unlabelled": (
             options.unlabelled != "ignore" or bool(left_out & {OTHER, "0", "grey 0", "#000000"}),

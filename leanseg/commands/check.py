@@ -7,6 +7,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from leanseg.assembly.data import check_data, errors_message, problem_lines, require_pairs, stopping
 from leanseg.assembly.marks import data_marks
 from leanseg.assembly.processes import shell_line
@@ -76,9 +78,7 @@ def run(cfg: Config) -> dict[str, Any]:
     finally:
         _say_page(write_check_page(out, report, samples, cfg))
     if faults := stopping(report, data):
-        confirm = (
-            f" To confirm, look at the page and the table, and add: {' '.join(words.values())}"
-        )
+        confirm = f" To confirm, look at the page, and add: {' '.join(words.values())}"
         raise UserError(errors_message(faults) + confirm * bool(words))
     require_pairs(report)
     return report.as_json()
@@ -141,8 +141,9 @@ def _draw_samples(
     planned = replace(cfg, data=replace(cfg.data))
     say_decisions(decide(planned, data_set, "data.image_scale"))
     crops = training_crops(planned.data, data_set, crop, cfg.seed)
-    samples = [crops[k] for k in range(SHEET_SAMPLES)]
-    draw_sheet(samples, data_set, file)
+    with np.errstate(over="ignore", invalid="ignore"):  # the check has reported a fill of -3.4e38
+        samples = [crops[k] for k in range(SHEET_SAMPLES)]
+        draw_sheet(samples, data_set, file)
     print(f"Augmented samples with their masks: {file}", flush=True)
     return samples
 

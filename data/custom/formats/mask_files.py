@@ -32,7 +32,6 @@ from leanseg.data.io.text import fold
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
 
-
 SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}
 
 

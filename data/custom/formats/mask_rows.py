@@ -130,7 +130,9 @@ def _marks(
 def _marked(mask: File, legend: Legend) -> NDArray[np.bool_]:
     """What an on-or-off mask marks. Of a map, only every nth row and column is read."""
     raw = read_mask(mask.path, longest=2048)
-    is_stored = raw.palette is None or legend.view == "stored"
-    levels = np.atleast_3d(raw.values if is_stored else raw.palette[raw.values]).max(axis=2)
+    shown = (
+        raw.values if raw.palette is None or legend.view == "stored" else raw.palette[raw.values]
+    )
+    levels = np.atleast_3d(shown).max(axis=2)
     ignored = [code for code, label in legend.ids.items() if label == IGNORE]
-    return (levels > (NOISE if legend.soft else 0)) & ~np.isin(levels, ignored)
+    return np.isin(levels, ignored, invert=True) & np.greater(levels, NOISE * legend.soft)

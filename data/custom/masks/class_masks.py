@@ -127,7 +127,7 @@ def _bare(words: Words) -> Words:
 
 
 def _spelt(mask: File, words: Words) -> str:
-    """As the path has them: "Traffic_light" and not "traffic light"."""
+    """Spells words as the mask's path has them: "Traffic_light" and not "traffic light"."""
     pattern = r"[_\-. ]*".join(map(re.escape, words))
     found = re.findall(pattern, "/".join((*mask.folders, mask.stem)), re.IGNORECASE)
     return str(found[-1]) if words and found else " ".join(words)
@@ -149,7 +149,7 @@ def _own_words(mask: File, image: File) -> Words:
 
 
 def _plain(words: Words) -> Words:
-    """Without splits, batch numbers and the image's own extension, as in a.tif.png."""
+    """Drops the words for splits, batch numbers and the image's extension, as in a.tif.png."""
     batches = {at + 1 for at, word in enumerate(words) if word in _BATCH_WORDS}
     return tuple(
         word
@@ -159,7 +159,7 @@ def _plain(words: Words) -> Words:
 
 
 def _groups(labels: list[Words]) -> list[str]:
-    """Their names, without shared words. Empty for one group, or for one group a file."""
+    """Names the groups, without shared words. Empty for one group, or for one group a file."""
     distinct = set(filter(None, labels))
     if len(distinct) < 2 or len(distinct) == len(labels) > 3:
         return []

@@ -67,7 +67,7 @@ def no_data_codes(census: Sequence[Census], seen: Seen, ignored: set[int]) -> se
 
 
 def view_of_inverted(indexed: Sequence[Census], options: Options, notes: list[str]) -> str | None:
-    """For two colours of which the second is black: index 0 and black each claim the background.
+    """Chooses the view of two colours whose second is black, so that each may be the background.
 
     Optimisers put the background at any index, and tifffile marks all booleans as white-is-zero.
     """

@@ -169,9 +169,9 @@ def _refuse_crowded(seen: Seen, named: Named, soft: bool, options: Options) -> N
         what, view = ("colours", "colours") if seen.view == "colour" else ("values", "indices")
         raise seen.ambiguous(
             seen.fullest(),
-            f"the masks hold {len(seen.pixels()):,} {what} or more, as pictures, instance ids and smoothed "
-            "edges do. If these are not the masks, name those with data.masks. For objects against "
-            "a background, pass data.mask_values=binary. For smoothed edges, pass "
+            f"the masks hold {len(seen.pixels()):,} {what} or more, as pictures, instance ids and "
+            "smoothed edges do. If these are not the masks, name those with data.masks. For "
+            "objects against a background, pass data.mask_values=binary. For smoothed edges, pass "
             f"data.soft_edges=true. If they are classes ({MAX_CLASSES} at most), pass "
             f"data.mask_values={view}.",
         )

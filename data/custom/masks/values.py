@@ -104,21 +104,18 @@ def doubt_of_values(seen: Seen, named: Named, table: Table | None) -> Iterator[P
     are_levels = not table and len(ids) <= 8 and max(ids, default=0) >= max(32, 8 * len(ids))
     white, marked = max(pixels, default=0), sum(pixels[value] for value in ids)
     is_listed = table and any(entry.value == white for entry in table.entries)
-    if (
-        white in WHITES
-        and not (is_listed or named.get(white, True))
-        and 50 * pixels[white] > marked
-    ):
+    is_guessed = white in WHITES and not (is_listed or named.get(white, True))
+    if is_guessed and 50 * pixels[white] > marked:
         holders = seen.holders(white)
         plain = sum(seen.files[path].keys() == {0, white} for path in holders)
         among = sum(not seen.files[path].keys().isdisjoint(ids) for path in holders)
         is_rest = 100 * marked < min(pixels[white], pixels[0]) or plain >= max(1, 2 * among)
         if are_levels or is_rest:
             each = " If each grey is a class, pass data.mask_values=colours." * (not table)
+            share, others = pixels[white] / pixels.total(), some([0] * (0 in pixels) + ids)
             message = (
-                f"{white} is taken for not labelled, but it has {pixels[white] / pixels.total():.1%}"
-                f" of the pixels, and the other values ({some([0] * (0 in pixels) + ids)}) are not "
-                f"like class ids beside it.{each} If all but 0 are the foreground, pass "
+                f"{white} is taken for not labelled, but it has {share:.1%} of the pixels, and may "
+                f"be a class beside {others}.{each} If all but 0 are the foreground, pass "
                 f"data.mask_values=binary. If {white} is not labelled, pass data.ignore={white}."
             )
             yield Problem(str(holders[0]), message, confirm="classes")

@@ -18,7 +18,7 @@ _Masks = Sequence[Census]
 
 
 def choose_view(census: _Masks, table: Table | None, options: Options, notes: list[str]) -> str:
-    """What is read from each pixel: see `Legend.view`."""
+    """Chooses what is read from each pixel: see `Legend.view`."""
     coloured = sum(one.kind == "colour" for one in census)
     indexed = [one for one in census if one.kind == "palette"]
     grey = [one for one in census if one.kind == "grey" and one.top > 0]
@@ -73,7 +73,7 @@ def _view_of_one_band(
 
 
 def _greys_renumbered(indexed: _Masks, grey: _Masks, table: Table | None) -> bool:
-    """GIF writers and PNG optimisers turn grey levels into palette indices of their own."""
+    """Whether a GIF writer or a PNG optimiser has turned grey levels into indices of its own."""
     levels = {colour & 255 for colour in shown_colours([*indexed, *grey])}
     if not indexed or len(levels) < 2:
         return False
