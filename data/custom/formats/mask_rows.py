@@ -135,4 +135,4 @@ def _marked(mask: File, legend: Legend) -> NDArray[np.bool_]:
     )
     levels = np.atleast_3d(shown).max(axis=2)
     ignored = [code for code, label in legend.ids.items() if label == IGNORE]
-    return np.isin(levels, ignored, invert=True) & np.greater(levels, NOISE * legend.soft)
+    return np.asarray((levels > NOISE * legend.soft) & ~np.isin(levels, ignored))
