@@ -169,7 +169,7 @@ def _is_value(text: str) -> bool:
 
 
 def _merged(survey: Survey, founds: dict[str, Found], table: Table | None) -> Found:
-    numbering, root = Numbering(survey.options), survey.tree.root
+    numbering, root = Numbering(survey.options, table), survey.tree.root
     first = next(iter(founds.values()))
     merged = replace(first, pairs=[], notes=[], problems=[], lone_labels=[], ids={})
     has_masks = table is not None and _owner(table, set(founds)) == "masks"
