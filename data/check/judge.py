@@ -142,9 +142,7 @@ def _reversed(measures: Mapping[str, float], least_spread: float) -> list[str]:
         return []
     values = np.array(list(measures.values()))
     usual = np.median(values)
-    spread = max(
-        least_spread, 1.5 * np.median(np.abs(values - usual))
-    )  # a deviation that ignores outliers
+    spread = max(least_spread, 1.5 * np.median(np.abs(values - usual)))  # outliers do not move it
     far = (values * usual < -(usual**2) / 3) & (np.abs(values - usual) > 3.5 * spread)
     if (values * usual < 0).sum() > max(1, len(values) / 5):  # then either side is usual
         return []

@@ -90,10 +90,13 @@ def _idle_keys(found: Found, checked: _Checked, options: Options) -> Iterator[Pr
         b'"Feature' in read_ends(file, 2**16, 2**16) for file in files if options.label_field
     )
     has_masks = bool(suffixes & SUFFIXES)
-    left_out = {source for source, label in found.ids.items() if label == IGNORE}
+    left_out = {
+        source.rpartition(": ")[2] for source, label in found.ids.items() if label == IGNORE
+    }
     of_masks = has_masks, "the labels are not mask images"
     needs = {  # the reader of masks knows more, and adds its own
-        **dict.fromkeys(("mask_values", "mask_suffix", "soft_edges", "tolerance"), of_masks),
+        **dict.fromkeys(("mask_values", "soft_edges", "tolerance"), of_masks),
+        "mask_suffix": (has_masks or has_vectors, of_masks[1]),
         "first_value": (has_masks or ".txt" in suffixes, "the labels have names, not values"),
         "label_field": (has_vectors, "there are no vector labels"),
         "ignore": (has_masks or bool(left_out - {OTHER}), "no label has that name"),

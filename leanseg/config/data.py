@@ -159,7 +159,7 @@ class CustomDataConfig(DataConfig):
     ignore: Any = field(default_factory=list)
     """Class names, mask values or colours to leave out: `[Void,11,'#e0e0c0']`."""
     unlabelled: str = "auto"
-    """`background` or `ignore`: pixels outside every shape, or a 0 that the table lacks."""
+    """`background` or `ignore`: pixels outside every shape, or a 0 that no table lists."""
     tolerance: int = 8
     """Levels by which a colour may miss the table's."""
     soft_edges: bool = False

@@ -15,11 +15,9 @@ from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.masks.census import take_census
 from leanseg.data.custom.masks.class_masks import MasksOf, named_by_paths, named_by_table
-from leanseg.data.custom.masks.legend import NOISE, Legend
 from leanseg.data.custom.masks.meaning import on_or_off
 from leanseg.data.custom.options import Options
 from leanseg.data.io.masks import read_mask
-from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
 
 SAMPLE = 20  # images on which it is decided
@@ -120,19 +118,8 @@ def _marks(
     def read() -> Iterator[dict[File, NDArray[np.bool_]]]:
         for masks in sample:
             with suppress(UserError):  # damaged, or of two sizes: the check will say so
-                marks = {mask: _marked(mask, legend) for mask in masks}
+                marks = {m: legend.apply(read_mask(m.path, 2048), m.path) == 1 for m in masks}
                 if len({one.shape for one in marks.values()}) == 1:
                     yield marks
 
     return read()
-
-
-def _marked(mask: File, legend: Legend) -> NDArray[np.bool_]:
-    """What an on-or-off mask marks. Of a map, only every nth row and column is read."""
-    raw = read_mask(mask.path, longest=2048)
-    shown = (
-        raw.values if raw.palette is None or legend.view == "stored" else raw.palette[raw.values]
-    )
-    levels = np.atleast_3d(shown).max(axis=2)
-    ignored = [code for code, label in legend.ids.items() if label == IGNORE]
-    return np.asarray((levels > NOISE * legend.soft) & ~np.isin(levels, ignored))
