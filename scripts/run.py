@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
         workers.append("--no-loadscope-reorder")  # or the files of a few long tests would come last
         command = [str(PYTHON), "-m", "pytest", *workers, *arguments[1:]]
     else:
-        install("export,geo")
+        install("export")
         command = [str(PYTHON), "-m", "leanseg", *arguments]
     if os.name == "nt":
         sys.exit(subprocess.call(command))

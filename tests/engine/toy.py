@@ -80,6 +80,9 @@ class Samples:
             raise UserError(f"{self.name(index)}: cut off")
         return sample(index)
 
+    def open(self, index):
+        return self.load(index)
+
     def __getitem__(self, k):
         image, mask = self.load(k)
         return image * np.float32("nan" if k in self.poisoned else 1), mask, k

@@ -45,7 +45,7 @@ def write(root, path, content, seeds=range(4)):
 
 def ways_out(root):
     """The sets of options that the export's only doubt offers."""
-    (doubt,) = [problem for problem in read(root).errors if problem.confirm == "pairs"]
+    (doubt,) = [problem for problem in read(root).errors if "is not used" in problem.message]
     offers = re.findall(r"pass (data\.(?:images|masks)=.*?)\.(?: [A-Z]|$)", doubt.message)
     return [dict(word[5:].split("=") for word in shlex.split(offer)) for offer in offers]
 
