@@ -36,7 +36,8 @@ def likeness_of(image: Image, absent: Absent) -> Likeness:
     """Describes an image by its grey levels, with no-data given their mean."""
     halvings = max(0, math.ceil(math.log2(max(image.shape[:2]) / WORKING_SIDE)))
     bands = _reduced(image[..., :3], 2**halvings).astype(np.float32)
-    bands = bands.clip(-1e12, 1e12)  # the square of a fill such as -3.4e38 would overflow
+    if image.dtype != np.uint8:  # the square of a fill such as -3.4e38 would overflow
+        bands = bands.clip(-1e12, 1e12)
     grey = cv2.transform(bands, np.ones((1, min(3, image.shape[2]))))
     if absent is not None:  # or maps with the same margin would all look alike
         hidden = _reduced(absent.view(np.uint8) * np.uint8(255), 2**halvings) > 0

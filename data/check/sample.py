@@ -68,9 +68,9 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         known = mask.size - (0 if absent is None else int(np.count_nonzero(absent)))
         is_measured = known and (image.dtype != np.uint8 or bands != 3)
         planes = np.moveaxis(image, 2, 0) if is_measured else ()
-        values = [plane if absent is None else plane[~absent] for plane in planes]
-        means, variances = ([way(v, dtype=np.float64) for v in values] for way in (np.mean, np.var))
-        moments.append((known, means, variances))
+        values = (plane.copy() if absent is None else plane[~absent] for plane in planes)
+        each = [(one.mean(dtype=np.float64), one.var(dtype=np.float64)) for one in values]
+        moments.append((known, *np.reshape(each, (-1, 2)).T.tolist()))
         if overview:
             overview.add(window, image, mask, absent)
     if len(unknown := np.flatnonzero(counts[classes:IGNORE])):

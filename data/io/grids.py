@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rasterio.warp import transform
 
-from leanseg.data.io.gdal import TIFF, Place, first_bytes, gdal, place_of, sidecars
+from leanseg.data.io.gdal import TIFF, Place, first_bytes, gdal, is_map, place_of, sidecars
 from leanseg.data.io.images import IMAGE_SUFFIXES, reading
 from leanseg.data.io.stored import image_header
 from leanseg.data.io.tiffs import tiff_of
@@ -50,7 +50,11 @@ class Grid(NamedTuple):
 
 def other_grids(mask: Path, image: Path) -> tuple[Grid, Grid] | None:
     """The grids of a mask and its image, if both have coordinates and their pixels differ."""
-    if mask.suffix.lower() not in IMAGE_SUFFIXES or _have_same_tags(mask, image):
+    if (
+        mask.suffix.lower() not in IMAGE_SUFFIXES
+        or not is_map(mask)
+        or _have_same_tags(mask, image)
+    ):
         return None
     if not ((own := place_of(mask)) and (ground := place_of(image))):
         return None

@@ -6,8 +6,10 @@ ends with the digest of its pixels, so saving it again in another way corrects n
 
 import hashlib
 import re
+import struct
 import zlib
 from collections.abc import Iterable, Sequence
+from io import RawIOBase
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +28,8 @@ from leanseg.outputs import TAIL
 _WORDS = "leanseg predict"  # all that older releases signed with
 SIGNATURE = f"{_WORDS} {'0' * 32}"  # a mask has its digest in place of the zeros
 _SIGNED = re.compile(_WORDS.encode() + rb"(?: [0-9a-f]{32})?")
+# In a TIFF's directory: the tag, its type and its length. The text itself may lie anywhere.
+_SOFTWARE_ENTRIES = [struct.pack("<HHH", 305, 2, len(s) + 1) for s in (SIGNATURE, _WORDS)]
 _SEALED = 0x2144DF1C  # the CRC-32 of anything that ends with its own CRC-32
 _ROWS = 256
 
@@ -47,10 +51,11 @@ def signature_of(path: Path) -> Signed | None:
         else:
             with open(path, "rb", buffering=0) as file:
                 head = file.read(512)
-            found, is_mask = _SIGNED.search(head), head.startswith(b"\x89PNG")
-            if head.startswith(TIFF):
-                found, is_mask = _SIGNED.match(tiff_of(path).software), not tiff_of(path).is_float
-    except (OSError, UserError):
+                found, is_mask = _SIGNED.search(head), head.startswith(b"\x89PNG")
+                if head.startswith(TIFF) and (found or _may_be_signed(file, head)):
+                    tiff = tiff_of(path)
+                    found, is_mask = _SIGNED.match(tiff.software), not tiff.is_float
+    except (OSError, OverflowError, UserError):
         return None
     if not found:
         return None
@@ -93,6 +98,14 @@ def holds(path: Path, size: Sequence[int], parts: Iterable[tuple[Window, Mask]])
     reader = MaskReader(path)
     same = (np.array_equal(reader.read(at).values, ids) for at, ids in parts)
     return reader.shape == size and all(same)
+
+
+def _may_be_signed(file: RawIOBase, head: bytes) -> bool:
+    """Looks into a TIFF's first directory, which an edit may have moved to the file's end."""
+    is_big = head[2] == 43
+    file.seek(int.from_bytes(head[8:16] if is_big else head[4:8], "little"))
+    directory = file.read(1024) or b""
+    return any(entry in directory for entry in _SOFTWARE_ENTRIES)
 
 
 def _checksum(path: Path) -> int:

@@ -33,7 +33,7 @@ def tiff_of(path: Path) -> Tiff:
     return _tiff_of(path, stamp(path))
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=2**14)
 def _tiff_of(path: Path, _stamp: str) -> Tiff:
     with reading(path), tifffile.TiffFile(path) as tiff:
         page, (series, *rest) = tiff.pages.first, tiff.series
