@@ -25,6 +25,7 @@ from leanseg.ops.runtime.torch_private import (
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LABELS = (torch.uint8, torch.int64)  # what the kernels read and write
 _WIDENED = (torch.int8, torch.int16, torch.int32)
+_MASKED_LOSS = 1e32  # only a label whose logit is −inf, read as LEAST_LOGIT, loses this much
 _MAX_FOCAL = 100  # far beyond any use; the exponent multiplies the rounding error of log(1 − p)
 
 
@@ -255,6 +256,7 @@ def _cross_entropy(
     else:
         loss, labelled, bad = loss_backend(logits, target).cross_entropy(*arguments).unbind()
         kept = labelled
+    loss.masked_fill_(loss > _MASKED_LOSS, torch.inf)
     if reduction != "sum":
         scale = _reciprocal(kept) if reduction == "mean" else _reciprocal(kept) * labelled
         loss.mul_(scale)

@@ -24,6 +24,8 @@ struct Call {
   double exponent, least_odds;
 };
 
+template <class R> constexpr R kLeastLogit = R(-1e36);  // interface.py's LEAST_LOGIT
+
 // Cells are numbered from 0 here: cell q lies between logits q - 1 and q.
 struct Axis {
   int64_t size, full;
@@ -90,7 +92,7 @@ void read_row(const Call& call, int64_t image, int64_t row, int64_t vectors, Vec
         for (int64_t x = 0; x < width; ++x) line[x + 1] = from[x * step];
         line[0] = line[1], line[width + 1] = line[width];
         for (int64_t v = 0; v <= vectors; ++v)
-          planes[c * (vectors + 1) + v] = load(&line[v * kLanes<R>]);
+          planes[c * (vectors + 1) + v] = maximum(load(&line[v * kLanes<R>]), splat(kLeastLogit<R>));
       }
     }
   });

@@ -21,6 +21,7 @@ DICE_SUMS = tl.constexpr(1)
 DICE_GRADIENT = tl.constexpr(2)
 ARGMAX = tl.constexpr(3)
 FOCAL = tl.constexpr(4)
+LEAST_LOGIT = tl.constexpr(-1e36)  # as in interface.py
 
 
 @inline
@@ -38,6 +39,12 @@ def _axis(cell: tl.tensor, size: tl.tensor, full: tl.tensor, FLOAT: tl.constexpr
     step = size.to(FLOAT) / full.to(FLOAT)
     low = tl.maximum(cell, 0)
     return low, inner, first, count, tl.where(inner, start, 0.0), tl.where(inner, step, 0.0)
+
+
+@inline
+def _logits(pointer: tl.tensor, mask: tl.tensor, FLOAT: tl.constexpr) -> Any:
+    z = tl.load(pointer, mask=mask, other=0.0).to(FLOAT)
+    return tl.where(z < LEAST_LOGIT, LEAST_LOGIT, z)  # not tl.maximum, which would drop NaN
 
 
 @inline
@@ -98,10 +105,10 @@ def loss_kernel(
     at = logits + image * image_stride + top * row_stride + left * column_stride
     at += c.to(tl.int64) * class_stride
     down, right = tl.where(two_rows, row_stride, 0), tl.where(two_columns, column_stride, 0)
-    z00 = tl.load(at, mask=live, other=0.0).to(FLOAT)
-    z01 = tl.load(at + right, mask=live, other=0.0).to(FLOAT)
-    z10 = tl.load(at + down, mask=live, other=0.0).to(FLOAT)
-    z11 = tl.load(at + down + right, mask=live, other=0.0).to(FLOAT)
+    z00 = _logits(at, live, FLOAT)
+    z01 = _logits(at + right, live, FLOAT)
+    z10 = _logits(at + down, live, FLOAT)
+    z11 = _logits(at + down + right, live, FLOAT)
     corner = labels + (image * full_height + y0) * full_width + x0
 
     if TASK != DICE_SUMS and TASK != ARGMAX:

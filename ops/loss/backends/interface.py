@@ -4,6 +4,8 @@ Logits are N × C × h × w with any strides. A target is N × H × W, contiguou
 Neither is empty. Every other float tensor has the working dtype: float32, or float64 for float64
 logits. Tables are contiguous. A gradient has the logits' shape and arrives filled with zeros.
 
+A logit below LEAST_LOGIT is read as that, since interpolating a class's −inf would give NaN.
+
 A label that is neither a class nor `ignore` is counted as bad. It is never used as an index.
 
 Along one axis, output pixel d lies at ((2d + 1)·size − full) / (2·full) in the logits. The floor of
@@ -17,6 +19,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+LEAST_LOGIT = -1e36  # the kernels have their own copies
 
 
 def working_dtype(logits: Tensor) -> torch.dtype:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leanseg.ops.loss.backends.interface import Focus, working_dtype
+from leanseg.ops.loss.backends.interface import LEAST_LOGIT, Focus, working_dtype
 
 CHUNK = 1 << 20  # upsampled logits in one band, or one row if that is more
 
@@ -21,7 +21,10 @@ class _Axis(NamedTuple):
 
     def upsample(self, x: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
         low, high = x.index_select(dim, self.low), x.index_select(dim, self.high)
-        return low.to(dtype).lerp_(high.to(dtype), self._along(dim))
+        low, high = low.to(dtype), high.to(dtype)
+        if dim == 0:  # the first pass, which reads the logits themselves
+            low, high = low.clamp_(min=LEAST_LOGIT), high.clamp_(min=LEAST_LOGIT)
+        return low.lerp_(high, self._along(dim))
 
     def spread(self, gradient: Tensor, dim: int, into: Tensor) -> Tensor:
         """Add the transpose of `upsample` to `into`. Overwrites `gradient`."""

@@ -177,8 +177,8 @@ def test_nothing_hard_gives_zero(fused):
 
 
 @everywhere
-def test_mining_hides_no_logit_that_is_not_finite(fused, stock):
-    for value in (torch.nan, torch.inf) if stock else (torch.nan, torch.inf, -torch.inf):
+def test_mining_hides_no_logit_of_nan_or_plus_infinity(fused):
+    for value in (torch.nan, torch.inf):
         for row in ([value, 0, 0], [9, 0, value]):
             assert fused(*pixels([row], [0]), ohem=0.5).isnan()
             assert fused(*pixels([row], [255]), ohem=0.5) == 0

@@ -322,3 +322,37 @@ def test_the_benchmark_compares_equal_things(task):
     words = f"--task {task} --cases 1x7x32/8 --repeats 1 --device cpu"
     (row,) = benchmark_loss.main(words.split())
     assert row["stock"]["bytes"] >= 4 * 7 * 32 * 32
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.float64])
+@pytest.mark.parametrize("size", [(2, 3), (5, 7)])
+@pytest.mark.parametrize("masked", [0, 2])
+def test_minus_infinity_masks_a_class(device, dtype, size, masked):
+    logits, target = example(device, (2, 2, 2, 3), size, dtype)
+    others = [c for c in range(3) if c != masked]
+    wider = logits.new_full((2, 3, 2, 3), -torch.inf)
+    wider[:, others] = logits
+    labels = target.where(target == 255, target + (masked == 0))
+    focal = partial(upsample_cross_entropy, focal=2.0, ohem=0.9)
+    for function in (*LOSSES, focal):
+        loss, gradient = with_gradient(function, wider, labels)
+        wanted, wanted_gradient = with_gradient(function, logits, target)
+        torch.testing.assert_close((loss, gradient[:, others]), (wanted, wanted_gradient))
+        assert float(gradient[:, masked].abs().max()) < 1e-12
+    assert torch.equal(upsample_argmax(wider, size), upsample_argmax(logits, size) + (masked == 0))
+
+
+@pytest.mark.parametrize(("masks_label", "smoothing"), [(False, 0), (True, 0), (False, 0.1)])
+def test_minus_infinity_at_some_pixels_gives_stocks_loss(device, masks_label, smoothing):
+    logits, target = example(device, (2, 4, 3, 5), (3, 5))
+    is_label = torch.arange(4, device=device)[:, None, None] == target[:, None]
+    masked = (torch.rand(logits.shape, device=device) < 0.5) & ~is_label
+    masked &= (target != 255)[:, None]
+    masked[0, target[0, 0, 0], 0, 0], masked[0, 3, 0, 0] = masks_label, False
+    logits = logits.masked_fill(masked, -torch.inf)
+    ours = with_gradient(upsample_cross_entropy, logits, target, label_smoothing=smoothing)
+    stock = with_gradient(
+        F.cross_entropy, logits, target, ignore_index=255, label_smoothing=smoothing
+    )
+    assert stock[0].isinf() == (masks_label or smoothing > 0)
+    torch.testing.assert_close(ours, stock)
