@@ -10,6 +10,7 @@ from leanseg.ops.groups import active_group, set_active_group
 from leanseg.ops.loss.functions import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.modules import ABN, ABNSync, InPlaceABN, InPlaceABNSync
 from leanseg.ops.recompute.recorder import recomputing
+from leanseg.ops.verification import verify
 
 __all__ = [
     "ABN",
@@ -32,4 +33,5 @@ __all__ = [
     "upsample_argmax",
     "upsample_cross_entropy",
     "upsample_dice",
+    "verify",
 ]
