@@ -85,10 +85,11 @@ def lasting_output() -> Iterator[_Output]:
 
 
 @contextmanager
-def quiet_pillow() -> Iterator[None]:
-    """Hides Pillow's warnings about damaged metadata, which name no file and change no pixel."""
+def quiet_readers() -> Iterator[None]:
+    """Hides the file readers' warnings about metadata, which name no file and change no pixel."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+        warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.|pyogrio")
+        warnings.filterwarnings("ignore", "The dataset's nodata attribute is shadowing")
         yield
 
 
@@ -97,7 +98,7 @@ def exit_status(job: Callable[[], int | None]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a name may not fit the console's code page
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
-    with lasting_output() as out, quiet_pillow():
+    with lasting_output() as out, quiet_readers():
         status = _status_of(job)
         out.flush()
         if out.failure and out.failure.errno not in _READER_IS_GONE:

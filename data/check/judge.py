@@ -43,18 +43,24 @@ def doubt_of_classes(samples: Samples, unnamed: Mapping[int, str]) -> str | None
 
 
 def _number_objects(samples: Sequence[Sample], order: list[int]) -> bool:
-    """Whether each label is one patch, and an image with n patches has the first n labels."""
+    """Whether each label is one patch like the others, as the numbers of objects are."""
     held = [(one, own) for one in samples if (own := set(order).intersection(one.labels))]
-    if len(order) < 3 or np.mean([own == set(order[: len(own)]) for _, own in held]) < 0.8:
+    if len(order) < 3:
         return False
+    in_order = np.mean([own == set(order[: len(own)]) for _, own in held]) >= 0.8
     counts = len({len(own) for _, own in held})
     # A thin object falls to pieces where it is measured.
-    if np.median([s.traits["pieces"] / len(own) for s, own in held]) > (1.5 if counts < 4 else 20):
+    most_pieces = 20 if in_order and counts >= 4 else 1.5
+    if np.median([one.traits["pieces"] / len(own) for one, own in held]) > most_pieces:
         return False
     # The organs in a scan are such patches too, but each has its own size, tone or place.
     sizes = [(k, np.log(s.pixels[s.labels.index(k)])) for s, own in held for k in own]
     tones = [(int(k), t) for s, _ in held for k, t in s.traits.get("tones", {}).items() if k != "0"]
     alike = not (_tell_apart(sizes) or _tell_apart(tones) or _usual_mask(samples)[1] < 0.5)
+    if (
+        not in_order
+    ):  # objects were deleted or tracked. A photo of a few named things is no such set
+        return alike and len(order) >= 5 and bool(np.median([len(own) for _, own in held]) >= 4)
     return (counts >= 3) + (counts >= 4 or len(order) >= 5) + alike >= 2
 
 
@@ -84,7 +90,8 @@ def doubt_of_likeness(samples: Samples, unnamed: Mapping[int, str]) -> str | Non
     marked = [
         one.traits for one in samples.values() if one.traits["pieces"] and "grey" in one.traits
     ]
-    copies = sum(one["bands"] or shows_greys(one) for one in marked)
+    # Two or three classes may have been made with a threshold on purpose.
+    copies = sum((one["bands"] and len(one["tones"]) > 3) or shows_greys(one) for one in marked)
     if 2 * copies > len(marked) and np.mean([one["pieces"] for one in marked]) > 12:
         return "their classes are the images' own greys, as in a copy or a painted-over picture"
     if 2 * sum(one.get("edges", 0) for one in marked) > len(marked):
@@ -93,17 +100,25 @@ def doubt_of_likeness(samples: Samples, unnamed: Mapping[int, str]) -> str | Non
 
 
 def sameness(samples: Samples, root: str) -> Iterator[Problem]:
-    """Finds masks that hardly differ. A fixed camera gives those too, so alone it only warns."""
+    """Finds masks that say little. A fixed camera gives those too, so alone that only warns."""
     every = list(samples.values())
     usual, variation = _usual_mask(every)
     same = f"the {len(every):,} masks are nearly the same"
     inside = usual == usual[LAYOUT // 2, LAYOUT // 2]
-    is_view = inside.mean() > 0.5 and not inside[:: LAYOUT - 1, :: LAYOUT - 1].any()
+    is_round = inside.sum() < 0.95 * inside.any(axis=0).sum() * inside.any(axis=1).sum()
+    is_view = is_round and inside.mean() > 0.5 and not inside[:: LAYOUT - 1, :: LAYOUT - 1].any()
     if len(every) >= 3 and variation < 0.15 and is_view and len(np.unique(usual)) == 2:
         fix = "If the labels are elsewhere, name them with data.masks."
         yield Problem(root, f"{same}, and look like a field of view. {fix}", confirm="pairs")
     elif len(every) >= 6 and variation < 0.02:
         yield Problem(root, f"{same}. Check that they are the labels.", error=False)
+    if 2 * sum(one.traits.get("bands", 0) and one.traits["pieces"] > 12 for one in every) > len(
+        every
+    ):
+        message = (
+            "the masks resemble their images, as thresholds do. Check that they are the labels."
+        )
+        yield Problem(root, message, error=False)
 
 
 def _usual_mask(samples: Sequence[Sample]) -> tuple[NDArray[np.uint8], float]:
@@ -138,13 +153,13 @@ def odd_masks(samples: Samples, classes: Sequence[str]) -> Iterator[Problem]:
 
 def _reversed(measures: Mapping[str, float], least_spread: float) -> list[str]:
     """The few files whose measure is far from the others', on the other side of 0."""
-    if len(measures) < 5:
+    if len(measures) < 4:
         return []
     values = np.array(list(measures.values()))
     usual = np.median(values)
     spread = max(least_spread, 1.5 * np.median(np.abs(values - usual)))  # outliers do not move it
     far = (values * usual < -(usual**2) / 3) & (np.abs(values - usual) > 3.5 * spread)
-    if (values * usual < 0).sum() > max(1, len(values) / 5):  # then either side is usual
+    if (values * usual < 0).sum() > max(1, len(values) / 3):  # then either side is usual
         return []
     return [file for file, is_far in zip(measures, far, strict=True) if is_far]
 

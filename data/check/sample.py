@@ -70,7 +70,7 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         planes = np.moveaxis(image, 2, 0) if is_measured else ()
         values = (plane.copy() if absent is None else plane[~absent] for plane in planes)
         each = [(one.mean(dtype=np.float64), one.var(dtype=np.float64)) for one in values]
-        moments.append((known, *np.reshape(each, (-1, 2)).T.tolist()))
+        moments.append((known, [mean for mean, _ in each], [variance for _, variance in each]))
         if overview:
             overview.add(window, image, mask, absent)
     if len(unknown := np.flatnonzero(counts[classes:IGNORE])):

@@ -21,7 +21,7 @@ def traits_of(image: Image, mask: Mask, absent: Absent) -> dict[str, Any]:
     layout = cv2.resize(mask[points], (LAYOUT, LAYOUT), interpolation=cv2.INTER_NEAREST_EXACT)
     traits: dict[str, Any] = {"layout": layout.tobytes().hex(), "pieces": _pieces(mask)}
     if image.dtype != np.uint8:
-        traits["fill"] = _fill(image, absent)
+        traits["fill"] = _fill(image, mask, absent)
     if not (known := mask[points] != IGNORE).any():
         return traits
     labels, grey = mask[points][known], _grey(image[points])[known]
@@ -73,21 +73,25 @@ def _on_edges(image: Image, mask: Mask, step: int) -> bool:
     return len(steep) > 20 and bool(steep.mean() > 0.9)
 
 
-def _fill(image: Image, absent: Absent) -> float | None:
-    """Finds a lowest or highest value that lies far from all others, and is no measurement."""
+def _fill(image: Image, mask: Mask, absent: Absent) -> float | None:
+    """Finds a lowest or highest value that lies far from the others, and is no measurement."""
     known = image.reshape(-1, image.shape[2]) if absent is None else image[~absent]
-    values = known[:: max(1, len(known) // SIDE**2) | 1]
+    values = known[:: max(1, len(known) // SIDE**2) | 1].astype(np.float64)
     for value in (float(known.min()), float(known.max())) if known.size else ():
         if abs(value) < 99:  # such as a black border
             continue
         rest = values[values != value]
-        low, high = (float(rest.min()), float(rest.max())) if rest.size else (0, 0)
-        gap = max(low - value, value - high)
         is_usual = re.fullmatch(r"9+|3276[78]|6553[45]|\d{10,}", str(int(abs(value))))
-        if gap < (high - low) * (0.5 if is_usual else 20) or not (is_usual or high > low):
+        may_be_glare = 0 < value < 1e9
+        # Resampling blends a fill with its neighbours, as glare fades into them.
+        share = 0.25 if is_usual and not may_be_glare else 0
+        low, high = np.quantile(rest, (share, 1 - share)) if rest.size else (0, 0)
+        gap = max(low - value, value - high)
+        if gap < (high - low) * (5 if share else 0.5 if is_usual else 20):
             continue
-        # Glare saturates a patch here and there, but a fill lies along the margin.
-        rim = np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]])
-        if value < 0 or value > 1e9 or (is_usual and rest.size and (rim == value).mean() > 0.2):
+        if not may_be_glare and (is_usual or high > low):
+            return value
+        # A fill is a wide area that is no object.
+        if high > low and ((image == value).all(axis=2) & (mask == 0)).mean() > 0.02:
             return value
     return None

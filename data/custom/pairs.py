@@ -46,8 +46,9 @@ class NoObject:
     file: Path
     outside: int
 
-    def draw(self, height: int, width: int, image: Path) -> Mask:
-        return np.full((height, width), self.outside, np.uint8)
+    def draw(self, height: int, width: int, image: Path) -> Raster:
+        whole = np.broadcast_to(np.uint8(self.outside), (height, width))
+        return Windowed(whole.shape, lambda window: whole[window].copy())
 
     def key(self) -> str:
         return f"all {self.outside}"
@@ -121,7 +122,8 @@ class PairSource(Source):
         return f"{image_stamp(pair.image.path)} {pair.labels.key()} {settings} {LOADING_VERSION}"
 
     def remark(self, index: int) -> str:
-        return uncovered(self.pairs[index].labels.file, self.pairs[index].image.path)
+        masks = (row.mask.path for row in self.pairs[index].rows if row.mask)
+        return next(filter(None, (uncovered(m, self.pairs[index].image.path) for m in masks)), "")
 
     def open(self, index: int) -> tuple[Raster, Raster]:
         pair, options = self.pairs[index], self.options

@@ -39,7 +39,7 @@ def sidecars(path: Path) -> list[str]:
     """The files beside an image from which GDAL takes its no-data or its coordinates."""
     stem, suffix = os.path.splitext(name := str(path))
     ends = [f"{suffix[:2]}{suffix[-1:]}w".lower(), f"{suffix}w".lower(), ".wld"]
-    ends += [end.upper() for end in ends if suffix.isupper()]
+    ends += [end.upper() for end in ends]
     names = (f"{name}.aux.xml", f"{name}.msk", *(stem + end for end in ends))
     return [] if suffix == ".avif" else [one for one in names if os.access(one, os.F_OK)]
 

@@ -66,8 +66,22 @@ def other_grids(mask: Path, image: Path) -> tuple[Grid, Grid] | None:
         message = f"its coordinates cannot be turned into those of {image.name} ({error})"
         raise UserError(f"{mask}: {message}. {_fix(mask, image)}") from None
     is_same = size == ground_size and np.abs(there - here).max() < SLACK
+    is_same = is_same or (_is_placeholder(labels) and _are_apart(labels, pixels))
     # GIS programs ignore a rotation tag, so coordinates say nothing about the upright picture.
     return None if is_same or (tag, ground_tag) != (1, 1) else (labels, pixels)
+
+
+def _is_placeholder(grid: Grid) -> bool:
+    """Whether the coordinates only count pixels, as those that scripts give a plain array do."""
+    a, b, c, d, e, f = grid.place.transform[:6]
+    return (a, b, c, d, abs(e)) == (1, 0, 0, 0, 1) and abs(f) in (0, grid.size[0])
+
+
+def _are_apart(labels: Grid, pixels: Grid) -> bool:
+    """Whether they do not overlap, or are of one size and yet of very different ground."""
+    span = np.ptp(pixels.seen_in(labels, *pixels.lattice()), axis=(1, 2))
+    is_dwarfed = labels.size == pixels.size and span.prod() < np.prod(labels.size) / 1000
+    return bool(is_dwarfed or pixels.share_in(labels) < 1e-9)
 
 
 def on_grid(ids: Raster, mask: Path, image: Path) -> Raster:
@@ -75,8 +89,8 @@ def on_grid(ids: Raster, mask: Path, image: Path) -> Raster:
     if not (grids := other_grids(mask, image)):
         return ids
     labels, pixels = grids
-    if pixels.share_in(labels) < 1e-9:
-        message = f"by its coordinates, it lies outside {image.name}"
+    if _are_apart(labels, pixels):
+        message = f"by its coordinates, it lies outside {image.name}, or dwarfs it"
         raise UserError(f"{mask}: {message}. {_fix(mask, image)}")
 
     def read(window: Window) -> Mask:
@@ -125,16 +139,12 @@ def uncovered(mask: Path, image: Path) -> str:
 
 
 def _fix(mask: Path, image: Path) -> str:
-    command = [
-        "rio",
-        "edit-info",
-        str(mask),
-        "--like",
-        str(image),
-        "--crs=like",
-        "--transform=like",
-    ]
-    return f"If the two match pixel for pixel, correct the mask with: {shlex.join(command)}"
+    crs = ["--crs=like"] if (place := place_of(image)) and place.crs else []
+    command = ["rio", "edit-info", str(mask), "--like", str(image), "--transform=like", *crs]
+    return (
+        "If the two match pixel for pixel, save the mask without coordinates, or correct them "
+        f"with: {shlex.join(command)}"
+    )
 
 
 def _have_same_tags(*paths: Path) -> bool:

@@ -48,6 +48,7 @@ class Stored:
     is_map: bool = False  # so alpha hides pixels, unless it is near infrared
     no_data: float | None = None
     valid: Raster | None = None  # GDAL's mask, for all bands or for each: 0 where there is no data
+    has_mask: bool = False  # `valid` is a mask of its own, which outranks the no-data value
     stamp: str = ""  # of a large map, which training opens again for each crop
 
     def once(self, question: object, answer: Callable[[], T]) -> T:

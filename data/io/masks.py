@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from leanseg.data.io.gdal import place_of
 from leanseg.data.io.images import Stored, held, reading, refuse_if_huge
 from leanseg.data.io.stored import open_stored
 from leanseg.data.io.windows import thinned
@@ -56,15 +57,13 @@ class MaskReader:
     def read(self, window: Window, step: int = 1) -> RawMask:
         stored = self._stored
         no_data = int(mark) if (mark := stored.no_data) is not None and mark % 1 == 0 else None
-        values, hidden = _part(self.pixels, window, step), None
-        if stored.valid is not None and no_data is None:
-            hidden = np.asarray(~_part(stored.valid, window, step).any(axis=2))
-        if hidden is not None and hidden.any():  # what they hold must not make the file unreadable
-            values = np.where(
-                hidden[..., None], values[~hidden][0] if not hidden.all() else 0, values
-            )
-        else:
-            hidden = None
+        values = _part(self.pixels, window, step)
+        hidden = values[..., -1] == 0 if self._alpha_hides else np.zeros(values.shape[:2], bool)
+        if stored.valid is not None and (stored.has_mask or no_data is None):
+            hidden |= ~_part(stored.valid, window, step).any(axis=2)
+        if is_hiding := hidden.any():  # what they hold must not make the file unreadable
+            shown = 0 if hidden.all() else values[~hidden][0]
+            values = np.where(hidden[..., None], shown, values)
         planes, bands = 0, values.shape[2]
         if bands == 1:
             values = values[..., 0]
@@ -81,7 +80,22 @@ class MaskReader:
             values = values.astype(np.int32)
         values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
         palette = None if planes or values.ndim == 3 else _palette(stored, values)
-        return RawMask(values, palette, stored.lossy, planes, None if planes else no_data, hidden)
+        return RawMask(
+            values,
+            palette,
+            stored.lossy,
+            planes,
+            None if planes else no_data,
+            hidden if is_hiding else None,
+        )
+
+    @cached_property
+    def _alpha_hides(self) -> bool:
+        """Whether clear pixels lie outside a map's labels, whose background is opaque."""
+        if not (self._stored.alpha and self._stored.is_map and place_of(self.path)):
+            return False
+        marks = self._kinds[self._kinds[:, -1] > 0, :-1].any(axis=1)
+        return bool(marks.any() and not marks.all())
 
     @cached_property
     def _kinds(self) -> NDArray[Any]:

@@ -71,7 +71,7 @@ class _Image:
         no_data: float | None,
     ) -> None:
         self._stored, count = stored, stored.pixels.shape[2]
-        self.no_data = stored.no_data if no_data is None else no_data
+        self.no_data = stored.no_data if no_data is None and not stored.has_mask else no_data
         own = stored.no_data if stored.valid is None else None  # or GDAL's mask covers it
         self._marks = {m for m in (no_data, own) if m is not None}
         drops = stored.alpha and (count not in chosen if chosen else count != bands)
@@ -156,6 +156,8 @@ def _is_alpha(stored: Stored) -> bool:
 
     GDAL and tifffile call any fourth band alpha, near infrared included.
     """
+    if isinstance(stored.pixels, np.ndarray):  # a PNG, which has no other fourth band
+        return True
     opaque = [255] if stored.bits <= 8 else [2**bits - 1 for bits in (1, *range(8, 33))]
     shown = full = 0
     for window in windows_of(stored.pixels):
@@ -193,4 +195,4 @@ def _shown(stored: Stored, name: Path | str) -> Stored:
 
     shape = height, width, count + 2 if has_palette else 3 if stored.colours == "cmyk" else count
     pixels = show(EVERYTHING) if isinstance(source, np.ndarray) else Windowed(shape, show)
-    return replace(stored, pixels=pixels, bits=8 if has_palette else stored.bits)
+    return replace(stored, pixels=pixels, bits=8 if has_palette else stored.bits, no_data=None)

@@ -59,10 +59,11 @@ def open_stored(path: Path, *, is_mask: bool = False) -> Stored:
         if not sidecars(path):
             return stored
         with gdal():
-            no_data, valid = _validity(MapReader(path))
-        # GDAL reads these formats from the top each time, so the mask is read once.
-        valid = valid and upright(valid[EVERYTHING], tag)
-        return replace(stored, is_map=True, no_data=no_data, valid=valid)
+            stored = _with_validity(replace(stored, is_map=True), MapReader(path), tag)
+        # GDAL calls a PNG's clear colour no-data, but it is read as it is without a sidecar.
+        if "transparency" in picture.info and not stored.has_mask:
+            return replace(stored, no_data=None, valid=None)
+        return stored
 
 
 def image_header(path: Path | str) -> tuple[int, int, int]:
@@ -107,21 +108,20 @@ def _open_map(path: Path, tiff: tiffs.Tiff | None) -> Stored:
     block_height, block_width = file.block_shapes[0]
     refuse_if_huge(path, min(block_height, file.height), block_width, bands)
     pixels: Raster = Windowed((*file.shape, bands), partial(reader.read, bands=bands))
-    no_data, valid = _validity(reader)
     is_jpeg = "JPEG" in structure.get("COMPRESSION", "")
     if tiff and tiff.is_stack:
-        pixels, valid = _whole(tiff.shape, lambda: tiffs.read_stack(path)), None
+        pixels = _whole(tiff.shape, lambda: tiffs.read_stack(path))
     elif tiff and tiff.rotation != 1 and is_converted and not is_jpeg:
         pixels = _whole(pixels.shape, lambda: _converted_by_libtiff(path, tiff))
-    if tiff and tiff.rotation != 1:
-        pixels, valid = _turned(pixels, tiff.rotation), valid and _turned(valid, tiff.rotation)
+    if (tag := tiff.rotation if tiff else 1) != 1:
+        pixels = _turned(pixels, tag)
     palette = None
     if file.colorinterp[0] == ColorInterp.palette and colours != "cmyk":
         palette = np.array(list(file.colormap(1).values()), np.uint8)
         palette[:, 3] = 255  # GDAL clears the entry of the no-data value
     # JPEG 2000 seldom says what its bands are.
     is_marked = file.colorinterp[-1] == ColorInterp.alpha or not tiff
-    return Stored(
+    stored = Stored(
         pixels,
         is_marked and pixels.shape[2] in (2, 4) and colours != "cmyk",
         None if colours == "inverted" and bits > 8 else palette,
@@ -129,20 +129,27 @@ def _open_map(path: Path, tiff: tiffs.Tiff | None) -> Stored:
         bits,
         lossy=is_jpeg or structure.get("COMPRESSION_REVERSIBILITY") == "LOSSY",
         is_map=True,
-        no_data=no_data,
-        valid=valid,
         stamp="" if is_held(pixels) else image_stamp(path),
     )
+    if tiff and tiff.is_stack:  # GDAL knows only its first page
+        return replace(stored, no_data=file.nodata)
+    return _with_validity(stored, reader, tag)
 
 
-def _validity(reader: MapReader) -> tuple[float | None, Raster | None]:
-    """The no-data value and GDAL's mask. A mask from alpha is left out: that may be infrared."""
+def _with_validity(stored: Stored, reader: MapReader, tag: int) -> Stored:
+    """Adds the no-data value and GDAL's mask. One from alpha is left out: that may be infrared."""
     file, flags = reader.file, {flag for own in reader.file.mask_flag_enums for flag in own}
     if MaskFlags.alpha in flags or flags == {MaskFlags.all_valid}:
-        return None, None
-    bands = 1 if MaskFlags.per_dataset in flags else file.count
-    valid = Windowed((*file.shape, bands), partial(reader.read, bands=bands, masks=True))
-    return file.nodata if MaskFlags.nodata in flags else None, valid
+        return stored
+    has_mask = MaskFlags.per_dataset in flags
+    is_plain = stored.palette is None and stored.colours in ("rgb", "unmarked") and stored.bits >= 8
+    if is_plain and not has_mask and "int" in file.dtypes[0] and len(set(file.nodatavals)) == 1:
+        return replace(stored, no_data=file.nodata)  # GDAL would read the pixels again, to compare
+    bands = 1 if has_mask else file.count
+    valid: Raster = Windowed((*file.shape, bands), partial(reader.read, bands=bands, masks=True))
+    if tag != 1 or isinstance(stored.pixels, np.ndarray):  # a PNG is decoded from its top each time
+        valid = _turned(valid, tag)
+    return replace(stored, no_data=file.nodata, valid=valid, has_mask=has_mask)
 
 
 def _colours(path: Path, file: Any, tiff: tiffs.Tiff | None) -> str:

@@ -1,6 +1,7 @@
 """What GDAL cannot tell about a TIFF: its rotation, its colour space, and the axes of a stack."""
 
 import math
+from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ def tiff_of(path: Path) -> Tiff:
 
 @lru_cache(maxsize=2**14)
 def _tiff_of(path: Path, _stamp: str) -> Tiff:
-    with reading(path), tifffile.TiffFile(path) as tiff:
+    with reading(path), _opened(path) as tiff:
         page, (series, *rest) = tiff.pages.first, tiff.series
         if np.add(page.dataoffsets, page.databytecounts).max() > tiff.filehandle.size:
             raise OSError("it ends before its pixels do")
@@ -64,7 +65,7 @@ def _tiff_of(path: Path, _stamp: str) -> Tiff:
 def read_stack(path: Path) -> NDArray[Any]:
     """Reads a TIFF of several pages whole, as height × width × bands."""
     refuse_if_huge(path, *tiff_of(path).shape)
-    with reading(path), tifffile.TiffFile(path) as tiff:
+    with reading(path), _opened(path) as tiff:
         series = tiff.series[0]
         pixels = series.asarray()
     if not _has_page_for_each_row(series):
@@ -75,6 +76,16 @@ def read_stack(path: Path) -> NDArray[Any]:
             "Save each slice or frame as a file."
         )
     return pixels.reshape(*pixels.shape[:2], -1)
+
+
+def _opened(path: Path) -> tifffile.TiffFile:
+    """Opens a TIFF, without its OME description if that tells of pages that are not in it."""
+    with ExitStack() as stack:
+        tiff = stack.enter_context(tifffile.TiffFile(path))
+        if tiff.is_ome and len(tiff.series[0]) > len(tiff.pages):
+            return tifffile.TiffFile(path, is_ome=False)
+        stack.pop_all()
+        return tiff
 
 
 def _has_page_for_each_row(series: tifffile.TiffPageSeries) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from leanseg.cache import cache_folder
 from leanseg.data.io.cache_files import digest, locked, read_array, write_array, write_whole
 from leanseg.data.io.stored import is_large_map, open_stored
 from leanseg.data.io.windows import Windowed, histogram
-from leanseg.data.source import EVERYTHING, Mask, Raster, Source, blocks
+from leanseg.data.source import EVERYTHING, Mask, Raster, Source
 
 TILE = 512
+DRAWN = 8 * TILE  # the width that is drawn at a time, since each window of polygons has its cost
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,12 @@ def _store(mask: Raster, path: Path, rows: Path) -> None:
     counts = np.zeros((mask.shape[0], 256), np.uint32)
 
     def tiles() -> Iterator[Mask]:
-        for window in blocks(mask.shape, TILE):
-            tile = mask[window]
-            for label in np.flatnonzero(histogram(tile)):
-                counts[window[0], label] += (tile == label).sum(axis=1, dtype=np.uint32)
-            yield tile
+        height, width = mask.shape
+        for top, left in product(range(0, height, TILE), range(0, width, DRAWN)):
+            part = mask[top : top + TILE, left : left + DRAWN]
+            for label in np.flatnonzero(histogram(part)):
+                counts[top : top + TILE, label] += (part == label).sum(axis=1, dtype=np.uint32)
+            yield from np.split(part, range(TILE, part.shape[1], TILE), axis=1)
 
     form: Any = {"shape": mask.shape, "dtype": "uint8", "tile": (TILE, TILE), "compression": "zlib"}
     if write_whole(path, lambda file: tifffile.imwrite(file, tiles(), **form)):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from leanseg.errors import lasting_output, quiet_pillow
+from leanseg.errors import lasting_output, quiet_readers
 
 if TYPE_CHECKING:
     import torch
@@ -23,7 +23,7 @@ def as_it_was() -> Iterator[Callable[["torch.device"], None]]:
     with ExitStack() as stack:
         stack.callback(_restore, environment, path)  # first, since imports change these too
         stack.enter_context(lasting_output())
-        stack.enter_context(quiet_pillow())  # it also restores the filters, which imports change
+        stack.enter_context(quiet_readers())  # it also restores the filters, which imports change
         stack.enter_context(_loader_settings())
         import cv2
         import numpy as np

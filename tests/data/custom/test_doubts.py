@@ -96,10 +96,10 @@ DOUBTFUL = {
     "strays": (white_with_strays, photo, "255 is taken for not labelled"),
     "cells": (cells, photo, "look like instance ids"),
     "as many cells in each": (lambda s: cells(s, 7), photo, "look like instance ids"),
-    "a colour for each cell": (coloured_cells, photo, "very few images"),
+    "a colour for each cell": (coloured_cells, photo, "instance ids"),
     "many classes": (many, photo, "30 classes have no name"),
     "painted over": (painted_over, texture, "own greys"),
-    "a threshold": (lambda s: np.uint8(texture(s) > 150), texture, "own greys"),
+    "cells with gaps": (lambda s: cells(s) * (cells(s) != 1 + s % 5), photo, "instance ids"),
     "edges": (lambda s: cv2.Canny(texture(s), 150, 250), texture, "own edges"),
     "a field of view": (view, photo, "field of view"),
     "a fill": (truth, filled(-9999, "f4"), "data.no_data=-9999 "),
@@ -329,3 +329,19 @@ def test_training_names_the_check_and_the_check_names_the_words(tmp_path, monkey
     assert (out / "contact_sheet.png").exists()
     assert main([*command, *added]) == 0
     assert len(checked_data(load_config([*words, *added]).data, (32, 32)).classes) == 8
+
+
+def test_two_classes_by_a_threshold_only_get_a_warning(tmp_path):
+    report = read(write(tmp_path, lambda seed: np.uint8(texture(seed) > 150), texture))
+    assert not report.errors and any("thresholds" in one.message for one in report.problems)
+
+
+@pytest.mark.parametrize("value", [-9999, -3.4e38])
+def test_a_fill_is_found_beside_its_resampled_edge(tmp_path, value):
+    def image(seed):
+        heights = np.random.default_rng(seed).uniform(100, 200, truth(0).shape).astype("f4")
+        heights[:6], heights[6] = value, np.linspace(value, 100, heights.shape[1])
+        return heights
+
+    (doubt,) = read(write(tmp_path, truth, image)).doubts
+    assert "data.no_data=-" in doubt.message

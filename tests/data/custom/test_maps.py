@@ -103,7 +103,11 @@ def test_a_world_file_places_a_png_and_a_change_to_it_is_noticed(tmp_path):
 
 @pytest.mark.parametrize(
     "place",
-    [{"crs": "EPSG:32634"}, {"transform": Affine(SIDE, 0, LEFT + 80 * SIDE, 0, -SIDE, TOP)}],
+    [
+        {"crs": "EPSG:32634"},
+        {"transform": Affine(99, 0, LEFT, 0, -99, TOP)},
+        {"transform": Affine(SIDE, 0, LEFT + 80 * SIDE, 0, -SIDE, TOP)},
+    ],
 )
 def test_a_mask_of_other_ground_is_an_error_whose_fix_works(tmp_path, place):
     root = export(tmp_path / "my data", lambda path, seed: write_map(path, labels(seed=seed)))
@@ -115,17 +119,26 @@ def test_a_mask_of_other_ground_is_an_error_whose_fix_works(tmp_path, place):
     np.testing.assert_array_equal(masks_by_name(read(root), root)["images/1.tif"], labels(seed=1))
 
 
-def test_coordinates_that_only_count_pixels_are_none(tmp_path):
-    place = {"crs": None, "transform": Affine(1, 0, 0, 0, -1, 0)}
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@pytest.mark.parametrize(("crs", "top"), [(None, 0), (None, 96), ("EPSG:4326", 96)])
+def test_coordinates_that_only_count_pixels_are_none(tmp_path, crs, top):
+    place = {"crs": crs, "transform": Affine(1, 0, 0, 0, -1, top)}
     root = export(tmp_path, lambda path, seed: write_map(path, labels(seed=seed), **place))
     np.testing.assert_array_equal(masks_by_name(read(root), root)["images/0.tif"], labels())
 
 
-def test_a_masks_own_mask_is_ignored(tmp_path):
+@pytest.mark.parametrize("way", ["mask", "mask and tag", "alpha"])
+def test_a_masks_own_mask_is_ignored(tmp_path, way):
     shown = np.arange(96)[:, None].repeat(80, 1) >= 40
 
     def write(path, seed):
-        write_map(path, np.where(shown, labels(seed=seed), np.uint8(77)), shown)
+        ids = np.where(shown, labels(seed=seed), np.uint8(77))
+        if way == "alpha":
+            write_map(path, np.dstack([ids, shown * np.uint8(255)]), alpha="yes")
+        elif way == "mask":
+            write_map(path, ids, shown)
+        else:
+            write_map(path, ids, shown | (np.arange(80) < 9), nodata=77)
 
     report = read(export(tmp_path, write))
     assert report.data_set.classes == ("0", "1", "2")
@@ -203,3 +216,11 @@ def test_the_check_never_holds_a_large_map_or_its_mask(tmp_path):
         tracemalloc.stop()
     assert sum(one["pixels"] for one in report.as_json()["classes"]) == side**2
     assert peak < side**2
+
+
+def test_each_classs_mask_is_held_to_its_image(tmp_path):
+    for seed in range(3):
+        write_map(tmp_path / f"images/{seed}.tif", land(96, 80, seed=seed))
+        write_map(tmp_path / f"masks/roof/{seed}.tif", np.uint8(labels(seed=seed) == 1))
+        write_map(tmp_path / f"masks/tree/{seed}.tif", np.uint8(labels(seed=seed) == 2)[:48])
+    assert sum("covers about 50%" in one.message for one in read(tmp_path).problems) == 3

@@ -228,3 +228,33 @@ def test_libraries_log_nothing_about_a_readable_file(tmp_path, caplog, capfd):
     assert not caplog.records and not capfd.readouterr().err
     with tifffile.TiffFile(tmp_path / "a.tif") as tiff:  # the user's own calls still log
         assert tiff.series and caplog.records
+
+
+def test_a_copy_of_one_channel_keeps_an_ome_description_of_three(tmp_path):
+    planes = np.moveaxis(land(20, 30, 3, np.uint16), 2, 0)
+    tifffile.imwrite(
+        tmp_path / "a.ome.tif", planes, photometric="minisblack", metadata={"axes": "CYX"}
+    )
+    description = tifffile.tiffcomment(tmp_path / "a.ome.tif")
+    tifffile.imwrite(tmp_path / "b.tif", planes[1], description=description.encode(), metadata=None)
+    assert read_image(tmp_path / "a.ome.tif").shape == (20, 30, 3)
+    np.testing.assert_array_equal(read_image(tmp_path / "b.tif"), planes[1][..., None])
+
+
+def test_a_sidecar_of_statistics_changes_neither_a_pngs_bands_nor_its_labels(tmp_path):
+    PIL.Image.fromarray(land(20, 30, 4)).save(tmp_path / "a.png")
+    PIL.Image.fromarray(land(20, 30, 1)[..., 0] % 3).convert("P").save(
+        tmp_path / "b.png", transparency=0
+    )
+    for name in "ab":
+        (tmp_path / f"{name}.png.aux.xml").write_text("<PAMDataset></PAMDataset>")
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png"), land(20, 30, 4)[..., :3])
+    assert read_mask(tmp_path / "b.png").no_data is read_mask(tmp_path / "b.png").hidden is None
+
+
+def test_a_palettes_no_data_value_is_an_index_and_no_colour(tmp_path):
+    path = write_map(tmp_path / "a.tif", np.uint8([[0, 1, 2]]), nodata=0, photometric="palette")
+    with rasterio.open(path, "r+") as file:
+        file.write_colormap(1, {0: (9, 9, 9), 1: (0, 0, 0), 2: (200, 0, 0)})
+    raster = open_raster(path)
+    assert absent_in(raster).tolist() == [[True, False, False]] and raster.no_data is None
