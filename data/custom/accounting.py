@@ -13,7 +13,6 @@ from leanseg.data.custom.files.left_over import doubt_pairing
 from leanseg.data.custom.files.pair_table import Row, pair_tables, read_pairs
 from leanseg.data.custom.files.splits import Division
 from leanseg.data.custom.files.tree import File, Tree
-from leanseg.data.custom.formats import foreign
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.io.text import MAX_ANNOTATION_BYTES, MAX_TABLE_BYTES, decode
@@ -76,14 +75,9 @@ def _unused(tree: Tree, found: Found, rows: list[Row], options: Options) -> list
     usual = "is not one of the pairs, nor a class table or a list"
     if options.pairs:
         reasons, usual = {}, "is not in data.pairs"
-    advice: dict[object, str | None] = {}  # one file speaks for those like it
     for file in tree.files:
         if _SIDECAR.sub("", str(file.path)) not in owners:
-            if (kind := (file.folders, file.suffix)) not in advice:
-                advice[kind] = foreign.advice(file)
-            tree.leave(
-                file.path, reasons.get(file) or (advice[kind] and f"({advice[kind]})") or usual
-            )
+            tree.leave(file.path, reasons.get(file, usual))
     return sorted(
         (tree.relative(path), part, reason)
         for (path, part), reason in tree.unused.items()

@@ -42,7 +42,7 @@ def check_export(
         recalled = recall(tree, options, earlier, lambda: open_export(tree, options))
     if recalled is None:
         tree.read, tree.unused, earlier = {}, {}, replace(earlier, binding=False)
-    found, gone = (recalled.found, recalled.gone) if recalled else (open_export(tree, options), [])
+    found, gone = recalled or (open_export(tree, options), [])
     pairs = found.pairs
     if all_val:
         pairs = list({(p.image, p.area): replace(p, split="val") for p in pairs}.values())

@@ -4,11 +4,7 @@ import re
 import shlex
 from collections import Counter
 from contextlib import suppress
-from itertools import combinations, compress
-from typing import Any
-
-import numpy as np
-import PIL.Image
+from itertools import chain, compress
 
 from leanseg.choices import FORMATS
 from leanseg.data.check.problems import Unpaired, some
@@ -17,7 +13,6 @@ from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables
 from leanseg.data.custom.files.pairing import Matches, match, match_rasters
 from leanseg.data.custom.files.tree import File, Tree, rasters
-from leanseg.data.custom.formats import foreign
 from leanseg.data.custom.masks.predictions import predicted_folder
 from leanseg.data.custom.mixed import proposed_rows, read_formats
 from leanseg.data.custom.options import Options
@@ -30,6 +25,10 @@ from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_ends, read_json
 from leanseg.errors import UserError
 
 SNIFF = 2**16  # bytes from each end of a JSON file
+NOT_READ = (
+    "VIA, CVAT's XML, Supervisely, MATLAB, .npz and Label Studio's PNGs are not read: export as "
+    "COCO, or save each mask as a PNG. Save NIfTI, DICOM and video as slices or frames."
+)
 
 
 def detect_pairs(tree: Tree, options: Options) -> Found:
@@ -48,7 +47,7 @@ def detect_pairs(tree: Tree, options: Options) -> Found:
         detected = detect_formats(survey)
     chosen = {name: one for name, one in detected.items() if options.layout in ("auto", name)}
     if len(chosen) > 1:
-        chosen = _without_copies(survey, chosen)
+        chosen = _together(survey, chosen)
     if not chosen or any(one.estimated for one in chosen.values()):
         _refuse_broken_json(survey)
     if not chosen:
@@ -70,8 +69,8 @@ def detect_formats(survey: Survey) -> dict[str, Detected]:
     return {name: one for name, detect in FORMATS.items() if (one := detect(survey)).images}
 
 
-def _without_copies(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detected]:
-    """The formats to read together. Stops if two of them label one image."""
+def _together(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detected]:
+    """The formats to read together. Stops if two of them label images of one name."""
     rows: dict[str, list[Row]] = {name: [] for name in detected}
     for name, one in detected.items():
         with suppress(UserError):  # once that format is chosen, its reader will say why
@@ -80,49 +79,24 @@ def _without_copies(survey: Survey, detected: dict[str, Detected]) -> dict[str, 
         name: {row.image for row in own} or set(survey.images if detected[name].estimated else ())
         for name, own in rows.items()
     }
-    most = max(one.images for name, one in detected.items() if name != "vector")
-    for name in reversed(detected):
-        others = set().union(*(own for other, own in images.items() if other != name))
-        if name == "vector":  # masks often come with their source, or with the area's outline
-            is_copy = not rows[name] or bool(images[name] & {*others, *survey.masks.candidates})
-        else:
-            is_copy = 4 * detected[name].images < most and images[name] <= others
-        if is_copy:
-            del images[name]
-    times = Counter(image for own in images.values() for image in own)
-    shared = [image for image, count in times.items() if count > 1] or _copied(images)
+    # Masks often come with the vectors that they were made from, or with the area's outline.
+    vectors = images.pop("vector", set())
+    if rows.get("vector") and vectors.isdisjoint(chain(*images.values(), survey.masks.candidates)):
+        images["vector"] = vectors
+    # Names count, and not files, since a converter such as labelme2voc copies the images.
+    times = Counter(stem for own in images.values() for stem in {image.stem for image in own})
+    shared = {image for image in chain(*images.values()) if times[image.stem] > 1}
     if twice := sorted("/".join(image.parts) for image in shared):
         choices = " or ".join(f"data.layout={name}" for name in images)
         listed = sorted((row for name in images for row in rows[name]), key=lambda r: r.image.parts)
         raise Unpaired(
             survey.tree.root,
-            f"holds labels in several formats for {some(twice, 3)}. Choose with {choices}, or keep "
-            "one format's rows for each image in pairs.csv.",
+            f"holds labels in several formats for {some(twice, 3)}. Choose with {choices}, or pass "
+            "pairs.csv with one format's rows for each image.",
             min(detected[name].images for name in images),
             as_table(survey.tree, listed),
         )
     return {name: detected[name] for name in images}
-
-
-def _copied(images: dict[str, set[File]]) -> list[File]:
-    """An image that another format labels a copy of, as after a converter such as labelme2voc."""
-
-    def thumbnail(image: File) -> Any:
-        with PIL.Image.open(image.path) as picture:
-            return np.array(picture.convert("F").resize((16, 16))).ravel()
-
-    for one, other in combinations(images.values(), 2):
-        twins = {image.stem: image for image in other}
-        for image in sorted((i for i in one if i.stem in twins), key=lambda i: i.parts)[:5]:
-            # If that cannot be told, their names decide.
-            with (
-                suppress(OSError, ValueError, PIL.Image.DecompressionBombError),
-                np.errstate(all="ignore"),
-            ):
-                if np.corrcoef(thumbnail(image), thumbnail(twins[image.stem]))[0, 1] < 0.95:
-                    continue
-            return [image]
-    return []
 
 
 def json_keys(files: list[File]) -> dict[File, set[bytes]]:
@@ -241,9 +215,6 @@ def _nothing_found(survey: Survey, present: list[str]) -> str:
         return (
             f"no mask is named as its image is, but a table lists pairs: pass data.pairs={given}."
         )
-    examples = {(file.folders, file.suffix): file for file in tree.files}.values()
-    if known := {text: file for file in examples if (text := foreign.advice(file))}:
-        return " ".join(f"holds {tree.relative(f.path)}. {text}." for text, f in known.items())
     kinds = Counter(("/".join(file.folders) or ".", file.suffix or "other") for file in tree.files)
     held = some(f"{count} {kind} in {folder}/" for (folder, kind), count in kinds.most_common())
     suffix = f" with a mask ending in {options.mask_suffix}" if options.mask_suffix else ""
@@ -255,5 +226,6 @@ def _nothing_found(survey: Survey, present: list[str]) -> str:
         f"no labelled image was found{suffix}. It holds {held or 'no files'}.{predicted} data.root "
         "must hold both the images and their masks, or COCO, GeoJSON, Label Studio, LabelMe or "
         "YOLO files, unpacked. If it does, name the folders with data.images and data.masks; a "
-        "mask must be named as its image is, with or without an ending (data.mask_suffix)."
+        "mask must be named as its image is, with or without an ending (data.mask_suffix). "
+        f"{NOT_READ}"
     )

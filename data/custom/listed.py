@@ -10,16 +10,13 @@ from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pair_table import Row, read_pairs
 from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, Tree, rasters
-from leanseg.data.custom.formats import foreign
-from leanseg.data.custom.layout import detect_formats, json_keys
+from leanseg.data.custom.formats.mask_files import SUFFIXES
+from leanseg.data.custom.layout import NOT_READ, detect_formats, json_keys
 from leanseg.data.custom.mixed import proposed_rows, read_formats
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, NoObject, Pair, Survey
-from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
-
-_MASK_SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}
 
 
 def listed_pairs(tree: Tree, given: str, options: Options) -> Found:
@@ -40,7 +37,7 @@ def read_rows(
         raise UserError(f"{table}: {first}No row has both an image and its labels.")
     taken = set(files)
     images = [*(row.image for row in rows), *(f for f in rasters(tree.files) if f not in taken)]
-    masks = Matches.listed([r for r in rows if r.mask and r.mask.suffix in _MASK_SUFFIXES])
+    masks = Matches.listed([r for r in rows if r.mask and r.mask.suffix in SUFFIXES])
     survey = Survey(
         tree, options, files, list(dict.fromkeys(images)), masks, json_keys(files), rows
     )
@@ -48,8 +45,8 @@ def read_rows(
     if options.layout in detected:
         detected = {options.layout: detected[options.layout]}
     if not detected:
-        unread = foreign.advice(files[0]) or "List masks, or COCO, GeoJSON, LabelMe or YOLO files"
-        raise Ambiguous(table, f"lists {files[0].path.name}. {unread}.", len(rows))
+        message = f"lists {files[0].path.name}, which is no mask or annotation file. {NOT_READ}"
+        raise Ambiguous(table, message, len(rows))
     named = (one for name, one in detected.items() if name not in ("masks", "vector"))
     if any(row.label for one in named for row in proposed_rows(survey, one)):
         message = "has classes for annotation files, which name their own. Empty that column."

@@ -63,13 +63,7 @@ def read_formats(survey: Survey, detected: dict[str, Detected]) -> Found:
     read: dict[Path, None] = {}
     for name in rows:
         part = _part(survey, name, rows, table)
-        try:
-            founds[name] = _read(part, FORMATS[name](part))
-        except Ambiguous as error:
-            way_out = f"The export mixes {some(rows)}: data.layout would read one alone."
-            error.problem = replace(error.problem, message=f"{error.problem.message} {way_out}")
-            error.args = (f"{error} {way_out}",)
-            raise
+        founds[name] = _read(part, FORMATS[name](part))
         read |= part.tree.read
     tree.read |= read
     return _merged(survey, founds, table)

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.custom.accounting import rows_of
@@ -27,14 +27,6 @@ from leanseg.errors import UserError
 Labels = list[tuple[File | None, str]]  # an image's masks, each with the class that it marks
 
 
-@dataclass(frozen=True)
-class Recalled:
-    """An export as a run knows it, and the run's rows whose files are gone."""
-
-    found: Found  # its pairs have their splits, except new ones that leanseg is to divide
-    gone: list[Entry]
-
-
 def entries_of(tree: Tree, rows: Sequence[Row]) -> list[Entry]:
     """The rows as a run stores them."""
     sums = _checksums(tree, (file for row in rows for file in row[:2] if file), "pairs")
@@ -46,9 +38,10 @@ def entries_of(tree: Tree, rows: Sequence[Row]) -> list[Entry]:
 
 def recall(
     tree: Tree, options: Options, earlier: Earlier, detect: Callable[[], Found]
-) -> Recalled | None:
+) -> tuple[Found, list[Entry]] | None:
     """Finds the files of a run's stored pairs, and adds any new pairs to them.
 
+    Also gives the run's rows whose files are gone. New pairs may have no split yet.
     `detect` reads the export afresh, which only finds new pairs and the labels of moved ones.
     An export in another folder that lacks most of the run's images is other data, and gives None.
     """
@@ -112,7 +105,7 @@ def recall(
         why = f"no new pair could be looked for: {failure}" if failure else "they have no labels."
         names = some((file.path.name for file in strangers), 3)
         found.problems.append(Problem(str(tree.root), f"not used: {names}, since {why}", False))
-    return Recalled(found, gone)
+    return found, gone
 
 
 def _labels(

@@ -4,9 +4,9 @@ import json
 import math
 import re
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,10 @@ import numpy as np
 
 from leanseg.data.check.problems import Ambiguous, counted, some
 from leanseg.data.custom.classes.cells import parse_value
+from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pair_table import Row
-from leanseg.data.custom.files.tree import File, Finder, Tree
+from leanseg.data.custom.files.tree import File, Finder, Tree, shared_depth
 from leanseg.data.custom.formats.coco_document import Document, is_box, read_document
-from leanseg.data.custom.formats.coco_images import Located, locate
 from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Reading, json_files, rows_for
 from leanseg.data.custom.formats.shapes import (
     Runs,
@@ -32,19 +32,19 @@ from leanseg.data.custom.pairs import Detected, Found, Survey
 from leanseg.data.io.cache_files import digest
 from leanseg.data.io.images import refuse_if_huge
 from leanseg.data.io.text import fold
-from leanseg.data.source import IGNORE, MAX_CLASSES, Mask
+from leanseg.data.source import IGNORE, Mask
 from leanseg.errors import UserError
 
-_ONLY_BOX = "an object has a box but no outline"
+_ONLY_BOX = "an object has a key point or a box but no outline, and is not in data.ignore"
 _SPLIT_WORD = re.compile(r"(?i)(train|val|test)[a-z]*\d*")
+Listing = tuple[Document, str, list[File]]  # an image's id in a file, and the images that fit it
 
 
 @dataclass(frozen=True)
 class CocoShapes:
     file: Path
-    image: str  # for messages
     size: tuple[int, int] | None  # height and width, as the file records them
-    shapes: str  # [class id or error text, segmentation] as JSON, which takes less memory
+    shapes: str  # [class id, segmentation] as JSON, which takes less memory
     outside: int
     prompts: bool  # a box around an outline of its class only told a model where to draw that
 
@@ -55,7 +55,7 @@ class CocoShapes:
             shapes: tuple[list[Any], list[Any]] = [], []
             boxes = []
             for label, shape in json.loads(self.shapes):
-                if self.prompts and is_box(shape) and isinstance(label, int) and label != IGNORE:
+                if self.prompts and is_box(shape) and label != IGNORE:
                     boxes.append((label, shape["bbox"]))
                 else:
                     shapes[is_box(shape)].append((label, _runs(label, shape, height, width)))
@@ -65,7 +65,7 @@ class CocoShapes:
                 if label not in mask[top:bottom, left:right]:
                     raise ValueError(_ONLY_BOX)
         except (ValueError, TypeError, KeyError, OverflowError, OSError) as error:
-            message = f"in the annotations of {self.image}, {error}. Correct them."
+            message = f"in the annotations of {image.name}, {error}. Correct them."
             raise UserError(f"{self.file}: {message}") from None
         return mask
 
@@ -73,19 +73,15 @@ class CocoShapes:
         return f"{self.size} {self.outside} {self.prompts} {digest([self.shapes])}"
 
 
-def _runs(label: int | str, shape: Any, height: int, width: int) -> Runs:
-    if isinstance(shape, dict) and "fault" in shape:
-        if label == IGNORE and shape.get("point"):
-            return np.array([height * width])
-        raise ValueError(shape["fault"])
-    if isinstance(label, str):
-        raise ValueError(label)
+def _runs(label: int, shape: Any, height: int, width: int) -> Runs:
     if is_box(shape):
         if label != IGNORE:  # an ignored object lies somewhere in its box
             raise ValueError(_ONLY_BOX)
-        x, y, across, down = (shape and shape["bbox"]) or (0, 0, 0, 0)
+        x, y, across, down = shape["bbox"] or (0, 0, 0, 0)
         shape = [x, y, x + across, y, x + across, y + down, x, y + down]
     if isinstance(shape, dict):
+        if "fault" in shape:
+            raise ValueError(shape["fault"])
         if "brush" in shape:
             return brush_runs(shape["brush"], height, width)
         if "bitmask" in shape:
@@ -130,8 +126,7 @@ def detect_documents(
     documents = cache(parse)
 
     def propose() -> list[Row]:
-        located = zip(documents(), locate(documents(), survey.images, chosen=True), strict=True)
-        return [Row(i, one.file) for one, own in located for found in own.values() for i in found]
+        return [Row(i, one.file) for one, _, found in _locate(survey, documents()) for i in found]
 
     return Detected(
         max(1, len(survey.images)) if files else 0,
@@ -161,100 +156,113 @@ def _choose_documents(tree: Tree, files: list[File]) -> list[Document]:
     return kept
 
 
-def _refuse_repeated_images(documents: list[Document]) -> None:
-    times = Counter((d.split, image) for d in documents for image in _listed(d))
-    if rivals := [d for d in documents if any(times[d.split, image] > 1 for image in _listed(d))]:
-        patterns = dict.fromkeys(_SPLIT_WORD.sub("*", d.file.path.name) for d in rivals)
-        raise Ambiguous(
-            rivals[0].file.path,
-            f"labels the same images as {some(d.file.path.name for d in rivals[1:])}. Choose with "
-            f"{' or '.join(f'data.masks={shlex.quote(pattern)}' for pattern in patterns)}, "
-            "or paint them all with data.masks='*.json'.",
-            len(rivals[0].images),
-        )
-
-
-def _read(survey: Survey, documents: list[Document], title: str) -> Found:
-    files, chosen = [document.file for document in documents], survey.options.masks is not None
-    survey.tree.read |= dict.fromkeys(file.path for file in files)
-    if survey.rows is None:
-        if not chosen:
-            _refuse_repeated_images(documents)
-        places = locate(documents, survey.images, chosen)
-    else:
-        documents = [replace(document, split=None) for document in documents]
-        places = _locate_listed(documents, survey.images, survey.rows)
-    reading = Reading(survey, files, beside=False)
-    used = [name for document in documents for name in document.categories.values()]
-    reading.number(reading.listed or _labels(documents), used)
-    reading.found.notes.append(SMALLER_ON_TOP)
-    _pair_images(reading, documents, places)
-    return reading.finish(f"{title} in {some('/'.join(file.parts) for file in files)}")
-
-
-def _locate_listed(documents: list[Document], images: list[File], rows: list[Row]) -> list[Located]:
-    """Finds the images that the table gives each file. The others still keep their names."""
-    finder, listed = Finder(images), {row[:2] for row in rows}
-
-    def fits(record: dict[str, Any], file: File) -> list[File]:
-        return [i for i in finder.find(str(record.get("file_name"))) if (i, file) in listed]
-
-    return [
-        {key: own for key, record in one.images.items() if (own := fits(record, one.file))}
-        for one in documents
-    ]
-
-
-def _pair_images(reading: Reading, documents: list[Document], places: list[Located]) -> None:
-    """Pairs each image with its shapes from all the files."""
-    ids, outside = reading.found.ids, reading.found.outside
-    gathered: dict[tuple[File, str | None], tuple[dict[File, None], Any, list[Any]]] = {}
-    for document, own in zip(documents, places, strict=True):
-        labels = {key: ids.get(fold(name)) for key, name in document.categories.items()}
-        for key, found in own.items():
-            name = str(document.images[key].get("file_name"))
-            if len(found) != 1:
-                fault = "is missing. Restore it" if not found else "fits several files. Keep one"
-                reading.problem(name, f"is listed in {document.file.path}, but {fault}.")
-                continue
-            empty: Any = ({}, document.images[key], [])
-            files, _, shapes = gathered.setdefault((found[0], document.split), empty)
-            files[document.file] = None
-            for category, shape in document.shapes.get(key, ()):
-                label = labels.get(category)
-                unknown = f"the category {document.categories.get(category, category)} is unknown"
-                shapes.append([unknown if label is None else label, shape])
-        if lost := document.shapes.keys() - document.images.keys():
-            message = f"annotates image ids that it does not list: {some(sorted(lost))}. Add them."
-            reading.problem(document.file.path, message)
-    for (image, split), (files, record, shapes) in gathered.items():
-        height, width = parse_value(record.get("height")), parse_value(record.get("width"))
-        size = (height, width) if height and width and min(height, width) > 0 else None
-        if count := sum(isinstance(s, list) and _is_lost(s, size) for _, s in shapes):
-            message = f"{counted(count, 'object')} left out: a mere line, or outside the image."
-            reading.problem(image.path, message, error=False)
-        drawn = CocoShapes(
-            next(iter(files)).path,
-            image.path.name,
-            size,
-            json.dumps(shapes),
-            outside,
-            documents[0].prompts,
-        )
-        reading.pair(image, drawn, (Row(image, file) for file in files), split)
-    if blank := sum(not shapes for _, _, shapes in gathered.values()):
-        reading.found.notes.append(f"Without any annotation: {counted(blank, 'image')}.")
-
-
 def _listed(document: Document) -> set[tuple[tuple[str, ...], str]]:
     """A file's images. Files in different folders may use one name for different images."""
     return {(document.file.folders, str(one.get("file_name"))) for one in document.images.values()}
 
 
-def _labels(documents: list[Document]) -> list[str]:
-    """The categories' names, since each file may number its categories in its own way."""
-    listed = [name for document in documents for name in document.categories.values()]
-    if len(set(listed)) < MAX_CLASSES:
-        return listed
-    used = {d.categories.get(c) for d in documents for own in d.shapes.values() for c, _ in own}
-    return [name for name in listed if name in used]
+def _locate(survey: Survey, documents: list[Document]) -> list[Listing]:
+    """Finds the images that the files list: those that data.pairs gives them, or the nearest."""
+    finder = Finder(survey.images)
+    named = [
+        (document, key, finder.find(str(record.get("file_name"))))
+        for document in documents
+        for key, record in document.images.items()
+    ]
+    if survey.rows is not None:
+        rows = {row[:2] for row in survey.rows}
+        listed = ((d, key, [i for i in found if (i, d.file) in rows]) for d, key, found in named)
+        return [listing for listing in listed if listing[2]]
+    nearest = [(document, key, _nearest(found, document)) for document, key, found in named]
+    # Without train/1.jpg, the nearest image of that name is val's. So only the best claim counts.
+    claims = defaultdict(set)
+    for document, _, found in nearest:
+        for image in found:
+            claims[image].add(_closeness(image, document))
+    return [
+        (document, key, [i for i in found if _closeness(i, document) == max(claims[i])])
+        for document, key, found in nearest
+    ]
+
+
+def _nearest(images: list[File], document: Document) -> list[File]:
+    if home := names.split_of(document.file.folders):  # valid/a.json never means test/1.jpg
+        images = [i for i in images if names.split_of(i.folders) in (None, home, document.split)]
+    best = max((_closeness(image, document) for image in images), default=None)
+    return [image for image in images if _closeness(image, document) == best]
+
+
+def _closeness(image: File, document: Document) -> tuple[bool, int, int]:
+    same_split = names.split_of(image.folders) == document.split
+    return same_split, shared_depth(image.folders, document.file.folders), -len(image.folders)
+
+
+def _refuse_rivals(listings: list[Listing]) -> None:
+    """Stops if two files list an image for one split, as COCO's instances and its stuff do."""
+    claims = {(one.file, (image, one.split)) for one, _, found in listings for image in found}
+    times = Counter(claim for _, claim in claims)
+    if rivals := sorted({f for f, claim in claims if times[claim] > 1}, key=lambda f: f.parts):
+        patterns = dict.fromkeys(_SPLIT_WORD.sub("*", "/".join(file.parts)) for file in rivals)
+        raise Ambiguous(
+            rivals[0].path,
+            f"labels the same images as {some(file.path.name for file in rivals[1:])}. Choose with "
+            f"{' or '.join(f'data.masks={shlex.quote(pattern)}' for pattern in patterns)}, "
+            "or paint them all with data.masks='*.json'.",
+            len(times),
+        )
+
+
+def _read(survey: Survey, documents: list[Document], title: str) -> Found:
+    files, listings = [document.file for document in documents], _locate(survey, documents)
+    survey.tree.read |= dict.fromkeys(file.path for file in files)
+    if survey.rows is None and survey.options.masks is None:
+        _refuse_rivals(listings)
+    reading = Reading(survey, files, beside=False)
+    # Names, since each file may number its categories in its own way.
+    labels = [name for document in documents for name in document.categories.values()]
+    reading.number(reading.listed or labels, labels)
+    reading.found.notes.append(SMALLER_ON_TOP)
+    for document in documents:
+        if lost := document.shapes.keys() - document.images.keys():
+            message = f"annotates image ids that it does not list: {some(sorted(lost))}. Add them."
+            reading.problem(document.file.path, message)
+    gathered = defaultdict(list)
+    for document, key, found in listings:
+        if len(found) == 1:
+            gathered[found[0], document.split if survey.rows is None else None].append(
+                (document, key)
+            )
+        else:
+            fault = "fits several files" if found else "is missing, or is another file's"
+            message = (
+                f"is listed in {document.file.path}, but {fault}. Correct the folders, or choose "
+                "with data.masks or data.pairs."
+            )
+            reading.problem(document.images[key].get("file_name"), message)
+    for (image, split), own in gathered.items():
+        rows = dict.fromkeys(Row(image, document.file) for document, _ in own)
+        reading.pair(image, _shapes(reading, image, own), rows, split)
+    if blank := sum(not any(d.shapes.get(key) for d, key in own) for own in gathered.values()):
+        reading.found.notes.append(f"Without any annotation: {counted(blank, 'image')}.")
+    return reading.finish(f"{title} in {some('/'.join(file.parts) for file in files)}")
+
+
+def _shapes(reading: Reading, image: File, places: list[tuple[Document, str]]) -> CocoShapes:
+    """An image's shapes from all the files that list it."""
+    ids, shapes = reading.found.ids, []
+    for document, key in places:
+        for category, shape in document.shapes.get(key, ()):
+            name = document.categories.get(category)
+            if name and fold(name) in ids:
+                shapes.append((ids[fold(name)], shape))
+            else:  # a region without a label brings its own fault
+                unknown = {"fault": f"the category {name or category} is unknown"}
+                shapes.append((0, unknown if category else shape))
+    first, key = places[0]
+    height, width = (parse_value(first.images[key].get(side)) for side in ("height", "width"))
+    size = (height, width) if height and width and min(height, width) > 0 else None
+    if count := sum(isinstance(shape, list) and _is_lost(shape, size) for _, shape in shapes):
+        message = f"{counted(count, 'object')} left out: a mere line, or outside the image."
+        reading.problem(image.path, message, error=False)
+    outside = reading.found.outside
+    return CocoShapes(first.file.path, size, json.dumps(shapes), outside, first.prompts)

@@ -26,20 +26,15 @@ class Document:
 
 
 def is_box(shape: Any) -> bool:
-    return not shape or (isinstance(shape, dict) and shape.keys() == {"bbox"})
+    return isinstance(shape, dict) and shape.keys() == {"bbox"}
 
 
 def read_document(file: File, encoding: str | None = None) -> Document | None:
-    """Parses a COCO file, or gives None if it is for another task."""
+    """Parses a COCO file, or gives None if it only lists images."""
     document = read_json(file.path, encoding=encoding)
     if not isinstance(document, dict) or "annotations" not in document:
         return None
     try:
-        boxes = (
-            all("category_id" in one for one in document["annotations"]) and "images" in document
-        )
-        if not (boxes or any("segmentation" in one for one in document["annotations"])):
-            return None
         shapes = defaultdict(list)
         for one in document["annotations"]:
             shape = one.get("segmentation")
@@ -68,7 +63,8 @@ def read_document(file: File, encoding: str | None = None) -> Document | None:
     except (KeyError, TypeError, AttributeError) as error:
         fault = f"{error} is missing" if isinstance(error, KeyError) else "a list is malformed"
         raise UserError(
-            f"{file.path}: is not complete COCO JSON: {fault}. Export it again."
+            f"{file.path}: is not complete COCO JSON: {fault}. Export it again, or name the "
+            "other files with data.masks."
         ) from None
     return Document(file, names.split_of((*file.folders, file.stem)), categories, images, shapes)
 

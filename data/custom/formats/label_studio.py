@@ -61,11 +61,11 @@ def _read_document(tree: Tree, file: File, image_named: Callable[[str], str]) ->
     try:
         for task in tasks if isinstance(tasks, list) else [tasks]:
             name = image_named(_image_path(file, task))
-            opinions = _annotations(tree, file, task, name)
+            opinions = _annotations(task)
             if not opinions:
                 tree.leave(file.path, "has no submitted annotation", f"task of {name}")
                 continue
-            regions = _without_prompt_points(tree, file, opinions[0])
+            regions = _without_prompt_points(opinions[0])
             first = next(iter(regions), {})
             size = {"height": first.get("original_height"), "width": first.get("original_width")}
             shapes[name] = list(map(_shape, regions))
@@ -87,35 +87,24 @@ def _image_path(file: File, task: dict[str, Any]) -> str:
     urls = {key: re.sub(r"^.*[?&](d|filepath)=|(\?|&\w+=).*", "", str(data[key])) for key in data}
     paths = {key: url for key, url in urls.items() if url.lower().endswith(tuple(IMAGE_SUFFIXES))}
     if len(set(paths.values())) > 1:
-        results = (result for one in task.get("annotations", ()) for result in one["result"])
-        drawn_on = {result.get("to_name") for result in results} or {"image"}
-        if len(drawn_on) > 1 or not drawn_on <= paths.keys():
-            raise UserError(
-                f"{file.path}: a task has several images ({some(paths)}). Keep only the field of "
-                "the one that was drawn on, or export as COCO."
-            )
-        paths = {key: paths[key] for key in drawn_on}
+        raise UserError(
+            f"{file.path}: a task has several images ({some(paths)}). Keep only the field of the "
+            "one that was drawn on, or export as COCO."
+        )
     return unquote(next(iter(paths.values())))
 
 
-def _annotations(tree: Tree, file: File, task: dict[str, Any], name: str) -> list[list[Region]]:
+def _annotations(task: dict[str, Any]) -> list[list[Region]]:
+    """The regions of each submitted annotation, or of those marked as the ground truth."""
     if "data" not in task:  # JSON-MIN has a record for each annotation
         items = [item for own in task.values() if isinstance(own, list) for item in own]
         regions = [item for item in items if isinstance(item, dict) and _PLACED & set(item)]
         return [_merged(regions)] if regions or task.get("annotation_id") else []
-    if task.get("predictions"):
-        tree.leave(file.path, "are a model's, and no labels", "predictions")
-    if task.get("drafts"):
-        tree.leave(file.path, "were not submitted", f"drafts of {name}")
     done = [one for one in task.get("annotations", ()) if not one.get("was_cancelled")]
     opinions = []
     for annotation in [one for one in done if one.get("ground_truth")] or done:
         regions = [result | result.get("value", {}) for result in annotation["result"]]
-        for kind in {region.get("type") for region in regions if not _PLACED & region.keys()}:
-            tree.leave(file.path, "mark no pixels", f"results of type {kind}")
         opinions.append(_merged([region for region in regions if _PLACED & region.keys()]))
-    if len(opinions) < len(done):
-        tree.leave(file.path, "are not the ground truth", f"other annotations of {name}")
     return opinions
 
 
@@ -134,15 +123,12 @@ def _is_point(region: Region) -> bool:
     return "x" in region and not {"height", "radiusX"} & region.keys()
 
 
-def _without_prompt_points(tree: Tree, file: File, regions: list[Region]) -> list[Region]:
+def _without_prompt_points(regions: list[Region]) -> list[Region]:
     """Leaves out key points beside an outline of their label. They told a model what to draw."""
     outlined = [region["labels"] for region in regions if _OUTLINES & region.keys()]
-    kept = [
+    return [
         r for r in regions if not (_is_point(r) and any(r["labels"] <= own for own in outlined))
     ]
-    if len(kept) < len(regions):
-        tree.leave(file.path, "are prompts for the outlines beside them", "key points")
-    return kept
 
 
 def _shape(region: Region) -> tuple[str, Any]:
@@ -163,10 +149,8 @@ def _shape(region: Region) -> tuple[str, Any]:
         shape = {"bitmask": str(region["imageDataURL"])}
     elif "points" in region:
         shape = [[value for x, y in region["points"] for value in (x * across, y * down)]]
-    elif _is_point(region):
-        fault = f'a key point of "{min(labels)}" has no outline, and is not in data.ignore'
-        shape = {"fault": fault, "point": True}
-    elif "height" in region and not region.get("rotation"):
-        x, y, width, height = (region[key] for key in ("x", "y", "width", "height"))
+    elif "x" in region and "radiusX" not in region and not region.get("rotation"):
+        x, y = region["x"], region["y"]
+        width, height = (0, 0) if _is_point(region) else (region["width"], region["height"])
         shape = {"bbox": [x * across, y * down, width * across, height * down]}
     return min(labels, default=""), shape

@@ -4,6 +4,8 @@ import base64
 import io
 import math
 import os
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,12 +18,11 @@ from PIL import ImageDraw
 from leanseg.cache import cache_folder
 from leanseg.data.check.problems import counted, some
 from leanseg.data.check.sweep import Answer, sweep
-from leanseg.data.custom.classes.cells import parse_value, tidy_name
+from leanseg.data.custom.classes.cells import counts_up, parse_value, tidy_name
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.pairing import match
-from leanseg.data.custom.files.tree import File, Finder
-from leanseg.data.custom.formats import instance_labels
+from leanseg.data.custom.files.tree import File
 from leanseg.data.custom.formats.reading import Reading, json_files, rows_for
 from leanseg.data.custom.pairs import Detected, Found, Survey
 from leanseg.data.io.cache_files import digest, stamp, write_whole
@@ -31,6 +32,9 @@ from leanseg.data.source import Mask
 from leanseg.errors import UserError
 
 LINE_WIDTH, POINT_RADIUS = 10, 5  # as in LabelMe's own masks
+# Older versions name two objects of one class car-1 and car-2.
+_NUMBERED = re.compile(r"(?P<name>.*[^\d\s_-])(?P<mark>[ _-]?)(?P<number>\d{1,9})")
+_KINDS = {"class", "label", "category", "type", "grade", "level", "stage", "zone"}  # of class-1
 
 
 @dataclass(frozen=True)
@@ -106,16 +110,12 @@ def _summary(path: Path, encoding: str | None) -> Answer:
     document = _read(path, encoding)
     return {
         "labels": sorted({tidy_name(shape["label"]) for shape in document["shapes"]}),
-        "image": str(document.get("imagePath") or ""),
         "embedded": bool(document.get("imageData")),
     }
 
 
 def detect(survey: Survey) -> Detected:
     files = json_files(survey, "labelme")
-    if files:  # then JSON of no format that is named after an image is a damaged one
-        stems = {(image.folders, image.stem) for image in survey.images}
-        files += [file for file in json_files(survey, None) if (file.folders, file.stem) in stems]
     tree = survey.tree
 
     @cache
@@ -151,19 +151,13 @@ def _pair(reading: Reading, summaries: dict[File, Answer], rows: list[Row]) -> F
 
 
 def _find_images(files: list[File], summaries: dict[File, Answer], images: list[File]) -> list[Row]:
-    # Renaming the files leaves imagePath out of date, so the JSON file's own name comes first.
-    by_name, finder = match(images, files, exact=True).candidates, Finder(images)
-    # Another folder's image of the same name must not replace a missing one.
-    taken = {own[0] for own in by_name.values() if len(own) == 1}
+    """Pairs by the files' own names, since renaming them leaves imagePath out of date."""
     rows = []
-    for file in files:
-        found = by_name[file]
-        if len(found) != 1 and (answer := summaries.get(file)):
-            written = finder.find("/".join((*file.folders, answer["image"])))
-            found = [i for i in written if i not in taken and (not found or i in found)]
-            found = found or [file] * answer["embedded"]
+    for file, found in match(images, files, exact=True).candidates.items():
         if len(found) == 1:
             rows.append(Row(found[0], file))
+        elif summaries.get(file, {}).get("embedded"):
+            rows.append(Row(file, file))
     return rows
 
 
@@ -174,11 +168,16 @@ def _number(reading: Reading, files: list[set[str]]) -> None:
     if reading.table and reading.table.exact:
         reading.number((), written)
         return
-    merged = instance_labels.by_list(written, [*reading.listed, *ignored])
+    known = {*map(fold, reading.listed), *ignored}
+    numbered = {
+        label: parts
+        for label in written
+        if fold(label) not in known and (parts := _NUMBERED.fullmatch(label))
+    }
+    merged = {label: one["name"] for label, one in numbered.items() if fold(one["name"]) in known}
     if reading.table is None:
-        settled = merged.keys() | {label for label in written if fold(label) in ignored}
-        unsettled = [own - settled for own in files]
-        merged |= instance_labels.by_counting(unsettled, survey.tree.root, found.notes)
+        dashed = {label for label, one in numbered.items() if one["mark"] == "-"} - merged.keys()
+        merged |= _counted_objects(reading, files, dashed)
     used = sorted({merged.get(label, label) for label in written})
     ids = reading.number(reading.listed or sorted(used, key=fold), used)
     ids |= {fold(label): ids[fold(name)] for label, name in merged.items()}
@@ -189,6 +188,28 @@ def _number(reading: Reading, files: list[set[str]]) -> None:
             f"The numbers in {some(sorted(merged))} count objects, and are dropped. To make each "
             "a class, list them with their numbers in data.classes."
         )
+
+
+def _counted_objects(reading: Reading, files: list[set[str]], dashed: set[str]) -> dict[str, str]:
+    """The class of each label such as car-2, if the numbers start again in each file."""
+    name_of = {label: label.rpartition("-")[0] for label in dashed}
+    family = Counter(fold(name_of.get(label, label)) for label in set().union(*files))
+    if not (related := {label for label in dashed if family[fold(name_of[label])] > 1}):
+        return {}
+    # If no image shows two of a class, its only label is one such as person-1.
+    related |= {label for label in dashed if int(label.rpartition("-")[2]) <= 1}
+    numbers = defaultdict(set)
+    for index, own in enumerate(files):
+        for label in own & related:
+            numbers[index, fold(name_of[label])].add(int(label.rpartition("-")[2]))
+    if all(name not in _KINDS and counts_up([*seen]) for (_, name), seen in numbers.items()):
+        return {label: name_of[label] for label in related}
+    message = (
+        f"has labels such as {some(sorted(related), 3)}, which are a class each. If they number "
+        "the objects of one class, list the classes without numbers in data.classes."
+    )
+    reading.problem(reading.survey.tree.root, message, confirm="classes")
+    return {}
 
 
 def _unpack(file: File) -> list[File]:

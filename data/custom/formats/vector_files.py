@@ -52,15 +52,11 @@ class Features:
         least, most = boxes.min(0, initial=np.inf), boxes.max(0, initial=-np.inf)
         self.extent: Box = least[0], least[1], most[2], most[3]
         self.longest = (boxes[:, 2:] - boxes[:, :2]).max(initial=0)  # side of any polygon's box
-        self._order = np.argsort(boxes[:, 0])
-        self._boxes = np.asfortranarray(boxes[self._order])
-        self._reach = np.maximum.accumulate(self._boxes[:, 2])
+        self._boxes = np.ascontiguousarray(boxes.T)
 
     def within(self, box: Box) -> list[tuple[Rings, Properties]]:
         """The polygons whose own boxes meet this one, in the file's order."""
-        strip = slice(self._reach.searchsorted(box[0]), self._boxes[:, 0].searchsorted(box[2]))
-        near = self._order[strip][meets(self._boxes[strip].T, box)]
-        return [self.polygons[at] for at in np.sort(near)]
+        return [self.polygons[at] for at in np.flatnonzero(meets(self._boxes, box))]
 
 
 def meets(one: Any, other: Box) -> Any:
@@ -171,19 +167,15 @@ def _with_pyogrio(path: Path, encoding: str | None) -> Features:
         if not {".dbf", ".shx"} <= {one.suffix.lower() for one in sidecars(path)}:
             raise ValueError("its .dbf or .shx file is missing")
     layers = [layer for layer, kind in pyogrio.list_layers(name) if kind]
-    parts: list[tuple[Rings, Properties]] = []
-    systems = set()
-    for layer in layers:
-        given = encoding if suffix == ".shp" else None
-        meta, _, shapes, columns = pyogrio.raw.read(name, layer, given, force_2d=True)
-        systems.add(meta["crs"])
-        named = {"layer": layer} if len(layers) > 1 else {}
-        for shape, *values in zip(shapes, *(column.tolist() for column in columns), strict=True):
-            own = _texts(named | dict(zip(meta["fields"], values, strict=True)))
-            parts += [(rings, own) for rings in _wkb_parts(io.BytesIO(shape))] if shape else []
-    if len(systems) > 1:
-        raise UserError(f"{path}: its layers differ in their CRS. Save the labels' layer alone.")
-    crs = CRS.from_user_input(text) if (text := min(systems, default=None)) else None
+    if len(layers) != 1:
+        raise UserError(f"{path}: has {len(layers)} layers. Save the labels' layer alone.")
+    given = encoding if suffix == ".shp" else None
+    meta, _, shapes, columns = pyogrio.raw.read(name, layers[0], given, force_2d=True)
+    parts = []
+    for shape, *values in zip(shapes, *(column.tolist() for column in columns), strict=True):
+        own = _texts(dict(zip(meta["fields"], values, strict=True)))
+        parts += [(rings, own) for rings in _wkb_parts(io.BytesIO(shape))] if shape else []
+    crs = meta["crs"] and CRS.from_user_input(meta["crs"])
     return Features(parts, crs if crs and (crs.is_projected or crs.is_geographic) else None, False)
 
 

@@ -59,23 +59,16 @@ def _read(path: Path) -> list[tuple[int, NDArray[np.float64]]]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not (cells := line.partition("#")[0].split()):
             continue
-        if len(cells) > 1 and not cells[0].endswith(","):  # some locales write 0,5 for 0.5
-            cells = [cell.replace(",", ".") for cell in cells]
-        else:
-            cells = re.split(r"[\s,;]+", " ".join(cells))
         where = f"{path}: line {number}"
         try:
             label, points = parse_value(cells[0]), np.array(cells[1:], np.float64)
         except ValueError:
             label = None
         if label is None:
-            raise UserError(f"{where} is not a class number followed by coordinates. Correct it.")
-        if len(points) == 4:
-            raise UserError(f"{where} is a box, not a polygon. Export for segmentation.")
+            raise UserError(f"{where} is not a class number and coordinates, as in 0 0.25 0.5 ...")
         if len(points) < 6 or len(points) % 2:
-            raise UserError(
-                f"{where} has {len(points)} coordinates, so is cut off. Export it again."
-            )
+            fault = "a box, not a polygon" if len(points) == 4 else "cut off"
+            raise UserError(f"{where} is {fault}. Export it again, for segmentation.")
         if not (np.abs(points - 0.5) <= 1).all():
             raise UserError(f"{where} has coordinates far outside 0 to 1. Divide them by the size.")
         if _starts_with_box(points := points.reshape(-1, 2), slack=1e-3):

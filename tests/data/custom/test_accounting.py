@@ -85,19 +85,18 @@ def test_what_is_not_used_is_listed_with_its_reason(tmp_path):
         *((name, "") for name in ("notes.txt", "extra/9.png", "annotations.xml")),
     }
     assert "instance" in reasons["SegmentationObject/3.png", ""]
-    assert "CVAT" in reasons["annotations.xml", ""]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
         ("via.json", '{"0.png": {"regions": [{"shape_attributes": {}}]}}', "VIA.*as COCO"),
-        ("annotations.xml", "<?xml?><annotations></annotations>", "CVAT.*Export as"),
-        ("ann/0.png.json", '{"objects": [{"classTitle": "cat"}]}', "Supervisely.*Export as"),
+        ("annotations.xml", "<?xml?><annotations></annotations>", "CVAT.*export as"),
+        ("ann/0.png.json", '{"objects": [{"classTitle": "cat"}]}', "Supervisely.*export as"),
         ("masks/0.mat", "", "MATLAB.*PNG"),
         ("masks/0.nii.gz", "", "NIfTI.*slice"),
         ("scans/0.dcm", "", "DICOM.*slice"),
-        ("clip.MP4", "", "Video.*frames"),
+        ("clip.MP4", "", "video.*frames"),
     ],
 )
 def test_formats_that_are_not_read_are_named(tmp_path, name, content, words):
@@ -235,12 +234,11 @@ def test_label_studio_tasks_that_give_no_mask_are_errors(tmp_path, annotations, 
     assert [words in error.message for error in read(tmp_path).errors] == [True]
 
 
-def test_label_studios_ground_truth_wins_and_predictions_are_unused(tmp_path):
+def test_label_studios_ground_truth_wins_and_predictions_are_no_labels(tmp_path):
     empty = {"result": [], "ground_truth": True}
     write_studio(tmp_path, annotations=[outlined(), empty], predictions=[outlined()])
     report = read(tmp_path)
     assert (report.errors, pixels(report)["cat"]) == ([], 3 * 32 * 24)
-    assert ("project.json", "predictions") in unused(report)
 
 
 def test_coco_polygons_that_cover_nothing_are_reported(tmp_path):
@@ -273,6 +271,9 @@ def test_label_studio_regions_do_not_vanish(tmp_path):
     results = [first, first | second["result"][0]]
     data = {"before": "elsewhere.png", "photo": "1.png"}
     write_studio(tmp_path, data=data, annotations=[{"result": results}])
+    with pytest.raises(UserError, match=r"several images.*Keep only the field"):
+        read(tmp_path)
+    write_studio(tmp_path, data={"photo": "1.png"}, annotations=[{"result": results}])
     assert pixels(read(tmp_path))["cat"] == 5 * 32 * 24
     write_studio(tmp_path, annotations=[{"result": [first, {"value": first["value"]}]}])
     assert ["original_width" in error.message for error in read(tmp_path).errors] == [True]

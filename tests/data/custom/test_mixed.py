@@ -154,11 +154,21 @@ def test_an_image_without_labels_among_masks_is_not_yolos_background(tmp_path):
     assert [error.file for error in read(tmp_path).errors] == [str(lone)]
 
 
-def test_one_name_in_two_folders_is_one_image_only_if_it_shows_the_same(tmp_path):
-    write_pairs(tmp_path / "old", seeds=range(3))
-    save(tmp_path / "new/0.json", labelme(tmp_path, 0, folder="new"))
-    with pytest.raises(UserError, match="several formats"):
-        read(tmp_path, classes=CLASSES)
-    save(tmp_path / "new/0.png", photo(9))
-    report = read(tmp_path, classes=CLASSES)
+def test_one_name_in_two_formats_needs_the_table_of_pairs(tmp_path):
+    root, table = tmp_path / "data", tmp_path / "pairs.csv"
+    write_pairs(root / "old", seeds=range(3))
+    save(root / "new/0.json", labelme(root, 0, folder="new"))
+    save(root / "new/0.png", photo(9))
+    with pytest.raises(UserError, match="several formats") as stop:
+        read(root, classes=CLASSES)
+    table.write_bytes(csv_bytes(stop.value.proposal))
+    report = read(root, pairs=str(table), classes=CLASSES)
     assert (report.pairs, report.errors) == (4, [])
+
+
+def test_one_file_of_another_format_for_a_labelled_image_needs_a_choice(tmp_path):
+    write_pairs(tmp_path, seeds=range(6))
+    save(tmp_path / "images/2.json", labelme(tmp_path, 2))
+    with pytest.raises(UserError, match=r"data\.layout=masks"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, layout="masks"), tmp_path, seeds=range(6))

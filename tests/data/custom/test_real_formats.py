@@ -40,7 +40,7 @@ SAMPLES = {
     "binary_jpeg_kvasir": ({}, 5, 2, lambda path: stored(path)[..., 0] > 127),
     "binary_png_chase": ({"mask_suffix": "_2ndHO"}, 4, 2, stored),
     "camvid32_rgb": ({}, 3, 33, by_colour(camvid_colours)),
-    "coco_json": ({"masks": "instances_*.json"}, 6, 81, None),
+    "coco_json": ({"masks": "annotations/instances_*.json"}, 6, 81, None),
     "coco_stuff": ({"first_value": -1}, 8, 182, stored),
     "cvat_segmentation_mask": ({}, 8, 7, CVAT),
     "labelme": ({"layout": "masks"}, 3, 21, stored),

@@ -2,14 +2,11 @@
 
 import base64
 import pickle
-import re
-import shlex
 
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
-from leanseg.config.load import load_config
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.formats.shapes import encoded_runs, paint
 from leanseg.data.custom.options import Options
@@ -161,13 +158,27 @@ def labelme(root, seed, kind="polygon", folder="images"):
 
 
 @pytest.mark.parametrize("kind", ["polygon", "rectangle", "mask"])
-@pytest.mark.parametrize("file", ["images/{}.json", "annotations/{}.json", "json/other{}.json"])
+@pytest.mark.parametrize("file", ["images/{}.json", "annotations/{}.json"])
 def test_labelme(tmp_path, kind, file):
     for seed in range(4):
         save(tmp_path / file.format(seed), labelme(tmp_path, seed, kind))
     report = read(tmp_path)
     assert report.data_set.classes == CLASSES
     assert_masks(report, tmp_path)
+
+
+def listed(root, rows):
+    save(root / "mine.csv", "\n".join(["image,mask", *rows]))
+    return read(root, pairs="mine.csv")
+
+
+def test_labelme_files_of_other_names_need_the_table(tmp_path):
+    for seed in range(4):
+        save(tmp_path / f"json/other{seed}.json", labelme(tmp_path, seed))
+    with pytest.raises(UserError, match="no annotation has its image"):
+        read(tmp_path)
+    rows = [f"images/{seed}.png,json/other{seed}.json" for seed in range(4)]
+    assert_masks(listed(tmp_path, rows), tmp_path)
 
 
 def test_labelme_round_shapes_and_an_image_inside_the_file(tmp_path):
@@ -221,17 +232,15 @@ def test_labelmes_numbered_objects(tmp_path, files, options, classes, ids):
     assert report.data_set.classes == ("background", *classes)
     mask = masks_by_name(report, tmp_path)["images/0.png"]
     np.testing.assert_array_equal(mask, np.array([0, *ids])[truth(0)])
-    assert options or any("numbers in data.classes" in note for note in report.data_set.notes)
 
 
 @pytest.mark.parametrize(("name", "number"), [("burn", 3), ("class", 1), ("Grade", 1)])
 def test_numbers_that_do_not_count_each_files_objects_may_be_classes(tmp_path, name, number):
     relabelled(tmp_path, f"{name}-1 {name}-2", f"{name}-{number} épine")
-    with pytest.raises(UserError) as refusal:
-        read(tmp_path)
-    advice = shlex.split(re.search(r"pass (.*)\. If", str(refusal.value))[1])
-    classes = load_config(["data=custom", *advice]).data.classes
-    assert read(tmp_path, classes=classes).data_set.classes == ("background", name, "épine")
+    (doubt,) = read(tmp_path).errors
+    assert doubt.confirm == "classes" and "without numbers in data.classes" in doubt.message
+    report = read(tmp_path, classes=[name, "épine"])
+    assert (report.data_set.classes, report.errors) == (("background", name, "épine"), [])
 
 
 def test_labelme_faults(tmp_path):
@@ -245,7 +254,7 @@ def test_labelme_faults(tmp_path):
     messages = {
         problem.file[-6:].lstrip("/\\"): problem.message for problem in read(tmp_path).errors
     }
-    expected = {"0.json": '"cta"', "1.json": "shape 2", "2.json": "cut off", "5.png": "no mask"}
+    expected = {"0.json": '"cta"', "1.json": "shape 2", "2.png": "no mask", "5.png": "no mask"}
     assert messages.keys() == expected.keys()
     assert all(words in messages[name] for name, words in expected.items())
 
@@ -330,6 +339,7 @@ def test_yolo_takes_val_from_its_yaml_and_no_file_for_no_object(tmp_path):
         ("0 0.1 0.1 0.5 0.1 0.5", "cut off"),
         ("0 10 10 50 10 50 40", "far outside"),
         ("2 0.1 0.1 0.5 0.1 0.5 0.5", "unknown class 2"),
+        ("0 0,1 0,1 0,5 0,1 0,5 0,5", "as in 0 0.25"),
         ("cat 0.1 0.1 0.5 0.1 0.5 0.5", "not a class number"),
     ],
 )
@@ -376,23 +386,48 @@ def test_coco_files_without_images_do_not_take_the_test_images(tmp_path):
 
 
 @pytest.mark.parametrize("folder", ["trainval", "train_images"])
-def test_coco_splits_may_share_a_folder_of_images(tmp_path, folder):
+def test_a_coco_file_in_val_needs_the_table_for_images_in_train(tmp_path, folder):
     for name, seeds in (("train", (0, 1)), ("val", (2, 3))):
         save(tmp_path / name / "result.json", coco(tmp_path, seeds, folder=folder))
-    save(tmp_path / "test/9.png", photo(9))
-    report = read(tmp_path)
-    assert_masks(report, tmp_path, image=folder + "/{}.png")
-    assert names_in(report, "val") == {"2", "3"}
+    assert sum("data.pairs" in error.message for error in read(tmp_path).errors) == 2
+    rows = [f"{folder}/{n}.png,{'train' if n < 2 else 'val'}/result.json" for n in range(4)]
+    assert_masks(listed(tmp_path, rows), tmp_path, image=folder + "/{}.png")
 
 
-def test_a_coco_file_with_only_anothers_images_is_painted_when_asked(tmp_path):
+def test_a_coco_file_with_only_anothers_images_is_painted_when_listed(tmp_path):
     for name, label in (("north", 0), ("south", 1)):
         document = coco(tmp_path, folder="north")
         document["annotations"] = document["annotations"][label::2]
         save(tmp_path / name / "result.json", document)
-    with pytest.raises(UserError, match=r"restore them.*data\.masks='\*\.json'"):
+    assert ["another file's" in error.message for error in read(tmp_path).errors] == [True] * 4
+    assert read(tmp_path, masks="south").errors == []
+    rows = [f"north/{n}.png,{name}/result.json" for n in range(4) for name in ("north", "south")]
+    assert_masks(listed(tmp_path, rows), tmp_path, image="north/{}.png")
+
+
+def test_coco_files_of_one_name_that_label_the_same_images_need_a_choice(tmp_path):
+    for name in ("first", "second"):
+        save(tmp_path / name / "result.json", coco(tmp_path))
+    with pytest.raises(UserError, match=r"data\.masks=second/result\.json"):
         read(tmp_path)
-    assert_masks(read(tmp_path, masks="*.json"), tmp_path, image="north/{}.png")
+    assert_masks(read(tmp_path, masks="second/result.json"), tmp_path)
+
+
+def test_a_coco_file_may_list_an_image_twice(tmp_path):
+    document = coco(tmp_path)
+    document["images"].append(document["images"][0] | {"id": 9})
+    document["annotations"][0]["image_id"] = 9
+    save(tmp_path / "a.json", document)
+    assert_masks(read(tmp_path), tmp_path)
+
+
+def test_over_255_coco_categories_need_a_list_of_those_in_use(tmp_path):
+    document = coco(tmp_path)
+    document["categories"] += [{"id": n, "name": f"kind {n}"} for n in range(100, 400)]
+    save(tmp_path / "a.json", document)
+    with pytest.raises(UserError, match="over the limit of 255"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, classes=["cat", "dog"]), tmp_path)
 
 
 def test_a_missing_labelme_image_is_not_taken_from_another_folder(tmp_path):

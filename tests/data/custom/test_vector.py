@@ -372,15 +372,23 @@ def test_a_shapefiles_sidecars_count(tmp_path):
         read(tmp_path)
 
 
-def test_a_geopackages_layers_may_be_its_classes(tmp_path):
+def test_a_geopackage_of_several_layers_stops(tmp_path):
     pytest.importorskip("pyogrio")
     write_maps(tmp_path, "")
     for at, name in enumerate(CLASSES[1:]):
         features = [pets(n, lambda _: {"class": None})[at] for n in range(4)]
         write_layer(tmp_path / "pets.gpkg", features, layer=name)
-    with pytest.raises(UserError, match=r"layer \(cat, dog\)"):
+    with pytest.raises(UserError, match="Save the labels' layer alone"):
         read(tmp_path)
-    assert_masks(read(tmp_path, label_field="layer"), tmp_path, image=TIF)
+
+
+@pytest.mark.parametrize("suffix", ["shp", "gpkg"])
+def test_a_layer_without_features_is_all_background(tmp_path, suffix):
+    pytest.importorskip("pyogrio")
+    write_maps(tmp_path, "")
+    for seed in range(4):
+        write_layer(tmp_path / f"images/{seed}.{suffix}", pets(seed) * (seed > 0))
+    assert_masks(read(tmp_path), tmp_path, lambda seed: truth(seed) * (seed > 0), TIF)
 
 
 def test_spacenets_names_and_a_second_folder_of_images(tmp_path):
