@@ -29,7 +29,7 @@ MOVED = {
     **_into("data.sampling", "data", "augment class_index crops decoded window"),
     **_into("data.custom.classes", "data.custom", "cells entry table table_rows"),
     **_into("data.custom.files", "data.custom", "lists names pairing splits tree"),
-    **_into("data.custom.formats", "data.custom", "coco coco_document coco_images instance_labels"),
+    **_into("data.custom.formats", "data.custom", "coco coco_document"),
     **_into("data.custom.formats", "data.custom", "labelme mask_files shapes yolo"),
     **_into("data.custom.masks", "data.custom", "census class_masks colours legend meaning values"),
     **_into("engine.estimate", "engine", "search shapes"),
