@@ -7,14 +7,7 @@ from pathlib import Path
 
 from leanseg.data.check.problems import Ambiguous, Problem
 from leanseg.data.custom.classes.entry import TITLES, Entry, as_title
-from leanseg.data.custom.classes.table import (
-    Table,
-    by_value,
-    class_rows,
-    parse_table,
-    read_document,
-    read_table,
-)
+from leanseg.data.custom.classes.table import Table, by_value, class_rows, parse_table, read_table
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.options import Options
@@ -22,6 +15,9 @@ from leanseg.data.io.text import fold, read_ends
 from leanseg.errors import UserError
 
 _TABLE_NAME = re.compile(r"class|label|colou?r|categor|palette|legend|names|mapping|objectinfo")
+# A program's settings may have such a key too, with null or a number.
+_YAML_KEY = re.compile(rb"(?im)(^|,)\W*(names|classes)\W*:(?! *(null|\d+) *(#|$))")
+_JSON_KEY = re.compile(rb'"(labels|classes)"\s*:\s*[\[{]')
 _TABLE_SUFFIXES = (".txt", ".csv", ".tsv", ".json", ".yaml", ".yml", ".names", ".labels")
 
 
@@ -59,9 +55,7 @@ def _read(tree: Tree, file: File) -> Table:
 
 def _table_beside(tree: Tree, own: set[File], problems: list[Problem]) -> Table | None:
     above = {file.folders[:depth] for file in own for depth in range(len(file.folders) + 1)}
-    files = [
-        f for f in tree.files if f not in own and _may_be_table(tree, f) and f.path not in tree.read
-    ]
+    files = [f for f in tree.files if f not in own and _may_be_table(f) and f.path not in tree.read]
     near = [file for file in files if file.folders in above] or (files if len(files) < 5 else [])
     if files and not near:
         message = "may be a class table, but is far from the labels. data.classes would name it."
@@ -72,12 +66,8 @@ def _table_beside(tree: Tree, own: set[File], problems: list[Problem]) -> Table 
             table = _read(tree, file)
         except UserError as error:
             problem = Problem.from_error(error, str(file.path))
-            # A sound file of another name may be any program's settings.
-            if _TABLE_NAME.search(fold(file.path.name)) or _is_damaged(tree, file):
-                message = f"{problem.message} Or pass data.classes=none to do without it."
-                raise Ambiguous(problem.file, message, len(own)) from None
-            problems.append(Problem(problem.file, f"is not used: {problem.message}", error=False))
-            continue
+            message = f"{problem.message} Or pass data.classes=FILE, or data.classes=none."
+            raise Ambiguous(problem.file, message, len(own)) from None
         if any(re.search(r"\.(png|jpe?g|tiff?)\b", fold(entry.name)) for entry in table.entries):
             del tree.read[file.path]
             problems.append(Problem(str(file.path), "lists files, so it is not used.", False))
@@ -86,25 +76,16 @@ def _table_beside(tree: Tree, own: set[File], problems: list[Problem]) -> Table 
     return _agreed(found, tree.root, len(own)) if found else None
 
 
-def _may_be_table(tree: Tree, file: File) -> bool:
+def _may_be_table(file: File) -> bool:
     name = fold(file.path.name)
     if file.suffix not in _TABLE_SUFFIXES or names.split_of([file.stem]) or "readme" in name:
         return False
-    if _TABLE_NAME.search(name):
+    if _TABLE_NAME.search(name) or name == "data.yaml":  # which may be cut off before its names
         return True
-    if file.suffix in (".yaml", ".yml"):  # YOLO's data.yaml
-        listed = re.search(rb"(?im)(^|,)\W*(names|classes)\W*:", read_ends(file.path, 2**14))
-        return bool(listed) or (name.startswith("data") and _is_damaged(tree, file))
-    # Vistas' config.json, or Supervisely's meta.json
-    likely = file.suffix == ".json" and name.startswith(("config", "meta", "dataset"))
-    return likely and bool(re.search(rb'"(labels|classes)"\s*:', read_ends(file.path, 2**14)))
-
-
-def _is_damaged(tree: Tree, settings: File) -> bool:
-    try:
-        return not isinstance(read_document(settings.path, tree.encoding), dict | list)
-    except UserError:
-        return True
+    # YOLO's settings, Vistas' config.json and Supervisely's meta.json list the classes.
+    is_json = file.suffix == ".json" and name.startswith(("config", "meta", "dataset"))
+    key = _JSON_KEY if is_json else _YAML_KEY if file.suffix in (".yaml", ".yml") else None
+    return bool(key and key.search(read_ends(file.path, 2**14)))
 
 
 def _agreed(tables: list[Table], root: Path, pairs: int = 0) -> Table:

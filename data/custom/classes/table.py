@@ -16,7 +16,6 @@ from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_json, read_text, re
 from leanseg.errors import UserError
 
 DECIDES = "It outranks data.mask_values, data.unlabelled and data.first_value."
-DOCUMENTS = (".json", ".yaml", ".yml")
 OTHER = "(other)"  # in an exact table: every other value, or the pixels outside every shape
 _LISTS = ("names", "classes", "labels", "categories", "classnames", "id2label", "colors", "colours")
 
@@ -56,8 +55,10 @@ def read_table(path: Path, encoding: str | None = None) -> Table:
     suffix, origin = path.suffix.lower(), str(path)
     if suffix in (".xlsx", ".xls", ".ods"):
         raise UserError(f"{path}: is a spreadsheet. Save it as CSV.")
-    if suffix in DOCUMENTS:
-        return _checked(_from_document(read_document(path, encoding), origin), origin)
+    if suffix == ".json":
+        return _checked(_from_document(read_json(path, MAX_TABLE_BYTES, encoding), origin), origin)
+    if suffix in (".yaml", ".yml"):
+        return _checked(_from_document(read_yaml(path, encoding), origin), origin)
     text = read_text(path, MAX_TABLE_BYTES, encoding)
     if rows := read_csv(path, CLASS_COLUMNS[:2], encoding):
         return _exact(list(rows.values()), origin)
@@ -65,11 +66,6 @@ def read_table(path: Path, encoding: str | None = None) -> Table:
     lines = filter(re.compile(r"\w").search, map(tidy_name, text.split("\n")[:300]))
     headings = [line for line in lines if not any(e.name in line for e in table.entries[:300])]
     return replace(table, plain_text=True, headings=tuple(headings))
-
-
-def read_document(path: Path, encoding: str | None) -> Any:
-    is_json = path.suffix.lower() == ".json"
-    return read_json(path, MAX_TABLE_BYTES, encoding) if is_json else read_yaml(path, encoding)
 
 
 def _exact(rows: list[dict[str, str]], origin: str) -> Table:

@@ -17,7 +17,7 @@ def masks_by_image(matches: Matches) -> tuple[dict[File, list[File]], set[File]]
         if len(images) == 1:
             masks_of[images[0]].append(mask)
     decoys: set[File] = set()
-    for image, masks in masks_of.items() if matches.decoys else ():
+    for image, masks in masks_of.items():
         if len(masks) > 1 and (plain := [mask for mask in masks if not is_decoy(mask, image)]):
             decoys |= set(masks).difference(plain)
             masks[:] = plain

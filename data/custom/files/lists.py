@@ -7,7 +7,7 @@ from itertools import product
 from statistics import mode
 
 from leanseg.data.check.problems import Ambiguous, Problem
-from leanseg.data.custom.classes.cells import MARKS, counts_up, parse_value, split_cells
+from leanseg.data.custom.classes.cells import MARKS, split_cells
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Finder, Tree, shared_depth
 from leanseg.data.custom.pairs import Found
@@ -81,11 +81,8 @@ def _image_columns(rows: list[list[str]], finder: Finder) -> list[int]:
 
     named, numbers = mostly(finder.find), mostly(str.isdigit)
     files = [at for at in mostly(_is_file) if at in named]
-    words = [at for at in named if at not in numbers]
-    # Classes repeat and names do not, but row numbers may stand beside missing images.
-    distinct = [at for at in named if len({*columns[at]}) == len(columns[at])]
-    counting = any(counts_up([*map(parse_value, columns[at])]) for at in distinct)
-    likely = files or words or (numbers if counting else distinct or named) or [*range(width)]
+    # Row numbers may stand beside missing images, so only a header tells numbers apart.
+    likely = files or [at for at in named if at not in numbers] or numbers or [*range(width)]
     for pattern, row in product(_IMAGE_TITLES, rows[: rows.index(body[0])]):
         header = [" ".join(names.words(cell)) for cell in (row if row[1:] else row[0].split())]
         if len(header) == width and (

@@ -22,8 +22,8 @@ IMAGE_WORDS = _set(
 )
 # Masks of single objects, and pictures for the eye: what tools write beside the class masks.
 DECOY_WORDS = _set(
-    "object objects instance instances inst panoptic visualization visualisation vis viz "
-    "overlay overlays preview previews"
+    "instance instances inst panoptic visualization visualisation vis viz overlay overlays "
+    "preview previews"
 )
 _FILLERS = _set("class jpeg jpg png fine ground dir")
 _ROLES = MASK_WORDS | WEAK_MASK_WORDS | IMAGE_WORDS
@@ -40,6 +40,7 @@ _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 def words(name: str) -> tuple[str, ...]:
     """A name's words, in lower case. "JPEGImages", "val2017" and "trainannot" have two each."""
     name = re.sub(r"(?i)leftimg8bit", " images ", unicodedata.normalize("NFC", name))
+    name = re.sub(r"(?i)segmentation_?object", " instance masks ", name)  # "object" may be a class
     found = re.findall(r"[^\W\d_]+|\d+", _HUMP.sub(" ", name).casefold())
     return tuple(part for word in found for part in _parts(word))
 

@@ -14,7 +14,7 @@ from leanseg.data.custom.files.pairing import Matches
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.formats.mask_rows import propose_rows
 from leanseg.data.custom.masks.census import Census, take_census
-from leanseg.data.custom.masks.class_masks import are_binary, merged_groups
+from leanseg.data.custom.masks.class_masks import are_binary, refuse_merged_classes
 from leanseg.data.custom.masks.layers import Layers, overlaps
 from leanseg.data.custom.masks.legend import Legend, MaskFile
 from leanseg.data.custom.masks.meaning import Meaning, map_values_to_classes, on_or_off
@@ -44,21 +44,21 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
     problems: list[Problem] = []
     notes: list[str] = []
     paired = [mask for masks in masks_by_image(matches)[0].values() for mask in masks]
+    census = take_census([mask.path for mask in paired], tree.root, options.soft_edges)
     try:
         table = find_table(tree, options, paired, problems)
     except Ambiguous:
         if matches.rows is None:  # a choice among the masks comes first, and may settle this too
-            propose_rows(tree, matches, None, options)
+            propose_rows(tree, matches, census, None, options)
         raise
     if (rows := matches.rows) is None:
-        rows, faults, notes = propose_rows(tree, matches, table, options)
+        rows, faults, notes = propose_rows(tree, matches, census, table, options)
         problems += faults
     labels_of: dict[File, dict[File, str]] = defaultdict(dict)  # by image, then by mask
     for image, mask, _, label, *_ in rows:
         if mask and labels_of[image].setdefault(mask, label) != label:
             raise UserError(f"{mask.path}: has two classes in data.pairs. Keep one row.")
     masks = list(dict.fromkeys(mask for own in labels_of.values() for mask in own))
-    census = take_census([mask.path for mask in masks], tree.root, options.soft_edges)
     census = with_overlaid(tree, masks, census)
     marking = {row.mask.path for row in rows if row.mask and row.label}
     predicted = {one.path: one for one in census if one.predicted and one.path not in marking}
@@ -77,11 +77,11 @@ def read_mask_files(tree: Tree, matches: Matches, options: Options) -> Found:
         ids = meaning.legend.sources()
         named = (label for label, name in enumerate(meaning.classes) if is_background(name))
         outside = next(named, meaning.legend.ids.get(0, IGNORE))
+        is_guessed = matches.rows is None and options.mask_values == "auto"
         if matches.rows is None and len(masks) > len(labels_of):
             notes.append("Where an image has several masks, each is an object of the one class.")
-        elif matches.rows is None and are_binary(census, meaning.legend):
-            mask_of = {row.image: row.mask for row in own_rows if row.mask}
-            notes += merged_groups(mask_of, own_table, settled=options.mask_values != "auto")
+        elif is_guessed and are_binary(census, meaning.legend):
+            refuse_merged_classes({r.image: [r.mask] for r in own_rows if r.mask}, own_table)
     problems += meaning.doubts
     models, own_paths = Predictions(meaning, ids, table), {one.path for one in census}
     legends = {path: models.legend(one, path in own_paths) for path, one in predicted.items()}

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from leanseg.data.check.problems import Ambiguous
 from leanseg.data.check.sweep import sweep
-from leanseg.data.custom.masks.legend import GREY, distances, pack, packed, runs
+from leanseg.data.custom.masks.legend import GREY, distances, pack, packed, runs, unpack
 from leanseg.data.io.gdal import image_stamp
 from leanseg.data.io.mask_classes import mask_classes
 from leanseg.data.io.masks import NO_DATA, NOISE, MaskReader
@@ -36,6 +36,12 @@ class Census:
     predicted: bool = False  # by leanseg, so that it holds a model's ids
     names: Sequence[str] = ()  # that model's classes and packed colours, as `MaskClasses` has them
     palette: Sequence[int] = ()
+
+    def viewed(self, view: str) -> list[int]:
+        """Its codes as a `Legend` of that view reads them."""
+        if view == "grey" and self.kind != "grey":  # the brightest channel
+            return [max(unpack(colour)) for colour in self.colours]
+        return self.colours if view == "colour" else self.codes
 
 
 def take_census(paths: Sequence[Path], root: Path, soft: bool) -> list[Census]:
@@ -105,20 +111,14 @@ class Seen:
     """The census, with every file read in the same way."""
 
     view: str  # as `Legend.view`
-    files: dict[Path, dict[int, int]]  # pixels by code
+    files: dict[Path, Counter[int]]  # pixels by code
 
     @classmethod
     def of(cls, census: Sequence[Census], view: str) -> "Seen":
-        files = {}
+        files: dict[Path, Counter[int]] = {one.path: Counter() for one in census}
         for one in census:
-            codes = one.codes if view == "stored" else one.colours
-            if view == "grey":
-                brightest = distances(np.array(codes), 0, colours=True).tolist()
-                codes = one.codes if one.kind == "grey" else brightest
-            counts: Counter[int] = Counter()
-            for code, count in zip(codes, one.counts, strict=True):
-                counts[code] += count
-            files[one.path] = dict(counts)
+            for code, count in zip(one.viewed(view), one.counts, strict=True):
+                files[one.path][code] += count
         return cls(view, files)
 
     def pixels(self) -> Counter[int]:
@@ -126,10 +126,6 @@ class Seen:
         for counts in self.files.values():
             total.update(counts)
         return total
-
-    def fullest(self) -> Path:
-        """The file with the most codes."""
-        return max(self.files, key=lambda path: len(self.files[path]))
 
     def ambiguous(self, file: object, message: str) -> Ambiguous:
         return Ambiguous(file, message, len(self.files))

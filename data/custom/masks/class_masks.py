@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from leanseg.data.check.problems import Unpaired, some
 from leanseg.data.custom.classes.cells import counts_up
@@ -19,35 +19,31 @@ Words = tuple[str, ...]
 MasksOf = dict[File, list[File]]  # by image
 
 _NOT_CLASSES = {"train", "val", "test", *(suffix.lstrip(".") for suffix in IMAGE_SUFFIXES)}
-_BATCH_WORDS = ("batch", "part", "set", "fold", "job", "task", "export", "day", "round")
 _OBJECT_WORDS = {"obj", "object", "objects", "inst", "instance", "instances"}
-_CLASS_NUMBER = re.compile(r"(?i)(?<![a-z])(?:class|cls|category)[\W_]*(\d+)")
 
 
 def are_binary(census: Sequence[Census], legend: Legend) -> bool:
     return len(shown_colours(census) - {0}) == 1 or (len(legend.ids) == 2 and 0 in legend.ids)
 
 
-def merged_groups(mask_of: dict[File, File], table: Table | None, settled: bool) -> list[str]:
-    """A note on the groups that become one foreground. Stops if they are likely to be classes."""
-    own = _groups([_own_words(mask, image) for image, mask in mask_of.items()])
-    # A folder name that the image has too often names a place or a day, not a class.
-    shared = _groups([_plain(names.context(mask.folders)) for mask in mask_of.values()])
-    if not (groups := own or shared):
-        return []
+def refuse_merged_classes(masks_of: MasksOf, table: Table | None) -> None:
+    """Stops if the folders or endings of masks that would be one foreground may name classes."""
     classes = [e.name for e in table.entries if not is_background(e.name)] if table else []
-    named = {" ".join(names.words(name)) for name in classes}.intersection(groups)
-    if not settled and len(classes) != 1 and (named or own):
-        without = " data.classes=none" if len(classes) > 1 else ""
+    own = _own_words(masks_of)
+    groups = _groups(list(own.values()))
+    # A folder name that the image has too often names a place or a day, unless the table has it.
+    shared = _groups([_plain(mask.folders) for mask in own])
+    if not groups and {" ".join(names.words(name)) for name in classes}.intersection(shared):
+        groups = shared
+    if groups and len(classes) != 1:
         listed = shlex.quote(f"data.classes=[background,{','.join(groups[:20])}]")
         raise Unpaired(
-            next(iter(mask_of.values())).path,
+            next(iter(own)).path,
             f"the masks are black and white, and their folders or endings ({some(groups)}) may "
             f"name classes. If they do, pass {listed}. To train them all as one foreground, pass "
-            f"data.mask_values=binary{without}.",
-            len(mask_of),
+            f"data.mask_values=binary{' data.classes=none' * bool(classes)}.",
+            len(own),
         )
-    return [f"The masks of {some(groups)} share one foreground class: names do not give classes."]
 
 
 def named_by_table(masks_of: MasksOf, table: Table | None) -> dict[File, str]:
@@ -67,36 +63,22 @@ def named_by_table(masks_of: MasksOf, table: Table | None) -> dict[File, str]:
 
 def named_by_paths(masks_of: MasksOf, binary: bool) -> tuple[dict[File, str], bool]:
     """Each mask's class, or "" for an object, and whether the names leave no other reading."""
-    # A word of the class may also be in one image's name, so each place takes its fullest words.
-    places = {(m, i): (m.folders, _ending(m, i)) for i, masks in masks_of.items() for m in masks}
-    found_at = ((place, _own_words(*pair)) for pair, place in places.items())
-    fullest = dict(sorted(found_at, key=lambda item: len(item[1])))
-    own = {mask: fullest[place] for (mask, _), place in places.items()}
+    own = _own_words(masks_of)
     common = set.intersection(*map(set, own.values()))
     texts = {m: tuple(w for w in own[m] if w not in common and not w.isdigit()) for m in own}
-    kinds, objects = set(texts.values()), dict.fromkeys(own, "")
-    spelt = {mask: _spelt(mask, tuple(w for w in own[mask] if w not in common)) for mask in own}
-    if len(kinds) > 1 and all(kinds) and 2 * len(kinds) <= len(own):
-        if binary:
-            return objects, True
-        if len(set(own.values())) > len(kinds) and not _count_objects(masks_of, own, texts):
-            return spelt, False  # L1 and L2 may be two classes
+    kinds, counted = set(texts.values()), _count_objects(masks_of, own, texts)
+    are_classes = len(kinds) > 1 and all(kinds) and 2 * len(kinds) <= len(own)
+    # Unless their numbers count objects, L1 and L2 may be two classes.
+    if are_classes and not binary and (counted or len(set(own.values())) == len(kinds)):
         return {mask: _spelt(mask, texts[mask]) for mask in own}, True
-    numbered = {mask: _CLASS_NUMBER.search("/".join(mask.parts)) for mask in own}
-    if len(kinds) == 1 and len({found and found[1] for found in numbered.values()}) > 1:
-        labels = {mask: str(int(found[1])) for mask, found in numbered.items() if found}
-        if len(labels) == len(own):
-            return objects if binary else labels, True
     # a_1 and at most an a_2 may as well be a class that is always there, and one that is not.
-    plain = len(set(map(len, masks_of.values()))) > 2 or any(not words for words in own.values())
-    counting = plain and not common - _OBJECT_WORDS and _count_objects(masks_of, own, texts)
-    distinct = all(len({own[m] for m in masks}) == len(masks) for masks in masks_of.values())
-    together = all(len({m.folders for m in masks}) == 1 for masks in masks_of.values())
+    plain = len(set(map(len, masks_of.values()))) > 2 or not all(own.values())
+    are_objects = common & _OBJECT_WORDS or (plain and counted and not common)
     unique = len(set(own.values())) == len(own) > 3 and all(map(_number, own.values()))
-    by_number = len(kinds) == 1 and distinct and (binary or counting or common & _OBJECT_WORDS)
-    if (together or binary) and (unique or by_number):
-        return objects, True
-    return spelt, False
+    together = all(len({m.folders for m in masks}) == 1 for masks in masks_of.values())
+    if binary or (together and not are_classes and (unique or (are_objects and len(kinds) == 1))):
+        return dict.fromkeys(own, ""), True
+    return {m: _spelt(m, tuple(w for w in own[m] if w not in common)) for m in own}, False
 
 
 def _count_objects(masks_of: MasksOf, own: dict[File, Words], texts: dict[File, Words]) -> bool:
@@ -134,28 +116,32 @@ def _spelt(mask: File, words: Words) -> str:
 
 
 def _ending(mask: File, image: File) -> str:
-    ending = fold(mask.stem).removeprefix(fold(image.stem))
-    if ending == fold(mask.stem):  # the name is somewhere inside
-        known = names.context((*image.folders, fold(image.path.name)))
-        return " ".join(word for word in names.words(ending) if word not in known)
-    return ending
+    """What the mask's name adds to its image's. In a folder of that name, a/0.png, it is all."""
+    stem, name = fold(mask.stem), fold(image.stem)
+    if stem.startswith(name) or name in map(fold, mask.folders):
+        return stem.removeprefix(name)
+    known = names.context((*image.folders, name))
+    return " ".join(word for word in names.words(stem) if word not in known)
 
 
-def _own_words(mask: File, image: File) -> Words:
-    """The words in the mask's path that are not in its image's path."""
-    known = names.context((*image.folders, fold(image.path.name)))
-    folders = [word for word in names.context(mask.folders) if word not in known]
-    return _plain((*folders, *names.context([_ending(mask, image)])))
+def _own_words(masks_of: MasksOf) -> dict[File, Words]:
+    """The words of each mask's ending, and those of its folders that are not its image's."""
+    pairs = [(mask, image) for image, masks in masks_of.items() for mask in masks]
+    # Unless every image has a folder, masks/2/2.png is in that of a class.
+    nested = all(fold(image.stem) in map(fold, mask.folders) for mask, image in pairs)
+    own = {}
+    for mask, image in pairs:
+        known = _plain((*image.folders, image.stem) if nested else image.folders)
+        folders = (word for word in _plain(mask.folders) if word not in known)
+        own[mask] = *folders, *_plain([_ending(mask, image)])
+    return own
 
 
-def _plain(words: Words) -> Words:
-    """Drops the words for splits, batch numbers and the image's extension, as in a.tif.png."""
-    batches = {at + 1 for at, word in enumerate(words) if word in _BATCH_WORDS}
-    return tuple(
-        word
-        for at, word in enumerate(words)
-        if word not in _NOT_CLASSES and not (at in batches and word.isdigit())
-    )
+def _plain(parts: Iterable[str]) -> Words:
+    """The words, without those for roles, splits and the image's extension, as in a.tif.png."""
+    words = (word for part in parts for word in names.words(part))
+    # Pairing passes over "class", but a_class_1.png is no object.
+    return tuple(w for w in words if w == "class" or set(names.context([w])) - _NOT_CLASSES)
 
 
 def _groups(labels: list[Words]) -> list[str]:
@@ -164,6 +150,6 @@ def _groups(labels: list[Words]) -> list[str]:
     if len(distinct) < 2 or len(distinct) == len(labels) > 3:
         return []
     common = set.intersection(*map(set, distinct))
-    return sorted(
-        " ".join([word for word in words if word not in common] or words) for words in distinct
-    )
+    rest = {words: " ".join(word for word in words if word not in common) for words in distinct}
+    # A table's class must be more than a number to name masks.
+    return sorted(text if text.strip("0123456789") else " ".join(w) for w, text in rest.items())

@@ -1,7 +1,6 @@
 """Names the colours in colour masks."""
 
 from functools import reduce
-from itertools import zip_longest
 from operator import or_
 from pathlib import Path
 
@@ -10,14 +9,12 @@ import numpy as np
 
 from leanseg.data.check.problems import counted, some
 from leanseg.data.custom.classes.entry import Entry
-from leanseg.data.custom.classes.numbering import is_background
-from leanseg.data.custom.classes.table import Table, by_value, class_rows
+from leanseg.data.custom.classes.table import Table, class_rows
 from leanseg.data.custom.masks.census import Seen
 from leanseg.data.custom.masks.legend import distances, pack, packed, unpack
 from leanseg.data.custom.masks.values import Named, two_classes, unlisted_zero
 from leanseg.data.custom.options import Options
 from leanseg.data.io.masks import MULTI_LABEL, NOISE, read_mask
-from leanseg.data.palette import default_colours
 
 
 def name_colours(
@@ -53,11 +50,6 @@ def name_colours(
     if len(entries) <= 2 and len(codes) == 2 and max(unpack(codes[0])) <= options.tolerance:
         notes.append(f"Masks have two classes: black, and #{codes[1]:06x}.")
         return two_classes(codes[1], table)
-    voc = [pack(colour) for colour in default_colours(256)]
-    named: Named = {voc[v]: entry for v, entry in by_value(entries).items() if 0 <= v < 255}
-    if entries and is_background(entries[0].name) and set(codes) <= {*named, voc[255]}:
-        notes.append(f"Masks use PASCAL VOC's colours, in the order of {table.origin}.")
-        return {**named, voc[255]: None}
     raise seen.ambiguous(
         table.origin,
         f"has no colours, but the masks do: {some(f'#{code:06x}' for code in codes)}. Add r, g "
@@ -87,28 +79,14 @@ def _from_table(
     pixels = seen.pixels()
     if 2 * sum(pixels[code] for code in far) > sum(pixels[code] for code in gaps if code):
         raise seen.ambiguous(
-            table.origin, _side_by_side(table, [c for c, _ in pixels.most_common()])
+            table.origin,
+            f"its colours are not the masks', which are {some(map(unpack, far))}. Correct them, "
+            "name another table with data.classes, or pass data.classes=none.",
         )
     if gaps.get(0, 0) > (NOISE if soft else options.tolerance):
         named = unlisted_zero(seen, table, options, notes) | named
     notes.append(f"Masks hold colours, named by {table.origin}.")
-    if near := sum(0 < gap <= options.tolerance for gap in gaps.values()):
-        notes.append(
-            f"{counted(near, 'colour')} within {options.tolerance} levels of the table's "
-            "took the nearest class (data.tolerance)."
-        )
     return named
-
-
-def _side_by_side(table: Table, codes: list[int]) -> str:
-    ours = [f"{entry.name[:24]} {entry.colour}" for entry in table.entries[:12]]
-    rows = zip_longest(["In the table", *ours], ["In the masks", *map(unpack, codes[:12])])
-    swapped = set(codes) <= {0, *(pack(e.colour[::-1]) for e in table.entries if e.colour)}
-    return (
-        f"its colours are not the masks'{', which have red and blue swapped' * swapped}. Correct "
-        "them, name another table with data.classes, or pass data.classes=none."
-        + "".join(f"\n  {left or '':<42}{right or ''}" for left, right in rows)
-    )
 
 
 def _overlapping_channels(seen: Seen, codes: list[int]) -> Path | None:

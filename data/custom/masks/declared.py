@@ -52,9 +52,7 @@ def no_data_codes(census: Sequence[Census], seen: Seen, ignored: set[int]) -> se
     for one in census:
         code = one.no_data and one.no_data * (GREY if one.kind == "colour" else 1)
         if code is not None and code >= 0 and code in one.codes:
-            colour = one.colours[one.codes.index(code)]
-            alone = replace(one, codes=[code], counts=[1], colours=[colour])
-            tagged[one.path] = min(Seen.of([alone], seen.view).pixels())
+            tagged[one.path] = one.viewed(seen.view)[one.codes.index(code)]
     codes = set(tagged.values()) - ignored
     for code in codes - {0, 255, 65535}:  # which mean the same without a tag
         if others := [path for path in seen.holders(code) if tagged.get(path) != code]:
@@ -66,24 +64,24 @@ def no_data_codes(census: Sequence[Census], seen: Seen, ignored: set[int]) -> se
     return codes
 
 
-def view_of_inverted(indexed: Sequence[Census], options: Options, notes: list[str]) -> str | None:
-    """Chooses the view of two colours whose second is black, so that each may be the background.
+def black_is_foreground(indexed: Sequence[Census], options: Options, notes: list[str]) -> bool:
+    """Decides on two colours whose second is black, so that each may be the background.
 
     Optimisers put the background at any index, and tifffile marks all booleans as white-is-zero.
     """
     entries = {entry for one in indexed for entry in zip(one.codes, one.colours, strict=True)}
     suffixes = {one.path.suffix.lower() for one in indexed}
     if sorted((index > 0, colour == 0) for index, colour in entries) != [(0, 0), (1, 1)]:
-        return None
+        return False
     tiff = suffixes <= {".tif", ".tiff"}
     pixels = Seen.of(indexed, "colour").pixels()
     black = pixels[0] / pixels.total()
     if tiff and black < 0.5:
         notes.append("Masks show black on white, and their stored values are read: black is 1.")
-        return "stored"
+        return True
     if black > (0.7 if tiff else 0.5) or ".gif" in suffixes or options.mask_values == "binary":
         notes.append("Masks store black as their second value, and are read as they show.")
-        return None
+        return False
     raise Ambiguous(
         indexed[0].path,
         f"shows {black:.0%} black, but black is not its value 0. If black is the foreground, pass "

@@ -13,7 +13,7 @@ from leanseg.data.custom.classes.numbering import Numbering, is_background, is_v
 from leanseg.data.custom.classes.table import DECIDES, OTHER, Table
 from leanseg.data.custom.masks.census import MOST_CODES, Census, Seen, shown_colours
 from leanseg.data.custom.masks.colours import name_colours
-from leanseg.data.custom.masks.declared import for_planes, no_data_codes, view_of_inverted
+from leanseg.data.custom.masks.declared import black_is_foreground, for_planes, no_data_codes
 from leanseg.data.custom.masks.legend import GREY, Legend, distances, pack, unpack
 from leanseg.data.custom.masks.values import Named, doubt_of_values, name_values, two_classes
 from leanseg.data.custom.masks.view import WHITE, choose_view, shared_palette
@@ -47,9 +47,6 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     view = exact[0] if exact else choose_view(census, table, options, notes)
     seen = Seen.of([one for one in census if view != "stored" or one.kind != "colour"], view)
     ignored = _ignored_codes(options, view)
-    if view == "colour" and not exact and (void := _void_colour(census, table, options)):
-        ignored.add(void)
-        notes.append(f"The palettes' entry 255 (#{void:06x}) is not in the table, so is ignored.")
     smoothed = _smoothed(seen, table, options)
     soft = _has_soft_edges(census, lossy, smoothed, options)
     if options.unlabelled == "ignore" and table is None and seen.holders(0):
@@ -81,7 +78,7 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
         ignored |= set() if entry else {code}
         fate = f'is the class "{entry.name}" (data.ignore leaves it out)' if entry else "is ignored"
         notes.append(f"The masks' tags call {code} no data. It {fate}.")
-    tolerance = _tolerance(named, view, soft, table, options)
+    tolerance = _tolerance(named, view, soft, options)
     if soft and len(named) > 2:
         notes.append("Masks have noise or soft edges: blends between classes are ignored.")
 
@@ -89,8 +86,6 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     ids = _class_ids(numbering, named, ignored, notes)
     classes, colours = numbering.finish(table.origin if table else census[0].path, len(census))
     rest = ids[list(named)[1]] if binary and not soft and not exact else ids.pop(_OTHER, -1)
-    if tolerance and not soft and view != "colour":  # so that the table of classes has them too
-        ids = {c: ids[n] for n in named for c in codes if abs(c - n) <= tolerance} | ids
     advice = _advice(set(codes) - named.keys(), view, classes[0], table, options)
     legend = Legend(view, ids, tolerance, soft, rest, advice)
     left_out = [name for name, label in numbering.ids.items() if label == IGNORE]
@@ -114,7 +109,7 @@ def on_or_off(census: _Masks, options: Options, any_value: bool) -> Legend | Non
     marks = [{code for code in one.codes if code > 0} - dropped for one in census if not one.lossy]
     plain = max(map(len, marks), default=0) <= 1 if any_value else len(set().union(*marks)) <= 1
     if plain and options.mask_values == "auto" and not any(one.lossy for one in census):
-        view_of_inverted([one for one in census if one.kind == "palette"], options, [])  # may stop
+        black_is_foreground([c for c in census if c.kind == "palette"], options, [])  # may stop
         options = replace(options, mask_values="binary")
     try:
         legend = map_values_to_classes(census, None, options).legend
@@ -162,14 +157,14 @@ def _without_class(tagged: set[int], seen: Seen, table: Table | None, options: O
 
 def _refuse_crowded(seen: Seen, named: Named, soft: bool, options: Options) -> None:
     """Stops at more codes than classes can be. The judge doubts a smaller crowd."""
-    fullest = seen.files[seen.fullest()].keys()
+    fullest = max(seen.files, key=lambda path: len(seen.files[path]))
     # The census keeps only a picture's commonest colours, and these may merge into few.
-    is_picture = len(fullest) >= MOST_CODES and len(named) > 8 and not soft
-    is_crowded = is_picture or len(fullest & named.keys()) > MOST_IN_MASK
+    is_picture = len(seen.files[fullest]) >= MOST_CODES and len(named) > 8 and not soft
+    is_crowded = is_picture or len(seen.files[fullest].keys() & named.keys()) > MOST_IN_MASK
     if len(named) > MAX_CLASSES or (is_crowded and options.mask_values == "auto"):
         what, view = ("colours", "colours") if seen.view == "colour" else ("values", "indices")
         raise seen.ambiguous(
-            seen.fullest(),
+            fullest,
             f"the masks hold {len(seen.pixels()):,} {what} or more, as pictures, instance ids and "
             "smoothed edges do. If these are not the masks, name those with data.masks. For "
             "objects against a background, pass data.mask_values=binary. For smoothed edges, pass "
@@ -219,21 +214,15 @@ def _class_codes(seen: Seen, soft: bool, ignored: set[int]) -> list[int]:
     return [code for code in codes if code not in ignored]
 
 
-def _tolerance(named: Named, view: str, soft: bool, table: Table | None, options: Options) -> int:
+def _tolerance(named: Named, view: str, soft: bool, options: Options) -> int:
     """How many levels a pixel may be from its class: none, if the classes lie close together."""
-
-    def apart(gap: int) -> bool:
-        codes = np.array(list(named))
-        return all((distances(codes, code, view == "colour") <= gap).sum() == 1 for code in named)
-
     if _OTHER in named:
         return 0
-    if view == "colour":
-        allowed = (soft or apart(1)) and any(max(unpack(code)) >= NOISE for code in named)
-    else:  # a table of grey levels, which tools round differently
-        listed = table is not None and table.has_values and options.mask_values != "binary"
-        allowed = soft or (listed and apart(4 * options.tolerance))
-    return options.tolerance if allowed else 0
+    if view != "colour":
+        return options.tolerance if soft else 0
+    codes = np.array(list(named))
+    apart = soft or all((distances(codes, code, colours=True) <= 1).sum() == 1 for code in named)
+    return options.tolerance if apart and any(max(unpack(code)) >= NOISE for code in named) else 0
 
 
 def _class_ids(
@@ -244,8 +233,6 @@ def _class_ids(
         for code, entry in named.items()
     }
     ids |= dict.fromkeys(ignored, IGNORE)
-    if len(numbering.names) < sum(label != IGNORE for label in ids.values()):
-        notes.append("Rows of the table that have the same name are one class.")
     if void := next(filter(is_void, numbering.names), None):
         notes.append(f'"{void}" is trained as a class. data.ignore={void} leaves it out.')
     return ids
@@ -262,15 +249,6 @@ def _advice(unknown: set[int], view: str, first: str, table: Table | None, optio
             "data.first_value=1 data.unlabelled=background."
         )
     return advice
-
-
-def _void_colour(census: _Masks, table: Table | None, options: Options) -> int | None:
-    """The colour of a palette's 255, "not labelled" in VOC, if the table leaves it out."""
-    code = pack(shared_palette(census).get(IGNORE, (0, 0, 0)))
-    if not (code and table and table.has_colours):
-        return None
-    listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
-    return code if distances(listed, code, colours=True).min() > options.tolerance else None
 
 
 def _smoothed(seen: Seen, table: Table | None, options: Options) -> bool:

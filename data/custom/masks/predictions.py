@@ -29,13 +29,14 @@ def without_predicted(table: Table | None) -> Table | None:
 
 
 def with_overlaid(tree: Tree, masks: Sequence[File], census: Sequence[Census]) -> list[Census]:
-    """The census, in which a mask is also predicted if only its overlay still shows that."""
+    """The census of `masks`, in which one is also predicted if only its overlay shows that."""
     overlays = {(predicted_folder(f), f.stem): f for f in tree.files if "overlays" in f.folders}
     twins = {mask.path: overlays.get((mask.folders, mask.stem)) for mask in masks}
     paths = {path for path, twin in twins.items() if twin and is_predicted(twin.path)}
     return [
         replace(one, predicted=True) if one.path in paths and one.kind == "grey" else one
         for one in census
+        if one.path in twins
     ]
 
 
@@ -70,7 +71,6 @@ class Predictions:
         self._meaning, self._ids, self._table = meaning, ids, table
         self._known = dict.fromkeys(("__ignore__", *meaning.ignored), IGNORE)
         self._known |= {fold(name): label for label, name in enumerate(meaning.classes)}
-        self._legends: dict[object, Legend] = {}
         self.rows: dict[str, int] = {}  # what the table of classes needs, to read them alike
         for entry in filter(_is_for_predictions, table.entries if table else ()):
             if fold(entry.name) not in self._known:
@@ -90,12 +90,6 @@ class Predictions:
             has_no_ids = any(code >= count > label for code, label in read.items())
             if has_no_ids or all(code == label != IGNORE for code, label in read.items()):
                 return export
-        key = one.kind, tuple(one.names), tuple(one.palette), tuple(one.codes), tuple(one.colours)
-        if key not in self._legends:
-            self._legends[key] = self._read(one)
-        return self._legends[key]
-
-    def _read(self, one: Census) -> Legend:
         ids = self._labels(one)
         if not _is_by_colour(one):
             return Legend("stored", ids, advice=self._advice(one, set(one.codes) - ids.keys()))

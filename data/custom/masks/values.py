@@ -34,7 +34,8 @@ def name_values(
         notes.append(f"Negative values ({some(negative)}) mark no data, and are ignored.")
     values = [value for value in values if value >= 0]
     white = max(values, default=0)
-    if white in WHITES and white not in listed and _black_and_white(seen, values, table, options):
+    black_and_white = white in WHITES and set(values) <= {0, white}
+    if black_and_white and white not in listed and options.mask_values != "indices":
         notes.append(f"Masks have two classes: 0 is the background and {white} the foreground.")
         return two_classes(white, table)
     if table:
@@ -81,20 +82,6 @@ def unlisted_zero(seen: Seen, table: Table, options: Options, notes: list[str]) 
     ignore = choice == "ignore"
     notes.append(f"Not in the table: {what}, which is {'ignored' if ignore else 'the background'}.")
     return {0: None if ignore else Entry("background", colour=(0, 0, 0))}
-
-
-def _black_and_white(seen: Seen, values: list[int], table: Table | None, options: Options) -> bool:
-    white = values[-1]
-    if options.mask_values == "indices":
-        return False
-    if set(values) <= {0, white}:
-        return True
-    if table and len(table.entries) > 2:
-        return False
-    # One odd file must not turn every other file's foreground into "ignore".
-    plain = sum(counts.keys() == {0, white} for counts in seen.files.values())
-    odd = sum(not counts.keys() <= {0, white} for counts in seen.files.values())
-    return plain >= 2 * odd and values != [0, 1, white] and bool(table or not _grey_levels(values))
 
 
 def doubt_of_values(seen: Seen, named: Named, table: Table | None) -> Iterator[Problem]:

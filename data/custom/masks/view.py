@@ -8,7 +8,7 @@ from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.masks.census import Census, shown_colours
-from leanseg.data.custom.masks.declared import view_of_inverted
+from leanseg.data.custom.masks.declared import black_is_foreground
 from leanseg.data.custom.masks.legend import GREY, distances, pack, unpack
 from leanseg.data.custom.options import Options
 from leanseg.data.io.masks import NOISE
@@ -30,38 +30,25 @@ def choose_view(census: _Masks, table: Table | None, options: Options, notes: li
             message = "holds colours, not indices. Pass data.mask_values=colours."
             raise Ambiguous(census[0].path, message, len(census))
         return "stored"
+    binary = options.mask_values == "binary"
     if coloured and coloured >= len(grey):
-        return "grey" if options.mask_values == "binary" else "colour"
+        return "grey" if binary else "colour"
     if shuffled := _palettes_differ(indexed):
         notes.append("The masks' palettes differ from file to file, so their colours are read.")
-    by_colour = table is not None and table.has_colours
-    if not (grey or by_colour) and (view := view_of_inverted(indexed, options, notes)):
-        return view
-    if options.mask_values == "binary":
-        black_and_white = indexed and shown_colours([*indexed, *grey]) <= {0, WHITE}
-        return "grey" if shuffled or _misplaced_black(indexed) or black_and_white else "stored"
-    return _view_of_one_band(census, indexed, grey, table, options)
-
-
-def _view_of_one_band(
-    census: _Masks, indexed: _Masks, grey: _Masks, table: Table | None, options: Options
-) -> str:
-    """Whether the stored numbers are the classes, or the greys or colours that they show as."""
-    shown, shuffled = shown_colours([*indexed, *grey]), _palettes_differ(indexed)
+    shown = shown_colours([*indexed, *grey])
     all_grey = all(colour == (colour & 255) * GREY for colour in shown)
     if table and table.has_colours:
         may_be_ids = all_grey and not any(one.lossy for one in census)
-        if shuffled or _shows_table(shown, table, options.tolerance, may_be_ids):
+        if not binary and (shuffled or _shows_table(shown, table, options.tolerance, may_be_ids)):
             return "colour"
-    if shuffled:
-        return "grey" if all_grey else "colour"
+    elif not grey and black_is_foreground(indexed, options, notes):
+        return "stored"
+    black = _misplaced_black(indexed)
     if all_grey and _greys_renumbered(indexed, grey, table):
         return "grey"
-    if not (black := _misplaced_black(indexed)):
-        return "stored"
-    if table is None:
-        return "colour" if len(shown) == 2 else "stored"
-    if len(table.entries) == 1 or is_background(table.entries[0].name):
+    if shuffled or (black and (binary or (table is None and len(shown) == 2))):
+        return "grey" if all_grey or binary else "colour"
+    if black and table and (len(table.entries) == 1 or is_background(table.entries[0].name)):
         raise Ambiguous(
             indexed[0].path,
             f"has black as index {black} of its palette, where the classes start with the "

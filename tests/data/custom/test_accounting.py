@@ -142,6 +142,16 @@ def test_a_table_with_two_readings_stops(tmp_path, table, words):
         read(tmp_path)
 
 
+def test_a_programs_settings_are_no_class_table(tmp_path):
+    save(write_pairs(tmp_path) / "args.yaml", "epochs: 3\nclasses: null\n")
+    save(tmp_path / "config.json", '{"classes": 3}')
+    assert_masks(read(tmp_path), tmp_path)
+    save(tmp_path / "config.json", '{"classes": [3]}')
+    with pytest.raises(UserError, match=r"config\.json.*data\.classes=none"):
+        read(tmp_path)
+    assert_masks(read(tmp_path, classes="none"), tmp_path)
+
+
 def test_another_encoding_is_named_with_the_names_and_can_be_overridden(tmp_path):
     table = "id,name\r\n0,背景\r\n1,道路\r\n2,建筑\r\n".encode("gbk")
     (write_pairs(tmp_path) / "classes.csv").write_bytes(table)

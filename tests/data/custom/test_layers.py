@@ -54,7 +54,6 @@ def no_data(value):
     [
         ("masks/Big_cat/{}.png", "masks/dog/{}.png", ("Big_cat", "dog")),
         ("masks/{}_cat.png", "masks/{}_dog.jpg", ("cat", "dog")),
-        ("masks/class_1/{}.png", "masks/class_2/{}.png", ("1", "2")),
     ],
 )
 def test_folders_and_endings_name_the_classes(tmp_path, first, second, names):
@@ -106,7 +105,12 @@ def test_overlaps_are_reported_and_the_smaller_mask_is_on_top(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names", [("masks/{}_1.png", "masks/{}_2.png"), ("masks/1/{}.png", "masks/2/{}.png")]
+    "names",
+    [
+        ("masks/{}_1.png", "masks/{}_2.png"),
+        ("masks/1/{}.png", "masks/2/{}.png"),
+        ("masks/class_1/{}.png", "masks/class_2/{}.png"),
+    ],
 )
 def test_bare_numbers_may_be_classes_or_objects(tmp_path, names):
     write_layers(tmp_path, dict(zip(names, (cat, dog), strict=True)))
@@ -151,6 +155,7 @@ def test_masks_that_count_up_are_objects(tmp_path, paths, counts):
         (["{}_1", "{}_2"], [1, 2, 2, 1]),
         (["{}_label1", "{}_label2", "{}_label3"], [1, 3, 2, 1]),
         (["{}_grade_1", "{}_grade_2", "{}_grade_3"], [1, 3, 2, 1]),
+        (["{}_class_1", "{}_class_2", "{}_class_3"], [1, 3, 2, 1]),
         (["{}_S1", "{}_L1", "{}_L2"], [3, 3, 2, 3]),
         (["crack/{}", "rust_1/{}", "rust_2/{}"], [3, 3, 2, 3]),
     ],
@@ -162,11 +167,13 @@ def test_numbers_that_may_name_classes_are_not_dropped(tmp_path, paths, counts):
     assert len({row[3] for row in stop.value.proposal[1:]}) == len(paths)
 
 
-def test_an_object_is_a_class_if_the_other_masks_do_not_mark_it(tmp_path):
+def test_an_object_is_a_class_like_any_other(tmp_path):
     write_layers(tmp_path / "a", {"masks/cat/{}.png": cat, "masks/foreign_object/{}.png": dog})
     assert_masks(read(tmp_path / "a"), tmp_path / "a")
     write_layers(tmp_path / "b", {"masks/cat/{}.png": both, "masks/objects/{}.png": dog})
-    assert_masks(read(tmp_path / "b"), tmp_path / "b", both)
+    with pytest.raises(UserError, match=r"data\.masks=cat"):
+        read(tmp_path / "b")
+    assert_masks(read(tmp_path / "b", masks="cat"), tmp_path / "b", both)
 
 
 @pytest.mark.parametrize(("photometric", "on"), [("rgb", 1), ("minisblack", 255)])
@@ -262,8 +269,8 @@ def test_masks_are_resized_only_when_asked_and_in_proportion(tmp_path):
     assert len(read(tmp_path, resize_masks=True).errors) == 1
 
 
-def test_a_table_of_other_colours_is_shown_beside_the_masks(tmp_path):
+def test_a_table_of_other_colours_stops_with_those_of_the_masks(tmp_path):
     write_pairs(tmp_path, encode=lambda seed: COLOURS[truth(seed)])
     save(tmp_path / "classes.csv", "name,r,g,b\nbackground,0,0,0\ncat,30,30,200\ndog,60,200,30")
-    with pytest.raises(UserError, match=r"swapped(.|\n)*cat \(30, 30, 200\) +\(200, 30, 30\)"):
+    with pytest.raises(UserError, match=r"not the masks'.*\(200, 30, 30\)"):
         read(tmp_path)

@@ -56,13 +56,12 @@ def on_clear_sheet(seed):
         (lambda seed: palette_picture(2 - truth(seed), COLOURS[::-1]), COLOUR_TABLE),
         (shuffled_palette, COLOUR_TABLE),
         (coded(*COLOURS), COLOUR_TABLE),
-        (coded((0, 0, 0), (128, 0, 0), (0, 128, 0)), "background\ncat\ndog"),
         (coded(*COLOURS), "2,dog,30,200,60\n0,background,0,0,0\n1,cat,200,30,30"),
         (slightly_off, COLOUR_TABLE),
         (on_clear_sheet, COLOUR_TABLE),
         (coded(1, 2, 3), "background\ncat\ndog"),
         (coded(0, 128, 255), "background\ncat\ndog"),
-        (coded(0, 127, 255), "background,0\ncat,128\ndog,255"),
+        (coded(0, 128, 255), "background,0\ncat,128\ndog,255"),
         (coded(0, 100, 200), "0 0 0 background\n100 100 100 cat\n200 200 200 dog"),
         (coded(0, 1000, 7100, dtype=np.uint16), "0: background\n1000: cat\n7100: dog"),
     ],
@@ -163,8 +162,7 @@ def test_255_beside_ids_and_negative_values_are_ignored(tmp_path):
         (truth, "background\ncat\ndog", 3, "value 3"),
         (truth, "sky\ncat\ndog", 3, "value 3"),
         (truth, None, 77, "value 77"),
-        (coded(0, 255, 255), None, 37, "value 37"),
-        (coded(0, 255, 255), "background\ncrack", 128, "value 128"),
+        (coded(0, 128, 255), "background,0\ncat,128\ndog,255", 127, "value 127"),
         (coded(*COLOURS), COLOUR_TABLE, (9, 9, 250), "colour #0909fa"),
     ],
 )
@@ -178,6 +176,16 @@ def test_a_stray_value_is_that_files_error(tmp_path, encode, table, stray, word)
     (error,) = read(tmp_path).errors
     assert error.file == str(odd)
     assert f"unknown {word}" in error.message and "5 pixels" in error.message
+
+
+@pytest.mark.parametrize(("table", "stray"), [(None, 37), ("background\ncrack", 128)])
+def test_a_stray_value_among_black_and_white_is_a_doubt(tmp_path, table, stray):
+    write_pairs(tmp_path, encode=coded(0, 255, 255))
+    save(tmp_path / "masks/2.png", coded(0, 255, stray)(2))
+    if table:
+        save(tmp_path / "classes.txt", table)
+    assert "data.mask_values=binary" in why_it_stops(tmp_path)
+    assert_masks(read(tmp_path, mask_values="binary"), tmp_path, binary)
 
 
 def test_a_mask_that_is_all_255_among_ids_is_ignored(tmp_path):
@@ -212,6 +220,12 @@ def mixed_whites(seed):
         (coded(0, 1, 255), "0: void\n1: cat\n2: dog", {"first_value": -1}, coded(0, 1, 255)),
         (coded(*COLOURS), "cat #c81e1e\ndog #1ec83c", {"unlabelled": "background"}, truth),
         (coded(*COLOURS), "sky\ncat\ndog", {"classes": "none"}, coded(0, 2, 1)),
+        (
+            coded((0, 0, 0), (128, 0, 0), (0, 128, 0)),
+            "bg\na\nb",
+            {"classes": "none"},
+            coded(0, 2, 1),
+        ),
     ],
 )
 def test_doubt_stops_with_the_option_that_settles_it(tmp_path, encode, table, options, expected):
@@ -308,11 +322,12 @@ def test_ids_beside_255_are_not_taken_for_a_tables_black(tmp_path, table):
     assert_masks(read(tmp_path), tmp_path, with_void)
 
 
-def test_a_palettes_entry_255_is_ignored_when_its_colours_are_read(tmp_path):
+def test_a_palettes_entry_255_is_unknown_to_a_table_of_colours(tmp_path):
     palette = np.concatenate([COLOURS, np.full((253, 3), (224, 224, 192))])
     write_pairs(tmp_path, encode=lambda seed: palette_picture(with_void(seed), palette))
     save(tmp_path / "classes.csv", COLOUR_TABLE)
-    assert_masks(read(tmp_path), tmp_path, with_void)
+    assert ["#e0e0c0" in error.message for error in read(tmp_path).errors] == [True] * 4
+    assert_masks(read(tmp_path, ignore=["#e0e0c0"]), tmp_path, with_void)
 
 
 def black_last(seed):
@@ -412,13 +427,21 @@ def test_masks_named_by_class_are_merged_or_classes_only_when_asked(tmp_path, ma
         assert_masks(read(tmp_path, classes=classes), tmp_path, pet)
 
 
+def test_numbered_folders_are_classes_once_listed_as_the_message_says(tmp_path):
+    for name, seeds in (("1", (0, 1)), ("2", (2, 3))):
+        write_pairs(tmp_path, mask=f"masks/class_{name}/{{}}.png", seeds=seeds, encode=binary)
+    assert "data.classes=[background,class 1,class 2]" in why_it_stops(tmp_path)
+    assert_masks(read(tmp_path, classes=["background", "class 1", "class 2"]), tmp_path, pet)
+
+
 def pet(seed):
     return binary(seed) * (1 if seed < 2 else 2)
 
 
-def test_folders_that_images_share_are_merged_with_a_note_unless_they_are_the_classes(tmp_path):
+def test_folders_that_images_share_are_merged_unless_they_are_the_classes(tmp_path):
     write_pets(tmp_path, "images/*/{}.png", "masks/*/{}.png")
-    assert any("cat, dog share one foreground" in note for note in read(tmp_path).data_set.notes)
+    assert read(tmp_path).data_set.classes == ("background", "foreground")
+    assert "(cat, dog)" in why_it_stops(tmp_path, classes=["cat", "bird"])
     masks = masks_by_name(read(tmp_path, classes=["cat", "dog"]), tmp_path)
     np.testing.assert_array_equal(masks["images/dog/3.png"], pet(3))
 
@@ -427,7 +450,8 @@ def test_folders_that_images_share_are_merged_with_a_note_unless_they_are_the_cl
     ("image", "mask", "groups", "options"),
     [
         ("*/images/{}.png", "*/masks/{}.png", ("crack", "clean"), {"classes": ["bg", "crack"]}),
-        ("images/{}.png", "masks/*/{}.png", ("batch1", "batch2"), {}),
+        ("images/{}.png", "masks/*/{}.png", ("batch1", "batch2"), {"mask_values": "binary"}),
+        ("images/a{}.png", "masks/a{}/*.png", ("0", "0"), {}),
         ("images/{}.*", "masks/{}.*.png", ("tif", "bmp"), {}),
     ],
 )

@@ -59,9 +59,7 @@ def test_lists_give_the_splits(tmp_path, row):
         ("name,class\n5,0\n3,1", "35"),
         ("row,image\n-,-\nn/a,5\n1,3\n2,4", "345"),
         ("image,mask\n5,gt/five.png\n3,gt/three.png", "35"),
-        ("0,5\n0,3\n1,4", "345"),
-        ("5 0 1\n3 0 1", "35"),
-        ("5,17\n3,28", "35"),
+        ("class,image\n0,5\n0,3\n1,4", "345"),
         ("row image\n0 5\n1 3", "35"),
         ("# fold 2\n5", "5"),
         ("Fold 2 of 4\n5\n3", "35"),
@@ -73,7 +71,18 @@ def test_other_numbers_in_a_list_are_not_taken_for_images(tmp_path, text, expect
     assert (splits(report)["val"], report.errors) == (expected, [])
 
 
-@pytest.mark.parametrize("text", ["0,5", "0 5\n1 3", "0,77\n1,78", "3.png, 4.png, 5.png"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,5",
+        "0 5\n1 3",
+        "0,5\n0,3\n1,4",
+        "5 0 1\n3 0 1",
+        "5,17\n3,28",
+        "0,77\n1,78",
+        "3.png, 4.png, 5.png",
+    ],
+)
 def test_a_line_that_may_name_several_images_stops(tmp_path, text):
     save(write_pairs(tmp_path, seeds=range(6)) / "val.txt", text)
     with pytest.raises(UserError, match="one image a line, or add a header"):
