@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from leanseg.data.check.problems import Problem, counted, some
 from leanseg.data.check.sample import Sample
-from leanseg.data.check.traits import LAYOUT
+from leanseg.data.check.traits import LAYOUT, fill_advice
 from leanseg.data.source import IGNORE
 
 MOST_UNNAMED = 24  # VOC has 21 classes, and is often passed on without their names
@@ -170,7 +170,6 @@ def fill_values(samples: Samples) -> Iterator[Problem]:
     for value, count in Counter(fills.values()).most_common(1):
         message = (
             f"the value {value:g} is far from all others in {counted(count, 'image')}, and would "
-            "spoil their normalisation. If it fills all bands where there is no data, pass "
-            f"data.no_data={str(value).removesuffix('.0')} to ignore those pixels."
+            f"spoil their normalisation. {fill_advice(value)}"
         )
         yield Problem(next(f for f in fills if fills[f] == value), message, confirm="pairs")

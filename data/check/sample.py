@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.likeness import WORKING_SIDE, Likeness, likeness_of, sketch
-from leanseg.data.check.traits import traits_of
+from leanseg.data.check.traits import fill_advice, traits_of
 from leanseg.data.io.stored import image_header
 from leanseg.data.io.windows import Thinned, histogram, is_held, windows_of
 from leanseg.data.source import BLOCK, IGNORE, Absent, Image, Mask, Source, Window, absent_in
@@ -80,6 +80,9 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         )
     likeness = overview.likeness() if overview else likeness_of(image, absent)
     image, mask, absent = overview.thinned() if overview else (image, mask, absent)
+    traits = traits_of(image, mask, absent)
+    if abs(fill := traits.get("fill") or 0) > 1e30:
+        raise UserError(f"{name}: holds {fill:g}, which no network can take. {fill_advice(fill)}")
     mean, variance = pooled([one for one in moments if one[1]])
     present, no_data = np.flatnonzero(counts), getattr(raster, "no_data", None)
     return Sample(
@@ -99,7 +102,7 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         levels=(levels_of(image) or ()) if mean else (),
         line_pixels=lines[0, present].tolist(),
         line_runs=lines[1, present].tolist(),
-        traits=traits_of(image, mask, absent),
+        traits=traits,
         remark=source.remark(index),
     )
 

@@ -13,7 +13,7 @@ from leanseg.cache import cache_folder
 from leanseg.data.io.cache_files import digest, locked, write_whole
 from leanseg.errors import UserError
 
-VERSION = 6  # raise it when a reader or an answer's form changes
+VERSION = 7  # raise it when a reader or an answer's form changes
 MAX_THREADS = 8  # each holds a decoded pair; the decoders release the interpreter lock
 
 Answer = dict[str, Any]  # must survive JSON unchanged

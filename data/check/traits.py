@@ -73,6 +73,13 @@ def _on_edges(image: Image, mask: Mask, step: int) -> bool:
     return len(steep) > 20 and bool(steep.mean() > 0.9)
 
 
+def fill_advice(value: float) -> str:
+    return (
+        f"If it stands for no data, pass data.no_data={str(value).removesuffix('.0')} to ignore "
+        "those pixels. If the files use several such values, save them with one."
+    )
+
+
 def _fill(image: Image, mask: Mask, absent: Absent) -> float | None:
     """Finds a lowest or highest value that lies far from the others, and is no measurement."""
     known = image.reshape(-1, image.shape[2]) if absent is None else image[~absent]

@@ -33,16 +33,21 @@ def judged(tree: Tree, found: Found, report: Report, options: Options, earlier: 
         problems += _tests(str(tree.root), found, checked, options)
         problems += _idle_keys(found, checked, options)
         problems += () if options.rotate_masks else _unconfirmed_turns(checked)
-    if earlier.run:  # the keys are that run's, and may be meant for its own data
-        problems = [p for p in problems if not (p.confirm and p.file.startswith("data."))]
     tables = (path for path in tree.read if path.suffix.lower() == ".csv")
     settled = {
         "pairs": options.pairs,
         "classes": any(problem.confirm for problem in problems)
         and any(read_csv(path, CLASS_COLUMNS[:2], tree.encoding) for path in tables),
     }
-    problems = [p for p in problems if not (p.confirm and (earlier.binding or settled[p.confirm]))]
-    return replace(report, problems=sorted(problems, key=lambda p: (not p.error, bool(p.confirm))))
+    left = []
+    for problem in problems:
+        is_settled = problem.confirm and (earlier.binding or settled[problem.confirm])
+        # No table gives a key its effect. An earlier run's keys may be meant for its own data.
+        if problem.confirm and problem.file.startswith("data.") and (is_settled or earlier.run):
+            left.append(replace(problem, error=False, confirm=""))
+        elif not is_settled:
+            left.append(problem)
+    return replace(report, problems=sorted(left, key=lambda p: (not p.error, bool(p.confirm))))
 
 
 def _tests(root: str, found: Found, checked: _Checked, options: Options) -> Iterator[Problem]:
@@ -57,10 +62,9 @@ def _tests(root: str, found: Found, checked: _Checked, options: Options) -> Iter
         yield Problem(root, f"{message}them with data.masks. {merge}", confirm="classes")
     elif options.mask_values == "auto" and (why := judge.doubt_of_classes(by_image, unnamed)):
         choice = "colours" if "#" in "".join(unnamed.values()) else "indices"
-        fixes = (
-            "For objects against a background, pass data.mask_values=binary. For smoothed edges, "
-            f"pass data.soft_edges=true. If each is a class, pass data.mask_values={choice}. "
-        )
+        fixes = "For objects against a background, pass data.mask_values=binary. "
+        fixes += "For smoothed edges, pass data.soft_edges=true. " * ("smoothed" in why)
+        fixes += f"If each is a class, pass data.mask_values={choice}. "
         yield Problem(root, f"{why}. {fixes * bool(masks)}{merge}", confirm="classes")
     if (share := _blended_share(checked)) > MOST_BLENDED and IGNORE not in found.ids.values():
         message = f"{share:.0%} of the masks' pixels are taken for blends of classes, and ignored."
@@ -105,8 +109,9 @@ def _idle_keys(found: Found, checked: _Checked, options: Options) -> Iterator[Pr
             "0 has a class, or no mask holds it. data.ignore leaves a class or a value out",
         ),
         "no_data": (
-            any(one.known < one.height * one.width for _, one in checked),
-            "no pixel has that value in all its bands",
+            # It may also fill gaps in some bands of a deep image.
+            any(s.known < s.height * s.width or (s.deep and s.bands > 1) for _, s in checked),
+            "no pixel has that value",
         ),
     }
     for key, (is_met, why) in needs.items():

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from itertools import chain
+from itertools import chain, takewhile
 
 from leanseg.data.custom.classes import entry
 from leanseg.data.custom.classes.cells import (
@@ -25,6 +25,7 @@ _SAVED = re.compile(  # a whole number, as a spreadsheet may save its cell
 )
 _REMARK = re.compile(rf"//|(?!{HEX}\b|#N/A|#[A-Z/0]+[!?])#")  # but no colour, and no #DIV/0!
 _NUMBER = r"[+-]?(?:\d{1,10}(?:\.\d+)?|\.\d+)"
+_LEVEL = re.compile(rf"(?i)'?(?:rgba?)? ?[(\[]? ?{_NUMBER} ?[)\]]?'?")
 _NUMBER_CELL = re.compile(rf"[,;|\t][ \"]*{_NUMBER}[ \"]*($|[,;|\t])")
 _CELL = rf"(?:(?:rgba? ?)?[(\[] ?)?({_NUMBER})(?: ?[)\]]|\.)?"
 _NAME = r"(?P<name>(?=.*[^\d\s.,;:|=\"()\[\]]|\d+\W+\()[^\s,;:|].*?)"
@@ -88,15 +89,17 @@ def _cells(row: str, mark: str, most: int = 0) -> list[str]:
 
 def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: str) -> list[Entry]:
     entries: dict[int, Entry | None] = {}
+    colour_at = next((at for at, title in enumerate(titles) if title in entry.COLOUR_TITLES), None)
     for number, cells in body.items():
         again = [*map(as_title, cells)] == [*map(as_title, titles)]
         if again or not re.search(r"\w", "".join(cells)):
             continue  # the header again, or a rule under it
-        if any(cells[len(titles) :]) and not cells[0].startswith("# "):
-            raise UserError(
-                f"{origin}: line {number} has more cells than the header. Put a name or a colour "
-                f"that holds {mark!r} in quotes."
-            )
+        if colour_at is not None:  # r,g,b or r,g,b,a without quotes
+            room = cells[colour_at : colour_at + 1 + len(cells) - len(titles)][:4]
+            if len(levels := list(takewhile(_LEVEL.fullmatch, room))) >= 3:
+                cells[colour_at : colour_at + len(levels)] = [",".join(levels)]
+        if len(cells) > len(titles) and titles[-1] in NAME_TITLES:
+            cells[len(titles) - 1 :] = [f"{mark} ".join(filter(None, cells[len(titles) - 1 :]))]
         entries[number] = from_record(dict(zip(titles, cells, strict=False)))
     return _same_form(entries, {n: mark.join(cells) for n, cells in body.items()}, origin, True)
 
@@ -132,28 +135,44 @@ def _in_form(rows: dict[int, str], before: int, after: int, origin: str) -> dict
     firsts = [parse_value(own[0]) for own in numbers.values()]
     gaps = (rows[n][row.end("name" if after else before) :] for n, row in fits.items())
     marked = any(re.match(r"[ \"')\]]*[,;:|=\t]", gap) for gap in gaps)  # by more than a space
-    # After a mere space, a number may be part of the name, as in "zone 1" and "zone 2".
-    distinct = len({row["name"] for row in fits.values()}) == len(fits) > 1
-    counting = distinct and (0 in firsts or counts_up(firsts))
-    values = int(before + after != 3)
-    if values and not (before or marked or counting):
-        return {}
-    if before + after == 5:  # as QGIS and 3D Slicer write it, whose background may be clear
-        is_plain = all(own[-1] == "255" for own in list(numbers.values())[1:])
-    else:
-        bracketed = re.search(r"\d\W+(rgb ?)?[(\[]", rows[min(fits)])
-        is_plain = max(before, after) < 4 or bool(bracketed) or counts_up(firsts)
-    if not is_plain:
+    bracketed = before + after == 4 and re.search(r"\d\W+(rgb ?)?[(\[]", rows[min(fits)])
+    alpha = unclear = False
+    if max(before, after) > 3 and not bracketed:
+        fours = [list(map(float, own[-4:])) for own in numbers.values()]
+        alpha, unclear = _ends_with_alpha(fours, marked and after > 0)
+    values = before + after - 3 * (before + after > 1) - alpha
+    if unclear or (values > 1 and marked and None not in firsts):
         raise UserError(
             f"{origin}: line {min(fits)} has four numbers in a row, and which are its colour is "
             "not clear. Add a header, such as name,r,g,b,a or name,value,r,g,b."
         )
+    # After a mere space, a number may be part of the name, as in "zone 1" and "zone 2".
+    distinct = len({row["name"] for row in fits.values()}) == len(fits) > 1
+    counting = distinct and (0 in firsts or counts_up(firsts))
+    if values > 1 or (values and not (before or marked or counting)):
+        return {}
     entries = {}
     for number, own in numbers.items():
         value, colour = parse_value(own[0]) if values else None, parse_colour(own[values:])
         if (value is not None or not values) and (colour or len(own) == 1):
             entries[number] = Entry(fits[number]["name"], value, colour)
     return entries
+
+
+def _ends_with_alpha(fours: list[list[float]], set_apart: bool) -> tuple[bool, bool]:
+    """Whether the rows are r, g, b, alpha, and if not, whether value, r, g, b is unsure too."""
+    firsts = [four[0] for four in fours]
+    # The background may be transparent.
+    alphas = [a for place, (*rgb, a) in enumerate(fours) if a or (place and any(rgb))]
+    opaque = set(alphas) in ({1}, {255})
+    constant = opaque or (len(set(alphas)) == 1 < len(alphas) and alphas[0] > 0)
+    greys = all(r == g == b for r, g, b, _ in fours) and any(r != a for r, _, _, a in fours)
+    if counts_up(firsts) or (constant and greys):
+        return constant and greys, False
+    rising = firsts == sorted(set(firsts))
+    # Values with gaps, before colours that all have the same blue, look like colours with alpha.
+    doubtful = constant and rising and (not opaque or any(0 < first < 32 for first in firsts))
+    return constant and not doubtful, doubtful or (set_apart and not (rising or constant))
 
 
 def _title_rows(names: list[str], numbers: list[int]) -> int:

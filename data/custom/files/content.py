@@ -21,6 +21,16 @@ def are_labels(files: list[File]) -> bool:
     return False
 
 
+def far_flatter(files: list[File]) -> str | None:
+    """The suffix of the file with far fewer values than the other, as a mask has."""
+    counts = {file.suffix: 2**16 for file in files}
+    for file in files:
+        with suppress(UserError):  # fractions, or many bands
+            counts[file.suffix] = len(np.unique(grey_levels(file)))
+    least = min(counts, key=counts.__getitem__)
+    return least if max(counts.values()) > max(16, 2 * counts[least]) else None
+
+
 def sample(files: list[File]) -> list[File]:
     """A few of the larger files, since the masks of a rare class are mostly empty."""
     spread = [file for file in files[:: 1 + len(files) // 200] if file.path.exists()]

@@ -3,7 +3,7 @@
 import glob
 import re
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import product
@@ -58,9 +58,12 @@ def doubt_pairing(tree: Tree, found: Found, options: Options) -> Iterator[Proble
     ):
         if masks:
             message = (
-                f"{doubt}, and is not used. To use labels like {tree.relative(labels[0].path)}, "
-                f"pass {keys(images, labels)}. To use those like this, pass {keys(own, masks)}."
+                f"To use labels like {tree.relative(labels[0].path)}, pass {keys(images, labels)}. "
+                f"To use those like this, pass {keys(own, masks)}."
             )
+            if len({file.suffix in content.MASK_SUFFIXES for file in labels}) > 1:
+                message = "To use them, list them in pairs.csv."  # no pattern names mixed formats
+            message = f"{doubt}, and is not used. {message}"
             yield Problem(str(masks[0].path), message, confirm="pairs")
 
 
@@ -113,10 +116,9 @@ def _second_set(left: list[File]) -> dict[File, File]:
     """Each unused mask's image. Where names do not say which are masks, their content does."""
     matches = match_rasters(rasters(left), None, None, None)
     if matches.count() < LEAST_PAIRS:
-        folders, counts = defaultdict(list), Counter(names.core(file.stem) for file in left)
+        folders = defaultdict(list)
         for file in left:
-            if counts[names.core(file.stem)] > 1:
-                folders[file.folders, file.suffix].append(file)
+            folders[file.folders, file.suffix].append(file)
         order = sorted(folders, key=lambda key: (-len(folders[key]), key[0][::-1]))[:MOST_KINDS]
         sides: dict[bool, list[File]] = defaultdict(list)
         for key in order:

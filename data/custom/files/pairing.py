@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from leanseg.data.custom.files import names
+from leanseg.data.custom.files.content import far_flatter
 from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.tree import File, shared_depth
 from leanseg.data.io.text import fold
@@ -136,14 +137,20 @@ def _guesses(files: list[File], suffix: str | None, chosen: bool) -> Iterator[fr
 
 def _named_after_others(files: list[File]) -> set[File]:
     """The files that are named after another: a_1stHO.png or a.png, beside a.jpg."""
-    stems = {(file.folders, fold(file.stem)) for file in files}
-    photos = {(file.folders, fold(file.stem)) for file in files if file.suffix in _JPEG}
+    stems: dict[tuple[tuple[str, ...], str], list[File]] = defaultdict(list)
+    for file in files:
+        stems[file.folders, fold(file.stem)].append(file)
+    flatter: dict[frozenset[str], str | None] = {}  # by the suffixes of one name, the mask's
     found = set()
     for file in files:
         if file.suffix in _JPEG and names.role(_last_part(file.stem)) != "mask":
             continue
         stem = fold(file.stem)
-        twin = (file.folders, stem) in photos and file.suffix not in _JPEG
+        beside = frozenset(other.suffix for other in stems[file.folders, stem])
+        photo = not beside.isdisjoint(_JPEG)
+        if len(beside) == 2 and not photo and beside not in flatter:
+            flatter[beside] = far_flatter(stems[file.folders, stem])
+        twin = (photo and file.suffix not in _JPEG) or flatter.get(beside) == file.suffix
         if twin or any((file.folders, head) in stems for head, _ in _cuts(stem)):
             found.add(file)
     return found

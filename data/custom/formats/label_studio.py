@@ -21,7 +21,8 @@ from leanseg.errors import UserError
 _OUTLINES = {"points", "rle", "imageDataURL"}
 _PLACED = {"original_width", *_OUTLINES}
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
-_COPY_SUFFIX = re.compile(r"(?<=upload/)(.*)_[a-zA-Z0-9]{7}(?=\.\w+$)")  # older servers add it
+# Older servers add seven random letters and digits, which hardly ever look like a word.
+_COPY_SUFFIX = re.compile(r"(?<=upload/)(.*)_(?![A-Z]?[a-z]*\d*\.)[a-zA-Z0-9]{7}(?=\.\w+$)")
 Region = dict[str, Any]  # a result's `value`, with the image's size beside it
 
 
@@ -39,8 +40,8 @@ def _upload_finder(images: list[File]) -> Callable[[str], str]:
     """A function that undoes what the server did to an uploaded file's name."""
     finder, originals = Finder(images), defaultdict(set)
     for image in images:  # Django turns spaces into _, and drops other signs
-        cleaned = re.sub(r"[^-\w.]", "", tidy_name(image.path.name).replace(" ", "_"))
-        originals[fold(cleaned)].add(image.path.name)
+        for name in (image.path.name, tidy_name(image.path.name)):
+            originals[fold(re.sub(r"[^-\w.]", "", name.replace(" ", "_")))].add(image.path.name)
 
     def original(name: str) -> str:
         bare = _UPLOAD_PREFIX.sub("", name)

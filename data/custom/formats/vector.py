@@ -57,9 +57,8 @@ def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
     tree, reading, for_all = survey.tree, Reading(survey, files), not rows
     times = Counter(row.mask for row in rows)
     if survey.rows is None and (shared := next((f for f in files if times[f] > 1), None)):
-        one_to_one(
-            Matches([], {shared: [row.image for row in rows if row.mask is shared]})
-        )  # stops
+        rivals = [row.image for row in rows if row.mask is shared]
+        one_to_one(Matches([], {shared: rivals}))  # which stops, and offers each
     rows = rows or _by_extent(reading)
     rows_of: dict[File, list[Row]] = defaultdict(list)
     for row in rows:
@@ -71,6 +70,16 @@ def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
         splits = {names.split_of((*r.mask.folders, r.mask.stem * for_all)) for r in own if r.mask}
         reading.pair(image, shapes, own, names.split_of(image.folders) or min(splits, key=str))
     crowded = next((own for own in rows_of.values() if len(own) > 1), None)
+    if (
+        for_all
+        and not (crowded or field)
+        and len(files) > len({names.split_of(f.parts) for f in files})
+    ):
+        message = (
+            f"{some(file.path.name for file in files)} name no classes, and are read as one. If "
+            "each is a class, fill in the class column of pairs.csv."
+        )
+        reading.problem(tree.root, message, confirm="pairs")
     if crowded and survey.rows is None:
         reading.problem(
             crowded[0].image.path,
@@ -109,7 +118,8 @@ def _by_extent(reading: Reading) -> list[Row]:
                 inner = Area(1, 1, whole.bottom - 1, whole.right - 1)  # a neighbour's may touch it
                 with gdal():
                     counts[at] = len(features.within(placed.box(inner)))
-        return {"files": [at for at, count in counts.items() if count] or list(counts)[:1]}
+        marked = [at for at, count in counts.items() if count]
+        return {"files": marked or list(counts)[:1], "empty": bool(counts and not marked)}
 
     version = digest([str(len(images) == 1), *(stamps(file.path) for file in files)])
     keys = [f"{version} {image_stamp(image.path)}" for image in images]
@@ -124,6 +134,13 @@ def _by_extent(reading: Reading) -> list[Row]:
             f"is named after no image, and overlaps none. {advice} If it labels many, they need "
             "coordinates, and it needs its true CRS.",
         )
+    empty = sum(answer.get("empty", 0) for answer in answers if isinstance(answer, dict))
+    if 2 * empty > len({row.image for row in rows}):
+        message = (
+            f"has no polygon on {empty:,} of the images within its extent, so these are read as "
+            "background. Remove from pairs.csv those that nobody has labelled."
+        )
+        reading.problem(files[0].path, message, confirm="pairs")
     if count := len(images) - len({row.image for row in rows}):
         reading.found.notes.append(
             f"Outside the labels' extent, and so not labelled: {counted(count, 'image')}. If one "

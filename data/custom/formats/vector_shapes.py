@@ -1,6 +1,6 @@
 """Brings vector labels onto an image's grid, and rasterises them a window at a time."""
 
-import warnings
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +30,7 @@ from leanseg.data.source import Area, Mask, Raster, Window
 from leanseg.errors import UserError
 
 UNCLASSIFIED = "(unclassified)"
+_ONE_AT_A_TIME = threading.Lock()  # rasterio swaps the process's warning filters as it rasterises
 
 
 class Placed(NamedTuple):
@@ -71,7 +72,7 @@ def _moved(transform: Any, points: NDArray[Any]) -> NDArray[Any]:
 
 
 def place(features: Features, where: Place | None, whole: Area, own: bool) -> Placed | None:
-    """The first reading of the coordinates by which their extent meets the image, if any does.
+    """The reading of the coordinates by which their extent meets the image, if any does.
 
     `own` says that the file is about this image alone, so that it may be in pixels.
     """
@@ -87,7 +88,18 @@ def place(features: Features, where: Place | None, whole: Area, own: bool) -> Pl
     if own and features.longest > 1 and not (where and features.crs):
         is_below = features.extent[1] + features.extent[3] < 0  # QGIS puts a picture below y = 0
         readings.append(Placed(features, Affine.scale(1, -1 if is_below else 1)))
-    return next((one for one in readings if _overlaps(one, whole)), None)
+    fitting = [one for one in readings if _overlaps(one, whole)]
+    # Pixels may pass for degrees, but the polygons then dwarf the image.
+    if len(fitting) > 1 and not features.crs:
+        with gdal():
+            ratios = [_size(features.extent) / _size(one.box(whole)) for one in fitting]
+        if ratios[0] > 100 and ratios[-1] > 0.1:
+            return fitting[-1]
+    return next(iter(fitting), None)
+
+
+def _size(box: Box) -> float:
+    return max(box[2] - box[0], box[3] - box[1], 1e-12)
 
 
 def _overlaps(placed: Placed, whole: Area) -> bool:
@@ -138,8 +150,6 @@ class VectorShapes:
         rows, columns = window
         mask = np.full([span.stop - span.start for span in window], self.outside, np.uint8)
         area = Area(rows.start - 1, columns.start - 1, rows.stop + 1, columns.stop + 1)
-        # rasterio hides its warning about a grid of pixels in a way that fails among threads.
-        warnings.filterwarnings("ignore", "(?s).*identity", module="rasterio.features")
         with gdal():
             try:
                 shapes = [
@@ -149,7 +159,9 @@ class VectorShapes:
                 fix = "Clip the labels to the images' region"
                 raise UserError(f"{self.file}: cannot be reprojected ({error}). {fix}.") from None
             if shapes and mask.size:
-                rasterize(shapes, out=mask, transform=Affine.translation(columns.start, rows.start))
+                with _ONE_AT_A_TIME:
+                    corner = Affine.translation(columns.start, rows.start)
+                    rasterize(shapes, out=mask, transform=corner)
         return mask
 
     def _shapes(self, layers: _Layers, area: Area) -> Iterator[tuple[Any, Any]]:

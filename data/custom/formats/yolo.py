@@ -59,6 +59,7 @@ def _read(path: Path) -> list[tuple[int, NDArray[np.float64]]]:
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not (cells := line.partition("#")[0].split()):
             continue
+        cells = [cell.replace(",", ".") for cell in cells]  # some locales write 0,5 for 0.5
         where = f"{path}: line {number}"
         try:
             label, points = parse_value(cells[0]), np.array(cells[1:], np.float64)

@@ -31,14 +31,18 @@ class Layers:
 
     def draw(self, height: int, width: int, image: Path, clashes: Clashes | None = None) -> Raster:
         """Paints the smaller mask on top. Adds to `clashes` as windows are read."""
-        shape = self.parts[0][0].draw(height, width, image).shape
+        opened = {0: self.parts[0][0].draw(height, width, image)}
+        shape = opened[0].shape
         sizes: dict[int, int] = {}
 
         def paint(window: Window) -> Mask:
             mask = np.full([span.stop - span.start for span in window], self.outside, np.uint8)
             areas = np.zeros(mask.shape, np.int64)  # of the mask that is on top
-            for at, (part, label) in enumerate(self.parts):  # one at a time: there may be hundreds
-                whole, blank = part.draw(height, width, image), self.outside if label is None else 0
+            for at, (part, label) in enumerate(self.parts):
+                whole = opened[at] if at in opened else part.draw(height, width, image)
+                if mask.shape != shape:  # more windows follow; if not, hundreds need not be held
+                    opened[at] = whole
+                blank = self.outside if label is None else 0
                 if whole.shape != shape:
                     message = f"has another size than {self.file}. Export both at one."
                     raise UserError(f"{part.file}: {message}")

@@ -47,6 +47,9 @@ def map_values_to_classes(census: _Masks, table: Table | None, options: Options)
     view = exact[0] if exact else choose_view(census, table, options, notes)
     seen = Seen.of([one for one in census if view != "stored" or one.kind != "colour"], view)
     ignored = _ignored_codes(options, view)
+    if view == "colour" and not exact and (void := _void_colour(census, table, options)):
+        ignored.add(void)
+        notes.append(f"The palettes' entry 255 (#{void:06x}) is not in the table, so is ignored.")
     smoothed = _smoothed(seen, table, options)
     soft = _has_soft_edges(census, lossy, smoothed, options)
     if options.unlabelled == "ignore" and table is None and seen.holders(0):
@@ -249,6 +252,15 @@ def _advice(unknown: set[int], view: str, first: str, table: Table | None, optio
             "data.first_value=1 data.unlabelled=background."
         )
     return advice
+
+
+def _void_colour(census: _Masks, table: Table | None, options: Options) -> int | None:
+    """The colour of a palette's 255, "not labelled" in VOC, if the table leaves it out."""
+    code = pack(shared_palette(census).get(IGNORE, (0, 0, 0)))
+    if not (code and table and table.has_colours):
+        return None
+    listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
+    return code if distances(listed, code, colours=True).min() > options.tolerance else None
 
 
 def _smoothed(seen: Seen, table: Table | None, options: Options) -> bool:

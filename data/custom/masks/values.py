@@ -88,7 +88,16 @@ def doubt_of_values(seen: Seen, named: Named, table: Table | None) -> Iterator[P
     """Doubts that white is "ignore", unless the other values are class ids that it lies among."""
     pixels = seen.pixels()
     ids = sorted(value for value, entry in named.items() if entry and value and pixels[value])
-    are_levels = not table and len(ids) <= 8 and max(ids, default=0) >= max(32, 8 * len(ids))
+    are_few = len(ids) <= 8 and max(ids, default=0) >= max(32, 8 * len(ids))
+    are_sparse = max(ids, default=0) >= 20 and np.median(np.diff([0, *ids])) >= 10
+    are_levels = not table and (are_few or are_sparse)
+    each = "pass data.mask_values=colours" if max(pixels, default=0) <= 255 else "edit classes.csv"
+    if len(pixels) == 2 and min(pixels) < 0 and not named.get(min(pixels)):
+        message = (
+            f"{min(pixels)} is taken for not labelled, which leaves one class. If it is the "
+            f'background, add the row "{min(pixels)},background" to classes.csv.'
+        )
+        yield Problem(str(seen.holders(min(pixels))[0]), message, confirm="classes")
     white, marked = max(pixels, default=0), sum(pixels[value] for value in ids)
     is_listed = table and any(entry.value == white for entry in table.entries)
     is_guessed = white in WHITES and not (is_listed or named.get(white, True))
@@ -98,11 +107,11 @@ def doubt_of_values(seen: Seen, named: Named, table: Table | None) -> Iterator[P
         among = sum(not seen.files[path].keys().isdisjoint(ids) for path in holders)
         is_rest = 100 * marked < min(pixels[white], pixels[0]) or plain >= max(1, 2 * among)
         if are_levels or is_rest:
-            each = " If each grey is a class, pass data.mask_values=colours." * (not table)
+            greys = f" If each grey is a class, {each}." * (not table)
             share, others = pixels[white] / pixels.total(), some([0] * (0 in pixels) + ids)
             message = (
                 f"{white} is taken for not labelled, but it has {share:.1%} of the pixels, and may "
-                f"be a class beside {others}.{each} If all but 0 are the foreground, pass "
+                f"be a class beside {others}.{greys} If all but 0 are the foreground, pass "
                 f"data.mask_values=binary. If {white} is not labelled, pass data.ignore={white}."
             )
             yield Problem(str(holders[0]), message, confirm="classes")
@@ -111,7 +120,7 @@ def doubt_of_values(seen: Seen, named: Named, table: Table | None) -> Iterator[P
         if high - low <= 2 and set(seen.holders(low)).isdisjoint(seen.holders(high)):
             message = (
                 f"holds {high} where other masks hold {low}, and each is read as a class. If they "
-                "are one grey, pass data.mask_values=colours."
+                f"are one grey, {each}."
             )
             yield Problem(str(seen.holders(high)[0]), message, confirm="classes")
 

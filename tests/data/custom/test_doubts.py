@@ -93,6 +93,7 @@ def many(seed):
 DOUBTFUL = {
     "one odd level": (odd_level, photo, "255 is taken for not labelled"),
     "two levels for one": (lambda s: odd_level(s) % 255, photo, "holds 128 where"),
+    "low levels": (lambda s: np.uint8([0, 30, 255])[truth(s)], photo, "255 is taken for not"),
     "strays": (white_with_strays, photo, "255 is taken for not labelled"),
     "cells": (cells, photo, "look like instance ids"),
     "as many cells in each": (lambda s: cells(s, 7), photo, "look like instance ids"),
@@ -307,7 +308,7 @@ def test_a_quarter_turn_gets_a_warning_unless_the_labels_have_a_size(tmp_path, s
 )
 def test_the_printed_no_data_key_takes_the_fill_out(tmp_path, value, dtype):
     root = write(tmp_path, truth, filled(value, dtype))
-    word = re.search(r"data\.no_data=\S+", why_it_stops(root))[0]
+    word = re.search(r"data\.no_data=\S+", read(root).errors[0].message)[0]
     data = load_config(["data=custom", f"data.root={root}", word]).data
     assert 500 < checked_data(data, (32, 32)).mean[0] < 700
 
@@ -343,5 +344,25 @@ def test_a_fill_is_found_beside_its_resampled_edge(tmp_path, value):
         heights[:6], heights[6] = value, np.linspace(value, 100, heights.shape[1])
         return heights
 
-    (doubt,) = read(write(tmp_path, truth, image)).doubts
-    assert "data.no_data=-" in doubt.message
+    errors = read(write(tmp_path, truth, image)).errors
+    assert errors and all("data.no_data=-" in error.message for error in errors)
+
+
+def test_minus_one_beside_one_class_is_doubted_and_a_row_makes_it_the_background(tmp_path):
+    root = write(tmp_path / "data", truth)
+    for seed in SEEDS:
+        (root / f"masks/{seed}.png").unlink()
+        tifffile.imwrite(root / f"masks/{seed}.tif", np.where(truth(seed), 1, -1).astype("i2"))
+    report = read(root)
+    assert '"-1,background"' in report.doubts[0].message
+    table = report.tables.write(tmp_path)[1]
+    table.write_bytes(table.read_bytes() + b"-1,background\n")
+    confirmed = read(root, classes=str(table))
+    assert not confirmed.errors and confirmed.pixels()[:2].all() and not confirmed.pixels()[255]
+
+
+def test_a_table_does_not_hide_that_a_key_has_no_effect(tmp_path):
+    root = write(tmp_path / "data", truth, photo)
+    table = str(read(root).tables.write(tmp_path)[1])
+    report = read(root, classes=table, ignore=[22])
+    assert not report.errors and [one.file for one in report.problems] == ["data.ignore"]

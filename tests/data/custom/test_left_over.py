@@ -173,11 +173,9 @@ def test_many_folders_of_other_labels_are_no_second_set(tmp_path):
     assert ways_out(tmp_path)[1] == {"images": "images/*", "masks": "vessels/*"}
 
 
-def test_two_lossless_files_of_one_name_need_data_masks(tmp_path):
+def test_of_two_files_of_one_name_the_flatter_is_the_mask(tmp_path):
     write_pairs(tmp_path, "a{}.png", "a{}.tif")
-    with pytest.raises(UserError, match=r"data\.masks"):
-        read(tmp_path)
-    assert_masks(read(tmp_path, masks="*.tif"), tmp_path, image="a{}.png")
+    assert_masks(read(tmp_path), tmp_path, image="a{}.png")
 
 
 def test_a_table_of_pairs_settles_the_doubt(tmp_path):

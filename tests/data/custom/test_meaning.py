@@ -322,12 +322,11 @@ def test_ids_beside_255_are_not_taken_for_a_tables_black(tmp_path, table):
     assert_masks(read(tmp_path), tmp_path, with_void)
 
 
-def test_a_palettes_entry_255_is_unknown_to_a_table_of_colours(tmp_path):
+def test_a_palettes_entry_255_is_ignored_when_its_colours_are_read(tmp_path):
     palette = np.concatenate([COLOURS, np.full((253, 3), (224, 224, 192))])
     write_pairs(tmp_path, encode=lambda seed: palette_picture(with_void(seed), palette))
     save(tmp_path / "classes.csv", COLOUR_TABLE)
-    assert ["#e0e0c0" in error.message for error in read(tmp_path).errors] == [True] * 4
-    assert_masks(read(tmp_path, ignore=["#e0e0c0"]), tmp_path, with_void)
+    assert_masks(read(tmp_path), tmp_path, with_void)
 
 
 def black_last(seed):

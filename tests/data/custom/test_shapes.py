@@ -339,7 +339,7 @@ def test_yolo_takes_val_from_its_yaml_and_no_file_for_no_object(tmp_path):
         ("0 0.1 0.1 0.5 0.1 0.5", "cut off"),
         ("0 10 10 50 10 50 40", "far outside"),
         ("2 0.1 0.1 0.5 0.1 0.5 0.5", "unknown class 2"),
-        ("0 0,1 0,1 0,5 0,1 0,5 0,5", "as in 0 0.25"),
+        ("0,0.1,0.1,0.5,0.1,0.5,0.5", "as in 0 0.25"),
         ("cat 0.1 0.1 0.5 0.1 0.5 0.5", "not a class number"),
     ],
 )

@@ -47,14 +47,20 @@ def text(head, row, foot=""):
         (text("Colours\n", "{r} {g} {b}\t\t{n}"), COLOURED),
         (text("# label:color_rgb:parts:actions\n", "{n}:{r},{g},{b}::"), COLOURED),
         (text("", "#{r:02X}{g:02X}{b:02X} {n}"), COLOURED),
-        (text("class,color\n", '{n},"{r},{g},{b}"'), COLOURED),
+        (text("class,color\n", "{n},{r},{g},{b}"), COLOURED),
         (text("Class;Colour\n", "{n};({r}, {g}, {b})"), COLOURED),
-        (text("name,r,g,b,a\n", "{n},{r},{g},{b},255"), COLOURED),
+        (text("", "{n},{r},{g},{b},255"), COLOURED),
+        (text("", "{n},{r},{g},{b},255").replace("0,0,0,255", "0,0,0,0"), COLOURED),
+        (text("Colours\n", "{r} {g} {b} 128\t{n}"), COLOURED),
+        (text("", "{n}: rgba({r}, {g}, {b}, 0.5)"), COLOURED),
         (text("", "#{r:02x}{g:02x}{b:02x}ff {n}"), COLOURED),
+        (text("class,color\n", "{n},{r},{g},{b},255"), COLOURED),
         (text("class;rgba\n", "{n};({r}, {g}, {b}, 1)"), COLOURED),
         (text("", "{v} {n} {r} {g} {b} 255"), FULL),
         (text("", "{v},{r},{g},{b},255,{n}"), FULL),
-        (text("name,value,r,g,b\n", "{n},{v:.0E},{r:.2E},{g:.2E},{b:.2E}"), FULL),
+        (text("", "{v},{r},{g},{b},{n}"), FULL),
+        (text("", "{v:.0E},{r:.2E},{g:.2E},{b:.2E},{n}"), FULL),
+        (text("", "{n},{v},{r},{g},{b}"), FULL),
         (text("", "{v},{n},{r},{g},{b}"), FULL),
         (text("| id | name | hex |\n|--|--|--|\n", "| {v} | {n} | #{r:02x}{g:02x}{b:02x} |"), FULL),
     ],
@@ -65,9 +71,9 @@ def test_forms(tmp_path, content, expected):
     assert read_table(path).entries == expected
 
 
-@pytest.mark.parametrize("values", [(0, 1, 2), (1, 2, 3)])
+@pytest.mark.parametrize("values", [(0, 1, 2), (0, 1, 3), (0, 100, 200), (0, 1, 255)])
 @pytest.mark.parametrize("row", ["{0},{2},{1}", "{1},{0},{2}"])
-def test_of_four_numbers_the_first_is_the_value_if_it_counts_up(tmp_path, values, row):
+def test_colours_without_blue_have_no_alpha(tmp_path, values, row):
     entries = tuple(map(Entry, "abc", values, [(0, 0, 0), (255, 0, 0), (0, 255, 0)]))
     rows = (row.format(e.value, e.name, ",".join(map(str, e.colour))) for e in entries)
     (tmp_path / "classes.csv").write_text("\n".join(rows))
@@ -101,7 +107,9 @@ def test_encodings_and_line_ends(tmp_path, encoding, end):
         ("a.txt", "0 0 0 0 a\n1 1 1 1 b", (Entry("a", 0, (0, 0, 0)), Entry("b", 1, (1, 1, 1)))),
         ("a.txt", "0,#000000,a\n9,#010101,b", (Entry("a", 0, (0, 0, 0)), Entry("b", 9, (1, 1, 1)))),
         ("a.txt", "0,=SUM(A1)\n1,-2+3", (Entry("=SUM(A1)", 0), Entry("-2+3", 1))),
-        ("a.csv", 'id,color,name\n1,"1,2,3","a, b"', (Entry("a, b", 1, (1, 2, 3)),)),
+        ("a.csv", "id,color,name\n1,#010203,a, b, c", (Entry("a, b, c", 1, (1, 2, 3)),)),
+        ("a.csv", "id,color,name\n1,1,2,3,a, b", (Entry("a, b", 1, (1, 2, 3)),)),
+        ("a.csv", "id,color,name\n1,rgba (1, 2, 3, .5),a", (Entry("a", 1, (1, 2, 3)),)),
         ("a.txt", "title\nzone 1\nzone 2", (Entry("title"), Entry("zone 1"), Entry("zone 2"))),
     ],
 )
@@ -125,14 +133,7 @@ def test_documents_and_names_that_look_like_something_else(tmp_path, name, conte
         ("0,0,0,0,sky\n1,0,0,255,cat\n3,0,255,255,dog", "Add a header"),
         ("0,0,0,0,sky\n1,0,0,255,cat\n255,255,255,255,void", "Add a header"),
         ("#DIV/0!,0,0,0,sky\n1,9,0,0,cat\n2,0,9,0,dog", "line 1"),
-        ("sky,n/a,0,0,255\ncat,0,9,0,255\ndog,90,0,9,255", "Add a header"),
-        (text("", "{n},{r},{g},{b},255"), "Add a header"),
-        (text("", "{r} {g} {b} 128\t{n}"), "Add a header"),
-        (text("", "{n}: rgba({r}, {g}, {b}, 0.5)"), "Add a header"),
-        (text("", "{v},{r},{g},{b},{n}"), "Add a header"),
-        (text("", "{n},{v},{r},{g},{b}"), "Add a header"),
-        (text("class,color\n", "{n},{r},{g},{b}"), "in quotes"),
-        ("id,color,name\n1,1,2,3,a, b", "in quotes"),
+        ("sky,n/a,0,0,255\ncat,0,9,0,255\ndog,90,0,9,255", "line 1"),
         (",0,0,0\n,1,2,3", "no column of names"),
         ("1,cat\n1,dog", "both have the value 1"),
         ("cat\n" * 400_000, "over the limit of 1 MiB"),

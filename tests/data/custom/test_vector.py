@@ -416,3 +416,24 @@ def test_labels_that_qgis_drew_on_a_plain_picture(tmp_path):
         shapes = [feature([ring((0, -2, 9, 9), Affine.scale(1, -1))], {})]
         save(tmp_path / f"images/{seed}.geojson", collection(shapes))
     assert_masks(read(tmp_path), tmp_path, lambda _: np.indices((HEIGHT, WIDTH)).max(0) < 9)
+
+
+def one_file(path, *rings):
+    shapes = [{"type": "Polygon", "coordinates": [one]} for one in rings]
+    features = [{"type": "Feature", "properties": {}, "geometry": shape} for shape in shapes]
+    save(path, {"type": "FeatureCollection", "features": features})
+
+
+def test_pixels_that_would_swallow_the_image_as_degrees_are_pixels(tmp_path):
+    for seed in range(3):
+        write_map(tmp_path / TIF.format(seed), seed)  # at 7.7° east, 45.1° north
+        one_file(tmp_path / f"labels/{seed}.geojson", ring((2, 10, 30, 47)))
+    assert read(tmp_path).as_json()["classes"][1]["pixels"] == 3 * 28 * 37
+
+
+def test_one_file_that_misses_most_images_within_its_extent_is_doubted(tmp_path):
+    for seed in range(6):
+        write_map(tmp_path / TIF.format(seed), seed)
+    one_file(tmp_path / "sites.geojson", *(ring((4, 4, 30, 30), grid(seed)) for seed in (0, 5)))
+    (doubt,) = read(tmp_path).doubts
+    assert "no polygon on 4 of the images" in doubt.message and doubt.confirm == "pairs"
