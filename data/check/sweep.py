@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from leanseg.errors import UserError
 
 VERSION = 7  # raise it when a reader or an answer's form changes
 MAX_THREADS = 8  # each holds a decoded pair; the decoders release the interpreter lock
+WORTH_A_THREAD = 0.0015  # seconds for one job; less is spent mostly under that lock
 
 Answer = dict[str, Any]  # must survive JSON unchanged
 
@@ -49,7 +51,7 @@ def sweep(
         reused = len(known)
         pool = ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1))
         try:
-            answers = pool.map(attempt, unread) if threads else map(attempt, unread)
+            answers = _mapped(attempt, unread, pool) if threads else map(attempt, unread)
             bar = tqdm(answers, title, len(unread), unit="file", delay=1, leave=False, disable=None)
             for answer, index in zip(bar, unread, strict=True):
                 if isinstance(answer, UserError):
@@ -61,6 +63,19 @@ def sweep(
             if len(known) > reused or fresh:
                 write_whole(file, lambda stream: stream.write(json.dumps(known).encode()))
     return [failures[i] if i in failures else known[key] for i, key in enumerate(digests)]
+
+
+def _mapped(job: Callable[[int], Any], numbers: list[int], pool: Executor) -> Iterator[Any]:
+    """Yields each job's result. Quick jobs run in turn: threads would only wait for each other."""
+    slow = 0
+    for at, number in enumerate(numbers):
+        start = time.perf_counter()
+        answer = job(number)
+        slow = slow + 1 if time.perf_counter() - start > WORTH_A_THREAD else 0
+        yield answer
+        if slow == 3:
+            yield from pool.map(job, numbers[at + 1 :])
+            return
 
 
 def _load(file: Path) -> dict[str, Answer]:
