@@ -117,6 +117,8 @@ data=custom works these out, says what it found, and takes an override for each:
   data.ignore          class names, mask values or colours to leave out
   data.mask_values     indices, colours or binary
   data.train, data.val a split's name, a folder or a list's file
+  data.label_field     the property that holds the class, in GeoJSON and other vector labels
+  data.no_data         the value of pixels without data, if the files do not declare it
   data.bands           the bands to read, such as [4,3,2]; data.longer_side scales each pair
   and others, in docs/keys.md""",
     "fit": """\
