@@ -85,6 +85,11 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
+def _is_in_numpy(tensor: Tensor) -> bool:
+    """Whether NumPy may hold its memory: `.numpy()` fixes the size of a storage."""
+    return not tensor.untyped_storage().resizable()
+
+
 def _key(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())  # reserves its identity, but not its memory
 
@@ -110,6 +115,7 @@ class _Recorder(TorchDispatchMode):
         self.current: dict[StorageWeakRef, Value] = {}
         self.given: list[Value] = []  # by no call that can be repeated, and so held
         self.made: list[tuple[Value, Cost]] = []
+        self.exposed: set[StorageWeakRef] = set()  # made here, and then handed to NumPy
         self.calls = 0
         self.finished = False
 
@@ -159,7 +165,7 @@ class _Recorder(TorchDispatchMode):
         inputs: list[Tensor],
         targets: list[Tensor],
     ) -> Call | None:
-        if not all(map(_is_plain, inputs)) or len(targets) > 1:
+        if not all(map(self._can_follow, inputs)) or len(targets) > 1:
             return None
         if repeatable.fills_storage(traits, args):
             function = partial(repeatable.on_blank, function, Layout.of(args[0]), args[0].device)
@@ -177,7 +183,7 @@ class _Recorder(TorchDispatchMode):
     ) -> Finish | None:
         tensors = tensors_in(inputs)
         # A first input that cannot be made again would be held in place of the output.
-        repeats = all(map(_is_plain, tensors)) and self._was_made(tensors[0])
+        repeats = all(map(self._can_follow, tensors)) and self._was_made(tensors[0])
         call = self._call(None, inputs, {}, []) if repeats else None
         for target in filter(_is_plain, tensors_in(writes)):
             self._before_write(target)
@@ -191,6 +197,16 @@ class _Recorder(TorchDispatchMode):
         if is_first_input:
             call.written.append(call.inputs[0])
             call.outputs.append(None)
+
+    def _can_follow(self, tensor: Tensor) -> bool:
+        """Whether every write to a tensor goes through an operator. NumPy's do not."""
+        if not _is_plain(tensor):
+            return False
+        if not _is_in_numpy(tensor):
+            return True
+        if self._was_made(tensor):
+            self.exposed.add(_key(tensor))
+        return _key(tensor) not in self.exposed
 
     def _follows_gradients(self, inputs: list[Tensor]) -> bool:
         """A frozen start of the network saves nothing, so it is not worth repeating."""
@@ -244,7 +260,7 @@ class _Recorder(TorchDispatchMode):
             value.held = Held(history.copy_of_storage(value.held.read()))
 
     def pack(self, tensor: Tensor) -> View | Held:
-        if not _is_plain(tensor):
+        if not self._can_follow(tensor):
             return Held(tensor.detach())
         value = self._value(tensor)
         value.saved_at = max(self.calls - 1, 0)
@@ -272,8 +288,9 @@ class _Recorder(TorchDispatchMode):
         for value, _ in made:
             assert plan is not None
             value.kept, value.segment = value.number in plan.kept, plan.segments.get(value.number)
-            if value.held is not None and value.held.is_unchanged() and value.number in plan.held:
-                value.held.detach()
+            held = value.held if value.number in plan.held else None
+            if held is not None and held.is_unchanged() and not _is_in_numpy(held.tensor):
+                held.detach()
                 value.call = None
             else:
                 value.held = None

@@ -216,3 +216,24 @@ def test_misuse_is_named():
     with pytest.raises(RuntimeError, match="after the block"), recomputing(model):
         model(torch.randn(2, WIDTH, 6, 6)).sum().backward()
     torch.testing.assert_close(step(model.double().eval(), "max"), step(model, "none"))
+
+
+@pytest.mark.parametrize("level", ["light", "max"])
+def test_a_write_through_numpy_is_not_lost(level):
+    torch.manual_seed(0)
+    model = nn.ModuleList(nn.Conv2d(3, 3, 3, padding=1) for _ in range(8))
+    first = torch.from_numpy(torch.randn(2, 3, 16, 16).numpy())
+
+    def loss(x=first):
+        for conv in model:
+            x = conv(x)
+            before = x + 1
+            x.detach().numpy()[:, :, :8] = 0
+            x = x.mul_(2).tanh() * before
+        return x.square().mean()
+
+    expected = torch.autograd.grad(loss(), model.parameters())
+    for _ in range(2):  # without a plan, and with one
+        with recomputing(model, level):
+            result = loss()
+        torch.testing.assert_close(torch.autograd.grad(result, model.parameters()), expected)
