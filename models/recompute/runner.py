@@ -18,7 +18,7 @@ from leanseg.ops.modules import ABN
 from leanseg.ops.recompute.dropout import repeatable_mask
 from leanseg.ops.recompute.pooling import lean_global_average, lean_max_pool, max_pool
 from leanseg.ops.recompute.tape import ALWAYS, NEVER, Recipe, Tape
-from leanseg.ops.runtime.torch_private import has_pre_hooks
+from leanseg.ops.runtime.torch_private import has_forward_hooks, has_pre_hooks
 
 # "held" is never dropped. "cheap" always is, until its own step's backward. "passing" is saved by
 # no layer, but a recipe may need it. The others are the schedule's.
@@ -52,8 +52,11 @@ class Runner:
         self, conv: Conv, norm: ABN, x: Tensor, kind: Kind = "held", residual: Tensor | None = None
     ) -> Tensor:
         residuals = () if residual is None else (residual,)
+        if has_forward_hooks(norm):
+            return self.norm(norm, self.conv(conv, x), kind, residual)
         if not saves_input(norm):
             y, convolve = self._convolve(conv, x)
+            y = _protected(y) if has_forward_hooks(conv) else y
             y, again = self._normalise(norm, y, residual)
             return self._release(y, lambda x, *r: again(convolve(x), *r), (x, *residuals), kind)
         # A standard norm saves the convolution's output, so that is the tensor to schedule.
@@ -67,6 +70,8 @@ class Runner:
     ) -> Tensor:
         if not isinstance(norm, ABN):  # reverted, it cannot repeat a call: its output is held
             return norm(x, residual)
+        if has_forward_hooks(norm):  # one may store x, or change the output as no recipe would
+            return norm(_protected(x), residual)
         y, again = self._normalise(norm, x, residual)
         if norm.inplace and not saves_input(norm):
             return y  # x is gone, so there is nothing to rebuild y from
@@ -127,6 +132,11 @@ class Runner:
             hold_from = fixed[kind] if kind in fixed else getattr(self.schedule, kind)
             self.tape.release(tensor, recipe, *inputs, hold_from=hold_from)
         return tensor
+
+
+def _protected(x: Tensor) -> Tensor:
+    """The same values, for a hook to store: the in-place layer never overwrites a view."""
+    return x.view_as(x)
 
 
 PLAIN = Runner()

@@ -221,6 +221,11 @@ def has_pre_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a hook sees the module's input or output, its own or a global one."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or any(GLOBAL_HOOK_TABLES[:2]))
+
+
 def remove_forward_hooks(module: nn.Module, unwanted: Callable[[object], bool]) -> None:
     for name in HOOK_TABLES[:2]:
         table = getattr(module, name, {})  # convert and revert call this before any gate
