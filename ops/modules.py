@@ -58,7 +58,7 @@ class ABN(NormBase):
         activation: str = "leaky_relu",
         activation_param: float = 0.01,
         *,
-        inplace: bool = True,
+        inplace: bool = False,
     ) -> None:
         check_activation(activation_name(activation), activation_param)
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
@@ -158,8 +158,8 @@ class ABN(NormBase):
 class InPlaceABN(ABN):
     """ABN's function and gradients, keeping only the output for backward.
 
-    The one rule is nn.ReLU(inplace=True)'s: with `inplace=True`, nothing else may use x.
-    `inplace=False` leaves x untouched and keeps as little.
+    It leaves x untouched. `inplace=True` writes the output over x, which saves one allocation.
+    Then nothing else may use x, as with nn.ReLU(inplace=True).
 
     While it trains, ReLU outputs tiny negative numbers in place of zeros. `exact_zeros=True`
     writes true zeros for readers such as sqrt, and gives up this layer's saving.
@@ -176,7 +176,7 @@ class InPlaceABN(ABN):
         activation: str = "leaky_relu",
         activation_param: float = 0.01,
         *,
-        inplace: bool = True,
+        inplace: bool = False,
         exact_zeros: bool = False,
     ) -> None:
         self.budget = KeptBudget()
@@ -258,7 +258,7 @@ class InPlaceABNSync(_AcrossRanks, InPlaceABN):
         activation_param: float = 0.01,
         group: Group | None = None,
         *,
-        inplace: bool = True,
+        inplace: bool = False,
         exact_zeros: bool = False,
     ) -> None:
         settings = eps, momentum, affine, track_running_stats, activation, activation_param

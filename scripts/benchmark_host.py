@@ -91,7 +91,9 @@ def compare(timers: dict[str, Timer], device: torch.device, turns: int) -> dict[
 def measure(device: torch.device, turns: int) -> dict[str, dict[str, float]]:
     def layers(with_residual: bool) -> dict[str, Timer]:
         return {
-            "ours": layer_timer(InPlaceABN(SHAPE[1], activation="relu"), device, with_residual),
+            "ours": layer_timer(
+                InPlaceABN(SHAPE[1], activation="relu", inplace=True), device, with_residual
+            ),
             "stock": layer_timer(Stock(SHAPE[1]), device, with_residual),
         }
 

@@ -43,7 +43,7 @@ class Fusion:
         self.guessed, self.is_source = plan.guessed, plan.is_source
         self.scope, self.watch = scope, Watch(plan.watched)
         # Holds no tensors: each call passes in the norm's own.
-        self.layer = InPlaceABN(0, 0, None, False, False, *plan.pattern[:2])
+        self.layer = InPlaceABN(0, 0, None, False, False, *plan.pattern[:2], inplace=True)
         self._was_allowed = False
 
     def is_allowed(self, synchronised: bool) -> bool:

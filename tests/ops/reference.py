@@ -27,7 +27,8 @@ def channels_last(tensor):
 
 
 def make_layer(channels, activation=("relu", 0.0), device="cpu", dtype=None, kind=InPlaceABN, **kw):
-    """With γ of both signs, and running statistics that are not the defaults."""
+    """With γ of both signs, and running statistics that are not the defaults. In place."""
+    kw.setdefault("inplace", True)
     layer = kind(channels, activation=activation[0], activation_param=activation[1], **kw)
     with torch.no_grad():
         if layer.affine:

@@ -117,6 +117,14 @@ def test_changing_what_backward_needs_is_an_error(device, use, context):
         gradient_error(device, use, context)
 
 
+def test_by_default_other_code_may_use_the_input(device):
+    x, gradients = torch.randn(3, 4, 5, device=device, requires_grad=True), []
+    for kind in (InPlaceABN, ABN):
+        layer, h = kind(4).to(device), x * 2
+        gradients += torch.autograd.grad(((layer(h) + h) * x.detach()).square().sum(), x)
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
 def test_overwrites_only_what_it_owns(device):
     layer, leaf = make_layer(4, device=device), torch.randn(3, 4, 5, device=device).requires_grad_()
     h = leaf * 2
