@@ -9,7 +9,7 @@ from leanseg.ops.functional import inplace_abn, inplace_abn_sync
 from leanseg.ops.groups import active_group, set_active_group
 from leanseg.ops.loss.functions import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.modules import ABN, ABNSync, InPlaceABN, InPlaceABNSync
-from leanseg.ops.recompute.recorder import recomputing
+from leanseg.ops.recompute.engine import recomputing
 from leanseg.ops.verification import verify
 
 __all__ = [

@@ -2,8 +2,7 @@
 
 from torch import nn
 
-from leanseg.ops.conversion.model import convert, undo_conversion
-from leanseg.ops.conversion.synchronised import synchronise_norms
+from leanseg.ops.conversion.model import apply_conversion, synchronise_norms, undo_conversion
 from leanseg.ops.modules import ABN, ABNSync, InPlaceABN, InPlaceABNSync
 
 _STANDARD: dict[type, type[ABN]] = {InPlaceABN: ABN, InPlaceABNSync: ABNSync}
@@ -15,7 +14,7 @@ def apply_norm(network: nn.Module, layer: type[ABN]) -> None:
     if issubclass(layer, ABNSync | InPlaceABNSync):
         synchronise_norms(network)
     if issubclass(layer, InPlaceABN):
-        convert(network)
+        apply_conversion(network)
         return
     for module in network.modules():  # or the twin would not be standard
         module.__class__ = _STANDARD.get(type(module), type(module))

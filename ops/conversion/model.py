@@ -1,108 +1,106 @@
 """`convert`, `revert` and `conversion_report`."""
 
 import warnings
-from collections import Counter, defaultdict
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
-from leanseg.ops.conversion.hooks import Scope, remove_scopes
-from leanseg.ops.conversion.layer import ConvertedNorm, Fusion, convert_norm, restore_norm
-from leanseg.ops.conversion.planner import FusionPlan, plan_model
+from leanseg.ops.conversion.forwards import Converted, Synchronised
 from leanseg.ops.conversion.report import ConversionReport
 from leanseg.ops.conversion.stock import make_stock
 from leanseg.ops.modules import ABN
-from leanseg.ops.runtime.torch_private import CAN_CONVERT, CAN_REVERT, BatchNorm
+from leanseg.ops.runtime.torch_private import CAN_RECORD, CAN_REVERT, BatchNorm, NormBase
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+LAYERS_FOR_A_NORM = 4  # a network with more of those layers for each norm has few norms
+
 
 def convert(model: Model, /, *example: Any, **keywords: Any) -> Model:
-    """Make the model's BatchNorms keep less for backward, in place, and return the model.
+    """Makes the model keep less for backward, in place, and returns it.
 
-    Its class, code, state-dict keys and parameter objects stay the same. `conversion_report` says
-    what was left alone, and why. Example arguments are needed only by a model that takes lists,
-    dicts or optional arguments; their tensors' sizes and values are not used.
+    Its class, code, state-dict keys and parameter objects stay the same. What to keep is decided
+    from each pass as it runs, so example arguments are not needed.
     """
     _check_is_module(model, "convert")
-    undo_conversion(model)
-    if not CAN_CONVERT:
-        for norm in model.modules():
-            if isinstance(norm, BatchNorm):
-                norm.__dict__["_left_alone"] = "this torch has changed: see the warning at import"
-        return model
-    outcomes = plan_model(model, (example, keywords) if example or keywords else None)
-    plans = {norm: plan for norm, plan in outcomes.items() if isinstance(plan, FusionPlan)}
-    by_scope: dict[nn.Module, list[nn.Module]] = defaultdict(list)
-    if any(plan.is_source for plan in plans.values()):
-        by_scope[model] = []
-    for norm, plan in plans.items():
-        by_scope[plan.callers[-1]].append(norm)
-    scopes = {
-        module: Scope(
-            module,
-            norms,
-            {each for norm in norms for each in plans[norm].absorbers},
-            module is model,
-        )
-        for module, norms in by_scope.items()
-    }
-    for norm, plan in plans.items():
-        convert_norm(norm, Fusion(plan, scopes[plan.callers[-1]]))
-    reasons = {norm: outcome for norm, outcome in outcomes.items() if isinstance(outcome, str)}
-    for norm, reason in reasons.items():
-        norm.__dict__["_left_alone"] = reason
-    if len(reasons) > len(plans):
-        [(reason, count)] = Counter(reasons.values()).most_common(1)
+    norms = sum(isinstance(module, NormBase) for module in model.modules())
+    layers = sum(isinstance(module, _WEIGHTED) for module in model.modules())
+    if layers > LAYERS_FOR_A_NORM * norms:
         warnings.warn(
-            f"leanseg: convert left {len(reasons)} of {len(outcomes)} batch norms alone, so it "
-            f"saves little. The main reason, for {count}: {reason}. Print conversion_report(model) "
-            "for the rest.",
+            f"leanseg: this model has {norms} batch norms for {layers} layers, so convert drops "
+            "only what else is cheap to make again. To save more, run its forward pass under "
+            "`with leanseg.ops.recomputing(model):`.",
             stacklevel=2,
         )
+    return apply_conversion(model)
+
+
+def apply_conversion(model: Model) -> Model:
+    """`convert`, without advice. Parts are converted too, since one may be called alone."""
+    undo_conversion(model)
+    for module in model.modules() if CAN_RECORD else ():
+        if isinstance(module, torch.jit.ScriptModule):
+            continue
+        if type(module).forward is nn.SyncBatchNorm.forward:
+            Synchronised.install(module)
+        elif module is model or (any(module.children()) and _has_forward(module)):
+            Converted.install(module)
     return model
 
 
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward and not isinstance(module, NormBase)
+
+
+def undo_conversion(model: nn.Module) -> None:
+    """Undoes `convert`, and leaves hand-placed layers as they are."""
+    for module in model.modules():
+        Converted.remove(module)
+        if isinstance(module, nn.SyncBatchNorm):
+            Synchronised.remove(module)
+
+
+def synchronise_norms(model: nn.Module) -> None:
+    """Makes every batch norm take its statistics over all ranks, and leaves its own code alone."""
+    for module in model.modules():
+        if isinstance(module, ABN):
+            nn.SyncBatchNorm.convert_sync_batchnorm(module)
+        elif isinstance(module, BatchNorm) and not isinstance(module, nn.SyncBatchNorm):
+            Synchronised.remove(module)
+            Synchronised.install(module)
+
+
 def revert(model: Model) -> Model:
-    """Undo `convert` and make hand-placed ABN layers stock, in place, and return the model."""
+    """Undoes `convert` and makes hand-placed ABN layers stock, in place, and returns the model."""
     _check_is_module(model, "revert")
-    for name, module in model.named_modules():
-        hand_placed = isinstance(module, ABN) and not isinstance(module, ConvertedNorm)
-        if hand_placed and not CAN_REVERT:
-            raise RuntimeError("revert does not suit this torch: use leanseg.ops.ABN in the model")
-        if hand_placed and type(module).forward is not ABN.forward:
+    layers = {name: part for name, part in model.named_modules() if isinstance(part, ABN)}
+    if layers and not CAN_REVERT:
+        raise RuntimeError("revert does not suit this torch: use leanseg.ops.ABN in the model")
+    for name, layer in layers.items():
+        if type(layer).forward is not ABN.forward:
             raise ValueError(
-                f"{name or 'the model'} is a {type(module).__name__}, a subclass of ABN with its "
+                f"{name or 'the model'} is a {type(layer).__name__}, a subclass of ABN with its "
                 "own forward, which revert would lose: wrap the layer instead of subclassing it"
             )
     undo_conversion(model)
-    for module in model.modules():
-        if isinstance(module, ABN):
-            make_stock(module)
+    for layer in layers.values():
+        make_stock(layer)
     return model
 
 
 def conversion_report(model: nn.Module) -> ConversionReport:
-    """What `convert` did to each of the model's BatchNorms. Print it for a summary."""
-    converted, left_alone, exact_zeros = {}, {}, {}
-    for name, module in model.named_modules():
-        if isinstance(module, ConvertedNorm):
-            converted[name] = str(module._fusion.pattern)
-            if module._fusion.exact and module._fusion.pattern.activation == "relu":
-                exact_zeros[name] = module._fusion.exact
-        elif isinstance(module, BatchNorm):
-            left_alone[name] = vars(module).get("_left_alone", "convert has not seen it")
-    return ConversionReport(converted, left_alone, exact_zeros)
+    """Says which of the model's batch norms run inside a converted module."""
+    inside = {part for each in model.modules() if Converted.is_on(each) for part in each.modules()}
+    norms = {name: part for name, part in model.named_modules() if isinstance(part, BatchNorm)}
+    reason = "convert has not seen them" if CAN_RECORD else "this torch has changed"
+    return ConversionReport(
+        converted={name: type(norm).__name__ for name, norm in norms.items() if norm in inside},
+        left_alone={name: reason for name, norm in norms.items() if norm not in inside},
+    )
 
 
 def _check_is_module(model: object, function: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{function} takes a torch.nn.Module, got {type(model).__name__}")
-
-
-def undo_conversion(model: nn.Module) -> None:
-    for module in model.modules():
-        remove_scopes(module)
-        vars(module).pop("_left_alone", None)
-        if isinstance(module, ConvertedNorm):
-            restore_norm(module)

@@ -6,15 +6,17 @@ where it meets the map, does neither.
 """
 
 import itertools
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from leanseg.ops.recompute.recorder import current_recorder
 from leanseg.ops.runtime.gradients import is_batched
-from leanseg.ops.runtime.torch_private import needs_stock_operators
 
 
 def unfolds_every_dilation() -> bool:
@@ -23,14 +25,19 @@ def unfolds_every_dilation() -> bool:
 
 
 def is_worthwhile(dilation: int) -> bool:
+    """Whether this CPU's own weight gradient is the slower one at a dilation."""
     return dilation >= (2 if unfolds_every_dilation() else 6)
 
 
 def atrous_conv(x: Tensor, weight: Tensor, dilation: int) -> Tensor:
-    """Stride 1, one group, no bias, padded to keep the size. x and weight share a dtype."""
-    if needs_stock_operators():
-        return F.conv2d(x, weight, padding=dilation, dilation=dilation)
-    y: Tensor = _AtrousConv.apply(x, weight, dilation)
+    """Convolves at stride 1, in one group, with no bias, and padded to keep the size."""
+    y: Tensor
+    if has_torch_function_unary(x):  # an estimate on meta tensors knows which device is meant
+        y = handle_torch_function(atrous_conv, (x,), x, weight, dilation)
+    else:
+        if torch.is_autocast_enabled("cpu") and x.dtype is not torch.float64:
+            x, weight = (each.to(torch.get_autocast_dtype("cpu")) for each in (x, weight))
+        y = _AtrousConv.apply(x, weight, dilation)
     return y
 
 
@@ -46,7 +53,11 @@ class _AtrousConv(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.dilation = dilation
-        return F.conv2d(x, weight, padding=dilation, dilation=dilation)
+        convolve = partial(F.conv2d, padding=dilation, dilation=dilation)
+        y = convolve(x, weight)
+        if recorder := current_recorder():
+            recorder.note_kernel(y, convolve, x, weight, arithmetic=9 * x.shape[1] * y.numel())
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

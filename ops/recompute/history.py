@@ -1,13 +1,16 @@
 """The operator calls of one forward pass, from which backward makes dropped tensors again.
 
-A `Value` lives while a saved variable or another value's call refers to it. Reference counting
-therefore frees each rebuilt tensor right after its last reader in backward.
+A `Value` lives while a saved tensor or another value's call refers to it. Reference counting
+therefore frees each tensor right after its last reader in backward.
 """
 
+import math
+import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,26 +18,14 @@ from torch import Tensor
 
 from leanseg.ops.runtime.ownership import Held
 
+ALWAYS, NEVER = math.inf, -math.inf  # as `hold_from`: kept by forward; dropped after each use
 
-class Layout(NamedTuple):
-    dtype: torch.dtype
-    shape: torch.Size
-    strides: tuple[int, ...]
-    offset: int
+Layout = tuple[torch.dtype, torch.Size, tuple[int, ...], int]  # dtype, shape, strides and offset
 
-    @staticmethod
-    def of(tensor: Tensor) -> "Layout":
-        return Layout(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-
-    def over(self, memory: Tensor) -> Tensor:
-        """A tensor of this layout in the other one's storage."""
-        if memory.dtype is self.dtype:
-            return memory.as_strided(*self[1:])
-        view = memory.new_empty(0, dtype=self.dtype)
-        return view.set_(memory.untyped_storage(), self.offset, self.shape, self.strides)
+_local = threading.local()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Value:
     """What one storage holds between two writes."""
 
@@ -42,30 +33,46 @@ class Value:
     version: int  # of its tensors; another shows a write that no operator made
     held: Held | None = None
     call: "Call | None" = None  # that makes it again
-    number: int = -1  # among the values that have a call, in order
-    saved_at: int = -1  # the position of the latest call when autograd last saved it
-    kept: bool = False  # the plan holds it from forward on
-    segment: int | None = None  # if it stays once that segment is rebuilt
+    number: int = -1  # in the plan, which leaves out weights and their casts
+    # Once backward has come down to this position, it stays when made. None if there is no plan.
+    hold_from: float | None = None
 
 
 class View(NamedTuple):
+    """A tensor, as a place in a value's storage."""
+
     value: Value
     layout: Layout
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
-    position: int
+    """One call of an operator or a kernel."""
+
+    order: int  # later than the calls that made its inputs
     function: Callable[..., Any]
     args: tuple[Any, ...]  # with a View in place of each tensor
     kwargs: dict[str, Any]
     inputs: list[Value]
-    written: list[Value]  # the inputs that it changes; their successors are its first outputs
+    written: Value | None = None  # the input that it changes, whose successor is its first output
     outputs: list[tuple["weakref.ref[Value]", Layout] | None] = field(default_factory=list)
 
 
+def layout_of(tensor: Tensor) -> Layout:
+    """Where a tensor's numbers lie in its storage."""
+    return tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+
+
+def laid_over(layout: Layout, memory: Tensor) -> Tensor:
+    """A tensor of this layout in another tensor's storage."""
+    dtype, shape, strides, offset = layout
+    if memory.dtype is dtype:
+        return memory.as_strided(shape, strides, offset)
+    return memory.new_empty(0, dtype=dtype).set_(memory.untyped_storage(), offset, shape, strides)
+
+
 def replaced(thing: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Arguments with each instance of `kind` changed. Quicker than a pytree."""
+    """Nested arguments with each instance of `kind` changed. Quicker than a pytree."""
     if isinstance(thing, kind):
         return change(thing)
     if type(thing) in (list, tuple):
@@ -76,6 +83,7 @@ def replaced(thing: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 
 def tensors_in(thing: object) -> list[Tensor]:
+    """The tensors in nested lists and tuples."""
     if isinstance(thing, Tensor):
         return [thing]
     if isinstance(thing, list | tuple):
@@ -84,74 +92,90 @@ def tensors_in(thing: object) -> list[Tensor]:
 
 
 def copy_of_storage(tensor: Tensor) -> Tensor:
+    """A flat copy of all the memory that a tensor is a view of."""
     count = tensor.untyped_storage().nbytes() // tensor.element_size()
     return tensor.detach().as_strided((count,), (1,), 0).clone()
 
 
-def read(view: View) -> Tensor:
-    if view.value.held is None:
-        _rebuild(view.value)
-    assert view.value.held is not None
-    return view.layout.over(view.value.held.read())
+def is_repeating() -> bool:
+    """Whether this thread is making a dropped tensor again."""
+    return bool(getattr(_local, "repeating", False))
 
 
-def _missing(target: Value) -> list[Call]:
-    """The calls that make the target from what is held, the latest first."""
-    found, waiting = set(), [target]
-    while waiting:
-        value = waiting.pop()
-        if value.held is None and value.call is not None and value.call not in found:
-            found.add(value.call)
-            waiting += value.call.inputs
-    return sorted(found, key=lambda call: -call.position)
+def read(view: View, position: float = 0) -> Tensor:
+    """The tensor for the part of backward that is at `position`, made again if it was dropped."""
+    if (held := view.value.held) is not None:
+        return laid_over(view.layout, held.read())
+    had_gradients, _local.repeating = torch.is_grad_enabled(), True
+    try:
+        torch.set_grad_enabled(False)
+        with ExitStack() as stack:  # the calls include autocast's own casts
+            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            return laid_over(view.layout, _make_again(view.value, position))
+    finally:
+        torch.set_grad_enabled(had_gradients)
+        _local.repeating = False
 
 
-def _rebuild(target: Value) -> None:
-    calls = _missing(target)
-    readers = Counter(value for call in calls for value in call.inputs)
-    temporary: dict[Value, Tensor] = {}
-    # A kept value is missing only in a pass that had no plan. Its segment's turn has not come.
-    segment = -1 if target.kept else _segment_of(calls)
+def _missing(target: Value) -> tuple[list[Call], dict[Value, int]]:
+    """The calls that make the target from what is held, latest first, and each input's readers."""
+    assert target.call is not None
+    calls, readers = [target.call], dict[Value, int]()
+    for call in calls:
+        for value in call.inputs:
+            readers[value] = readers.get(value, 0) + 1
+            if value.held is None and value.call is not None and value.call not in calls:
+                calls.append(value.call)
+    calls.sort(key=attrgetter("order"), reverse=True)
+    return calls, readers
+
+
+def _make_again(target: Value, position: float) -> Tensor:
+    calls, readers = _missing(target)
+    passing: dict[Value, Tensor] = {}  # made on the way, and not to be held
+    readers[target] = 1
     while calls:
-        call = calls.pop()
-        readers.subtract(call.inputs)
-        for value, tensor in _run(call, temporary, readers):
-            stays = value.kept or value.segment == segment or (not calls and value.saved_at >= 0)
-            if stays or value is target:
-                value.held, value.call = Held(tensor), None
-            elif readers[value]:
-                temporary[value] = tensor
-            del value, tensor
-        for finished in [value for value in call.inputs if not readers[value]]:
-            temporary.pop(finished, None)
-            readers.pop(finished, None)
-            del finished  # this may be the last reference to a held tensor
-
-
-def _segment_of(calls: Iterable[Call]) -> int:
-    made = (entry[0]() for call in calls for entry in call.outputs if entry)
-    return next((v.segment for v in made if v is not None and v.segment is not None), -1)
+        _run(calls.pop(), passing, readers, position, len(calls))
+    return passing[target] if target.held is None else target.held.read()
 
 
 def _run(
-    call: Call, temporary: dict[Value, Tensor], readers: Counter[Value]
-) -> list[tuple[Value, Tensor]]:
-    memory = {v: temporary[v] if v.held is None else v.held.read() for v in call.inputs}
-    for value in call.written:
-        if value.held is not None or readers[value]:
-            memory[value] = copy_of_storage(memory[value])
+    call: Call, passing: dict[Value, Tensor], readers: dict[Value, int], position: float, left: int
+) -> None:
+    """Repeats one call, holds or passes on its outputs, and lets go of its finished inputs."""
+    memory = {v: passing[v] if v.held is None else v.held.read() for v in call.inputs}
+    for value in call.inputs:
+        readers[value] -= 1
+        if not readers[value]:
+            del readers[value]
+            passing.pop(value, None)
+    results = []
+    if (written := call.written) is not None:
+        if written.held is not None or written in readers:
+            memory[written] = copy_of_storage(memory[written])
+        results.append(memory[written])
     args, kwargs = replaced(
-        (call.args, call.kwargs), View, lambda view: view.layout.over(memory[view.value])
+        (call.args, call.kwargs), View, lambda view: laid_over(view.layout, memory[view.value])
     )
-    results = tensors_in(call.function(*args, **kwargs))
-    changed = [memory[value] for value in call.written]
-    made = []
-    for index, (entry, tensor) in enumerate(zip(call.outputs, changed + results, strict=True)):
+    changed = len(results)
+    results += tensors_in(call.function(*args, **kwargs))
+    for index, (entry, tensor) in enumerate(zip(call.outputs, results, strict=False)):
         if entry is None or (output := entry[0]()) is None or output.held is not None:
             continue
         layout = entry[1]
-        if index >= len(changed) and Layout.of(tensor) != layout:  # another kernel was chosen
-            blank = tensor.new_empty(output.nbytes // layout.dtype.itemsize, dtype=layout.dtype)
-            tensor = layout.over(blank).copy_(tensor)
-        made.append((output, tensor))
-    return made
+        if index >= changed and layout_of(tensor) != layout:  # another kernel was chosen
+            blank = tensor.new_empty(output.nbytes // layout[0].itemsize, dtype=layout[0])
+            tensor = laid_over(layout, blank).copy_(tensor)
+        if _stays(output, position, left):
+            output.held, output.call = Held(tensor), None
+        elif output in readers:
+            passing[output] = tensor
+
+
+def _stays(value: Value, position: float, left: int) -> bool:
+    """Whether to hold a value that was made with `left` calls to go to the target."""
+    if value.hold_from is not None:
+        return position <= value.hold_from
+    # Holding ever sparser links of a chain of n takes log n tensors, and n log n calls.
+    return left in (0, 2, 8, 26, 80)

@@ -1,82 +1,71 @@
-"""Recomputation for any network: notes each operator call, and drops what autograd saves.
+"""Notes each operator call of a forward pass, and drops what autograd saves unless a plan keeps it.
 
 The graph is the ordinary one, and no module is called twice. Backward repeats operators alone,
-with the random numbers that they drew and on copies of the running statistics.
+with the random numbers that they drew and on copies of the running statistics. What a repeat might
+get wrong is kept, as stock keeps it.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import increment_version, saved_tensors_hooks
-from torch.multiprocessing.reductions import StorageWeakRef
+from torch.autograd.graph import increment_version
 
-from leanseg.ops.recompute import history, repeatable, segments
-from leanseg.ops.recompute.history import Call, Layout, Value, View, replaced, tensors_in
-from leanseg.ops.recompute.recipe import as_a_repeat
-from leanseg.ops.recompute.segments import Cost, Made, Plan
-from leanseg.ops.runtime.ownership import Held, trusted_hooks
-from leanseg.ops.runtime.torch_private import (
-    CAN_RECORD,
-    TorchDispatchMode,
-    is_zero_tensor,
-    needs_stock_operators,
-    version_of,
+from leanseg.ops.recompute import history, planner, repeatable
+from leanseg.ops.recompute.history import (
+    ALWAYS,
+    NEVER,
+    Call,
+    Value,
+    View,
+    layout_of,
+    replaced,
+    tensors_in,
 )
+from leanseg.ops.runtime import torch_private
+from leanseg.ops.runtime.ownership import Held, is_shared
+from leanseg.ops.runtime.torch_private import TorchDispatchMode, is_zero_tensor, version_of
 
-Finish = Callable[[Callable[..., Tensor], Tensor, bool], None]
-
-_local = threading.local()
-_plans: "weakref.WeakKeyDictionary[nn.Module, Plan]" = weakref.WeakKeyDictionary()
-
-
-@contextmanager
-def recomputing(model: nn.Module, recompute: str = "max", *, after: int = 0) -> Iterator[None]:
-    """Run the model's forward pass in this block, and backward after it, in less memory.
-
-    `recompute` is none, light or max. Each pass is planned from the sizes in the model's last one,
-    so the first is slower. `after` is the peak, in bytes, of what runs between the block and its
-    backward, such as a head or a large loss.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"recomputing takes a torch.nn.Module, got {type(model).__name__}")
-    if recompute not in ("none", "light", "max"):
-        raise ValueError(f"recompute must be none, light or max, not {recompute!r}")
-    if torch.compiler.is_compiling() and recompute != "none":
-        raise RuntimeError("recomputing cannot be compiled: use one of it and torch.compile")
-    idle = recompute == "none" or not (CAN_RECORD and torch.is_grad_enabled())
-    if idle or needs_stock_operators() or getattr(_local, "recorder", None) is not None:
-        yield
-        return
-    _local.recorder = recorder = _Recorder(_plans.get(model, segments.NO_PLAN))
-    try:
-        with saved_tensors_hooks(recorder.pack, recorder.unpack), trusted_hooks(), recorder:
-            yield
-    finally:
-        _local.recorder = None
-        if plan := recorder.finish(after, recompute):
-            _plans[model] = plan
+Plan = Sequence[float]  # each value's `hold_from`, by its number
+StorageKey = weakref.ref[torch.UntypedStorage]
 
 
-def before_kernel(
-    inputs: Sequence[Tensor | None], writes: Sequence[Tensor | None]
-) -> Finish | None:
-    """For an autograd function's forward, whose kernels no recorder can see.
-
-    Call the result, if there is one, as `finish(again, output, is_first_input)`. `again(*inputs)`
-    must give the output again. An output that is the first input must be marked as dirty.
-    """
-    recorder: _Recorder | None = getattr(_local, "recorder", None)
-    return None if recorder is None else recorder.before_kernel(inputs, writes)
+class _Local(threading.local):
+    recorder: "Recorder | None" = None
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether its storage and layout say everything about it."""
+local = _Local()
+
+
+def current_recorder() -> "Recorder | None":
+    """This thread's recorder, unless other saved-tensor hooks, such as a checkpoint's, are inside."""
+    recorder = local.recorder
+    if recorder is None or (hooks := torch_private.current_saved_tensor_hooks()) is None:
+        return None
+    return recorder if hooks[1] is unpack else None
+
+
+class Saved:
+    """What autograd holds in place of a tensor that can be made again."""
+
+    __slots__ = ("position", "view")
+
+    def __init__(self, view: View, position: int) -> None:
+        self.view, self.position = view, position
+
+
+def unpack(saved: Saved | Held) -> Tensor:
+    """The saved-tensor hook that gives backward its tensor."""
+    return saved.read() if isinstance(saved, Held) else history.read(saved.view, saved.position)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor's storage and layout say everything about it."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.layout is torch.strided
@@ -85,21 +74,19 @@ def _is_plain(tensor: Tensor) -> bool:
     )
 
 
-def _is_in_numpy(tensor: Tensor) -> bool:
-    """Whether NumPy may hold its memory: `.numpy()` fixes the size of a storage."""
-    return not tensor.untyped_storage().resizable()
+def _is_weight(tensor: Tensor) -> bool:
+    return type(tensor) is nn.Parameter or type(torch_private.base_of(tensor)) is nn.Parameter
 
 
-def _key(tensor: Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())  # reserves its identity, but not its memory
+def _key(tensor: Tensor) -> StorageKey:
+    return weakref.ref(tensor.untyped_storage())  # a storage has one Python object for life
 
 
 class _HeldStorage(Held):
     """Keeps the old numbers after `tensor.data = ...`, which raises no version."""
 
-    def __init__(self, tensor: Tensor, version: int | None = None) -> None:
-        super().__init__(tensor, version)
-        self.storage = tensor.untyped_storage()
+    def __init__(self, tensor: Tensor, version: int) -> None:
+        self.tensor, self.version, self.storage = tensor, version, tensor.untyped_storage()
 
     def read(self) -> Tensor:
         tensor = super().read()
@@ -108,16 +95,20 @@ class _HeldStorage(Held):
         return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
 
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self, plan: Plan) -> None:
+class Recorder(TorchDispatchMode):
+    """Records one forward pass, and holds what `plan`, from the pass before, says to keep."""
+
+    def __init__(self, plan: Plan, level: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.plan = plan
-        self.current: dict[StorageWeakRef, Value] = {}
-        self.given: list[Value] = []  # by no call that can be repeated, and so held
-        self.made: list[tuple[Value, Cost]] = []
-        self.exposed: set[StorageWeakRef] = set()  # made here, and then handed to NumPy
+        self.plan, self.level = plan, level
+        self.fuses_norms = False  # whether F.batch_norm runs on leanseg's kernels
+        self.start = torch_private.nodes_made()
+        self.current: dict[StorageKey, Value] = {}
+        self.exposed: set[StorageKey] = set()  # code that calls no operator may write to these
+        self.values: list[Value] = []  # by number
+        self.facts: list[tuple[int, bool, list[Saved]]] = []  # its step, gradient and savers
+        self.steps: list[planner.Step] = []
         self.calls = 0
-        self.finished = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, repeatable.traits_of(func)
@@ -126,34 +117,33 @@ class _Recorder(TorchDispatchMode):
         named = [
             args[i] if i < len(args) else kwargs.get(traits.arguments[i]) for i in traits.writes
         ]
-        targets = [tensor for tensor in tensors_in(named) if _is_plain(tensor)]
-        inputs = tensors_in([*args, *kwargs.values()])
+        targets = [tensor for tensor in tensors_in(named) if is_plain(tensor)]
         call = None
         # Without gradients this may be an autograd function, which can write through pointers.
         in_the_open = torch.is_grad_enabled() or traits.name == "batch_norm_elemt"  # SyncBatchNorm
         if traits.repeatable and in_the_open and kwargs.get("generator") is None:
+            inputs = tensors_in([*args, *kwargs.values()])
             call = self._operator_call(func, traits, args, kwargs, inputs, targets)
-        for target in (
-            *targets,
-            *tensors_in([args[i] for i in traits.statistics if i < len(args)]),
-        ):
-            self._before_write(target)
+        self.before_write(*targets, *[args[i] for i in traits.statistics if i < len(args)])
         result = func(*args, **kwargs)
         if traits.name.startswith("_foreach_"):  # under a dispatch mode, nothing else does this
             increment_version(targets)
-        if call is not None and (outputs := tensors_in(result)):
-            cost = repeatable.cost_of(traits, args, outputs[0])
-            known = {_key(tensor) for tensor in inputs}
-            if not repeatable.fills_storage(traits, args):
-                outputs = [*targets, *outputs]
-            for index, output in enumerate(outputs):
-                if index < len(targets):  # autograd raises the version once this returns
-                    self._define(call, output, cost, version_of(output) + 1)
-                elif _is_plain(output) and output.numel() and _key(output) not in known:
-                    self._define(call, output, cost, version_of(output))
-                    known.add(_key(output))
-                else:
-                    call.outputs.append(None)
+        if call is None or not (outputs := tensors_in(result)):
+            return result
+        if traits.name == "_to_copy" and _is_weight(args[0]) and is_plain(result):
+            self._define(call, result, version_of(result), planned=False)  # autocast's copy
+            return result
+        arithmetic = repeatable.arithmetic_of(traits, args, outputs[0])
+        self._add_step(call, outputs[0], arithmetic, traits.name in ("add", "add_"))
+        if targets:  # autograd raises the version once this returns
+            self._define(call, targets[0], version_of(targets[0]) + 1)
+        known = {_key(tensor) for tensor in inputs}
+        for output in outputs if call.written or not targets else ():
+            if is_plain(output) and output.numel() and _key(output) not in known:
+                self._define(call, output, version_of(output))
+                known.add(_key(output))
+            else:
+                call.outputs.append(None)
         return result
 
     def _operator_call(
@@ -165,142 +155,163 @@ class _Recorder(TorchDispatchMode):
         inputs: list[Tensor],
         targets: list[Tensor],
     ) -> Call | None:
-        if not all(map(self._can_follow, inputs)) or len(targets) > 1:
+        """The call, as backward would repeat it, or None if it should not."""
+        if len(targets) > 1 or not all(map(self._can_follow, inputs)):
+            return None
+        if traits.statistics and self.level == "lean":  # a standard norm keeps what stock's does
             return None
         if repeatable.fills_storage(traits, args):
-            function = partial(repeatable.on_blank, function, Layout.of(args[0]), args[0].device)
+            function = partial(repeatable.on_blank, function, layout_of(args[0]), args[0].device)
             args, targets = args[1:], []
-        elif not self._follows_gradients(inputs):
-            return None
+        elif not any(tensor.requires_grad or self._was_made(tensor) for tensor in inputs):
+            return None  # a frozen start of the network saves nothing
         if traits.random:
+            if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
+                return None  # a CUDA graph draws other numbers on each replay
             function = repeatable.with_same_draws(function, inputs[0].device)
         if traits.statistics:
             function, args = repeatable.on_copies(function, args, traits.statistics)
-        return self._call(function, args, kwargs, targets)
+        call = self._call(function, args, kwargs)
+        call.written = self._value(targets[0]) if targets else None
+        return call
 
-    def before_kernel(
-        self, inputs: Sequence[Tensor | None], writes: Sequence[Tensor | None]
-    ) -> Finish | None:
-        tensors = tensors_in(inputs)
-        # A first input that cannot be made again would be held in place of the output.
-        repeats = all(map(self._can_follow, tensors)) and self._was_made(tensors[0])
-        call = self._call(None, inputs, {}, []) if repeats else None
-        for target in filter(_is_plain, tensors_in(writes)):
-            self._before_write(target)
-        return None if call is None else partial(self._after_kernel, call)
+    def unseen(self) -> AbstractContextManager[Any]:
+        """A block for a kernel of ours that reports itself, and need not pay for being watched."""
+        return torch_private.without_modes(keep_dispatch=torch_private.dispatch_modes() > 1)
 
-    def _after_kernel(
-        self, call: Call, again: Callable[..., Tensor], output: Tensor, is_first_input: bool
+    def note_kernel(
+        self, output: Tensor, again: Callable[..., Tensor], *args: Tensor | None, arithmetic: int = 0
     ) -> None:
-        call.function = again
-        self._define(call, output, Cost.CHEAP, version_of(output) + is_first_input)
-        if is_first_input:
-            call.written.append(call.inputs[0])
-            call.outputs.append(None)
+        """Says, from an autograd function's forward, that `again(*args)` gives its new output."""
+        if all(tensor is None or self._can_follow(tensor) for tensor in args):
+            call = self._call(again, args, {})
+            self._add_step(call, output, arithmetic, not arithmetic)
+            self._define(call, output, version_of(output))
+
+    def before_write(self, *tensors: Tensor | None) -> None:
+        """Copies what is held of these tensors, since their storage is about to change."""
+        for tensor in tensors:
+            if tensor is not None and (value := self.current.pop(_key(tensor), None)):
+                _set_aside(value)
+
+    def expose(self, tensor: Tensor) -> None:
+        """Keeps a tensor as stock does from now on, because its memory goes to other code."""
+        if not is_plain(tensor) or (key := _key(tensor)) in self.exposed:
+            return
+        self.exposed.add(key)
+        if (value := self.current.pop(key, None)) is None:
+            return
+        _set_aside(value)
+        if value.number >= 0:  # those that saved it see later writes, as in stock
+            savers = self.facts[value.number][2]
+            live = Value(value.nbytes, value.version, Held(tensor.detach()))
+            while savers:
+                saved = savers.pop()
+                saved.view = View(live, saved.view.layout)
 
     def _can_follow(self, tensor: Tensor) -> bool:
-        """Whether every write to a tensor goes through an operator. NumPy's do not."""
-        if not _is_plain(tensor):
+        """Whether every write to a tensor goes through an operator."""
+        if not is_plain(tensor):
             return False
-        if not _is_in_numpy(tensor):
-            return True
-        if self._was_made(tensor):
-            self.exposed.add(_key(tensor))
-        return _key(tensor) not in self.exposed
-
-    def _follows_gradients(self, inputs: list[Tensor]) -> bool:
-        """A frozen start of the network saves nothing, so it is not worth repeating."""
-        return any(tensor.requires_grad for tensor in inputs) or any(map(self._was_made, inputs))
+        storage = tensor.untyped_storage()
+        if self.exposed and weakref.ref(storage) in self.exposed:
+            return False
+        return storage.resizable() or _is_weight(tensor)  # NumPy's memory is not
 
     def _was_made(self, tensor: Tensor) -> bool:
         value = self.current.get(_key(tensor))
         return value is not None and value.call is not None and value.version == version_of(tensor)
 
-    def _call(
-        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], targets: list[Tensor]
-    ) -> Call:
+    def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         inputs: dict[Value, None] = {}
 
         def note(tensor: Tensor) -> View:
             inputs[value := self._value(tensor)] = None
-            return View(value, Layout.of(tensor))
+            return View(value, layout_of(tensor))
 
         views = replaced((tuple(args), kwargs), Tensor, note)
         self.calls += 1
-        written = [self._value(target) for target in targets]
-        return Call(self.calls - 1, function, views[0], views[1], list(inputs), written)
+        return Call(self.calls, function, views[0], views[1], list(inputs))
+
+    def _add_step(self, call: Call, output: Tensor, arithmetic: int, is_lean: bool) -> None:
+        sources = [value for value in call.inputs if value.number >= 0]
+        moved = output.numel() + sum([value.nbytes for value in sources]) // output.element_size()
+        cost, numbers = arithmetic + repeatable.PASS * moved, tuple([v.number for v in sources])
+        self.steps.append(planner.Step(self._position(), cost, numbers, arithmetic > 0, is_lean))
+
+    def _position(self) -> int:
+        """That of the latest node of the graph. Backward runs the later nodes first."""
+        return torch_private.nodes_made() - self.start
 
     def _value(self, tensor: Tensor) -> Value:
+        """The value that a tensor shows. One that no recorded call made is held as it is."""
         key, version = _key(tensor), version_of(tensor)
         value = self.current.get(key)
-        if value is not None and value.version == version:
-            return value
-        if value is not None:  # changed unseen, or read through .data
-            self._set_aside(value)
-        value = Value(tensor.untyped_storage().nbytes(), version, _HeldStorage(tensor))
-        self.current[key] = value
-        self.given.append(value)
+        if value is not None:
+            if value.version == version:
+                return value
+            _set_aside(value)  # it was changed unseen
+        held = _HeldStorage(tensor, version)
+        value = self.current[key] = Value(held.storage.nbytes(), version, held)
+        if not _is_weight(tensor):
+            self._number(value, -1, False)
         return value
 
-    def _define(self, call: Call, tensor: Tensor, cost: Cost, version: int) -> None:
-        value = Value(tensor.untyped_storage().nbytes(), version, None, call, len(self.made))
-        if value.number in self.plan.held:
+    def _define(self, call: Call, tensor: Tensor, version: int, planned: bool = True) -> None:
+        storage = tensor.untyped_storage()
+        value = self.current[weakref.ref(storage)] = Value(storage.nbytes(), version, None, call)
+        call.outputs.append((weakref.ref(value), layout_of(tensor)))
+        if not planned:
+            value.hold_from = NEVER
+            return
+        self._number(value, len(self.steps) - 1, tensor.is_floating_point())
+        if value.number < len(self.plan) and self.plan[value.number] == ALWAYS:
             value.held = _HeldStorage(tensor, version)
-        self.current[_key(tensor)] = value
-        self.made.append((value, cost))
-        call.outputs.append((weakref.ref(value), Layout.of(tensor)))
 
-    def _before_write(self, tensor: Tensor) -> None:
-        if (value := self.current.pop(_key(tensor), None)) is not None:
-            self._set_aside(value)
+    def _number(self, value: Value, step: int, has_gradient: bool) -> None:
+        value.number = len(self.values)
+        self.values.append(value)
+        self.facts.append((step, has_gradient, []))
 
-    def _set_aside(self, value: Value) -> None:
-        """Copies what is held, since later writes to the storage will not find this value."""
-        if value.held is not None and value.held.is_unchanged():
-            value.held = Held(history.copy_of_storage(value.held.read()))
-
-    def pack(self, tensor: Tensor) -> View | Held:
+    def pack(self, tensor: Tensor) -> Saved | Held:
+        """The saved-tensor hook that takes a tensor from autograd."""
+        if type(tensor) is nn.Parameter:
+            return Held(tensor)
         if not self._can_follow(tensor):
             return Held(tensor.detach())
         value = self._value(tensor)
-        value.saved_at = max(self.calls - 1, 0)
-        return View(value, Layout.of(tensor))
+        saved = Saved(View(value, layout_of(tensor)), self._position())
+        if value.number >= 0:
+            self.facts[value.number][2].append(saved)
+        return saved
 
-    def unpack(self, packed: View | Held) -> Tensor:
-        if not self.finished:
-            raise RuntimeError(
-                "backward ran inside `with recomputing(...)`: run it after the block"
-            )
-        if isinstance(packed, Held):
-            return packed.read()
-        with as_a_repeat():
-            return history.read(packed)
+    def make_plan(self) -> Plan:
+        """Plans this pass, for its own backward and for the next forward pass."""
+        if not (self.steps and self.values):
+            return self.plan
+        made = [
+            planner.Made(value.nbytes, step, tuple([s.position for s in savers]), has_gradient)
+            for value, (step, has_gradient, savers) in zip(self.values, self.facts, strict=True)
+        ]
+        return planner.plan(tuple(self.steps), tuple(made), self.level)
 
-    def finish(self, after: int, recompute: str) -> Plan | None:
-        """Leaves the values to autograd's saved variables, which hold on to this recorder."""
-        made, given = self.made, self.given
-        self.made, self.given, self.current, self.finished = [], [], {}, True
-        plan = (
-            segments.plan(tuple(_describe(*each) for each in made), after, recompute)
-            if made
-            else None
-        )
-        for value, _ in made:
-            assert plan is not None
-            value.kept, value.segment = value.number in plan.kept, plan.segments.get(value.number)
-            held = value.held if value.number in plan.held else None
-            if held is not None and held.is_unchanged() and not _is_in_numpy(held.tensor):
-                held.detach()
-                value.call = None
-            else:
+    def finish(self, plan: Plan) -> None:
+        """Applies this pass's plan, and leaves the values to the graph's saved tensors."""
+        values, facts = self.values, self.facts
+        self.values, self.facts, self.current = [], [], {}
+        for value, (_, _, savers) in zip(values, facts, strict=True):
+            value.hold_from = plan[value.number] if value.number < len(plan) else ALWAYS
+            if (held := value.held) is None:
+                continue
+            if value.call is not None and not (value.hold_from == ALWAYS and held.is_unchanged()):
                 value.held = None
-        for value in given:
-            assert value.held is not None
-            value.held.detach()
-        return plan
+                continue
+            held.detach()
+            value.call = None
+            if not savers and is_shared(held.tensor):  # stock lets its owner change it
+                _set_aside(value)
 
 
-def _describe(value: Value, cost: Cost) -> Made:
-    assert value.call is not None
-    sources = tuple(source.number for source in value.call.inputs if source.number >= 0)
-    return Made(value.nbytes, value.call.position, cost, sources, value.saved_at)
+def _set_aside(value: Value) -> None:
+    if value.held is not None and value.held.is_unchanged():
+        value.held = Held(history.copy_of_storage(value.held.read()))

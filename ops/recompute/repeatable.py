@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 
 from leanseg.ops.recompute.history import Layout
-from leanseg.ops.recompute.segments import Cost
 from leanseg.ops.runtime.torch_private import schema_of
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _DRAWS_IN_PLACE = ("bernoulli_", "uniform_", "normal_")
 
 
+# A pass over one number in memory takes as long as this many multiply-adds: about 50 on a CPU, and
+# 200 on a GPU. One figure serves both, so that a plan depends on the network alone.
+PASS = 64
+
+
 class Traits(NamedTuple):
+    """What an operator's schema says about it."""
+
     name: str
     arguments: tuple[str, ...]
     writes: tuple[int, ...]  # the arguments that it may change
@@ -26,6 +32,7 @@ class Traits(NamedTuple):
 
 @cache
 def traits_of(operator: Any) -> Traits:
+    """Reads an operator's schema."""
     schema = schema_of(operator)
     space, _, name = schema.name.partition("::")
     arguments = tuple(argument.name for argument in schema.arguments)
@@ -53,8 +60,9 @@ def fills_storage(traits: Traits, args: tuple[Any, ...]) -> bool:
 
 
 def on_blank(operator: Any, layout: Layout, device: torch.device, *args: Any, **kwargs: Any) -> Any:
-    blank = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
-    return operator(blank, *args, **kwargs)
+    """Calls an operator that fills its first argument, on a new tensor."""
+    dtype, shape, strides, _ = layout
+    return operator(torch.empty_strided(shape, strides, dtype=dtype, device=device), *args, **kwargs)
 
 
 def on_copies(
@@ -93,14 +101,15 @@ def with_same_draws(function: Callable[..., Any], device: torch.device) -> Calla
     return again
 
 
-def cost_of(traits: Traits, args: tuple[Any, ...], result: Tensor) -> Cost:
-    """A layer that sums over as many numbers as it has outputs, or more, is dear to repeat."""
+def arithmetic_of(traits: Traits, args: tuple[Any, ...], result: Tensor) -> int:
+    """The multiply-adds of a call, or their equal in time, besides reading and writing memory."""
     if traits.name == "convolution":
-        terms, outputs = args[1].shape[1:].numel(), result.shape[1]
-    elif traits.name in _PRODUCTS:
-        terms, outputs = args[-1].shape[-2], result.shape[-1]
-    elif "attention" in traits.name or "rnn" in traits.name:
-        return Cost.DEAR
-    else:
-        return Cost.FAIR if traits.random else Cost.CHEAP
-    return Cost.DEAR if terms >= outputs else Cost.FAIR
+        is_transposed = args[6]
+        return int(args[1].shape[1:].numel() * (args[0] if is_transposed else result).numel())
+    if traits.name in _PRODUCTS:
+        return int(args[-1].shape[-2] * result.numel())
+    if "attention" in traits.name:
+        return int(2 * args[1].shape[-2] * result.numel())
+    if "rnn" in traits.name or "lstm" in traits.name:
+        return 8 * result.shape[-1] * result.numel()
+    return 2 * PASS * result.numel() * (traits.random or "norm" in traits.name)

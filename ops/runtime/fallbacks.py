@@ -1,6 +1,7 @@
 """Public replacements for private parts of torch. They are slower, and give the same results."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch.nn.functional as F
@@ -31,3 +32,14 @@ def parameters_and_buffers(norm: nn.Module) -> tuple[dict[str, Any], dict[str, A
 
 def common_base(one: type, other: type) -> Any:
     return next(base for base in one.__mro__ if issubclass(other, base))
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_tensors_of(node: object) -> list[Any]:
+    """The handles of the tensors that a node of autograd's graph has saved."""
+    found = [getattr(node, name) for name in _saved_names(type(node))]
+    return [one for each in found for one in (each if isinstance(each, tuple) else (each,))]

@@ -194,3 +194,33 @@ def holds_global_hooks(tables_of: Any) -> bool:
         hooks.register_module_full_backward_pre_hook(_ignore) as backward,
     ):
         return before.id in tables[0] and after.id in tables[1] and backward.id in tables[2]
+
+
+def gives_bases(base_of: Any) -> bool:
+    x = _ones()
+    return base_of(x.view(2)) is x and base_of(x) is None
+
+
+def counts_nodes(count: Any) -> bool:
+    before = count()
+    _ones().requires_grad_().sin()
+    return bool(count() == before + 1)
+
+
+def notices_writes(watch: Any, is_unwritten: Any) -> bool:
+    x = _ones()
+    address = x.data_ptr()
+    watch(x)
+    x.sin()
+    after_reading = is_unwritten(x)
+    x.data.zero_()
+    return bool(after_reading and not is_unwritten(x) and x.data_ptr() == address)
+
+
+def gives_saved_tensors(saved_tensors_of: Any) -> bool:
+    x = _ones().requires_grad_().clone()
+    y = x.sin()
+    [saved] = saved_tensors_of(y.grad_fn)
+    was_plain = saved.unpack_hook is None and saved.data.data_ptr() == x.data_ptr()
+    saved.register_hooks(lambda _: "packed", _ignore)
+    return bool(was_plain and saved.data == "packed")

@@ -33,7 +33,8 @@ OVERWRITING = "the layer writes to a new tensor, and not over its input"
 CONVERSION = "convert leaves every norm alone"
 REVERSION = "convert leaves every norm alone, and revert refuses hand-placed layers"
 COMPILED_SAVING = "under torch.compile the layer may run on stock operators, and save no memory"
-RECORDING = "only leanseg's own networks are recomputed"
+RECORDING = "nothing is recomputed, and convert saves no memory"
+HANDING_OVER = "outside convert and recomputing, a layer saves memory only where it inverts"
 MEASURING = "memory is not measured on a CPU"
 ESTIMATING = (
     f"memory is not estimated, so `leanseg fit` and sizes of `auto` are refused; {RECORDING}"
@@ -93,6 +94,21 @@ PARTS = {
     "schema_of": Part(
         "torch:ops.aten.add_.Tensor._schema", RECORDING, probes.tells_writes,
         getter=attrgetter("_schema")),
+    "base_of": Part(
+        "torch:Tensor._base", RECORDING, probes.gives_bases, getter=attrgetter("_base")),
+    "nodes_made": Part("torch.autograd:_get_sequence_nr", RECORDING, probes.counts_nodes),
+    "dispatch_modes": Part(
+        "torch._C:_len_torch_dispatch_stack", SPEED, lambda count: count() == 0, lambda: 2),
+    "no_function_modes": Part(
+        "torch._C:DisableTorchFunction", RECORDING, probes.bypasses_subclasses),
+    "no_dispatch_modes": Part(
+        "torch._C:_DisableTorchDispatch", SPEED, probes.is_context, nullcontext),
+    "lazy_clone": Part(
+        "torch:_lazy_clone", HANDING_OVER,
+        lambda part: probes.notices_writes(part, torch._C._is_cow_tensor)),
+    "saved_tensors_of": Part(
+        "torch.autograd.graph:Node._raw_saved_self and its siblings", HANDING_OVER,
+        probes.gives_saved_tensors, getter=fallbacks.saved_tensors_of),
     # Slow to try, so the meters do that at their first use.
     "TorchDispatchMode": Part(
         "torch.utils._python_dispatch:TorchDispatchMode", ESTIMATING, None, fallbacks.Absent),
@@ -137,8 +153,12 @@ CAN_SAVE = SAVINGS not in LOST
 CAN_REVERT = REVERSION not in LOST
 CAN_CONVERT = CAN_SAVE and CAN_REVERT and CONVERSION not in LOST
 CAN_RECORD = CAN_SAVE and not LOST & {RECORDING, ESTIMATING}
+CAN_HAND_OVER = CAN_SAVE and HANDING_OVER not in LOST
 
 # Tensors
+base_of: Callable[[Tensor], Tensor | None] = _parts["base_of"]  # of a view
+watch_writes: Callable[[Tensor], object] = _parts["lazy_clone"]  # marks it as copy-on-write
+is_unwritten: Callable[[Tensor], bool] = getattr(torch._C, "_is_cow_tensor", bool)  # since then
 is_view: Callable[[Tensor], bool] = _parts["is_view"]
 is_zero_tensor: Callable[[Tensor], bool] = _parts["is_zero_tensor"]  # autograd's, without memory
 version_of: Callable[[Tensor], int] = _parts["version_of"]  # raised by each in-place change
@@ -157,6 +177,10 @@ in_func_transform: Callable[[], bool] = _parts["in_func_transform"]
 current_saved_tensor_hooks = partial(_parts["current_saved_tensor_hooks"], False)
 without_dispatch_modes = _parts["without_dispatch_modes"]
 without_torch_function = _parts["without_torch_function"]
+nodes_made: Callable[[], int] = _parts["nodes_made"]  # by this thread, in autograd's graphs
+saved_tensors_of: Callable[[Any], list[Any]] = _parts["saved_tensors_of"]  # a node's own handles
+dispatch_modes: Callable[[], int] = _parts["dispatch_modes"]  # how many are active
+no_function_modes, no_dispatch_modes = _parts["no_function_modes"], _parts["no_dispatch_modes"]
 outside_graph = _parts["outside_graph"]  # torch.compiler.disable, with a lazy compiler import
 schema_of = _parts["schema_of"]  # of an operator that a dispatch mode is given
 fused_attention = _parts["fused_attention"]

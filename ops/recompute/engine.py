@@ -1,0 +1,121 @@
+"""`recomputing`: the block in which a forward pass is recorded, planned, and kept lean."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
+
+from leanseg.ops.abn.function import activated_norm, norm_arguments
+from leanseg.ops.recompute.atrous import atrous_conv, is_worthwhile
+from leanseg.ops.recompute.history import tensors_in
+from leanseg.ops.recompute.planner import LEVELS
+from leanseg.ops.recompute.recorder import Plan, Recorder, current_recorder, is_plain, local, unpack
+from leanseg.ops.runtime.torch_private import CAN_RECORD, needs_stock_operators
+
+# These give a tensor's memory to code that may write to it without raising its version.
+_EXPOSING = {
+    *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.share_memory_),
+    *(Tensor.storage, Tensor.untyped_storage, Tensor.__cuda_array_interface__.__get__),
+    *(Tensor.data.__get__, Tensor.data.__set__),  # type: ignore[attr-defined]
+}
+_plans: "weakref.WeakKeyDictionary[nn.Module, Plan]" = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def recomputing(model: nn.Module, recompute: str = "max", *, after: int = 0) -> Iterator[None]:
+    """Runs the model's forward pass in this block so that backward needs less memory.
+
+    `recompute` is none, lean, light or max. Each pass is planned from the model's last one, so the
+    first is slower. `after` is the peak, in bytes, of what runs between the block and its backward.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"recomputing takes a torch.nn.Module, got {type(model).__name__}")
+    if recompute not in LEVELS:
+        raise ValueError(f"recompute must be none, lean, light or max, not {recompute!r}")
+    if torch.compiler.is_compiling() and recompute != "none":
+        raise RuntimeError("recomputing cannot be compiled: use one of it and torch.compile")
+    if recompute == "none" or not can_record():
+        yield
+        return
+    local.recorder = recorder = Recorder(_plans.get(model, ()), recompute)
+    plan: Plan = ()
+    was_caching = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)  # it would hold a copy of every weight
+        with saved_tensors_hooks(recorder.pack, unpack), recorder, _Functions(recorder):
+            yield
+        plan = _plans[model] = recorder.make_plan(after)
+    finally:
+        local.recorder = None
+        torch.set_autocast_cache_enabled(was_caching)
+        recorder.finish(plan)
+
+
+def can_record() -> bool:
+    """Whether a pass would save something for backward, and is not being recorded already."""
+    if local.recorder is not None or not (CAN_RECORD and torch.is_grad_enabled()):
+        return False
+    return not (needs_stock_operators() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
+class _Functions(TorchFunctionMode):
+    """Sees what no operator shows, and runs our own kernels where they give the same result."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, result = kwargs or {}, None
+        if func is F.conv2d:
+            result = _convolve(*args, **kwargs)
+        elif func is F.batch_norm and self.recorder.fuses_norms:
+            result = _normalise(*args, **kwargs)
+        elif func in _EXPOSING:
+            for tensor in tensors_in(args):
+                self.recorder.expose(tensor)
+        return func(*args, **kwargs) if result is None else result
+
+
+def _may_replace(*tensors: Tensor | None) -> bool:
+    """Not inside a checkpoint, whose second run comes after the block and must do the same."""
+    if not torch.is_grad_enabled() or needs_stock_operators() or current_recorder() is None:
+        return False
+    return all(tensor is None or is_plain(tensor) for tensor in tensors)
+
+
+def _convolve(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    """`F.conv2d`, if it is one that the atrous operator does better."""
+    if type(dilation) is not tuple or not is_worthwhile(dilation[0]):
+        return None
+    keeps_size = padding == dilation == (dilation[0],) * 2 and stride == (1, 1)
+    is_simple = bias is None and groups == 1 and weight.shape[2:] == (3, 3) and input.dim() == 4
+    if keeps_size and is_simple and (input.is_cpu or input.is_meta) and input.is_floating_point():
+        return atrous_conv(input, weight, dilation[0]) if _may_replace(input, weight) else None
+    return None
+
+
+def _normalise(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """`F.batch_norm`, if the layer's kernels give it, in the layout that stock would."""
+    norm = norm_arguments(input, *args, **kwargs)
+    if not (_may_replace(input, *norm[:4]) and input.is_floating_point() and input.dim() >= 2):
+        return None
+    if input.numel() <= input.shape[1] or not (norm.batch_statistics or norm.running_var is not None):
+        return None  # stock has its own answer to these, or its own error
+    if input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last):
+        return activated_norm(input, None, norm, "identity", 0.0, False, None)
+    return None

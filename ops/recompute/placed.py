@@ -1,0 +1,89 @@
+"""Drops the output of a layer that runs outside `recomputing`, once the next layer has run.
+
+Such a layer keeps its input, and the convolutions after it save its output too. The next layer
+finds them by walking back through autograd's graph, which is a record of what really ran, and gives
+them a way to make that output again. An output that anything may have written to is left alone.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from leanseg.ops.recompute import history
+from leanseg.ops.recompute.history import Call, Value, View, layout_of
+from leanseg.ops.recompute.recorder import is_plain
+from leanseg.ops.runtime.ownership import Held
+from leanseg.ops.runtime.torch_private import (
+    is_unwritten,
+    saved_tensors_of,
+    version_of,
+    watch_writes,
+)
+
+MOST_NODES = 64  # that one layer looks at
+
+_order = itertools.count()
+
+
+class Output:
+    """A layer's output, as its node in the graph knows it until its backward has run."""
+
+    def __init__(self, y: Tensor, call: Call) -> None:
+        storage = y.untyped_storage()
+        self.storage = weakref.ref(storage)
+        self.value = Value(storage.nbytes(), version_of(y), None, call)
+        # As stock's ReLU does: on another stream, it may be read for longer than it has a name.
+        self.until_next_layer: Tensor | None = y.detach()
+        call.outputs.append((weakref.ref(self.value), layout_of(y)))
+        watch_writes(y)
+
+    def view_of(self, tensor: object) -> View | None:
+        """A tensor as a view of this output, if it is one and has never been written to."""
+        if type(tensor) is not Tensor or not is_plain(tensor):
+            return None
+        is_ours = tensor.untyped_storage() is self.storage()
+        if is_ours and version_of(tensor) == self.value.version and is_unwritten(tensor):
+            return View(self.value, layout_of(tensor))
+        return None
+
+
+def hand_over(x: Tensor, residual: Tensor | None) -> View | None:
+    """Before a layer runs: drops the outputs of the layers before it. Gives the residual's view."""
+    nodes: list[Any] = [t.grad_fn for t in (x, residual) if t is not None and t.grad_fn is not None]
+    outputs: list[Output] = []
+    for node in itertools.islice(nodes, MOST_NODES):
+        if not hasattr(node, "output"):
+            nodes += [before for before, _ in node.next_functions if before and before not in nodes]
+        elif isinstance(node.output, Output):
+            outputs.append(node.output)
+    for node in nodes[:MOST_NODES] if outputs else ():
+        with suppress(RuntimeError):  # its backward has run, and freed what it saved
+            for saved in saved_tensors_of(node):
+                if saved.unpack_hook is None and (view := _view_among(outputs, saved.data)):
+                    saved.register_hooks(lambda _, view=view: view, history.read)
+    for output in outputs:
+        output.until_next_layer = None
+    return _view_among(outputs, residual)
+
+
+def _view_among(outputs: list[Output], tensor: object) -> View | None:
+    return next(filter(None, (output.view_of(tensor) for output in outputs)), None)
+
+
+def offer(
+    y: Tensor, again: Callable[..., Tensor], x: Tensor, residual: Tensor | None, view: View | None
+) -> None:
+    """After a layer has run: `again(x, residual)` gives y. `view` is what `hand_over` gave."""
+    if residual is not None and view is not None:
+        watch_writes(residual)  # the layer's kernel only read it, but took its address
+    views = _held(x), view or (None if residual is None else _held(residual))
+    node: Any = y.grad_fn
+    node.output = Output(y, Call(next(_order), again, views, {}, [v.value for v in views if v]))
+
+
+def _held(tensor: Tensor) -> View:
+    return View(Value(0, 0, Held(tensor.detach())), layout_of(tensor))

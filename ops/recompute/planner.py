@@ -1,0 +1,233 @@
+"""Chooses which tensors of a recorded forward pass to keep, by playing its backward pass through.
+
+The plan starts as stock's: every saved tensor is kept. Each round finds the moment at which
+backward needs the most memory, and drops the tensors that wait there and are cheapest to make
+again. The level says how much time a saving may cost, and so which round is the best.
+"""
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
+
+from leanseg.ops.recompute.history import ALWAYS, NEVER
+
+LEVELS = ("none", "lean", "light", "max")
+
+# The share of stock's memory that a level must save for 1% more time, in percent.
+PRICES = {"lean": 3.0, "light": 1.0, "max": 0.2}
+SHRINK = 0.04  # of the peak, in one round
+PATIENCE = 24  # rounds without a better plan, since several moments may be about as bad
+COSTLY = 6 * 64  # for each number of its result: a call whose result may be worth keeping unsaved
+
+
+class Step(NamedTuple):
+    """One call of the forward pass. Backward visits positions in falling order."""
+
+    position: int
+    cost: float  # of repeating it
+    inputs: tuple[int, ...]  # the tensors' numbers; weights are left out
+    is_costly: bool
+    is_lean: bool  # its backward needs no new memory for the gradients that it gives
+
+
+class Made(NamedTuple):
+    """One tensor of the forward pass."""
+
+    nbytes: float
+    step: int  # that made it, or -1 if it cannot be made again
+    reads: tuple[int, ...]  # the positions at which backward asks for it
+    has_gradient: bool
+
+
+@lru_cache(maxsize=16)
+def plan(steps: tuple[Step, ...], made: tuple[Made, ...], level: str) -> tuple[float, ...]:
+    """For each tensor, the position from which backward holds it: ALWAYS if forward keeps it."""
+    # Rounded to shares of the largest, the passes of most batch and image sizes are the same.
+    size = max(tensor.nbytes for tensor in made) or 1
+    cost = max(step.cost for step in steps) or 1
+    steps = tuple(step._replace(cost=_rounded(step.cost / cost)) for step in steps)
+    made = tuple(tensor._replace(nbytes=_rounded(tensor.nbytes / size)) for tensor in made)
+    return _search(steps, made, level)
+
+
+def _rounded(share: float) -> float:
+    return 0.0 if share < 2**-10 else 2 ** (round(8 * math.log2(share)) / 8)
+
+
+@lru_cache(maxsize=64)
+def _search(steps: tuple[Step, ...], made: tuple[Made, ...], level: str) -> tuple[float, ...]:
+    backward = _Backward(steps, made)
+    stock_peak = backward.peak or 1.0
+    stock_time = 3 * sum(step.cost for step in steps) or 1.0  # backward takes twice forward's
+    best, best_loss, waited = backward.schedule(), 1.0, 0
+    while waited < PATIENCE and backward.drop_at_peak():
+        backward.play()
+        loss = backward.peak / stock_peak + PRICES[level] * backward.time / stock_time
+        waited += 1
+        if loss < best_loss:
+            best, best_loss, waited = backward.schedule(), loss, 0
+    return best
+
+
+class _Backward:
+    """A model of one backward pass. Its clock ticks for each position and each repeated call."""
+
+    def __init__(self, steps: tuple[Step, ...], made: tuple[Made, ...]) -> None:
+        self.steps, self.made = steps, made
+        self.outputs: list[list[int]] = [[] for _ in steps]
+        self.readers: list[list[int]] = [[] for _ in made]  # the steps
+        self.wanted = defaultdict[int, list[int]](list)  # by position
+        for number, tensor in enumerate(made):
+            if tensor.step >= 0:
+                self.outputs[tensor.step].append(number)
+            for position in tensor.reads:
+                self.wanted[position].append(number)
+        for index, step in enumerate(steps):
+            for number in step.inputs:
+                self.readers[number].append(index)
+        self.positions = sorted({*self.wanted, *(step.position for step in steps)}, reverse=True)
+        self.waiting, self.fresh = self._gradients()
+        # An unsaved tensor takes memory only once a dropped one depends on it.
+        self.hold_from = [
+            ALWAYS if t.reads or t.step < 0 or steps[t.step].is_costly else NEVER for t in made
+        ]
+        self.play()
+
+    def _gradients(self) -> tuple[dict[int, float], dict[int, float]]:
+        """By position, the bytes of the gradients that exist already and of those that it makes."""
+        change, fresh = defaultdict[int, float](float), defaultdict[int, float](float)
+        for tensor, readers in zip(self.made, self.readers, strict=True):
+            if tensor.has_gradient and tensor.step >= 0:
+                first = self.steps[tensor.step].position
+                last = self.steps[readers[-1]].position if readers else first
+                change[last] += tensor.nbytes
+                change[first] -= tensor.nbytes
+                for step in (self.steps[index] for index in readers):
+                    fresh[step.position] += 0 if step.is_lean else tensor.nbytes
+        totals = accumulate((change[position] for position in self.positions), initial=0.0)
+        return dict(zip(self.positions, totals, strict=False)), fresh
+
+    def play(self) -> None:
+        """Works out the time, the peak, and when each tensor is held and used."""
+        steps, made, hold_from = self.steps, self.made, self.hold_from
+        self.since = since = {n: 0 for n, position in enumerate(hold_from) if position == ALWAYS}
+        self.uses = uses = defaultdict[int, list[int]](list)  # the ticks
+        self.clock: list[int] = []  # each tick's position
+        self.time, gradients, spans = 0.0, [], []
+        for position in self.positions:
+            wanted = self.wanted[position]
+            passing: dict[int, list[int]] = {}  # the first tick and the last
+            for index in sorted(self._missing(wanted, since)):
+                tick = len(self.clock)
+                self._use(steps[index].inputs, tick, passing)
+                for number in self.outputs[index]:
+                    if number in since:
+                        continue
+                    if position <= hold_from[number]:
+                        since[number] = tick
+                    else:
+                        passing[number] = [tick, tick]
+                self.time += steps[index].cost
+                self.clock.append(position)
+                gradients.append(self.waiting[position])
+            self._use(wanted, len(self.clock), passing)
+            self.clock.append(position)
+            gradients.append(self.waiting[position] + self.fresh[position])
+            spans += [(number, *span) for number, span in passing.items()]
+        spans += [(n, first, uses[n][-1]) for n, first in since.items() if n in uses]
+        change = [0.0] * (len(self.clock) + 1)
+        for number, first, last in spans:
+            if last >= first:
+                change[first] += made[number].nbytes
+                change[last + 1] -= made[number].nbytes
+        memory = [held + more for held, more in zip(accumulate(change), gradients, strict=False)]
+        self.peak = max(memory)
+        self.peak_tick = memory.index(self.peak)
+
+    def _use(self, numbers: list[int] | tuple[int, ...], tick: int, passing: dict[int, list[int]]) -> None:
+        for number in numbers:
+            self.uses[number].append(tick)
+            if number in passing:
+                passing[number][1] = tick
+
+    def _missing(self, numbers: list[int] | tuple[int, ...], held: dict[int, int] | set[int]) -> set[int]:
+        """The steps that make these tensors from the held ones."""
+        found: set[int] = set()
+        waiting = list(numbers)
+        while waiting:
+            number = waiting.pop()
+            if number not in held and (index := self.made[number].step) not in found:
+                found.add(index)
+                waiting += self.steps[index].inputs
+        return found
+
+    def schedule(self) -> tuple[float, ...]:
+        return tuple(p if n in self.uses else NEVER for n, p in enumerate(self.hold_from))
+
+    def drop_at_peak(self) -> bool:
+        """Drops some of what waits at the peak. False if nothing can go."""
+        tick = self.peak_tick
+        position = self.clock[tick]
+        held = {number for number, first in self.since.items() if first <= tick}
+        choices = sorted(
+            choice for number in held for choice in self._ways_to_drop(number, held, tick)
+        )
+        freed = 0.0
+        for index, (_, number, _) in enumerate(choices):
+            # Its neighbours may have gone since, which makes it dearer.
+            ways = sorted(self._ways_to_drop(number, held, tick)) if number in held else []
+            if not ways or (freed and ways[0][0] > 1.5 * choices[index][0]):
+                continue
+            for dropped in ways[0][2]:
+                self.hold_from[dropped] = position - 1
+                held.discard(dropped)
+            freed += self.made[number].nbytes
+            if freed >= SHRINK * self.peak:
+                break
+        return freed > 0
+
+    def _ways_to_drop(
+        self, number: int, held: set[int], tick: int
+    ) -> Iterator[tuple[float, int, list[int]]]:
+        """The price of each byte, the tensor, and what goes: it alone, or its unused sources too."""
+        tensor, uses = self.made[number], self.uses.get(number, ())
+        done = bisect_left(uses, tick)
+        if tensor.step < 0 or not tensor.nbytes or done == len(uses):
+            return
+        if self.clock[uses[done]] == self.clock[tick]:
+            return
+        after = self._dependent(number, held)
+        going = [number]
+        for _ in range(2):
+            held.difference_update(going)
+            before = self._missing([number], held)
+            held.update(going)
+            sources = {n for index in before for n in self.steps[index].inputs}
+            unused = [n for n in sources if n in held and n not in self.uses and n not in going]
+            gain = tensor.nbytes - sum(self.made[n].nbytes / len(self.readers[n]) for n in unused)
+            if gain > 0:
+                cost = (1 + done) * sum(self.steps[index].cost for index in before)
+                cost += AFTER * sum(self.steps[index].cost for index in after)
+                yield cost / gain / (1 + uses[done] - tick) ** FAR, number, going
+            if not (unused := [n for n in unused if self.made[n].step >= 0]):
+                return
+            going = [number, *unused]
+
+    def _dependent(self, number: int, held: set[int]) -> set[int]:
+        """The steps whose dropped results are made from this tensor."""
+        found: set[int] = set()
+        waiting = [number]
+        while waiting:
+            for index in self.readers[waiting.pop()]:
+                dropped = [n for n in self.outputs[index] if n not in held and n in self.uses]
+                if dropped and index not in found:
+                    found.add(index)
+                    waiting += dropped
+        return found
+
+
+AFTER, FAR = 0.5, 0.5
