@@ -39,7 +39,6 @@ MOVED = {
     **_into("engine.records", "engine", "checkpoints log run_folder summary weights"),
     **_into("engine.training", "engine", "feed loop objective optimiser progress signals step"),
     **_into("engine.training", "engine", "validate world"),
-    **_into("models.recompute", "models", "plan runner"),
     **_into("models.weights", "models", "files foreign"),
     **_into("ops.abn", "ops", "activation backends compiled exchange function layout passes"),
     **_into("ops.abn", "ops", "standard"),
@@ -90,14 +89,11 @@ MOVED = {
     "engine.tables": "data.io.tables",
     "engine.trial": "engine.estimate.estimator",
     "models.backbone": "models.backbones.base",
-    "models.backbone:Step": "BackboneStep",
     "models.build": "models.build choices",
     "models.heads": (
         "models.heads.deeplab models.heads.base models.heads.aspp models.heads.mapillary "
         "models.heads.auxiliary"
     ),
-    "models.plan:Footprint": "TensorSizes",
-    "models.plan:Schedule": "HoldSchedule",
     "models.preactivation": "models.backbones.preactivation choices",
     "models.resnet": "models.backbones.resnet choices",
     "ops.backends.loss_choice": "ops.loss.backends",

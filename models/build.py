@@ -11,7 +11,6 @@ from leanseg.models.external.timm_backbone import TimmBackbone, TimmSegmenter
 from leanseg.models.external.whole import WholeNetwork, smp_network
 from leanseg.models.heads.auxiliary import AuxiliaryHead
 from leanseg.models.layers import Norms
-from leanseg.models.recompute.plan import RECOMPUTE
 from leanseg.models.segmenter import Model, Segmenter
 from leanseg.models.spec import ModelSpec, check_choice
 from leanseg.ops.modules import ABN
@@ -36,7 +35,7 @@ def build_model(
     `network` is the module of a custom model, which is taken over as it is.
     """
     check_choice("bn", norm, tuple(NORMS))
-    check_choice("memory.recompute", recompute, RECOMPUTE)
+    check_choice("memory.recompute", recompute, choices.RECOMPUTE)
     norms = Norms(NORMS[norm], spec.activation, spec.activation_param)
     options = {
         "frozen_statistics": frozen_statistics,
@@ -67,7 +66,7 @@ def _under_a_head(spec: ModelSpec, norms: Norms, options: dict[str, Any]) -> Seg
     head = choices.HEADS[spec.head](spec, backbone, norms)
     aux_head = None
     if spec.aux:
-        inputs = backbone.middle.channels
+        inputs = backbone.channels.middle
         aux_head = AuxiliaryHead(inputs, classes=spec.classes, dropout=spec.dropout, norms=norms)
         aux_head.drops_channels = head.drops_channels
     if isinstance(backbone, TimmBackbone):  # it has chosen its own layout

@@ -1,12 +1,11 @@
 """The two layers that every network here is made of."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
-from leanseg.ops.modules import ABN, InPlaceABN
-from leanseg.ops.recompute.atrous import atrous_conv, is_worthwhile
-from leanseg.ops.runtime.torch_private import convolve
+from leanseg.ops.modules import ABN
 
 
 class Conv(nn.Conv2d):
@@ -25,15 +24,6 @@ class Conv(nn.Conv2d):
     ) -> None:
         padding = dilation * (size // 2)
         super().__init__(inputs, outputs, size, stride, padding, dilation, groups, bias)
-        self.atrous = size == 3 and is_worthwhile(dilation) and stride == groups == 1 and not bias
-
-    def forward(self, input: Tensor, lean_weight: Tensor | None = None) -> Tensor:
-        """A lean model passes the weight itself, so that it can track autocast's copy."""
-        on_cpu = input.is_cpu or input.is_meta  # meta stands in for a CPU
-        if lean_weight is not None and self.atrous and on_cpu:
-            return atrous_conv(input, lean_weight, self.dilation[0])
-        weight = self.weight if lean_weight is None else lean_weight
-        return convolve(self, input, weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -44,23 +34,17 @@ class Norms:
     activation: str = "relu"
     activation_param: float = 0.01
 
-    def __call__(self, channels: int, *, activated: bool = True, inplace: bool = True) -> ABN:
+    def __call__(self, channels: int, *, activated: bool = True) -> ABN:
         return self.layer(
             channels,
             activation=self.activation if activated else "identity",
             activation_param=self.activation_param,
-            inplace=inplace,
         )
 
 
-def saves_input(norm: ABN) -> bool:
-    return not isinstance(norm, InPlaceABN)
-
-
-class ConvNorm(nn.Module):
-    """Names a convolution and its norm. `Runner.conv_norm` runs them."""
+class ConvNorm(nn.Sequential):
+    conv: Conv
+    bn: ABN
 
     def __init__(self, conv: Conv, norms: Norms) -> None:
-        super().__init__()
-        self.conv = conv
-        self.bn = norms(conv.out_channels)
+        super().__init__(OrderedDict(conv=conv, bn=norms(conv.out_channels)))

@@ -1,19 +1,16 @@
 """A backbone and its heads: normalised images in, low-resolution logits out."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from leanseg.models.backbones.base import Backbone, Features
+from leanseg.models.backbones.base import Backbone
 from leanseg.models.heads.base import Head
-from leanseg.models.recompute.plan import HoldSchedule, plan
-from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
-from leanseg.ops.recompute.tape import Tape
+from leanseg.ops.recompute.recorder import recomputing
 from leanseg.ops.runtime.ownership import hooks_active
-from leanseg.ops.runtime.torch_private import NormBase, needs_stock_operators
+from leanseg.ops.runtime.torch_private import NormBase
 
 
 class Logits(NamedTuple):
@@ -25,8 +22,7 @@ class Model(nn.Module):
     """What the trainer needs of any network. Calling it gives `Logits`."""
 
     backbone: nn.Module
-    # Code that leanseg did not write may leave weights unused, and is planned from its last pass.
-    is_external = False
+    is_external = False  # code that leanseg did not write, which may leave weights unused
 
     def __init__(
         self,
@@ -59,6 +55,27 @@ class Model(nn.Module):
                     module.eval()
         return self
 
+    def logits(self, images: Tensor) -> Logits:
+        """The network itself, which knows nothing of what is kept for backward."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Logits:
+        if not torch.is_grad_enabled():
+            return self.logits(images)
+        if self.recompute != "none":
+            run = self._saving
+            if torch.compiler.is_compiling():  # a compiled graph would keep what it likes
+                run = torch.compiler.disable(run)
+            return run(images, self.recompute)
+        # The compiler, or the owner of the hooks, has its own ideas about what to keep.
+        if not self.lean or torch.compiler.is_compiling() or hooks_active():
+            return self.logits(images)
+        return self._saving(images, "lean")
+
+    def _saving(self, images: Tensor, level: str) -> Logits:
+        with recomputing(self, level):
+            return self.logits(images)
+
 
 class Segmenter(Model):
     backbone: Backbone
@@ -70,38 +87,7 @@ class Segmenter(Model):
         self.backbone, self.head, self.aux_head = backbone, head, aux_head
         self.freeze()
 
-    def forward(self, images: Tensor) -> Logits:
-        if not torch.is_grad_enabled() or needs_stock_operators():
-            return self._run(images, None)
-        if self.recompute != "none":
-            if torch.compiler.is_compiling():  # a compiled graph would keep what it likes
-                eager: Logits = torch.compiler.disable(self._run_on_tape)(images)
-                return eager
-            return self._run_on_tape(images)
-        # The compiler, or the owner of the hooks, has its own ideas about what to keep.
-        if not self.lean or torch.compiler.is_compiling() or hooks_active():
-            return self._run(images, None)
-        return self._run_on_tape(images)
-
-    def schedules(self) -> tuple[HoldSchedule, ...]:
-        """One for each of the backbone's steps, and a last one for the heads."""
-        taps = {self.backbone.high.position}
-        if self.head.reads_low:
-            taps.add(self.backbone.low.position)
-        if self.aux_head is not None:
-            taps.add(self.backbone.middle.position)
-        footprints = tuple(step.footprint for step in self.backbone.steps())
-        return plan(footprints, self.head.peak, frozenset(taps), self.recompute)
-
-    def _run_on_tape(self, images: Tensor) -> Logits:
-        tape = Tape(images.device)
-        with tape.recording():
-            return self._run(images, [Runner(tape, schedule) for schedule in self.schedules()])
-
-    def _run(self, images: Tensor, runners: Sequence[Runner] | None) -> Logits:
-        features = self.backbone(images.contiguous(memory_format=torch.channels_last), runners)
-        return self._run_heads(features, PLAIN if runners is None else runners[-1].enter())
-
-    def _run_heads(self, features: Features, run: Runner) -> Logits:
-        main = self.head(features, run)
-        return Logits(main, None if self.aux_head is None else self.aux_head(features, run))
+    def logits(self, images: Tensor) -> Logits:
+        features = self.backbone(images.contiguous(memory_format=torch.channels_last))
+        main = self.head(features)
+        return Logits(main, None if self.aux_head is None else self.aux_head(features))

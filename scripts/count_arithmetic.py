@@ -3,14 +3,11 @@
 `python -m scripts.count_arithmetic` prints a table of them.
 """
 
-from typing import Any
-
 import torch
-from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
 
+from leanseg.choices import RECOMPUTE
 from leanseg.models.build import build_model
-from leanseg.models.layers import Conv
-from leanseg.models.recompute.plan import RECOMPUTE
 from leanseg.models.spec import ModelSpec
 
 SPECS = [
@@ -28,24 +25,22 @@ def added_arithmetic(spec: ModelSpec, norm: str) -> dict[str, float]:
     with torch.device("meta"):
         model = build_model(spec, norm=norm)
         images = torch.empty(2, spec.bands, 512, 512)
-    products: list[int] = []
-
-    def note(conv: Any, _: object, output: Tensor) -> None:
-        products.append(output.numel() * conv.weight[0].numel())
-
-    for module in model.modules():
-        if isinstance(module, Conv):
-            module.register_forward_hook(note)
     shares = {}
     for mode in RECOMPUTE:
         model.recompute = mode
-        products.clear()
-        loss = model(images).main.sum()
-        plain = 3 * sum(products)  # each convolution, and its two gradients
-        products.clear()
-        loss.backward()
-        shares[mode] = sum(products) / plain
+        model(images)  # the next pass is planned from this one
+        with FlopCounterMode(display=False) as forward:
+            loss = model(images).main.sum()
+        with FlopCounterMode(display=False) as backward:
+            loss.backward()
+        plain = 3 * _convolving(forward)  # each convolution, and its two gradients
+        shares[mode] = _convolving(backward) / plain
     return shares
+
+
+def _convolving(counter: FlopCounterMode) -> int:
+    """The operations of convolutions themselves, without those of their gradients."""
+    return counter.get_flop_counts()["Global"].get(torch.ops.aten.convolution, 0)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
@@ -18,10 +18,11 @@ from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import DTYPES, TrainStep
-from leanseg.models.backbones.base import Backbone, BackboneStep, Features
+from leanseg.models.backbones.base import Features
+from leanseg.models.backbones.preactivation import WideResNet38
+from leanseg.models.backbones.resnet import ResNet
 from leanseg.models.build import build_model
 from leanseg.models.pretrained import load_pretrained
-from leanseg.models.recompute.runner import PLAIN
 from leanseg.models.segmenter import Model, Segmenter
 from leanseg.models.spec import BACKBONES, HEADS, ModelSpec
 
@@ -136,24 +137,28 @@ def _build_model(setting: Setting, rival: Rival) -> Model:
     return build_model(spec, norm=rival.norm, lean=rival.lean, recompute=rival.recompute)
 
 
-def _checkpointed_forward(backbone: Backbone, x: Tensor, _: Any = None) -> Features:
+def _checkpointed_forward(backbone: nn.Module, x: Tensor) -> Features:
     """The backbone as a PyTorch user would checkpoint it: every few blocks."""
+    children = list(backbone.children())  # in the order in which they run
+    stem_end = 3 if isinstance(backbone, ResNet) else 1
+    low_end = stem_end + (3 if isinstance(backbone, WideResNet38) else 1)  # V3+ reads this map
+    early, late = _blocks(children[stem_end:low_end]), _blocks(children[low_end:])
+    # 2 and 4: the best of 2 to 5 for ResNet-50 and 101
+    length = math.isqrt((1 + len(early) + len(late)) // 2)
 
-    def run(steps: Sequence[BackboneStep], x: Tensor) -> Tensor:
-        for step in steps:
-            x = step.run(x, PLAIN)
-        return x
+    def run(layers: list[nn.Module], x: Tensor) -> Any:
+        return checkpoint(nn.Sequential(*layers), x, use_reentrant=False)
 
-    steps = backbone.steps()
-    segment = math.isqrt(len(steps) // 2)  # 2 and 4: the best of 2 to 5 for ResNet-50 and 101
-    # The stem is a segment of its own. V3+ reads the low tap, which ends the next.
-    first = backbone.low.position + 1
-    ends = [1, *range(first, len(steps), segment), len(steps)]
-    outputs = []
-    for start, end in zip([0, *ends], ends, strict=False):
-        x = checkpoint(run, steps[start:end], x, use_reentrant=False)
-        outputs.append(x)
-    return Features(outputs[1], x, x)  # no rival has an auxiliary head to read the middle
+    low = x = run(early, run(children[:stem_end], x))
+    for start in range(0, len(late), length):
+        x = run(late[start : start + length], x)
+    return Features(low, x, x)  # no rival has an auxiliary head to read the middle
+
+
+def _blocks(parts: list[nn.Module]) -> list[nn.Module]:
+    """With the blocks of each stage in the stage's place."""
+    stages = (part if isinstance(part, nn.Sequential) else [part] for part in parts)
+    return [block for stage in stages for block in stage]
 
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:

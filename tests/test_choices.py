@@ -12,11 +12,10 @@ from leanseg.engine.estimate.estimator import noise_batch
 from leanseg.engine.training.optimiser import LrSchedule, build_optimiser
 from leanseg.errors import UserError
 from leanseg.help import command_help
-from leanseg.models.backbones.base import Backbone, BackboneStep, Tap
+from leanseg.models.backbones.base import Backbone, Channels, Features
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv, ConvNorm
 from leanseg.models.pretrained import load_initial
-from leanseg.models.recompute.plan import TensorSizes
 
 KINDS = {
     "backbone": choices.BACKBONES,
@@ -49,29 +48,26 @@ def test_an_unknown_optimiser_is_an_error_in_python_too():
 
 
 class Plain(Backbone):
-    low, middle, high = Tap(0, 4), Tap(1, 4), Tap(2, 4)
+    channels = Channels(4, 4, 4)
 
     def __init__(self, *, output_stride, bands, norms):
         super().__init__()
         convs = (Conv(inputs, 4, 3, stride=2) for inputs in (bands, 4, 4))
         self.layers = torch.nn.ModuleList(ConvNorm(conv, norms) for conv in convs)
 
-    def steps(self):
-        def step(layer):
-            return lambda x, run: run.conv_norm(layer.conv, layer.bn, x, "output")
-
-        return [BackboneStep(step(layer), TensorSizes(2, 0, 0, 1, 2)) for layer in self.layers]
+    def forward(self, images):
+        low = self.layers[0](images)
+        middle = self.layers[1](low)
+        return Features(low, middle, self.layers[2](middle))
 
 
 class Linear(Head):
-    peak = 1.0
-
     def __init__(self, spec, backbone, norms):
         super().__init__()
-        self.add_classifier(backbone.high.channels, spec.classes)
+        self.add_classifier(backbone.channels.high, spec.classes)
 
-    def forward(self, features, run):
-        return run.conv(self.classifier, features.high)
+    def forward(self, features):
+        return self.classifier(features.high)
 
 
 def test_a_new_backbone_head_and_schedule_are_one_line_each(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from leanseg.choices import RECOMPUTE
 from leanseg.config.data import LARGEST_CROP
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
@@ -22,7 +23,6 @@ from leanseg.planning.planner import (
 )
 from leanseg.sizes import format_size
 
-LEVELS = ("none", "light", "max")
 TRIALS = 8
 AFTER_OUT_OF_MEMORY = 0.93  # of the estimate, for the next trial
 # From a plan that gives the starting point and a number of bytes, to the best that fits them.
@@ -75,7 +75,7 @@ def _warn_if_over(planner: Planner) -> None:
 def _auto_search(planner: Planner, asked: FitPlan) -> Search:
     """The least recomputation under which anything fits, then the crop, then the batch."""
     cfg, train = planner.cfg, planner.data_set.train
-    levels = LEVELS if cfg.memory.recompute == "auto" else (cfg.memory.recompute,)
+    levels = RECOMPUTE if cfg.memory.recompute == "auto" else (cfg.memory.recompute,)
     most = LARGEST_CROP
     if cfg.data.crop == "auto" and cfg.data.name != "demo":  # the demo draws scenes of any size
         sides = sorted(min(size) for size in image_sizes(train))

@@ -1,13 +1,12 @@
 """Any timm network that gives feature maps, under leanseg's heads."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from leanseg.models.backbones.base import Backbone, BackboneStep, Features, Tap
+from leanseg.models.backbones.base import Backbone, Channels, Features
 from leanseg.models.external.margins import align_features, margins_in
 from leanseg.models.external.marks import tie_to_weights
 from leanseg.models.external.norms import apply_norm
@@ -15,10 +14,7 @@ from leanseg.models.external.patches import Padding, find_padding
 from leanseg.models.external.sizes import find_intake
 from leanseg.models.external.timm_models import Make, first_that_builds, published
 from leanseg.models.layers import Norms
-from leanseg.models.recompute.runner import Runner
 from leanseg.models.segmenter import Logits, Segmenter
-from leanseg.ops.recompute.recorder import recomputing
-from leanseg.ops.recompute.tape import Tape, autocast_dtype
 
 
 def _features_of(name: str, bands: int, **options: Any) -> nn.Module:
@@ -28,7 +24,7 @@ def _features_of(name: str, bands: int, **options: Any) -> nn.Module:
 
 
 class _Taps(nn.Module):
-    """Returns only the maps that a head reads: a ReLU whose output leaves is not converted."""
+    """Returns only the maps that a head reads, so that the others are freed."""
 
     def __init__(self, timm: nn.Module) -> None:
         super().__init__()
@@ -54,9 +50,8 @@ class TimmBackbone(Backbone):
         strides, channels = info.reduction(), info.channels()
         last = len(strides) - 1
         low = max((i for i, stride in enumerate(strides) if stride <= 4), default=0)
-        self.low_stride = strides[low]
         self._indices = low, max(last - 1, 0), last
-        self.low, self.middle, self.high = (Tap(0, channels[i]) for i in self._indices)
+        self.channels = Channels(*(channels[i] for i in self._indices))
         self.taps.wanted = sorted(set(self._indices))
         window = published(name).input_size[1:]
         self.intake = find_intake(self.taps, self.taps, bands, name, window)
@@ -88,10 +83,7 @@ class TimmBackbone(Backbone):
         self.taps.wanted = sorted({index for index, is_read in reads if is_read})
         apply_norm(self.taps, norms.layer)
 
-    def steps(self) -> list[BackboneStep]:
-        return []  # `recomputing` finds its own segments
-
-    def forward(self, x: Tensor, runners: Sequence[Runner] | None = None) -> Features:
+    def forward(self, x: Tensor) -> Features:
         maps = [m.contiguous(memory_format=torch.channels_last) for m in self.intake(self.taps, x)]
         by_index = dict(zip(self.taps.wanted, maps, strict=True))
         return Features(*(by_index.get(index, maps[-1]) for index in self._indices))
@@ -107,14 +99,5 @@ class TimmSegmenter(Segmenter):
         self.padding = self.backbone.wanted_padding  # around the head too, which joins the maps
         tie_to_weights(self)
 
-    def forward(self, images: Tensor) -> Logits:
-        return self.padding(super().forward, images) if self.padding else super().forward(images)
-
-    def _run_on_tape(self, images: Tensor) -> Logits:
-        dtype = autocast_dtype(images.device.type) or images.dtype
-        head_peak = int(self.head.peak * images[:, 0].numel() * dtype.itemsize)
-        with recomputing(self.backbone, self.recompute, after=head_peak):
-            features = self.backbone(images)
-        tape = Tape(images.device)
-        with tape.recording():
-            return self._run_heads(features, Runner(tape, self.schedules()[-1]))
+    def logits(self, images: Tensor) -> Logits:
+        return self.padding(super().logits, images) if self.padding else super().logits(images)

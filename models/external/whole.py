@@ -20,7 +20,6 @@ from leanseg.models.external.timm_models import Make, first_that_builds, publish
 from leanseg.models.segmenter import Logits, Model
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.modules import ABN
-from leanseg.ops.recompute.recorder import recomputing
 
 
 class WholeNetwork(Model):
@@ -103,17 +102,11 @@ class WholeNetwork(Model):
         gradients = torch.autograd.grad(logits.sum(), leaves, allow_unused=True)
         return {layer for layer, found in zip(ran, gradients, strict=True) if found is not None}
 
-    def forward(self, images: Tensor) -> Logits:
-        run = self._run
-        if self.recompute != "none" and torch.compiler.is_compiling():
-            run = torch.compiler.disable(run)  # a compiled graph would keep what it likes
-        return self.padding(run, images) if self.padding else run(images)
+    def logits(self, images: Tensor) -> Logits:
+        return self.padding(self._unpadded, images) if self.padding else self._unpadded(images)
 
-    def _run(self, images: Tensor) -> Logits:
-        if self.recompute == "none":
-            return Logits(self.intake(self._aligned, images)[0], None)
-        with recomputing(self.network, self.recompute):
-            return Logits(self.intake(self._aligned, images)[0], None)
+    def _unpadded(self, images: Tensor) -> Logits:
+        return Logits(self.intake(self._aligned, images)[0], None)
 
     def _aligned(self, images: Tensor) -> list[Tensor]:
         return self.margin(self.own_logits, images) if self.margin else self.own_logits(images)

@@ -3,10 +3,10 @@
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg.models.layers import Conv, ConvNorm, Norms
-from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.ops.abn.exchange import group_to_join
 from leanseg.ops.modules import ABN
 
@@ -16,13 +16,17 @@ def atrous_convs(inputs: int, channels: int, output_stride: int) -> list[Conv]:
     return [Conv(inputs, channels, 1), *(Conv(inputs, channels, 3, dilation=r) for r in rates)]
 
 
-def normalise_pooled(conv: Conv, norm: ABN, pooled: Tensor, run: Runner) -> Tensor:
-    """One pooled image is one value a channel, which has no variance: use the running one."""
-    if not (norm.training and pooled.shape[0] == 1) or _spans_ranks(norm):
-        return run.conv_norm(conv, norm, pooled)
+def image_context(conv: Conv, norm: ABN, x: Tensor) -> Tensor:
+    """The convolution and the norm on each image's average.
+
+    A single image gives one value a channel, which has no variance, so it uses the running one.
+    """
+    pooled = conv(F.adaptive_avg_pool2d(x, 1))
+    if not (norm.training and x.shape[0] == 1) or _spans_ranks(norm):
+        return cast(Tensor, norm(pooled))
     norm.training = False
     try:
-        return run.conv_norm(conv, norm, pooled)
+        return cast(Tensor, norm(pooled))
     finally:
         norm.training = True
 
@@ -41,15 +45,13 @@ class ASPP(nn.Module):
         self.branches = nn.ModuleList(ConvNorm(conv, norms) for conv in convs)
         self.pooling = ConvNorm(Conv(inputs, channels, 1), norms)
         self.project = ConvNorm(Conv(5 * channels, channels, project_size), norms)
-        self.peak = (2 * inputs + 10 * channels) / output_stride**2
 
-    def forward(self, x: Tensor, run: Runner = PLAIN) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         # Pooling comes first, and so last in backward: x's gradient takes the layout of the first
         # term in its sum, and only the convolutions' terms are channels_last.
-        pooled = normalise_pooled(self.pooling.conv, self.pooling.bn, run.global_average(x), run)
-        branches = cast(list[ConvNorm], self.branches)
-        maps = [run.conv_norm(branch.conv, branch.bn, x) for branch in branches]
-        return run.conv_norm(self.project.conv, self.project.bn, run.call(_join, pooled, *maps))
+        pooled = image_context(self.pooling.conv, self.pooling.bn, x)
+        y: Tensor = self.project(_join(pooled, *[branch(x) for branch in self.branches]))
+        return y
 
 
 def _join(pooled: Tensor, *maps: Tensor) -> Tensor:

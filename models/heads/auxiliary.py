@@ -5,7 +5,6 @@ from torch import Tensor
 from leanseg.models.backbones.base import Features
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv, ConvNorm, Norms
-from leanseg.models.recompute.runner import PLAIN, Runner
 
 
 class AuxiliaryHead(Head):
@@ -17,7 +16,5 @@ class AuxiliaryHead(Head):
         self.refine = ConvNorm(Conv(inputs, inputs // 4, 3), norms)
         self.add_classifier(inputs // 4, classes)
 
-    def forward(self, features: Features, run: Runner = PLAIN) -> Tensor:
-        x = run.conv_norm(self.refine.conv, self.refine.bn, features.middle)
-        x = run.dropout(x, self.dropout, self.training, channels=self.drops_channels)
-        return run.conv(self.classifier, x)
+    def forward(self, features: Features) -> Tensor:
+        return self.classify(self.drop(self.refine(features.middle)))

@@ -2,22 +2,32 @@
 
 from typing import cast
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg.models.layers import Conv
 
 
 class Head(nn.Module):
+    """Calling it on a backbone's `Features` gives logits."""
+
     classifier: Conv
-    reads_low = False  # the backbone's features at stride 4, which recomputation must then hold
+    dropout: float
+    reads_low = False  # the backbone's features at stride 4
     drops_channels = False  # dropout takes whole channels, here and in the auxiliary head
-    upsamples_in_float32 = False  # CUDA's autocast does so anyway; its memory estimate sets this
-    peak: float  # roughly what its backward needs, in values for each pixel of the image
 
     def add_classifier(self, channels: int, classes: int) -> None:
         self.classifier = Conv(channels, classes, 1, bias=True)
         nn.init.normal_(self.classifier.weight, std=0.01)
         nn.init.zeros_(cast(Tensor, self.classifier.bias))
+
+    def drop(self, x: Tensor) -> Tensor:
+        if not (self.training and self.dropout):
+            return x
+        return (F.dropout2d if self.drops_channels else F.dropout)(x, self.dropout)
+
+    def classify(self, x: Tensor) -> Tensor:
+        return cast(Tensor, self.classifier(x))
 
 
 def classifiers(model: nn.Module) -> list[Conv]:

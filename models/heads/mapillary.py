@@ -1,16 +1,13 @@
 """The head of the InPlace-ABN paper."""
 
-from typing import cast
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg.models.backbones.base import Backbone, Features
-from leanseg.models.heads.aspp import atrous_convs, normalise_pooled
+from leanseg.models.heads.aspp import atrous_convs, image_context
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv, Norms
-from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
 
 
@@ -37,24 +34,23 @@ class MapillaryHead(Head):
         self.pool_red_conv = Conv(channels, channels, 1)
         self.red_bn = norms(channels)
         self.add_classifier(channels, classes)
-        self.peak = (2 * inputs + 8 * channels) / output_stride**2
 
-    def forward(self, features: Features, run: Runner = PLAIN) -> Tensor:
+    def forward(self, features: Features) -> Tensor:
         x = features.high
         conv, norm = self.global_pooling_conv, self.global_pooling_bn
         if self.training or not self.pooling_size:
-            context = normalise_pooled(conv, norm, run.global_average(x), run)
+            context = image_context(conv, norm, x)
         else:  # a 1×1 convolution commutes with the average, and leaves it far fewer channels
-            context = norm(sliding_average(run.conv(conv, x), self.pooling_size))
-        maps = torch.cat([run.conv(conv, x) for conv in cast(list[Conv], self.map_convs)], dim=1)
-        maps = run.norm(self.map_bn, maps)
-        x = run.conv_add(self.red_conv, maps, run.conv(self.pool_red_conv, context), "held")
-        return run.conv(self.classifier, run.norm(self.red_bn, x))
+            context = norm(sliding_average(conv(x), self.pooling_size))
+        x = self.map_bn(torch.cat([conv(x) for conv in self.map_convs], dim=1))
+        context = self.pool_red_conv(context)
+        x = self.red_conv(x).add_(context)
+        return self.classify(self.red_bn(x))
 
 
 def mapillary(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
     return MapillaryHead(
-        backbone.high.channels,
+        backbone.channels.high,
         channels=spec.head_channels,
         classes=spec.classes,
         output_stride=backbone.stride or spec.output_stride,

@@ -6,7 +6,6 @@ from leanseg.models.backbones.base import Backbone, Features
 from leanseg.models.heads.aspp import ASPP
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Norms
-from leanseg.models.recompute.runner import PLAIN, Runner
 from leanseg.models.spec import ModelSpec
 
 
@@ -17,19 +16,17 @@ class MmsegHead(Head):
 
     def __init__(self, aspp: ASPP, *, channels: int, classes: int, dropout: float) -> None:
         super().__init__()
-        self.aspp, self.dropout, self.peak = aspp, dropout, aspp.peak
+        self.aspp, self.dropout = aspp, dropout
         self.add_classifier(channels, classes)
 
-    def forward(self, features: Features, run: Runner = PLAIN) -> Tensor:
-        x = self.aspp(features.high, run)
-        x = run.dropout(x, self.dropout, self.training, channels=self.drops_channels)
-        return run.conv(self.classifier, x)
+    def forward(self, features: Features) -> Tensor:
+        return self.classify(self.drop(self.aspp(features.high)))
 
 
 def mmseg(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
     channels = spec.head_channels
     aspp = ASPP(
-        backbone.high.channels,
+        backbone.channels.high,
         channels,
         backbone.stride or spec.output_stride,
         norms,

@@ -22,10 +22,8 @@ def test_features_have_the_strides_and_channels_that_the_heads_are_told(backbone
     model = on_meta(ModelSpec(backbone=backbone, classes=3, output_stride=stride), norm="standard")
     net = model.backbone.eval()
     features = net(torch.empty(1, 3, 97, 64, device="meta"))
-    taps = net.low, net.middle, net.high
-    for feature, tap, step in zip(features, taps, (4, stride, stride), strict=True):
-        assert feature.shape == (1, tap.channels, -(-97 // step), 64 // step)
-    assert net.high.position == len(net.steps()) - 1
+    for feature, channels, step in zip(features, net.channels, (4, stride, stride), strict=True):
+        assert feature.shape == (1, channels, -(-97 // step), 64 // step)
 
 
 @pytest.mark.parametrize("head", HEADS)

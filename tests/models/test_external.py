@@ -40,14 +40,6 @@ def test_a_step_is_stocks(name):
     assert verdict == "equal", details
 
 
-def test_max_leaves_no_room_for_a_decoder_at_a_stride_that_a_vit_lacks():
-    peaks = []
-    for head in ("deeplab", "deeplab_plus"):
-        setting = Setting(head, "timm:test_vit", stride=16)
-        peaks.append(build_step(setting, RIVALS["max"], torch.device("cpu")).model.head.peak)
-    assert peaks[0] == peaks[1]  # both are ASPP's
-
-
 def test_the_sweep_notices_another_gradient(monkeypatch):
     monkeypatch.setattr("leanseg.ops.recompute.repeatable.with_same_draws", lambda f, _: f)
     monkeypatch.setattr(timm.layers.Mlp, "forward", lambda m, x: m.fc2(F.dropout(m.fc1(x))))

@@ -13,11 +13,8 @@ from leanseg.engine.memory.measure import StepMemory, state_tensors, tensor_byte
 from leanseg.engine.memory.meters import can_measure, require_meter
 from leanseg.engine.training.step import Batch, TrainStep
 from leanseg.errors import UserError
-from leanseg.models.heads.base import Head
-from leanseg.models.layers import Conv
 from leanseg.ops.loss.functions import upsample_argmax
 from leanseg.ops.modules import InPlaceABN
-from leanseg.ops.runtime.torch_private import get_convolution, set_convolution
 
 Size = tuple[int, int]  # height, width
 PROBE_SIDE = 96  # layers keep every channel of maps that are much smaller
@@ -47,7 +44,7 @@ def cannot_estimate(error: Exception) -> CannotEstimate:
 
 
 def _plans_in_first_pass(step: TrainStep) -> bool:
-    return step.is_external and step.model.recompute != "none"
+    return step.is_external or step.model.lean or step.model.recompute != "none"
 
 
 class Estimator:
@@ -82,11 +79,6 @@ class Estimator:
         for name, layer in step.model.named_modules():
             if kept and isinstance(layer, InPlaceABN):
                 layer.budget.capacity = kept[name]
-            if isinstance(layer, Head):
-                layer.upsamples_in_float32 = target == "cuda"
-            if isinstance(layer, Conv):
-                layer.atrous &= target == "cpu"
-                _imitate_autocast(layer, step.dtype)
 
     def step(self, batch: int, crop: Size) -> Footprint:
         if (batch, crop) not in self._footprints:
@@ -112,9 +104,6 @@ class Estimator:
 
     @contextmanager
     def _as_on_device(self, dtype: torch.dtype) -> Iterator[None]:
-        if not self._step.is_external:
-            yield
-            return
         try:
             with AsOnDevice(self._target, dtype):
                 yield
@@ -150,20 +139,6 @@ class Estimator:
         step.optimiser.zero_grad()
         self._limited[batch, crop] = self._latest.limited
         return Footprint(memory.peak_bytes, memory.activation_bytes)
-
-
-def _imitate_autocast(conv: Conv, dtype: torch.dtype) -> None:
-    """Autocast passes meta tensors by. Here it comes down to casting what convolutions read."""
-    convolve = get_convolution(conv)
-
-    def cast_and_convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        y: Tensor = convolve(
-            x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-        )
-        return y
-
-    if dtype != torch.float32:
-        set_convolution(conv, cast_and_convolve)
 
 
 def count_kept(model: nn.Module, bands: int, dtype: torch.dtype) -> dict[str, int]:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
-from leanseg.models.recompute.plan import RECOMPUTE
+from leanseg.choices import RECOMPUTE
 from leanseg.ops import revert
 from tests.forks import on_ranks
 from tests.models.networks import assert_same, loss_of, small_model, train_pass
@@ -22,9 +22,10 @@ def every_mode(model, images, **options):
     """The results with no recomputation, once the other modes have given the same bits."""
     start, results = copy.deepcopy(model.state_dict()), []
     for model.recompute in RECOMPUTE:
-        model.load_state_dict(start)
-        results.append(train_pass(model, images, **options))
-        assert_same(results[-1], results[0])
+        for _ in range(2):  # the second pass is planned from the first
+            model.load_state_dict(start)
+            results.append(train_pass(model, images, **options))
+            assert_same(results[-1], results[0])
     return results[0]
 
 
@@ -48,15 +49,12 @@ def test_both_norms_in_every_mode_equal_plain_pytorch(thin_layers, backbone, hea
         assert_same(every_mode(model, images), expected, 1e-7)
 
 
-@pytest.mark.parametrize(("processor", "by_taps"), [("AVX2", True), ("AVX512", False)])
-def test_either_weight_gradient_of_a_dilated_stage_is_plain_pytorchs(
-    processor, by_taps, monkeypatch
-):
+@pytest.mark.parametrize("processor", ["AVX2", "AVX512"])
+def test_either_weight_gradient_of_a_dilated_stage_is_plain_pytorchs(processor, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
     images = torch.randn(2, 3, 41, 58, dtype=torch.float64)
     plain = small_model("resnet18", norm="standard", lean=False).double()
     model = small_model("resnet18").double()
-    assert model.backbone.layer4[0].conv2.atrous == by_taps
     assert_same(train_pass(model, images), train_pass(plain, images), 1e-7)
 
 
@@ -92,7 +90,7 @@ def test_under_autocast(norm):
     assert_same(lean, plain, 0.05)  # two operators round their gradients differently
 
 
-def test_channels_that_the_norm_must_keep():
+def test_scales_of_zero_or_nearly():
     models = [small_model(norm=norm).double() for norm in ("standard", "inplace")]
     for model in models:
         for block in model.backbone.layer2:

@@ -1,1 +1,0 @@
-"""Which tensors a model drops, and how its layers run so that they can be rebuilt."""
