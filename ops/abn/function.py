@@ -1,50 +1,49 @@
-"""The autograd function: it saves the layer's output, and not its input."""
+"""The layer's entry point, and its autograd function.
 
-from functools import partial
+A call works in one of two ways. It *inverts*: it saves only its output y, and backward undoes the
+activation and the affine step. Or it *keeps its input* x, and also y if a residual had a say in the
+activation's slope.
+"""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from leanseg.ops.abn.activation import Activation, resolve_activation
-from leanseg.ops.abn.backends import backend_for
+from leanseg.ops.abn.activation import PRECISIONS, Activation, activate_, resolve_activation
+from leanseg.ops.abn.backends import backend_for, torch_backend
 from leanseg.ops.abn.backends.interface import Norm
+from leanseg.ops.abn.compiled import compiled_activated_norm
 from leanseg.ops.abn.exchange import Group
-from leanseg.ops.abn.passes import Repeat, backward_pass, every_channel, forward_pass, repeat_pass
-from leanseg.ops.kept import NOTHING_KEPT, Kept, KeptBudget
-from leanseg.ops.recompute.recipe import Recipe, as_a_repeat
-from leanseg.ops.recompute.recorder import before_kernel
+from leanseg.ops.abn.layout import matched
+from leanseg.ops.abn.passes import backward_pass, forward_pass
+from leanseg.ops.abn.standard import stock_batch_norm, stock_gradients
 from leanseg.ops.runtime.gradients import BATCHED, has_tangent, is_batched
 from leanseg.ops.runtime.ownership import Witness, hooks_active, may_overwrite
-from leanseg.ops.runtime.torch_private import in_func_transform
+from leanseg.ops.runtime.torch_private import (
+    CAN_SAVE,
+    FakeTensor,
+    SyncBatchNormFunction,
+    in_export,
+    in_func_transform,
+    needs_stock_operators,
+    outside_graph,
+)
 
 _USE_STOCK = "Use leanseg.ops.ABN there, or leanseg.ops.revert(model)."
+_NO_TANGENT = f"this layer cannot pass on a tangent of forward-mode AD. {_USE_STOCK}"
 
 
-def refuse_double_backward() -> None:
-    # once_differentiable would silently drop a gradient penalty when dy is a constant.
-    if torch.is_grad_enabled():
-        raise RuntimeError(f"this layer has no double backward (create_graph=True). {_USE_STOCK}")
-
-
-def refuse_tangent(tensor: Tensor | None) -> None:
-    if has_tangent(tensor):  # it would be dropped without a word
-        raise RuntimeError(f"this layer cannot pass on a tangent of forward-mode AD. {_USE_STOCK}")
-
-
-def refuse_func_transform() -> None:
-    if in_func_transform():
-        raise RuntimeError(f"this layer does not work under torch.func. {_USE_STOCK}")
-
-
-def require_plain_backward(dy: Tensor) -> None:
-    refuse_double_backward()
+def _beyond_kernels(dy: Tensor) -> str | None:
+    """Why the kernels cannot serve this backward pass, if they cannot."""
+    if torch.is_grad_enabled():  # once_differentiable would silently drop a gradient penalty
+        return f"this layer has no double backward (create_graph=True). {_USE_STOCK}"
     if is_batched(dy):
-        raise RuntimeError(
+        return (
             f"this layer takes no {BATCHED}. Take one gradient at a time, with vectorize=False "
             f"or check_batched_grad=False. Or: {_USE_STOCK}"
         )
-    refuse_tangent(dy)
+    return _NO_TANGENT if has_tangent(dy) else None
 
 
 class InPlaceABNFunction(torch.autograd.Function):
@@ -55,84 +54,194 @@ class InPlaceABNFunction(torch.autograd.Function):
         residual: Tensor | None,
         weight: Tensor | None,  # also in the Norm; autograd sees only top-level arguments
         bias: Tensor | None,
-        call: tuple[Norm, Activation, bool, KeptBudget | None, Group | None],
-        repeats: tuple[list[Repeat], bool] | None,
-        source: Recipe | None = None,  # of x
-    ) -> Tensor:
-        norm, activation, overwrite, budget, group = call
-        backend = backend_for(x.device)
-        finish = before_kernel((x, residual), (x if overwrite else None, *norm[2:5]))
-        y, _, table, kept = forward_pass(x, residual, *call, backend)
-        if finish is not None:
-            finish(partial(repeat_pass, table, activation, y is x), y, y is x)
-        if repeats is not None:
-            repeats[0].append(partial(repeat_pass, table, activation, repeats[1]))
+        call: tuple[Norm, Activation, Group | None, bool, bool, bool],
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """y, and the copy of x if it made one: only an output leads a double backward on to x."""
+        norm, activation, group, overwrite, recording, may_invert = call
+        backend = backend_for(x.device) if CAN_SAVE else torch_backend  # kernels need private calls
+        y, table, kept = forward_pass(
+            x, residual, norm, activation, group, backend, overwrite, recording, may_invert
+        )
+        if recording:
+            needs_y = kept is None or not (residual is None or activation.is_identity)
+            # In this order, a checkpoint whose second run took the other way sees other shapes.
+            ctx.save_for_backward(kept, table, y if needs_y else None)
+            ctx.settings = norm, activation, group, backend
+            ctx.inverts, ctx.witness = kept is None, None
         if y is x:
             ctx.mark_dirty(x)
-        if budget is not None:
-            sources: tuple[Tensor, ...] = ()
-            if source and kept and 2 * kept.values.shape[1] > x.shape[1]:  # as where γ starts at 0
-                kept, ctx.make_input, sources = None, source.function, source.sources
-            ctx.save_for_backward(y, residual, table, *(kept or NOTHING_KEPT), *sources)
-            ctx.settings = activation, norm.batch_statistics, group, backend, y.stride()
-            ctx.witnesses = ()
+            if kept is not None:
+                ctx.set_materialize_grads(False)
+                return y, kept
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        require_plain_backward(dy)
-        for witness in ctx.witnesses:
-            witness.check()
-        y, residual, table, values, slots, *sources = ctx.saved_tensors
-        activation, batch_statistics, group, backend, strides = ctx.settings
-        if y.stride() != strides:  # a hook changed y's layout, which must match the kept values
-            y = y.new_empty_strided(y.shape, strides).copy_(y)
-        if sources:
-            with as_a_repeat():
-                values, slots = every_channel(ctx.make_input(*sources), y)
-        saved = y, residual, table, None if values is None else Kept(values.contiguous(), slots)
-        _, wants_dz, wants_weight, wants_bias, *rest = ctx.needs_input_grad
-        dx, dz, sums = backward_pass(
-            dy, saved, activation, batch_statistics, wants_dz, group, backend
+    def backward(ctx: Any, dy: Tensor | None, dcopy: Tensor | None = None) -> tuple[Any, ...]:
+        if dy is None:
+            return dcopy, None, None, None, None
+        norm, activation, group, backend = ctx.settings
+        _, wants_dz, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        obstacle = _beyond_kernels(dy)
+        if obstacle and (ctx.inverts or group is not None):
+            raise RuntimeError(obstacle)
+        if ctx.witness is not None:
+            ctx.witness.check()
+        x, table, y = ctx.saved_tensors
+        dz: Tensor | None
+        if obstacle:
+            dx, dz, dweight, dbias = stock_gradients(dy, x, y, table, norm, activation)
+        else:
+            # With these references gone, whatever still holds x or y is another reader.
+            ctx.maybe_clear_saved_tensors()
+            x = None if x is None else x.detach()
+            y = None if y is None else y.detach()
+            dx, dz, sums = backward_pass(
+                dy, x, y, table, activation, norm.batch_statistics, group, backend, wants_dz
+            )
+            dbias, dweight, _ = sums.unbind()
+        return (
+            dx if dcopy is None else dx + dcopy,
+            dz if wants_dz else None,
+            dweight if wants_weight else None,
+            dbias if wants_bias else None,
+            None,
         )
-        dbias, dweight, _ = sums.unbind()
-        wanted = dweight if wants_weight else None, dbias if wants_bias else None
-        return dx, dz, *wanted, *[None] * len(rest)
 
 
-def is_recording(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
+def _is_recording(x: Tensor, residual: Tensor | None, norm: Norm) -> bool:
     return torch.is_grad_enabled() and (
         x.requires_grad
         or any(t is not None and t.requires_grad for t in (residual, norm.weight, norm.bias))
     )
 
 
-def in_place_abn(
+def _may_read_risk(x: Tensor, inplace: bool) -> bool:
+    """Reading it waits for any device but the CPU, so there the user has to ask for it."""
+    if x.is_cpu:
+        return True
+    return inplace and not (x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+def _on_kernels(
     x: Tensor,
     residual: Tensor | None,
     norm: Norm,
     name: str,
     param: float,
-    exact_zeros: bool,
     inplace: bool,
-    budget: KeptBudget,
     group: Group | None,
-    repeats: list[Repeat] | None,
-    source: Recipe | None = None,
+    may_invert: bool,
 ) -> Tensor:
-    """The residual has x's shape, dtype and device, and `needs_stock_operators()` is false."""
-    recording = is_recording(x, residual, norm)
-    activation = resolve_activation(
-        name, param, x.dtype, recording and norm.batch_statistics, exact_zeros
-    )
+    activation = resolve_activation(name, param, x.dtype)
+    recording = _is_recording(x, residual, norm)
+    # Nothing here may differ in a checkpoint's second run, as `may_overwrite` can.
+    may_invert = may_invert and recording and residual is None and activation.inverse_slope > 0
+    may_invert = may_invert and _may_read_risk(x, inplace)
     overwrite = inplace and may_overwrite(x, residual)
-    call = (norm, activation, overwrite, budget if recording else None, group)
-    repeating = None if repeats is None else (repeats, inplace)
-    y: Tensor = InPlaceABNFunction.apply(
-        x, residual, norm.weight, norm.bias, call, repeating, source
-    )
-    if recording and hooks_active():
-        watched = {"output": y, "residual": residual}
+    call = norm, activation, group, overwrite, recording, may_invert
+    result = InPlaceABNFunction.apply(x, residual, norm.weight, norm.bias, call)
+    y: Tensor = result[0] if isinstance(result, tuple) else result
+    if may_invert and hooks_active():
         node: Any = y.grad_fn
-        node.witnesses = [Witness(t, role) for role, t in watched.items() if t is not None]
+        if node.inverts:
+            node.witness = Witness(y, "output")
     return y
+
+
+_on_kernels_outside_graph = outside_graph(_on_kernels)
+
+
+def is_exporting() -> bool:
+    return in_export() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
+def activated_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: Norm,
+    name: str,
+    param: float,
+    inplace: bool,
+    group: Group | None,
+    may_invert: bool = True,
+) -> Tensor:
+    """act(bn(x) + residual) as InPlaceABN computes it, for an x that has passed `check_input`.
+
+    `may_invert=False` makes the call keep its input.
+    """
+    if needs_stock_operators() or is_exporting() or (group is None and x.numel() == 0):
+        return standard_activated_norm(x, residual, norm, name, param, group)
+    x, residual = matched(x, residual)
+    if not (torch.compiler.is_compiling() or isinstance(x, FakeTensor)):
+        return _on_kernels(x, residual, norm, name, param, inplace, group, may_invert)
+    if group is not None:  # the exchange does not fit in a compiled graph
+        y: Tensor = _on_kernels_outside_graph(
+            x, residual, norm, name, param, False, group, may_invert
+        )
+        return y
+    if _is_recording(x, residual, norm):
+        return compiled_activated_norm(x, residual, norm, name, param)
+    return standard_activated_norm(x, residual, norm, name, param, None)
+
+
+def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
+    """Batch norm that keeps its input, across `group` if there is one."""
+    if group is not None:
+        if in_func_transform():
+            raise RuntimeError(f"this layer does not work under torch.func. {_USE_STOCK}")
+        if any(map(has_tangent, (x, norm.weight, norm.bias))):  # it would be dropped without a word
+            raise RuntimeError(_NO_TANGENT)
+        if not x.is_cuda or SyncBatchNormFunction is None:  # torch cannot synchronise it then
+            run = _on_kernels_outside_graph if torch.compiler.is_compiling() else _on_kernels
+            z: Tensor = run(x, None, norm, "identity", 0.0, False, group, False)
+            return z
+    return stock_batch_norm(x, norm, group)
+
+
+def standard_activated_norm(
+    x: Tensor, residual: Tensor | None, norm: Norm, name: str, param: float, group: Group | None
+) -> Tensor:
+    """act(bn(x) + residual) as ABN computes it, with one operator for each step."""
+    z = standard_batch_norm(x, norm, group)
+    if residual is not None:
+        z = z.add_(residual) if residual.dtype == z.dtype else z + residual
+    return activate_(z, name, param)
+
+
+def check_input(x: Tensor, channels: int, norm: Norm, group: Group | None) -> None:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return
+    if x.dim() < 2 or x.shape[1] != channels:
+        raise ValueError(f"expected an input of shape (N, {channels}, ...), got {tuple(x.shape)}")
+    if x.dtype not in PRECISIONS:
+        raise TypeError(f"expected float16, bfloat16, float32 or float64 input, got {x.dtype}")
+    if norm.batch_statistics and group is None and x.numel() == channels:
+        raise ValueError(
+            "Expected more than 1 value per channel when training, got input size "
+            f"{tuple(x.shape)}: one value has no variance. Use a batch of 2 or more or a "
+            "larger input, or call eval() on this layer to use its running statistics."
+        )
+
+
+def norm_arguments(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | None = 0.1,
+    eps: float = 1e-5,
+    *,
+    group: Group | None = None,
+) -> Norm:
+    """F.batch_norm's arguments as a `Norm`. It checks them, and the input."""
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ValueError("pass both running_mean and running_var, or with training=True neither")
+    if momentum is None and training and running_mean is not None:
+        raise ValueError("momentum=None needs a count of batches: pass 1 / count instead")
+    norm = Norm(weight, bias, running_mean, running_var, None, momentum or 0.0, eps, bool(training))
+    sized = weight if running_mean is None else running_mean
+    channels = sized.numel() if sized is not None else input.shape[1] if input.dim() > 1 else 0
+    check_input(input, channels, norm, group)
+    return norm

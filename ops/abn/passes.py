@@ -1,16 +1,13 @@
 """The layer's forward and backward passes, as calls to a back end. Autograd is not involved.
 
-    forward    z = γ·x̂ + β + r           y = act(z), written over x
-    backward   dz = dy·act′(y)           x̂ = (act⁻¹(y) − r − β) / γ
+    forward    z = γ·x̂ + β + r           y = act(z)
+    backward   dz = dy·act′(z)           x̂ = (x − μ) / σ, or without x, (act⁻¹(y) − β) / γ
                dβ = Σ dz                 dγ = Σ dz·x̂
                dx = γ/σ · (dz − dβ/m − x̂·dγ/m), or γ/σ · dz with frozen statistics
 
 Across ranks, dx uses the sums and the count m of all ranks, while dγ and dβ stay local for DDP to
 average.
 """
-
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,20 +16,8 @@ from leanseg.ops.abn.activation import Activation
 from leanseg.ops.abn.backends import backend_for, torch_backend
 from leanseg.ops.abn.backends.interface import Backend, Norm, Partial, Table, statistics_dtype
 from leanseg.ops.abn.exchange import Group, gather_statistics, total_sums
-from leanseg.ops.abn.layout import Geometry, dense, laid_out_as, matched, without_memory
-from leanseg.ops.kept import Kept, KeptBudget
-
-# repeat(x, residual) gives an earlier call's output bit for bit, and changes no statistics.
-Repeat = Callable[[Tensor, Tensor | None], Tensor]
-
-
-class Saved(NamedTuple):
-    """What backward needs, which does not include x."""
-
-    y: Tensor
-    residual: Tensor | None
-    table: Tensor
-    kept: Kept | None
+from leanseg.ops.abn.layout import dense, laid_out_as, without_memory
+from leanseg.ops.runtime.ownership import is_last_reader
 
 
 def _checked_for_kernels(
@@ -63,93 +48,101 @@ def _checked_for_kernels(
     return Norm._make([*copies, *norm[4:]])
 
 
-def _operands(
-    x: Tensor, residual: Tensor | None, overwrite: bool
-) -> tuple[Tensor, Tensor | None, Tensor, Geometry]:
-    """x, the residual and the tensor for y, all dense and in one layout."""
-    source, geometry = dense(x)
-    y = source if overwrite or source is not x else torch.empty_like(source)
-    return source, None if residual is None else laid_out_as(residual, source), y, geometry
-
-
 def forward_pass(
     x: Tensor,
     residual: Tensor | None,
     norm: Norm,
     activation: Activation,
-    overwrite: bool,
-    budget: KeptBudget | None,
     group: Group | None,
-    backend: Backend | None = None,  # by default, the device's
-) -> Saved:
-    """`budget` is None when no backward will follow. x may be empty only with a `group`."""
-    device = x.device
-    backend = backend or backend_for(device)
-    source, shortcut, y, geometry = _operands(x, residual, overwrite)
-    dtype = statistics_dtype(x.dtype)
-    given, norm = norm, _checked_for_kernels(norm, device, geometry.channels, dtype)
+    backend: Backend,
+    overwrite: bool,
+    recording: bool,
+    may_invert: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """y, the table, and the input that backward needs: x, a copy if y took its place, or None.
 
-    if not norm.clears_residue:
-        activation = activation._replace(residue_floor=0.0)
-    partials = kept = None
+    x may be empty only with a `group`.
+    """
+    source, geometry = dense(x)
+    dtype = statistics_dtype(x.dtype)
+    given, norm = norm, _checked_for_kernels(norm, x.device, geometry.channels, dtype)
+
+    partials = None
     empty = not geometry.outer * geometry.inner
     if empty:
         backend = torch_backend
         partials = x.new_zeros((1, Partial.ROWS, geometry.channels), dtype=dtype)
-    elif norm.batch_statistics or budget is not None:
-        partials = backend.statistics(source, shortcut, geometry, activation)
+    elif norm.batch_statistics or may_invert:
+        partials = backend.statistics(source, geometry, activation)
     if group is not None and partials is not None:
         partials = gather_statistics(partials, group)
     table = backend.channel_table(partials, norm, activation)
-    if not empty:
-        kept = backend.apply(source, shortcut, y, table, geometry, activation, budget)
-
-    if norm is not given and norm.batches is not None:
+    if norm is not given and norm.batch_statistics:
         for buffer, updated in zip(given[2:4], norm[2:4], strict=True):
             if buffer is not updated and buffer is not None and updated is not None:
                 buffer.copy_(updated)
-    return Saved(y, residual, table, kept)
+
+    y = source if overwrite or source is not x else torch.empty_like(source)
+    kept = None
+    if recording and not (may_invert and table[Table.RISK].max().item() < 1):  # NaN is a risk too
+        kept = x.clone() if y is x else x
+    if not empty:
+        shortcut = None if residual is None else laid_out_as(residual, source)
+        backend.apply(source, shortcut, y, table, geometry, activation)
+    return y, table, kept
 
 
 def repeat_pass(
-    table: Tensor, activation: Activation, overwrite: bool, x: Tensor, residual: Tensor | None
+    table: Tensor, activation: Activation, x: Tensor, residual: Tensor | None
 ) -> Tensor:
-    """A forward pass's output again, from its table: no statistics and no exchange."""
-    source, shortcut, y, geometry = _operands(*matched(x, residual), overwrite)
-    if y.numel():
-        backend_for(x.device).apply(source, shortcut, y, table, geometry, activation, None)
+    """A forward pass's output again, bit for bit, in a new tensor. It changes no statistics.
+
+    x and the residual have the shape and the dtype that `forward_pass` got, and need no gradient.
+    """
+    source, geometry = dense(x)
+    y = torch.empty_like(x) if source is x else source
+    if geometry.outer * geometry.inner:
+        shortcut = None if residual is None else laid_out_as(residual, source)
+        backend_for(x.device).apply(source, shortcut, y, table, geometry, activation)
     return y
 
 
-def every_channel(x: Tensor, y: Tensor) -> Kept:
-    """The whole input of a forward pass as its kept channels."""
-    y, geometry = dense(y)
-    slots = torch.arange(geometry.channels, dtype=torch.int32, device=y.device)
-    return Kept(geometry.view(laid_out_as(x, y)), slots)
+def _over(saved: Tensor) -> Tensor:
+    return saved if is_last_reader(saved) else torch.empty_like(saved)
 
 
 def backward_pass(
     dy: Tensor,
-    saved: tuple[Tensor, Tensor | None, Tensor, Kept | None],  # as in `Saved`
+    x: Tensor | None,
+    y: Tensor | None,
+    table: Tensor,
     activation: Activation,
     batch_statistics: bool,
-    wants_dz: bool,
     group: Group | None,
-    backend: Backend | None = None,
+    backend: Backend,
+    wants_dz: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """dx, dz (which is dy itself for the identity) and the local sums: dβ, dγ and Σ x̂."""
-    y, residual, table, kept = saved
-    backend = backend or backend_for(y.device)
-    y, geometry = dense(y)
-    dy = laid_out_as(dy, y)
-    shortcut = None if residual is None else laid_out_as(residual, y)
+    """dx, dz (which is dy itself for the identity) and the local sums: dβ, dγ and Σ x̂.
+
+    x and y are the caller's own aliases. Where no other tensor shares their memory, the gradients
+    are written over them.
+    """
+    if x is None:
+        assert y is not None
+        y, geometry = dense(y)
+        dx, dz = _over(y), None
+    else:
+        x, geometry = dense(x)
+        y = None if y is None else laid_out_as(y, x)
+        dx, dz = _over(x), _over(y) if wants_dz and y is not None else None
+    dy = laid_out_as(dy, dx)
     empty = not geometry.outer * geometry.inner
 
     if empty:
         sums = table.new_zeros((3, geometry.channels))
     else:
         centre = batch_statistics and group is None
-        sums = backend.gradient_sums(dy, y, shortcut, kept, table, geometry, activation, centre)
+        sums = backend.gradient_sums(dy, x, y, table, geometry, activation, centre)
     totals = sums
     if group is not None:  # centring has to wait for Σ x̂ over all ranks
         totals = total_sums(sums, group)
@@ -157,9 +150,7 @@ def backward_pass(
         for rows in (sums, totals):
             rows[1] -= rows[0] * offset
 
-    dx = torch.empty_like(y)
-    dz = torch.empty_like(y) if wants_dz and not activation.is_identity else None
     if not empty:
         used = totals if batch_statistics else None
-        backend.input_gradient(dy, y, shortcut, kept, table, geometry, activation, used, dx, dz)
+        backend.input_gradient(dy, x, y, table, geometry, activation, used, dx, dz)
     return dx, (dy if wants_dz and dz is None else dz), sums

@@ -1,67 +1,25 @@
-"""Standard batch norm, which keeps its input. torch cannot sync it on CPUs, so this does."""
+"""Batch norm and the layer's gradients on stock operators, which every tool of torch can follow."""
 
-from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from leanseg.ops.abn.activation import resolve_activation
-from leanseg.ops.abn.backends import torch_backend
+from leanseg.ops.abn.activation import Activation
 from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
-from leanseg.ops.abn.exchange import Group, total_sums
-from leanseg.ops.abn.function import refuse_func_transform, refuse_tangent, require_plain_backward
-from leanseg.ops.abn.passes import forward_pass, repeat_pass
-from leanseg.ops.recompute.recorder import before_kernel
-from leanseg.ops.runtime.torch_private import CAN_SAVE, SyncBatchNormFunction
+from leanseg.ops.abn.exchange import Group
+from leanseg.ops.runtime.torch_private import SyncBatchNormFunction
 
 
-class _SyncBatchNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: Norm, group: Group
-    ) -> Tensor:
-        # Without a residue floor, as the CUDA operator.
-        identity = resolve_activation("identity", 0.0, x.dtype, False)._replace(residue_floor=0.0)
-        backend = None if CAN_SAVE else torch_backend  # the kernels rely on private calls
-        finish = before_kernel((x, None), norm[2:5])
-        saved = forward_pass(x, None, norm, identity, False, None, group, backend)
-        if finish is not None:
-            finish(partial(repeat_pass, saved.table, identity, False), saved.y, False)
-        ctx.save_for_backward(x, saved.table)
-        ctx.group = group
-        return saved.y
-
-    @staticmethod
-    def backward(ctx: Any, dz: Tensor) -> tuple[Tensor | None, ...]:
-        require_plain_backward(dz)
-        x, table = ctx.saved_tensors
-        per_channel = (-1, x.shape[1], *[1] * (x.dim() - 2))
-        rows = table.view(per_channel)
-        axes = (0, *range(2, x.dim()))
-        normalised = (x - rows[Table.MEAN]).mul_(rows[Table.INVSTD])
-        sums = torch.stack([dz.sum(axes, dtype=table.dtype), (normalised * dz).sum(axes)])
-        shift, slope = total_sums(sums, ctx.group).view(per_channel) / -rows[Table.COUNT]
-        dx = normalised.mul_(slope).add_(shift).add_(dz)
-        dx.mul_(rows[Table.WEIGHT] * rows[Table.INVSTD])
-        _, wants_weight, wants_bias, _, _ = ctx.needs_input_grad
-        return dx, sums[1] if wants_weight else None, sums[0] if wants_bias else None, None, None
-
-
-def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
-    """Batch norm on stock operators, across `group` if there is one."""
-    if group is not None:
-        refuse_func_transform()
-        for tensor in (x, norm.weight, norm.bias):
-            refuse_tangent(tensor)
-        if not x.is_cuda or SyncBatchNormFunction is None:
-            return cast(Tensor, _SyncBatchNorm.apply(x, norm.weight, norm.bias, norm, group))
-    momentum = 0.0
+def stock_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
+    """torch's own batch norm, which takes a `group` only on CUDA."""
+    momentum = norm.momentum or 0.0
     if norm.batches is not None:
         norm.batches.add_(1)
-        momentum = 1 / float(norm.batches) if norm.momentum is None else norm.momentum
+        if norm.momentum is None:
+            momentum = 1 / float(norm.batches)
     mean, variance = norm.running_mean, norm.running_var
     if group is None:
         return F.batch_norm(
@@ -71,3 +29,36 @@ def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
         mean, variance = x.new_zeros((2, x.shape[1]), dtype=statistics_dtype(x.dtype)).unbind()
     arguments = norm.weight, norm.bias, mean, variance, norm.eps, momentum, group
     return cast(Tensor, SyncBatchNormFunction.apply(x, *arguments, dist.get_world_size(group)))
+
+
+def _following(value: Tensor, parameter: Tensor | None) -> Tensor:
+    """The `value` that forward used, whose gradient goes to `parameter`."""
+    return value if parameter is None else value + (parameter - parameter.detach()).view_as(value)
+
+
+def stock_gradients(
+    dy: Tensor, x: Tensor, y: Tensor | None, table: Tensor, norm: Norm, activation: Activation
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dx, dz, dγ and dβ, which can be differentiated again. dy may be batched or dual."""
+    axes = [0, *range(2, x.dim())]
+    mean, invstd, weight, bias = table[: Table.RISK].view(-1, x.shape[1], *[1] * (x.dim() - 2))
+    weight, bias = _following(weight, norm.weight), _following(bias, norm.bias)
+    centred = x - mean
+    if norm.batch_statistics:  # again, as functions of x
+        centred = centred - centred.mean(axes, keepdim=True)
+        invstd = (centred.square().mean(axes, keepdim=True) + norm.eps).rsqrt()
+    normalised = centred * invstd
+
+    dz = dy.to(table.dtype)
+    signed = normalised * weight + bias if y is None else y.to(table.dtype)
+    if activation.elu:
+        alpha = activation.slope
+        slope = alpha * signed.clamp(max=0).exp() if y is None else signed + alpha
+        dz = torch.where(signed > 0, dz, dz * slope)
+    elif not activation.is_identity:
+        dz = torch.where(signed > 0, dz, dz * activation.slope if activation.slope else 0)
+
+    dx, product = dz, dz * normalised
+    if norm.batch_statistics:
+        dx = dz - dz.mean(axes, keepdim=True) - normalised * product.mean(axes, keepdim=True)
+    return dx * (weight * invstd), dz, product.sum(axes), dz.sum(axes)

@@ -1,5 +1,6 @@
 """When the layer may overwrite its input, and how it notices that a saved tensor has changed."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +52,30 @@ def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
     storage = x.untyped_storage()  # this and x are the two expected users of the storage
     handle = torch_private.storage_handle(storage)
     return torch_private.tensor_use_count(x) == 1 and torch_private.storage_use_count(handle) == 2
+
+
+def _storage_users(tensor: Tensor) -> tuple[int, int]:
+    """In C++ and in Python, where all who ask for a tensor's storage get the same object."""
+    storage = tensor.untyped_storage()
+    handle = torch_private.storage_handle(storage)
+    return torch_private.storage_use_count(handle), sys.getrefcount(storage)
+
+
+# What Python counts for a storage that nobody holds depends on its version, and on torch's.
+with torch_private.without_dispatch_modes():
+    _UNSHARED = 2, _storage_users(torch.empty(1, device="cpu"))[1]
+
+
+def is_last_reader(alias: Tensor) -> bool:
+    """Whether nothing but `alias`, which the caller has just made, can reach its memory.
+
+    Any other tensor on that memory counts as a user of the storage, whoever holds it.
+    """
+    if type(alias) is not Tensor or _storage_users(alias) != _UNSHARED:
+        return False
+    # Memory that NumPy has seen, or that torch did not allocate, cannot be resized.
+    storage = alias.untyped_storage()
+    return storage.resizable() and not (alias.is_cpu and storage.is_shared())
 
 
 class Held:

@@ -12,7 +12,6 @@ from leanseg.ops.abn.activation import Activation
 from leanseg.ops.abn.backends import shapes_backend
 from leanseg.ops.abn.backends.interface import Norm, Partial, statistics_dtype
 from leanseg.ops.abn.layout import Geometry
-from leanseg.ops.kept import NOTHING_KEPT, Kept, KeptBudget
 from leanseg.ops.runtime.native import DTYPE_CODES, addresses, load_library
 
 _PARTS = 4  # the index of the number of parts in `_shape`
@@ -22,17 +21,15 @@ _PARTS = 4  # the index of the number of parts in `_shape`
 def library() -> ctypes.CDLL:
     kernels = load_library("abn")
     pointer: list[Any] = [c_void_p]
-    kernels.abn_statistics.argtypes = pointer * 5
+    kernels.abn_statistics.argtypes = pointer * 4
     kernels.abn_channel_table.argtypes = [
         *(c_void_p, c_bool, c_int64, c_int64),
         *pointer * 6,
         *(c_double, c_double, c_bool, c_void_p),
     ]
-    kernels.abn_assign_slots.argtypes = pointer * 3
-    kernels.abn_assign_slots.restype = c_int64
-    kernels.abn_apply.argtypes = pointer * 8
-    kernels.abn_gradient_sums.argtypes = [*pointer * 9, c_bool]
-    kernels.abn_input_gradient.argtypes = pointer * 11
+    kernels.abn_apply.argtypes = pointer * 6
+    kernels.abn_gradient_sums.argtypes = [*pointer * 7, c_bool]
+    kernels.abn_input_gradient.argtypes = pointer * 9
     return kernels
 
 
@@ -52,13 +49,11 @@ def _activation(activation: Activation) -> "ctypes.Array[c_double]":
     return (c_double * len(activation))(*activation)
 
 
-def statistics(
-    x: Tensor, residual: Tensor | None, geometry: Geometry, activation: Activation
-) -> Tensor:
+def statistics(x: Tensor, geometry: Geometry, activation: Activation) -> Tensor:
     shape = _shape(geometry, x.dtype)
     size = (shape[_PARTS], Partial.ROWS, geometry.channels)
     partials = x.new_empty(size, dtype=statistics_dtype(x.dtype))
-    library().abn_statistics(shape, _activation(activation), *addresses(x, residual, partials))
+    library().abn_statistics(shape, _activation(activation), x.data_ptr(), partials.data_ptr())
     return partials
 
 
@@ -86,42 +81,31 @@ def apply(
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
-    budget: KeptBudget | None,
-) -> Kept | None:
-    kernels, shape, kept = library(), _shape(geometry, x.dtype), None
-    if budget is not None:
-        budget.capacity = count = kernels.abn_assign_slots(shape, table.data_ptr(), None)
-        if count:
-            values = x.new_empty((geometry.outer, count, geometry.inner))
-            kept = Kept(values, x.new_empty(geometry.channels, dtype=torch.int32))
-            kernels.abn_assign_slots(shape, table.data_ptr(), kept.slots.data_ptr())
-    tensors = addresses(x, residual, table, *(kept or NOTHING_KEPT), y)
-    kernels.abn_apply(shape, _activation(activation), *tensors)
-    return kept
+) -> None:
+    tensors = addresses(x, residual, table, y)
+    library().abn_apply(_shape(geometry, x.dtype), _activation(activation), *tensors)
 
 
 def gradient_sums(
     dy: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    kept: Kept | None,
+    x: Tensor | None,
+    y: Tensor | None,
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
     centre: bool,
 ) -> Tensor:
     sums = table.new_empty((3, geometry.channels))
-    shape = _shape(geometry, y.dtype)
-    tensors = addresses(dy, y, residual, table, *(kept or NOTHING_KEPT), sums)
+    shape = _shape(geometry, dy.dtype)
+    tensors = addresses(dy, x, y, table, sums)
     library().abn_gradient_sums(shape, _activation(activation), *tensors, centre)
     return sums
 
 
 def input_gradient(
     dy: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    kept: Kept | None,
+    x: Tensor | None,
+    y: Tensor | None,
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
@@ -129,5 +113,5 @@ def input_gradient(
     dx: Tensor,
     dz: Tensor | None,
 ) -> None:
-    tensors = addresses(dy, y, residual, table, *(kept or NOTHING_KEPT), sums, dx, dz)
-    library().abn_input_gradient(_shape(geometry, y.dtype), _activation(activation), *tensors)
+    tensors = addresses(dy, x, y, table, sums, dx, dz)
+    library().abn_input_gradient(_shape(geometry, dy.dtype), _activation(activation), *tensors)

@@ -9,7 +9,6 @@ from leanseg.ops.abn.activation import resolve_activation
 from leanseg.ops.abn.backends import torch_backend
 from leanseg.ops.abn.backends.interface import Backend, Norm, Table
 from leanseg.ops.abn.layout import Geometry
-from leanseg.ops.kept import KeptBudget
 from leanseg.ops.runtime.torch_private import without_dispatch_modes
 
 
@@ -17,14 +16,15 @@ class _Case(NamedTuple):
     geometry: Geometry
     dtype: torch.dtype
     activation: str
-    residual: bool
+    reads: str  # what backward is given: x, y, or with a residual both
     tolerance: float  # of the largest error, relative to the largest value
 
 
-# Few, as each is compiled. Both need several programs per channel, and end in a partial tile.
+# Few, as each is compiled. All need several programs per channel, and end in a partial tile.
 _CASES = (
-    _Case(Geometry(75, 256, 1), torch.bfloat16, "relu", True, 5e-2),
-    _Case(Geometry(3, 5, 37 * 37), torch.float32, "leaky_relu", False, 1e-3),
+    _Case(Geometry(75, 256, 1), torch.bfloat16, "relu", "xy", 5e-2),
+    _Case(Geometry(75, 256, 1), torch.bfloat16, "relu", "x", 5e-2),
+    _Case(Geometry(3, 5, 37 * 37), torch.float32, "leaky_relu", "y", 1e-3),
 )
 
 
@@ -38,31 +38,33 @@ def _forward_and_backward(backend: Backend, case: _Case, device: torch.device) -
     x, shortcut, dy = (eighths(*geometry).to(device, case.dtype) for _ in range(3))
     weight, bias = eighths(channels).abs() + 1, eighths(channels) / 4 + 1 / 3
     weight[1::2] *= -1
-    weight[1::3] = 0  # these channels must be kept
+    if "x" in case.reads:
+        weight[1::3] = 0
     mean, variance = torch.zeros_like(weight), torch.ones_like(weight)
     weight, bias, mean, variance = (t.to(device) for t in (weight, bias, mean, variance))
     batches = torch.zeros((), dtype=torch.int64, device=device)
     norm = Norm(weight, bias, mean, variance, batches, 0.1, 1e-5, True)
-    residual = shortcut if case.residual else None
-    activation = resolve_activation(case.activation, 0.01, case.dtype, True)
+    residual = shortcut if case.reads == "xy" else None
+    activation = resolve_activation(case.activation, 0.01, case.dtype)
 
-    partials = backend.statistics(x, residual, geometry, activation)
-    table = backend.channel_table(partials, norm, activation)
-    kept = backend.apply(x, residual, x, table, geometry, activation, KeptBudget())
-    saved = dy, x, residual, kept, table, geometry, activation
-    sums = backend.gradient_sums(*saved, True)
-    dx, dz = torch.empty_like(x), torch.empty_like(x)
-    backend.input_gradient(*saved, sums, dx, dz if case.residual else None)
+    table = backend.channel_table(backend.statistics(x, geometry, activation), norm, activation)
+    y, dx, dz = (torch.empty_like(x) for _ in range(3))
+    backend.apply(x, residual, y, table, geometry, activation)
+    saved = x if "x" in case.reads else None, y if "y" in case.reads else None, table
+    sums = backend.gradient_sums(dy, *saved, geometry, activation, True)
+    backend.input_gradient(
+        dy, *saved, geometry, activation, sums, dx, None if residual is None else dz
+    )
     return {
         "1/σ": table[Table.INVSTD],
         "running mean": mean,
         "running variance": variance,
         "batch count": batches,
-        "output": x,
+        "output": y,
         "dβ": sums[0],
         "dγ": sums[1],
         "dx": dx,
-    } | ({"residual gradient": dz} if case.residual else {})
+    } | ({} if residual is None else {"residual gradient": dz})
 
 
 def self_check(backend: Backend, device: torch.device) -> None:

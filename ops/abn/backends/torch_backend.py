@@ -9,7 +9,6 @@ from torch import Tensor
 from leanseg.ops.abn.activation import Activation
 from leanseg.ops.abn.backends.interface import Norm, Partial, Table, statistics_dtype
 from leanseg.ops.abn.layout import Geometry
-from leanseg.ops.kept import Kept, KeptBudget
 
 # A CPU wants chunks that stay in its cache; an accelerator wants few launches.
 CPU_CHUNK, ACCELERATOR_CHUNK = 1 << 19, 1 << 23
@@ -31,9 +30,7 @@ def _read(tensor: Tensor, geometry: Geometry, chunk: Chunk) -> Tensor:
     return geometry.view(tensor)[chunk].to(statistics_dtype(tensor.dtype))
 
 
-def statistics(
-    x: Tensor, residual: Tensor | None, geometry: Geometry, activation: Activation
-) -> Tensor:
+def statistics(x: Tensor, geometry: Geometry, activation: Activation) -> Tensor:
     chunks = list(_chunks(x, geometry))
     shape = (len(chunks), Partial.ROWS, geometry.channels)
     partials = x.new_zeros(shape, dtype=statistics_dtype(x.dtype))
@@ -48,17 +45,12 @@ def statistics(
         if activation.elu:
             part[Partial.LOW] = values.amin(_PER_CHANNEL)
             part[Partial.HIGH] = values.amax(_PER_CHANNEL)
-        if residual is not None:
-            shortcut = _read(residual, geometry, chunk)
-            part[Partial.RESIDUAL_SQUARES] = torch.square(shortcut, out=centred).sum(_PER_CHANNEL)
-            if activation.elu:
-                part[Partial.RESIDUAL_LOW] = shortcut.amin(_PER_CHANNEL)
     return partials
 
 
 def merge(partials: Tensor) -> Tensor:
     """[parts, ROWS, C] to [ROWS, C]. Parts with a count of 0 must have a finite mean."""
-    counts, means, m2, squares, low, high, residual_low = partials[:, : Partial.ROWS].unbind(1)
+    counts, means, m2, low, high = partials[:, : Partial.ROWS].unbind(1)
     count = counts.sum(0)
     pivot = means.gather(0, counts.argmax(0, keepdim=True))[0]
     mean = pivot + (counts * (means - pivot)).sum(0) / count.clamp(min=1)
@@ -68,51 +60,42 @@ def merge(partials: Tensor) -> Tensor:
             count,
             mean,
             (m2 + counts * (means - mean).square()).sum(0),
-            squares.sum(0),
             low.masked_fill(empty, torch.inf).amin(0),
             high.masked_fill(empty, -torch.inf).amax(0),
-            residual_low.masked_fill(empty, torch.inf).amin(0),
         ]
     )
 
 
-def _clear_residue(total: Tensor, floor: float) -> Tensor:
-    """Gives the channels that hold only residue the moments of zeros, and says which they are."""
-    mean_square = total[Partial.M2] / total[Partial.COUNT] + total[Partial.MEAN].square()
-    residue = mean_square < floor**2
-    total[Partial.MEAN : Partial.M2 + 1].masked_fill_(residue, 0)
-    return residue
-
-
 def _update_running_statistics(norm: Norm, total: Tensor) -> None:
-    if norm.running_mean is None or norm.running_var is None or norm.batches is None:
+    if norm.running_mean is None or norm.running_var is None:
         return
-    norm.batches.add_(1)
     count = total[Partial.COUNT]
-    has_data = (count > 0).to(count.dtype)  # a batch that is empty on every rank changes nothing
-    momentum = has_data / norm.batches if norm.momentum is None else has_data * norm.momentum
+    momentum = (count > 0).to(count.dtype)  # a batch that is empty on every rank changes nothing
+    if norm.batches is not None:
+        norm.batches.add_(1)
+    if norm.momentum is not None:
+        momentum *= norm.momentum
+    elif norm.batches is not None:
+        momentum /= norm.batches
     norm.running_mean.lerp_(total[Partial.MEAN], momentum)
     norm.running_var.lerp_(total[Partial.M2] / (count - 1).clamp(min=1), momentum)
 
 
 def _risk(total: Tensor, table: Tensor, activation: Activation) -> Tensor:
     """The rounding error of y, as a fraction of the most that recovering x̂ can tolerate."""
-    count, batch_mean, m2, squares, low, high, residual_low = total
+    count, batch_mean, m2, low, high = total
     mean, bias = table[Table.MEAN], table[Table.BIAS]
     scale = table[Table.WEIGHT] * table[Table.INVSTD]
     signal = scale.abs() * (m2 / count + (batch_mean - mean).square()).sqrt()  # rms(γ·x̂)
-    noise = (bias.square() + squares / count).sqrt().clamp(min=activation.floor)
-    risk: Tensor = noise / (signal * activation.reach)
+    risk: Tensor = bias.abs().clamp(min=activation.floor) / (signal * activation.reach)
     if activation.elu:
-        lowest = torch.minimum(scale * (low - mean), scale * (high - mean)) + bias + residual_low
-        # Even where x̂ is 0: y may have saturated, and then the slope has to come from z.
-        return risk.maximum((-lowest).exp() / (signal.clamp(max=1) * activation.elu_reach))
-    return risk.masked_fill_(table[Table.GAIN] == 0, 0)
+        lowest = torch.minimum(scale * (low - mean), scale * (high - mean)) + bias
+        risk = risk.maximum((-lowest).exp() / (signal.clamp(max=1) * activation.elu_reach))
+    return risk
 
 
 def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
     total = None if partials is None else merge(partials)
-    residue = None if total is None else _clear_residue(total, activation.residue_floor)
     if norm.batch_statistics:
         assert total is not None
         mean, variance = total[Partial.MEAN], total[Partial.M2] / total[Partial.COUNT].clamp(min=1)
@@ -122,24 +105,14 @@ def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -
         mean, variance = norm.running_mean, norm.running_var
     table = mean.new_zeros((Table.ROWS, len(mean)))
     table[Table.MEAN] = mean
-    table[Table.GAIN] = table[Table.INVSTD] = (variance + norm.eps).rsqrt()
+    table[Table.INVSTD] = (variance + norm.eps).rsqrt()
     table[Table.WEIGHT] = 1 if norm.weight is None else norm.weight
     table[Table.BIAS] = 0 if norm.bias is None else norm.bias
-    if total is not None and residue is not None:
-        table[Table.GAIN].masked_fill_(residue & (mean == 0), 0)
-        table[Table.RISK] = _risk(total, table, activation)
+    if total is not None:
         table[Table.COUNT] = total[Partial.COUNT]
+        if activation.inverse_slope:
+            table[Table.RISK] = _risk(total, table, activation)
     return table
-
-
-def _keep(x: Tensor, table: Tensor, geometry: Geometry, budget: KeptBudget) -> Kept | None:
-    at_risk = table[Table.RISK] >= 1
-    channels = at_risk.nonzero().flatten()  # waits for an accelerator
-    budget.capacity = len(channels)
-    if not budget.capacity:
-        return None
-    slots = torch.where(at_risk, at_risk.cumsum(0) - 1, -1).int()
-    return Kept(geometry.view(x).index_select(1, channels).contiguous(), slots)
 
 
 def apply(
@@ -149,11 +122,9 @@ def apply(
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
-    budget: KeptBudget | None,
-) -> Kept | None:
-    kept = None if budget is None else _keep(x, table, geometry, budget)
-    mean, gain, weight, bias = table[: Table.INVSTD, :, None]
-    scale = weight * gain
+) -> None:
+    mean, invstd, weight, bias = table[: Table.RISK, :, None]
+    scale = weight * invstd
     for chunk in _chunks(x, geometry):
         target = geometry.view(y)[chunk]
         direct = target.dtype == table.dtype
@@ -162,79 +133,70 @@ def apply(
         if residual is not None:
             z.add_(geometry.view(residual)[chunk])
         if activation.elu:
-            F.elu(z, activation.stored_slope, inplace=True)
-        elif activation.stored_slope == 0:
+            F.elu(z, activation.slope, inplace=True)
+        elif activation.slope == 0:
             z.relu_()
         elif not activation.is_identity:
-            F.leaky_relu(z, activation.stored_slope, inplace=True)
+            F.leaky_relu(z, activation.slope, inplace=True)
         if not direct:
             target.copy_(z)
-    return kept
 
 
-def _through_activation(dy: Tensor, signed: Tensor, activation: Activation) -> Tensor:
-    """dz for a piecewise linear activation, from any tensor that has z's sign."""
-    dz: Tensor = dy
-    if activation.gradient_slope == 0:
+def _through_activation(dy: Tensor, signed: Tensor, is_y: bool, activation: Activation) -> Tensor:
+    """dz, from y or else from z."""
+    dz: Tensor
+    if activation.elu:
+        dz = torch.ops.aten.elu_backward(dy, activation.slope, 1, 1, is_y, signed)
+    elif activation.slope == 0:
         dz = torch.ops.aten.threshold_backward(dy, signed, 0)
-    elif not activation.is_identity:
-        dz = torch.ops.aten.leaky_relu_backward(dy, signed, activation.gradient_slope, False)
+    else:
+        dz = torch.ops.aten.leaky_relu_backward(dy, signed, activation.slope, False)
     return dz
+
+
+def _invert(y: Tensor, activation: Activation) -> Tensor:
+    if activation.elu:
+        return torch.where(y > 0, y, (y * activation.inverse_slope).log1p_())
+    return F.leaky_relu(y, activation.inverse_slope)
 
 
 def _recover(
     dy: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    kept: Kept | None,
+    x: Tensor | None,
+    y: Tensor | None,
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
 ) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
     """Each chunk's dz, which may be a view of dy, and its x̂, which the caller may overwrite."""
-    gain, weight, bias = table[Table.GAIN : Table.INVSTD, :, None]
-    inverse_weight = weight.reciprocal().masked_fill_(gain == 0, 0)
-    if kept is not None:
-        channels = (kept.slots >= 0).nonzero().flatten()
-        kept_mean, kept_gain, kept_weight, kept_bias = table[: Table.INVSTD, channels, None]
-    for chunk in _chunks(y, geometry):
-        gradient, output = _read(dy, geometry, chunk), _read(y, geometry, chunk)
-        if activation.elu:
-            dz = gradient * torch.where(output > 0, 1, output + activation.stored_slope)
-            z = torch.where(output > 0, output, (output * activation.inverse_slope).log1p_())
+    mean, invstd, weight, bias = table[: Table.RISK, :, None]
+    scale = weight * invstd
+    factor = weight.reciprocal() if x is None else invstd
+    for chunk in _chunks(dy, geometry):
+        output = None if y is None else _read(y, geometry, chunk)
+        if x is not None:
+            centred = _read(x, geometry, chunk) - mean
         else:
-            dz = _through_activation(gradient, output, activation)
-            z = F.leaky_relu(output, activation.inverse_slope)
-        if residual is not None:
-            z.sub_(geometry.view(residual)[chunk])
-        normalised = z.sub_(bias).mul_(inverse_weight)
-        if kept is not None:
-            exact = (kept.values[chunk] - kept_mean).mul_(kept_gain)
-            normalised.index_copy_(1, channels, exact)
-            z = torch.addcmul(kept_bias, exact, kept_weight)
-            if residual is not None:
-                z.add_(geometry.view(residual)[chunk].index_select(1, channels))
-            gradient = gradient.index_select(1, channels)
-            if activation.elu:
-                slope = torch.where(z > 0, 1, z.exp() * activation.stored_slope)
-                dz.index_copy_(1, channels, gradient * slope)
-            elif not activation.is_identity:
-                dz.index_copy_(1, channels, _through_activation(gradient, z, activation))
-        yield chunk, dz, normalised
+            assert output is not None
+            centred = _invert(output, activation).sub_(bias)
+        dz = _read(dy, geometry, chunk)
+        if not activation.is_identity:
+            signed = (centred * scale).add_(bias) if output is None else output
+            dz = _through_activation(dz, signed, output is not None, activation)
+        yield chunk, dz, centred.mul_(factor)
 
 
 def gradient_sums(
     dy: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    kept: Kept | None,
+    x: Tensor | None,
+    y: Tensor | None,
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
     centre: bool,
 ) -> Tensor:
     parts = []
-    for _, dz, normalised in _recover(dy, y, residual, kept, table, geometry, activation):
+    for _, dz, normalised in _recover(dy, x, y, table, geometry, activation):
         total = normalised.sum(_PER_CHANNEL)
         dot = normalised.mul_(dz).sum(_PER_CHANNEL)
         parts.append(torch.stack([dz.sum(_PER_CHANNEL), dot, total]))
@@ -246,9 +208,8 @@ def gradient_sums(
 
 def input_gradient(
     dy: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    kept: Kept | None,
+    x: Tensor | None,
+    y: Tensor | None,
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
@@ -259,7 +220,7 @@ def input_gradient(
     scale = (table[Table.WEIGHT] * table[Table.INVSTD])[:, None]
     if sums is not None:
         shift, slope = (-sums[:2] / table[Table.COUNT])[:, :, None]
-    for chunk, part, normalised in _recover(dy, y, residual, kept, table, geometry, activation):
+    for chunk, part, normalised in _recover(dy, x, y, table, geometry, activation):
         if dz is not None:
             geometry.view(dz)[chunk] = part
         if sums is not None:

@@ -37,19 +37,18 @@ using namespace leanseg;
 
 extern "C" {
 
-void abn_statistics(const Shape* shape, const Activation* act, const void* x, const void* residual,
-                    void* partials) {
+void abn_statistics(const Shape* shape, const Activation* act, const void* x, void* partials) {
   with_dtype(shape->dtype, [&](auto type) {
     using T = decltype(type);
     for_tasks(*shape, Order::kForwards, [&](const Task& task) {
       auto kernel = shape->planar() ? plane_statistics<T> : row_statistics<T>;
-      kernel(static_cast<const T*>(x), static_cast<const T*>(residual), *shape, task, act->elu,
+      kernel(static_cast<const T*>(x), *shape, task, act->elu,
              static_cast<Real<T>*>(partials) + task.part * kPartialRows * shape->channels);
     });
   });
 }
 
-// `batches` is null unless the running statistics are updated. A negative momentum is 1 / batches.
+// A negative momentum is 1 / batches.
 void abn_channel_table(const Activation* act, bool is_double, int64_t channels, int64_t parts,
                        const void* partials, const void* weight, const void* bias,
                        void* running_mean, void* running_var, int64_t* batches, double momentum,
@@ -59,7 +58,6 @@ void abn_channel_table(const Activation* act, bool is_double, int64_t channels, 
   auto fill = [&](auto* rows) {
     using R = std::remove_pointer_t<decltype(rows)>;
     auto totals = merge_parts(static_cast<const R*>(partials), parts, channels, act->elu);
-    const auto residue = clear_residue(totals.data(), channels, act->residue_floor);
     const double *batch_mean = &totals[kBatchMean * channels], *m2 = &totals[kM2 * channels];
     const double count = totals[kCount];
     const double biased = 1 / std::max(count, 1.0), unbiased = 1 / std::max(count - 1, 1.0);
@@ -76,9 +74,7 @@ void abn_channel_table(const Activation* act, bool is_double, int64_t channels, 
       std::copy_n(means, channels, row(kMean));
       for (int64_t c = 0; c < channels; ++c) row(kInvstd)[c] = 1 / std::sqrt(variances[c] + eps);
     }
-    for (int64_t c = 0; c < channels; ++c)
-      row(kGain)[c] = residue[c] && row(kMean)[c] == 0 ? 0 : row(kInvstd)[c];
-    for (int64_t c = 0; batches && count && c < channels; ++c) {
+    for (int64_t c = 0; batch_statistics && means && count && c < channels; ++c) {
       means[c] += share * (batch_mean[c] - means[c]);
       variances[c] += share * (m2[c] * unbiased - variances[c]);
     }
@@ -86,43 +82,26 @@ void abn_channel_table(const Activation* act, bool is_double, int64_t channels, 
     copy_or_fill(kBias, bias, 0);
     std::fill_n(row(kRisk), channels, 0);
     std::fill_n(row(kTotalCount), channels, count);
-    if (count) assess_risk(totals.data(), channels, *act, rows);
+    if (count && act->inverse_slope) assess_risk(totals.data(), channels, *act, rows);
   };
   is_double ? fill(static_cast<double*>(table)) : fill(static_cast<float*>(table));
 }
 
-// The number of channels at risk. Writes their slots too, unless `slots` is null.
-int64_t abn_assign_slots(const Shape* shape, const void* table, int32_t* slots) {
-  int32_t count = 0;
-  with_dtype(shape->dtype, [&](auto type) {
-    auto* risks = static_cast<const Real<decltype(type)>*>(table) + kRisk * shape->channels;
-    for (int64_t c = 0; c < shape->channels; ++c) {
-      if (slots) slots[c] = risks[c] >= 1 ? count : -1;
-      count += risks[c] >= 1;
-    }
-  });
-  return count;
-}
-
 void abn_apply(const Shape* shape, const Activation* activation, const void* input,
-               const void* residual_input, const void* table, void* kept_values,
-               const int32_t* slots, void* output) {
-  with_variant(*shape, activation->elu, [&](auto type, auto rare) {
+               const void* residual_input, const void* table, void* output) {
+  with_variant(*shape, *activation, [&](auto type, auto elu) {
     using T = decltype(type);
-    constexpr bool kRare = decltype(rare)::value;
+    constexpr bool kElu = decltype(elu)::value;
     const T *x = static_cast<const T*>(input), *residual = static_cast<const T*>(residual_input);
     T* y = static_cast<T*>(output);
     if (y != x) expect_to_fill(y, *shape);
-    const auto rows = coefficients_from<T>(static_cast<const Real<T>*>(table), shape->channels, slots);
-    const Kept<T> kept(static_cast<T*>(kept_values), slots, *shape);
+    const auto rows = coefficients_from<T>(table, shape->channels, false);
     for_tasks(*shape, Order::kBackwards, [&](const Task& task) {
-      const Nonlinearity<T, kRare> act(*activation);
-      for_runs<kCoefficientRows>(*shape, task, rows, [=, &kept, &task](
-          int64_t outer, int64_t start, int64_t length, const auto& by) INLINE_LAMBDA {
-        kept.save(outer, task.channel, x + start);
+      const Nonlinearity<T, kElu> act(*activation);
+      for_runs<kCoefficientRows>(*shape, task, rows, [=](
+          int64_t start, int64_t length, const auto& by) INLINE_LAMBDA {
         for_vectors<T>(length, [=](int64_t i, auto lanes) INLINE_LAMBDA {
-          auto centred = stream(x + start + i, lanes) - by.get(kMean, i);
-          auto z = centred * by.get(kScale, i) + by.get(kBias, i);
+          auto z = affine(stream(x + start + i, lanes) - by.get(kCentre, i), by, i);
           if (residual) z += stream(residual + start + i, lanes);
           store(y + start + i, act.apply(z), lanes);
         });
@@ -131,20 +110,16 @@ void abn_apply(const Shape* shape, const Activation* activation, const void* inp
   });
 }
 
-void abn_gradient_sums(const Shape* shape, const Activation* act, const void* dy, const void* y,
-                       const void* residual, const void* table, void* kept_values,
-                       const int32_t* slots, void* sums, bool centre) {
-  with_variant(*shape, act->elu || slots, [&](auto type, auto rare) {
+void abn_gradient_sums(const Shape* shape, const Activation* act, const void* dy, const void* x,
+                       const void* y, const void* table, void* sums, bool centre) {
+  with_variant(*shape, *act, [&](auto type, auto elu) {
     using T = decltype(type);
-    constexpr bool kRare = decltype(rare)::value;
     const int64_t channels = shape->channels, size = 3 * channels;
-    const auto rows = coefficients_from<T>(static_cast<const Real<T>*>(table), shape->channels, slots);
-    const Kept<T> kept(static_cast<T*>(kept_values), slots, *shape);
-    const Backward<T, kRare> pass{static_cast<const T*>(dy), static_cast<const T*>(y),
-                           static_cast<const T*>(residual), Nonlinearity<T, kRare>(*act)};
+    const auto rows = coefficients_from<T>(table, channels, !x);
+    const Backward<T, decltype(elu)::value> pass(dy, x, y, *act);
     std::vector<double> parts(shape->parts * size);
     for_tasks(*shape, Order::kForwards, [&](const Task& task) {
-      sum_gradients(pass, rows, kept, *shape, task, &parts[task.part * size]);
+      sum_gradients(pass, rows, *shape, task, &parts[task.part * size]);
     });
     for (int64_t part = 1; part < shape->parts; ++part)
       for (int64_t i = 0; i < size; ++i) parts[i] += parts[part * size + i];
@@ -155,38 +130,32 @@ void abn_gradient_sums(const Shape* shape, const Activation* act, const void* dy
   });
 }
 
-void abn_input_gradient(const Shape* shape, const Activation* act, const void* dy, const void* y,
-                        const void* residual, const void* table_rows, void* kept_values,
-                        const int32_t* slots, const void* sum_rows, void* dx_out, void* dz_out) {
-  with_variant(*shape, act->elu || slots, [&](auto type, auto rare) {
+void abn_input_gradient(const Shape* shape, const Activation* act, const void* dy, const void* x,
+                        const void* y, const void* table_rows, const void* sum_rows, void* dx_out,
+                        void* dz_out) {
+  with_variant(*shape, *act, [&](auto type, auto elu) {
     using T = decltype(type);
-    constexpr bool kRare = decltype(rare)::value;
+    constexpr bool kElu = decltype(elu)::value;
     const int64_t channels = shape->channels;
     auto *table = static_cast<const Real<T>*>(table_rows), *sums = static_cast<const Real<T>*>(sum_rows);
     T *dx = static_cast<T*>(dx_out), *residual_gradient = static_cast<T*>(dz_out);
-    expect_to_fill(dx, *shape);
-    expect_to_fill(residual_gradient, *shape);
-    auto rows = coefficients_from<T>(table, channels, slots);
-    for (int64_t c = 0; c < channels; ++c)
-      rows[kDxScale][c] = rows[kWeight][c] * table[kInvstd * channels + c];
+    for (T* result : {dx, residual_gradient})
+      if (result != x && result != y) expect_to_fill(result, *shape);
+    auto rows = coefficients_from<T>(table, channels, !x);
     for (int64_t c = 0; sums && c < channels; ++c) {
       rows[kShift][c] = sums[c] / table[kTotalCount * channels + c];
       rows[kSlope][c] = sums[channels + c] / table[kTotalCount * channels + c];
     }
-    const Kept<T> kept(static_cast<T*>(kept_values), slots, *shape);
     for_tasks(*shape, Order::kBackwards, [&](const Task& task) {
-      const Backward<T, kRare> pass{static_cast<const T*>(dy), static_cast<const T*>(y),
-                             static_cast<const T*>(residual), Nonlinearity<T, kRare>(*act)};
-      std::vector<T> scratch = kept.scratch();
-      for_runs<kCoefficientRows>(*shape, task, rows, [=, &kept, &task, &scratch](
-          int64_t outer, int64_t start, int64_t length, const auto& by) INLINE_LAMBDA {
-        const T* x = shape->planar() ? kept.plane(outer, task.channel) : kept.row(outer, scratch.data());
+      const Backward<T, kElu> pass(dy, x, y, *act);
+      for_runs<kCoefficientRows>(*shape, task, rows, [=](
+          int64_t start, int64_t length, const auto& by) INLINE_LAMBDA {
         for_vectors<T>(length, [=](int64_t i, auto lanes) INLINE_LAMBDA {
           Vector<T> dz, normalised;
-          pass.recover(start, i, lanes, by, x, dz, normalised);
+          pass.recover(start, i, lanes, by, dz, normalised);
           if (residual_gradient) store(residual_gradient + start + i, dz, lanes);
           if (sums) dz = dz - by.get(kShift, i) - normalised * by.get(kSlope, i);
-          store(dx + start + i, dz * by.get(kDxScale, i), lanes);
+          store(dx + start + i, dz * by.get(kScale, i), lanes);
         });
       });
     });

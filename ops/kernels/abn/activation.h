@@ -10,100 +10,101 @@
 
 namespace leanseg {
 
-// The table, with what follows from it.
+// Rows of per-channel coefficients. x̂ = (source − centre)·factor, where the source is x, or
+// act⁻¹(y) when inverting. z = (x − centre)·scale + offset.
+enum Coefficient { kCentre, kFactor, kScale, kOffset, kShift, kSlope, kCoefficientRows };
+
 template <class T>
-Rows<T> coefficients_from(const Real<T>* table, int64_t channels, const int32_t* slots) {
+Rows<T> coefficients_from(const void* table, int64_t channels, bool inverting) {
+  auto row = [=](int index) { return static_cast<const Real<T>*>(table) + index * channels; };
   Rows<T> rows(kCoefficientRows, channels);
-  for (int row = kMean; row <= kBias; ++row) std::copy_n(table + row * channels, channels, rows[row]);
-  for (int64_t c = 0; c < channels; c += kLanes<T>) {
-    Vector<T> weight = load(rows[kWeight] + c), gain = load(rows[kGain] + c);
-    store(rows[kScale] + c, weight * gain);
-    store(rows[kInverseWeight] + c, (weight == 0) | (gain == 0) ? Vector<T>{} : 1 / weight);
-  }
-  for (int64_t c = 0; slots && c < channels; ++c) rows[kIsKept][c] = slots[c] >= 0;
+  std::copy_n(row(inverting ? kBias : kMean), channels, rows[kCentre]);
+  std::copy_n(row(kBias), channels, rows[kOffset]);
+  for_vectors<T>(channels, [&](int64_t c, auto lanes) INLINE_LAMBDA {
+    Vector<T> weight = load(row(kWeight) + c, lanes), invstd = load(row(kInvstd) + c, lanes);
+    store(rows[kScale] + c, weight * invstd, lanes);
+    store(rows[kFactor] + c, inverting ? 1 / weight : invstd, lanes);
+  });
   return rows;
 }
 
-// Calls body(T{}, rare), where `rare` is a constant. The common case, with neither ELU nor kept
-// channels, gets loops of its own that fit in the registers.
+// z without the residual. Backward must find the signs that forward found, so both come here.
+template <class V, class Coefficients>
+INLINE V affine(V centred, const Coefficients& by, int64_t i) {
+  return centred * by.get(kScale, i) + by.get(kOffset, i);
+}
+
+// Calls body(T{}, elu), where `elu` is a constant: the loops without ELU fit in the registers.
 template <class Body>
-void with_variant(const Shape& shape, bool rare, Body body) {
+void with_variant(const Shape& shape, const Activation& act, Body body) {
   with_dtype(shape.dtype, [&](auto type) {
-    if constexpr (std::is_same_v<decltype(type), double>) body(type, std::true_type{});
-    else rare ? body(type, std::true_type{}) : body(type, std::false_type{});
+    act.elu ? body(type, std::true_type{}) : body(type, std::false_type{});
   });
 }
 
-template <class T, bool kRare>
+template <class T, bool kElu>
 struct Nonlinearity {
   using V = Vector<T>;
-  bool elu, flat, zeros;  // where z ≤ 0: flat has no gradient, and zeros stores nothing
-  V stored_slope, inverse_slope, gradient_slope;
+  bool relu;
+  V slope, inverse_slope;
 
   explicit Nonlinearity(const Activation& act)
-      : elu(act.elu), flat(act.gradient_slope == 0), zeros(act.stored_slope == 0),
-        stored_slope(splat(Real<T>(act.stored_slope))),
-        inverse_slope(splat(Real<T>(act.inverse_slope))),
-        gradient_slope(splat(Real<T>(act.gradient_slope))) {}
+      : relu(act.slope == 0), slope(splat(Real<T>(act.slope))),
+        inverse_slope(splat(Real<T>(act.inverse_slope))) {}
 
   INLINE V apply(V z) const {
-    if (kRare && elu) return z > 0 ? z : expm1(minimum(z, V{})) * stored_slope;
-    if (zeros) return maximum(z, V{});
-    return z > 0 ? z : z * stored_slope;
+    if (kElu) return z > 0 ? z : expm1(minimum(z, V{})) * slope;
+    if (relu) return maximum(z, V{});
+    return z > 0 ? z : z * slope;
   }
 
   INLINE V invert(V y) const {
     V scaled = y * inverse_slope;
-    return y > 0 ? y : kRare && elu ? log(scaled + 1) : scaled;
+    return y > 0 ? y : kElu ? log(scaled + 1) : scaled;
   }
 
-  // dz. `elu_slope` is α·exp(z).
-  INLINE V gradient(V dy, V sign, V elu_slope) const {
-    if (flat) return sign > 0 ? dy : V{};  // 0 even where dy is infinite, as for stock ReLU
-    return sign > 0 ? dy : dy * (kRare && elu ? elu_slope : gradient_slope);
+  // dz, where `sign` is y, or else z.
+  INLINE V gradient(V dy, V sign, bool is_y) const {
+    if (kElu) return sign > 0 ? dy : dy * (is_y ? sign + slope : exp(minimum(sign, V{})) * slope);
+    if (relu) return sign > 0 ? dy : V{};  // 0 even where dy is infinite, as for stock ReLU
+    return sign > 0 ? dy : dy * slope;
   }
 };
 
-template <class T, bool kRare>
+template <class T, bool kElu>
 struct Backward {
   using V = Vector<T>;
-  const T *dy, *y, *residual;
-  Nonlinearity<T, kRare> act;
+  const T *dy, *x, *y;  // x or y may be null
+  Nonlinearity<T, kElu> act;
 
-  // dz and x̂ for one vector of a run. `kept` is the run's x, valid in its kept channels, or null.
+  Backward(const void* dy, const void* x, const void* y, const Activation& act)
+      : dy(static_cast<const T*>(dy)), x(static_cast<const T*>(x)), y(static_cast<const T*>(y)),
+        act(act) {}
+
+  // dz and x̂ for one vector of a run.
   template <class Coefficients, class Lanes>
-  INLINE void recover(int64_t start, int64_t i, Lanes lanes, const Coefficients& by, const T* kept,
-                      V& dz, V& normalised) const {
-    V output = stream(y + start + i, lanes), sign = output, elu_slope = output + act.stored_slope;
-    V shortcut = residual ? stream(residual + start + i, lanes) : V{};
-    normalised = (act.invert(output) - shortcut - by.get(kBias, i)) * by.get(kInverseWeight, i);
-    if (kRare && kept) {
-      auto is_kept = by.get(kIsKept, i) > 0;
-      V centred = load(kept + i, lanes) - by.get(kMean, i);
-      V z = centred * by.get(kScale, i) + by.get(kBias, i) + shortcut;
-      normalised = is_kept ? centred * by.get(kGain, i) : normalised;
-      sign = is_kept ? z : sign;
-      if (act.elu) elu_slope = is_kept ? exp(minimum(z, V{})) * act.stored_slope : elu_slope;
-    }
-    dz = act.gradient(stream(dy + start + i, lanes), sign, elu_slope);
+  INLINE void recover(int64_t start, int64_t i, Lanes lanes, const Coefficients& by, V& dz,
+                      V& normalised) const {
+    V output = y ? stream(y + start + i, lanes) : V{};
+    V centred = (x ? stream(x + start + i, lanes) : act.invert(output)) - by.get(kCentre, i);
+    normalised = centred * by.get(kFactor, i);
+    dz = act.gradient(stream(dy + start + i, lanes), y ? output : affine(centred, by, i), y);
   }
 };
 
 // Adds to `sums`, which is [3, C] and belongs to the task's part.
-template <class T, bool kRare>
-void sum_gradients(const Backward<T, kRare> pass, const Rows<T>& coefficients, const Kept<T>& kept,
-                   const Shape& shape, const Task& task, double* sums) {
+template <class T, bool kElu>
+void sum_gradients(const Backward<T, kElu> pass, const Rows<T>& coefficients, const Shape& shape,
+                   const Task& task, double* sums) {
   using V = Vector<T>;
   const int64_t channels = shape.channels;
   if (shape.planar()) {
     const Broadcast<T, kCoefficientRows> by(coefficients, task.channel);
-    for_plane_blocks(shape, task, [&](int64_t outer, int64_t start, int64_t length) INLINE_LAMBDA {
-      const T* x = kept.plane(outer, task.channel);
-      if (x) x += start - shape.start(outer, task.channel);
+    for_plane_blocks(shape, task, [&](int64_t start, int64_t length) INLINE_LAMBDA {
       V sum{}, dot{}, bias{};
       for_vectors<T>(length, [&](int64_t i, auto lanes) INLINE_LAMBDA {
         V dz, normalised;
-        pass.recover(start, i, lanes, by, x, dz, normalised);
+        pass.recover(start, i, lanes, by, dz, normalised);
         sum += dz;
         normalised = pad(normalised, V{}, lanes);
         dot += dz * normalised;
@@ -116,14 +117,12 @@ void sum_gradients(const Backward<T, kRare> pass, const Rows<T>& coefficients, c
     return;
   }
   Rows<T> block(3, channels);
-  std::vector<T> scratch = kept.scratch();
   const auto by = coefficients.view(), partial = block.view();
   for (int64_t first = task.begin; first < task.end; first += kBlockRows) {
     for (int64_t row = first; row < std::min(first + kBlockRows, task.end); ++row) {
-      const T* x = kept.row(row, scratch.data());
       for_vectors<T>(channels, [=](int64_t c, auto lanes) INLINE_LAMBDA {
         V dz, normalised;
-        pass.recover(row * channels, c, lanes, by, x, dz, normalised);
+        pass.recover(row * channels, c, lanes, by, dz, normalised);
         partial.add(0, c, dz);
         partial.add(1, c, dz * normalised);
         partial.add(2, c, normalised);

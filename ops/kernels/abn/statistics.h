@@ -1,4 +1,4 @@
-// Batch statistics, their merge, and the risk that decides which channels are kept.
+// Batch statistics, their merge, and the risk that decides whether the layer may be inverted.
 #pragma once
 
 #include <algorithm>
@@ -10,15 +10,13 @@
 
 namespace leanseg {
 
-enum Partial { kCount, kBatchMean, kM2, kResidualSquares, kLow, kHigh, kResidualLow, kPartialRows };
-enum Table { kMean, kGain, kWeight, kBias, kInvstd, kRisk, kTotalCount };
-// Rows of per-channel coefficients. The first four are the table's.
-enum Coefficient { kScale = kBias + 1, kInverseWeight, kIsKept, kShift, kSlope, kDxScale, kCoefficientRows };
+enum Partial { kCount, kBatchMean, kM2, kLow, kHigh, kPartialRows };
+enum Table { kMean, kInvstd, kWeight, kBias, kRisk, kTotalCount };
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 struct Activation {
-  double elu, stored_slope, inverse_slope, gradient_slope, reach, elu_reach, floor, residue_floor;
+  double elu, slope, inverse_slope, reach, elu_reach, floor;
 };
 
 struct Moments {
@@ -39,53 +37,45 @@ struct Moments {
 };
 
 template <class T>
-void plane_statistics(const T* x, const T* residual, const Shape& shape, const Task& task,
-                      bool extremes, Real<T>* partial) {
+void plane_statistics(const T* x, const Shape& shape, const Task& task, bool extremes,
+                      Real<T>* partial) {
   using V = Vector<T>;
   Moments moments;
-  double residual_squares = 0;
-  V low = splat(Real<T>(kInfinity)), high = -low, residual_low{};
-  for_plane_blocks(shape, task, [&](int64_t, int64_t start, int64_t length) INLINE_LAMBDA {
-    V pivot = splat(load(x + start, 1)[0]), sum{}, squares{}, shortcut_squares{};
+  V low = splat(Real<T>(kInfinity)), high = -low;
+  for_plane_blocks(shape, task, [&](int64_t start, int64_t length) INLINE_LAMBDA {
+    V pivot = splat(load(x + start, 1)[0]), sum{}, squares{};
     for_vectors<T>(length, [&](int64_t i, auto lanes) INLINE_LAMBDA {
       V value = pad(stream(x + start + i, lanes), pivot, lanes), centred = value - pivot;
       sum += centred;
       squares += centred * centred;
       if (extremes) low = minimum(low, value), high = maximum(high, value);
-      if (!residual) return;
-      V shortcut = stream(residual + start + i, lanes);
-      shortcut_squares += shortcut * shortcut;
-      if (extremes) residual_low = minimum(residual_low, shortcut);
     });
     moments.merge_block(length, pivot[0], sum_lanes(sum), sum_lanes(squares));
-    if (residual) residual_squares += sum_lanes(shortcut_squares);
   });
   for (int lane = 1; extremes && lane < kLanes<T>; ++lane) {
     low[0] = minimum(low[0], low[lane]);
     high[0] = maximum(high[0], high[lane]);
-    residual_low[0] = minimum(residual_low[0], residual_low[lane]);
   }
-  double rows[] = {moments.count, moments.mean, moments.m2,     residual_squares,
-                   low[0],        high[0],      residual_low[0]};
+  double rows[] = {moments.count, moments.mean, moments.m2, low[0], high[0]};
   for (int row = 0; row < kPartialRows; ++row) partial[row * shape.channels + task.channel] = rows[row];
 }
 
 template <class T>
-void row_statistics(const T* x, const T* residual, const Shape& shape, const Task& task,
-                    bool extremes, Real<T>* partial) {
+void row_statistics(const T* x, const Shape& shape, const Task& task, bool extremes,
+                    Real<T>* partial) {
   using V = Vector<T>;
-  enum { kPivot, kSum, kSquares, kShortcutSquares, kMin, kMax, kShortcutMin, kRows };
+  enum { kPivot, kSum, kSquares, kMin, kMax, kRows };
   const int64_t channels = shape.channels;
   Rows<T> block(kRows, channels);
   std::fill_n(block[kMin], channels, kInfinity);
   std::fill_n(block[kMax], channels, -kInfinity);
-  std::vector<double> totals(3 * channels);
-  double *means = totals.data(), *m2 = means + channels, *residual_squares = m2 + channels;
+  std::vector<double> totals(2 * channels);
+  double *means = totals.data(), *m2 = means + channels;
   for (int64_t first = task.begin; first < task.end; first += kBlockRows) {
     int64_t size = std::min(kBlockRows, task.end - first);
     for_vectors<T>(channels, [&](int64_t c, auto lanes) INLINE_LAMBDA {
       store(block[kPivot] + c, load(x + first * channels + c, lanes));
-      for (int row : {kSum, kSquares, kShortcutSquares}) store(block[row] + c, V{});
+      for (int row : {kSum, kSquares}) store(block[row] + c, V{});
     });
     const auto sums = block.view();
     for (int64_t start = first * channels; start < (first + size) * channels; start += channels) {
@@ -95,10 +85,6 @@ void row_statistics(const T* x, const T* residual, const Shape& shape, const Tas
         sums.add(kSquares, c, centred * centred);
         if (extremes) sums.set(kMin, c, minimum(sums.get(kMin, c), value));
         if (extremes) sums.set(kMax, c, maximum(sums.get(kMax, c), value));
-        if (!residual) return;
-        V shortcut = stream(residual + start + c, lanes);
-        sums.add(kShortcutSquares, c, shortcut * shortcut);
-        if (extremes) sums.set(kShortcutMin, c, minimum(sums.get(kShortcutMin, c), shortcut));
       });
     }
     double seen = first - task.begin;
@@ -107,14 +93,12 @@ void row_statistics(const T* x, const T* residual, const Shape& shape, const Tas
       moments.merge_block(size, block[kPivot][c], block[kSum][c], block[kSquares][c]);
       means[c] = moments.mean;
       m2[c] = moments.m2;
-      residual_squares[c] += block[kShortcutSquares][c];
     }
   }
   std::fill_n(partial + kCount * channels, channels, task.end - task.begin);
   std::copy(totals.begin(), totals.end(), partial + kBatchMean * channels);
   std::copy_n(block[kMin], channels, partial + kLow * channels);
   std::copy_n(block[kMax], channels, partial + kHigh * channels);
-  std::copy_n(block[kShortcutMin], channels, partial + kResidualLow * channels);
 }
 
 // All parts merged: one `Partial` in double precision, [kPartialRows, C].
@@ -134,29 +118,16 @@ std::vector<double> merge_parts(const R* part, int64_t parts, int64_t channels, 
         moments.merge(part[kCount], own(kBatchMean)[c], own(kM2)[c]);
         total(kBatchMean)[c] = moments.mean;
         total(kM2)[c] = moments.m2;
-        total(kResidualSquares)[c] += own(kResidualSquares)[c];
       }
       for (int64_t c = 0; extremes && c < channels; ++c) {
         total(kHigh)[c] = std::max<double>(total(kHigh)[c], own(kHigh)[c]);
-        for (int row : {kLow, kResidualLow}) total(row)[c] = std::min<double>(total(row)[c], own(row)[c]);
+        total(kLow)[c] = std::min<double>(total(kLow)[c], own(kLow)[c]);
       }
     }
     count += part[kCount];
   }
   std::fill_n(total(kCount), channels, count);
   return totals;
-}
-
-// Gives the channels that hold only residue the moments of zeros, and says which they are.
-inline std::vector<char> clear_residue(double* totals, int64_t channels, double floor) {
-  double *mean = totals + kBatchMean * channels, *m2 = totals + kM2 * channels;
-  const double count = totals[kCount];
-  std::vector<char> residue(channels);
-  for (int64_t c = 0; count && c < channels; ++c) {
-    residue[c] = m2[c] + count * mean[c] * mean[c] < count * floor * floor;
-    if (residue[c]) mean[c] = m2[c] = 0;
-  }
-  return residue;
 }
 
 // The formula is `_risk` in torch_backend.py.
@@ -170,14 +141,11 @@ void assess_risk(const double* totals, int64_t channels, const Activation act, R
     return std::abs(at(kWeight, c) * at(kInvstd, c)) * std::sqrt(total(kM2, c) * per_value + gap * gap);
   };
   R* __restrict risk = table + kRisk * channels;
-  for (int64_t c = 0; c < channels; ++c) {
-    double noise = std::sqrt(at(kBias, c) * at(kBias, c) + total(kResidualSquares, c) * per_value);
-    double ratio = std::max(noise, act.floor) / (signal(c) * act.reach);
-    risk[c] = at(kGain, c) == 0 && !act.elu ? 0 : ratio;
-  }
+  for (int64_t c = 0; c < channels; ++c)
+    risk[c] = std::max(std::abs(at(kBias, c)), act.floor) / (signal(c) * act.reach);
   for (int64_t c = 0; act.elu && c < channels; ++c) {
     auto scaled = [=](int row) { return at(kWeight, c) * at(kInvstd, c) * (total(row, c) - at(kMean, c)); };
-    double lowest = std::min(scaled(kLow), scaled(kHigh)) + at(kBias, c) + total(kResidualLow, c);
+    double lowest = std::min(scaled(kLow), scaled(kHigh)) + at(kBias, c);
     risk[c] = std::max<R>(risk[c], std::exp(-lowest) / (std::min(signal(c), 1.0) * act.elu_reach));
   }
 }

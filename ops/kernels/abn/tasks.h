@@ -58,12 +58,12 @@ INLINE Vector<T> stream(const T* from, Lanes lanes) {
   return load(from, lanes);
 }
 
-// Calls body(outer index, start, length) on each block of a planar task.
+// Calls body(start, length) on each block of a planar task.
 template <class Body>
 INLINE void for_plane_blocks(const Shape& shape, const Task& task, Body body) {
   for (int64_t outer = task.begin; outer < task.end; ++outer)
     for (int64_t i = 0; i < shape.inner; i += kBlockValues)
-      body(outer, shape.start(outer, task.channel) + i, std::min(kBlockValues, shape.inner - i));
+      body(shape.start(outer, task.channel) + i, std::min(kBlockValues, shape.inner - i));
 }
 
 // Rows of per-channel numbers: zeroed, aligned, and padded to whole vectors.
@@ -102,67 +102,18 @@ struct Broadcast {
   INLINE Vector<T> get(int row, int64_t) const { return splat(values[row]); }
 };
 
-// Calls body(outer index, start, length, coefficients) on each run of a task.
+// Calls body(start, length, coefficients) on each run of a task.
 template <int kRows, class T, class Body>
 INLINE void for_runs(const Shape shape, const Task task, const Rows<T>& rows, Body body) {
   if (shape.planar()) {
     const Broadcast<T, kRows> column(rows, task.channel);
     for (int64_t outer = task.begin; outer < task.end; ++outer)
-      body(outer, shape.start(outer, task.channel), shape.inner, column);
+      body(shape.start(outer, task.channel), shape.inner, column);
   } else {
     const auto view = rows.view();
     for (int64_t outer = task.begin; outer < task.end; ++outer)
-      body(outer, outer * shape.channels, shape.channels, view);
+      body(outer * shape.channels, shape.channels, view);
   }
 }
-
-// The kept channels of x: outer × count × inner, in channel order.
-template <class T>
-class Kept {
- public:
-  Kept(T* values, const int32_t* slots, const Shape& shape)
-      : values_(values), slots_(slots), shape_(shape) {
-    for (int32_t c = 0; slots && c < shape.channels; ++c)
-      if (slots[c] >= 0) channels_.push_back(c);
-    count_ = channels_.size();
-  }
-
-  // Copies what is kept of one run.
-  INLINE void save(int64_t outer, int64_t channel, const T* run) const {
-    if (!count_) return;
-    if (shape_.planar()) {
-      if (T* to = plane(outer, channel)) std::copy_n(run, shape_.inner, to);
-    } else if (count_ == shape_.channels) {
-      std::copy_n(run, count_, values_ + outer * count_);
-    } else {
-      T* to = values_ + outer * count_;
-      for (int32_t c : channels_) *to++ = run[c];
-    }
-  }
-
-  // Null if the channel is not kept.
-  INLINE T* plane(int64_t outer, int64_t channel) const {
-    if (!count_ || slots_[channel] < 0) return nullptr;
-    return values_ + (outer * count_ + slots_[channel]) * shape_.inner;
-  }
-
-  std::vector<T> scratch() const { return std::vector<T>(count_ && !shape_.planar() ? shape_.channels : 0); }
-
-  // A pixel's kept values, each back at its channel's place. Null if no channel is kept.
-  INLINE const T* row(int64_t outer, T* scratch) const {
-    if (!count_) return nullptr;
-    const T* from = values_ + outer * count_;
-    if (count_ == shape_.channels) return from;
-    for (int32_t c : channels_) scratch[c] = *from++;
-    return scratch;
-  }
-
- private:
-  T* values_;
-  const int32_t* slots_;
-  Shape shape_;
-  std::vector<int32_t> channels_;
-  int64_t count_;
-};
 
 }  // namespace leanseg
