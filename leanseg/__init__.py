@@ -4,8 +4,6 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from leanseg import moved as moved  # old import paths work from here on
-
 if TYPE_CHECKING:
     from leanseg.api.functions import check, evaluate, train
     from leanseg.api.model import TrainedModel, load

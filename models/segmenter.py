@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from leanseg.models.backbones.base import Backbone
 from leanseg.models.heads.base import Head
 from leanseg.models.spec import ModelSpec
-from leanseg.ops.recompute.recorder import recomputing
+from leanseg.ops.recompute.engine import recomputing
 from leanseg.ops.runtime.ownership import hooks_active
 from leanseg.ops.runtime.torch_private import NormBase
 

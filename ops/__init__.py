@@ -3,6 +3,7 @@
 if __name__ != "leanseg.ops":  # a second name would make a second copy of every class
     raise ImportError("import this package as leanseg.ops")
 
+from leanseg.ops import stored as stored  # older pickles open from here on
 from leanseg.ops.arguments import ACT_ELU, ACT_LEAKY_RELU, ACT_NONE, ACT_RELU
 from leanseg.ops.conversion import ConversionReport, conversion_report, convert, revert
 from leanseg.ops.functional import inplace_abn, inplace_abn_sync

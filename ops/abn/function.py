@@ -5,6 +5,7 @@ activation and the affine step. Or it *keeps its input* x, and also y if a resid
 activation's slope.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,14 @@ from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.compiled import compiled_activated_norm
 from leanseg.ops.abn.exchange import Group
 from leanseg.ops.abn.layout import matched
-from leanseg.ops.abn.passes import backward_pass, forward_pass
+from leanseg.ops.abn.passes import backward_pass, forward_pass, repeat_pass
 from leanseg.ops.abn.standard import stock_batch_norm, stock_gradients
+from leanseg.ops.recompute import placed
+from leanseg.ops.recompute.recorder import Recorder, current_recorder
 from leanseg.ops.runtime.gradients import BATCHED, has_tangent, is_batched
 from leanseg.ops.runtime.ownership import Witness, hooks_active, may_overwrite
 from leanseg.ops.runtime.torch_private import (
+    CAN_HAND_OVER,
     CAN_SAVE,
     FakeTensor,
     SyncBatchNormFunction,
@@ -54,10 +58,12 @@ class InPlaceABNFunction(torch.autograd.Function):
         residual: Tensor | None,
         weight: Tensor | None,  # also in the Norm; autograd sees only top-level arguments
         bias: Tensor | None,
-        call: tuple[Norm, Activation, Group | None, bool, bool, bool],
+        call: tuple[Norm, Activation, Group | None, bool, bool, bool, Recorder | None],
     ) -> Tensor | tuple[Tensor, Tensor]:
         """y, and the copy of x if it made one: only an output leads a double backward on to x."""
-        norm, activation, group, overwrite, recording, may_invert = call
+        norm, activation, group, overwrite, recording, may_invert, recorder = call
+        if recorder is not None:
+            recorder.before_write(norm.running_mean, norm.running_var, norm.batches)
         backend = backend_for(x.device) if CAN_SAVE else torch_backend  # kernels need private calls
         y, table, kept = forward_pass(
             x, residual, norm, activation, group, backend, overwrite, recording, may_invert
@@ -67,7 +73,12 @@ class InPlaceABNFunction(torch.autograd.Function):
             # In this order, a checkpoint whose second run took the other way sees other shapes.
             ctx.save_for_backward(kept, table, y if needs_y else None)
             ctx.settings = norm, activation, group, backend
-            ctx.inverts, ctx.witness = kept is None, None
+            ctx.inverts, ctx.witness, ctx.output = kept is None, None, None
+            again = partial(repeat_pass, table, activation)
+            if recorder is not None:
+                recorder.note_kernel(y, again, x, residual)
+            elif kept is not None:
+                ctx.output = again, kept  # for `placed.offer`, once y has its final version
         if y is x:
             ctx.mark_dirty(x)
             if kept is not None:
@@ -86,6 +97,7 @@ class InPlaceABNFunction(torch.autograd.Function):
             raise RuntimeError(obstacle)
         if ctx.witness is not None:
             ctx.witness.check()
+        ctx.output = None
         x, table, y = ctx.saved_tensors
         dz: Tensor | None
         if obstacle:
@@ -131,6 +143,7 @@ def _on_kernels(
     inplace: bool,
     group: Group | None,
     may_invert: bool,
+    recorder: Recorder | None = None,
 ) -> Tensor:
     activation = resolve_activation(name, param, x.dtype)
     recording = _is_recording(x, residual, norm)
@@ -138,17 +151,32 @@ def _on_kernels(
     may_invert = may_invert and recording and residual is None and activation.inverse_slope > 0
     may_invert = may_invert and _may_read_risk(x, inplace)
     overwrite = inplace and may_overwrite(x, residual)
-    call = norm, activation, group, overwrite, recording, may_invert
+    is_alone = recording and CAN_HAND_OVER and not hooks_active()
+    shortcut = placed.hand_over(x, residual) if is_alone else None
+    call = norm, activation, group, overwrite, recording, may_invert, recorder
     result = InPlaceABNFunction.apply(x, residual, norm.weight, norm.bias, call)
     y: Tensor = result[0] if isinstance(result, tuple) else result
-    if may_invert and hooks_active():
+    if recording and recorder is None:
         node: Any = y.grad_fn
         if node.inverts:
-            node.witness = Witness(y, "output")
+            node.witness = None if is_alone else Witness(y, "output")
+        else:
+            (again, kept), node.output = node.output, None
+            if is_alone:
+                node.output = placed.offer(y, again, kept, residual, shortcut)
     return y
 
 
+def _synchronised(x: Tensor, norm: Norm, group: Group) -> Tensor:
+    """Standard batch norm across ranks. As with stock's, the lean level keeps its output."""
+    call = partial(_on_kernels, x, None, norm, "identity", 0.0, False, group, False)
+    if (recorder := current_recorder()) is None:
+        return call()
+    return recorder.unseen(call, None if recorder.level == "lean" else recorder)
+
+
 _on_kernels_outside_graph = outside_graph(_on_kernels)
+_synchronised_outside_graph = outside_graph(_synchronised)
 
 
 def is_exporting() -> bool:
@@ -163,21 +191,19 @@ def activated_norm(
     param: float,
     inplace: bool,
     group: Group | None,
-    may_invert: bool = True,
 ) -> Tensor:
-    """act(bn(x) + residual) as InPlaceABN computes it, for an x that has passed `check_input`.
-
-    `may_invert=False` makes the call keep its input.
-    """
+    """act(bn(x) + residual) as InPlaceABN computes it, for an x that has passed `check_input`."""
     if needs_stock_operators() or is_exporting() or (group is None and x.numel() == 0):
         return standard_activated_norm(x, residual, norm, name, param, group)
     x, residual = matched(x, residual)
     if not (torch.compiler.is_compiling() or isinstance(x, FakeTensor)):
-        return _on_kernels(x, residual, norm, name, param, inplace, group, may_invert)
+        if (recorder := current_recorder()) is None:
+            return _on_kernels(x, residual, norm, name, param, inplace, group, True)
+        # The engine drops the output, so keeping the input costs no more, and needs no wait.
+        z = recorder.unseen(_on_kernels, x, residual, norm, name, param, False, group, False, recorder)
+        return x.copy_(z) if inplace and recorder.may_overwrite(x, residual) else z
     if group is not None:  # the exchange does not fit in a compiled graph
-        y: Tensor = _on_kernels_outside_graph(
-            x, residual, norm, name, param, False, group, may_invert
-        )
+        y: Tensor = _on_kernels_outside_graph(x, residual, norm, name, param, False, group, True)
         return y
     if _is_recording(x, residual, norm):
         return compiled_activated_norm(x, residual, norm, name, param)
@@ -192,8 +218,7 @@ def standard_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
         if any(map(has_tangent, (x, norm.weight, norm.bias))):  # it would be dropped without a word
             raise RuntimeError(_NO_TANGENT)
         if not x.is_cuda or SyncBatchNormFunction is None:  # torch cannot synchronise it then
-            run = _on_kernels_outside_graph if torch.compiler.is_compiling() else _on_kernels
-            z: Tensor = run(x, None, norm, "identity", 0.0, False, group, False)
+            z: Tensor = _synchronised_outside_graph(x, norm, group)
             return z
     return stock_batch_norm(x, norm, group)
 

@@ -21,7 +21,7 @@ from leanseg.ops.abn.standard import standard_batch_norm
 from leanseg.ops.recompute.engine import can_record, recomputing
 from leanseg.ops.recompute.recorder import current_recorder
 from leanseg.ops.runtime.ownership import hooks_active
-from leanseg.ops.runtime.torch_private import BatchNorm, outside_graph, remove_forward_hooks
+from leanseg.ops.runtime.torch_private import BatchNorm, outside_graph, remove_forward_hook
 
 _called = threading.local()
 
@@ -58,7 +58,7 @@ class Forward:
         if cls.is_on(module):
             if (patched := vars(module).pop("forward").patched) is not None:
                 vars(module)["forward"] = patched
-            remove_forward_hooks(module, lambda hook: hook is _note_copy)
+            remove_forward_hook(module, _note_copy)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():

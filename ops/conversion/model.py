@@ -10,7 +10,7 @@ from leanseg.ops.conversion.forwards import Converted, Synchronised
 from leanseg.ops.conversion.report import ConversionReport
 from leanseg.ops.conversion.stock import make_stock
 from leanseg.ops.modules import ABN
-from leanseg.ops.runtime.torch_private import CAN_RECORD, CAN_REVERT, BatchNorm, NormBase
+from leanseg.ops.runtime.torch_private import CAN_RECORD, CAN_REVERT, BatchNorm, NormBase, has_forward_hook, remove_forward_hook
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,9 +54,16 @@ def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward and not isinstance(module, NormBase)
 
 
+def stored_mark(module: nn.Module, *_: object) -> None:
+    """The hook that stands for the conversion in an older pickle, until its first use."""
+    if has_forward_hook(module, stored_mark):
+        apply_conversion(module)
+
+
 def undo_conversion(model: nn.Module) -> None:
     """Undoes `convert`, and leaves hand-placed layers as they are."""
     for module in model.modules():
+        remove_forward_hook(module, stored_mark)
         Converted.remove(module)
         if isinstance(module, nn.SyncBatchNorm):
             Synchronised.remove(module)
@@ -92,6 +99,8 @@ def revert(model: Model) -> Model:
 
 def conversion_report(model: nn.Module) -> ConversionReport:
     """Says which of the model's batch norms run inside a converted module."""
+    for module in model.modules():
+        stored_mark(module)
     inside = {part for each in model.modules() if Converted.is_on(each) for part in each.modules()}
     norms = {name: part for name, part in model.named_modules() if isinstance(part, BatchNorm)}
     reason = "convert has not seen them" if CAN_RECORD else "this torch has changed"

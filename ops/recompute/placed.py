@@ -16,10 +16,11 @@ from torch import Tensor
 from leanseg.ops.recompute import history
 from leanseg.ops.recompute.history import Call, Value, View, layout_of
 from leanseg.ops.recompute.recorder import is_plain
-from leanseg.ops.runtime.ownership import Held
+from leanseg.ops.runtime.ownership import Held, is_shared
 from leanseg.ops.runtime.torch_private import (
     is_unwritten,
     saved_tensors_of,
+    tensor_use_count,
     version_of,
     watch_writes,
 )
@@ -76,13 +77,19 @@ def _view_among(outputs: list[Output], tensor: object) -> View | None:
 
 def offer(
     y: Tensor, again: Callable[..., Tensor], x: Tensor, residual: Tensor | None, view: View | None
-) -> None:
-    """After a layer has run: `again(x, residual)` gives y. `view` is what `hand_over` gave."""
-    if residual is not None and view is not None:
-        watch_writes(residual)  # the layer's kernel only read it, but took its address
-    views = _held(x), view or (None if residual is None else _held(residual))
-    node: Any = y.grad_fn
-    node.output = Output(y, Call(next(_order), again, views, {}, [v.value for v in views if v]))
+) -> Output | None:
+    """After a layer has run: says that `again(x, residual)` gives y. `view` is `hand_over`'s."""
+    if not (is_plain(x) and is_plain(y)):
+        return None
+    if residual is not None:
+        if view is not None:
+            watch_writes(residual)  # the layer's kernel only read it, but took its address
+        elif is_plain(residual) and (tensor_use_count(residual) > 1 or is_shared(residual)):
+            view = _held(residual)  # autograd holds it anyway, so its owner may not change it
+        else:
+            return None
+    views = _held(x), view
+    return Output(y, Call(next(_order), again, views, {}, [one.value for one in views if one]))
 
 
 def _held(tensor: Tensor) -> View:

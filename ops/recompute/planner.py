@@ -21,7 +21,6 @@ LEVELS = ("none", "lean", "light", "max")
 PRICES = {"lean": 3.0, "light": 1.0, "max": 0.2}
 SHRINK = 0.04  # of the peak, in one round
 PATIENCE = 24  # rounds without a better plan, since several moments may be about as bad
-COSTLY = 6 * 64  # for each number of its result: a call whose result may be worth keeping unsaved
 
 
 class Step(NamedTuple):
@@ -44,14 +43,14 @@ class Made(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def plan(steps: tuple[Step, ...], made: tuple[Made, ...], level: str) -> tuple[float, ...]:
+def plan(steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str) -> tuple[float, ...]:
     """For each tensor, the position from which backward holds it: ALWAYS if forward keeps it."""
     # Rounded to shares of the largest, the passes of most batch and image sizes are the same.
     size = max(tensor.nbytes for tensor in made) or 1
     cost = max(step.cost for step in steps) or 1
     steps = tuple(step._replace(cost=_rounded(step.cost / cost)) for step in steps)
     made = tuple(tensor._replace(nbytes=_rounded(tensor.nbytes / size)) for tensor in made)
-    return _search(steps, made, level)
+    return _search(steps, made, _rounded(after / size), level)
 
 
 def _rounded(share: float) -> float:
@@ -59,8 +58,8 @@ def _rounded(share: float) -> float:
 
 
 @lru_cache(maxsize=64)
-def _search(steps: tuple[Step, ...], made: tuple[Made, ...], level: str) -> tuple[float, ...]:
-    backward = _Backward(steps, made)
+def _search(steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str) -> tuple[float, ...]:
+    backward = _Backward(steps, made, after)
     stock_peak = backward.peak or 1.0
     stock_time = 3 * sum(step.cost for step in steps) or 1.0  # backward takes twice forward's
     best, best_loss, waited = backward.schedule(), 1.0, 0
@@ -76,7 +75,7 @@ def _search(steps: tuple[Step, ...], made: tuple[Made, ...], level: str) -> tupl
 class _Backward:
     """A model of one backward pass. Its clock ticks for each position and each repeated call."""
 
-    def __init__(self, steps: tuple[Step, ...], made: tuple[Made, ...]) -> None:
+    def __init__(self, steps: tuple[Step, ...], made: tuple[Made, ...], after: float) -> None:
         self.steps, self.made = steps, made
         self.outputs: list[list[int]] = [[] for _ in steps]
         self.readers: list[list[int]] = [[] for _ in made]  # the steps
@@ -90,7 +89,9 @@ class _Backward:
             for number in step.inputs:
                 self.readers[number].append(index)
         self.positions = sorted({*self.wanted, *(step.position for step in steps)}, reverse=True)
+        self.positions.insert(0, self.positions[0] + 1)  # for what runs after the pass
         self.waiting, self.fresh = self._gradients()
+        self.fresh[self.positions[0]] = after
         # An unsaved tensor takes memory only once a dropped one depends on it.
         self.hold_from = [
             ALWAYS if t.reads or t.step < 0 or steps[t.step].is_costly else NEVER for t in made

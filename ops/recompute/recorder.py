@@ -8,7 +8,7 @@ get wrong is kept, as stock keeps it.
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,7 @@ from leanseg.ops.recompute.history import (
 )
 from leanseg.ops.runtime import torch_private
 from leanseg.ops.runtime.ownership import Held, is_shared
-from leanseg.ops.runtime.torch_private import TorchDispatchMode, is_zero_tensor, version_of
+from leanseg.ops.runtime.torch_private import TorchDispatchMode, base_of, is_zero_tensor, no_dispatch_modes, no_function_modes, version_of
 
 Plan = Sequence[float]  # each value's `hold_from`, by its number
 StorageKey = weakref.ref[torch.UntypedStorage]
@@ -75,7 +75,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return type(tensor) is nn.Parameter or type(torch_private.base_of(tensor)) is nn.Parameter
+    return type(tensor) is nn.Parameter or type(base_of(tensor)) is nn.Parameter
 
 
 def _key(tensor: Tensor) -> StorageKey:
@@ -175,9 +175,15 @@ class Recorder(TorchDispatchMode):
         call.written = self._value(targets[0]) if targets else None
         return call
 
-    def unseen(self) -> AbstractContextManager[Any]:
-        """A block for a kernel of ours that reports itself, and need not pay for being watched."""
-        return torch_private.without_modes(keep_dispatch=torch_private.dispatch_modes() > 1)
+    def unseen(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Runs a kernel of ours that reports itself, and so need not pay for being watched."""
+        is_alone = torch_private.dispatch_modes() == 1  # a memory meter must still see it
+        with no_function_modes(), no_dispatch_modes() if is_alone else nullcontext():
+            return function(*args)
+
+    def may_overwrite(self, x: Tensor, residual: Tensor | None) -> bool:
+        """Whether a layer that was asked to may write over x, whose old value is recorded."""
+        return x is not residual and not x.is_leaf and base_of(x) is None and self._can_follow(x)
 
     def note_kernel(
         self, output: Tensor, again: Callable[..., Tensor], *args: Tensor | None, arithmetic: int = 0
@@ -285,7 +291,7 @@ class Recorder(TorchDispatchMode):
             self.facts[value.number][2].append(saved)
         return saved
 
-    def make_plan(self) -> Plan:
+    def make_plan(self, after: int) -> Plan:
         """Plans this pass, for its own backward and for the next forward pass."""
         if not (self.steps and self.values):
             return self.plan
@@ -293,7 +299,7 @@ class Recorder(TorchDispatchMode):
             planner.Made(value.nbytes, step, tuple([s.position for s in savers]), has_gradient)
             for value, (step, has_gradient, savers) in zip(self.values, self.facts, strict=True)
         ]
-        return planner.plan(tuple(self.steps), tuple(made), self.level)
+        return planner.plan(tuple(self.steps), tuple(made), after, self.level)
 
     def finish(self, plan: Plan) -> None:
         """Applies this pass's plan, and leaves the values to the graph's saved tensors."""

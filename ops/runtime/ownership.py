@@ -1,32 +1,11 @@
 """When the layer may overwrite its input, and how it notices that a saved tensor has changed."""
 
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from leanseg.ops.runtime import torch_private
-
-_local = threading.local()
-
-
-@contextmanager
-def trusted_hooks() -> Iterator[None]:
-    """Promise that the present saved-tensor hooks hold on to no layer's input unseen."""
-    before = getattr(_local, "trusted", None)
-    _local.trusted = torch_private.current_saved_tensor_hooks()
-    try:
-        yield
-    finally:
-        _local.trusted = before
-
-
-def hooks_are_trusted() -> bool:
-    hooks = torch_private.current_saved_tensor_hooks()
-    return hooks is None or hooks == getattr(_local, "trusted", None)
 
 
 def hooks_active() -> bool:
@@ -46,12 +25,15 @@ def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
         x.is_inference() or not torch_private.forward_grad_enabled()
     ):
         return False
-    if not hooks_are_trusted():
+    if hooks_active():
         return False
     # Autograd holds a saved input itself, and a saved output or a view holds its storage.
-    storage = x.untyped_storage()  # this and x are the two expected users of the storage
-    handle = torch_private.storage_handle(storage)
-    return torch_private.tensor_use_count(x) == 1 and torch_private.storage_use_count(handle) == 2
+    return torch_private.tensor_use_count(x) == 1 and not is_shared(x)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor uses this one's memory."""
+    return _storage_users(tensor)[0] != 2  # the tensor, and the Python object that was asked
 
 
 def _storage_users(tensor: Tensor) -> tuple[int, int]:

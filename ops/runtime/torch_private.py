@@ -42,7 +42,7 @@ ESTIMATING = (
 BFLOAT16 = "train.precision=auto is fp32 on every CPU"
 SPEED = "a stand-in runs, which may be slower"
 
-HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
 _ALWAYS_CALLED = "_forward_hooks_always_called"
 _global_tables = attrgetter(*(f"_global{name}" for name in HOOK_TABLES))
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that Module.compile sets
@@ -241,28 +241,14 @@ def parameters_and_buffers(module: nn.Module) -> tuple[dict[str, Any], dict[str,
     return module._parameters, module._buffers
 
 
-def has_pre_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
+def has_forward_hook(module: nn.Module, hook: object) -> bool:
+    """Whether a function is among the hooks before or after a module's forward."""
+    return any(hook in getattr(module, name, {}).values() for name in HOOK_TABLES)
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Whether a hook sees the module's input or output, its own or a global one."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or any(GLOBAL_HOOK_TABLES[:2]))
-
-
-def remove_forward_hooks(module: nn.Module, unwanted: Callable[[object], bool]) -> None:
-    for name in HOOK_TABLES[:2]:
-        table = getattr(module, name, {})  # convert and revert call this before any gate
-        for key in [key for key, hook in table.items() if unwanted(hook)]:
+def remove_forward_hook(module: nn.Module, hook: object) -> None:
+    """Removes a hook whose handle is lost, as it is in a copy or a pickle."""
+    for table in (getattr(module, name, {}) for name in HOOK_TABLES):
+        for key in [key for key, each in table.items() if each is hook]:
             del table[key]
             getattr(module, _ALWAYS_CALLED, {}).pop(key, None)
-
-
-def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not _HAS_CONVOLUTION:
-        return fallbacks.convolve(conv, x, weight, bias)
-    return conv._conv_forward(x, weight, bias)  # type: ignore[no-any-return]
-
-
-def set_convolution(conv: nn.Conv2d, function: Callable[..., Tensor]) -> None:
-    vars(conv)["_conv_forward"] = function
