@@ -30,9 +30,9 @@ COMPARED = {
 }
 
 
-def make_planner(backbone: str, *overrides: str, with_weights: bool = True) -> Planner:
+def make_planner(backbone: str, *overrides: str) -> Planner:
     cfg = load_config([*PAPER.split(), f"backbone={backbone}", *overrides])
-    planner = Planner(cfg, replace(open_demo((32, 32)), classes=CLASSES), with_weights=with_weights)
+    planner = Planner(cfg, replace(open_demo((32, 32)), classes=CLASSES))
     planner.validation_size = CITYSCAPES_IMAGE
     return planner
 

@@ -25,8 +25,6 @@ SETTINGS = {
     "classes150": Setting(classes=150),
     "bf16": Setting(precision="bf16"),
     "plus": Setting(model="deeplab_plus"),
-    "pretrained": Setting(pretrained=True),
-    "pretrained_bf16": Setting(pretrained=True, precision="bf16"),
 }
 DEFAULT_ARMS = ("stock", "checkpoint", "inplace", "light", "max")
 

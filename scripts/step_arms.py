@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
-from leanseg.engine.estimate.estimator import Estimator, count_kept
+from leanseg.engine.estimate.estimator import Estimator
 from leanseg.engine.estimate.shapes import META
 from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.training.objective import Objective
@@ -119,12 +119,7 @@ def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainSte
 
 
 def build_estimator(setting: Setting, rival: Rival, target: str) -> Estimator:
-    kept = None
-    is_external = ":" in setting.model + setting.backbone  # leanseg's fresh weights keep no channel
-    if (setting.pretrained or is_external) and rival.norm == "inplace":
-        model = build_step(setting, rival, torch.device("cpu")).model
-        kept = count_kept(model, 3, DTYPES[setting.precision])
-    return Estimator(build_step(setting, rival, META), target, kept=kept)
+    return Estimator(build_step(setting, rival, META), target)
 
 
 def _build_model(setting: Setting, rival: Rival) -> Model:

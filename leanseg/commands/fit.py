@@ -76,7 +76,7 @@ def _open(cfg: Config, crop: Size) -> DataSet:
 def _counted(planner: Planner) -> list[str]:
     arm, size = ARMS["in-place"], planner.validation_size
     lines = [
-        "These peaks are estimated from shapes. They include kept channels, and "
+        "These peaks are estimated from shapes. They include "
         f"{planner.fixed_parts} of {format_size(planner.estimator(arm).fixed_bytes)}."
     ]
     if size:

@@ -40,7 +40,7 @@ def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
     if not keys:
         if cfg.memory.budget and can_estimate():
             with suppress(CannotEstimate):
-                _warn_if_over(Planner(cfg, data_set, with_weights=False))
+                _warn_if_over(Planner(cfg, data_set))
         return cfg
     planner = Planner(cfg, data_set)
     budget, asked = planner.budget(), asked_plan(cfg)

@@ -25,7 +25,7 @@ AFTER_SURPRISE = 0.85  # of an estimate that should have fitted, and did not
 def estimate_memory(cfg: Config, data_set: DataSet) -> Footprint:
     """Of a step of this config, from shapes."""
     plan = asked_plan(cfg)
-    return Planner(cfg, data_set, with_weights=False).step(plan)
+    return Planner(cfg, data_set).step(plan)
 
 
 def surely_too_large(cfg: Config, data_set: DataSet) -> bool:
@@ -33,7 +33,7 @@ def surely_too_large(cfg: Config, data_set: DataSet) -> bool:
 
     A memory.budget above the free memory is the user's word that there is more, such as swap.
     """
-    planner, plan = Planner(cfg, data_set, with_weights=False), asked_plan(cfg)
+    planner, plan = Planner(cfg, data_set), asked_plan(cfg)
     if planner.device.type != "cpu":  # a GPU's allocator raises an error, which can be caught
         return False
     if not can_estimate():
@@ -55,7 +55,7 @@ def out_of_memory_advice(cfg: Config, data_set: DataSet) -> str:
 
 
 def _advice_from_estimates(cfg: Config, data_set: DataSet) -> str:
-    planner, asked = Planner(cfg, data_set, with_weights=False), asked_plan(cfg)
+    planner, asked = Planner(cfg, data_set), asked_plan(cfg)
     room = free_bytes(planner.device) + own_bytes(planner.device)
     budget, needed = choose_budget(planner.device, None, free=room), planner.peak(asked)
     lines = [

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from leanseg.assembly.step import make_model, make_step, model_spec, pick_device, pick_precision
 from leanseg.config.data import LARGEST_CROP, DataConfig, crop_size
@@ -21,7 +20,6 @@ from leanseg.engine.estimate.estimator import (
     Footprint,
     Size,
     cannot_estimate,
-    count_kept,
     measure_step,
     noise_batch,
 )
@@ -30,9 +28,7 @@ from leanseg.engine.estimate.shapes import META, MOST_ELEMENTS
 from leanseg.engine.gpu import within_the_card
 from leanseg.engine.inference.predictor import TILE, WHOLE_PIXELS
 from leanseg.engine.memory.budget import Budget, choose_budget, suppress_out_of_memory
-from leanseg.engine.training.step import DTYPES
 from leanseg.errors import UserError
-from leanseg.models.pretrained import load_initial, load_pretrained
 from leanseg.planning.recipe import image_scale
 from leanseg.sizes import parse_size
 
@@ -96,10 +92,9 @@ class Planner:
     """It ignores the config's batch, crop and arm: each question brings its own.
 
     With train.device=cuda and no GPU, it estimates for a card that is not there.
-    `with_weights=False` loads and runs nothing, and so leaves out kept channels.
     """
 
-    def __init__(self, cfg: Config, data_set: DataSet, *, with_weights: bool = True) -> None:
+    def __init__(self, cfg: Config, data_set: DataSet) -> None:
         self.data_set, self.spec = data_set, model_spec(cfg, data_set)
         self.present = cfg.train.device != "cuda" or torch.cuda.is_available()
         self.device = pick_device(cfg) if self.present else torch.device("cuda")
@@ -108,7 +103,6 @@ class Planner:
             self.precision = pick_precision(cfg, self.device)
         self.cfg = replace(cfg, train=replace(cfg.train, precision=self.precision, compile=False))
         self.notes: list[str] = []  # what the figures leave out
-        self._with_weights = with_weights
         self._distributed = dist.is_available() and dist.is_initialized()
         self._estimators: dict[MemoryOptions, Estimator] = {}
         self._validations: dict[MemoryOptions, int] = {}
@@ -146,7 +140,6 @@ class Planner:
             self._estimators[arm] = Estimator(
                 make_step(cfg, model, self.data_set, META),
                 self.device.type,
-                kept=self._kept if arm.inplace and self._with_weights else None,
                 pixels=self._pixels,
                 accumulate=cfg.train.accumulate,
                 distributed=self._distributed,
@@ -282,41 +275,9 @@ class Planner:
         deep = len(train) and first_pixel(train).dtype != "uint8"
         return torch.float32 if deep else torch.uint8
 
-    @cached_property
-    def _weights(self) -> dict[str, Tensor]:
-        """Those that training would start from: they decide which channels are kept."""
-        with torch.random.fork_rng([]):
-            model = make_model(self._config(ARMS["in-place"]), self.spec)
-        try:
-            if self.cfg.init:
-                load_initial(model, self.cfg.init, same_classes=False)
-            elif self.cfg.model.pretrained:
-                load_pretrained(model, self.cfg.model.pretrained)
-        except UserError as error:
-            self.notes.append(
-                "Kept channels were counted on random weights, and trained ones keep more. "
-                f"The real ones could not be loaded: {error}"
-            )
-        return model.state_dict()
-
     def _real_model(self, arm: MemoryOptions) -> torch.nn.Module:
         with torch.random.fork_rng([]):
-            model = make_model(self._config(arm), self.spec)
-        model.load_state_dict(self._weights)
-        return model
-
-    @cached_property
-    def _kept(self) -> dict[str, int]:
-        model = self._real_model(ARMS["in-place"]).train()
-        if self.present:
-            model.to(self.device)
-        with torch.random.fork_rng([self.device] if next(model.parameters()).is_cuda else []):
-            kept = count_kept(model, self.spec.bands, DTYPES[self.precision])
-        if self.present:
-            return kept
-        # A GPU sizes its buffers ahead of need, with spare slots.
-        widths = {name: vars(model.get_submodule(name))["num_features"] for name in kept}
-        return {name: min(n, kept[name] * 3 // 2 + 1 + n // 128) for name, n in widths.items()}
+            return make_model(self._config(arm), self.spec)
 
 
 def image_sizes(source: Source) -> list[Size]:

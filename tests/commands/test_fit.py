@@ -52,7 +52,7 @@ def test_the_answers_fit_and_the_next_sizes_do_not(planner):
 
 def test_whole_validation_images_must_fit_too():
     cfg = config("data=camvid", "model.pretrained=false")
-    planner = Planner(cfg, replace(SCENES, val=open_demo((600, 800)).val), with_weights=False)
+    planner = Planner(cfg, replace(SCENES, val=open_demo((600, 800)).val))
     plan = FitPlan(ARMS["max"], 2, (64, 64))
     assert planner.validation_size == (600, 800)
     # The stem's output alone: 64 channels at half the size.
@@ -98,7 +98,7 @@ def test_no_size_is_beyond_what_cuda_can_index(layer, elements):
     network = nn.Sequential(nn.Conv2d(3, 64, 1), layer, nn.Conv2d(64, len(SCENES.classes), 1))
     words = ["train.device=cuda", "memory.budget=4TiB", "data.crop=128", "train.precision=fp32"]
     cfg = configured(load_config, words, Given(network=network), None)
-    planner = Planner(cfg, SCENES, with_weights=False)
+    planner = Planner(cfg, SCENES)
     asked, budget = asked_plan(cfg), planner.budget().tensors
     assert planner.largest_batch(asked, budget).batch == 2**31 // elements - 1
     assert "2³¹" in planner.notes[0]

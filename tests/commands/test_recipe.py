@@ -142,7 +142,7 @@ def test_the_estimate_and_the_meter_count_the_average_and_not_as_activations(sto
 
     def footprints(ema):
         cfg = load_config(["model.head_channels=8", "data.crop=32", "data.batch=2", ema])
-        planner = Planner(cfg, open_demo((32, 32)), with_weights=False)
+        planner = Planner(cfg, open_demo((32, 32)))
         return planner.step(asked_plan(cfg)), planner.measure(asked_plan(cfg))
 
     for plain, averaged in zip(*map(footprints, ("train.ema=0", "train.ema=0.9")), strict=True):

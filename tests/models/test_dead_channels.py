@@ -1,4 +1,4 @@
-"""The in-place ReLU's tiny negatives reach nothing in our networks that can tell them from 0."""
+"""Dead channels, groups and layers give stock's gradients in leanseg's own networks."""
 
 import pytest
 import torch

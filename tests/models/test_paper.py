@@ -35,12 +35,15 @@ def test_parameter_counts(backbone, in_backbone, in_head):
 
 def test_wide_resnet38_is_laid_out_as_published():
     net = on_meta(ModelSpec(backbone="wide_resnet38", classes=2, output_stride=8)).backbone
-    stages = [list(getattr(net, f"mod{number}").values()) for number in range(2, 8)]
+    stages = [list(getattr(net, f"mod{number}")) for number in range(2, 8)]
     assert [[b.convs.conv1.stride[0] for b in stage] for stage in stages] == [
         [1, 1, 1], [1, 1, 1], [2, 1, 1, 1, 1, 1], [1, 1, 1], [1], [1]
     ]  # fmt: skip
     assert [stage[0].convs.conv2.dilation[0] for stage in stages] == [1, 1, 1, 2, 4, 4]
-    assert [stage[0].dropout for stage in stages] == [0, 0, 0, 0, 0.3, 0.5]
+    dropouts = [
+        [m.p for m in stage[0].modules() if isinstance(m, torch.nn.Dropout2d)] for stage in stages
+    ]
+    assert dropouts == [[], [], [], [], [0.3], [0.5]]
 
 
 def padded_average(x, size):

@@ -38,7 +38,7 @@ def test_the_benchmark_and_the_table_make_a_chart(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("backbone", "least"), [("resnext101", 1.75), ("wide_resnet38", 1.4)])
 def test_in_place_allows_the_papers_larger_batch(backbone, least):
-    planner = capacity_table.make_planner(backbone, with_weights=False)
+    planner = capacity_table.make_planner(backbone)
     plans = [
         FitPlan(capacity_table.COMPARED[arm], 6, (512, 512)) for arm in ("standard", "in-place")
     ]

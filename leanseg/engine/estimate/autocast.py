@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from leanseg.ops.conversion.operators import CONVOLUTIONS
 from leanseg.ops.recompute.history import replaced
 from leanseg.ops.runtime.torch_private import fused_attention
 
-_LOWERED = CONVOLUTIONS | {
+_LOWERED = {
+    *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     *("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "prelu"),
     *("scaled_dot_product_attention", "multi_head_attention_forward"),
 }

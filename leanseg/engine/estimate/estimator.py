@@ -1,11 +1,12 @@
 """The memory of a training step: estimated on meta tensors, or measured on made-up pixels."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from leanseg.engine.estimate.autocast import AsOnDevice
 from leanseg.engine.estimate.shapes import META, ShapeCounter
@@ -14,10 +15,8 @@ from leanseg.engine.memory.meters import can_measure, require_meter
 from leanseg.engine.training.step import Batch, TrainStep
 from leanseg.errors import UserError
 from leanseg.ops.loss.functions import upsample_argmax
-from leanseg.ops.modules import InPlaceABN
 
 Size = tuple[int, int]  # height, width
-PROBE_SIDE = 96  # layers keep every channel of maps that are much smaller
 
 
 class Footprint(NamedTuple):
@@ -38,20 +37,21 @@ class CannotEstimate(UserError):
 def cannot_estimate(error: Exception) -> CannotEstimate:
     cause = str(error).partition("\n")[0]
     return CannotEstimate(
-        f"This network's memory cannot be estimated from shapes ({cause}). Give data.batch, "
-        "data.crop and memory.recompute yourself."
+        f"This network's memory cannot be estimated from shapes ({cause}). Give data.batch and "
+        "data.crop yourself."
     )
 
 
-def _plans_in_first_pass(step: TrainStep) -> bool:
-    return step.is_external or step.model.lean or step.model.recompute != "none"
+def _is_planned(step: TrainStep) -> bool:
+    """Whether the engine may run it. That plans each pass from the one before."""
+    return bool(step.is_external or step.model.lean or step.model.recompute != "none")
 
 
 class Estimator:
     """Takes over a step that was built on the meta device.
 
-    `target` is the type of device to estimate for, `kept` comes from `count_kept`, and `pixels`
-    is the dtype of the loaded images. Estimators that share `layouts` speed each other up.
+    `target` is the type of device to estimate for, and `pixels` is the dtype of the loaded images.
+    Estimators that share `layouts` speed each other up.
     """
 
     def __init__(
@@ -59,7 +59,6 @@ class Estimator:
         step: TrainStep,
         target: str,
         *,
-        kept: Mapping[str, int] | None = None,
         pixels: torch.dtype = torch.uint8,
         accumulate: int = 1,
         distributed: bool = False,
@@ -76,14 +75,14 @@ class Estimator:
         self._state_bytes = tensor_bytes(state)
         # Weights, their average, gradients and optimiser state: no step needs less.
         self.fixed_bytes = self._state_bytes + tensor_bytes(self._weights)
-        for name, layer in step.model.named_modules():
-            if kept and isinstance(layer, InPlaceABN):
-                layer.budget.capacity = kept[name]
+        # Autocast itself passes meta tensors by.
+        vars(step)["autocast"] = partial(self._as_on_device, step.dtype)
 
     def step(self, batch: int, crop: Size) -> Footprint:
         if (batch, crop) not in self._footprints:
-            if _plans_in_first_pass(self._step):
-                self._trace(batch, crop)
+            if _is_planned(self._step):
+                with self._counter(()), self._refusing_errors():  # the counter knows the layouts
+                    self._step.rehearse_forward(self._batch(batch, crop)[0])
             self._footprints[batch, crop] = self._trace(batch, crop)
         return self._footprints[batch, crop]
 
@@ -95,19 +94,31 @@ class Estimator:
     def validation(self, size: Size) -> int:
         """The peak of predicting one image in one piece, beside the state of training."""
         model = self._step.model.eval()
-        with self._counter(()) as counter, torch.no_grad(), self._as_on_device(torch.float32):
+        with (
+            self._counter(()) as counter,
+            torch.no_grad(),
+            self._refusing_errors(),
+            self._as_on_device(torch.float32),
+        ):
             logits = model(self._step.normalise(self._batch(1, size)[0])).main
             upsample_argmax(logits, size, dtype=torch.uint8)
         model.train()
         held: int = self.fixed_bytes if self._distributed else self._state_bytes
         return held + int(counter.peaks[0])
 
+    def _as_on_device(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        if dtype == torch.float32 and not self._step.is_external:  # no casts, and no attention
+            return nullcontext()
+        return AsOnDevice(self._target, dtype)
+
     @contextmanager
-    def _as_on_device(self, dtype: torch.dtype) -> Iterator[None]:
+    def _refusing_errors(self) -> Iterator[None]:
+        """Other people's code may need values. In leanseg's own networks an error is a bug."""
         try:
-            with AsOnDevice(self._target, dtype):
-                yield
+            yield
         except (RuntimeError, ValueError, TypeError, UserError) as error:
+            if not self._step.is_external:
+                raise
             raise cannot_estimate(error) from error
 
     def _counter(self, held: Iterable[Tensor]) -> ShapeCounter:
@@ -126,34 +137,16 @@ class Estimator:
                 weight.grad = torch.empty_like(weight)
         batches = [self._batch(batch, crop) for _ in range(self._accumulate)]
         held = [tensor for pair in batches for tensor in pair]
-        # The tape reads the CPU's autocast for meta tensors.
-        autocast = torch.autocast("cpu", step.dtype, enabled=step.dtype != torch.float32)
         with (
             StepMemory(
                 step.model, step.optimiser, held, meter=self._counter, average=step.average_tensors
             ) as memory,
-            autocast,
-            self._as_on_device(step.dtype),
+            self._refusing_errors(),
         ):
             step.forward_backward(batches[-1:])
         step.optimiser.zero_grad()
         self._limited[batch, crop] = self._latest.limited
         return Footprint(memory.peak_bytes, memory.activation_bytes)
-
-
-def count_kept(model: nn.Module, bands: int, dtype: torch.dtype) -> dict[str, int]:
-    """The channels that each in-place layer of a real model keeps, by the layer's name.
-
-    They depend on the weights and the precision, and hardly on the input, so a small patch of
-    noise tells. It moves the running statistics: pass a model that will not be trained.
-    """
-    device = next(model.parameters()).device
-    generator = torch.Generator().manual_seed(0)
-    noise = torch.randn(2, PROBE_SIDE, PROBE_SIDE, bands, generator=generator)
-    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        model(noise.to(device).permute(0, 3, 1, 2))
-    layers = model.named_modules()
-    return {name: layer.budget.capacity for name, layer in layers if isinstance(layer, InPlaceABN)}
 
 
 def noise_batch(
@@ -168,8 +161,10 @@ def noise_batch(
 
 def measure_step(step: TrainStep, batches: list[Batch], *, alone: bool = True) -> Footprint:
     """A whole step, whose update is then skipped. `alone` is PeakMemory's."""
-    if step.device.type == "cuda" or _plans_in_first_pass(step):  # cuDNN tunes in the first too
+    if step.device.type == "cuda":  # cuDNN tunes in the first
         step(batches, rehearsal=True)
+    elif _is_planned(step):
+        step.rehearse_forward(batches[0][0])
     held = [tensor for batch in batches for tensor in batch]
     average = step.average_tensors
     with StepMemory(step.model, step.optimiser, held, alone=alone, average=average) as memory:

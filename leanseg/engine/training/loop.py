@@ -173,7 +173,7 @@ class Trainer:
 
     def _measures(self, number: int) -> bool:
         """The first step compiles and tunes, and in the second DDP regroups its buckets. Later
-        steps are measured too, since the number of kept channels moves.
+        steps are measured too, in case the network's needs change.
         """
         first = min(self._start + (2 if self.world.size == 1 else 3), self._end)
         last = number == self._end and number - self._start >= 10

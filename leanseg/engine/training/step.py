@@ -166,6 +166,15 @@ class TrainStep:
             shares.append(share.detach())
         return torch.stack(shares).sum()
 
+    def rehearse_forward(self, images: Tensor) -> None:
+        """A forward pass that leaves the model as it was. The engine plans the next one from it."""
+        buffers = [*self.statistics, *self.counters]
+        before = [buffer.clone() for buffer in buffers]
+        with self.autocast():
+            self.model(self.normalise(images.to(self.device)))
+        if buffers:
+            copy_each(buffers, before)
+
     def share_statistics(self) -> None:
         """Gives every rank the running statistics of rank 0, which are the ones that are saved."""
         if self.ranks > 1 and self.statistics:

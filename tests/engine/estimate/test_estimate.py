@@ -1,14 +1,14 @@
 """Estimates from shapes, against what the allocator measures in real steps."""
 
+import copy
 import gc
-from unittest import mock
 
 import pytest
 import torch
 
-from leanseg.engine.estimate.estimator import Estimator, count_kept, measure_step, noise_batch
+from leanseg.engine.estimate.estimator import Estimator, measure_step, noise_batch
 from leanseg.engine.estimate.shapes import META
-from leanseg.models.heads import deeplab as heads
+from leanseg.ops.upsample import upsample
 from scripts.memory_creep import readings
 from scripts.step_arms import RIVALS, Setting, build_estimator, build_step
 from tests.engine.toy import Toy, batch, toy_step
@@ -42,21 +42,11 @@ def test_the_estimate_is_within_five_percent(setting, arm):
     assert estimate.activation_bytes == pytest.approx(measured.activation_bytes, rel=0.1)
 
 
-def test_kept_channels_are_counted():
-    step = build_step(SMALL, RIVALS["inplace"], CPU)
-    stem = step.model.backbone.bn1
-    with torch.no_grad():
-        stem.weight[:48], stem.bias[:48] = 0, 1
-    kept = count_kept(step.model, 3, torch.float32)
-    assert kept["backbone.bn1"] == 48
-
-    def peak(kept):
-        estimator = Estimator(build_step(SMALL, RIVALS["inplace"], META), "cuda", kept=kept)
-        return estimator.step(64, (512, 512)).peak_bytes
-
-    none = dict.fromkeys(kept, 0)
-    extra = peak(none | {"backbone.bn1": 48}) - peak(none)
-    assert extra == pytest.approx(64 * 48 * 256 * 256 * 4, rel=1e-4)
+def test_measuring_a_step_leaves_the_model_as_it_was():
+    step = build_step(SMALL, RIVALS["max"], CPU)
+    before = copy.deepcopy(step.model.state_dict())
+    measure_step(step, [noise_batch(2, (32, 32), SMALL.classes)])
+    torch.testing.assert_close(step.model.state_dict(), before, rtol=0, atol=0)
 
 
 class Forgetful(dict):
@@ -98,10 +88,14 @@ def test_a_whole_network_leaves_nothing_for_the_garbage_collector(arm):
     assert second.live == first.live
 
 
-def test_the_estimate_for_cuda_upsamples_the_decoders_input_in_float32():
-    setting = Setting("deeplab_plus", "resnet18", stride=16, precision="bf16")
-    for target, dtype in (("cuda", torch.float32), ("cpu", torch.bfloat16)):
-        estimator = Estimator(build_step(setting, RIVALS["inplace"], META), target)
-        with mock.patch.object(heads, "upsample", wraps=heads.upsample) as upsample:
-            estimator.step(2, (64, 64))
-        assert upsample.call_args.args[0].dtype == dtype
+@pytest.mark.parametrize(("target", "dtype"), [("cuda", torch.float32), ("cpu", torch.bfloat16)])
+def test_the_estimate_upsamples_the_decoders_input_as_the_device_does(target, dtype, monkeypatch):
+    setting, results = Setting("deeplab_plus", "resnet18", stride=16, precision="bf16"), []
+
+    def noting(x, size):
+        results.append(upsample(x, size))
+        return results[-1]
+
+    monkeypatch.setattr("leanseg.models.heads.deeplab.upsample", noting)
+    build_estimator(setting, RIVALS["inplace"], target).step(2, (64, 64))
+    assert {result.dtype for result in results} == {dtype}
