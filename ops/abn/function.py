@@ -200,7 +200,9 @@ def activated_norm(
         if (recorder := current_recorder()) is None:
             return _on_kernels(x, residual, norm, name, param, inplace, group, True)
         # The engine drops the output, so keeping the input costs no more, and needs no wait.
-        z = recorder.unseen(_on_kernels, x, residual, norm, name, param, False, group, False, recorder)
+        z = recorder.unseen(
+            _on_kernels, x, residual, norm, name, param, False, group, False, recorder
+        )
         return x.copy_(z) if inplace and recorder.may_overwrite(x, residual) else z
     if group is not None:  # the exchange does not fit in a compiled graph
         y: Tensor = _on_kernels_outside_graph(x, residual, norm, name, param, False, group, True)

@@ -16,8 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from leanseg.ops.abn.exchange import Group, group_to_join
-from leanseg.ops.abn.function import activated_norm, norm_arguments
-from leanseg.ops.abn.standard import standard_batch_norm
+from leanseg.ops.abn.function import activated_norm, norm_arguments, standard_batch_norm
 from leanseg.ops.recompute.engine import can_record, recomputing
 from leanseg.ops.recompute.recorder import current_recorder
 from leanseg.ops.runtime.ownership import hooks_active
@@ -128,7 +127,7 @@ class _AcrossRanks(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
-            norm = norm_arguments(*args, **(kwargs or {}))
+            norm = norm_arguments(*args, **(kwargs or {}), group=self.group)
             recorder = current_recorder()
             if norm.batch_statistics and recorder and recorder.fuses_norms:
                 return activated_norm(args[0], None, norm, "identity", 0.0, False, self.group)

@@ -10,7 +10,14 @@ from leanseg.ops.conversion.forwards import Converted, Synchronised
 from leanseg.ops.conversion.report import ConversionReport
 from leanseg.ops.conversion.stock import make_stock
 from leanseg.ops.modules import ABN
-from leanseg.ops.runtime.torch_private import CAN_RECORD, CAN_REVERT, BatchNorm, NormBase, has_forward_hook, remove_forward_hook
+from leanseg.ops.runtime.torch_private import (
+    CAN_RECORD,
+    CAN_REVERT,
+    BatchNorm,
+    NormBase,
+    has_forward_hook,
+    remove_forward_hook,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 

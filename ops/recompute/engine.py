@@ -114,7 +114,9 @@ def _normalise(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     norm = norm_arguments(input, *args, **kwargs)
     if not (_may_replace(input, *norm[:4]) and input.is_floating_point() and input.dim() >= 2):
         return None
-    if input.numel() <= input.shape[1] or not (norm.batch_statistics or norm.running_var is not None):
+    if input.numel() <= input.shape[1] or not (
+        norm.batch_statistics or norm.running_var is not None
+    ):
         return None  # stock has its own answer to these, or its own error
     if input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last):
         return activated_norm(input, None, norm, "identity", 0.0, False, None)

@@ -43,7 +43,9 @@ class Made(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def plan(steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str) -> tuple[float, ...]:
+def plan(
+    steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str
+) -> tuple[float, ...]:
     """For each tensor, the position from which backward holds it: ALWAYS if forward keeps it."""
     # Rounded to shares of the largest, the passes of most batch and image sizes are the same.
     size = max(tensor.nbytes for tensor in made) or 1
@@ -58,7 +60,9 @@ def _rounded(share: float) -> float:
 
 
 @lru_cache(maxsize=64)
-def _search(steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str) -> tuple[float, ...]:
+def _search(
+    steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str
+) -> tuple[float, ...]:
     backward = _Backward(steps, made, after)
     stock_peak = backward.peak or 1.0
     stock_time = 3 * sum(step.cost for step in steps) or 1.0  # backward takes twice forward's
@@ -149,13 +153,17 @@ class _Backward:
         self.peak = max(memory)
         self.peak_tick = memory.index(self.peak)
 
-    def _use(self, numbers: list[int] | tuple[int, ...], tick: int, passing: dict[int, list[int]]) -> None:
+    def _use(
+        self, numbers: list[int] | tuple[int, ...], tick: int, passing: dict[int, list[int]]
+    ) -> None:
         for number in numbers:
             self.uses[number].append(tick)
             if number in passing:
                 passing[number][1] = tick
 
-    def _missing(self, numbers: list[int] | tuple[int, ...], held: dict[int, int] | set[int]) -> set[int]:
+    def _missing(
+        self, numbers: list[int] | tuple[int, ...], held: dict[int, int] | set[int]
+    ) -> set[int]:
         """The steps that make these tensors from the held ones."""
         found: set[int] = set()
         waiting = list(numbers)

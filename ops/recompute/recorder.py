@@ -29,7 +29,14 @@ from leanseg.ops.recompute.history import (
 )
 from leanseg.ops.runtime import torch_private
 from leanseg.ops.runtime.ownership import Held, is_shared
-from leanseg.ops.runtime.torch_private import TorchDispatchMode, base_of, is_zero_tensor, no_dispatch_modes, no_function_modes, version_of
+from leanseg.ops.runtime.torch_private import (
+    TorchDispatchMode,
+    base_of,
+    is_zero_tensor,
+    no_dispatch_modes,
+    no_function_modes,
+    version_of,
+)
 
 Plan = Sequence[float]  # each value's `hold_from`, by its number
 StorageKey = weakref.ref[torch.UntypedStorage]
@@ -186,7 +193,11 @@ class Recorder(TorchDispatchMode):
         return x is not residual and not x.is_leaf and base_of(x) is None and self._can_follow(x)
 
     def note_kernel(
-        self, output: Tensor, again: Callable[..., Tensor], *args: Tensor | None, arithmetic: int = 0
+        self,
+        output: Tensor,
+        again: Callable[..., Tensor],
+        *args: Tensor | None,
+        arithmetic: int = 0,
     ) -> None:
         """Says, from an autograd function's forward, that `again(*args)` gives its new output."""
         if all(tensor is None or self._can_follow(tensor) for tensor in args):

@@ -62,7 +62,9 @@ def fills_storage(traits: Traits, args: tuple[Any, ...]) -> bool:
 def on_blank(operator: Any, layout: Layout, device: torch.device, *args: Any, **kwargs: Any) -> Any:
     """Calls an operator that fills its first argument, on a new tensor."""
     dtype, shape, strides, _ = layout
-    return operator(torch.empty_strided(shape, strides, dtype=dtype, device=device), *args, **kwargs)
+    return operator(
+        torch.empty_strided(shape, strides, dtype=dtype, device=device), *args, **kwargs
+    )
 
 
 def on_copies(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -15,14 +14,6 @@ class Absent:
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
-
-
-def convolve(conv: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    padding: Any = conv.padding
-    if conv.padding_mode != "zeros":
-        rows, columns = padding
-        x, padding = F.pad(x, (columns, columns, rows, rows), conv.padding_mode), 0
-    return F.conv2d(x, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
 
 
 def parameters_and_buffers(norm: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

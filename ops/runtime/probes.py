@@ -131,44 +131,24 @@ def wraps(decorator: Any) -> bool:
     return decorator(_ignore).__wrapped__ is _ignore
 
 
-class _Hollow(Tensor):
+class _Intercepting(Tensor):
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> str:
         return "function"
 
-    @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> None:
-        pass
-
-
-def makes_hollow_tensors(make: Any) -> bool:
-    x = make(_Hollow, (2, 3), dtype=torch.float64, device=torch.device("cpu"))
-    is_hollow = type(x) is _Hollow
-    x.__class__ = Tensor
-    return is_hollow and (x.shape, x.dtype) == ((2, 3), torch.float64)
-
 
 def bypasses_subclasses(context: Any) -> bool:
-    x = _ones().as_subclass(_Hollow)
+    x = _ones().as_subclass(_Intercepting)
     with context():
         return x.dim() == 1
 
 
-def walks_trees(pytree: Any) -> bool:
-    tree = {"a": [1, ("b",)]}
-    return bool(
-        pytree.tree_leaves(tree) == pytree.tree_flatten(tree)[0] == [1, "b"]
-        and pytree.tree_map(lambda a, b: a + b, tree, tree) == {"a": [2, ("bb",)]}
-        and pytree.tree_map_only(int, str, tree) == {"a": ["1", ("b",)]}
-    )
-
-
 def holds_members(tables_of: Any) -> bool:
-    module, weight, mean, child = nn.Module(), nn.Parameter(_ones()), _ones(), nn.Module()
-    module.weight, module.child = weight, child
+    module, weight, mean = nn.Module(), nn.Parameter(_ones()), _ones()
+    module.weight = weight
     module.register_buffer("mean", mean)
-    parameters, buffers, children = tables_of(module)
-    return parameters["weight"] is weight and buffers["mean"] is mean and children["child"] is child
+    parameters, buffers = tables_of(module)
+    return parameters["weight"] is weight and buffers["mean"] is mean
 
 
 def holds_hooks(tables_of: Any) -> bool:
@@ -177,23 +157,9 @@ def holds_hooks(tables_of: Any) -> bool:
     handles = (
         module.register_forward_pre_hook(_ignore),
         module.register_forward_hook(_ignore, always_call=True),
-        module.register_full_backward_pre_hook(_ignore),
-        module.register_full_backward_hook(_ignore),
     )
     expected = [[handle.id] for handle in (*handles, handles[1])]
     return [list(table) for table in tables] == expected
-
-
-def holds_global_hooks(tables_of: Any) -> bool:
-    """Without a full backward hook, after which torch would refuse the older kind for good."""
-    hooks = nn.modules.module
-    tables = tables_of(hooks)
-    with (
-        hooks.register_module_forward_pre_hook(_ignore) as before,
-        hooks.register_module_forward_hook(_ignore) as after,
-        hooks.register_module_full_backward_pre_hook(_ignore) as backward,
-    ):
-        return before.id in tables[0] and after.id in tables[1] and backward.id in tables[2]
 
 
 def gives_bases(base_of: Any) -> bool:

@@ -26,13 +26,10 @@ from leanseg.ops.runtime.lookup import Part, warn_of, working
 
 # What a failure costs
 SAVINGS = (
-    "no memory is saved: the layer and the loss run on stock operators, convert leaves every norm "
-    "alone, and nothing is recomputed"
+    "no memory is saved: the layer and the loss run on stock operators, and nothing is recomputed"
 )
 OVERWRITING = "the layer writes to a new tensor, and not over its input"
-CONVERSION = "convert leaves every norm alone"
-REVERSION = "convert leaves every norm alone, and revert refuses hand-placed layers"
-COMPILED_SAVING = "under torch.compile the layer may run on stock operators, and save no memory"
+REVERSION = "revert refuses hand-placed layers"
 RECORDING = "nothing is recomputed, and convert saves no memory"
 HANDING_OVER = "outside convert and recomputing, a layer saves memory only where it inverts"
 MEASURING = "memory is not measured on a CPU"
@@ -44,8 +41,6 @@ SPEED = "a stand-in runs, which may be slower"
 
 HOOK_TABLES = "_forward_pre_hooks", "_forward_hooks"
 _ALWAYS_CALLED = "_forward_hooks_always_called"
-_global_tables = attrgetter(*(f"_global{name}" for name in HOOK_TABLES))
-COMPILED_CALL = "_compiled_call_impl"  # the attribute that Module.compile sets
 RANK_CHECK, CHANNEL_CHECK = "_check_input_dim", "_check_non_zero_input_channels"  # norms' methods
 
 # fmt: off
@@ -68,9 +63,6 @@ PARTS = {
     "FakeTensor": Part("torch._subclasses.fake_tensor:FakeTensor", SAVINGS, None, fallbacks.Absent),
     "assert_async": Part("torch:_assert_async", SAVINGS, probes.asserts),
     "copy_each": Part("torch:_foreach_copy_", SPEED, probes.copies_each, fallbacks.copy_each),
-    "tensor_without_storage": Part(
-        "torch:Tensor._make_wrapper_subclass", CONVERSION, probes.makes_hollow_tensors),
-    "pytree": Part("torch.utils._pytree:", CONVERSION, probes.walks_trees),
     # Autograd, dispatch and tracing
     "in_func_transform": Part(
         "torch._C:_are_functorch_transforms_active", SAVINGS, probes.tells_transforms,
@@ -84,12 +76,10 @@ PARTS = {
     "without_dispatch_modes": Part(
         "torch.utils._python_dispatch:_disable_current_modes", SAVINGS, probes.is_context,
         nullcontext),
-    "without_torch_function": Part(
-        "torch._C:DisableTorchFunctionSubclass", CONVERSION, probes.bypasses_subclasses),
     "outside_graph": Part(
         "torch._compile:_disable_dynamo", SPEED, probes.wraps, torch.compiler.disable),
     "export_flag": Part(
-        "torch.compiler:_is_exporting_flag", COMPILED_SAVING,
+        "torch.compiler:_is_exporting_flag", SPEED,
         lambda _: "_is_exporting_flag" in torch.compiler.is_exporting.__code__.co_names),
     "schema_of": Part(
         "torch:ops.aten.add_.Tensor._schema", RECORDING, probes.tells_writes,
@@ -117,20 +107,14 @@ PARTS = {
     "ProfilerEvent": Part("torch._C:_profiler._EventType", MEASURING),
     # Modules, loaders and processors
     "members": Part(
-        "torch.nn:Module._parameters, _buffers and _modules", CONVERSION, probes.holds_members,
-        getter=attrgetter("_parameters", "_buffers", "_modules")),
+        "torch.nn:Module._parameters and _buffers", SPEED, probes.holds_members,
+        getter=attrgetter("_parameters", "_buffers")),
     "hooks": Part(
-        "torch.nn:Module._forward_hooks and its siblings", SAVINGS, probes.holds_hooks,
+        "torch.nn:Module._forward_hooks and its siblings", RECORDING, probes.holds_hooks,
         getter=attrgetter(*HOOK_TABLES, _ALWAYS_CALLED)),
-    "global_hooks": Part(
-        "torch.nn.modules.module:_global_forward_hooks and its siblings", CONVERSION,
-        probes.holds_global_hooks, lambda _: (), getter=_global_tables),
-    "compiled_call": Part(f"torch.nn:Module.{COMPILED_CALL}", CONVERSION),
     "rank_check": Part(f"torch.nn:BatchNorm2d.{RANK_CHECK}", REVERSION, probes.takes("input")),
     "channel_check": Part(
         f"torch.nn:SyncBatchNorm.{CHANNEL_CHECK}", REVERSION, probes.takes("input")),
-    "convolution": Part(
-        "torch.nn:Conv2d._conv_forward", ESTIMATING, probes.takes("input", "weight", "bias")),
     "SyncBatchNormFunction": Part(
         "torch.nn.modules._functions:SyncBatchNorm", SPEED, probes.takes_sync_arguments),
     "stop_workers": Part(
@@ -151,7 +135,6 @@ if BROKEN:
 LOST = frozenset(BROKEN.values())
 CAN_SAVE = SAVINGS not in LOST
 CAN_REVERT = REVERSION not in LOST
-CAN_CONVERT = CAN_SAVE and CAN_REVERT and CONVERSION not in LOST
 CAN_RECORD = CAN_SAVE and not LOST & {RECORDING, ESTIMATING}
 CAN_HAND_OVER = CAN_SAVE and HANDING_OVER not in LOST
 
@@ -169,14 +152,12 @@ storage_handle: Callable[[torch.UntypedStorage], int] = (
 )
 assert_async = _parts["assert_async"]
 copy_each = _parts["copy_each"]  # (targets, sources)
-pytree = _parts["pytree"]
 
 # Autograd, dispatch and tracing
 forward_grad_enabled: Callable[[], bool] = _parts["forward_grad_enabled"]
 in_func_transform: Callable[[], bool] = _parts["in_func_transform"]
 current_saved_tensor_hooks = partial(_parts["current_saved_tensor_hooks"], False)
 without_dispatch_modes = _parts["without_dispatch_modes"]
-without_torch_function = _parts["without_torch_function"]
 nodes_made: Callable[[], int] = _parts["nodes_made"]  # by this thread, in autograd's graphs
 saved_tensors_of: Callable[[Any], list[Any]] = _parts["saved_tensors_of"]  # a node's own handles
 dispatch_modes: Callable[[], int] = _parts["dispatch_modes"]  # how many are active
@@ -190,11 +171,9 @@ _tracker = ModuleTracker()
 
 # Modules, loaders and processors
 SyncBatchNormFunction = _parts["SyncBatchNormFunction"]  # or None
-GLOBAL_HOOK_TABLES: tuple[dict[int, Any], ...] = _parts["global_hooks"](nn.modules.module)
-get_convolution: Callable[[nn.Conv2d], Callable[..., Tensor]] = attrgetter("_conv_forward")
 stop_workers: Callable[[Any], None] = _parts["stop_workers"]  # of a loader's iterator
 cpu_has_bfloat16: Callable[[], bool] = _parts["cpu_has_bfloat16"]
-_HAS_MEMBERS, _HAS_CONVOLUTION = "members" in _working, "convolution" in _working
+_HAS_MEMBERS = "members" in _working
 _HAS_EXPORT_FLAG = "export_flag" in _working
 
 if TYPE_CHECKING:
@@ -202,12 +181,10 @@ if TYPE_CHECKING:
     from torch.nn.modules import batchnorm
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
-    tensor_without_storage = Tensor._make_wrapper_subclass
     NormBase = batchnorm._NormBase
     BatchNorm = batchnorm._BatchNorm
 else:
     FakeTensor, TorchDispatchMode = _parts["FakeTensor"], _parts["TorchDispatchMode"]
-    tensor_without_storage = _parts["tensor_without_storage"]
     NormBase = fallbacks.common_base(nn.BatchNorm2d, nn.InstanceNorm2d)
     BatchNorm = fallbacks.common_base(nn.BatchNorm2d, nn.SyncBatchNorm)
 

@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from leanseg.ops.recompute.atrous import atrous_conv
 from leanseg.ops.recompute.history import replaced
 from leanseg.ops.runtime.torch_private import fused_attention
 
 _LOWERED = {
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     *("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "prelu"),
-    *("scaled_dot_product_attention", "multi_head_attention_forward"),
+    *("scaled_dot_product_attention", "multi_head_attention_forward", "atrous_conv"),
 }
 _IN_FLOAT32 = {
     "cpu": {"grid_sample", "avg_pool3d", "max_unpool2d", "adaptive_avg_pool3d"},
@@ -36,6 +37,8 @@ class AsOnDevice(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = name[2:-2] if name.startswith("__") else name
+        if func is atrous_conv and self.target != "cpu":  # only a CPU runs it
+            func, args = F.conv2d, (*args[:2], None, 1, args[2], args[2])
         widened = name in _IN_FLOAT32.get(self.target, ())
         if self.dtype != torch.float32 and (widened or name in _LOWERED):
             if any(kind not in (Tensor, nn.Parameter) for kind in types):

@@ -107,7 +107,7 @@ class Estimator:
         return held + int(counter.peaks[0])
 
     def _as_on_device(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        if dtype == torch.float32 and not self._step.is_external:  # no casts, and no attention
+        if dtype == torch.float32 and self._target == "cpu" and not self._step.is_external:
             return nullcontext()
         return AsOnDevice(self._target, dtype)
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from leanseg.engine.memory.storages import StorageCounter
 from leanseg.ops.recompute.atrous import unfolds_every_dilation
-from leanseg.ops.recompute.history import tensors_in
-from leanseg.ops.recompute.recipe import is_repeating
+from leanseg.ops.recompute.history import is_repeating, tensors_in
 from leanseg.ops.runtime.torch_private import cpu_has_bfloat16, in_backward
 
 META = torch.device("meta")
