@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 from leanseg.ops.abn.function import activated_norm, norm_arguments
 from leanseg.ops.recompute.atrous import atrous_conv, is_worthwhile
 from leanseg.ops.recompute.history import tensors_in
-from leanseg.ops.recompute.planner import LEVELS
-from leanseg.ops.recompute.recorder import Plan, Recorder, current_recorder, is_plain, local, unpack
+from leanseg.ops.recompute.planner import LEVELS, Plan
+from leanseg.ops.recompute.recorder import Recorder, current_recorder, is_plain, local, unpack
 from leanseg.ops.runtime.torch_private import CAN_RECORD, needs_stock_operators
 
 # These give a tensor's memory to code that may write to it without raising its version.
@@ -111,13 +111,12 @@ def _convolve(
 
 def _normalise(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """`F.batch_norm`, if the layer's kernels give it, in the layout that stock would."""
-    norm = norm_arguments(input, *args, **kwargs)
-    if not (_may_replace(input, *norm[:4]) and input.is_floating_point() and input.dim() >= 2):
+    if not (_may_replace(*tensors_in([input, *args, *kwargs.values()])) and input.dim() >= 2):
         return None
-    if input.numel() <= input.shape[1] or not (
-        norm.batch_statistics or norm.running_var is not None
-    ):
-        return None  # stock has its own answer to these, or its own error
-    if input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last):
-        return activated_norm(input, None, norm, "identity", 0.0, False, None)
-    return None
+    if not (input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last)):
+        return None
+    try:
+        norm = norm_arguments(input, *args, **kwargs)
+    except (ValueError, TypeError):
+        return None  # stock has its own error for these
+    return activated_norm(input, None, norm, "identity", 0.0, False, None)

@@ -47,8 +47,8 @@ class Output:
         if type(tensor) is not Tensor or not is_plain(tensor):
             return None
         is_ours = tensor.untyped_storage() is self.storage()
-        if is_ours and version_of(tensor) == self.value.version and is_unwritten(tensor):
-            return View(self.value, layout_of(tensor))
+        if is_ours and version_of(tensor) == self.value.version:
+            return View(self.value, layout_of(tensor)) if is_unwritten(tensor) else None
         return None
 
 

@@ -8,17 +8,23 @@ again. The level says how much time a saving may cost, and so which round is the
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from leanseg.ops.recompute.history import ALWAYS, NEVER
 
+Plan = tuple[float, ...]  # for each tensor, the position from which backward holds it
+
 LEVELS = ("none", "lean", "light", "max")
 
-# The share of stock's memory that a level must save for 1% more time, in percent.
-PRICES = {"lean": 3.0, "light": 1.0, "max": 0.2}
+# The share of stock's memory that a level must save for each share of time that it adds.
+PRICES = {"lean": 1.5, "light": 1.6, "max": 0.2}
+# The lean level drops what needs no arithmetic. Then, until it needs only this share of stock's
+# memory, it repeats convolutions and products, for at most this share of the step's time.
+LEAN_ENOUGH, LEAN_ARITHMETIC = 0.45, 0.04
+WAIT = 0.35  # how much a long wait for its next use speaks for dropping a tensor, as an exponent
 SHRINK = 0.04  # of the peak, in one round
 PATIENCE = 24  # rounds without a better plan, since several moments may be about as bad
 
@@ -43,10 +49,8 @@ class Made(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def plan(
-    steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str
-) -> tuple[float, ...]:
-    """For each tensor, the position from which backward holds it: ALWAYS if forward keeps it."""
+def plan(steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str) -> Plan:
+    """Plans a pass. `after` is the peak of what runs between it and its backward, in bytes."""
     # Rounded to shares of the largest, the passes of most batch and image sizes are the same.
     size = max(tensor.nbytes for tensor in made) or 1
     cost = max(step.cost for step in steps) or 1
@@ -60,26 +64,45 @@ def _rounded(share: float) -> float:
 
 
 @lru_cache(maxsize=64)
-def _search(
-    steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str
-) -> tuple[float, ...]:
+def _search(steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str) -> Plan:
     backward = _Backward(steps, made, after)
     stock_peak = backward.peak or 1.0
     stock_time = 3 * sum(step.cost for step in steps) or 1.0  # backward takes twice forward's
-    best, best_loss, waited = backward.schedule(), 1.0, 0
-    while waited < PATIENCE and backward.drop_at_peak():
+
+    def improve(enough: float, allowance: float) -> None:
+        """Goes to the best round, among those that repeat at most this share in arithmetic."""
+
+        def loss() -> float:
+            time = PRICES[level] * backward.time / stock_time
+            return max(backward.peak / stock_peak, enough) + time
+
+        best, least, waited = backward.hold_from.copy(), loss(), 0
+        while waited < PATIENCE and backward.drop_at_peak(only_cheap=not allowance):
+            if backward.arithmetic > allowance * stock_time:
+                break
+            waited += 1
+            if loss() < least:
+                best, least, waited = backward.hold_from.copy(), loss(), 0
+        backward.hold_from = best
         backward.play()
-        loss = backward.peak / stock_peak + PRICES[level] * backward.time / stock_time
-        waited += 1
-        if loss < best_loss:
-            best, best_loss, waited = backward.schedule(), loss, 0
-    return best
+
+    if level == "lean":
+        improve(0.0, 0.0)
+        improve(LEAN_ENOUGH, LEAN_ARITHMETIC)
+    else:
+        improve(0.0, math.inf)
+    return tuple(p if n in backward.uses else NEVER for n, p in enumerate(backward.hold_from))
 
 
 class _Backward:
     """A model of one backward pass. Its clock ticks for each position and each repeated call."""
 
-    def __init__(self, steps: tuple[Step, ...], made: tuple[Made, ...], after: float) -> None:
+    def __init__(
+        self,
+        steps: tuple[Step, ...],
+        made: tuple[Made, ...],
+        after: float,
+    ) -> None:
         self.steps, self.made = steps, made
         self.outputs: list[list[int]] = [[] for _ in steps]
         self.readers: list[list[int]] = [[] for _ in made]  # the steps
@@ -122,7 +145,8 @@ class _Backward:
         self.since = since = {n: 0 for n, position in enumerate(hold_from) if position == ALWAYS}
         self.uses = uses = defaultdict[int, list[int]](list)  # the ticks
         self.clock: list[int] = []  # each tick's position
-        self.time, gradients, spans = 0.0, [], []
+        self.time = self.arithmetic = 0.0  # of all repeated calls, and of the costly ones
+        gradients, spans = [], []
         for position in self.positions:
             wanted = self.wanted[position]
             passing: dict[int, list[int]] = {}  # the first tick and the last
@@ -137,6 +161,7 @@ class _Backward:
                     else:
                         passing[number] = [tick, tick]
                 self.time += steps[index].cost
+                self.arithmetic += steps[index].cost * steps[index].is_costly
                 self.clock.append(position)
                 gradients.append(self.waiting[position])
             self._use(wanted, len(self.clock), passing)
@@ -153,17 +178,13 @@ class _Backward:
         self.peak = max(memory)
         self.peak_tick = memory.index(self.peak)
 
-    def _use(
-        self, numbers: list[int] | tuple[int, ...], tick: int, passing: dict[int, list[int]]
-    ) -> None:
+    def _use(self, numbers: Sequence[int], tick: int, passing: dict[int, list[int]]) -> None:
         for number in numbers:
             self.uses[number].append(tick)
             if number in passing:
                 passing[number][1] = tick
 
-    def _missing(
-        self, numbers: list[int] | tuple[int, ...], held: dict[int, int] | set[int]
-    ) -> set[int]:
+    def _missing(self, numbers: Sequence[int], held: Container[int]) -> set[int]:
         """The steps that make these tensors from the held ones."""
         found: set[int] = set()
         waiting = list(numbers)
@@ -174,69 +195,51 @@ class _Backward:
                 waiting += self.steps[index].inputs
         return found
 
-    def schedule(self) -> tuple[float, ...]:
-        return tuple(p if n in self.uses else NEVER for n, p in enumerate(self.hold_from))
-
-    def drop_at_peak(self) -> bool:
+    def drop_at_peak(self, only_cheap: bool) -> bool:
         """Drops some of what waits at the peak. False if nothing can go."""
         tick = self.peak_tick
-        position = self.clock[tick]
         held = {number for number, first in self.since.items() if first <= tick}
         choices = sorted(
-            choice for number in held for choice in self._ways_to_drop(number, held, tick)
+            choice for number in held for choice in self._ways_to_drop(number, held, only_cheap)
         )
         freed = 0.0
         for index, (_, number, _) in enumerate(choices):
             # Its neighbours may have gone since, which makes it dearer.
-            ways = sorted(self._ways_to_drop(number, held, tick)) if number in held else []
+            ways = sorted(self._ways_to_drop(number, held, only_cheap)) if number in held else []
             if not ways or (freed and ways[0][0] > 1.5 * choices[index][0]):
                 continue
             for dropped in ways[0][2]:
-                self.hold_from[dropped] = position - 1
+                self.hold_from[dropped] = self.clock[tick] - 1
                 held.discard(dropped)
             freed += self.made[number].nbytes
             if freed >= SHRINK * self.peak:
                 break
+        self.play()
         return freed > 0
 
     def _ways_to_drop(
-        self, number: int, held: set[int], tick: int
+        self, number: int, held: set[int], only_cheap: bool
     ) -> Iterator[tuple[float, int, list[int]]]:
-        """The price of each byte, the tensor, and what goes: it alone, or its unused sources too."""
-        tensor, uses = self.made[number], self.uses.get(number, ())
+        """The price of a byte, the tensor, and what goes: it alone, or its unused sources too."""
+        tensor, uses, tick = self.made[number], self.uses.get(number, ()), self.peak_tick
         done = bisect_left(uses, tick)
         if tensor.step < 0 or not tensor.nbytes or done == len(uses):
             return
         if self.clock[uses[done]] == self.clock[tick]:
             return
-        after = self._dependent(number, held)
         going = [number]
         for _ in range(2):
             held.difference_update(going)
             before = self._missing([number], held)
             held.update(going)
+            if only_cheap and any(self.steps[i].is_costly for i in before):
+                return
             sources = {n for index in before for n in self.steps[index].inputs}
             unused = [n for n in sources if n in held and n not in self.uses and n not in going]
             gain = tensor.nbytes - sum(self.made[n].nbytes / len(self.readers[n]) for n in unused)
             if gain > 0:
                 cost = (1 + done) * sum(self.steps[index].cost for index in before)
-                cost += AFTER * sum(self.steps[index].cost for index in after)
-                yield cost / gain / (1 + uses[done] - tick) ** FAR, number, going
+                yield cost / gain / (1 + uses[done] - tick) ** WAIT, number, going
             if not (unused := [n for n in unused if self.made[n].step >= 0]):
                 return
             going = [number, *unused]
-
-    def _dependent(self, number: int, held: set[int]) -> set[int]:
-        """The steps whose dropped results are made from this tensor."""
-        found: set[int] = set()
-        waiting = [number]
-        while waiting:
-            for index in self.readers[waiting.pop()]:
-                dropped = [n for n in self.outputs[index] if n not in held and n in self.uses]
-                if dropped and index not in found:
-                    found.add(index)
-                    waiting += dropped
-        return found
-
-
-AFTER, FAR = 0.5, 0.5

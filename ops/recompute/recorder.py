@@ -27,6 +27,7 @@ from leanseg.ops.recompute.history import (
     replaced,
     tensors_in,
 )
+from leanseg.ops.recompute.planner import Plan
 from leanseg.ops.runtime import torch_private
 from leanseg.ops.runtime.ownership import Held, is_shared
 from leanseg.ops.runtime.torch_private import (
@@ -38,7 +39,6 @@ from leanseg.ops.runtime.torch_private import (
     version_of,
 )
 
-Plan = Sequence[float]  # each value's `hold_from`, by its number
 StorageKey = weakref.ref[torch.UntypedStorage]
 
 
@@ -50,7 +50,7 @@ local = _Local()
 
 
 def current_recorder() -> "Recorder | None":
-    """This thread's recorder, unless other saved-tensor hooks, such as a checkpoint's, are inside."""
+    """This thread's recorder, unless a checkpoint or other saved-tensor hooks are inside it."""
     recorder = local.recorder
     if recorder is None or (hooks := torch_private.current_saved_tensor_hooks()) is None:
         return None
@@ -138,16 +138,18 @@ class Recorder(TorchDispatchMode):
         if call is None or not (outputs := tensors_in(result)):
             return result
         if traits.name == "_to_copy" and _is_weight(args[0]) and is_plain(result):
-            self._define(call, result, version_of(result), planned=False)  # autocast's copy
+            self._define(call, result, version_of(result), None)  # autocast's copy
             return result
         arithmetic = repeatable.arithmetic_of(traits, args, outputs[0])
-        self._add_step(call, outputs[0], arithmetic, traits.name in ("add", "add_"))
+        step = self._add_step(call, outputs[0], arithmetic, traits.name in ("add", "add_"))
+        if self.level == "lean" and "batch_norm" in traits.name:
+            step = -1  # making its output again is what `convert` and the layer add
         if targets:  # autograd raises the version once this returns
-            self._define(call, targets[0], version_of(targets[0]) + 1)
+            self._define(call, targets[0], version_of(targets[0]) + 1, step)
         known = {_key(tensor) for tensor in inputs}
         for output in outputs if call.written or not targets else ():
             if is_plain(output) and output.numel() and _key(output) not in known:
-                self._define(call, output, version_of(output))
+                self._define(call, output, version_of(output), step)
                 known.add(_key(output))
             else:
                 call.outputs.append(None)
@@ -165,11 +167,11 @@ class Recorder(TorchDispatchMode):
         """The call, as backward would repeat it, or None if it should not."""
         if len(targets) > 1 or not all(map(self._can_follow, inputs)):
             return None
-        if traits.statistics and self.level == "lean":  # a standard norm keeps what stock's does
-            return None
         if repeatable.fills_storage(traits, args):
             function = partial(repeatable.on_blank, function, layout_of(args[0]), args[0].device)
             args, targets = args[1:], []
+        elif targets and not self._was_made(targets[0]):
+            return None  # a copy of the target would be held in place of the result
         elif not any(tensor.requires_grad or self._was_made(tensor) for tensor in inputs):
             return None  # a frozen start of the network saves nothing
         if traits.random:
@@ -202,8 +204,8 @@ class Recorder(TorchDispatchMode):
         """Says, from an autograd function's forward, that `again(*args)` gives its new output."""
         if all(tensor is None or self._can_follow(tensor) for tensor in args):
             call = self._call(again, args, {})
-            self._add_step(call, output, arithmetic, not arithmetic)
-            self._define(call, output, version_of(output))
+            step = self._add_step(call, output, arithmetic, not arithmetic)
+            self._define(call, output, version_of(output), step)
 
     def before_write(self, *tensors: Tensor | None) -> None:
         """Copies what is held of these tensors, since their storage is about to change."""
@@ -250,11 +252,12 @@ class Recorder(TorchDispatchMode):
         self.calls += 1
         return Call(self.calls, function, views[0], views[1], list(inputs))
 
-    def _add_step(self, call: Call, output: Tensor, arithmetic: int, is_lean: bool) -> None:
+    def _add_step(self, call: Call, output: Tensor, arithmetic: int, is_lean: bool) -> int:
         sources = [value for value in call.inputs if value.number >= 0]
         moved = output.numel() + sum([value.nbytes for value in sources]) // output.element_size()
         cost, numbers = arithmetic + repeatable.PASS * moved, tuple([v.number for v in sources])
         self.steps.append(planner.Step(self._position(), cost, numbers, arithmetic > 0, is_lean))
+        return len(self.steps) - 1
 
     def _position(self) -> int:
         """That of the latest node of the graph. Backward runs the later nodes first."""
@@ -274,14 +277,15 @@ class Recorder(TorchDispatchMode):
             self._number(value, -1, False)
         return value
 
-    def _define(self, call: Call, tensor: Tensor, version: int, planned: bool = True) -> None:
+    def _define(self, call: Call, tensor: Tensor, version: int, step: int | None) -> None:
+        """Notes a call's next output. One without a step is left out of the plan, and dropped."""
         storage = tensor.untyped_storage()
         value = self.current[weakref.ref(storage)] = Value(storage.nbytes(), version, None, call)
         call.outputs.append((weakref.ref(value), layout_of(tensor)))
-        if not planned:
+        if step is None:
             value.hold_from = NEVER
             return
-        self._number(value, len(self.steps) - 1, tensor.is_floating_point())
+        self._number(value, step, tensor.is_floating_point())
         if value.number < len(self.plan) and self.plan[value.number] == ALWAYS:
             value.held = _HeldStorage(tensor, version)
 

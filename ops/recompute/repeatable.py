@@ -114,4 +114,4 @@ def arithmetic_of(traits: Traits, args: tuple[Any, ...], result: Tensor) -> int:
         return int(2 * args[1].shape[-2] * result.numel())
     if "rnn" in traits.name or "lstm" in traits.name:
         return 8 * result.shape[-1] * result.numel()
-    return 2 * PASS * result.numel() * (traits.random or "norm" in traits.name)
+    return 2 * PASS * result.numel() * (traits.random)

@@ -140,8 +140,7 @@ CAN_HAND_OVER = CAN_SAVE and HANDING_OVER not in LOST
 
 # Tensors
 base_of: Callable[[Tensor], Tensor | None] = _parts["base_of"]  # of a view
-watch_writes: Callable[[Tensor], object] = _parts["lazy_clone"]  # marks it as copy-on-write
-is_unwritten: Callable[[Tensor], bool] = getattr(torch._C, "_is_cow_tensor", bool)  # since then
+is_unwritten: Callable[[Tensor], bool] = getattr(torch._C, "_is_cow_tensor", bool)
 is_view: Callable[[Tensor], bool] = _parts["is_view"]
 is_zero_tensor: Callable[[Tensor], bool] = _parts["is_zero_tensor"]  # autograd's, without memory
 version_of: Callable[[Tensor], int] = _parts["version_of"]  # raised by each in-place change
@@ -196,6 +195,15 @@ def needs_stock_operators() -> bool:
 
 def may_have_tangents() -> bool:
     return not CAN_SAVE or forward_ad._current_level >= 0
+
+
+def watch_writes(tensor: Tensor) -> None:
+    """Makes `is_unwritten(tensor)` true until any code asks for the memory in order to write.
+
+    The storage becomes copy-on-write. Its only copy is gone at once, so nothing is ever copied.
+    """
+    with no_dispatch_modes():  # a memory meter would count the copy
+        _parts["lazy_clone"](tensor)
 
 
 def in_backward() -> bool:
