@@ -4,7 +4,6 @@ import argparse
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import segmentation_models_pytorch as smp
 import timm
@@ -12,8 +11,8 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from leanseg.engine.memory.measure import PeakMemory
-from leanseg.ops.conversion import conversion_report, convert
+from leanseg.engine.memory import PeakMemory
+from leanseg.ops import convert
 from leanseg.ops.runtime.torch_private import pytree
 
 NETWORKS: dict[str, Callable[[], nn.Module]] = {
@@ -46,21 +45,22 @@ NETWORKS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-def run(model: nn.Module, *inputs: Any) -> tuple[list[Tensor], int]:
-    """One seeded forward and backward pass: the outputs, and the bytes kept between the two."""
-    storages = {}
+BALLAST = 2**30  # bytes: more than a forward pass frees again. It is never written to
 
-    def note(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
 
-    torch.manual_seed(0)
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        outputs = [leaf for leaf in pytree.tree_leaves(model(*inputs)) if isinstance(leaf, Tensor)]
-    for tensor in (*model.parameters(), *model.buffers()):
-        storages.pop(tensor.untyped_storage().data_ptr(), None)
-    torch.autograd.backward(outputs, [torch.randn(y.shape, dtype=y.dtype) for y in outputs])
-    return [y.detach() for y in outputs], sum(storages.values())
+def loss_of(model: nn.Module, images: Tensor) -> Tensor:
+    """A loss that keeps nothing for backward."""
+    return torch.stack([y.mean() for y in pytree.tree_leaves(model(images))]).sum()
+
+
+def kept_bytes(model: nn.Module, images: Tensor) -> int:
+    """What a forward pass leaves in memory for backward, once an earlier pass has made a plan."""
+    loss_of(model, images).backward()
+    with PeakMemory(images.device) as memory:
+        loss = loss_of(model, images)
+        images.new_empty(BALLAST, dtype=torch.uint8)  # puts the peak at this moment
+    del loss
+    return memory.added_bytes - BALLAST
 
 
 def gradient_error(stock: nn.Module, converted: nn.Module) -> float:
@@ -75,7 +75,7 @@ def gradient_error(stock: nn.Module, converted: nn.Module) -> float:
 def peak_bytes(model: nn.Module, images: Tensor) -> int:
     """Above the weights and their gradients, which exist already."""
     with PeakMemory(images.device) as memory:
-        torch.stack([y.mean() for y in pytree.tree_leaves(model(images))]).sum().backward()
+        loss_of(model, images).backward()
     return memory.added_bytes
 
 
@@ -84,15 +84,16 @@ def row(name: str, batch: int, side: int) -> str:
     stock = NETWORKS[name]()
     models = stock, convert(copy.deepcopy(stock))
     images = torch.randn(batch, 3, side, side)
-    kept = [run(model, images)[1] for model in models]
+    kept = [kept_bytes(model, images) for model in models]
     peak = [peak_bytes(model, images) for model in models]
     for model in models:
-        model.zero_grad()
-        run(model.double(), images[:2, :, :64, :64].double())
-    report = conversion_report(models[1])
-    count = f"{len(report.converted)} of {len(report.converted) + len(report.left_alone)}"
+        for _ in range(2):  # the second pass has a plan
+            model.zero_grad()
+            torch.manual_seed(0)
+            outputs = pytree.tree_leaves(model.double()(images[:2, :, :64, :64].double()))
+            torch.autograd.backward(outputs, [torch.randn(y.shape).double() for y in outputs])
     return (
-        f"| {name} | {count} | {kept[0] / 2**20:.0f} | {kept[1] / kept[0]:.2f} "
+        f"| {name} | {kept[0] / 2**20:.0f} | {kept[1] / kept[0]:.2f} "
         f"| {peak[1] / peak[0]:.2f} | {gradient_error(*models):.0e} |"
     )
 
@@ -103,8 +104,8 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=224)
     parser.add_argument("--only", default="", help="measure the networks with this in their name")
     options = parser.parse_args()
-    print("| Network | Norms converted | Stock keeps, MiB | Kept | Peak | Gradient error |")
-    print("|---|---|---|---|---|---|")
+    print("| Network | Stock keeps, MiB | Kept | Peak | Gradient error |")
+    print("|---|---|---|---|---|")
     for name in NETWORKS:
         if options.only in name:
             print(row(name, options.batch, options.side), flush=True)

@@ -1,10 +1,10 @@
-"""Compares `convert` with float64 stock PyTorch on seeded random networks.
+"""Compares the layer, `convert` and `recomputing` with float64 stock PyTorch on random networks.
 
     python scripts/random_networks.py --first 0 --count 20000
 
-Half of them also run under `recomputing`. Every tensor is judged by itself. A mismatch is put down
-to the network, as ill-conditioned, only if rounding alone moves stock's result for those same
-elements by a comparable amount.
+Each network trains for two passes, since only the second has a plan. Every tensor of both is judged
+by itself. A mismatch is put down to the network, as ill-conditioned, only if rounding alone moves
+stock's result for those same elements by a comparable amount.
 """
 
 import argparse
@@ -17,20 +17,29 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from leanseg.ops.conversion import conversion_report, convert
-from leanseg.ops.recompute.recorder import recomputing
-from scripts.network_generator import Case, generate
+from leanseg.ops import InPlaceABN, convert, recomputing
+from scripts.network_generator import (
+    AFTER_CONVERT,
+    BEFORE_CONVERT,
+    BETWEEN_PASSES,
+    ActivatedNorm,
+    Case,
+    generate,
+    make_changes,
+    parts,
+)
 
 EQUAL, ILL_CONDITIONED, INVALID, LOUD, SILENT = VERDICTS = (
     "equal",
@@ -42,98 +51,153 @@ EQUAL, ILL_CONDITIONED, INVALID, LOUD, SILENT = VERDICTS = (
 ROUNDINGS = 48  # of stock, tried before a mismatch counts
 COMPARABLE = 0.1  # stock's own error, as a share of the mismatch
 CANCELLATION = 0.1  # a sum that cancels is measured against this share of its usual size
+TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-9}  # relative
+Tensors = dict[tuple[int, str], Tensor]  # by pass and name
 
 
-class Tolerance(NamedTuple):
-    relative: float
-    absolute: float  # ReLU's tiny negatives may stay in a gradient, as long as they stay tiny
+@dataclass(frozen=True)
+class Setting:
+    """How a network runs. With the defaults, that is on stock PyTorch alone."""
+
+    layers: bool = False  # InPlaceABN takes each ActivatedNorm's place
+    change: Callable[[nn.Module], object] | None = None
+    level: str = "none"
+
+    def __str__(self) -> str:
+        return f"{'converted' if self.change else 'not converted'}, recomputing {self.level}"
 
 
-TOLERANCES = {torch.float32: Tolerance(1e-3, 1e-6), torch.float64: Tolerance(1e-9, 1e-20)}
-Tensors = dict[str, Tensor]
+STOCK = Setting()
+SETTINGS = [
+    Setting(True),
+    *[Setting(True, convert)] * 3,
+    *(Setting(True, how, level) for how in (None, convert) for level in ("lean", "light", "max")),
+]
 
 
 @dataclass
 class Result:
     verdict: str
     details: str = ""
-    converted: tuple[str, ...] = ()  # the norms' names
 
 
-def compare(
-    case: Case, change: Callable[[nn.Module], nn.Module] = convert, recompute: str = "none"
-) -> Result:
-    """Whether `change` leaves the case's outputs, gradients and buffers as they are."""
-    stock = copy.deepcopy(case.network).double()
-    terms = _Terms(stock)
+def compare(case: Case, setting: Setting) -> Result:
+    """Whether the setting leaves the case's outputs, gradients and buffers as they are."""
+    terms: list[_Terms] = []
+    exact = replace(case, dtype=torch.float64, saved_tensor_hooks=False)
     try:
-        expected = run(stock, replace(case, dtype=torch.float64, saved_tensor_hooks=False))
+        expected = run(build(exact), exact, terms=terms)
     except RuntimeError as error:  # such as an in-place write to a checkpoint's input
         return Result(INVALID, str(error))
+    if not all(value.isfinite().all() for value in expected.values()):
+        return Result(INVALID, "stock's result is not finite")
     try:
-        model = change(copy.deepcopy(case.network).to(case.dtype))
-        if recompute != "none":  # a first pass makes the plan
-            state = copy.deepcopy(model.state_dict())
-            run(model, case, recompute)
-            model.load_state_dict(state)
-            model.zero_grad()
-        actual = run(model, case, recompute)
+        actual = run(build(case, setting), case, setting.level)
     except Exception:
         return Result(LOUD, traceback.format_exc(limit=-3))
-    converted = tuple(conversion_report(model).converted)
-    shapes = [{(name, x.shape) for name, x in side.items()} for side in (actual, expected)]
+    shapes = [{(key, x.shape) for key, x in side.items()} for side in (actual, expected)]
     if odd := shapes[0] ^ shapes[1]:
-        return Result(SILENT, f"only one side has {sorted(odd)}", converted)
+        return Result(SILENT, f"only one side has {sorted(odd)}")
 
-    errors = {name: _gap(actual[name], want) for name, want in expected.items()}
+    errors = {key: _gap(actual[key], want) for key, want in expected.items()}
     others, verdict = roundings(case), EQUAL
     while faults := _faults(errors, expected, terms, TOLERANCES[case.dtype]):
         if (other := next(others, None)) is None:
-            return Result(SILENT, "\n".join(faults.values()), converted)
+            return Result(SILENT, "\n".join(faults.values()))
         verdict = ILL_CONDITIONED
         # Element by element, so that one noisy channel does not excuse the others.
         errors = {
-            name: errors[name].where(
-                _gap(other[name], expected[name]) < COMPARABLE * errors[name], 0
-            )
-            for name in faults
+            key: errors[key].where(_gap(other[key], expected[key]) < COMPARABLE * errors[key], 0)
+            for key in faults
         }
-    return Result(verdict, converted=converted)
+    return Result(verdict)
 
 
-def run(model: nn.Module, case: Case, recompute: str = "none") -> Tensors:
-    """One training step's outputs, gradients and buffers."""
-    layout = torch.channels_last if case.channels_last else torch.contiguous_format
-    images = case.images.to(case.dtype, memory_format=layout, copy=True)
-    images.requires_grad_(case.input_gradient)
-    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+def build(case: Case, setting: Setting = STOCK) -> nn.Module:
+    """A copy of the case's network, ready for its first pass."""
+    model = copy.deepcopy(case.network)
+    for part in parts(model):
+        part.precision = case.dtype
+        for name, norm in part.named_children():
+            if setting.layers and isinstance(norm, ActivatedNorm):
+                part.add_module(name, _layer_like(norm))
+    make_changes(model.to(case.dtype), BEFORE_CONVERT)
+    if setting.change:
+        setting.change(model)
+    make_changes(model, AFTER_CONVERT)
+    return model
+
+
+def _layer_like(norm: ActivatedNorm) -> nn.Module:
+    names = "num_features", "affine", "activation", "activation_param", "inplace"
+    layer = InPlaceABN(**{name: getattr(norm, name) for name in names})
+    layer.load_state_dict(norm.state_dict())
+    return layer.train(norm.training)
+
+
+def run(
+    model: nn.Module, case: Case, level: str = "none", terms: "list[_Terms] | None" = None
+) -> Tensors:
+    """The results of every pass. A list given as `terms` gains a record of each."""
+    found = {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        with hooks if case.saved_tensor_hooks else nullcontext(), recomputing(model, recompute):
-            outputs = model(images)
+        for index, images in enumerate(case.images):
+            if index:
+                make_changes(model, BETWEEN_PASSES)
+            if terms is not None:
+                terms.append(_Terms(model))
+            for name, value in _step(model, case, images, level).items():
+                if value is not None:
+                    found[index, name] = value.detach().to(torch.float64, copy=True)
+            if terms is not None:
+                terms[-1].hooks.close()
+    return found
+
+
+def _step(model: nn.Module, case: Case, images: Tensor, level: str) -> dict[str, Tensor | None]:
+    """One training step's outputs, what its hooks stored, its gradients and its buffers."""
+    layout = torch.channels_last if case.channels_last else torch.contiguous_format
+    batches = [images, images.flip(1)] if case.two_forwards else [images]
+    inputs = [batch.to(case.dtype, memory_format=layout, copy=True) for batch in batches]
+    model.zero_grad()
+    for part in parts(model):
+        part.seen.clear()
+    outputs: list[Tensor] = []
+    for x in inputs:
+        with ExitStack() as stack:
+            if case.saved_tensor_hooks:
+                stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+            if level != "none":
+                stack.enter_context(recomputing(model, level))
+            outputs += model(x.requires_grad_(case.input_gradient))
+    found: dict[str, Tensor | None] = {f"output {i}": y for i, y in enumerate(outputs)}
+    seen = [x for part in parts(model) for x in part.seen]  # before a checkpoint adds to them
+    found |= {f"output {i} of a hook": x for i, x in enumerate(seen)}
+    for retain_graph in [True, False] if case.two_backwards else [False]:
         # Drawn in float32 for every dtype, so that all runs have the same loss.
         loss = torch.stack([(y * torch.randn(y.shape)).sum() for y in outputs]).sum()
         if loss.requires_grad:
-            loss.backward()
-    found = {f"output {index}": y for index, y in enumerate(outputs)}
-    found |= {f"{name}.grad": p.grad for name, p in [("input", images), *model.named_parameters()]}
-    found |= dict(model.named_buffers())
-    return {name: value.detach().double() for name, value in found.items() if value is not None}
+            loss.backward(retain_graph=retain_graph)
+    found |= {f"input {i}.grad": x.grad for i, x in enumerate(inputs)}
+    found |= {f"{name}.grad": p.grad for name, p in model.named_parameters()}
+    return found | dict(model.named_buffers())
 
 
 def _faults(
-    errors: Tensors, expected: Tensors, terms: "_Terms", tolerance: Tolerance
-) -> dict[str, str]:
+    errors: Tensors, expected: Tensors, terms: "list[_Terms]", tolerance: float
+) -> dict[tuple[int, str], str]:
     """What is wrong with each tensor whose error is too large."""
     faults = {}
-    for name, error in errors.items():
-        want = expected[name]
-        excess = _rms(error) - tolerance.relative * _rms(want) - tolerance.absolute
-        if excess > 0 and excess > tolerance.relative * CANCELLATION * terms.size(name):
-            faults[name] = f"{name} is off by {_rms(error):.2g} of {_rms(want):.2g} (rms)"
+    for key, error in errors.items():
+        (index, name), want = key, expected[key]
+        label = f"pass {index + 1}: {name}"
+        excess = _rms(error) - tolerance * _rms(want)
+        if excess > 0 and excess > tolerance * CANCELLATION * terms[index].size(name):
+            faults[key] = f"{label} is off by {_rms(error):.2g} of {_rms(want):.2g} (rms)"
         elif name.startswith("output") and (lost := error[want == 0]).any():
             count = lost.count_nonzero()
-            faults[name] = f"{name} has up to {lost.max():.2g} for {count} of stock's zeros"
+            faults[key] = f"{label} has up to {lost.max():.2g} for {count} of stock's zeros"
     return faults
 
 
@@ -154,11 +218,13 @@ class _Terms:
 
     def __init__(self, stock: nn.Module) -> None:
         self.layers: dict[str, Any] = dict(stock.named_modules())
-        self.x: Tensors = {}
-        self.dy: Tensors = {}
+        self.x: dict[str, Tensor] = {}
+        self.dy: dict[str, Tensor] = {}
+        self.hooks = ExitStack()
         for name, layer in self.layers.items():
             if hasattr(layer, "weight"):
-                layer.register_forward_hook(partial(self._record, name))
+                record = partial(self._record, name)
+                self.hooks.enter_context(layer.register_forward_hook(record, prepend=True))
 
     def _record(self, name: str, _: nn.Module, inputs: Any, y: Tensor) -> None:
         self.x[name] = inputs[0].detach().clone()
@@ -173,8 +239,9 @@ class _Terms:
         if not tensor.endswith(".grad") or (dy := self.dy.get(name)) is None:
             return 0.0
         layer = self.layers[name]
-        parameter = getattr(layer, kind)
+        parameter = getattr(layer, kind).requires_grad_()  # a later pass may have frozen it
         if "Norm" in type(layer).__name__:  # a normalised input is of size 1 at most
+            dy = dy.nan_to_num(0, 0, 0)  # a root's gradient at ReLU's zeros
             return _rms(dy) * math.sqrt(dy.numel() / parameter.numel())
         y = layer.forward(-self.x[name].square())  # negative, for PReLU's slope to act
         return _rms(torch.autograd.grad(y, parameter, dy.square())[0].abs().sqrt())
@@ -189,17 +256,19 @@ def roundings(case: Case) -> Iterator[Tensors]:
         return x.to(case.dtype) * (1 + ulps * torch.finfo(case.dtype).eps)
 
     for index in range(ROUNDINGS):
-        model = copy.deepcopy(case.network).to(case.dtype)
+        model = build(case)
         other = replace(case, channels_last=case.channels_last != (index % 2 == 1))
         if index >= 6:
             for parameter in model.parameters():
                 parameter.data = nudged(parameter.data, parameter.shape)
             # One factor for all pixels keeps a flat image flat.
-            other.images = nudged(case.images, rng.choice([(), case.images.shape]))
+            as_one = rng.random() < 0.5
+            other.images = [nudged(x, () if as_one else x.shape) for x in case.images]
         for norm in model.modules():
             way = index // 2 if index < 6 else rng.randrange(3)
             if way and isinstance(norm, nn.BatchNorm2d):
-                vars(norm)["forward"] = partial(_written_out, norm, way == 2)
+                method = "normalise" if isinstance(norm, ActivatedNorm) else "forward"
+                vars(norm)[method] = partial(_written_out, norm, way == 2)
         with suppress(RuntimeError):  # in the other layout a copy may be a view, and be written to
             yield run(model, other)
 
@@ -215,37 +284,35 @@ def _written_out(norm: Any, plain_mean: bool, x: Tensor) -> Tensor:
     return y * norm.weight[:, None, None] + norm.bias[:, None, None] if norm.affine else y
 
 
+def setting_for(seed: int) -> Setting:
+    return SETTINGS[seed % len(SETTINGS)]
+
+
 def describe(seed: int, case: Case, result: Result) -> str:
-    converted = ", ".join(result.converted) or "none"
-    return f"seed {seed}: {result.verdict}\n{result.details}\nconverted: {converted}\n{case}\n"
-
-
-def recompute_for(seed: int) -> str:
-    return ("none", "light", "none", "max")[seed % 4]
+    return f"seed {seed}: {result.verdict}\n{result.details}\n{setting_for(seed)}\n{case}\n"
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--first", type=int, default=0, metavar="SEED")
     parser.add_argument("--count", type=int, default=1000, metavar="N")
+    parser.add_argument("--stock", action="store_true", help="check this script, without leanseg")
     args = parser.parse_args(argv)
     verdicts: Counter[str] = Counter()
-    converted = norms = 0
     for seed in range(args.first, args.first + args.count):
-        result = compare(case := generate(seed), recompute=recompute_for(seed))
+        result = compare(case := generate(seed), STOCK if args.stock else setting_for(seed))
         verdicts[result.verdict] += 1
-        converted += len(result.converted)
-        norms += sum(isinstance(module, nn.BatchNorm2d) for module in case.network.modules())
         if result.verdict in (LOUD, SILENT):
             print(describe(seed, case, result), flush=True)
     for verdict in VERDICTS:
         print(f"{verdicts[verdict]:7}  {verdict}")
-    print(f"{converted:7}  norms converted, of {norms}")
     return int(verdicts[LOUD] + verdicts[SILENT] > 0)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # the tensors are tiny
-    warnings.filterwarnings("ignore", "leanseg: convert left")
-    gc.freeze()  # convert may collect, and would walk all that the imports made
+    warnings.filterwarnings(
+        "ignore", ".*recomputing"
+    )  # convert's advice for a network with few norms
+    gc.freeze()  # or each collection would walk all that the imports made
     sys.exit(main())
