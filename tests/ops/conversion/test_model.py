@@ -1,256 +1,266 @@
 """A converted model in everyday use, and `revert`."""
 
 import copy
+import inspect
 import io
 import os
 import pickle
 import subprocess
 import sys
-from collections import deque
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from timm.layers import BatchNormAct2d, convert_sync_batchnorm
+from timm.layers import BatchNormAct2d
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from leanseg.ops import ABN, InPlaceABN, InPlaceABNSync
-from leanseg.ops.conversion import conversion_report, convert, revert
-from tests.ops.conversion.checks import CHANNELS, Net, agree, basic, images, pair, residual
+from leanseg.ops import ABN, InPlaceABN, InPlaceABNSync, conversion_report, convert, revert
+from tests.ops.conversion.checks import (
+    WIDTH,
+    agree,
+    backward,
+    blocks,
+    conv,
+    images,
+    pair,
+    share_kept,
+    stack,
+)
 
 
-def conv():
-    return nn.Conv2d(CHANNELS, CHANNELS, 1)
+def pickled(model):
+    return pickle.loads(pickle.dumps(model))
 
 
-def plain():
-    return nn.Sequential(conv(), nn.BatchNorm2d(CHANNELS), nn.ReLU(), conv())
+class Flagged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.flag, self.calls = stack(), False, 0
+
+    def forward(self, x: torch.Tensor, *, gain: float = 1.0) -> torch.Tensor:
+        self.calls += 1
+        return self.body(x) * (-gain if self.flag else gain)
 
 
 def test_the_model_keeps_its_identity():
-    def counting(m, x):
-        m.calls += 1
-        m.steps += 1
-        return F.dropout(residual(m, x), 0.5, m.training) * torch.rand(())
-
-    model = Net(counting, calls=0)
-    model.register_buffer("steps", torch.zeros(()))
-    model.bn2.eval()
-    fired = []
+    model, fired = Flagged(), []
+    model.body[1].eval()
     model.register_forward_hook(lambda *_: fired.append(True))
     modules, state = list(model.modules()), model.state_dict(keep_vars=True)
+    modes, signature = [module.training for module in modules], inspect.signature(model.forward)
     values, generator = copy.deepcopy(state), torch.get_rng_state()
 
     assert convert(model) is model
-    assert type(model) is Net and list(model.modules()) == modules
-    assert isinstance(model.bn, InPlaceABN) and isinstance(model.bn, nn.BatchNorm2d)
-    assert model.bn.activation == "relu"
+    assert type(model) is Flagged and isinstance(model.body[0][1], nn.BatchNorm2d)
+    assert list(model.modules()) == modules and [module.training for module in modules] == modes
+    assert inspect.signature(model.forward) == signature
     after = model.state_dict(keep_vars=True)
     assert list(after) == list(state) and all(after[key] is state[key] for key in state)
     torch.testing.assert_close(after, values)
     assert torch.equal(torch.get_rng_state(), generator)
-    assert (model.calls, fired, model.bn.training, model.bn2.training) == (0, [], True, False)
-    model(images().float())
+    assert (model.calls, fired) == (0, [])
+    assert not model(x=images().float(), gain=0).any()
     assert (model.calls, fired) == (1, [True])
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), convert])
-def test_copies_and_second_conversions_still_save(clone):
-    stock, converted = pair(nn.Sequential(plain(), BatchNormAct2d(CHANNELS), conv()))
-    assert agree(stock, clone(converted)) < 0.7
+def test_example_arguments_are_accepted_and_not_run():
+    model = convert(Flagged(), [images(), None], mask="anything")
+    assert model.calls == 0 and len(conversion_report(model).converted) == 6
 
 
-def test_most_norms_left_alone_is_one_warning_with_the_main_reason():
-    model = nn.Sequential(plain(), *(nn.BatchNorm2d(CHANNELS) for _ in range(2)))
-    model.extend([nn.Tanh(), nn.BatchNorm2d(CHANNELS)])
-    with pytest.warns(UserWarning, match="left 3 of 4 .* for 3: nothing to save: no later") as told:
-        convert(model)
+@pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, pickled, convert])
+def test_a_copy_follows_its_own_flag_and_still_saves(clone):
+    stock, original = pair(Flagged())
+    twin = clone(original)
+    stock.flag = twin.flag = True
+    agree(stock, twin)
+    assert original.calls == (2 if twin is original else 0)
+    assert share_kept(stock, twin) < 0.6
+
+
+def test_the_report_lists_as_left_alone_only_what_convert_has_not_seen():
+    model = nn.Sequential(convert(stack(2)), nn.BatchNorm2d(WIDTH))
+    report = conversion_report(model)
+    assert list(report.converted) == ["0.0.1", "0.1.1"] and list(report.left_alone) == ["1"]
+    assert not report.exact_zeros
+    assert str(report).startswith("2 of 3 batch norms converted")
+    assert not conversion_report(convert(model)).left_alone
+    assert not conversion_report(revert(model)).converted
+
+
+def test_a_network_without_batch_norms_is_pointed_to_recomputing():
+    with pytest.warns(UserWarning, match="recomputing") as told:
+        convert(nn.Sequential(conv(), nn.GroupNorm(1, WIDTH), nn.GELU(), conv()))
     assert len(told) == 1
 
 
 @pytest.mark.filterwarnings("error")
-def test_convert_sync_batchnorm_afterwards_warns_once_and_the_cure_works():
-    stock, converted = pair(nn.Sequential(plain(), plain()))
+def test_an_ordinary_network_converts_and_trains_without_a_warning():
+    agree(*pair(stack()))
+
+
+def test_convert_sync_batchnorm_afterwards_keeps_the_saving():
+    stock, converted = pair(stack())
     converted = nn.SyncBatchNorm.convert_sync_batchnorm(converted)
-    with pytest.warns(UserWarning, match=r"saving is gone. Call leanseg.ops.convert\(model\)"):
-        assert agree(stock, converted) == 1
     agree(stock, converted)
-    assert agree(stock, convert(converted)) < 0.8
+    assert share_kept(stock, converted) < 0.6
 
 
-@pytest.mark.filterwarnings("error")
-def test_timms_convert_sync_batchnorm_warns_too():
-    stock, converted = pair(nn.Sequential(conv(), BatchNormAct2d(CHANNELS), conv()))
-    converted = convert_sync_batchnorm(converted)
-    with pytest.warns(UserWarning, match="saving is gone"):
-        assert agree(stock, converted) == 1
-    assert agree(stock, convert(converted)) < 0.8
+def test_converted_parts_of_a_converted_model():
+    stock, converted = pair(nn.Sequential(stack(3), stack(3)))
+    convert(converted[1])
+    agree(stock, converted)
+    assert share_kept(stock, converted) < 0.6
 
 
-def test_report_reads_well():
-    assert str(conversion_report(convert(Net(basic)))).splitlines() == [
-        "1 of 2 batch norms converted",
-        "    1  norm + relu",
-        "1 left alone",
-        "    1  it is unused, runs without gradients, or is in code that was not followed",
-        "       bn2",
-    ]
+@pytest.mark.parametrize("part", [0, slice(2)], ids=["a child", "a slice"])
+def test_a_part_called_alone(part):
+    stock, converted = pair(stack())
+    agree(stock[part], converted[part])
+    agree(stock, converted)
 
 
-@pytest.mark.parametrize("holder", [None, "variable", "view"])
-def test_the_input_is_overwritten_only_when_nothing_else_holds_it(holder):
-    def code(m, x):
-        h = m.a(x)
-        m.note(h)
-        h = m.bn(h)
-        h = m.relu(h)
-        m.note(h)
-        return m.b(h).sigmoid()
+def test_forward_called_directly():
+    stock, converted = pair(stack())
+    agree(stock, converted, forward=converted.forward)
 
-    addresses, held = [], []
 
-    def note(h):
-        addresses.append(h.data_ptr())
-        if holder and not held:
-            held.append(h if holder == "variable" else h[:])
-
-    model, x = convert(Net(code, note=lambda h: None)), images().float()
-    model.note = note
-    model(x)
-    assert (addresses[0] == addresses[1]) == (holder is None)
-    assert all(torch.equal(h, model.a(x)) for h in held)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(mode):
+    agree(*pair(blocks()), mode()(lambda model, forward: forward(images())))
 
 
 def test_the_callers_tensor_is_untouched():
-    model = convert(nn.Sequential(nn.BatchNorm2d(CHANNELS), nn.ReLU(), conv()))
+    model = convert(nn.Sequential(nn.BatchNorm2d(WIDTH), nn.ReLU(inplace=True), conv()))
     x = images().float().requires_grad_() * 1
     before = x.clone()
-    model(x)
-    assert conversion_report(model).converted and torch.equal(x, before)
+    for _ in range(2):
+        model(x).sum().backward(retain_graph=True)
+    assert torch.equal(x, before)
 
 
-@pytest.mark.parametrize("name", ["a", "bn", "b", "bn2", "c"])
-def test_hooks_added_later_see_what_stock_gives(name):
-    models, x, seen = pair(Net(residual, relu=nn.ReLU())), images(), ([], [])
-    for model, log in zip(models, seen, strict=True):
-        model.code = lambda m, x: m.c(m.relu(m.bn2(m.b(m.relu(m.bn(m.a(x))))) + x))
-        module = getattr(model, name)
-        module.register_forward_hook(lambda _, i, o, log=log: log.extend([i[0], i[0] == 0, o]))
-        module.register_full_backward_hook(lambda _, i, o, log=log: log.extend([i[0], o[0]]))
-    agree(*models, x.requires_grad_())
-    torch.testing.assert_close(seen[1], seen[0])
-
-
-def test_a_part_called_alone_returns_stock_values():
-    stock, converted = pair(nn.Sequential(plain()[:2], nn.Sequential(nn.ReLU()), conv()))
-    assert agree(stock[0], converted[0]) == 1
-    assert agree(stock[:2], converted[:2]) == 1
-    assert agree(stock, converted) < 0.8
+class AlwaysFrozen(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight * 2, self.bias)
 
 
 @pytest.mark.parametrize(
-    "code",
+    ("layer", "norm", "shape"),
     [
-        lambda m, x: m.b(m.bn(m.a(x)).tanh()),
-        lambda m, x: m.b(F.elu(m.bn(m.a(x)))),
-        lambda m, x: {"out": m.bn(m.a(x))},
-        lambda m, x: m.c(F.relu(m.bn2(m.b(x)))),
-        lambda m, x: m.c(F.relu(m.bn2(m.b(x)) + x.mean(0))),
-        lambda m, x: m.c(torch.cat([m.bn2(m.b(x)).add_(x), x])),
+        (nn.Linear(4, 4), nn.BatchNorm1d(4, affine=False), (64, 4)),
+        (nn.Linear(4, 4), nn.BatchNorm1d(4), (3, 4)),
+        (nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4, track_running_stats=False), (2, 4, 32)),
+        (nn.Conv3d(4, 4, 1), nn.BatchNorm3d(4, momentum=None), (2, 4, 4, 4, 4)),
+        (conv(), nn.SyncBatchNorm(4), (2, 4, 8, 8)),
+        (conv(), BatchNormAct2d(4), (2, 4, 8, 8)),
+        (conv(), AlwaysFrozen(4), (2, 4, 8, 8)),
+        (conv(), nn.BatchNorm2d(4), (0, 4, 8, 8)),
     ],
 )
-def test_a_path_that_conversion_never_saw_runs_on_stock_operators(code):
-    stock, converted = pair(Net(residual))
-    stock.code = converted.code = code
-    assert agree(stock, converted) == 1
+def test_every_kind_of_batch_norm(layer, norm, shape):
+    def use(model, forward):
+        backward(y := forward(torch.randn(shape, dtype=torch.float64)))
+        return y
+
+    stock, converted = pair(nn.Sequential(layer, norm, nn.ReLU(), layer))
+    assert isinstance(converted[1], type(norm)) and "1" in conversion_report(converted).converted
+    for training in (True, False):
+        agree(stock.train(training), converted.train(training), use)
 
 
-def test_a_second_reader_that_conversion_never_saw_is_an_error():
-    model = convert(Net(basic))
-    model.code = lambda m, x: m.b(F.relu(z := m.bn(m.a(x)))) + z
-    with pytest.raises(RuntimeError, match=r"read twice.*convert"):
-        model(images().float())
+def test_one_value_for_each_channel_is_stocks_error():
+    with pytest.raises(ValueError, match="more than 1 value per channel"):
+        convert(stack())(torch.randn(1, WIDTH, 1, 1))
 
 
-def test_a_checkpoint_added_between_norm_and_activation_is_an_error():
-    model = convert(Net(basic))
-    model.code = lambda m, x: m.b(checkpoint(F.relu, m.bn(m.a(x)), use_reentrant=False))
-    with pytest.raises(RuntimeError, match="checkpointing"):
-        model(images().float()).sum().backward()
+def test_a_lazy_norm():
+    stock, lazy = stack(1).double(), stack(1).double()
+    lazy.load_state_dict(stock.state_dict())
+    lazy[0][1] = nn.LazyBatchNorm2d(dtype=torch.float64)
+    agree(stock, convert(lazy))
 
 
-def test_an_error_in_forward_closes_the_scope():
-    model = convert(plain())
-    with pytest.raises(RuntimeError):
-        model(torch.ones(2, 1, 8, 8))
-    assert type(model[:2](images().float())) is torch.Tensor
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_part():
+    stock, ours = (nn.Sequential(stack(2), stack(2)).double() for _ in range(2))
+    ours.load_state_dict(stock.state_dict())
+    ours[1] = torch.jit.script(ours[1])
+    agree(stock, convert(ours))
 
 
-def test_compile_keeps_the_function_and_the_saving():
-    stock, converted = pair(Net(residual))
-    converted.compile(backend="aot_eager", fullgraph=True)
-    assert agree(stock, converted) < 0.8
+def with_a_graph_break(_, x):
+    torch._dynamo.graph_break()
+    return x
 
 
-def test_compile_with_a_graph_break_inside_a_fused_pattern():
-    def broken(m, x):
-        out = m.bn(m.a(x))
-        torch._dynamo.graph_break()
-        out += x
-        torch._dynamo.graph_break()
-        return m.b(m.relu(out))
-
-    stock, converted = pair(Net(broken))
-    converted.compile(backend="aot_eager")
-    assert conversion_report(converted).converted == {"bn": "norm + add + relu"}
+@pytest.mark.parametrize("whole", [True, False], ids=["one graph", "graph breaks"])
+def test_compile(whole):
+    torch._dynamo.reset()
+    stock, converted = pair(blocks(depth=1) if whole else blocks(with_a_graph_break, "norm", 1))
+    compiled = torch.compile(converted, backend="aot_eager", fullgraph=whole)
+    agree(stock, converted, forward=compiled)
     agree(stock, converted)
 
 
-def test_export_gives_plain_batch_norm():
-    stock, converted = pair(Net(residual).eval())
+def test_a_compiled_part():
+    torch._dynamo.reset()
+    stock, converted = pair(blocks())
+    converted[1].compile(backend="aot_eager")
+    agree(stock, converted)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_gives_plain_batch_norm(strict):
+    stock, converted = pair(blocks(depth=1).eval())
     x = images()
-    program = torch.export.export(converted, (x,))
+    program = torch.export.export(converted, (x,), strict=strict)
     assert "leanseg" not in program.graph_module.code
     torch.testing.assert_close(program.module()(x), stock(x))
 
 
-def test_functional_transforms_run_on_stock_operators():
-    x = images()
-    stock, converted = (model.eval() for model in pair(Net(residual)))
-    expected = torch.func.grad(lambda x: stock(x).sum())(x)
-    torch.testing.assert_close(torch.func.grad(lambda x: converted(x).sum())(x), expected)
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda model, x: torch.func.grad(lambda x: model(x).square().sum())(x),
+        lambda model, x: torch.func.jvp(model, (x,), (x,)),
+        lambda model, x: torch.func.vmap(model)(x[:, None]),
+    ],
+    ids=["grad", "jvp", "vmap"],
+)
+def test_functional_transforms(transform):
+    agree(*pair(blocks().eval()), lambda _, forward: transform(forward, images()))
 
 
-def test_tracing_leaves_nothing_in_the_models_containers():
-    def logging(m, x):
-        y = basic(m, x)
-        m.log.latest = y
-        m.log.history.append(y)
+def test_functional_call_with_other_weights():
+    def use(model, _):
+        weights = {name: 2 * p for name, p in model.named_parameters()}
+        backward(y := torch.func.functional_call(model, weights, images()))
         return y
 
-    log = SimpleNamespace(latest=None, history=deque())
-    log.itself = log
-    model = convert(Net(logging, log=log))
-    assert model.log is log and log.latest is None and not log.history
-    assert "bn" in conversion_report(model).converted
+    agree(*pair(blocks()), use)
 
 
 def test_revert_undoes_convert_exactly():
-    model = plain()
-    before = pickle.dumps([sorted(vars(module)) for module in model.modules()])
-    assert revert(convert(model)) is model
-    assert type(model[1]) is nn.BatchNorm2d
-    assert not model._forward_hooks and not model._forward_pre_hooks
-    assert pickle.dumps([sorted(vars(module)) for module in model.modules()]) == before
+    model = stack()
+    before = [(type(module), sorted(vars(module))) for module in model.modules()]
+    backward(convert(model)(images().float()))
+    assert revert(model) is model
+    assert [(type(module), sorted(vars(module))) for module in model.modules()] == before
+    assert b"leanseg" not in pickle.dumps(model)
+
+
+def test_revert_keeps_a_forward_that_the_user_had_set():
+    model = stack()
+    model.forward = own = lambda x: model[0](x)
+    assert convert(model)(images().float()).min() == 0
+    assert revert(model).forward is own
 
 
 @pytest.mark.parametrize("kind", [ABN, InPlaceABN, InPlaceABNSync])
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu", "elu", "identity"])
 def test_revert_of_a_hand_placed_layer(kind, activation):
-    layer = kind(CHANNELS, activation=activation, activation_param=0.3).double()
-    norm, keys = nn.BatchNorm2d(CHANNELS).double(), list(layer.state_dict())
+    layer = kind(WIDTH, activation=activation, activation_param=0.3).double()
+    norm, keys = nn.BatchNorm2d(WIDTH).double(), list(layer.state_dict())
     stock = copy.deepcopy(revert(layer))
     act = {"relu": F.relu, "identity": torch.clone}.get(activation)
     act = act or (lambda z: getattr(F, activation)(z, 0.3))
@@ -268,11 +278,11 @@ def test_revert_refuses_to_lose_a_subclasses_forward():
             return super().forward(x) * 2
 
     with pytest.raises(ValueError, match="0 is a Scaled"):
-        revert(nn.Sequential(Scaled(CHANNELS)))
+        revert(nn.Sequential(Scaled(WIDTH)))
 
 
 def test_a_reverted_model_unpickles_and_runs_without_leanseg(tmp_path):
-    model = convert(nn.Sequential(plain(), InPlaceABN(CHANNELS), conv(), InPlaceABNSync(CHANNELS)))
+    model = convert(nn.Sequential(stack(1), InPlaceABN(WIDTH), conv(), InPlaceABNSync(WIDTH)))
     x, r = images().float(), images().float()
     model(x)
     expected = [model.eval()(x), model[1](x.clone(), r), copy.deepcopy(model).train()(x)]
@@ -292,4 +302,4 @@ torch.testing.assert_close([model(x), model[1](x, r), model.train()(x)], expecte
 @pytest.mark.parametrize("function", [convert, revert])
 def test_a_state_dict_is_not_a_model(function):
     with pytest.raises(TypeError, match="got OrderedDict"):
-        function(plain().state_dict())
+        function(stack(1).state_dict())

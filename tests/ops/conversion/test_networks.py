@@ -1,18 +1,30 @@
 """Other people's networks, against themselves in float64."""
 
+import copy
 from functools import partial
 
 import pytest
 import segmentation_models_pytorch as smp
 import timm
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torchvision import models
 
-from leanseg.ops.conversion import conversion_report, convert
-from scripts.conversion_table import run
-from tests.ops.conversion.checks import agree, images, pair
+from leanseg.ops import conversion_report, convert
+from tests.ops.conversion.checks import (
+    agree,
+    backward,
+    every_setting,
+    images,
+    pair,
+    same_as_stock,
+    share_kept,
+    sized,
+)
 
 Bottleneck = models.resnet.Bottleneck
+PHOTOS = {"channels": 3, "side": 64}
 
 
 def deeplab():
@@ -58,31 +70,85 @@ NETWORKS = {
 def test_network_matches_stock_and_keeps_less(name):
     build, most = NETWORKS[name]
     stock, converted = pair(build())
-    assert agree(stock, converted, images(3, 64)) < most
+    assert not conversion_report(converted).left_alone
+    agree(stock, converted, sized(**PHOTOS))
+    assert share_kept(stock.float(), converted.float(), **PHOTOS, dtype=torch.float32) < most
 
 
 def test_frozen_statistics_save_too():
-    stock, converted = pair(models.mobilenet_v3_small())
-    assert agree(stock.eval(), converted.eval(), images(3, 64)) < 0.80
+    stock, converted = pair(models.mobilenet_v3_small().eval())
+    agree(stock, converted, sized(**PHOTOS))
+    assert share_kept(stock, converted, **PHOTOS) < 0.80
 
 
 def test_resnet50_keeps_at_most_060_of_the_bytes():
-    model, batch = models.resnet50(), torch.randn(2, 3, 96, 96)
-    stock_bytes = run(model, batch)[1]
-    assert run(convert(model), batch)[1] <= 0.60 * stock_bytes
-    assert not conversion_report(model).left_alone
+    stock = models.resnet50()
+    converted = convert(copy.deepcopy(stock))
+    assert share_kept(stock, converted, channels=3, side=96, dtype=torch.float32) <= 0.60
 
 
-def test_other_entry_points_give_true_zeros():
-    stock, converted = pair(timm.create_model("resnet10t"))
-    batch = images(3, 64)
-    features = converted.forward_features(batch)
-    assert features.min() == 0
-    torch.testing.assert_close(features, stock.forward_features(batch))
+def test_another_entry_point():
+    def use(model, _):
+        backward(features := model.forward_features(images(**PHOTOS)))
+        return features
+
+    agree(*pair(timm.create_model("resnet10t")), use)
 
 
 def test_checkpointing_switched_on_after_conversion():
     stock, converted = pair(timm.create_model("resnet10t"))
     stock.set_grad_checkpointing()
     converted.set_grad_checkpointing()
-    agree(stock, converted, images(3, 64))
+    agree(stock, converted, sized(**PHOTOS))
+
+
+class MixStage(nn.Module):
+    """A stage of SegFormer: patches, attention to a shrunken map, and a convolutional MLP."""
+
+    def __init__(self, channels, width):
+        super().__init__()
+        self.patches, self.shrink = (
+            nn.Conv2d(channels, width, 3, 2, 1),
+            nn.Conv2d(width, width, 2, 2),
+        )
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attention = nn.MultiheadAttention(width, 2, dropout=0.1, batch_first=True)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.mix = nn.Conv2d(2 * width, 2 * width, 3, padding=1, groups=2 * width)
+
+    def forward(self, x):
+        x = self.patches(x)
+        size, tokens = x.shape[2:], x.flatten(2).mT
+        queries = self.norm1(tokens)
+        keys = self.shrink(queries.mT.unflatten(2, size)).flatten(2).mT
+        tokens = tokens + self.attention(queries, keys, keys, need_weights=False)[0]
+        hidden = self.mix(self.up(self.norm2(tokens)).mT.unflatten(2, size))
+        tokens = tokens + self.down(F.gelu(hidden.flatten(2).mT))
+        return tokens.mT.unflatten(2, size).contiguous()
+
+
+class SegFormer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList([MixStage(4, 8), MixStage(8, 8)])
+        self.head = nn.Sequential(
+            nn.Conv2d(16, 64, 1),
+            nn.BatchNorm2d(64),
+            nn.ReLU(),
+            nn.Dropout(0.1),
+            nn.Conv2d(64, 3, 1),
+        )
+
+    def forward(self, x):
+        fine = self.stages[0](x)
+        coarse = F.interpolate(self.stages[1](fine), fine.shape[2:], mode="bilinear")
+        return {"logits": self.head(torch.cat([coarse, fine], 1))}
+
+
+@every_setting
+def test_a_transformer_with_one_batch_norm(setting):
+    same_as_stock(SegFormer(), setting, sized(side=16))
+
+
+def test_a_transformer_with_one_batch_norm_keeps_less():
+    assert share_kept(*pair(SegFormer()), side=16) < 0.9
