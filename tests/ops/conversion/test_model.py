@@ -163,9 +163,9 @@ def test_every_kind_of_batch_norm(layer, norm, shape):
         return y
 
     stock, converted = pair(nn.Sequential(layer, norm, nn.ReLU(), layer))
-    assert isinstance(converted[1], type(norm)) and "1" in conversion_report(converted).converted
     for training in (True, False):
         agree(stock.train(training), converted.train(training), use)
+    assert isinstance(converted[1], type(norm)) and "1" in conversion_report(converted).converted
 
 
 def test_one_value_for_each_channel_is_stocks_error():
