@@ -5,7 +5,7 @@ a call's shape is worked out once, into a `Launch`. The keys of the caches hold 
 kernel's dtypes, and which of its tensors are None.
 """
 
-import itertools
+from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 
@@ -16,16 +16,14 @@ from triton import cdiv
 from leanseg.ops.abn.activation import Activation
 from leanseg.ops.abn.backends import triton_plan
 from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
-from leanseg.ops.abn.backends.triton_capacity import Capacity, capacity_for
-from leanseg.ops.abn.backends.triton_plan import CHANNEL_THREADS, THREADS, LaunchPlan
+from leanseg.ops.abn.backends.triton_plan import CHANNEL_THREADS, THREADS
 from leanseg.ops.abn.layout import Geometry
-from leanseg.ops.kept import NOTHING_KEPT, Kept, KeptBudget
 from leanseg.ops.kernels.abn import backward, channels, forward
 from leanseg.ops.runtime.triton_launch import Launch
 
 
 class _Launches:
-    """The launches for one kind of call. `aligned`: its full-size tensors start on 16 bytes."""
+    """The launches that read a number of full-size `inputs`. `aligned`: all start on 16 bytes."""
 
     def __init__(
         self,
@@ -34,39 +32,31 @@ class _Launches:
         dtype: torch.dtype,
         device: torch.device,
         aligned: bool,
-        no_residual: bool,
+        inputs: int,
     ) -> None:
         index, elu = _index(device), activation.elu
         machine = triton_plan.machine_of(index)
-        fwd_plan, bwd_plan = (
-            triton_plan.plan(geometry, dtype.itemsize, aligned, inputs - no_residual, elu, machine)
-            for inputs in (2, 3)
-        )
+        plan = triton_plan.plan(geometry, dtype.itemsize, aligned, inputs, elu, machine)
 
-        def launch(kernel: Any, plan: LaunchPlan, numbers: Any, *more: object) -> Launch:
-            last = (*numbers, *plan.sizes, plan.tile, elu, *more)
+        def launch(kernel: Any, *numbers: float) -> Launch:
+            last = (*numbers, *plan.sizes, plan.tile, elu)
             return Launch(kernel, index, plan.programs, last, THREADS, plan.registers)
 
         self.statistics_dtype = statistics_dtype(dtype)
         # One more row than `Partial` has, which keeps a large mean exact between the two launches.
         # Parts that come from other ranks lack it.
-        self.statistics_shape = fwd_plan.parts, channels.OWN_ROWS.value, geometry.channels
-        self.sums_shape = bwd_plan.parts, 3, geometry.channels
-        self.statistics = launch(forward.statistics, fwd_plan, ())
-        self.apply, self.apply_and_keep = (
-            launch(forward.apply, fwd_plan, [activation.stored_slope], fwd_plan.keeping_tile)
-            for _ in range(2)
+        self.statistics_shape = plan.parts, channels.OWN_ROWS.value, geometry.channels
+        self.sums_shape = plan.parts, 3, geometry.channels
+        self.statistics = launch(forward.statistics)
+        self.apply = launch(forward.apply, activation.slope)
+        slopes = activation.slope, activation.inverse_slope
+        # Indexed by which of x, `sums` and dz are None.
+        self.gradient_sums = [launch(backward.gradient_sums, *slopes) for _ in range(2)]
+        self.input_gradient: dict[tuple[bool, bool, bool], Launch] = defaultdict(
+            lambda: launch(backward.input_gradient, *slopes)
         )
-        negative = activation.stored_slope if elu else activation.gradient_slope
-        slopes = negative, activation.inverse_slope
-        # Indexed by which of `kept`, `sums` and `dz` are None.
-        self.gradient_sums = [launch(backward.gradient_sums, bwd_plan, slopes) for _ in range(2)]
-        self.input_gradient = {
-            absent: launch(backward.input_gradient, bwd_plan, slopes)
-            for absent in itertools.product((False, True), repeat=3)
-        }
         programs = cdiv(geometry.channels, machine.merge_block[1])
-        last = bwd_plan.parts, geometry.channels, *machine.merge_block
+        last = plan.parts, geometry.channels, *machine.merge_block
         self.merge_sums = Launch(channels.merge_sums, index, programs, last, CHANNEL_THREADS)
 
 
@@ -87,7 +77,7 @@ def _table_launch(
     block = triton_plan.machine_of(index).merge_block
     # A cumulative average reads the counter that it increments, so it needs a single program.
     programs = 1 if cumulative else cdiv(shape[2], block[1])
-    limits = activation.reach, activation.elu_reach, activation.floor, activation.residue_floor
+    limits = activation.reach, activation.elu_reach, activation.floor
     last = (*shape, *limits, *block, batch_statistics, activation.elu)
     return Launch(channels.channel_table, index, programs, last, CHANNEL_THREADS)
 
@@ -96,25 +86,20 @@ def _index(device: torch.device) -> int:
     return -1 if device.index is None else device.index
 
 
-def statistics(
-    x: Tensor, residual: Tensor | None, geometry: Geometry, activation: Activation
-) -> Tensor:
-    addresses = x.data_ptr() | (0 if residual is None else residual.data_ptr())
+def statistics(x: Tensor, geometry: Geometry, activation: Activation) -> Tensor:
     device = x.device
-    run = _launches(geometry, activation, x.dtype, device, not addresses % 16, residual is None)
+    run = _launches(geometry, activation, x.dtype, device, not x.data_ptr() % 16, 1)
     partials = torch.empty(*run.statistics_shape, dtype=run.statistics_dtype, device=device)
-    run.statistics(x, residual, partials)
+    run.statistics(x, partials)
     return partials
 
 
 def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -> Tensor:
-    weight, bias, mean, variance, batches, momentum, eps, batch_statistics, _ = norm
+    weight, bias, mean, variance, batches, momentum, eps, batch_statistics = norm
     per_channel = mean if partials is None else partials
     assert per_channel is not None
     shape = (0, 0, len(per_channel)) if partials is None else partials.shape
     dtype, device = per_channel.dtype, per_channel.device
-    if not batch_statistics or mean is None:
-        batches = None
     cumulative = momentum is None and batches is not None
     absent = weight is None, bias is None, mean is None, variance is None, batches is None
     launch = _table_launch(shape, activation, dtype, device, batch_statistics, cumulative, *absent)
@@ -131,42 +116,29 @@ def apply(
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
-    budget: KeptBudget | None,
-) -> Kept | None:
-    addresses = x.data_ptr() | y.data_ptr() | (0 if residual is None else residual.data_ptr())
-    dtype, device = x.dtype, x.device
-    run = _launches(geometry, activation, dtype, device, not addresses % 16, residual is None)
-    if budget is None:
-        run.apply(x, residual, y, table, None, None, None, None, 0, 0.0)
-        return None
-    sizing = capacity_for(budget, table, geometry, activation)
-    values = torch.empty(geometry.outer, sizing.slots, geometry.inner, dtype=dtype, device=device)
-    slots = torch.empty(geometry.channels, dtype=torch.int32, device=device)
-    watch = sizing.watch if sizing.reports else 0.0
-    run.apply_and_keep(
-        x, residual, y, table, values, slots, sizing.last_risk, sizing.report, sizing.slots, watch
-    )
-    return Kept(values, slots)
+) -> None:
+    addresses, inputs = x.data_ptr() | y.data_ptr(), 1
+    if residual is not None:
+        addresses, inputs = addresses | residual.data_ptr(), 2
+    run = _launches(geometry, activation, x.dtype, x.device, not addresses % 16, inputs)
+    run.apply(x, residual, y, table)
 
 
 def gradient_sums(
     dy: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    kept: Kept | None,
+    x: Tensor | None,
+    y: Tensor | None,
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
     centre: bool,
 ) -> Tensor:
-    Capacity.backward_calls += 1
-    addresses = dy.data_ptr() | y.data_ptr() | (0 if residual is None else residual.data_ptr())
-    device = y.device
-    run = _launches(geometry, activation, y.dtype, device, not addresses % 16, residual is None)
-    values, slots = kept or NOTHING_KEPT
-    capacity = 0 if values is None else values.shape[1]
+    addresses = dy.data_ptr() | (0 if x is None else x.data_ptr())
+    addresses |= 0 if y is None else y.data_ptr()
+    device, inputs = dy.device, 2 if x is None or y is None else 3
+    run = _launches(geometry, activation, dy.dtype, device, not addresses % 16, inputs)
     partials = torch.empty(*run.sums_shape, dtype=run.statistics_dtype, device=device)
-    run.gradient_sums[kept is None](dy, y, residual, values, slots, table, partials, capacity)
+    run.gradient_sums[x is None](dy, x, y, table, partials)
     sums = torch.empty(3, geometry.channels, dtype=run.statistics_dtype, device=device)
     run.merge_sums(partials, table, sums, int(centre))
     return sums
@@ -174,9 +146,8 @@ def gradient_sums(
 
 def input_gradient(
     dy: Tensor,
-    y: Tensor,
-    residual: Tensor | None,
-    kept: Kept | None,
+    x: Tensor | None,
+    y: Tensor | None,
     table: Tensor,
     geometry: Geometry,
     activation: Activation,
@@ -184,10 +155,8 @@ def input_gradient(
     dx: Tensor,
     dz: Tensor | None,
 ) -> None:
-    addresses = dy.data_ptr() | y.data_ptr() | (0 if residual is None else residual.data_ptr())
-    addresses |= dx.data_ptr() | (0 if dz is None else dz.data_ptr())
-    run = _launches(geometry, activation, y.dtype, y.device, not addresses % 16, residual is None)
-    values, slots = kept or NOTHING_KEPT
-    capacity = 0 if values is None else values.shape[1]
-    launch = run.input_gradient[kept is None, sums is None, dz is None]
-    launch(dy, y, residual, values, slots, table, sums, dx, dz, capacity)
+    addresses = dy.data_ptr() | dx.data_ptr() | (0 if dz is None else dz.data_ptr())
+    addresses |= (0 if x is None else x.data_ptr()) | (0 if y is None else y.data_ptr())
+    inputs = 2 if x is None or y is None else 3
+    run = _launches(geometry, activation, dy.dtype, dy.device, not addresses % 16, inputs)
+    run.input_gradient[x is None, sums is None, dz is None](dy, x, y, table, sums, dx, dz)

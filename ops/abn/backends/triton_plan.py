@@ -1,9 +1,9 @@
 """Chooses a launch's tile and grid by formula: autotuning would rerun in-place kernels.
 
-A kernel is compiled for a dtype, a layout, a class of channel counts, ELU or not, and a residual or
-not, but for no batch or crop size. Tensors move in 128-bit vectors, odd NCHW planes too. Two cases
-move single elements, and are slower: a tensor that does not start on 16 bytes, and channels_last
-pixels that are not a multiple of 16 bytes.
+A kernel is compiled for a dtype, a layout, a class of channel counts, ELU or not, and the tensors
+that it reads, but for no batch or crop size. Tensors move in 128-bit vectors, odd NCHW planes too.
+Two cases move single elements, and are slower: a tensor that does not start on 16 bytes, and
+channels_last pixels that are not a multiple of 16 bytes.
 """
 
 from functools import cache
@@ -43,7 +43,6 @@ class LaunchPlan(NamedTuple):
     parts: int  # programs for each block of channels
     sizes: tuple[int, int, int, int, int]  # the last five numbers that each tensor kernel takes
     tile: Tile
-    keeping_tile: Tile
     registers: int
 
 
@@ -74,15 +73,6 @@ def _tile(
     return Tile(False, block, elements // block, vector, depth, 0, machine.interpreted)
 
 
-def _keeping_tile(tile: Tile) -> Tile:
-    """Fewer rows where the addresses of the kept values would not fit in the registers."""
-    if tile.planes:
-        return tile._replace(rows=tile.rows // tile.depth)
-    if tile.depth * tile.vector > 16 and tile.channels < THREADS:
-        return tile._replace(rows=tile.rows // 2)
-    return tile
-
-
 def plan(
     geometry: Geometry, item_size: int, aligned: bool, inputs: int, elu: bool, machine: Machine
 ) -> LaunchPlan:
@@ -110,6 +100,5 @@ def plan(
     parts = bulk_parts = min(tiles, most)
     if edges:
         parts += min(cdiv(2 * outer, tile.edge_rows), most)
-    keeping = tile if machine.coarse else _keeping_tile(tile)
     sizes = outer, channels, inner, parts, bulk_parts
-    return LaunchPlan(blocks * parts, parts, sizes, tile, keeping, registers)
+    return LaunchPlan(blocks * parts, parts, sizes, tile, registers)

@@ -35,12 +35,10 @@ def normalise(x: tl.tensor, mean: tl.tensor, scale: tl.tensor, bias: tl.tensor) 
 
 
 @inline
-def activate(z: tl.tensor, stored_slope: tl.tensor, dtype: tl.constexpr, ELU: tl.constexpr) -> Any:
-    """Once stored in `dtype`, the result is above 0 exactly where z is: backward relies on that."""
+def activate(z: tl.tensor, slope: tl.tensor, ELU: tl.constexpr) -> Any:
     # A slope of 0 gives +0 even for −inf, and NaN stays NaN: both as in ReLU.
-    negative = stored_slope * expm1(z) if ELU else tl.where(stored_slope == 0, 0, stored_slope * z)
-    positive = tl.where(z < 2.0**-24, 2.0**-24, z) if dtype == tl.float16 else z
-    return tl.where(z <= 0, negative, positive)
+    negative = slope * expm1(z) if ELU else tl.where(slope == 0, 0, slope * z)
+    return tl.where(z <= 0, negative, z)
 
 
 @inline

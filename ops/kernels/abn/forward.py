@@ -8,20 +8,16 @@ from leanseg.ops.kernels.abn.arithmetic import activate, normalise
 from leanseg.ops.kernels.abn.channels import (
     BIAS,
     COUNT,
-    GAIN,
     HIGH,
     INF,
+    INVSTD,
     LOW,
     M2,
     MEAN,
     MEAN_REST,
     OWN_ROWS,
     PART_MEAN,
-    RESIDUAL_LOW,
-    RESIDUAL_SQUARES,
     WEIGHT,
-    assign_slots,
-    report_demand,
     row_of,
 )
 from leanseg.ops.kernels.abn.tiles import (
@@ -32,7 +28,6 @@ from leanseg.ops.kernels.abn.tiles import (
     lanes,
     load,
     locate,
-    locate_kept,
     share,
     spread,
     stack,
@@ -50,7 +45,6 @@ def lower(least: tl.tensor, tile: tl.tensor, mask: tl.tensor, TILE: tl.constexpr
 @kernel
 def statistics(
     x: tl.tensor,
-    residual: tl.tensor,  # or None
     partials: tl.tensor,  # [parts, OWN_ROWS, channels]
     outer: tl.int64,
     channels: tl.int32,
@@ -70,20 +64,18 @@ def statistics(
         if start < stop:
             # Sums are taken about the first tile's mean. That tile is part of the data, so the
             # cancellation in M2 is bounded by the number of tiles, however large the mean is.
-            offset, mask, _, n = locate(start, channel, outer, channels, inner, TILE, EDGE)
+            offset, mask, n = locate(start, channel, outer, channels, inner, TILE, EDGE)
             pivot = channel_sum(widen(load(x, offset, mask, TILE, EDGE), TILE), TILE) / n.to(REAL)
             seen = tl.full((), 0, tl.int64)
             sums = lanes(0, REAL, TILE, EDGE)
-            squares, residual_squares = sums, sums
+            squares = sums
             low = lanes(INF, REAL, TILE, EDGE)
-            negated_high, residual_low = low, low
+            negated_high = low
             tile = start
             while tile < stop:
                 place = locate(tile, channel, outer, channels, inner, TILE, EDGE)
                 live = place[1]
                 stored = load(x, place[0], live, TILE, EDGE)
-                if residual is not None:
-                    shortcut = load(residual, place[0], live, TILE, EDGE)
                 if after_loads(place):
                     value = widen(stored, TILE)
                     centred = tl.where(live, value - spread(pivot, TILE), 0)
@@ -92,12 +84,7 @@ def statistics(
                     if ELU:
                         low = lower(low, value, live, TILE)
                         negated_high = lower(negated_high, -value, live, TILE)
-                    if residual is not None:
-                        r = widen(shortcut, TILE)
-                        residual_squares += tl.sum(stack(r * r, TILE), 1)
-                        if ELU:
-                            residual_low = lower(residual_low, r, live, TILE)
-                seen += place[3]
+                seen += place[2]
                 tile += step
             total = seen.to(REAL)
             shift = channel_sum(sums, TILE) / total
@@ -106,27 +93,32 @@ def statistics(
             tl.store(out + PART_MEAN * channels, pivot + shift, exists)
             tl.store(out + MEAN_REST * channels, (pivot - (pivot + shift)) + shift, exists)
             tl.store(out + M2 * channels, tl.where(m2 < 0, 0, m2), exists)
-            tl.store(out + RESIDUAL_SQUARES * channels, channel_sum(residual_squares, TILE), exists)
             if ELU:
                 tl.store(out + LOW * channels, channel_min(low, TILE), exists)
                 tl.store(out + HIGH * channels, -channel_min(negated_high, TILE), exists)
-                lowest = 0 if residual is None else channel_min(residual_low, TILE)
-                tl.store(out + RESIDUAL_LOW * channels, lowest, exists)
 
 
-@inline
-def apply_part(
-    inputs: tl.tuple,
-    residual: tl.tensor,
-    kept: tl.tensor,
-    slot: tl.tensor,
+@kernel
+def apply(
+    x: tl.tensor,
+    residual: tl.tensor,  # or None
+    y: tl.tensor,  # may be x
+    table: tl.tensor,
+    negative_slope: tl.float64,
+    outer: tl.int64,
+    channels: tl.int32,
+    inner: tl.int64,
+    parts: tl.int32,
+    bulk_parts: tl.int32,
     TILE: tl.constexpr,
     ELU: tl.constexpr,
 ) -> None:
     """Goes through the tensor backwards, since its end is what `statistics` left in the cache."""
-    x, y, table, slope, part, channel, outer, channels, inner, parts, bulk_parts, capacity = inputs
+    slope = tl.full((), negative_slope, table.dtype.element_ty)
+    part, first = find_work(channels, parts, TILE, True)
+    channel = first + tl.arange(0, TILE.channels)
     mean = spread(row_of(table, MEAN, channel, channels), TILE)
-    scale = row_of(table, GAIN, channel, channels) * row_of(table, WEIGHT, channel, channels)
+    scale = row_of(table, INVSTD, channel, channels) * row_of(table, WEIGHT, channel, channels)
     scale = spread(scale, TILE)
     bias = spread(row_of(table, BIAS, channel, channels), TILE)
     for EDGE in tl.static_range(2 if TILE.edge_rows else 1):
@@ -138,52 +130,8 @@ def apply_part(
             if residual is not None:
                 r = load(residual, offset, mask, TILE, EDGE)
             if after_loads(place):
-                if kept is not None:
-                    at, wanted = locate_kept(
-                        kept, place, channel, slot, (channels, inner, capacity), TILE
-                    )
-                    tl.store(at, stored, mask & wanted)
                 z = normalise(widen(stored, TILE), mean, scale, bias)
                 if residual is not None:
                     z += widen(r, TILE)
-                store(y, offset, mask, activate(z, slope, y.dtype.element_ty, ELU), TILE, EDGE)
+                store(y, offset, mask, activate(z, slope, ELU), TILE, EDGE)
             tile += step
-
-
-@kernel
-def apply(
-    x: tl.tensor,
-    residual: tl.tensor,  # or None
-    y: tl.tensor,  # may be x
-    table: tl.tensor,
-    kept: tl.tensor,  # outer × capacity × inner; None, with the next three, to keep nothing
-    slots: tl.tensor,
-    last_risk: tl.tensor,
-    report: tl.tensor,
-    capacity: tl.int32,
-    watch: tl.float32,  # 0: make no report
-    stored_slope: tl.float64,
-    outer: tl.int64,
-    channels: tl.int32,
-    inner: tl.int64,
-    parts: tl.int32,
-    bulk_parts: tl.int32,
-    TILE: tl.constexpr,
-    ELU: tl.constexpr,
-    KEEPING_TILE: tl.constexpr,  # for blocks with kept channels, whose stores need registers
-) -> None:
-    slope = tl.full((), stored_slope, table.dtype.element_ty)
-    part, first = find_work(channels, parts, TILE, True)
-    channel = first + tl.arange(0, TILE.channels)
-    inputs = x, y, table, slope, part, channel, outer, channels, inner, parts, bulk_parts, capacity
-    if kept is None:
-        apply_part(inputs, residual, None, None, TILE, ELU)
-    else:
-        if (tl.program_id(0) == 0) & (watch > 0):
-            report_demand(table, last_risk, report, channels, capacity, watch)
-        slot = assign_slots(table, first, channel, channels, capacity)
-        tl.store(slots + channel, slot, (channel < channels) & (part == 0))
-        if tl.max(slot, 0) >= 0:  # all the programs of a block agree, and so tile it alike
-            apply_part(inputs, residual, kept, slot, KEEPING_TILE, ELU)
-        else:
-            apply_part(inputs, residual, None, None, TILE, ELU)

@@ -91,7 +91,7 @@ def locate(
     TILE: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> Any:
-    """A tile's 64-bit offsets, its mask, where it is along `outer`, and its values per channel.
+    """A tile's 64-bit offsets, its mask, and its values per channel.
 
     What needs 64 bits is done once per tile where it can be: the instructions must keep up with
     the memory.
@@ -102,7 +102,6 @@ def locate(
     row, lane = tl.arange(0, ROWS)[None, :, None], tl.arange(0, VECTOR)[None, None, :]
     if not TILE.planes:
         width = channels // VECTOR * VECTOR  # equal to `channels`, but visibly a multiple
-        index = tile * ROWS
         offset = tile * ROWS * width + (row * width + channel)
         count = tl.minimum(outer - tile * ROWS, ROWS).to(tl.int32)
         mask = (row < count) & (channel < width)
@@ -121,44 +120,13 @@ def locate(
         period = tl.minimum(vectors, ROWS)
         phase = period - tl.minimum(vectors - done, period)
         ahead = ((phase.to(tl.uint32) + row.to(tl.uint32)) // period.to(tl.uint32)).to(tl.int64)
-        index = first + ahead
         start = (first * channels + channel) * inner + done * VECTOR + (VECTOR - 1)
         jump = inner.to(tl.int64) * channels - vectors * VECTOR
         offset = ((start + ahead * jump + row * VECTOR) & -VECTOR) + lane
         live = tl.minimum(outer * vectors - tile * ROWS, ROWS).to(tl.int32)
         count = live * VECTOR
         mask = (row < live) & (channel < channels)
-    return offset, mask, index, count
-
-
-@inline
-def locate_kept(
-    kept: tl.tensor,
-    place: tl.tuple,
-    channel: tl.tensor,
-    slot: tl.tensor,
-    sizes: tl.tuple,
-    TILE: tl.constexpr,
-) -> Any:
-    """Addresses for what `locate` found, in the kept values: outer × capacity × inner.
-
-    The mask that comes with them is enough for a load. A store needs the tile's mask too.
-    """
-    offset, mask, index, count = place
-    channels, inner, capacity = sizes
-    slot = spread(slot, TILE)
-    if TILE.planes:
-        moved = index * (capacity - channels) + (slot - spread(channel, TILE))
-        pointer, readable = kept + moved * inner + offset, mask & (slot >= 0)
-    else:
-        # Clamping the row does a mask's job. It also stops the compiler from working out every
-        # element's offset ahead of the loop, which would take half of the registers.
-        row = tl.minimum(tl.arange(0, TILE.rows)[None, :, None], count - 1)
-        pointer, readable = kept + index * capacity + (row * capacity + slot), slot >= 0
-        # Only steers the layout: Triton 3.6 would lay this access out across rows, unlike the
-        # tile. It cannot merge accesses, since the alignment is unknown and each has its own mask.
-        pointer = tl.max_contiguous(pointer, [1, 1, 2])
-    return pointer, readable
+    return offset, mask, count
 
 
 @inline
@@ -195,7 +163,7 @@ def after_loads(place: tl.tuple) -> Any:
     Within straight code, the assembler saves registers by waiting for some loads before it
     issues the rest.
     """
-    return place[3] > 0
+    return place[2] > 0
 
 
 @inline
