@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from leanseg.ops.conversion import conversion_report, convert, revert
+from leanseg.ops.conversion.model import apply_conversion, conversion_report, revert
+from leanseg.ops.modules import ABN
 from leanseg.ops.recompute.history import replaced, tensors_in
 from leanseg.ops.runtime.torch_private import TorchDispatchMode
 
@@ -43,8 +44,12 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
     """
     stock, lean = revert(copy.deepcopy(model)), copy.deepcopy(model)
     report = conversion_report(lean)
-    if report.left_alone and not report.converted:
-        convert(lean, *inputs, **keywords)
+    is_hand_placed = any(isinstance(module, ABN) for module in lean.modules())
+    if not report.converted and (report.left_alone or not is_hand_placed):
+        apply_conversion(lean)
+    state = copy.deepcopy(lean.state_dict())
+    _one_pass(lean, inputs, keywords)  # each pass is planned from the one before
+    lean.load_state_dict(state)
     doubled = replaced((inputs, keywords), Tensor, _double)
     exact, _ = _one_pass(copy.deepcopy(stock).double(), *doubled)  # autocast leaves float64 alone
     (ours, memory), (theirs, stock_memory) = (_one_pass(m, inputs, keywords) for m in (lean, stock))
@@ -67,7 +72,7 @@ def _one_pass(model: nn.Module, inputs: Any, keywords: Any) -> tuple[Tensor, int
     inputs, keywords = replaced((inputs, keywords), Tensor, lambda x: x.detach().clone())
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         with _Allocations() as allocations:
-            outputs = [x for x in _leaves(model(*inputs, **keywords)) if x.requires_grad]
+            outputs = [x for x in outputs_in(model(*inputs, **keywords)) if x.requires_grad]
         kept, generator = allocations.alive(), torch.Generator().manual_seed(0)
         if not outputs:
             raise ValueError("verify needs a model that returns a tensor with a gradient")
@@ -77,10 +82,11 @@ def _one_pass(model: nn.Module, inputs: Any, keywords: Any) -> tuple[Tensor, int
     return torch.cat([one.flatten().double().cpu() for one in gradients]), kept
 
 
-def _leaves(output: Any) -> list[Tensor]:
+def outputs_in(output: Any) -> list[Tensor]:
+    """The tensors in what a model returns, which may nest lists, tuples and dicts."""
     if isinstance(output, Mapping | list | tuple):
         parts = output.values() if isinstance(output, Mapping) else output
-        return [x for part in parts for x in _leaves(part)]
+        return [x for part in parts for x in outputs_in(part)]
     return [output] if isinstance(output, Tensor) else []
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from leanseg.engine.memory import PeakMemory
 from leanseg.ops import convert
-from leanseg.ops.runtime.torch_private import pytree
+from leanseg.ops.verification import outputs_in
 
 NETWORKS: dict[str, Callable[[], nn.Module]] = {
     **{
@@ -50,7 +50,7 @@ BALLAST = 2**30  # bytes: more than a forward pass frees again. It is never writ
 
 def loss_of(model: nn.Module, images: Tensor) -> Tensor:
     """A loss that keeps nothing for backward."""
-    return torch.stack([y.mean() for y in pytree.tree_leaves(model(images))]).sum()
+    return torch.stack([y.mean() for y in outputs_in(model(images))]).sum()
 
 
 def kept_bytes(model: nn.Module, images: Tensor) -> int:
@@ -90,7 +90,7 @@ def row(name: str, batch: int, side: int) -> str:
         for _ in range(2):  # the second pass has a plan
             model.zero_grad()
             torch.manual_seed(0)
-            outputs = pytree.tree_leaves(model.double()(images[:2, :, :64, :64].double()))
+            outputs = outputs_in(model.double()(images[:2, :, :64, :64].double()))
             torch.autograd.backward(outputs, [torch.randn(y.shape).double() for y in outputs])
     return (
         f"| {name} | {kept[0] / 2**20:.0f} | {kept[1] / kept[0]:.2f} "
