@@ -107,13 +107,11 @@ def measure(
 
     torch.compiler.reset()
     makers = {
-        "ours": lambda: timer_of(InPlaceABN(channels, activation="relu", inplace=True)),
+        "ours": lambda: timer_of(InPlaceABN(channels, activation="relu")),
         "stock": lambda: timer_of(Stock(channels)),
         "compiled": lambda: timer_of(torch.compile(Stock(channels), dynamic=False)),
         "floor": lambda: floor_timer(x, dy, 12 if with_residual else 8),
-        "torch": lambda: on_torch_backend(
-            timer_of(InPlaceABN(channels, activation="relu", inplace=True))
-        ),
+        "torch": lambda: on_torch_backend(timer_of(InPlaceABN(channels, activation="relu"))),
     }
     timers = {name: makers[name]() for name in ["ours", *rivals]}
     for timer in timers.values():

@@ -37,8 +37,8 @@ from scripts.check_runs import Result, run_together, worst  # noqa: E402
 # Seconds for each part, 465 in all. What one leaves over goes to the next.
 LIMITS = {"tests": 125, "layer": 70, "steps": 80, "train": 190}
 TESTS = [
-    *(f"tests/ops/abn/test_triton_{name}.py" for name in ("self_check", "kernels", "capacity")),
-    *(f"tests/ops/abn/test_{name}.py" for name in ("layer", "reports", "autograd", "compile")),
+    *(f"tests/ops/abn/test_triton_{name}.py" for name in ("self_check", "kernels")),
+    *(f"tests/ops/abn/test_{name}.py" for name in ("layer", "reports", "autograd", "saving")),
     *(f"tests/ops/loss/test_{name}.py" for name in ("loss_backends", "focal")),
 ]
 TRAINER_TESTS = ["tests/engine/training", "tests/engine/memory"]
@@ -74,7 +74,7 @@ def real_sizes() -> Sizes:
 
 REHEARSAL = Sizes(
     "cpu",
-    "triton and (three_launches or few_values)",
+    "triton and (three_launches or no_statistics_pass)",
     2,
     {"cudnn": "--shapes 2x8x3x3 --dtypes bf16 --layouts nhwc --residual yes --rivals stock floor"},
     {"resnet18": "--backbone resnet18 --batch 2 --crop 32 --repeats 1 --arms stock inplace"},

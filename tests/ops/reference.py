@@ -12,7 +12,8 @@ from leanseg.ops import InPlaceABN
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 DTYPES = list(TOLERANCE)
-ACTIVATIONS = [("relu", 0.0), ("leaky_relu", 0.01), ("elu", 1.0), ("identity", 0.0)]
+RELU, LEAKY, ELU, IDENTITY = ("relu", 0.0), ("leaky_relu", 0.01), ("elu", 1.0), ("identity", 0.0)
+ACTIVATIONS = [RELU, LEAKY, ELU, IDENTITY]
 
 
 def error(value, expected):
@@ -26,7 +27,7 @@ def channels_last(tensor):
     return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
-def make_layer(channels, activation=("relu", 0.0), device="cpu", dtype=None, kind=InPlaceABN, **kw):
+def make_layer(channels, activation=RELU, device="cpu", dtype=None, kind=InPlaceABN, **kw):
     """With γ of both signs, and running statistics that are not the defaults. In place."""
     kw.setdefault("inplace", True)
     layer = kind(channels, activation=activation[0], activation_param=activation[1], **kw)

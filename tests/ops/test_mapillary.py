@@ -1,7 +1,5 @@
 """Code written for mapillary/inplace_abn, against float64 BatchNorm and a stock activation."""
 
-import gc
-import weakref
 from functools import partial
 
 import pytest
@@ -80,13 +78,6 @@ def test_older_attributes():
     assert layer.slope == 0.3
 
 
-def test_a_converted_norm_keeps_its_own_attributes():
-    model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), nn.ReLU(), nn.Conv1d(3, 3, 1))
-    norm = ops.convert(model)[1]
-    norm.slope, norm.activation = 0.5, "none"
-    assert norm.activation == "none" and norm.activation_param != 0.5
-
-
 class Functional(nn.Module):
     """Calls the function on a layer's tensors."""
 
@@ -118,18 +109,17 @@ def test_the_function_without_tensors_or_ranks():
     assert error(y, F.batch_norm(x, None, None, training=True)) < 1e-9
 
 
-def test_the_function_keeps_only_its_output_and_no_caller():
-    layer, x = make_layer(8), torch.randn(8, 8, 16, 16, requires_grad=True)
-    assert bytes_left_by(partial(lambda call: call(x * 1), Functional(layer))) < 1.1 * x.nbytes
-    statistics = weakref.ref(layer.running_mean)
-    del layer
-    gc.collect()
-    assert statistics() is None
+def test_the_function_keeps_only_its_output_and_leaves_its_input_alone():
+    call, x = Functional(make_layer(8, ("leaky_relu", 0.2))), torch.randn(8, 8, 16, 16)
+    assert bytes_left_by(lambda: call(x * 1)) < 1.1 * x.nbytes
+    h = x.clone()
+    call(h)
+    assert torch.equal(h, x)
 
 
 def test_the_function_compiles_and_exports():
     layer, x = make_layer(5), torch.randn(3, 5, 4)
-    assert_matches(layer, x, call=torch.compile(Functional(layer), backend="eager"))
+    assert_matches(layer, x, call=torch.compile(Functional(layer), fullgraph=True, backend="eager"))
     exported = torch.export.export(Functional(layer).eval(), (x,)).module()
     expected = F.batch_norm(x, layer.running_mean, layer.running_var, layer.weight, layer.bias)
     assert error(exported(x), expected.relu()) < 1e-6

@@ -62,12 +62,6 @@ def test_convert_sync_batchnorm_warns_of_a_subclass():
         assert type(nn.SyncBatchNorm.convert_sync_batchnorm(Own(4))) is Own
 
 
-def test_a_converted_norm_shows_no_stand_in():
-    model = convert(network(nn.BatchNorm1d(4), nn.ReLU()))
-    assert isinstance(model[1][0], InPlaceABN)
-    assert not list(nn.SyncBatchNorm.convert_sync_batchnorm(model)[1][0].children())
-
-
 def test_no_other_caller_sees_a_stand_in():
     layer = InPlaceABN(4)
     model, seen = nn.Sequential(layer), []

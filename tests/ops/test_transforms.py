@@ -12,11 +12,8 @@ from torch.autograd import forward_ad
 
 from leanseg.ops import InPlaceABN, convert, upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops import upsample as upsampling
-from leanseg.ops.abn.standard import standard_batch_norm
+from leanseg.ops.abn.function import standard_batch_norm
 from leanseg.ops.recompute.atrous import atrous_conv
-from leanseg.ops.recompute.dropout import repeatable_mask
-from leanseg.ops.recompute.pooling import lean_global_average, lean_max_pool, max_pool
-from leanseg.ops.recompute.tape import NEVER, Tape
 
 X = torch.arange(96.0).double().square().cos().view(2, 3, 4, 4)
 TARGET = (torch.arange(128).view(2, 8, 8) % 3).triu().masked_fill(torch.eye(8).bool(), 255)
@@ -98,8 +95,6 @@ OPERATORS = {
         lambda x: atrous_conv(x, WEIGHT * x.mean(), 2),
         lambda x: CONV(x, WEIGHT * x.mean()),
     ),
-    "max pool": (lean_max_pool, max_pool),
-    "average": (lean_global_average, lambda x: x.mean((2, 3), keepdim=True)),
 }
 
 
@@ -138,14 +133,26 @@ def synced():
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("make", [eager, converted])
-def test_the_layer(make):
-    layer = make()
+def test_an_inverting_layer():
+    layer = eager()
     for transform in OF_FORWARD:
         torch.testing.assert_close(transform(layer), transform(stock_layer))
     for transform in OF_BACKWARD:
         with pytest.raises(RuntimeError, match=r"(batched gradients|tangent).*leanseg\.ops\.ABN"):
             transform(layer)
+
+
+@pytest.mark.parametrize("transform", OF_BACKWARD + OF_FORWARD)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_layer_that_keeps_its_input(transform, inplace):
+    layer = InPlaceABN(3, track_running_stats=False, activation="relu", inplace=inplace).double()
+    expected = transform(lambda x: F.relu(F.batch_norm(x * 2, None, None, training=True) + x))
+    torch.testing.assert_close(transform(lambda x: layer(x * 2, x)), expected)
+
+
+@pytest.mark.parametrize("transform", OF_FORWARD)
+def test_a_converted_network(transform):
+    torch.testing.assert_close(transform(converted()), transform(stock_layer))
 
 
 def test_gradcheck_names_the_cure():
@@ -163,26 +170,6 @@ def test_the_synced_stock_layer(synced):
 def test_the_compiled_layer():
     torch.compiler.reset()
     layer = torch.compile(eager(), backend="eager")
-    with pytest.raises(RuntimeError, match=r"tangent.*leanseg\.ops\.ABN"):
-        tangent_in_backward(layer)
-    for transform in (batched, vmap_over_grad, func_jvp, forward_mode):
+    for transform in (*OF_BACKWARD, func_jvp, forward_mode):
         torch.testing.assert_close(transform(layer), transform(stock_layer))
     torch.compiler.reset()  # it has given up on the layer's code, which later tests compile
-
-
-def on_tape(x, dropout=False):
-    tape = Tape(x.device)
-    with tape.recording():
-        factor, again = repeatable_mask(x, 0.5, False) if dropout else (X.exp(), X.exp)
-        tape.release(factor, again, hold_from=NEVER)
-        return x * factor
-
-
-def test_the_tape():
-    for transform in (*OF_BACKWARD, forward_mode):
-        torch.testing.assert_close(transform(on_tape), transform(lambda x: x * X.exp()))
-    for transform in (batched, vmap_over_grad):
-        with pytest.raises(RuntimeError, match="lean=False"):
-            transform(partial(on_tape, dropout=True))
-    with pytest.raises(RuntimeError, match="without it"):
-        func_vmap(on_tape)

@@ -21,10 +21,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from leanseg.ops.abn.activation import resolve_activation
-from leanseg.ops.abn.backends import triton_backend, triton_capacity, triton_plan
+from leanseg.ops.abn.backends import triton_backend, triton_plan
 from leanseg.ops.abn.backends.interface import Norm, statistics_dtype
 from leanseg.ops.abn.layout import Geometry
-from leanseg.ops.kept import KeptBudget
 from scripts.idle_driver import IdleDriver
 
 H100 = triton_plan.Machine(multiprocessors=132)
@@ -93,21 +92,15 @@ def run_layer(driver, geometry, dtype, name="relu", residual=False, device=0, **
     state = torch.empty(geometry.channels, dtype=statistics_dtype(dtype), device="meta")
     batches = torch.empty((), dtype=torch.int64, device="meta") if training else None
     norm = Norm(state, state, state, state, batches, 0.1, 1e-5, training)
-    activation = resolve_activation(name, 0.01, dtype, training and recording)
-    budget = None
-    if recording:  # a layer that has run: its first call would read values, and meta has none
-        budget, risks = KeptBudget(), torch.zeros(6, geometry.channels, dtype=state.dtype)
-        triton_capacity.capacity_for(budget, risks, geometry, activation)
-        budget.device_state = {(x.device, *k[1:]): v for k, v in budget.device_state.items()}
+    activation = resolve_activation(name, 0.01, dtype)
 
     driver.launches = []
-    partials = None
-    if training or recording:
-        partials = triton_backend.statistics(x, r, geometry, activation)
+    partials = triton_backend.statistics(x, geometry, activation) if training else None
     table = triton_backend.channel_table(partials, norm, activation)
-    kept = triton_backend.apply(x, r, x, table, geometry, activation, budget)
+    triton_backend.apply(x, r, x, table, geometry, activation)
     if recording:
-        saved = x, x, r, kept, table, geometry, activation
+        tensors = (None, x) if options.get("inverts") else (x, r)
+        saved = x, *tensors, table, geometry, activation
         sums = triton_backend.gradient_sums(*saved, training)
         triton_backend.input_gradient(*saved, sums if training else None, x, r)
     return driver.launches

@@ -1,6 +1,7 @@
 """The layer in plain PyTorch, for any device. It works in chunks, so temporaries stay small."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -144,14 +145,12 @@ def apply(
 
 def _through_activation(dy: Tensor, signed: Tensor, is_y: bool, activation: Activation) -> Tensor:
     """dz, from y or else from z."""
-    dz: Tensor
+    aten, slope = torch.ops.aten, activation.slope
     if activation.elu:
-        dz = torch.ops.aten.elu_backward(dy, activation.slope, 1, 1, is_y, signed)
-    elif activation.slope == 0:
-        dz = torch.ops.aten.threshold_backward(dy, signed, 0)
-    else:
-        dz = torch.ops.aten.leaky_relu_backward(dy, signed, activation.slope, False)
-    return dz
+        return cast(Tensor, aten.elu_backward(dy, slope, 1, 1, is_y, signed))
+    if slope == 0:
+        return cast(Tensor, aten.threshold_backward(dy, signed, 0))
+    return cast(Tensor, aten.leaky_relu_backward(dy, signed, slope, False))
 
 
 def _invert(y: Tensor, activation: Activation) -> Tensor:

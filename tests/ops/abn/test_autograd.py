@@ -7,10 +7,22 @@ from contextlib import nullcontext
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 from leanseg.ops import ABN, InPlaceABN
-from tests.ops.reference import Reference, assert_matches, bytes_left_by, error, make_layer
+from leanseg.ops.abn.activation import resolve_activation
+from leanseg.ops.abn.passes import repeat_pass
+from tests.ops.reference import (
+    ACTIVATIONS,
+    DTYPES,
+    LEAKY,
+    RELU,
+    Reference,
+    assert_matches,
+    bytes_left_by,
+    error,
+    make_layer,
+)
 
 
 def plain(function, x):
@@ -40,10 +52,12 @@ each_context = pytest.mark.parametrize(
 )
 
 
-def gradient_error(device, use, context=plain):
-    """Of `use(layer, h)`, against the reference. One channel is kept."""
-    layer = make_layer(4, device=device, dtype=torch.float64)
-    nn.init.zeros_(layer.weight[:1])
+each_way = pytest.mark.parametrize("activation", [RELU, LEAKY], ids=["keeps_input", "inverts"])
+
+
+def gradient_error(device, use, context=plain, activation=RELU):
+    """Of `use(layer, h)`, against the reference."""
+    layer = make_layer(4, activation, device, torch.float64)
     x = torch.randn(3, 4, 5, 5, dtype=torch.float64).to(memory_format=torch.channels_last)
     dy = torch.randn_like(x)
     gradients = []
@@ -81,6 +95,7 @@ def residual_view(layer, h):
 
 
 @pytest.mark.thinned(1)
+@each_way
 @each_context
 @pytest.mark.parametrize(
     "use",
@@ -95,8 +110,8 @@ def residual_view(layer, h):
         residual_view,
     ],
 )
-def test_shared_inputs_give_right_gradients(device, use, context):
-    assert gradient_error(device, use, context) < 1e-9
+def test_shared_inputs_give_right_gradients(device, use, context, activation):
+    assert gradient_error(device, use, context, activation) < 1e-9
 
 
 def change_output(layer, h):
@@ -112,9 +127,28 @@ def change_residual(layer, h):
 
 @each_context
 @pytest.mark.parametrize("use", [change_output, change_residual])
-def test_changing_what_backward_needs_is_an_error(device, use, context):
+def test_what_backward_does_not_read_may_change(device, use, context):
+    assert gradient_error(device, use, context) < 1e-9
+
+
+@each_context
+def test_changing_the_output_of_an_inverting_call_is_an_error(device, context):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        gradient_error(device, use, context)
+        gradient_error(device, change_output, context, LEAKY)
+
+
+def test_changing_the_output_after_a_residual_is_an_error(device):
+    x = torch.randn(3, 4, 5, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        make_layer(4, device=device)(x * 2, x).mul_(3).sum().backward()
+
+
+def test_a_checkpoint_whose_second_run_takes_the_other_way_is_an_error(device):
+    layer, x = make_layer(4, LEAKY, device), torch.randn(3, 4, 5, device=device, requires_grad=True)
+    y = checkpointed(layer, x)
+    nn.init.zeros_(layer.weight)
+    with pytest.raises(CheckpointError):
+        y.sum().backward()
 
 
 def test_by_default_other_code_may_use_the_input(device):
@@ -136,13 +170,6 @@ def test_overwrites_only_what_it_owns(device):
         before = x.detach().clone()
         module(x).sum().backward()
         assert torch.equal(x, before)
-
-
-@pytest.mark.parametrize("inplace", [True, False])
-def test_keeps_only_its_output(device, inplace):
-    layer = make_layer(64, device=device, inplace=inplace)
-    x = torch.randn(2, 64, 12, 12, device=device, requires_grad=True)
-    assert x.nbytes <= bytes_left_by(lambda: layer(x * 2, x)) < 1.2 * x.nbytes
 
 
 def test_checkpointing_frees_the_output(device):
@@ -167,9 +194,10 @@ def test_a_zero_gradient_that_has_no_memory(device):
     assert torch.equal(x.grad, torch.zeros_like(x))
 
 
-def test_retain_graph(device):
+@each_way
+def test_retain_graph(device, activation):
     x = torch.randn(3, 4, 5, device=device, requires_grad=True)
-    loss = make_layer(4, device=device)(x * 2).square().sum()
+    loss = make_layer(4, activation, device)(x * 2).square().sum()
     first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second) and first.norm() > 0
 
@@ -179,16 +207,15 @@ def test_copies(device, clone):
     layer, x = make_layer(4, device=device), torch.randn(3, 4, 5, device=device)
     assert_matches(layer, x)
     twin = clone(layer)
-    assert twin.budget is not layer.budget
     torch.testing.assert_close(twin.state_dict(), layer.state_dict())
     assert_matches(twin, x)
 
 
-def test_loading_weights_resizes_what_is_kept(device):
-    layer, x = make_layer(64, device=device), torch.randn(3, 64, 5, device=device)
-    assert_matches(layer, x)
-    layer.load_state_dict(layer.state_dict() | {"weight": torch.zeros(64)})
-    assert_matches(layer, x)
+def test_the_state_of_an_earlier_release_loses_its_unused_parts():
+    layer = InPlaceABN(4)
+    state = layer.__getstate__()
+    layer.__setstate__(state | {"budget": object(), "exact_zeros": True})
+    assert vars(layer).keys() == state.keys()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, nullcontext])
@@ -209,10 +236,30 @@ def test_only_the_residual_needs_a_gradient(device):
     assert torch.equal(residual.grad, (y > 0).float())
 
 
-def test_double_backward_is_an_error(device):
+def test_an_inverting_call_has_no_double_backward(device):
     x = torch.randn(3, 4, 5, device=device, requires_grad=True)
     with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(make_layer(4, device=device)(x).sum(), x, create_graph=True)
+        torch.autograd.grad(make_layer(4, LEAKY, device)(x).sum(), x, create_graph=True)
+
+
+@pytest.mark.thinned(2)
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda pair: pair[0])
+@pytest.mark.parametrize("with_residual", [False, True])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("inplace", [True, False])
+def test_a_gradient_penalty(device, activation, with_residual, training, inplace):
+    layer = make_layer(4, activation, device, torch.float64, inplace=inplace).train(training)
+    nn.init.zeros_(layer.weight[:1])  # so that it keeps its input
+    x, gradients = torch.randn(3, 4, 5, dtype=torch.float64), []
+    for module, where in [(Reference(layer), "cpu"), (layer, device)]:
+        inputs = [x.to(where, copy=True).requires_grad_(), *module.parameters()]
+        y = module(inputs[0] * 2, inputs[0].sin() if with_residual else None)
+        for loss in (y.sin().sum(), (y * x.to(where)).sum()):  # with a constant dy too
+            first = torch.autograd.grad(loss, inputs, create_graph=True)
+            penalty = sum(gradient.square().sum() for gradient in first)
+            second = torch.autograd.grad(penalty, inputs, retain_graph=True, materialize_grads=True)
+            gradients.append(torch.cat([gradient.flatten() for gradient in first + second]))
+    assert error(torch.cat(gradients[2:]), torch.cat(gradients[:2])) < 1e-9
 
 
 def test_torch_sync_conversion_leaves_the_layer_alone():
@@ -220,17 +267,15 @@ def test_torch_sync_conversion_leaves_the_layer_alone():
     assert nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(layer))[0] is layer
 
 
-@pytest.mark.parametrize("kind", [ABN, InPlaceABN])
-@pytest.mark.parametrize("training", [True, False])
-def test_a_repeat_gives_the_same_bits_and_no_second_update(device, kind, training):
-    layer = make_layer(4, device=device, kind=kind).train(training)
-    x, residual = torch.randn(2, 3, 4, 5, 5, device=device).unbind()
-    repeats = []
-    y = layer(x.clone(), residual, repeats)
-    state = copy.deepcopy(layer.state_dict())
-    with torch.no_grad():
-        assert torch.equal(repeats[0](x.clone(), residual), y)
-    torch.testing.assert_close(layer.state_dict(), state, rtol=0, atol=0)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_a_repeat_gives_the_same_bits(device, dtype, with_residual):
+    x, residual = torch.randn(2, 3, 4, 5, 5).to(device, dtype).unbind()
+    residual = residual if with_residual else None
+    y = make_layer(4, device=device, dtype=dtype)(x, residual)
+    saved_x, table, _ = y.grad_fn.saved_tensors
+    again = repeat_pass(table, resolve_activation(*RELU, dtype), saved_x, residual)
+    assert torch.equal(again, y) and again.data_ptr() not in (x.data_ptr(), y.data_ptr())
 
 
 @pytest.mark.parametrize("kind", [ABN, InPlaceABN])

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 from leanseg.ops import ABN, InPlaceABN
-from leanseg.ops.abn.compiled import abn_backward, abn_forward
 from tests.ops.reference import assert_matches, channels_last, error, make_layer
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.fixture(autouse=True)
@@ -17,11 +18,11 @@ def fresh_compiler():
 @pytest.mark.parametrize(
     ("activation", "training"), [("relu", True), ("relu", False), ("identity", True)]
 )
-def test_one_graph_serves_any_size_and_any_gamma(device, activation, training):
-    layer = make_layer(6, (activation, 0.0), device, momentum=None).train(training)
+def test_one_graph_serves_any_size_and_any_gamma(activation, training):
+    layer = make_layer(6, (activation, 0.0), DEVICE, momentum=None).train(training)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for step, shape in enumerate([(3, 6, 4, 5), (5, 6, 7, 9), (2, 6, 3, 8)]):
-        x = channels_last(torch.randn(shape, device=device))
+        x = channels_last(torch.randn(shape, device=DEVICE))
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert_matches(layer, x, torch.randn_like(x), call=compiled, tolerance=1e-5)
         nn.init.zeros_(layer.weight[step : step + 1])
@@ -31,12 +32,14 @@ class Block(nn.Module):
     def __init__(self, kind):
         super().__init__()
         torch.manual_seed(0)
-        self.convs = nn.ModuleList(nn.Conv2d(32, 32, 1, bias=False) for _ in range(2))
-        self.norms = nn.ModuleList(make_layer(32, kind=kind) for _ in range(2))
+        self.convs = nn.ModuleList(nn.Conv2d(32, 32, 1, bias=False) for _ in range(4))
+        self.norms = nn.ModuleList(make_layer(32, kind=kind) for _ in range(4))
         nn.init.zeros_(self.norms[1].weight[:2])
 
     def forward(self, x):
-        return self.norms[1](self.convs[1](self.norms[0](self.convs[0](x))), x)
+        h = self.norms[0](self.convs[0](x))
+        h = self.norms[1](self.convs[1](h), x)
+        return self.norms[3](self.convs[3](self.norms[2](self.convs[2](h))))
 
 
 def saved_bytes(model, x):
@@ -71,47 +74,20 @@ def test_the_saving_survives_a_compiler_that_claims_to_be_exporting(monkeypatch)
     assert saved_bytes(compiled, x) < 0.56 * saved_bytes(Block(ABN), x)
 
 
-def test_a_hook_that_loses_kept_channels_is_an_error():
+def test_the_saving_holds_under_autocast():
     compiled = torch.compile(Block(InPlaceABN), fullgraph=True, backend="aot_eager")
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
-        y = compiled(torch.randn(2, 32, 3, 3))
-    with pytest.raises(RuntimeError, match="saved-tensor hook"):
-        y.sum().backward()
+    x = torch.randn(4, 32, 20, 24, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert saved_bytes(compiled, x) < 0.56 * saved_bytes(Block(ABN), x)
 
 
-def test_a_hook_may_change_the_outputs_layout(device):
-    layer = make_layer(6, device=device)
+def test_a_hook_may_copy_what_is_saved():
+    layer = make_layer(6, device=DEVICE)
     nn.init.zeros_(layer.weight[:2])
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    x = channels_last(torch.randn(3, 6, 4, 5, device=device))
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().contiguous(), lambda t: t):
+    x = channels_last(torch.randn(3, 6, 4, 5, device=DEVICE))
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
         assert_matches(layer, x, call=compiled)
-
-
-@pytest.mark.parametrize("layout", [torch.Tensor.contiguous, channels_last])
-def test_opcheck(device, layout):
-    layer = make_layer(4, device=device)
-    nn.init.zeros_(layer.weight[:1])
-    x, residual = (layout(torch.randn(3, 4, 2, 5, device=device)).requires_grad_() for _ in "xr")
-    settings = "relu", 0.0, False
-    inputs = x, residual, layer.weight, layer.bias, None, None, 1e-5, *settings, layer.budget.token
-    assert set(torch.library.opcheck(abn_forward, inputs).values()) == {"SUCCESS"}
-    nn.init.ones_(layer.weight)  # opcheck copies its inputs, which would lose kept channels
-    with torch.no_grad():
-        y, table, handle, slots, _ = abn_forward(*inputs)
-    inputs = (
-        torch.randn_like(y),
-        y,
-        residual.detach(),
-        table,
-        handle,
-        slots,
-        *settings,
-        True,
-        layout is channels_last,
-        True,
-    )
-    assert set(torch.library.opcheck(abn_backward, inputs).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -91,8 +91,9 @@ def test_other_vector_widths(unloaded, monkeypatch, target, register):
     for dtype, activation in zip(DTYPES * 2, ACTIVATIONS + ACTIVATIONS[::-1], strict=True):
         for layout in (torch.Tensor.contiguous, channels_last):
             layer = make_layer(19, activation, dtype=dtype)
-            nn.init.zeros_(layer.weight[:2])
             x = layout(torch.randn(3, 19, 5, 7).to(dtype))
+            assert_matches(layer, x)
+            nn.init.zeros_(layer.weight[:2])
             assert_matches(layer, x, torch.randn_like(x))
     if shutil.which("objdump"):
         code = subprocess.check_output(["objdump", "-d", cpu_backend.library()._name], text=True)

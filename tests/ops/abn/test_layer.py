@@ -11,6 +11,7 @@ from leanseg.ops.abn.backends import torch_backend
 from tests.ops.reference import (
     ACTIVATIONS,
     DTYPES,
+    LEAKY,
     Reference,
     assert_matches,
     channels_last,
@@ -76,7 +77,7 @@ def test_any_gamma(device, dtype, gamma):
 @each_dtype
 @pytest.mark.parametrize("ratio", [6, 7.9, 16, 23, 60, 990])
 def test_every_channel_near_the_limit_of_inversion(device, dtype, ratio):
-    layer = make_layer(48, device=device, dtype=dtype)
+    layer = make_layer(48, LEAKY, device, dtype)
     with torch.no_grad():
         layer.bias.fill_(4.2)  # just above a power of two, where rounding is coarsest
         layer.weight.fill_(4.2 / ratio)
@@ -101,7 +102,7 @@ def test_small_gamma_under_a_large_residual(device, dtype, layout, training):
 @each_layout
 @pytest.mark.parametrize(("gamma", "beta"), [(-0.7, 3.5), (0.15, 1.0), (0.1, 2.0)])
 def test_flat_regions_under_a_one_sided_gradient(device, dtype, layout, gamma, beta):
-    layer = make_layer(4, ("leaky_relu", 0.01), device, dtype)
+    layer = make_layer(4, LEAKY, device, dtype)
     nn.init.constant_(layer.weight, gamma)
     nn.init.constant_(layer.bias, beta)
     x, dy = (sample((2, 4, 48, 48), device, dtype, layout) for _ in range(2))
@@ -110,14 +111,34 @@ def test_flat_regions_under_a_one_sided_gradient(device, dtype, layout, gamma, b
 
 @each_dtype
 def test_gamma_drifting_to_zero(device, dtype):
-    layer = make_layer(16, device=device, dtype=dtype)
+    layer = make_layer(16, LEAKY, device, dtype)
     nn.init.constant_(layer.bias[:6], 0.5)
     x = sample((2, 16, 4, 6), device, dtype)
     for _ in range(13):  # down to about 1e-5, where recovery would fail float32's tolerance too
         assert_matches(layer, x)
         with torch.no_grad():
             layer.weight[:6] *= 0.4
-    assert layer.budget.capacity >= 6
+
+
+@pytest.mark.thinned(1)
+@each_dtype
+@each_activation
+def test_gamma_set_to_zero_between_steps(device, dtype, activation):
+    layer, x = make_layer(64, activation, device, dtype), sample((3, 64, 4, 4), device, dtype)
+    assert_matches(layer, x)
+    nn.init.zeros_(layer.weight[:48])
+    assert_matches(layer, x)
+
+
+@pytest.mark.thinned(1)
+@each_layout
+@each_activation
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_constant_channels(device, layout, activation, beta):
+    layer, x = make_layer(4, activation, device), sample((5, 4, 9, 7), device, layout=layout)
+    nn.init.constant_(layer.bias, beta)
+    x[:, 0], x[:, 1] = 0, 0.75
+    assert_matches(layer, x, tolerance=1e-4)
 
 
 @pytest.mark.thinned(2)
@@ -133,11 +154,10 @@ def test_saturated_elu(device, dtype, layout, gamma, beta):
 
 @pytest.mark.thinned(1)
 @each_dtype
-@pytest.mark.parametrize(
-    "activation", [("leaky_relu", 0.0), ("leaky_relu", 1e-7), ("leaky_relu", 3.0), ("elu", 0.0)]
-)
-def test_unusual_slopes(device, dtype, activation):
-    assert_matches(make_layer(5, activation, device, dtype), sample((4, 5, 6, 6), device, dtype))
+@pytest.mark.parametrize("name", ["leaky_relu", "elu"])
+@pytest.mark.parametrize("slope", [0.0, 1e-40, 1e-30, 1e-7, 3.0])
+def test_unusual_slopes(device, dtype, name, slope):
+    assert_matches(make_layer(5, (name, slope), device, dtype), sample((4, 5, 6, 6), device, dtype))
 
 
 @each_layout
@@ -158,7 +178,7 @@ def test_large_mean_is_as_accurate_as_stock(device, layout):
 @each_dtype
 @pytest.mark.parametrize("training", [True, False])
 def test_input_far_smaller_than_eps(device, dtype, training):
-    layer = make_layer(6, device=device, dtype=dtype, eps=1e-2).train(training)
+    layer = make_layer(6, LEAKY, device, dtype, eps=1e-2).train(training)
     layer.running_mean.zero_()
     assert_matches(layer, sample((4, 6, 5, 5), device, dtype) * 1e-4)
 
@@ -238,18 +258,19 @@ def test_autocast(device):
         assert assert_matches(layer, h, x, torch.randn_like(x))["y"].dtype == torch.float32
 
 
-def test_relu_writes_true_zeros_unless_it_must_be_inverted(device):
-    layer, x = make_layer(5, device=device), sample((3, 5, 4, 4), device)
-    assert -1e-10 < layer(x.clone()).min() < 0
-    with torch.no_grad():
-        assert layer(x.clone()).min() == 0
-    assert layer.eval()(x.clone()).min() == 0
-    exact = make_layer(5, device=device, exact_zeros=True)
-    assert assert_matches(exact, x)["y"].min() == 0
+@each_dtype
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_relu_writes_true_zeros(device, dtype, with_residual):
+    layer = make_layer(5, device=device, dtype=dtype, exact_zeros=False)
+    x, residual = (sample((3, 5, 4, 4), device, dtype) for _ in range(2))
+    inputs = [x, residual] if with_residual else [x]
+    expected = Reference(layer)(*(tensor.double().cpu() for tensor in inputs))
+    y = layer(*inputs)
+    assert y.requires_grad and torch.equal(y.cpu() == 0, expected == 0) and y.min() == 0
 
 
 def test_relu_stops_an_infinite_gradient_as_stock_does(device):
-    layer, x = make_layer(5, device=device).eval(), sample((3, 5, 4, 4), device)
+    layer, x = make_layer(5, device=device), sample((3, 5, 4, 4), device)
     layer(x.requires_grad_()).sqrt().sum().backward()
     assert x.grad.isfinite().all() and layer.weight.grad.isfinite().all()
 

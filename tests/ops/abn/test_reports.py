@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from leanseg.ops import ABN, InPlaceABN
 from tests.ops.reference import (
+    LEAKY,
     Reference,
     assert_matches,
     bytes_left_by,
@@ -40,22 +41,20 @@ class WholeCopies(TorchDispatchMode):
 @pytest.mark.parametrize("dy_layout", [channels_last, torch.Tensor.contiguous])
 def test_channels_last_network_keeps_its_layout(device, dy_layout):
     x = channels_last(torch.randn(2, 128, 38, 38, device=device))
-    layer, dy = make_layer(128, device=device), dy_layout(torch.randn_like(x))
+    layer, dy = make_layer(128, device=device, inplace=False), dy_layout(torch.randn_like(x))
     results = assert_matches(layer, x, torch.randn_like(x), dy)
     assert results["y"].stride() == results["dx"].stride() == results["dr"].stride() == x.stride()
 
     conv = nn.Conv2d(128, 128, 1, bias=False).to(device, memory_format=torch.channels_last)
     with WholeCopies(x.numel()) as copies:
-        h = conv(x.requires_grad_())
-        y = layer(h, x)
+        y = layer(conv(x.requires_grad_()), x)
         torch.autograd.grad(y, conv.weight, dy)
-    assert y.data_ptr() == h.data_ptr()
     assert copies.count == (dy_layout is not channels_last)  # dy alone, if it must be
 
 
-def test_frozen_statistics_with_relu_save_memory(device):
+def test_frozen_statistics_save_memory(device):
     x = torch.randn(2, 64, 12, 12, device=device, requires_grad=True)
-    ours, stock = (make_layer(64, device=device, kind=kind).eval() for kind in (InPlaceABN, ABN))
+    ours, stock = (make_layer(64, LEAKY, device, kind=kind).eval() for kind in (InPlaceABN, ABN))
     results = assert_matches(ours, x)
     assert results["weight"].norm() > 0 and results["bias"].norm() > 0
     assert bytes_left_by(lambda: ours(x * 2)) <= 0.6 * bytes_left_by(lambda: stock(x * 2))

@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,9 +14,18 @@ from torch.utils.checkpoint import checkpoint
 from leanseg import ops
 from leanseg.ops import ABN, ABNSync, InPlaceABN, InPlaceABNSync
 from leanseg.ops.abn.backends import backend_name
+from leanseg.ops.abn.function import activated_norm, norm_arguments
 from leanseg.ops.runtime.torch_private import SyncBatchNormFunction
 from tests.forks import on_ranks
-from tests.ops.reference import assert_matches, channels_last, error, expected_from, make_layer, run
+from tests.ops.reference import (
+    LEAKY,
+    assert_matches,
+    channels_last,
+    error,
+    expected_from,
+    make_layer,
+    run,
+)
 from tests.ops.test_mapillary import Functional
 
 # Each rank's images, and their side.
@@ -41,17 +51,18 @@ def check_split(rank, kind, sizes, side, activation):
         assert error(value, wanted) < 1e-8, (kind, sizes, name)
 
 
-def check_residue(rank):
-    """It is the joint batch that counts: channel 1 is residue on one rank only."""
+def check_each_rank_its_own_way(rank):
     torch.manual_seed(0)
-    layer = make_layer(2, kind=InPlaceABNSync)
-    nn.init.zeros_(layer.bias)
-    x, dy, residue = torch.randn(3, 4, 2, 3, 3).unbind()
-    x[:, 0] = x[:2, 1] = 0
-    expected = expected_from(layer, x, None, dy)
-    found = run(layer, (x + residue * 2.0**-40).chunk(2)[rank], None, dy.chunk(2)[rank])
-    assert max(error(found[name], expected[name].chunk(2)[rank]) for name in ("y", "dx")) < 1e-5
-    assert ABNSync(2)(residue.chunk(2)[rank] * 2.0**-40).all()  # stock operators have no floor
+    layer = make_layer(5, LEAKY, dtype=torch.float64)
+    x, dy = torch.randn(2, 4, 5, 3, 3, dtype=torch.float64).unbind()
+    expected = expected_from(layer, x, None, dy)["dx"].chunk(2)[rank]
+    own = x.chunk(2)[rank].clone().requires_grad_()
+    norm = norm_arguments(own, None, None, layer.weight, layer.bias, True)
+    y = activated_norm(own, None, norm, *LEAKY, False, dist.group.WORLD, may_invert=rank == 0)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(y.sum(), own, create_graph=True)
+    y.backward(dy.chunk(2)[rank])
+    assert error(own.grad, expected) < 1e-8
 
 
 def check_checkpointing(rank):
@@ -81,7 +92,6 @@ def check_active_groups(rank):
     layer = make_layer(5, dtype=torch.float64, kind=InPlaceABNSync)
     stock = nn.Sequential(nn.Conv1d(5, 5, 1), nn.SyncBatchNorm(5), nn.ReLU(), nn.Conv1d(5, 5, 1))
     others = nn.ModuleList([stock, ops.convert(copy.deepcopy(stock)), ops.revert(ABNSync(5))])
-    assert isinstance(others[1][1], InPlaceABNSync)
     with mock.patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
         for ranks in ([1], [0, 1], [0], [1]):
             group = ops.active_group(rank in ranks)
@@ -116,7 +126,7 @@ def work(rank, store, backends):
             check_split(rank, kind, sizes, side, ("elu", 1.0) if sizes[0] == 3 else ("relu", 0.0))
     for backend in backends:
         with mock.patch.dict("os.environ", LEANSEG_BACKEND=backend):
-            check_residue(rank)
+            check_each_rank_its_own_way(rank)
     check_checkpointing(rank)
     check_active_groups(rank)
     check_convert_sync_batchnorm(rank)
@@ -142,17 +152,15 @@ def test_a_copy_of_a_compiled_layer_trains_its_own_weights():
     assert layer.weight.grad is None and twin.weight.grad is not None
 
 
-def test_a_repeat_gives_the_cuda_operator_spare_float32_statistics():
+def test_the_cuda_operator_gets_spare_float32_statistics():
     """Without running statistics, that operator refuses half-precision input."""
-    layer, x, repeats = ABNSync(5), torch.randn(3, 5, 4).bfloat16(), []
+    layer, x = ABNSync(5, track_running_stats=False), torch.randn(3, 5, 4).bfloat16()
     with (
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch.object(layer, "_group", return_value=object()),
         mock.patch.object(dist, "get_world_size", return_value=2),
         mock.patch.object(SyncBatchNormFunction, "apply", return_value=x) as operator,
     ):
-        layer(x, None, repeats)
-        repeats[0](x, None)
-    first, second = (call.args[3:5] for call in operator.call_args_list)
-    for own, spare in zip(first, second, strict=True):
-        assert spare is not own and (spare.dtype, spare.shape) == (torch.float32, (5,))
+        layer(x)
+    for spare in operator.call_args.args[3:5]:
+        assert (spare.dtype, spare.shape) == (torch.float32, (5,))

@@ -17,14 +17,14 @@ def case(geometry, dtype, residual=False, **options):
     return {"geometry": geometry, "dtype": dtype, "residual": residual, **options}
 
 
-# Between them: every dtype in both layouts, with and without a residual, and ELU.
+# Between them: every dtype in both layouts, with and without a residual, ELU, and inversion.
 QUICK = {
     75: [case(NARROW, "float16"), case(ODD_PLANES, "float16", True)],
     80: [case(WIDE, "float32", True), case(ODD_PLANES, "float32")],
     86: [case(WIDE, "float64"), case(ODD_PLANES, "float64", True)],
     90: [case(WIDE, "bfloat16", check_schedule=True), case(ODD_PLANES, "bfloat16")],
-    100: [case(WIDE, "bfloat16", True)],
-    120: [case(WIDE, "bfloat16", True, name="elu")],
+    100: [case(WIDE, "bfloat16", True), case(WIDE, "bfloat16", name="leaky_relu", inverts=True)],
+    120: [case(WIDE, "bfloat16", True, name="elu"), case(ODD_PLANES, "float32", name="elu")],
 }
 
 
@@ -37,18 +37,13 @@ def check(results):
             continue
         assert not result["waits"], f"loads are not in flight together: {about}"
         residual, elu = result["case"]["residual"], result["case"].get("name") == "elu"
-        forward = result["kernel"] in ("statistics", "apply")
-        depth = (4 if forward and not residual else 2) // (1 + elu)
-        reads = (1 if forward else 2) + residual
+        reads = {"statistics": 1, "apply": 1 + residual}.get(result["kernel"], 2 + residual)
+        depth = (4 if reads == 1 else 2) // (1 + elu)
         assert result["reg"] <= (168 if reads == 3 else 128), f"too few programs an SM: {about}"
         writes = {"apply": 1, "input_gradient": 1 + residual}.get(result["kernel"], 0)
         # A tile is `depth` vectors a thread, so these cover all of it, in every tensor.
         assert result["accesses"].get("ld128", 0) >= reads * depth, about
         assert result["accesses"].get("st128", 0) >= writes * depth, about
-        if result["kernel"] != "statistics" and "16" in result["case"]["dtype"]:
-            # Kept values lie anywhere, so each of a thread's is moved alone.
-            fewest = 8 if forward else 8 * depth
-            assert result["accesses"]["st16" if forward else "ld16"] >= fewest, about
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +62,9 @@ def test_128_bit_accesses_and_no_spills(quick_results, architecture):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_whole_matrix(architecture, dtype):
-    choices = itertools.product([WIDE, NARROW, ODD_PLANES], [False, True], ["relu", "elu"])
-    cases = [case(geometry, dtype, residual, name=name) for geometry, residual, name in choices]
+    ways = [{}, {"residual": True}, {"inverts": True}]
+    choices = itertools.product([WIDE, NARROW, ODD_PLANES], ways, ["leaky_relu", "elu"])
+    cases = [case(geometry, dtype, name=name, **way) for geometry, way, name in choices]
     check(in_subprocess("compile", [architecture], [cases]))
 
 

@@ -13,7 +13,7 @@ from leanseg.ops.abn.backends.interface import Norm, Partial, Table
 from leanseg.ops.abn.layout import Geometry
 from leanseg.ops.kernels.abn import channels as channel_kernels
 from leanseg.ops.kernels.abn.channels import merge_sums
-from leanseg.ops.kernels.abn.tiles import locate, locate_kept
+from leanseg.ops.kernels.abn.tiles import locate
 from leanseg.ops.kernels.triton_jit import kernel
 from leanseg.ops.runtime.triton_launch import INTERPRETED, Launch, Launcher
 from tests.ops.reference import assert_matches, channels_last, make_layer, run
@@ -55,14 +55,13 @@ def shifted(tensor):
         ((3, 72, 7, 7), "nhwc", torch.float16, LEAKY, False),  # a partly empty block
         ((2, 19, 9, 9), "nhwc", torch.float32, ELU, True),  # rows that no vector fits
         ((2, 6, 9, 9), "nhwc", torch.float64, RELU, False),
+        ((3, 3, 9, 9), "nchw", torch.bfloat16, ELU, False),  # saturated, so it keeps its input
         ((3, 3, 19, 19), "shifted nchw", torch.float16, RELU, True),
         ((2, 8, 5, 5), "shifted nhwc", torch.bfloat16, LEAKY, True),
     ],
 )
 def test_gpu_tiles_match_float64(shape, layout, dtype, activation, with_residual):
     layer = make_layer(shape[1], activation, DEVICE, dtype)
-    with torch.no_grad():
-        layer.weight[1::5] = 0  # kept
     x, residual, dy = (torch.randn(shape).to(DEVICE, dtype) for _ in range(3))
     if "nhwc" in layout:
         x, residual, dy = map(channels_last, (x, residual, dy))
@@ -86,8 +85,8 @@ def test_variance_survives_a_large_mean_and_an_unusual_first_tile(layout):
 def test_table_of_many_parts_matches_the_torch_back_end(momentum, name):
     partials = torch.rand(300, Partial.ROWS, 21, dtype=torch.float64) + 1
     partials[:, Partial.COUNT] = torch.randint(0, 4, (300, 1))  # some parts are empty
-    partials[:, Partial.M2 : Partial.LOW] *= partials[:, :1] > 0
-    activation = resolve_activation(name, 0.5, torch.float64, True)
+    partials[:, Partial.M2] *= partials[:, Partial.COUNT] > 0
+    activation = resolve_activation(name, 0.5, torch.float64)
     state = [*(torch.rand(4, 21, dtype=torch.float64) + 0.1), torch.tensor(6)]
     results = []
     for backend in (torch_backend, triton_backend):
@@ -120,6 +119,26 @@ def test_three_launches_each_way(launches):
 
 
 @interpreter_only
+def test_frozen_statistics_need_no_statistics_pass(launches):
+    assert_matches(make_layer(8).eval(), torch.randn(4, 8, 9, 9))
+    assert [name for name, _ in launches[:2]] == ["channel_table", "apply"]
+
+
+@pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+@pytest.mark.parametrize(("activation", "inplace"), [(RELU, True), (LEAKY, False)])
+def test_keeping_the_input_never_waits_for_the_gpu(activation, inplace):
+    layer = make_layer(16, activation, DEVICE, inplace=inplace)
+    x = torch.randn(4, 16, 9, 9, device=DEVICE)
+    run(layer, x, None, x)  # the self-check at first use does wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = run(layer, x, None, x)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert results["dx"].isfinite().all()
+
+
+@interpreter_only
 def test_the_checker_sees_races_and_stray_stores():
     from triton.runtime.errors import InterpreterError
 
@@ -138,24 +157,19 @@ def store_at(tensor, step: tl.int32):
 
 
 @kernel
-def last_offsets(
+def last_offset(
     out,
     tile: tl.int64,
     outer: tl.int64,
     channels: tl.int32,
     inner: tl.int64,
-    capacity: tl.int32,
     TILE: tl.constexpr,
     EDGE: tl.constexpr,
 ):
-    """The largest offsets that a tile of the last channels reaches, in x and in the kept values."""
+    """The largest offset that a tile of the last channels reaches."""
     channel = channels - TILE.channels + tl.arange(0, TILE.channels)
     place = locate(tile.to(tl.int64), channel, outer, channels, inner, TILE, EDGE)
-    slot = channel - channels + capacity
-    at, _ = locate_kept(out, place, channel, slot, (channels, inner, capacity), TILE)
-    kept = (at.to(tl.int64, bitcast=True) - out.to(tl.int64, bitcast=True)) // 8
     tl.store(out, tl.max(tl.where(place[1], place[0], tl.load(out))))
-    tl.store(out + 1, tl.max(tl.where(place[1], kept, -1)))
 
 
 @pytest.mark.parametrize(
@@ -176,9 +190,9 @@ def test_offsets_have_64_bits(geometry):
     edge = inner % 8 == 3  # the tensor's last element is then in an edge
     rows = 2 * outer if edge else outer * inner // 8 if tile.planes else outer
     last = (rows - 1) // (tile.edge_rows if edge else tile.rows)
-    out = torch.zeros(2, dtype=torch.int64, device=DEVICE)
-    Launch(last_offsets, out.get_device(), 1, (last, *geometry, 128, tile, edge))(out)
-    assert out.tolist() == [outer * channels * inner - 1, outer * 128 * inner - 1]
+    out = torch.zeros(1, dtype=torch.int64, device=DEVICE)
+    Launch(last_offset, out.get_device(), 1, (last, *geometry, tile, edge))(out)
+    assert out.item() == outer * channels * inner - 1
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
