@@ -122,12 +122,12 @@ class ActivatedNorm(nn.BatchNorm2d):
         z = self.normalise(x) if residual is None else self.normalise(x) + residual
         if self.activation == "relu":
             return F.relu(z)
-        # In place, these save their output. So stock refuses a later write where the layer does.
-        inverts = residual is None
+        # In place, as in leanseg's ABN, these save their output, so stock refuses a later write.
+        in_place = residual is None or self.activation != "identity"
         if self.activation == "elu":
-            return F.elu(z, self.activation_param, inverts)
+            return F.elu(z, self.activation_param, in_place)
         slope = self.activation_param if self.activation == "leaky_relu" else 1.0
-        return F.leaky_relu(z, slope, inverts)
+        return F.leaky_relu(z, slope, in_place)
 
 
 _GLOBALS = {"torch": torch, "F": F, "nn": nn, "checkpoint": checkpoint}
@@ -515,7 +515,7 @@ class _Writer:
             y = self.call(norm, note, x, writable=False)
         else:
             residual.read, residual.writable = True, False
-            y = self.call(norm, note, x, activation != "relu", f", residual={residual.name}")
+            y = self.call(norm, note, x, activation == "identity", f", residual={residual.name}")
         self.change_norm(norm)
         return y
 

@@ -11,12 +11,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
-from leanseg.ops.abn.function import activated_norm, norm_arguments
+from leanseg.ops.abn.function import activated_norm, is_exporting, norm_arguments
 from leanseg.ops.recompute.atrous import atrous_conv, is_worthwhile
 from leanseg.ops.recompute.history import tensors_in
 from leanseg.ops.recompute.planner import LEVELS, Plan
 from leanseg.ops.recompute.recorder import Recorder, current_recorder, is_plain, local, unpack
-from leanseg.ops.runtime.torch_private import CAN_RECORD, needs_stock_operators
+from leanseg.ops.runtime.torch_private import (
+    CAN_RECORD,
+    may_hook_saved_tensors,
+    needs_stock_operators,
+)
 
 # These give a tensor's memory to code that may write to it without raising its version.
 _EXPOSING = {
@@ -61,7 +65,7 @@ def can_record() -> bool:
     """Whether a pass would save something for backward, and is not being recorded already."""
     if local.recorder is not None or not (CAN_RECORD and torch.is_grad_enabled()):
         return False
-    return not (needs_stock_operators() or torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+    return may_hook_saved_tensors() and not (needs_stock_operators() or is_exporting())
 
 
 class _Functions(TorchFunctionMode):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from leanseg.ops.recompute import history
@@ -33,14 +34,25 @@ _order = itertools.count()
 class Output:
     """A layer's output, as its node in the graph knows it until its backward has run."""
 
-    def __init__(self, y: Tensor, call: Call) -> None:
+    def __init__(self, y: Tensor, call: Call, inputs: tuple[Tensor, Tensor | None]) -> None:
         storage = y.untyped_storage()
         self.storage = weakref.ref(storage)
         self.value = Value(storage.nbytes(), version_of(y), None, call)
-        # As stock's ReLU does: on another stream, it may be read for longer than it has a name.
-        self.until_next_layer: Tensor | None = y.detach()
+        # Stock's ReLU holds y too, and code on another stream may rely on that.
+        self.until_next_layer = [None if t is None else t.detach() for t in (y, *inputs)]
         call.outputs.append((weakref.ref(self.value), layout_of(y)))
         watch_writes(y)
+
+    def let_go(self) -> None:
+        """Stops holding the output, after clearing it of a false sign of writing if it can."""
+        if not self.until_next_layer or self.value.call is None:
+            return
+        (y, *inputs), self.until_next_layer = self.until_next_layer, []
+        assert y is not None
+        # Some of the CPU's convolutions ask to write to their input, and only read it.
+        is_suspect = y.is_cpu and not is_unwritten(y) and y.untyped_storage().resizable()
+        if is_suspect and torch.equal(self.value.call.function(*inputs), y):
+            watch_writes(y)
 
     def view_of(self, tensor: object) -> View | None:
         """A tensor as a view of this output, if it is one and has never been written to."""
@@ -61,13 +73,12 @@ def hand_over(x: Tensor, residual: Tensor | None) -> View | None:
             nodes += [before for before, _ in node.next_functions if before and before not in nodes]
         elif isinstance(node.output, Output):
             outputs.append(node.output)
+            node.output.let_go()
     for node in nodes[:MOST_NODES] if outputs else ():
         with suppress(RuntimeError):  # its backward has run, and freed what it saved
             for saved in saved_tensors_of(node):
                 if saved.unpack_hook is None and (view := _view_among(outputs, saved.data)):
                     saved.register_hooks(lambda _, view=view: view, history.read)
-    for output in outputs:
-        output.until_next_layer = None
     return _view_among(outputs, residual)
 
 
@@ -89,7 +100,8 @@ def offer(
         else:
             return None
     views = _held(x), view
-    return Output(y, Call(next(_order), again, views, {}, [one.value for one in views if one]))
+    call = Call(next(_order), again, views, {}, [one.value for one in views if one])
+    return Output(y, call, (x, residual))
 
 
 def _held(tensor: Tensor) -> View:

@@ -142,7 +142,7 @@ class Recorder(TorchDispatchMode):
             return result
         arithmetic = repeatable.arithmetic_of(traits, args, outputs[0])
         step = self._add_step(call, outputs[0], arithmetic, traits.name in ("add", "add_"))
-        if self.level == "lean" and "batch_norm" in traits.name:
+        if "batch_norm" in traits.name and self.level == "lean" and not self.fuses_norms:
             step = -1  # making its output again is what `convert` and the layer add
         if targets:  # autograd raises the version once this returns
             self._define(call, targets[0], version_of(targets[0]) + 1, step)

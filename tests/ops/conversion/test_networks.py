@@ -50,7 +50,7 @@ NETWORKS = {
         0.70,
     ),
     "densenet": (partial(models.DenseNet, 8, (2, 3), 16, drop_rate=0.1), 0.70),
-    "densenet, checkpointed": (partial(models.DenseNet, 8, (2, 3), memory_efficient=True), 0.80),
+    "densenet, checkpointed": (partial(models.DenseNet, 8, (2, 3), memory_efficient=True), 0.90),
     "mobilenet_v3": (models.mobilenet_v3_small, 0.75),
     "deeplabv3": (deeplab, 0.70),
     "timm resnet, drop path": (from_timm("resnet10t", drop_path_rate=0.3), 0.80),

@@ -8,11 +8,6 @@ from leanseg.ops import convert
 from tests.forks import on_ranks
 
 
-class SyncWithActivation(nn.SyncBatchNorm):
-    def forward(self, x):
-        return super().forward(x).relu_()
-
-
 def network(first, *second):
     torch.manual_seed(0)
     convs = [nn.Conv2d(4, 4, 1) for _ in range(3)]
@@ -22,7 +17,7 @@ def network(first, *second):
 def one_rank(rank, store):
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
     stock = network(nn.BatchNorm2d(4), nn.BatchNorm2d(4), nn.ReLU())
-    converted = convert(network(nn.SyncBatchNorm(4), SyncWithActivation(4)))
+    converted = convert(network(nn.SyncBatchNorm(4), nn.SyncBatchNorm(4), nn.ReLU()))
     if rank:  # the ranks need not keep the same tensors
         stored = []
         converted[2].register_forward_hook(lambda *call: stored.append(call[2]))

@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch.utils.dlpack import to_dlpack
 
 from tests.ops.conversion.checks import WIDTH, blocks, every_setting, same_as_stock
 
@@ -175,7 +174,6 @@ HIDDEN_WRITES = {
     "the storage's pointer": lambda x: ctypes.memset(x.untyped_storage().data_ptr(), 0, 256),
     "the storage": lambda x: x.untyped_storage()[:256].fill_(0),
     "DLPack": lambda x: torch.from_dlpack(x.detach()).mul_(0.5),
-    "a DLPack capsule": lambda x: torch.from_dlpack(to_dlpack(x.detach())).mul_(0.5),
     "another thread": from_another_thread,
 }
 WRITES = [

@@ -90,8 +90,8 @@ def test_a_use_of_relus_output(code, setting):
     around(code, "relu", setting)
 
 
-@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "elu", "identity"])
-def test_changing_the_output_in_place_is_an_error(activation):
+@pytest.mark.parametrize("activation", ["leaky_relu", "elu", "identity"])
+def test_changing_an_inverting_layers_output_in_place_is_an_error(activation):
     y = InPlaceABN(WIDTH, activation=activation)(conv()(images().float()))
     with pytest.raises(RuntimeError, match=r"in.?place"):
         backward(conv()(y.mul_(2)))

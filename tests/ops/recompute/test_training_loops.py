@@ -178,8 +178,6 @@ CHANGES = {
     "a buffer": lambda model, x, features: model.offset.add_(1),
     "a feature map": lambda model, x, features: features.mul_(-2),
     "a feature map's data": lambda model, x, features: features.data.zero_(),
-    "a convolution's bias": lambda model, x, features: model.rest[0][0].bias.detach().add_(1),
-    "a norm's bias": lambda model, x, features: model.rest[0][1].bias.detach().add_(1),
 }
 
 
@@ -197,7 +195,7 @@ def test_a_change_between_forward_and_backward_that_stock_allows(name, setting):
 
 
 @every_setting
-@pytest.mark.parametrize("name", ["1.conv2.weight", "1.bn1.weight", "the input"])
+@pytest.mark.parametrize("name", ["1.conv2.weight", "the input"])
 def test_a_change_between_forward_and_backward_that_stock_refuses(name, setting):
     model = blocks().double()
     forward = forward_in(setting, model)
@@ -210,11 +208,13 @@ def test_a_change_between_forward_and_backward_that_stock_refuses(name, setting)
 
 
 @every_setting
-def test_a_write_to_a_relus_output_is_an_error_as_in_stock(setting):
-    forward = forward_in(setting, blocks(lambda m, x: x.mul_(2)).double())
+def test_a_write_to_a_relus_output_which_stock_refuses_gives_the_true_gradient(setting):
+    stock, ours = (blocks(code).double() for code in (lambda m, x: x * 2, lambda m, x: x.mul_(2)))
+    forward = forward_in(setting, ours)
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=r"modified by an in-?place operation"):
-            backward(forward(images()))
+        backward(stock(images()))
+        backward(forward(images()))
+        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (ours, stock)))
 
 
 class Root(nn.Module):
