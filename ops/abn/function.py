@@ -71,12 +71,14 @@ class InPlaceABNFunction(torch.autograd.Function):
         if recording:
             needs_y = kept is None or not (residual is None or activation.is_identity)
             # In this order, a checkpoint whose second run took the other way sees other shapes.
-            ctx.save_for_backward(kept, table, y if needs_y else None)
+            # The recorder need not spend time on the small table.
+            ctx.table = table if recorder else None
+            ctx.save_for_backward(kept, None if recorder else table, y if needs_y else None)
             ctx.settings = norm, activation, group, backend
             ctx.inverts, ctx.witness, ctx.output = kept is None, None, None
             again = partial(repeat_pass, table, activation)
             if recorder is not None:
-                recorder.note_kernel(y, again, x, residual)
+                recorder.note_kernel(y, again, *((x,) if residual is None else (x, residual)))
             elif kept is not None:
                 ctx.output = again, kept  # for `placed.offer`, once y has its final version
         if y is x:
@@ -99,6 +101,7 @@ class InPlaceABNFunction(torch.autograd.Function):
             ctx.witness.check()
         ctx.output = None
         x, table, y = ctx.saved_tensors
+        table = ctx.table if table is None else table
         dz: Tensor | None
         if obstacle:
             dx, dz, dweight, dbias = stock_gradients(dy, x, y, table, norm, activation)

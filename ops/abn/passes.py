@@ -93,7 +93,7 @@ def forward_pass(
 
 
 def repeat_pass(
-    table: Tensor, activation: Activation, x: Tensor, residual: Tensor | None
+    table: Tensor, activation: Activation, x: Tensor, residual: Tensor | None = None
 ) -> Tensor:
     """A forward pass's output again, bit for bit, in a new tensor. It changes no statistics.
 

@@ -6,7 +6,7 @@ where it meets the map, does neither.
 """
 
 import itertools
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from leanseg.ops.recompute.recorder import current_recorder
 from leanseg.ops.runtime.gradients import is_batched
 
 
+@cache
 def unfolds_every_dilation() -> bool:
     """With AVX-512, oneDNN unfolds only for a kernel that is taller than the map."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2"

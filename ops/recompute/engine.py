@@ -87,11 +87,9 @@ class _Functions(TorchFunctionMode):
         return func(*args, **kwargs) if result is None else result
 
 
-def _may_replace(*tensors: Tensor | None) -> bool:
-    """Not inside a checkpoint, whose second run comes after the block and must do the same."""
-    if not torch.is_grad_enabled() or needs_stock_operators() or current_recorder() is None:
-        return False
-    return all(tensor is None or is_plain(tensor) for tensor in tensors)
+def _recorder_for_kernels() -> Recorder | None:
+    """None inside a checkpoint, whose second run comes after the block and must do the same."""
+    return current_recorder() if torch.is_grad_enabled() and not needs_stock_operators() else None
 
 
 def _convolve(
@@ -103,19 +101,21 @@ def _convolve(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor | None:
-    """`F.conv2d`, if it is one that the atrous operator does better."""
-    if type(dilation) is not tuple or not is_worthwhile(dilation[0]):
+    """`F.conv2d`, if the atrous operator or the recorder itself does it quicker."""
+    if (recorder := _recorder_for_kernels()) is None or input.dim() != 4 or type(padding) is str:
         return None
-    keeps_size = padding == dilation == (dilation[0],) * 2 and stride == (1, 1)
-    is_simple = bias is None and groups == 1 and weight.shape[2:] == (3, 3) and input.dim() == 4
-    if keeps_size and is_simple and (input.is_cpu or input.is_meta) and input.is_floating_point():
-        return atrous_conv(input, weight, dilation[0]) if _may_replace(input, weight) else None
-    return None
+    if type(dilation) is tuple and is_worthwhile(dilation[0]) and (input.is_cpu or input.is_meta):
+        keeps_size = padding == dilation == (dilation[0],) * 2 and stride == (1, 1)
+        is_simple = bias is None and groups == 1 and weight.shape[2:] == (3, 3)
+        if keeps_size and is_simple and is_plain(input) and is_plain(weight):
+            return atrous_conv(input, weight, dilation[0]) if input.is_floating_point() else None
+    return recorder.convolve(input, weight, bias, stride, padding, dilation, groups)
 
 
 def _normalise(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
     """`F.batch_norm`, if the layer's kernels give it, in the layout that stock would."""
-    if not (_may_replace(*tensors_in([input, *args, *kwargs.values()])) and input.dim() >= 2):
+    tensors = tensors_in([input, *args, *kwargs.values()])
+    if _recorder_for_kernels() is None or not all(map(is_plain, tensors)):
         return None
     if not (input.is_contiguous() or input.is_contiguous(memory_format=torch.channels_last)):
         return None

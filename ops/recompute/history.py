@@ -7,7 +7,7 @@ therefore frees each tensor right after its last reader in backward.
 import math
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -22,7 +22,12 @@ ALWAYS, NEVER = math.inf, -math.inf  # as `hold_from`: kept by forward; dropped 
 
 Layout = tuple[torch.dtype, torch.Size, tuple[int, ...], int]  # dtype, shape, strides and offset
 
+_ATOMS = frozenset((int, float, bool, type(None)))  # quicker to rule out than any other class
+_AUTOCAST_DEVICES = "cpu", "cuda", "mps", "xpu"
+
+_order = attrgetter("order")
 _local = threading.local()
+_lock = threading.RLock()
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -31,7 +36,8 @@ class Value:
 
     nbytes: int
     version: int  # of its tensors; another shows a write that no operator made
-    held: Held | None = None
+    layout: Layout  # of the tensor that it was made as, or first seen as
+    held: Held | None = None  # a tensor of that layout
     call: "Call | None" = None  # that makes it again
     number: int = -1  # in the plan, which leaves out weights and their casts
     # Once backward has come down to this position, it stays when made. None if there is no plan.
@@ -51,16 +57,16 @@ class Call:
 
     order: int  # later than the calls that made its inputs
     function: Callable[..., Any]
-    args: tuple[Any, ...]  # with a View in place of each tensor
+    args: Sequence[Any]  # with a View in place of each tensor
     kwargs: dict[str, Any]
     inputs: list[Value]
     written: Value | None = None  # the input that it changes, whose successor is its first output
-    outputs: list[tuple["weakref.ref[Value]", Layout] | None] = field(default_factory=list)
+    outputs: list["weakref.ref[Value] | None"] = field(default_factory=list)
 
 
 def layout_of(tensor: Tensor) -> Layout:
     """Where a tensor's numbers lie in its storage."""
-    return tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()  # type: ignore[return-value]
 
 
 def laid_over(layout: Layout, memory: Tensor) -> Tensor:
@@ -73,28 +79,24 @@ def laid_over(layout: Layout, memory: Tensor) -> Tensor:
 
 def replaced(thing: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """Nested arguments with each instance of `kind` changed. Quicker than a pytree."""
-    if isinstance(thing, kind):
-        return change(thing)
     if type(thing) in (list, tuple):
-        return type(thing)([replaced(item, kind, change) for item in thing])
+        return type(thing)([x if type(x) in _ATOMS else replaced(x, kind, change) for x in thing])
     if type(thing) is dict:
         return {key: replaced(item, kind, change) for key, item in thing.items()}
-    return thing
+    return change(thing) if isinstance(thing, kind) else thing
 
 
 def tensors_in(thing: object) -> list[Tensor]:
     """The tensors in nested lists and tuples."""
-    if isinstance(thing, Tensor):
-        return [thing]
     if isinstance(thing, list | tuple):
-        return [tensor for item in thing for tensor in tensors_in(item)]
-    return []
+        return [tensor for x in thing if type(x) not in _ATOMS for tensor in tensors_in(x)]
+    return [thing] if isinstance(thing, Tensor) else []
 
 
-def copy_of_storage(tensor: Tensor) -> Tensor:
-    """A flat copy of all the memory that a tensor is a view of."""
-    count = tensor.untyped_storage().nbytes() // tensor.element_size()
-    return tensor.detach().as_strided((count,), (1,), 0).clone()
+def copy_of(value: Value, tensor: Tensor) -> Tensor:
+    """A value's tensor on a copy of its whole storage."""
+    flat = tensor.detach().as_strided((value.nbytes // tensor.element_size(),), (1,), 0)
+    return laid_over(value.layout, flat.clone())
 
 
 def is_repeating() -> bool:
@@ -104,30 +106,33 @@ def is_repeating() -> bool:
 
 def read(view: View, position: float = 0) -> Tensor:
     """The tensor for the part of backward that is at `position`, made again if it was dropped."""
-    if (held := view.value.held) is not None:
-        return laid_over(view.layout, held.read())
-    had_gradients, _local.repeating = torch.is_grad_enabled(), True
-    try:
-        torch.set_grad_enabled(False)
-        with ExitStack() as stack:  # the calls include autocast's own casts
-            for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+    value, layout = view
+    if value.held is not None:
+        tensor = value.held.read()
+    elif torch.is_grad_enabled() or any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES)):
+        with torch.no_grad(), ExitStack() as stack:  # the calls include autocast's own casts
+            for kind in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-            return laid_over(view.layout, _make_again(view.value, position))
-    finally:
-        torch.set_grad_enabled(had_gradients)
-        _local.repeating = False
+            return read(view, position)
+    else:
+        _local.repeating = True
+        try:
+            with _lock:  # each device has its own thread in backward
+                tensor = _make_again(value, position)
+        finally:
+            _local.repeating = False
+    return tensor if layout is value.layout else laid_over(layout, tensor)
 
 
 def _missing(target: Value) -> tuple[list[Call], dict[Value, int]]:
     """The calls that make the target from what is held, latest first, and each input's readers."""
-    assert target.call is not None
-    calls, readers = [target.call], dict[Value, int]()
+    calls, readers = [target.call] if target.call else [], dict[Value, int]()
     for call in calls:
         for value in call.inputs:
             readers[value] = readers.get(value, 0) + 1
             if value.held is None and value.call is not None and value.call not in calls:
                 calls.append(value.call)
-    calls.sort(key=attrgetter("order"), reverse=True)
+    calls.sort(key=_order, reverse=True)
     return calls, readers
 
 
@@ -150,23 +155,25 @@ def _run(
         if not readers[value]:
             del readers[value]
             passing.pop(value, None)
-    results = []
-    if (written := call.written) is not None:
-        if written.held is not None or written in readers:
-            memory[written] = copy_of_storage(memory[written])
-        results.append(memory[written])
-    args, kwargs = replaced(
-        (call.args, call.kwargs), View, lambda view: laid_over(view.layout, memory[view.value])
-    )
-    changed = len(results)
-    results += tensors_in(call.function(*args, **kwargs))
-    for index, (entry, tensor) in enumerate(zip(call.outputs, results, strict=False)):
-        if entry is None or (output := entry[0]()) is None or output.held is not None:
+    if (written := call.written) is not None and (written.held is not None or written in readers):
+        memory[written] = copy_of(written, memory[written])
+
+    def tensor_of(view: View) -> Tensor:
+        value, layout = view
+        return memory[value] if layout is value.layout else laid_over(layout, memory[value])
+
+    args = [tensor_of(x) if type(x) is View else replaced(x, View, tensor_of) for x in call.args]
+    result = call.function(*args, **(call.kwargs and replaced(call.kwargs, View, tensor_of)))
+    results = [result] if type(result) is Tensor else tensors_in(result)
+    for index, reference in enumerate(call.outputs):
+        if reference is None or (output := reference()) is None or output.held is not None:
             continue
-        layout = entry[1]
-        if index >= changed and layout_of(tensor) != layout:  # another kernel was chosen
-            blank = tensor.new_empty(output.nbytes // layout[0].itemsize, dtype=layout[0])
-            tensor = laid_over(layout, blank).copy_(tensor)
+        if written is not None and index == 0:
+            tensor = laid_over(output.layout, memory[written])
+        elif layout_of(tensor := results[index - (written is not None)]) != output.layout:
+            dtype = output.layout[0]  # another kernel was chosen this time
+            blank = tensor.new_empty(output.nbytes // dtype.itemsize, dtype=dtype)
+            tensor = laid_over(output.layout, blank).copy_(tensor)
         if _stays(output, position, left):
             output.held, output.call = Held(tensor), None
         elif output in readers:

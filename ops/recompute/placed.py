@@ -37,10 +37,10 @@ class Output:
     def __init__(self, y: Tensor, call: Call, inputs: tuple[Tensor, Tensor | None]) -> None:
         storage = y.untyped_storage()
         self.storage = weakref.ref(storage)
-        self.value = Value(storage.nbytes(), version_of(y), None, call)
+        self.value = Value(storage.nbytes(), version_of(y), layout_of(y), None, call)
         # Stock's ReLU holds y too, and code on another stream may rely on that.
         self.until_next_layer = [None if t is None else t.detach() for t in (y, *inputs)]
-        call.outputs.append((weakref.ref(self.value), layout_of(y)))
+        call.outputs.append(weakref.ref(self.value))
         watch_writes(y)
 
     def let_go(self) -> None:
@@ -105,4 +105,5 @@ def offer(
 
 
 def _held(tensor: Tensor) -> View:
-    return View(Value(0, 0, Held(tensor.detach())), layout_of(tensor))
+    layout = layout_of(tensor)
+    return View(Value(0, 0, layout, Held(tensor.detach())), layout)

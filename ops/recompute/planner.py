@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from leanseg.ops.recompute.history import ALWAYS, NEVER
 
@@ -49,9 +49,10 @@ class Made(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def plan(steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str) -> Plan:
-    """Plans a pass. `after` is the peak of what runs between it and its backward, in bytes."""
+def plan(steps: tuple[Step, ...], tensors: tuple[Any, ...], after: float, level: str) -> Plan:
+    """Plans a pass whose `tensors` have Made's fields. `after` is as `recomputing` has it."""
     # Rounded to shares of the largest, the passes of most batch and image sizes are the same.
+    made = tuple(map(Made._make, tensors))
     size = max(tensor.nbytes for tensor in made) or 1
     cost = max(step.cost for step in steps) or 1
     steps = tuple(step._replace(cost=_rounded(step.cost / cost)) for step in steps)

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
@@ -21,6 +22,7 @@ from leanseg.ops.recompute.history import (
     ALWAYS,
     NEVER,
     Call,
+    Layout,
     Value,
     View,
     layout_of,
@@ -36,6 +38,7 @@ from leanseg.ops.runtime.torch_private import (
     is_zero_tensor,
     no_dispatch_modes,
     no_function_modes,
+    nodes_made,
     version_of,
 )
 
@@ -58,17 +61,20 @@ def current_recorder() -> "Recorder | None":
 
 
 class Saved:
-    """What autograd holds in place of a tensor that can be made again."""
+    """What autograd holds in place of a tensor that the recorder follows."""
 
-    __slots__ = ("position", "view")
+    __slots__ = ("dtype", "position", "view")
 
-    def __init__(self, view: View, position: int) -> None:
-        self.view, self.position = view, position
+    def __init__(self, view: View, position: int, dtype: torch.dtype | None = None) -> None:
+        self.view, self.position, self.dtype = view, position, dtype  # if it is a cast of the view
 
 
 def unpack(saved: Saved | Held) -> Tensor:
     """The saved-tensor hook that gives backward its tensor."""
-    return saved.read() if isinstance(saved, Held) else history.read(saved.view, saved.position)
+    if type(saved) is not Saved:
+        return saved.read()  # type: ignore[union-attr]
+    tensor = history.read(saved.view, saved.position)
+    return tensor if saved.dtype is None else tensor.to(saved.dtype)
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -85,21 +91,19 @@ def _is_weight(tensor: Tensor) -> bool:
     return type(tensor) is nn.Parameter or type(base_of(tensor)) is nn.Parameter
 
 
-def _key(tensor: Tensor) -> StorageKey:
-    return weakref.ref(tensor.untyped_storage())  # a storage has one Python object for life
-
-
 class _HeldStorage(Held):
     """Keeps the old numbers after `tensor.data = ...`, which raises no version."""
 
-    def __init__(self, tensor: Tensor, version: int) -> None:
-        self.tensor, self.version, self.storage = tensor, version, tensor.untyped_storage()
+    def __init__(self, tensor: Tensor, version: int, layout: Layout) -> None:
+        self.tensor, self.version = tensor, version
+        self.storage, self.layout = tensor.untyped_storage(), layout
 
     def read(self) -> Tensor:
         tensor = super().read()
         if tensor.untyped_storage() is self.storage:
             return tensor
-        return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
+        empty = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
+        return history.laid_over(self.layout, empty.set_(self.storage))
 
 
 class Recorder(TorchDispatchMode):
@@ -109,50 +113,35 @@ class Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.plan, self.level = plan, level
         self.fuses_norms = False  # whether F.batch_norm runs on leanseg's kernels
-        self.start = torch_private.nodes_made()
-        self.current: dict[StorageKey, Value] = {}
+        self.start = nodes_made()
+        self.current: dict[StorageKey, Value] = {}  # a storage has one Python object for life
+        self.seen: dict[int, tuple[weakref.ref[Tensor], View]] = {}  # a shortcut, by `id`
         self.exposed: set[StorageKey] = set()  # code that calls no operator may write to these
         self.values: list[Value] = []  # by number
         self.facts: list[tuple[int, bool, list[Saved]]] = []  # its step, gradient and savers
         self.steps: list[planner.Step] = []
         self.calls = 0
+        self.cast: tuple[Tensor, View] | None = None  # of a weight, while its convolution runs
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, repeatable.traits_of(func)
         if not (traits.repeatable or traits.writes):
             return func(*args, **kwargs)
-        named = [
-            args[i] if i < len(args) else kwargs.get(traits.arguments[i]) for i in traits.writes
-        ]
-        targets = [tensor for tensor in tensors_in(named) if is_plain(tensor)]
+        targets = tensors_in(
+            [args[i] if i < len(args) else kwargs.get(traits.arguments[i]) for i in traits.writes]
+        )
         call = None
         # Without gradients this may be an autograd function, which can write through pointers.
         in_the_open = torch.is_grad_enabled() or traits.name == "batch_norm_elemt"  # SyncBatchNorm
         if traits.repeatable and in_the_open and kwargs.get("generator") is None:
-            inputs = tensors_in([*args, *kwargs.values()])
-            call = self._operator_call(func, traits, args, kwargs, inputs, targets)
-        self.before_write(*targets, *[args[i] for i in traits.statistics if i < len(args)])
+            call = self._operator_call(func, traits, args, kwargs, targets)
+        if targets or traits.statistics:
+            self.before_write(*targets, *[args[i] for i in traits.statistics if i < len(args)])
         result = func(*args, **kwargs)
         if traits.name.startswith("_foreach_"):  # under a dispatch mode, nothing else does this
             increment_version(targets)
-        if call is None or not (outputs := tensors_in(result)):
-            return result
-        if traits.name == "_to_copy" and _is_weight(args[0]) and is_plain(result):
-            self._define(call, result, version_of(result), None)  # autocast's copy
-            return result
-        arithmetic = repeatable.arithmetic_of(traits, args, outputs[0])
-        step = self._add_step(call, outputs[0], arithmetic, traits.name in ("add", "add_"))
-        if "batch_norm" in traits.name and self.level == "lean" and not self.fuses_norms:
-            step = -1  # making its output again is what `convert` and the layer add
-        if targets:  # autograd raises the version once this returns
-            self._define(call, targets[0], version_of(targets[0]) + 1, step)
-        known = {_key(tensor) for tensor in inputs}
-        for output in outputs if call.written or not targets else ():
-            if is_plain(output) and output.numel() and _key(output) not in known:
-                self._define(call, output, version_of(output), step)
-                known.add(_key(output))
-            else:
-                call.outputs.append(None)
+        if call is not None and (outputs := tensors_in(result)):
+            self._note_results(call, traits, args, targets, outputs)
         return result
 
     def _operator_call(
@@ -161,11 +150,11 @@ class Recorder(TorchDispatchMode):
         traits: repeatable.Traits,
         args: Any,
         kwargs: dict[str, Any],
-        inputs: list[Tensor],
         targets: list[Tensor],
     ) -> Call | None:
         """The call, as backward would repeat it, or None if it should not."""
-        if len(targets) > 1 or not all(map(self._can_follow, inputs)):
+        inputs = tensors_in([*args, *kwargs.values()])
+        if len(targets) > 1 or not all(map(self.can_follow, inputs)):
             return None
         if repeatable.fills_storage(traits, args):
             function = partial(repeatable.on_blank, function, layout_of(args[0]), args[0].device)
@@ -180,9 +169,63 @@ class Recorder(TorchDispatchMode):
             function = repeatable.with_same_draws(function, inputs[0].device)
         if traits.statistics:
             function, args = repeatable.on_copies(function, args, traits.statistics)
-        call = self._call(function, args, kwargs)
-        call.written = self._value(targets[0]) if targets else None
+        views: list[View] = []
+
+        def view_of(tensor: Tensor) -> View:
+            views.append(self._view(tensor))
+            return views[-1]
+
+        args, kwargs = replaced((args, kwargs), Tensor, view_of)
+        call = self._call(function, args, kwargs, views)
+        call.written = self._view(targets[0]).value if targets else None
         return call
+
+    def _note_results(
+        self,
+        call: Call,
+        traits: repeatable.Traits,
+        args: Any,
+        targets: list[Tensor],
+        outputs: list[Tensor],
+    ) -> None:
+        step: int | None = None  # autocast's copy of a weight is always dropped
+        if not (traits.name == "_to_copy" and _is_weight(args[0])):
+            arithmetic = repeatable.arithmetic_of(traits, args, outputs[0])
+            step = self._add_step(call, outputs[0], arithmetic, traits.name in ("add", "add_"))
+        if "batch_norm" in traits.name and self.level == "lean" and not self.fuses_norms:
+            step = -1  # making its output again is what `convert` and the layer add
+        if targets:  # autograd raises the version once this returns
+            self._define(call, targets[0], version_of(targets[0]) + 1, step)
+        for output in outputs if call.written or not targets else ():
+            is_new = is_plain(output) and weakref.ref(output.untyped_storage()) not in self.current
+            if is_new and output.numel():
+                self._define(call, output, version_of(output), step)
+            else:
+                call.outputs.append(None)
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor | None:
+        """Runs and records the usual `F.conv2d`, in half the host's time. None for any other."""
+        if torch_private.dispatch_modes() != 1 or not (self.can_follow(x) and x.requires_grad):
+            return None
+        dtype, kind = weight.dtype, x.device.type
+        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) and dtype is torch.float32:
+            dtype = torch.get_autocast_dtype(kind)
+            if x.dtype is not dtype:
+                return None
+        elif kind not in ("cpu", "cuda") or torch.is_autocast_enabled(kind):
+            return None
+        weights = (weight,) if bias is None else (weight, bias)
+        if not all(type(each) is nn.Parameter and self.can_follow(each) for each in weights):
+            return None
+        views = [self._view(each) for each in (x, *weights)]
+        with no_dispatch_modes():
+            self.cast = (cast := weight.to(dtype)), views[1]
+            y = F.conv2d(x, cast, bias, *rest)
+            self.cast = None
+        call = self._call(partial(repeatable.convolve_again, rest), views, {}, views)
+        step = self._add_step(call, y, weight.numel() // weight.shape[0] * y.numel(), False)
+        self._define(call, y, version_of(y), step)
+        return y
 
     def unseen(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
         """Runs a kernel of ours that reports itself, and so need not pay for being watched."""
@@ -192,44 +235,49 @@ class Recorder(TorchDispatchMode):
 
     def may_overwrite(self, x: Tensor, residual: Tensor | None) -> bool:
         """Whether a layer that was asked to may write over x, whose old value is recorded."""
-        return x is not residual and not x.is_leaf and base_of(x) is None and self._can_follow(x)
+        return x is not residual and not x.is_leaf and base_of(x) is None and self.can_follow(x)
 
     def note_kernel(
-        self,
-        output: Tensor,
-        again: Callable[..., Tensor],
-        *args: Tensor | None,
-        arithmetic: int = 0,
+        self, output: Tensor, again: Callable[..., Tensor], *args: Tensor, arithmetic: int = 0
     ) -> None:
         """Says, from an autograd function's forward, that `again(*args)` gives its new output."""
-        if all(tensor is None or self._can_follow(tensor) for tensor in args):
-            call = self._call(again, args, {})
+        if all(map(self.can_follow, args)):
+            views = [self._view(tensor) for tensor in args]
+            call = self._call(again, views, {}, views)
             step = self._add_step(call, output, arithmetic, not arithmetic)
             self._define(call, output, version_of(output), step)
 
     def before_write(self, *tensors: Tensor | None) -> None:
         """Copies what is held of these tensors, since their storage is about to change."""
         for tensor in tensors:
-            if tensor is not None and (value := self.current.pop(_key(tensor), None)):
-                _set_aside(value)
+            if tensor is not None and tensor.layout is torch.strided:
+                _retire(self.current.pop(weakref.ref(tensor.untyped_storage()), None))
 
     def expose(self, tensor: Tensor) -> None:
         """Keeps a tensor as stock does from now on, because its memory goes to other code."""
-        if not is_plain(tensor) or (key := _key(tensor)) in self.exposed:
+        if not is_plain(tensor):
             return
-        self.exposed.add(key)
-        if (value := self.current.pop(key, None)) is None:
-            return
-        _set_aside(value)
-        if value.number >= 0:  # those that saved it see later writes, as in stock
+        self.exposed.add(key := weakref.ref(tensor.untyped_storage()))
+        _retire(value := self.current.pop(key, None))
+        if value is not None and value.number >= 0:  # its savers see later writes, as in stock
             savers = self.facts[value.number][2]
-            live = Value(value.nbytes, value.version, Held(tensor.detach()))
+            live = Value(value.nbytes, -1, layout_of(tensor), Held(tensor.detach()))
             while savers:
                 saved = savers.pop()
                 saved.view = View(live, saved.view.layout)
 
-    def _can_follow(self, tensor: Tensor) -> bool:
+    def _known(self, tensor: Tensor) -> View | None:
+        """The view that this very tensor has had since it was last written to."""
+        entry = self.seen.get(id(tensor))
+        if entry is not None and entry[0]() is tensor:
+            view = entry[1]
+            return view if view[0].version == version_of(tensor) else None
+        return None
+
+    def can_follow(self, tensor: Tensor) -> bool:
         """Whether every write to a tensor goes through an operator."""
+        if self._known(tensor) is not None:
+            return True
         if not is_plain(tensor):
             return False
         storage = tensor.untyped_storage()
@@ -238,56 +286,52 @@ class Recorder(TorchDispatchMode):
         return storage.resizable() or _is_weight(tensor)  # NumPy's memory is not
 
     def _was_made(self, tensor: Tensor) -> bool:
-        value = self.current.get(_key(tensor))
+        value = self.current.get(weakref.ref(tensor.untyped_storage()))
         return value is not None and value.call is not None and value.version == version_of(tensor)
 
-    def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        inputs: dict[Value, None] = {}
+    def _view(self, tensor: Tensor) -> View:
+        """A tensor as a place in its value. One that no recorded call made is held as it is."""
+        if (view := self._known(tensor)) is not None:
+            return view
+        storage, version, layout = tensor.untyped_storage(), version_of(tensor), layout_of(tensor)
+        value = self.current.get(key := weakref.ref(storage))
+        if value is None or value.version != version:
+            _retire(value)  # it was changed unseen
+            held = _HeldStorage(tensor, version, layout)
+            value = self.current[key] = Value(storage.nbytes(), version, layout, held)
+            if not _is_weight(tensor):
+                self._number(value, -1, False)
+        self.seen[id(tensor)] = weakref.ref(tensor), (view := View(value, layout))
+        return view
 
-        def note(tensor: Tensor) -> View:
-            inputs[value := self._value(tensor)] = None
-            return View(value, layout_of(tensor))
-
-        views = replaced((tuple(args), kwargs), Tensor, note)
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any], views: list[View]) -> Call:
         self.calls += 1
-        return Call(self.calls, function, views[0], views[1], list(inputs))
+        return Call(self.calls, function, args, kwargs, list({view[0]: None for view in views}))
 
     def _add_step(self, call: Call, output: Tensor, arithmetic: int, is_lean: bool) -> int:
-        sources = [value for value in call.inputs if value.number >= 0]
-        moved = output.numel() + sum([value.nbytes for value in sources]) // output.element_size()
-        cost, numbers = arithmetic + repeatable.PASS * moved, tuple([v.number for v in sources])
-        self.steps.append(planner.Step(self._position(), cost, numbers, arithmetic > 0, is_lean))
+        numbers, read = [], 0
+        for value in call.inputs:
+            if value.number >= 0:
+                numbers.append(value.number)
+                read += value.nbytes
+        cost = arithmetic + repeatable.PASS * (output.numel() + read // output.element_size())
+        position = nodes_made() - self.start  # backward runs the later nodes first
+        self.steps.append(planner.Step(position, cost, tuple(numbers), arithmetic > 0, is_lean))
         return len(self.steps) - 1
-
-    def _position(self) -> int:
-        """That of the latest node of the graph. Backward runs the later nodes first."""
-        return torch_private.nodes_made() - self.start
-
-    def _value(self, tensor: Tensor) -> Value:
-        """The value that a tensor shows. One that no recorded call made is held as it is."""
-        key, version = _key(tensor), version_of(tensor)
-        value = self.current.get(key)
-        if value is not None:
-            if value.version == version:
-                return value
-            _set_aside(value)  # it was changed unseen
-        held = _HeldStorage(tensor, version)
-        value = self.current[key] = Value(held.storage.nbytes(), version, held)
-        if not _is_weight(tensor):
-            self._number(value, -1, False)
-        return value
 
     def _define(self, call: Call, tensor: Tensor, version: int, step: int | None) -> None:
         """Notes a call's next output. One without a step is left out of the plan, and dropped."""
-        storage = tensor.untyped_storage()
-        value = self.current[weakref.ref(storage)] = Value(storage.nbytes(), version, None, call)
-        call.outputs.append((weakref.ref(value), layout_of(tensor)))
+        storage, layout = tensor.untyped_storage(), layout_of(tensor)
+        value = Value(storage.nbytes(), version, layout, None, call)
+        self.current[weakref.ref(storage)] = value
+        self.seen[id(tensor)] = weakref.ref(tensor), View(value, layout)
+        call.outputs.append(weakref.ref(value))
         if step is None:
             value.hold_from = NEVER
             return
-        self._number(value, step, tensor.is_floating_point())
+        self._number(value, step, layout[0].is_floating_point)
         if value.number < len(self.plan) and self.plan[value.number] == ALWAYS:
-            value.held = _HeldStorage(tensor, version)
+            value.held = _HeldStorage(tensor, version, layout)
 
     def _number(self, value: Value, step: int, has_gradient: bool) -> None:
         value.number = len(self.values)
@@ -296,14 +340,17 @@ class Recorder(TorchDispatchMode):
 
     def pack(self, tensor: Tensor) -> Saved | Held:
         """The saved-tensor hook that takes a tensor from autograd."""
-        if type(tensor) is nn.Parameter:
-            return Held(tensor)
-        if not self._can_follow(tensor):
-            return Held(tensor.detach())
-        value = self._value(tensor)
-        saved = Saved(View(value, layout_of(tensor)), self._position())
-        if value.number >= 0:
-            self.facts[value.number][2].append(saved)
+        if (view := self._known(tensor)) is None or type(tensor) is nn.Parameter:
+            if type(tensor) is nn.Parameter:
+                return Held(tensor)
+            if self.cast is not None and self.cast[0] is tensor:
+                return Saved(self.cast[1], 0, tensor.dtype)
+            if not self.can_follow(tensor):
+                return Held(tensor.detach())
+            view = self._view(tensor)
+        saved = Saved(view, nodes_made() - self.start)
+        if (number := view[0].number) >= 0:
+            self.facts[number][2].append(saved)
         return saved
 
     def make_plan(self, after: int) -> Plan:
@@ -311,7 +358,7 @@ class Recorder(TorchDispatchMode):
         if not (self.steps and self.values):
             return self.plan
         made = [
-            planner.Made(value.nbytes, step, tuple([s.position for s in savers]), has_gradient)
+            (value.nbytes, step, tuple([saved.position for saved in savers]), has_gradient)
             for value, (step, has_gradient, savers) in zip(self.values, self.facts, strict=True)
         ]
         return planner.plan(tuple(self.steps), tuple(made), after, self.level)
@@ -319,7 +366,7 @@ class Recorder(TorchDispatchMode):
     def finish(self, plan: Plan) -> None:
         """Applies this pass's plan, and leaves the values to the graph's saved tensors."""
         values, facts = self.values, self.facts
-        self.values, self.facts, self.current = [], [], {}
+        self.values, self.facts, self.current, self.seen, self.cast = [], [], {}, {}, None
         for value, (_, _, savers) in zip(values, facts, strict=True):
             value.hold_from = plan[value.number] if value.number < len(plan) else ALWAYS
             if (held := value.held) is None:
@@ -330,9 +377,12 @@ class Recorder(TorchDispatchMode):
             held.detach()
             value.call = None
             if not savers and is_shared(held.tensor):  # stock lets its owner change it
-                _set_aside(value)
+                _retire(value)
 
 
-def _set_aside(value: Value) -> None:
-    if value.held is not None and value.held.is_unchanged():
-        value.held = Held(history.copy_of_storage(value.held.read()))
+def _retire(value: Value | None) -> None:
+    """Parts a value from its storage, which may be written to from now on."""
+    if value is not None:
+        value.version = -1
+        if value.held is not None and value.held.is_unchanged():
+            value.held = Held(history.copy_of(value, value.held.read()))

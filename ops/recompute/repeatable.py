@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from leanseg.ops.recompute.history import Layout
@@ -65,6 +66,12 @@ def on_blank(operator: Any, layout: Layout, device: torch.device, *args: Any, **
     return operator(
         torch.empty_strided(shape, strides, dtype=dtype, device=device), *args, **kwargs
     )
+
+
+def convolve_again(rest: tuple[Any, ...], x: Tensor, *weights: Tensor) -> Tensor:
+    """`F.conv2d` with its weight and any bias cast as autocast did."""
+    weight, bias, *_ = *[each.to(x.dtype) for each in weights], None
+    return F.conv2d(x, weight, bias, *rest)
 
 
 def on_copies(
