@@ -90,7 +90,7 @@ keys:
   loss.dice            the weight of a Dice term beside the cross-entropy, or auto
   loss.focal           the exponent of the focal loss; 0 is plain cross-entropy
   loss.ohem            only pixels whose label has a probability below this count; 0 counts all
-  memory.recompute     none, light, max, or auto: the least that fits memory.budget
+  memory.recompute     auto (the least that fits memory.budget), none, light or max
   baseline             train (the standard-BN twin), memory (its step only), none, or a run's folder
   init                 weights to fine-tune: a leanseg model, or torchvision's DeepLabV3
   out, seed, resume    the run's folder; the seed; a run's folder to continue""",

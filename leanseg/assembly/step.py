@@ -70,7 +70,7 @@ def make_model(cfg: Config, spec: ModelSpec) -> Model:
         frozen_statistics=cfg.bn.frozen,
         frozen_backbone=cfg.backbone.frozen,
         lean=cfg.memory.lean,
-        recompute=cfg.memory.recompute,
+        recompute=cfg.memory.level,
         network=custom_network(cfg),
     )
     for layer in classifiers(model):

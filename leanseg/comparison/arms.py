@@ -42,6 +42,7 @@ FIXED = {
     "optim.beta2": 0.999,
     "optim.power": 0.9,
     "optim.clip": 0,
+    "memory.recompute": "none",
 }
 
 
@@ -52,10 +53,11 @@ class Arm:
     own: tuple[str, ...]
     grows: str | None = None  # "batch" or "crop", up to the first arm's memory
     size: tuple[str, ...] = ()  # the override that does so, once it is known
+    level: tuple[str, ...] = ()  # the override that stands in for memory.recompute=auto
 
     @property
     def overrides(self) -> list[str]:
-        return [*self.shared, *self.own, *self.size]
+        return [*self.shared, *self.own, *self.size, *self.level]
 
 
 def asked_arms(cfg: Config) -> list[Arm]:
@@ -71,8 +73,7 @@ def asked_arms(cfg: Config) -> list[Arm]:
     arms: list[Arm] = []
     for name, text in given.items():
         try:
-            arm = Arm(name, shared, tuple(shlex.split(text)))
-            _check(arm, cfg.compare.mode)
+            arm = _checked(Arm(name, shared, tuple(shlex.split(text))), cfg.compare.mode)
         except (UserError, ValueError) as error:
             raise UserError(f"In the arm {name}: {error}") from None
         grown = ("batch", "crop") if arms and cfg.compare.mode == "same_memory" else ()
@@ -165,16 +166,19 @@ def _is_ours(override: str) -> bool:
     return key_of(override).partition(".")[0] in (*OURS, "compare")
 
 
-def _check(arm: Arm, mode: str) -> None:
+def _checked(arm: Arm, mode: str) -> Arm:
+    """With no setting left that would depend on the memory that happens to be free."""
     for override in filter(_is_ours, arm.own):
         raise UserError(f"{override} belongs to the whole comparison. Take it out of the arm.")
     cfg = load_config(arm.overrides)
-    chosen = "auto" in (cfg.data.batch, cfg.data.crop, cfg.memory.recompute)
-    if chosen and (mode == "same_memory" or cfg.memory.budget is None):
+    if mode == "same_settings" and cfg.memory.budget is not None:
+        return arm
+    if "auto" in (cfg.data.batch, cfg.data.crop):
         raise UserError(
             "with `auto`, each run would choose by the memory that happens to be free. Give the "
             "values that `leanseg fit` prints, or with compare.mode=same_settings a memory.budget."
         )
+    return replace(arm, level=("memory.recompute=none",)) if cfg.memory.recompute == "auto" else arm
 
 
 def _settings(arm: Arm, first: Arm, ranks: int) -> dict[str, Any]:

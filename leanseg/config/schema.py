@@ -12,6 +12,7 @@ from leanseg.choices import (
     HEADS,
     NORMS,
     OPTIMISERS,
+    RECOMPUTE,
     SCHEDULES,
     SMP,
     SMP_ARCHS,
@@ -193,7 +194,7 @@ class LossConfig:
 
 @dataclass
 class MemoryConfig:
-    recompute: str = "none"
+    recompute: str = "auto"
     """`none`, `light`, `max`, or `auto`: the first that fits the budget."""
     budget: str | None = None
     """Such as `11GiB` or `12GB`: a whole card, or a CPU's tensors. By default, free memory."""
@@ -201,9 +202,14 @@ class MemoryConfig:
     """The model's savings outside its norms. By default it follows `loss.fused`."""
 
     def __post_init__(self) -> None:
-        one_of("memory.recompute", self.recompute, ("none", "light", "max", "auto"))
+        one_of("memory.recompute", self.recompute, (*RECOMPUTE, "auto"))
         if self.budget is not None:
             parse_size(self.budget)
+
+    @property
+    def level(self) -> str:
+        """Only training settles `auto`. Until then it stands for none."""
+        return "none" if self.recompute == "auto" else self.recompute
 
 
 @dataclass

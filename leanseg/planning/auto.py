@@ -1,7 +1,9 @@
 """Chooses data.batch, data.crop and memory.recompute where they are `auto`, and proves them."""
 
+import io
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 
 from leanseg.choices import RECOMPUTE
@@ -9,7 +11,7 @@ from leanseg.config.data import LARGEST_CROP
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.estimate.estimator import CannotEstimate, can_estimate
-from leanseg.engine.memory.budget import Budget
+from leanseg.engine.memory.budget import Budget, choose_budget
 from leanseg.engine.memory.meters import can_measure
 from leanseg.errors import UserError
 from leanseg.planning.planner import (
@@ -21,10 +23,11 @@ from leanseg.planning.planner import (
     describe,
     image_sizes,
 )
-from leanseg.sizes import format_size
+from leanseg.sizes import format_size, parse_size
 
 TRIALS = 8
 AFTER_OUT_OF_MEMORY = 0.93  # of the estimate, for the next trial
+CLOSE_CALL = 0.9  # of the budget: above it, only a real step can tell whether a level fits
 # From a plan that gives the starting point and a number of bytes, to the best that fits them.
 Search = Callable[[FitPlan, int], FitPlan | None]
 
@@ -42,6 +45,8 @@ def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
             with suppress(CannotEstimate):
                 _warn_if_over(Planner(cfg, data_set))
         return cfg
+    if keys == ["memory.recompute"]:
+        return replace(cfg, memory=replace(cfg.memory, recompute=_choose_level(cfg, data_set)))
     planner = Planner(cfg, data_set)
     budget, asked = planner.budget(), asked_plan(cfg)
     search = _auto_search(planner, asked)
@@ -60,6 +65,61 @@ def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
             cfg.data, batch=plan.batch, crop=crop if "data.crop" in keys else cfg.data.crop
         ),
         memory=replace(cfg.memory, recompute=plan.arm.recompute),
+    )
+
+
+def _choose_level(cfg: Config, data_set: DataSet) -> str:
+    """For a given batch and crop. It is the default, so it never refuses a run."""
+    if not can_estimate():
+        return "none"
+    try:
+        with redirect_stdout(io.StringIO()):  # a user's network may print while it is made
+            level, line = _level_and_reason(Planner(cfg, data_set))
+    except Exception:  # on shapes alone a network may raise anything; training meets real faults
+        return "none"
+    if line:
+        print(line)
+    return level
+
+
+def _level_and_reason(planner: Planner) -> tuple[str, str]:
+    """The first level that fits, or else the one that needs least, and what to tell the user."""
+    cfg, asked = planner.cfg, asked_plan(planner.cfg)
+    given = parse_size(cfg.memory.budget) if cfg.memory.budget else None
+    budget = choose_budget(planner.device, given, cfg.fit.reserve_bytes())
+    plans = [asked._replace(arm=asked.arm._replace(recompute=level)) for level in RECOMPUTE]
+
+    def needs(plan: FitPlan) -> int:
+        return planner.step(plan).peak_bytes
+
+    def step_fits(plan: FitPlan) -> bool:
+        is_close = CLOSE_CALL * budget.tensors < needs(plan) <= budget.tensors
+        if is_close and cfg.fit.prove is not False and can_measure(planner.device):
+            measured = planner.measure(plan)
+            return measured is not None and measured.peak_bytes <= budget.tensors
+        return needs(plan) <= budget.tensors
+
+    with warnings.catch_warnings(action="ignore"):  # the real network gives those that matter
+        is_easy = planner.fits_with_ease(asked, budget.tensors)
+    chosen = asked if is_easy else next(filter(step_fits, plans), None)
+    if chosen is None:
+        least = min(plans, key=needs)
+        return least.arm.recompute, (
+            f"warning: this run may not fit in {budget}. It needs about "
+            f"{format_size(needs(least))} with memory.recompute={least.arm.recompute}, which it "
+            "uses. Lower data.batch or data.crop, or set one to auto."
+        )
+    level = chosen.arm.recompute
+    if given and (validation := planner.validation(chosen.arm)) > budget.tensors:
+        return level, (
+            f"warning: validation needs about {format_size(validation)}, more than memory.budget "
+            f"({budget}). Training uses memory.recompute={level}, which cannot lower that."
+        )
+    if chosen == asked:
+        return level, ""
+    return level, (
+        f"To fit in {budget}, this run uses memory.recompute={level}: about "
+        f"{format_size(needs(chosen))} in place of {format_size(needs(asked))}, in slower steps."
     )
 
 
@@ -91,12 +151,14 @@ def _auto_search(planner: Planner, asked: FitPlan) -> Search:
         return plan if planner.fits(plan, budget) else None
 
     def search(_: FitPlan, budget: int) -> FitPlan | None:
+        first = None
         for level in levels:
             plan = sized(asked._replace(arm=asked.arm._replace(recompute=level)), budget)
             # Recomputation is cheaper than the poor statistics of a single image.
             if plan and (plan.batch > 1 or cfg.data.batch != "auto"):
-                break
-        return plan
+                return plan
+            first = first or plan
+        return first
 
     return search
 

@@ -15,10 +15,8 @@ from leanseg.planning.fit_table import (
     why_nothing_fits,
 )
 from leanseg.planning.planner import Planner, asked_plan, describe
-from leanseg.sizes import GIB, format_size, parse_size
+from leanseg.sizes import format_size, parse_size
 
-# No network here needs as much, so a run below these sums can skip the estimate.
-MOST_FIXED, MOST_PER_PIXEL = 4 * GIB, 32 * 1024
 AFTER_SURPRISE = 0.85  # of an estimate that should have fitted, and did not
 
 
@@ -40,9 +38,8 @@ def surely_too_large(cfg: Config, data_set: DataSet) -> bool:
         return False
     promised = parse_size(cfg.memory.budget) if cfg.memory.budget else 0
     free = max(free_bytes(planner.device), promised)
-    pixels = plan.batch * plan.crop[0] * plan.crop[1]
     with suppress(CannotEstimate):
-        return MOST_FIXED + pixels * MOST_PER_PIXEL > free and planner.step(plan).peak_bytes > free
+        return not planner.fits_with_ease(plan, free) and planner.step(plan).peak_bytes > free
     return False
 
 

@@ -30,12 +30,15 @@ from leanseg.engine.inference.predictor import TILE, WHOLE_PIXELS
 from leanseg.engine.memory.budget import Budget, choose_budget, suppress_out_of_memory
 from leanseg.errors import UserError
 from leanseg.planning.recipe import image_scale
-from leanseg.sizes import parse_size
+from leanseg.sizes import GIB, parse_size
 
 CROP_STEP = 16  # whole cells at either output stride
 SMALLEST_CROP = 32
 LARGEST_BATCH = 65536
 SIZE_SAMPLES = 12  # masks read from a split to learn how large its images are
+# No network here needs as much, so a run below these sums can skip the estimate.
+MOST_FIXED, MOST_PER_PIXEL = 4 * GIB, 32 * 1024
+EASE = 1.5  # a budget of this many times the peak without savings needs no closer look
 
 
 class MemoryOptions(NamedTuple):
@@ -49,7 +52,7 @@ class MemoryOptions(NamedTuple):
     @classmethod
     def of(cls, cfg: Config) -> "MemoryOptions":
         inplace = cfg.bn.name.startswith("inplace")
-        return cls(inplace, cfg.loss.fused, cfg.memory.lean, cfg.memory.recompute)
+        return cls(inplace, cfg.loss.fused, cfg.memory.lean, cfg.memory.level)
 
     @property
     def norm(self) -> str:
@@ -72,9 +75,8 @@ class FitPlan(NamedTuple):
 
 def asked_plan(cfg: Config) -> FitPlan:
     """The config's own plan, with the defaults in place of `auto`."""
-    arm = MemoryOptions.of(cfg)
     return FitPlan(
-        arm._replace(recompute="none") if arm.recompute == "auto" else arm,
+        MemoryOptions.of(cfg),
         DataConfig.batch if cfg.data.batch == "auto" else cfg.data.batch,
         crop_size(DataConfig.crop if cfg.data.crop == "auto" else cfg.data.crop),
     )
@@ -170,6 +172,13 @@ class Planner:
 
     def fits(self, plan: FitPlan, budget: int) -> bool:
         return self.peak(plan) <= budget and not self.refusal(plan)
+
+    def fits_with_ease(self, plan: FitPlan, budget: int) -> bool:
+        """Whether its step is far within the budget with no savings, which is quick to tell."""
+        if MOST_FIXED + plan.batch * math.prod(plan.crop) * MOST_PER_PIXEL <= budget:
+            return True
+        plain = plan.arm._replace(inplace=False, lean=False, recompute="none")
+        return EASE * self.step(plan._replace(arm=plain)).peak_bytes <= budget
 
     def largest_batch(
         self, plan: FitPlan, budget: int, most: int = LARGEST_BATCH

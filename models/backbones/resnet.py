@@ -1,7 +1,7 @@
 """ResNet, ResNeXt and wide ResNet, with the state-dict keys of torchvision and timm."""
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -40,8 +40,7 @@ class Block(nn.Module):
             x = self.downsample(x)
         conv, norm = self.layer(self.depth)
         y = conv(y)
-        y = norm(y, x)
-        return y
+        return cast(Tensor, norm(y, x))
 
 
 class ResNet(Backbone):

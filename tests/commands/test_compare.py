@@ -46,7 +46,11 @@ def tiny(tmp_path):
 def test_the_papers_experiment_has_four_arms():
     arms = arms_of("experiment=paper/camvid_small", "out=x", "compare.seeds=[4]")
     assert [arm.name for arm in arms] == ["standard", "inplace", "inplace_batch", "inplace_crop"]
-    assert arms[0].overrides == ["experiment=paper/camvid_small", "bn=standard"]
+    assert arms[0].overrides == [
+        "experiment=paper/camvid_small",
+        "bn=standard",
+        "memory.recompute=none",
+    ]
     assert [arm.own for arm in arms_of("bn=inplace_sync")] == [
         ("bn=standard_sync",),
         ("bn=inplace_sync",),
@@ -77,6 +81,28 @@ def test_an_arms_own_settings_win():
 def test_mistakes_stop_it_before_any_run(overrides, message):
     with pytest.raises(UserError, match=message):
         arms_of(*overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "level"),
+    [
+        ([], "none"),
+        (["memory.recompute=auto"], "none"),
+        (["memory.recompute=max"], "max"),
+        (["memory.budget=1GiB"], "auto"),
+        (["memory.budget=1GiB", "compare.mode=same_memory"], "none"),
+    ],
+)
+def test_no_arm_chooses_its_level_by_the_memory_that_is_free(overrides, level):
+    assert {load_config(arm.overrides).memory.recompute for arm in arms_of(*overrides)} == {level}
+
+
+@pytest.mark.parametrize("budget", [[], ["memory.budget=1GiB"]])
+def test_a_comparison_that_began_without_recomputing_goes_on_so(tmp_path, budget):
+    for arm in settled_arms(arms_of(*budget, "memory.recompute=none"), 1, tmp_path):
+        (tmp_path / arm.name).mkdir()
+    arms = settled_arms(arms_of(*budget), 1, tmp_path)
+    assert {load_config(arm.overrides).memory.recompute for arm in arms} == {"none"}
 
 
 def test_the_grown_arms_fill_the_first_arms_memory():

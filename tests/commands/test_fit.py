@@ -104,9 +104,9 @@ def test_no_size_is_beyond_what_cuda_can_index(layer, elements):
     assert "2³¹" in planner.notes[0]
     if elements == 2**22:
         assert planner.largest_crop(asked._replace(batch=8), budget).crop == (1008, 1008)
-        large = replace(cfg, data=replace(cfg.data, batch=512))
+        large = replace(cfg, data=replace(cfg.data, batch=2**13, crop="auto"))
         with pytest.raises(UserError, match="takes no tensor of 2³¹"):
-            resolve_auto(replace(large, memory=replace(cfg.memory, recompute="auto")), SCENES)
+            resolve_auto(large, SCENES)
 
 
 def test_a_size_that_cuda_refuses_ends_with_advice_that_it_takes(monkeypatch):
@@ -152,23 +152,12 @@ def test_a_step_that_does_not_fit_lowers_the_answer(planner, monkeypatch, fails_
     assert 0.9 * budget < hungrier(proved).peak_bytes <= budget
 
 
-def test_recompute_auto_takes_the_least_that_fits(planner):
-    peaks = {
-        arm.recompute: planner.peak(FitPlan(arm, 8, (512, 512))) for arm in list(ARMS.values())[1:]
-    }
-    keys = "memory.recompute=auto", "data.batch=8", "data.crop=512", "fit.prove=false"
-
-    def chosen(budget):
-        cfg = config(*keys, "train.device=cpu", f"memory.budget={budget}")
-        return resolve_auto(cfg, SCENES).memory.recompute
-
-    assert chosen(peaks["none"] + MIB) == "none"
-    assert chosen(peaks["none"] - MIB) == "light"
+def test_an_auto_batch_that_nothing_fits_is_refused():
+    keys = "data.batch=auto", "memory.budget=50MiB", "train.device=cpu", "fit.prove=false"
     with pytest.raises(UserError, match=r"Nothing fits.*memory\.recompute=max needs"):
-        chosen(peaks["max"] - MIB)
-    keys += ("train.ema=0.9",)
+        resolve_auto(config(*keys), SCENES)
     with pytest.raises(UserError, match="of which weights, their average, gradients"):
-        chosen(peaks["max"] - MIB)
+        resolve_auto(config(*keys, "train.ema=0.9"), SCENES)
 
 
 def test_an_auto_crop_stops_at_the_images_and_leaves_the_seed_alone():
@@ -190,7 +179,7 @@ def test_a_run_with_an_auto_batch_stays_in_its_budget_and_records_it(tmp_path):
 
 
 def test_a_budget_that_nothing_is_chosen_for_is_not_ignored_in_silence(capsys):
-    cfg = config("memory.budget=100MiB", "train.device=cpu")
+    cfg = config("memory.budget=100MiB", "train.device=cpu", "memory.recompute=none")
     assert resolve_auto(cfg, SCENES) is cfg
     assert "more than memory.budget" in capsys.readouterr().out
 

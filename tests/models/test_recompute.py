@@ -116,7 +116,7 @@ def test_a_weight_changed_before_backward_is_still_an_error():
     loss = loss_of(model(torch.randn(2, 3, 24, 24)))
     with torch.no_grad():
         model.backbone.layer1[0].conv2.weight.mul_(2)
-    with pytest.raises(RuntimeError, match="modified by an in-place operation"):
+    with pytest.raises(RuntimeError, match=r"modified by an in-?place operation"):
         loss.backward()
 
 
@@ -150,6 +150,7 @@ def test_rebuilding_uses_the_weights_that_forward_used(use):
 @pytest.mark.parametrize("backward", [True, False])
 def test_nothing_waits_for_the_garbage_collector(backward):
     model, storages = small_model(recompute="max"), []
+    model(torch.randn(2, 3, 24, 24))  # so that the next pass has a plan, and holds something
     for module in model.modules():
         if not list(module.children()):
             module.register_forward_hook(

@@ -175,8 +175,8 @@ def require_meter(device: torch.device) -> None:
         verb = "estimated" if device.type == "meta" else f"measured on {device.type}"
         raise UserError(
             f"Memory cannot be {verb} with torch {torch.__version__}: see the warning above. "
-            "Update leanseg, or use an earlier torch. Training works without it, if data.batch, "
-            "data.crop and memory.recompute are not auto."
+            "Update leanseg, or use an earlier torch. Training works without it, if data.batch "
+            "and data.crop are not auto."
         )
 
 
