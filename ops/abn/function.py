@@ -162,7 +162,7 @@ def _on_kernels(
     if recording and recorder is None:
         node: Any = y.grad_fn
         if node.inverts:
-            node.witness = None if is_alone else Witness(y, "output")
+            node.witness = None if is_alone else Witness(y)
         else:
             (again, kept), node.output = node.output, None
             if is_alone:

@@ -26,11 +26,11 @@ def common_base(one: type, other: type) -> Any:
 
 
 @cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def saved_tensors_of(node: object) -> list[Any]:
+def saved_tensors_of(node: Any) -> list[Any]:
     """The handles of the tensors that a node of autograd's graph has saved."""
     found = [getattr(node, name) for name in _saved_names(type(node))]
     return [one for each in found for one in (each if isinstance(each, tuple) else (each,))]

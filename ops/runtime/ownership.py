@@ -15,7 +15,7 @@ def hooks_active() -> bool:
 
 def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
     """False if there is any sign that something else still reads x."""
-    if x is residual or torch_private.is_view(x):
+    if x is residual or torch_private.base_of(x) is not None:
         return False
     if x.requires_grad and (x.is_leaf or x.retains_grad or not torch.is_grad_enabled()):
         return False
@@ -63,9 +63,8 @@ def is_last_reader(alias: Tensor) -> bool:
 class Held:
     """A tensor for backward, with the version check that autograd leaves out under hooks."""
 
-    def __init__(self, tensor: Tensor, version: int | None = None) -> None:
-        self.tensor = tensor
-        self.version = torch_private.version_of(tensor) if version is None else version
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version = tensor, torch_private.version_of(tensor)
 
     def detach(self) -> None:
         """A saved output that refers to its own graph would never be freed."""
@@ -86,16 +85,15 @@ class Held:
 class Witness:
     """Follows a tensor's version without keeping its memory alive."""
 
-    def __init__(self, tensor: Tensor, role: str) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         self.alias = tensor.detach()
         self.alias.data = tensor.new_empty(0)  # drops the storage, keeps the version counter
         self.version = torch_private.version_of(self.alias)
-        self.role = role
 
     def check(self) -> None:
         if torch_private.version_of(self.alias) != self.version:
             raise RuntimeError(
-                f"the {self.role} of an InPlaceABN was modified by an inplace operation, and "
+                "the output of an InPlaceABN was modified by an inplace operation, and "
                 "backward needs it. Make that operation out of place (y = y + r, inplace=False), "
                 "or pass the shortcut to the layer: layer(x, residual=r)."
             )

@@ -37,11 +37,6 @@ def gives_a_flag(function: Any) -> bool:
     return isinstance(function(), bool)
 
 
-def tells_views(is_view: Any) -> bool:
-    x = _ones()
-    return bool(is_view(x.view(2)) and not is_view(x))
-
-
 def tells_zeros(is_zero: Any, make_zeros: Any) -> bool:
     return bool(is_zero(make_zeros(2, device="cpu")) and not is_zero(_ones()))
 

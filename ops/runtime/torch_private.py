@@ -46,7 +46,6 @@ RANK_CHECK, CHANNEL_CHECK = "_check_input_dim", "_check_non_zero_input_channels"
 # fmt: off
 PARTS = {
     # Whether anything else reads a tensor. Each stand-in says that something may.
-    "is_view": Part("torch:Tensor._is_view", OVERWRITING, probes.tells_views, lambda _: True),
     "tensor_use_count": Part(
         "torch:Tensor._use_count", OVERWRITING, probes.counts_tensor_users, lambda _: 0),
     "storage_use_count": Part(
@@ -85,7 +84,7 @@ PARTS = {
         "torch:ops.aten.add_.Tensor._schema", RECORDING, probes.tells_writes,
         getter=attrgetter("_schema")),
     "base_of": Part(
-        "torch:Tensor._base", RECORDING, probes.gives_bases, getter=attrgetter("_base")),
+        "torch:Tensor._base", SAVINGS, probes.gives_bases, getter=attrgetter("_base")),
     "may_hook": Part(
         "torch._C:_autograd._saved_tensors_hooks_is_enabled", RECORDING, probes.gives_a_flag),
     "nodes_made": Part("torch.autograd:_get_sequence_nr", RECORDING, probes.counts_nodes),
@@ -97,7 +96,7 @@ PARTS = {
         "torch._C:_DisableTorchDispatch", SPEED, probes.is_context, nullcontext),
     "lazy_clone": Part(
         "torch:_lazy_clone", HANDING_OVER,
-        lambda part: probes.notices_writes(part, torch._C._is_cow_tensor)),
+        lambda part: probes.notices_writes(part, vars(torch._C)["_is_cow_tensor"])),
     "saved_tensors_of": Part(
         "torch.autograd.graph:Node._raw_saved_self and its siblings", HANDING_OVER,
         probes.gives_saved_tensors, getter=fallbacks.saved_tensors_of),
@@ -143,7 +142,6 @@ CAN_HAND_OVER = CAN_SAVE and HANDING_OVER not in LOST
 # Tensors
 base_of: Callable[[Tensor], Tensor | None] = _parts["base_of"]  # of a view
 is_unwritten: Callable[[Tensor], bool] = getattr(torch._C, "_is_cow_tensor", bool)
-is_view: Callable[[Tensor], bool] = _parts["is_view"]
 is_zero_tensor: Callable[[Tensor], bool] = _parts["is_zero_tensor"]  # autograd's, without memory
 version_of: Callable[[Tensor], int] = _parts["version_of"]  # raised by each in-place change
 tensor_use_count: Callable[[Tensor], int] = _parts["tensor_use_count"]

@@ -210,11 +210,8 @@ def test_a_change_between_forward_and_backward_that_stock_refuses(name, setting)
 @every_setting
 def test_a_write_to_a_relus_output_which_stock_refuses_gives_the_true_gradient(setting):
     stock, ours = (blocks(code).double() for code in (lambda m, x: x * 2, lambda m, x: x.mul_(2)))
-    forward = forward_in(setting, ours)
-    for _ in range(2):
-        backward(stock(images()))
-        backward(forward(images()))
-        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (ours, stock)))
+    ours.load_state_dict(stock.state_dict())
+    agree(stock, ours, forward=forward_in(setting, ours))
 
 
 class Root(nn.Module):

@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+from leanseg.ops.runtime import fallbacks
+
 GONE = object()
 
 
@@ -33,6 +35,8 @@ def remove(patch, part):
     if part.path.startswith("torch.nn:Module._") and " " in part.path:  # of each instance
         name, start = part.path.split(".")[-1].split()[0].rstrip(","), nn.Module.__init__
         patch.setattr(nn.Module, "__init__", lambda self: (start(self), vars(self).pop(name))[0])
+    elif ":Node." in part.path:  # of classes that are made in C
+        patch.setattr(fallbacks, "_saved_names", lambda _: [])
     else:
         change(patch, part.path.split()[0])
 

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from leanseg.engine.records.summary import read_summary
 from leanseg.models.layers import Conv
 from leanseg.ops import InPlaceABN, conversion_report, convert, revert, upsample_cross_entropy
-from leanseg.ops.runtime import fallbacks, torch_private
+from leanseg.ops.runtime import torch_private
 from leanseg.ops.runtime.torch_private import PARTS
 from tests.commands.training import losses, small, write_export
 from tests.ops.reference import Reference, bytes_left_by, make_layer
@@ -37,20 +37,21 @@ def new_signature(_):
 
 
 CHANGES = [
-    *[(key, always(False)) for key in ("is_view", "is_zero_tensor", "in_func_transform")],
+    *[(key, always(False)) for key in ("is_zero_tensor", "in_func_transform")],
     *[(key, off_by(n)) for key in ("tensor_use_count", "storage_use_count") for n in (-1, 1)],
     ("tensor_use_count", always(1)),
     ("storage_use_count", always(2)),
     ("forward_grad_enabled", always(True)),
     ("version_of", lambda _: 0),
     *[(key, always(None)) for key in ("current_saved_tensor_hooks", "assert_async", "copy_each")],
-    ("without_torch_function", lambda _: nullcontext),
-    ("tensor_without_storage", always(torch.ones(2, 3))),
+    ("no_function_modes", lambda _: nullcontext),
+    ("nodes_made", always(0)),
+    ("lazy_clone", always(None)),
     *[
         (key, new_signature)
         for key in (
             *("current_saved_tensor_hooks", "without_dispatch_modes", "outside_graph"),
-            *("rank_check", "convolution", "stop_workers", "cpu_has_bfloat16"),
+            *("rank_check", "stop_workers", "cpu_has_bfloat16"),
         )
     ],
     ("SyncBatchNormFunction", lambda _: SimpleNamespace(forward=new_signature(None))),
@@ -82,7 +83,7 @@ def assert_right():
     layer, model = make_layer(3, dtype=torch.float64), network()
     expected = results(Reference(layer), copy.deepcopy(model), stock_loss)
     torch.testing.assert_close(results(layer, convert(model), upsample_cross_entropy), expected)
-    assert bool(conversion_report(model).converted) == torch_private.CAN_CONVERT
+    assert bool(conversion_report(model).converted) == torch_private.CAN_RECORD
 
 
 def test_this_torch_suits():
@@ -113,7 +114,7 @@ def test_without_use_counts_the_layer_still_keeps_only_its_output(monkeypatch):
 def test_a_model_converted_under_an_earlier_torch_runs_and_reverts(monkeypatch):
     model, x = network(), torch.randn(2, 3, 4, 4).double()
     expected, stored = model(x), pickle.dumps(convert(model))
-    import_again(monkeypatch, lambda patch: remove(patch, PARTS["pytree"]))
+    import_again(monkeypatch, lambda patch: remove(patch, PARTS["nodes_made"]))
     model = pickle.loads(stored)
     torch.testing.assert_close(model(x), expected)
     assert type(revert(model)[1]) is nn.BatchNorm2d
@@ -123,12 +124,6 @@ def test_revert_refuses_to_make_a_layer_that_would_not_run(monkeypatch):
     import_again(monkeypatch, lambda patch: remove(patch, PARTS["rank_check"]))
     with pytest.raises(RuntimeError, match=r"leanseg\.ops\.ABN"):
         revert(InPlaceABN(3))
-
-
-@pytest.mark.parametrize("mode", ["zeros", "reflect"])
-def test_the_stand_in_for_a_convolution(mode):
-    conv, x = nn.Conv2d(4, 4, 3, 2, (1, 2), 2, 2, padding_mode=mode), torch.randn(1, 4, 7, 7)
-    assert torch.equal(fallbacks.convolve(conv, x, conv.weight, conv.bias), conv(x))
 
 
 def test_import_is_harmless_and_a_run_trains_with_every_part_gone(tmp_path):
