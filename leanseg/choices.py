@@ -51,10 +51,10 @@ BACKBONES = {  # (*, output_stride, bands, norms) -> Backbone
     **{name: Choice("models.backbones.preactivation:resnext", name) for name in RESNEXT_DEPTHS},
 }
 HEADS = {  # (spec, backbone, norms) -> Head
-    "deeplab": Choice("models.heads.deeplab:deeplab"),
-    "deeplab_plus": Choice("models.heads.deeplab:deeplab_plus"),
-    "deeplab_mapillary": Choice("models.heads.mapillary:mapillary"),
-    "deeplab_mmseg": Choice("models.heads.mmseg:mmseg"),
+    "deeplab": Choice("models.heads.deeplab:DeepLabV3"),
+    "deeplab_plus": Choice("models.heads.deeplab:DeepLabV3Plus"),
+    "deeplab_mapillary": Choice("models.heads.mapillary:MapillaryHead"),
+    "deeplab_mmseg": Choice("models.heads.mmseg:MmsegHead"),
 }
 # Networks from elsewhere. A spec names them as timm:NAME and smp:ARCH.
 TIMM, SMP, CUSTOM = "timm", "smp", "custom"

@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -105,10 +106,8 @@ def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainSte
     if rival.checkpointed and model.is_external:
         features: Any = model.backbone.timm if isinstance(model, Segmenter) else model.timm
         getattr(features, "model", features).set_grad_checkpointing()
-    elif rival.checkpointed and isinstance(model, Segmenter):
-        vars(model.backbone)["forward"] = partial(_checkpointed_forward, model.backbone)
     model.to(device).train()
-    return TrainStep(
+    step = TrainStep(
         model,
         build_optimiser("sgd", model, lr=1e-3),
         Objective(fused=rival.fused),
@@ -116,6 +115,9 @@ def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainSte
         precision=setting.precision,
         compiled=rival.compiled,
     )
+    if rival.checkpointed and not model.is_external:
+        vars(model.backbone)["forward"] = partial(_checkpointed_forward, model.backbone, step)
+    return step
 
 
 def build_estimator(setting: Setting, rival: Rival, target: str) -> Estimator:
@@ -132,7 +134,7 @@ def _build_model(setting: Setting, rival: Rival) -> Model:
     return build_model(spec, norm=rival.norm, lean=rival.lean, recompute=rival.recompute)
 
 
-def _checkpointed_forward(backbone: nn.Module, x: Tensor) -> Features:
+def _checkpointed_forward(backbone: nn.Module, step: TrainStep, x: Tensor) -> Features:
     """The backbone as a PyTorch user would checkpoint it: every few blocks."""
     children = list(backbone.children())  # in the order in which they run
     stem_end = 3 if isinstance(backbone, ResNet) else 1
@@ -141,8 +143,11 @@ def _checkpointed_forward(backbone: nn.Module, x: Tensor) -> Features:
     # 2 and 4: the best of 2 to 5 for ResNet-50 and 101
     length = math.isqrt((1 + len(early) + len(late)) // 2)
 
+    def contexts() -> Any:  # checkpoint restores torch's autocast, but not an estimate's
+        return nullcontext(), step.autocast()
+
     def run(layers: list[nn.Module], x: Tensor) -> Any:
-        return checkpoint(nn.Sequential(*layers), x, use_reentrant=False)
+        return checkpoint(nn.Sequential(*layers), x, use_reentrant=False, context_fn=contexts)
 
     low = x = run(early, run(children[:stem_end], x))
     for start in range(0, len(late), length):

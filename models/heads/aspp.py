@@ -6,13 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from leanseg.models.backbones.base import Backbone
 from leanseg.models.layers import Conv, ConvNorm, Norms
+from leanseg.models.spec import ModelSpec
 from leanseg.ops.abn.exchange import group_to_join
 from leanseg.ops.modules import ABN
 
 
-def atrous_convs(inputs: int, channels: int, output_stride: int) -> list[Conv]:
-    rates = (max(1, rate * 16 // output_stride) for rate in (6, 12, 18))
+def atrous_convs(spec: ModelSpec, backbone: Backbone) -> list[Conv]:
+    inputs, channels = backbone.channels.high, spec.head_channels
+    rates = (max(1, rate * 16 // (backbone.stride or spec.output_stride)) for rate in (6, 12, 18))
     return [Conv(inputs, channels, 1), *(Conv(inputs, channels, 3, dilation=r) for r in rates)]
 
 
@@ -38,10 +41,11 @@ def _spans_ranks(norm: ABN) -> bool:
 
 class ASPP(nn.Module):
     def __init__(
-        self, inputs: int, channels: int, output_stride: int, norms: Norms, project_size: int = 1
+        self, spec: ModelSpec, backbone: Backbone, norms: Norms, project_size: int = 1
     ) -> None:
         super().__init__()
-        convs = atrous_convs(inputs, channels, output_stride)
+        inputs, channels = backbone.channels.high, spec.head_channels
+        convs = atrous_convs(spec, backbone)
         self.branches = nn.ModuleList(ConvNorm(conv, norms) for conv in convs)
         self.pooling = ConvNorm(Conv(inputs, channels, 1), norms)
         self.project = ConvNorm(Conv(5 * channels, channels, project_size), norms)

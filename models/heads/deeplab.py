@@ -16,13 +16,12 @@ LOW_LEVEL_CHANNELS = 48
 class DeepLabV3(Head):
     """As torchvision's: ASPP, dropout, a 3×3 convolution, and the classifier."""
 
-    def __init__(
-        self, aspp: ASPP, *, channels: int, classes: int, dropout: float, norms: Norms
-    ) -> None:
+    def __init__(self, spec: ModelSpec, backbone: Backbone, norms: Norms) -> None:
         super().__init__()
-        self.aspp, self.dropout = aspp, dropout
+        channels = spec.head_channels
+        self.aspp, self.dropout = ASPP(spec, backbone, norms), spec.dropout
         self.refine = ConvNorm(Conv(channels, channels, 3), norms)
-        self.add_classifier(channels, classes)
+        self.add_classifier(channels, spec.classes)
 
     def forward(self, features: Features) -> Tensor:
         return self.classify(self.refine(self.drop(self.aspp(features.high))))
@@ -43,17 +42,16 @@ class DeepLabV3Plus(Head):
 
     reads_low = True
 
-    def __init__(
-        self, aspp: ASPP, *, low: int, channels: int, classes: int, dropout: float, norms: Norms
-    ) -> None:
+    def __init__(self, spec: ModelSpec, backbone: Backbone, norms: Norms) -> None:
         super().__init__()
-        self.aspp, self.dropout = aspp, dropout
-        self.reduce = ConvNorm(Conv(low, LOW_LEVEL_CHANNELS, 1), norms)
+        channels = spec.head_channels
+        self.aspp, self.dropout = ASPP(spec, backbone, norms), spec.dropout
+        self.reduce = ConvNorm(Conv(backbone.channels.low, LOW_LEVEL_CHANNELS, 1), norms)
         joined = channels + LOW_LEVEL_CHANNELS
         self.decoder = nn.ModuleList(
             Separable(inputs, channels, norms) for inputs in (joined, channels)
         )
-        self.add_classifier(channels, classes)
+        self.add_classifier(channels, spec.classes)
 
     def forward(self, features: Features) -> Tensor:
         x = _upsample_and_join(self.drop(self.aspp(features.high)), self.reduce(features.low))
@@ -65,17 +63,3 @@ class DeepLabV3Plus(Head):
 def _upsample_and_join(x: Tensor, low: Tensor) -> Tensor:
     # CUDA's autocast upsamples in float32.
     return torch.cat([upsample(x, low.shape[2:]).to(low.dtype), low], dim=1)
-
-
-def deeplab(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
-    channels, classes = spec.head_channels, spec.classes
-    aspp = ASPP(backbone.channels.high, channels, backbone.stride or spec.output_stride, norms)
-    return DeepLabV3(aspp, channels=channels, classes=classes, dropout=spec.dropout, norms=norms)
-
-
-def deeplab_plus(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
-    channels, classes, low = spec.head_channels, spec.classes, backbone.channels.low
-    aspp = ASPP(backbone.channels.high, channels, backbone.stride or spec.output_stride, norms)
-    return DeepLabV3Plus(
-        aspp, low=low, channels=channels, classes=classes, dropout=spec.dropout, norms=norms
-    )

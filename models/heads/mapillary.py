@@ -14,26 +14,18 @@ from leanseg.models.spec import ModelSpec
 class MapillaryHead(Head):
     """The paper's DeepLabV3 head, with its checkpoint's keys."""
 
-    def __init__(
-        self,
-        inputs: int,
-        *,
-        channels: int,
-        classes: int,
-        output_stride: int,
-        pooling_size: int,
-        norms: Norms,
-    ) -> None:
+    def __init__(self, spec: ModelSpec, backbone: Backbone, norms: Norms) -> None:
         super().__init__()
-        self.pooling_size = pooling_size
-        self.map_convs = nn.ModuleList(atrous_convs(inputs, channels, output_stride))
+        inputs, channels = backbone.channels.high, spec.head_channels
+        self.pooling_size = spec.pooling_size
+        self.map_convs = nn.ModuleList(atrous_convs(spec, backbone))
         self.map_bn = norms(4 * channels)
         self.red_conv = Conv(4 * channels, channels, 1)
         self.global_pooling_conv = Conv(inputs, channels, 1)
         self.global_pooling_bn = norms(channels)
         self.pool_red_conv = Conv(channels, channels, 1)
         self.red_bn = norms(channels)
-        self.add_classifier(channels, classes)
+        self.add_classifier(channels, spec.classes)
 
     def forward(self, features: Features) -> Tensor:
         x = features.high
@@ -46,17 +38,6 @@ class MapillaryHead(Head):
         context = self.pool_red_conv(context)
         x = self.red_conv(x).add_(context)
         return self.classify(self.red_bn(x))
-
-
-def mapillary(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
-    return MapillaryHead(
-        backbone.channels.high,
-        channels=spec.head_channels,
-        classes=spec.classes,
-        output_stride=backbone.stride or spec.output_stride,
-        pooling_size=spec.pooling_size,
-        norms=norms,
-    )
 
 
 def sliding_average(x: Tensor, size: int) -> Tensor:

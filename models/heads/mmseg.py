@@ -14,22 +14,10 @@ class MmsegHead(Head):
 
     drops_channels = True
 
-    def __init__(self, aspp: ASPP, *, channels: int, classes: int, dropout: float) -> None:
+    def __init__(self, spec: ModelSpec, backbone: Backbone, norms: Norms) -> None:
         super().__init__()
-        self.aspp, self.dropout = aspp, dropout
-        self.add_classifier(channels, classes)
+        self.aspp, self.dropout = ASPP(spec, backbone, norms, project_size=3), spec.dropout
+        self.add_classifier(spec.head_channels, spec.classes)
 
     def forward(self, features: Features) -> Tensor:
         return self.classify(self.drop(self.aspp(features.high)))
-
-
-def mmseg(spec: ModelSpec, backbone: Backbone, norms: Norms) -> Head:
-    channels = spec.head_channels
-    aspp = ASPP(
-        backbone.channels.high,
-        channels,
-        backbone.stride or spec.output_stride,
-        norms,
-        project_size=3,
-    )
-    return MmsegHead(aspp, channels=channels, classes=spec.classes, dropout=spec.dropout)

@@ -42,6 +42,15 @@ def test_the_estimate_is_within_five_percent(setting, arm):
     assert estimate.activation_bytes == pytest.approx(measured.activation_bytes, rel=0.1)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_checkpointed_rival_needs_a_third_of_stocks_memory(precision):
+    stock, rival = (
+        build_estimator(Setting(precision=precision), RIVALS[arm], "cuda").step(4, (512, 512))
+        for arm in ("stock", "checkpoint")
+    )
+    assert rival.activation_bytes < 0.35 * stock.activation_bytes
+
+
 def test_measuring_a_step_leaves_the_model_as_it_was():
     step = build_step(SMALL, RIVALS["max"], CPU)
     before = copy.deepcopy(step.model.state_dict())
