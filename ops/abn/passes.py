@@ -124,8 +124,8 @@ def backward_pass(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """dx, dz (which is dy itself for the identity) and the local sums: dβ, dγ and Σ x̂.
 
-    x and y are the caller's own aliases. Where no other tensor shares their memory, the gradients
-    are written over them.
+    x and y are the caller's own aliases. If no other tensor shares the memory of x, or of y where
+    there is no x, dx is written over it.
     """
     if x is None:
         assert y is not None
@@ -134,7 +134,8 @@ def backward_pass(
     else:
         x, geometry = dense(x)
         y = None if y is None else laid_out_as(y, x)
-        dx, dz = _over(x), _over(y) if wants_dz and y is not None else None
+        # Not dz over y: autograd adds no gradient in place to memory whose users were counted.
+        dx, dz = _over(x), torch.empty_like(x) if wants_dz and y is not None else None
     dy = laid_out_as(dy, dx)
     empty = not geometry.outer * geometry.inner
 

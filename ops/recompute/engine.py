@@ -81,6 +81,11 @@ class _Functions(TorchFunctionMode):
             result = _convolve(*args, **kwargs)
         elif func is F.batch_norm and self.recorder.fuses_norms:
             result = _normalise(*args, **kwargs)
+        elif func is F.adaptive_avg_pool2d:
+            result = _average(*args, **kwargs)
+        elif func is torch.cat:
+            if (result := func(*args, **kwargs)).grad_fn is not None and is_plain(result):
+                result.grad_fn.register_hook(_parted)
         elif func in _EXPOSING:
             for tensor in tensors_in(args):
                 self.recorder.expose(tensor)
@@ -110,6 +115,20 @@ def _convolve(
         if keeps_size and is_simple and is_plain(input) and is_plain(weight):
             return atrous_conv(input, weight, dilation[0]) if input.is_floating_point() else None
     return recorder.convolve(input, weight, bias, stride, padding, dilation, groups)
+
+
+def _parted(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+    """Copies of `cat`'s gradients. As a view, a skip connection's would keep the whole alive."""
+    return tuple(None if part is None else part.clone() for part in gradients)
+
+
+def _average(input: Tensor, output_size: Any) -> Tensor | None:
+    """Global pooling of a channels_last map. Stock's gradient is in the other layout, and slow."""
+    if output_size not in (1, (1, 1)) or _recorder_for_kernels() is None or input.dim() != 4:
+        return None
+    if not is_plain(input) or input.stride(1) != 1 or not input.numel():
+        return None
+    return input.permute(0, 2, 3, 1).mean((1, 2), keepdim=True).permute(0, 3, 1, 2)
 
 
 def _normalise(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:

@@ -20,11 +20,13 @@ Plan = tuple[float, ...]  # for each tensor, the position from which backward ho
 LEVELS = ("none", "lean", "light", "max")
 
 # The share of stock's memory that a level must save for each share of time that it adds.
-PRICES = {"lean": 1.5, "light": 1.6, "max": 0.2}
+PRICES = {"lean": 1.5, "light": 1.4, "max": 0.3}
 # The lean level drops what needs no arithmetic. Then, until it needs only this share of stock's
 # memory, it repeats convolutions and products, for at most this share of the step's time.
-LEAN_ENOUGH, LEAN_ARITHMETIC = 0.45, 0.04
-WAIT = 0.35  # how much a long wait for its next use speaks for dropping a tensor, as an exponent
+LEAN_ENOUGH, LEAN_ARITHMETIC = 0.48, 0.04
+# How much a long wait for its next use speaks for dropping a tensor, as an exponent. The search is
+# greedy, and which of these does best varies with the network.
+WAITS = {"lean": (0.3,), "light": (0.2, 0.4, 0.6), "max": (0.5, 0.7, 1.0)}
 SHRINK = 0.04  # of the peak, in one round
 PATIENCE = 24  # rounds without a better plan, since several moments may be about as bad
 
@@ -36,7 +38,7 @@ class Step(NamedTuple):
     cost: float  # of repeating it
     inputs: tuple[int, ...]  # the tensors' numbers; weights are left out
     is_costly: bool
-    is_lean: bool  # its backward needs no new memory for the gradients that it gives
+    reusing: int  # how many of its first inputs get their gradients without new memory
 
 
 class Made(NamedTuple):
@@ -66,33 +68,29 @@ def _rounded(share: float) -> float:
 
 @lru_cache(maxsize=64)
 def _search(steps: tuple[Step, ...], made: tuple[Made, ...], after: float, level: str) -> Plan:
-    backward = _Backward(steps, made, after)
+    return min(_greedy(_Backward(steps, made, after, wait), level) for wait in WAITS[level])[1]
+
+
+def _greedy(backward: "_Backward", level: str) -> tuple[float, Plan]:
+    """The best round's sum of memory and priced time, as shares of stock's, and its plan."""
     stock_peak = backward.peak or 1.0
-    stock_time = 3 * sum(step.cost for step in steps) or 1.0  # backward takes twice forward's
+    stock_time = 3 * sum(step.cost for step in backward.steps) or 1.0  # with backward's
 
-    def improve(enough: float, allowance: float) -> None:
-        """Goes to the best round, among those that repeat at most this share in arithmetic."""
+    def loss(enough: float) -> float:
+        return max(backward.peak / stock_peak, enough) + PRICES[level] * backward.time / stock_time
 
-        def loss() -> float:
-            time = PRICES[level] * backward.time / stock_time
-            return max(backward.peak / stock_peak, enough) + time
-
-        best, least, waited = backward.hold_from.copy(), loss(), 0
+    stages = [(0.0, 0.0), (LEAN_ENOUGH, LEAN_ARITHMETIC)] if level == "lean" else [(0.0, math.inf)]
+    for enough, allowance in stages:
+        best, least, waited = backward.hold_from.copy(), loss(enough), 0
         while waited < PATIENCE and backward.drop_at_peak(only_cheap=not allowance):
             if backward.arithmetic > allowance * stock_time:
                 break
             waited += 1
-            if loss() < least:
-                best, least, waited = backward.hold_from.copy(), loss(), 0
+            if loss(enough) < least:
+                best, least, waited = backward.hold_from.copy(), loss(enough), 0
         backward.hold_from = best
         backward.play()
-
-    if level == "lean":
-        improve(0.0, 0.0)
-        improve(LEAN_ENOUGH, LEAN_ARITHMETIC)
-    else:
-        improve(0.0, math.inf)
-    return tuple(p if n in backward.uses else NEVER for n, p in enumerate(backward.hold_from))
+    return least, tuple(p if n in backward.uses else NEVER for n, p in enumerate(best))
 
 
 class _Backward:
@@ -103,8 +101,9 @@ class _Backward:
         steps: tuple[Step, ...],
         made: tuple[Made, ...],
         after: float,
+        wait: float,
     ) -> None:
-        self.steps, self.made = steps, made
+        self.steps, self.made, self.wait = steps, made, wait
         self.outputs: list[list[int]] = [[] for _ in steps]
         self.readers: list[list[int]] = [[] for _ in made]  # the steps
         self.wanted = defaultdict[int, list[int]](list)  # by position
@@ -135,8 +134,9 @@ class _Backward:
                 last = self.steps[readers[-1]].position if readers else first
                 change[last] += tensor.nbytes
                 change[first] -= tensor.nbytes
-                for step in (self.steps[index] for index in readers):
-                    fresh[step.position] += 0 if step.is_lean else tensor.nbytes
+        for step in self.steps:
+            inputs = (self.made[number] for number in step.inputs[step.reusing :])
+            fresh[step.position] += sum(tensor.nbytes for tensor in inputs if tensor.has_gradient)
         totals = accumulate((change[position] for position in self.positions), initial=0.0)
         return dict(zip(self.positions, totals, strict=False)), fresh
 
@@ -240,7 +240,7 @@ class _Backward:
             gain = tensor.nbytes - sum(self.made[n].nbytes / len(self.readers[n]) for n in unused)
             if gain > 0:
                 cost = (1 + done) * sum(self.steps[index].cost for index in before)
-                yield cost / gain / (1 + uses[done] - tick) ** WAIT, number, going
+                yield cost / gain / (1 + uses[done] - tick) ** self.wait, number, going
             if not (unused := [n for n in unused if self.made[n].step >= 0]):
                 return
             going = [number, *unused]

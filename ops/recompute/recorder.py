@@ -191,7 +191,9 @@ class Recorder(TorchDispatchMode):
         step: int | None = None  # autocast's copy of a weight is always dropped
         if not (traits.name == "_to_copy" and _is_weight(args[0])):
             arithmetic = repeatable.arithmetic_of(traits, args, outputs[0])
-            step = self._add_step(call, outputs[0], arithmetic, traits.name in ("add", "add_"))
+            step = self._add_step(
+                call, outputs[0], arithmetic, 2 * (traits.name in ("add", "add_"))
+            )
         if "batch_norm" in traits.name and self.level == "lean" and not self.fuses_norms:
             step = -1  # making its output again is what `convert` and the layer add
         if targets:  # autograd raises the version once this returns
@@ -223,7 +225,7 @@ class Recorder(TorchDispatchMode):
             y = F.conv2d(x, cast, bias, *rest)
             self.cast = None
         call = self._call(partial(repeatable.convolve_again, rest), views, {}, views)
-        step = self._add_step(call, y, weight.numel() // weight.shape[0] * y.numel(), False)
+        step = self._add_step(call, y, weight.numel() // weight.shape[0] * y.numel(), 0)
         self._define(call, y, version_of(y), step)
         return y
 
@@ -244,7 +246,7 @@ class Recorder(TorchDispatchMode):
         if all(map(self.can_follow, args)):
             views = [self._view(tensor) for tensor in args]
             call = self._call(again, views, {}, views)
-            step = self._add_step(call, output, arithmetic, not arithmetic)
+            step = self._add_step(call, output, arithmetic, int(not arithmetic))  # dx over x
             self._define(call, output, version_of(output), step)
 
     def before_write(self, *tensors: Tensor | None) -> None:
@@ -308,7 +310,7 @@ class Recorder(TorchDispatchMode):
         self.calls += 1
         return Call(self.calls, function, args, kwargs, list({view[0]: None for view in views}))
 
-    def _add_step(self, call: Call, output: Tensor, arithmetic: int, is_lean: bool) -> int:
+    def _add_step(self, call: Call, output: Tensor, arithmetic: int, reusing: int) -> int:
         numbers, read = [], 0
         for value in call.inputs:
             if value.number >= 0:
@@ -316,7 +318,7 @@ class Recorder(TorchDispatchMode):
                 read += value.nbytes
         cost = arithmetic + repeatable.PASS * (output.numel() + read // output.element_size())
         position = nodes_made() - self.start  # backward runs the later nodes first
-        self.steps.append(planner.Step(position, cost, tuple(numbers), arithmetic > 0, is_lean))
+        self.steps.append(planner.Step(position, cost, tuple(numbers), arithmetic > 0, reusing))
         return len(self.steps) - 1
 
     def _define(self, call: Call, tensor: Tensor, version: int, step: int | None) -> None:
