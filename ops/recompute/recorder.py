@@ -7,7 +7,7 @@ get wrong is kept, as stock keeps it.
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any

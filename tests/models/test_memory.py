@@ -7,6 +7,7 @@ from leanseg.models.backbones.preactivation import PreactivationBlock
 from leanseg.models.layers import Norms
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.modules import ABN, InPlaceABN
+from scripts.conversion_table import kept_bytes
 from scripts.count_arithmetic import added_arithmetic
 from scripts.step_arms import RIVALS, Setting, build_estimator
 
@@ -56,17 +57,13 @@ def test_each_mode_needs_less_than_the_one_before(setting, arms):
     ("inputs", "widths", "stride"),
     [(64, (64, 64), 1), (64, (128, 128), 2), (64, (32, 32, 64), 1), (64, (64, 64, 128), 2)],
 )
-def test_a_preactivation_block_keeps_half(inputs, widths, stride):
-    def kept_bytes(layer):
-        block = PreactivationBlock(inputs, widths, Norms(layer), stride=stride)
-        weights = {p.untyped_storage().data_ptr() for p in block.parameters()}
-        kept = []
-        x = torch.randn(2, inputs, 24, 24, requires_grad=True) * 1
-        before = x.clone()
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-            block(x)
-        assert torch.equal(x, before)
-        sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in kept}
-        return sum(size for address, size in sizes.items() if address not in weights)
+def test_preactivation_blocks_keep_half_without_the_engine(inputs, widths, stride):
+    def kept(layer):
+        width, norms = widths[-1], Norms(layer)
+        later = (PreactivationBlock(width, widths, norms) for _ in range(15))
+        stage = torch.nn.Sequential(
+            PreactivationBlock(inputs, widths, norms, stride=stride), *later
+        )
+        return kept_bytes(stage, torch.randn(2, inputs, 24, 24))
 
-    assert kept_bytes(InPlaceABN) <= 0.52 * kept_bytes(ABN)
+    assert kept(InPlaceABN) <= 0.55 * kept(ABN)

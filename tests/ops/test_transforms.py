@@ -10,10 +10,16 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import forward_ad
 
-from leanseg.ops import InPlaceABN, convert, upsample_argmax, upsample_cross_entropy, upsample_dice
+from leanseg.ops import (
+    InPlaceABN,
+    convert,
+    recomputing,
+    upsample_argmax,
+    upsample_cross_entropy,
+    upsample_dice,
+)
 from leanseg.ops import upsample as upsampling
 from leanseg.ops.abn.function import standard_batch_norm
-from leanseg.ops.recompute.atrous import atrous_conv
 
 X = torch.arange(96.0).double().square().cos().view(2, 3, 4, 4)
 TARGET = (torch.arange(128).view(2, 8, 8) % 3).triu().masked_fill(torch.eye(8).bool(), 255)
@@ -80,6 +86,12 @@ def in_pieces(x):
 
 OPTIONS = {"weight": X[0, :, 0, 0].abs(), "ignore_index": 255, "label_smoothing": 0.1}
 CONV = partial(F.conv2d, padding=2, dilation=2)
+
+
+def dilated(x):
+    return F.conv2d(x.repeat(1, 1, 2, 2), WEIGHT * x.mean(), None, (1, 1), (6, 6), (6, 6))
+
+
 OPERATORS = {
     "cross-entropy": (
         lambda x: upsample_cross_entropy(x, TARGET, **OPTIONS),
@@ -91,10 +103,7 @@ OPERATORS = {
         lambda x: x.sum() * full(x).argmax(1),
     ),
     "upsample": (in_pieces, full),
-    "atrous": (
-        lambda x: atrous_conv(x, WEIGHT * x.mean(), 2),
-        lambda x: CONV(x, WEIGHT * x.mean()),
-    ),
+    "atrous": (lambda x: recomputing(nn.Identity(), "lean")(dilated)(x), dilated),
 }
 
 

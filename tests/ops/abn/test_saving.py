@@ -10,7 +10,6 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from leanseg.ops.abn.function import activated_norm, norm_arguments
 from tests.ops.reference import (
     ELU,
     IDENTITY,
@@ -72,13 +71,6 @@ def test_one_channel_at_risk_keeps_the_input(device, activation, dtype, gamma, b
     nn.init.constant_(layer.weight[2], gamma)
     nn.init.constant_(layer.bias[2], beta)
     assert saved_by(layer, torch.randn(SHAPE).to(device, dtype)) == ["x"]
-
-
-def test_the_caller_can_forbid_inversion(device):
-    x = torch.randn(SHAPE, device=device, requires_grad=True)
-    norm = norm_arguments(x, None, None, training=True)
-    call = lambda x, r: activated_norm(x, r, norm, *LEAKY, True, None, may_invert=False)  # noqa: E731
-    assert saved_by(call, x) == ["x"]
 
 
 def test_without_inplace_only_a_cpu_inverts(device):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from leanseg import ops
-from leanseg.ops import ABN, ABNSync, InPlaceABN, InPlaceABNSync
+from leanseg.ops import ABN, ABNSync, InPlaceABN, InPlaceABNSync, recomputing
 from leanseg.ops.abn.backends import backend_name
 from leanseg.ops.abn.function import activated_norm, norm_arguments
 from leanseg.ops.runtime.torch_private import SyncBatchNormFunction
@@ -58,7 +58,8 @@ def check_each_rank_its_own_way(rank):
     expected = expected_from(layer, x, None, dy)["dx"].chunk(2)[rank]
     own = x.chunk(2)[rank].clone().requires_grad_()
     norm = norm_arguments(own, None, None, layer.weight, layer.bias, True)
-    y = activated_norm(own, None, norm, *LEAKY, False, dist.group.WORLD, may_invert=rank == 0)
+    with recomputing(layer, "lean" if rank else "none"):  # the engine keeps the input
+        y = activated_norm(own, None, norm, *LEAKY, False, dist.group.WORLD)
     with pytest.raises(RuntimeError, match="double backward"):
         torch.autograd.grad(y.sum(), own, create_graph=True)
     y.backward(dy.chunk(2)[rank])

@@ -107,7 +107,7 @@ def test_a_changed_part(monkeypatch, key, how):
 
 def test_without_use_counts_the_layer_still_keeps_only_its_output(monkeypatch):
     import_again(monkeypatch, lambda patch: remove(patch, PARTS["storage_use_count"]))
-    layer, x = make_layer(4), torch.randn(8, 4, 16, 16, requires_grad=True)
+    layer, x = InPlaceABN(4), torch.randn(8, 4, 16, 16, requires_grad=True)
     assert bytes_left_by(lambda: layer(x * 2)) < 1.5 * x.nbytes
 
 
