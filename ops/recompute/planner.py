@@ -20,10 +20,10 @@ Plan = tuple[float, ...]  # for each tensor, the position from which backward ho
 LEVELS = ("none", "lean", "light", "max")
 
 # The share of stock's memory that a level must save for each share of time that it adds.
-PRICES = {"lean": 1.5, "light": 1.4, "max": 0.3}
+PRICES = {"lean": 1.5, "light": 1.4, "max": 0.15}
 # The lean level drops what needs no arithmetic. Then, until it needs only this share of stock's
 # memory, it repeats convolutions and products, for at most this share of the step's time.
-LEAN_ENOUGH, LEAN_ARITHMETIC = 0.48, 0.04
+LEAN_ENOUGH, LEAN_ARITHMETIC = 0.44, 0.04
 # How much a long wait for its next use speaks for dropping a tensor, as an exponent. The search is
 # greedy, and which of these does best varies with the network.
 WAITS = {"lean": (0.3,), "light": (0.2, 0.4, 0.6), "max": (0.5, 0.7, 1.0)}
