@@ -72,6 +72,7 @@ class InPlaceABNFunction(torch.autograd.Function):
             needs_y = kept is None or not (residual is None or activation.is_identity)
             # In this order, a checkpoint whose second run took the other way sees other shapes.
             # The recorder need not spend time on the small table.
+            ctx.shares_saved_tensors = True  # backward asks before it writes to one
             ctx.table = table if recorder else None
             ctx.save_for_backward(kept, None if recorder else table, y if needs_y else None)
             ctx.settings = norm, activation, group, backend

@@ -20,7 +20,12 @@ from leanseg.ops.abn.function import activated_norm, norm_arguments, standard_ba
 from leanseg.ops.recompute.engine import can_record, recomputing
 from leanseg.ops.recompute.recorder import current_recorder
 from leanseg.ops.runtime.ownership import hooks_active
-from leanseg.ops.runtime.torch_private import BatchNorm, outside_graph, remove_forward_hook
+from leanseg.ops.runtime.torch_private import (
+    BatchNorm,
+    has_forward_hook,
+    outside_graph,
+    remove_forward_hook,
+)
 
 _called = threading.local()
 
@@ -54,16 +59,18 @@ class Forward:
     @classmethod
     def remove(cls, module: nn.Module) -> None:
         """Gives the module the `forward` that it had."""
-        if cls.is_on(module):
-            if (patched := vars(module).pop("forward").patched) is not None:
-                vars(module)["forward"] = patched
+        if cls.is_on(module) and (patched := vars(module).pop("forward").patched) is not None:
+            vars(module)["forward"] = patched
+        if not Forward.is_on(module):
             remove_forward_hook(module, _note_copy)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.run_compiled(self.module(), *args, **kwargs)
         module = vars(_called).pop("copy", None)
-        return self.run(self.module() if module is None else module, *args, **kwargs)
+        if module is None and (module := self.module()) is None:
+            raise ReferenceError("this forward's module has been deleted: keep the module itself")
+        return self.run(module, *args, **kwargs)
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The module's own `forward`."""
@@ -88,14 +95,28 @@ class Forward:
         return type(self), (self.module(), self.patched)
 
 
+def _may_record(module: nn.Module) -> bool:
+    """Not after `revert`, which other code's wrapper may have hidden this `forward` from.
+
+    Nor around a compiled part, which would then run uncompiled. Its siblings record themselves.
+    """
+    return has_forward_hook(module, _note_copy) and not any(map(_is_compiled, module.modules()))
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    was_compiled_in_place = vars(module).get("_compiled_call_impl") is not None
+    return was_compiled_in_place or type(module).__name__ == "OptimizedModule"
+
+
 class Converted(Forward):
     """Records the pass at the lean level, unless a block or a module around it does."""
 
     def run(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (recorder := current_recorder()) is None:
-            if hooks_active() or not can_record():  # their owner decides what is kept
+            if hooks_active() or not (can_record() and _may_record(module)):
                 return super().run(module, *args, **kwargs)
-            with recomputing(module, "lean"):
+            original = self.module()  # whose plan nn.DataParallel's passing copies share
+            with recomputing(module if original is None else original, "lean"):
                 return self.run(module, *args, **kwargs)
         before, recorder.fuses_norms = recorder.fuses_norms, True
         try:

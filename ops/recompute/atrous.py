@@ -53,7 +53,7 @@ class _AtrousConv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, dilation: int) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.dilation = dilation
+        ctx.dilation, ctx.shares_saved_tensors = dilation, True  # backward only reads them
         convolve = partial(F.conv2d, padding=dilation, dilation=dilation)
         y = convolve(x, weight)
         if recorder := current_recorder():

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from leanseg.ops.abn.function import activated_norm, is_exporting, norm_arguments
 from leanseg.ops.recompute.atrous import atrous_conv, is_worthwhile
 from leanseg.ops.recompute.history import tensors_in
-from leanseg.ops.recompute.planner import LEVELS, Plan
+from leanseg.ops.recompute.planner import LEVELS, Plan, Plans
 from leanseg.ops.recompute.recorder import Recorder, current_recorder, is_plain, local, unpack
 from leanseg.ops.runtime.torch_private import (
     CAN_RECORD,
@@ -25,10 +25,11 @@ from leanseg.ops.runtime.torch_private import (
 # These give a tensor's memory to code that may write to it without raising its version.
 _EXPOSING = {
     *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr, Tensor.share_memory_),
+    *(Tensor.apply_, Tensor.map_, Tensor.map2_),
     *(Tensor.storage, Tensor.untyped_storage, Tensor.__cuda_array_interface__.__get__),
     *(Tensor.data.__get__, Tensor.data.__set__),  # type: ignore[attr-defined]
 }
-_plans: "weakref.WeakKeyDictionary[nn.Module, Plan]" = weakref.WeakKeyDictionary()
+_plans: "weakref.WeakKeyDictionary[nn.Module, Plans]" = weakref.WeakKeyDictionary()
 
 
 @contextmanager
@@ -47,14 +48,14 @@ def recomputing(model: nn.Module, recompute: str = "max", *, after: int = 0) -> 
     if recompute == "none" or not can_record():
         yield
         return
-    local.recorder = recorder = Recorder(_plans.get(model, ()), recompute)
+    local.recorder = recorder = Recorder(_plans.setdefault(model, Plans()), recompute)
     plan: Plan = ()
     was_caching = torch.is_autocast_cache_enabled()
     try:
         torch.set_autocast_cache_enabled(False)  # it would hold a copy of every weight
         with saved_tensors_hooks(recorder.pack, unpack), recorder, _Functions(recorder):
             yield
-        plan = _plans[model] = recorder.make_plan(after)
+        plan = recorder.make_plan(after)
     finally:
         local.recorder = None
         torch.set_autocast_cache_enabled(was_caching)
@@ -124,7 +125,8 @@ def _parted(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | N
 
 def _average(input: Tensor, output_size: Any) -> Tensor | None:
     """Global pooling of a channels_last map. Stock's gradient is in the other layout, and slow."""
-    if output_size not in (1, (1, 1)) or _recorder_for_kernels() is None or input.dim() != 4:
+    is_global = type(output_size) in (int, tuple) and output_size in (1, (1, 1))
+    if not is_global or _recorder_for_kernels() is None or input.dim() != 4:
         return None
     if not is_plain(input) or input.stride(1) != 1 or not input.numel():
         return None

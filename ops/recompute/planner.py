@@ -27,6 +27,7 @@ LEAN_ENOUGH, LEAN_ARITHMETIC = 0.44, 0.04
 # How much a long wait for its next use speaks for dropping a tensor, as an exponent. The search is
 # greedy, and which of these does best varies with the network.
 WAITS = {"lean": (0.3,), "light": (0.2, 0.4, 0.6), "max": (0.5, 0.7, 1.0)}
+MOST_SIZES = 8  # that get plans of their own; a loop whose sizes go on changing keeps the last
 SHRINK = 0.04  # of the peak, in one round
 PATIENCE = 24  # rounds without a better plan, since several moments may be about as bad
 
@@ -50,16 +51,36 @@ class Made(NamedTuple):
     has_gradient: bool
 
 
-@lru_cache(maxsize=16)
-def plan(steps: tuple[Step, ...], tensors: tuple[Any, ...], after: float, level: str) -> Plan:
-    """Plans a pass whose `tensors` have Made's fields. `after` is as `recomputing` has it."""
-    # Rounded to shares of the largest, the passes of most batch and image sizes are the same.
-    made = tuple(map(Made._make, tensors))
-    size = max(tensor.nbytes for tensor in made) or 1
-    cost = max(step.cost for step in steps) or 1
-    steps = tuple(step._replace(cost=_rounded(step.cost / cost)) for step in steps)
-    made = tuple(tensor._replace(nbytes=_rounded(tensor.nbytes / size)) for tensor in made)
-    return _search(steps, made, _rounded(after / size), level)
+class Plans:
+    """One model's latest plan, and the pass that it was made for."""
+
+    def __init__(self) -> None:
+        self.latest: Plan = ()
+        self._pass: object = None
+        self._structure: object = None
+        self._resized = 0  # how often the same operators have come with other sizes
+
+    def update(
+        self, steps: list[Step], tensors: list[Any], after: float, level: str, is_estimate: bool
+    ) -> Plan:
+        """Plans a pass whose `tensors` have Made's fields. `after` is as `recomputing` has it."""
+        if (this := (steps, tensors, after, level)) == self._pass:
+            return self.latest
+        structure = [step.inputs for step in steps], [tensor[1:] for tensor in tensors], level
+        self._resized = self._resized + 1 if structure == self._structure else 0
+        self._pass, self._structure = this, structure
+        if is_estimate or self._resized <= MOST_SIZES:
+            # Rounded to shares of the largest, the passes of other batch sizes are the same.
+            made = [Made(*tensor) for tensor in tensors]
+            size = max(tensor.nbytes for tensor in made) or 1
+            cost = max(step.cost for step in steps) or 1
+            self.latest = _search(
+                tuple(step._replace(cost=_rounded(step.cost / cost)) for step in steps),
+                tuple(tensor._replace(nbytes=_rounded(tensor.nbytes / size)) for tensor in made),
+                _rounded(after / size),
+                level,
+            )
+        return self.latest
 
 
 def _rounded(share: float) -> float:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import increment_version
 
 from leanseg.ops.recompute import history, planner, repeatable
@@ -35,6 +36,7 @@ from leanseg.ops.runtime.ownership import Held, is_shared
 from leanseg.ops.runtime.torch_private import (
     TorchDispatchMode,
     base_of,
+    current_node,
     is_zero_tensor,
     no_dispatch_modes,
     no_function_modes,
@@ -74,7 +76,12 @@ def unpack(saved: Saved | Held) -> Tensor:
     if type(saved) is not Saved:
         return saved.read()  # type: ignore[union-attr]
     tensor = history.read(saved.view, saved.position)
-    return tensor if saved.dtype is None else tensor.to(saved.dtype)
+    if saved.dtype is not None:
+        return tensor.to(saved.dtype)
+    node = current_node()
+    # Others' fused kernels may write their gradient over it, and a repeat may still need it.
+    is_foreign = isinstance(node, FunctionCtx) and not hasattr(node, "shares_saved_tensors")
+    return tensor.clone() if is_foreign else tensor
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -107,20 +114,24 @@ class _HeldStorage(Held):
 
 
 class Recorder(TorchDispatchMode):
-    """Records one forward pass, and holds what `plan`, from the pass before, says to keep."""
+    """Records one forward pass, and holds what the plan of the pass before says to keep."""
 
-    def __init__(self, plan: Plan, level: str) -> None:
+    def __init__(self, plans: planner.Plans, level: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.plan, self.level = plan, level
+        self.plans, self.plan, self.level = plans, plans.latest, level
         self.fuses_norms = False  # whether F.batch_norm runs on leanseg's kernels
         self.start = nodes_made()
         self.current: dict[StorageKey, Value] = {}  # a storage has one Python object for life
         self.seen: dict[int, tuple[weakref.ref[Tensor], View]] = {}  # a shortcut, by `id`
         self.exposed: set[StorageKey] = set()  # code that calls no operator may write to these
+        self.written: set[StorageKey] = set()
         self.values: list[Value] = []  # by number
         self.facts: list[tuple[int, bool, list[Saved]]] = []  # its step, gradient and savers
+        self.biases: list[Value] = []
+        self.stream: torch.Stream | None = None  # on a GPU, the only one that repeats calls
         self.steps: list[planner.Step] = []
         self.calls = 0
+        self.is_estimate = False  # on meta tensors
         self.cast: tuple[Tensor, View] | None = None  # of a weight, while its convolution runs
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -134,7 +145,7 @@ class Recorder(TorchDispatchMode):
         # Without gradients this may be an autograd function, which can write through pointers.
         in_the_open = torch.is_grad_enabled() or traits.name == "batch_norm_elemt"  # SyncBatchNorm
         if traits.repeatable and in_the_open and kwargs.get("generator") is None:
-            call = self._operator_call(func, traits, args, kwargs, targets)
+            func, call = self._operator_call(func, traits, args, kwargs, targets)
         if targets or traits.statistics:
             self.before_write(*targets, *[args[i] for i in traits.statistics if i < len(args)])
         result = func(*args, **kwargs)
@@ -151,22 +162,24 @@ class Recorder(TorchDispatchMode):
         args: Any,
         kwargs: dict[str, Any],
         targets: list[Tensor],
-    ) -> Call | None:
-        """The call, as backward would repeat it, or None if it should not."""
+    ) -> tuple[Any, Call | None]:
+        """The function to run now, and the call that backward would repeat, if it should."""
         inputs = tensors_in([*args, *kwargs.values()])
-        if len(targets) > 1 or not all(map(self.can_follow, inputs)):
-            return None
-        if repeatable.fills_storage(traits, args):
+        if len(targets) > 1 or kwargs.get("non_blocking") or not all(map(self.can_follow, inputs)):
+            return function, None
+        fills = repeatable.fills_storage(traits, args)
+        if targets and not (fills or self._was_made(targets[0])):
+            return function, None  # a copy of the target would be held in place of the result
+        if not (fills or any(tensor.requires_grad or self._was_made(tensor) for tensor in inputs)):
+            return function, None  # a frozen start of the network saves nothing
+        if traits.random:
+            if (drawing := repeatable.with_same_draws(function, traits, inputs[0].device)) is None:
+                return function, None
+            function = drawing
+        now = function
+        if fills:
             function = partial(repeatable.on_blank, function, layout_of(args[0]), args[0].device)
             args, targets = args[1:], []
-        elif targets and not self._was_made(targets[0]):
-            return None  # a copy of the target would be held in place of the result
-        elif not any(tensor.requires_grad or self._was_made(tensor) for tensor in inputs):
-            return None  # a frozen start of the network saves nothing
-        if traits.random:
-            if inputs[0].is_cuda and torch.cuda.is_current_stream_capturing():
-                return None  # a CUDA graph draws other numbers on each replay
-            function = repeatable.with_same_draws(function, inputs[0].device)
         if traits.statistics:
             function, args = repeatable.on_copies(function, args, traits.statistics)
         views: list[View] = []
@@ -178,7 +191,7 @@ class Recorder(TorchDispatchMode):
         args, kwargs = replaced((args, kwargs), Tensor, view_of)
         call = self._call(function, args, kwargs, views)
         call.written = self._view(targets[0]).value if targets else None
-        return call
+        return now, call
 
     def _note_results(
         self,
@@ -253,7 +266,8 @@ class Recorder(TorchDispatchMode):
         """Copies what is held of these tensors, since their storage is about to change."""
         for tensor in tensors:
             if tensor is not None and tensor.layout is torch.strided:
-                _retire(self.current.pop(weakref.ref(tensor.untyped_storage()), None))
+                _retire(self.current.pop(key := weakref.ref(tensor.untyped_storage()), None))
+                self.written.add(key)
 
     def expose(self, tensor: Tensor) -> None:
         """Keeps a tensor as stock does from now on, because its memory goes to other code."""
@@ -283,9 +297,14 @@ class Recorder(TorchDispatchMode):
         if not is_plain(tensor):
             return False
         storage = tensor.untyped_storage()
-        if self.exposed and weakref.ref(storage) in self.exposed:
+        if (key := weakref.ref(storage)) in self.exposed:
             return False
-        return storage.resizable() or _is_weight(tensor)  # NumPy's memory is not
+        if _is_weight(tensor):  # the next pass would write too, perhaps before this one's backward
+            return key not in self.written
+        if key in self.current:
+            return True
+        # NumPy's memory cannot be resized. A slice of a whole data set is too large to copy.
+        return storage.resizable() and storage.nbytes() <= 2 * tensor.nbytes
 
     def _was_made(self, tensor: Tensor) -> bool:
         value = self.current.get(weakref.ref(tensor.untyped_storage()))
@@ -303,6 +322,8 @@ class Recorder(TorchDispatchMode):
             value = self.current[key] = Value(storage.nbytes(), version, layout, held)
             if not _is_weight(tensor):
                 self._number(value, -1, False)
+            elif tensor.dim() < 2:
+                self.biases.append(value)
         self.seen[id(tensor)] = weakref.ref(tensor), (view := View(value, layout))
         return view
 
@@ -311,7 +332,7 @@ class Recorder(TorchDispatchMode):
         return Call(self.calls, function, args, kwargs, list({view[0]: None for view in views}))
 
     def _add_step(self, call: Call, output: Tensor, arithmetic: int, reusing: int) -> int:
-        numbers, read = [], 0
+        numbers, read, self.is_estimate = [], 0, output.is_meta
         for value in call.inputs:
             if value.number >= 0:
                 numbers.append(value.number)
@@ -342,9 +363,14 @@ class Recorder(TorchDispatchMode):
 
     def pack(self, tensor: Tensor) -> Saved | Held:
         """The saved-tensor hook that takes a tensor from autograd."""
-        if (view := self._known(tensor)) is None or type(tensor) is nn.Parameter:
-            if type(tensor) is nn.Parameter:
-                return Held(tensor)
+        if type(tensor) is nn.Parameter:
+            return Held(tensor)
+        if tensor.is_cuda:
+            stream = torch.accelerator.current_stream()
+            self.stream = self.stream or stream
+            if stream != self.stream:
+                return Held(tensor.detach())
+        if (view := self._known(tensor)) is None:
             if self.cast is not None and self.cast[0] is tensor:
                 return Saved(self.cast[1], 0, tensor.dtype)
             if not self.can_follow(tensor):
@@ -363,12 +389,14 @@ class Recorder(TorchDispatchMode):
             (value.nbytes, step, tuple([saved.position for saved in savers]), has_gradient)
             for value, (step, has_gradient, savers) in zip(self.values, self.facts, strict=True)
         ]
-        return planner.plan(tuple(self.steps), tuple(made), after, self.level)
+        return self.plans.update(self.steps, made, after, self.level, self.is_estimate)
 
     def finish(self, plan: Plan) -> None:
         """Applies this pass's plan, and leaves the values to the graph's saved tensors."""
         values, facts = self.values, self.facts
         self.values, self.facts, self.current, self.seen, self.cast = [], [], {}, {}, None
+        while self.biases:  # stock's backward reads no bias, so one may change before it
+            _retire(self.biases.pop())
         for value, (_, _, savers) in zip(values, facts, strict=True):
             value.hold_from = plan[value.number] if value.number < len(plan) else ALWAYS
             if (held := value.held) is None:

@@ -13,7 +13,8 @@ from leanseg.ops.runtime.torch_private import schema_of
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _DRAWS_IN_PLACE = ("bernoulli_", "uniform_", "normal_")
-
+# A GPU sums these in another order each time, which could flip a maximum or a sign after them.
+_UNORDERED = ("index_add", "index_put", "_index_put", "index_reduce", "scatter", "put", "cumsum")
 
 # A pass over one number in memory takes as long as this many multiply-adds: about 50 on a CPU, and
 # 200 on a GPU. One figure serves both, so that a plan depends on the network alone.
@@ -51,6 +52,7 @@ def traits_of(operator: Any) -> Traits:
     blank = name.startswith(("new_", "resize", "set_")) or name.endswith("_like")
     repeatable = space == "aten" and not (blank or reshapes or operator.is_view)
     repeatable &= not {"out", "noise", "dropout_state"} & set(arguments)
+    repeatable &= not name.startswith(_UNORDERED) and "rnn" not in name  # its results need a graph
     random = torch.Tag.nondeterministic_seeded in operator.tags
     return Traits(name, arguments, () if reshapes else writes, statistics, repeatable, random)
 
@@ -87,27 +89,47 @@ def on_copies(
     return again, [None if i in copies else arg for i, arg in enumerate(args)]
 
 
-def with_same_draws(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
-    """Call this before the first call. A repeat leaves the generator as it finds it."""
-    if device.type == "meta":
-        return function
-    get_state: Callable[[], Tensor] = torch.get_rng_state
-    set_state: Callable[[Tensor], None] = torch.set_rng_state
-    if device.type != "cpu":
-        module = torch.get_device_module(device)
-        get_state = partial(module.get_rng_state, device)
-        set_state = partial(module.set_rng_state, device=device)
-    first = get_state()
+def with_same_draws(
+    operator: Callable[..., Any], traits: Traits, device: torch.device
+) -> Callable[..., Any] | None:
+    """The operator, which draws on its first call and draws the same again on later ones.
 
-    def again(*args: Any, **kwargs: Any) -> Any:
-        present = get_state()
-        set_state(first)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            set_state(present)
+    None if that cannot be done. A repeat leaves the device's generator as it finds it.
+    """
+    if device.type == "meta" or (device.type == "cpu" and "attention" in traits.name):
+        return operator  # the CPU's fused attention has no dropout
+    if device.type == "cpu":
+        return partial(_draw_privately, operator, []) if "generator" in traits.arguments else None
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return None  # a CUDA graph draws other numbers on each replay
+    return partial(_draw_on_device, operator, device, [])
 
-    return again
+
+def _draw_privately(operator: Any, first: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    """Draws from a copy of the CPU's generator, which a loader's thread may use at any moment."""
+    is_first = not first
+    if is_first:
+        first.append(torch.get_rng_state())
+    generator = torch.Generator().set_state(first[0])
+    result = operator(*args, **{**kwargs, "generator": generator})
+    if is_first:
+        torch.set_rng_state(generator.get_state())
+    return result
+
+
+def _draw_on_device(
+    operator: Any, device: torch.device, first: list[Tensor], *args: Any, **kwargs: Any
+) -> Any:
+    module = torch.get_device_module(device)
+    present = module.get_rng_state(device)
+    if not first:
+        first.append(present)
+        return operator(*args, **kwargs)
+    module.set_rng_state(first[0], device)
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        module.set_rng_state(present, device)
 
 
 def arithmetic_of(traits: Traits, args: tuple[Any, ...], result: Tensor) -> int:
@@ -119,6 +141,4 @@ def arithmetic_of(traits: Traits, args: tuple[Any, ...], result: Tensor) -> int:
         return int(args[-1].shape[-2] * result.numel())
     if "attention" in traits.name:
         return int(2 * args[1].shape[-2] * result.numel())
-    if "rnn" in traits.name or "lstm" in traits.name:
-        return 8 * result.shape[-1] * result.numel()
-    return 2 * PASS * result.numel() * (traits.random)
+    return 2 * PASS * result.numel() * traits.random

@@ -87,6 +87,7 @@ PARTS = {
         "torch:Tensor._base", SAVINGS, probes.gives_bases, getter=attrgetter("_base")),
     "may_hook": Part(
         "torch._C:_autograd._saved_tensors_hooks_is_enabled", RECORDING, probes.gives_a_flag),
+    "current_node": Part("torch._C:_current_autograd_node", RECORDING, lambda get: get() is None),
     "nodes_made": Part("torch.autograd:_get_sequence_nr", RECORDING, probes.counts_nodes),
     "dispatch_modes": Part(
         "torch._C:_len_torch_dispatch_stack", SPEED, lambda count: count() == 0, lambda: 2),
@@ -158,6 +159,7 @@ in_func_transform: Callable[[], bool] = _parts["in_func_transform"]
 current_saved_tensor_hooks = partial(_parts["current_saved_tensor_hooks"], False)
 without_dispatch_modes = _parts["without_dispatch_modes"]
 may_hook_saved_tensors: Callable[[], bool] = _parts["may_hook"]
+current_node: Callable[[], Any] = _parts["current_node"]  # whose backward is running
 nodes_made: Callable[[], int] = _parts["nodes_made"]  # by this thread, in autograd's graphs
 saved_tensors_of: Callable[[Any], list[Any]] = _parts["saved_tensors_of"]  # a node's own handles
 dispatch_modes: Callable[[], int] = _parts["dispatch_modes"]  # how many are active

@@ -205,8 +205,18 @@ def test_compile(whole):
 def test_a_compiled_part():
     torch._dynamo.reset()
     stock, converted = pair(blocks())
-    converted[1].compile(backend="aot_eager")
+    graphs = []
+    converted[1].compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     agree(stock, converted)
+    assert graphs
+
+
+def test_revert_reaches_a_forward_that_other_code_has_wrapped():
+    model = blocks().double()
+    stock, inner = copy.deepcopy(model), convert(model).forward
+    model.forward = lambda x: inner(x)
+    assert share_kept(stock, model) < 0.7
+    assert share_kept(stock, revert(model)) == 1
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -174,6 +174,7 @@ HIDDEN_WRITES = {
     "the storage's pointer": lambda x: ctypes.memset(x.untyped_storage().data_ptr(), 0, 256),
     "the storage": lambda x: x.untyped_storage()[:256].fill_(0),
     "DLPack": lambda x: torch.from_dlpack(x.detach()).mul_(0.5),
+    "apply_": lambda x: x.detach().apply_(lambda number: number / 2),
     "another thread": from_another_thread,
 }
 WRITES = [

@@ -178,6 +178,8 @@ CHANGES = {
     "a buffer": lambda model, x, features: model.offset.add_(1),
     "a feature map": lambda model, x, features: features.mul_(-2),
     "a feature map's data": lambda model, x, features: features.data.zero_(),
+    "a convolution's bias": lambda model, x, features: model.rest[0][0].bias.data.add_(1),
+    "a norm's bias": lambda model, x, features: model.rest[0][1].bias.detach().add_(1),
 }
 
 
