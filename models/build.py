@@ -9,7 +9,7 @@ from leanseg import choices
 from leanseg.errors import UserError
 from leanseg.models.external.timm_backbone import TimmBackbone, TimmSegmenter
 from leanseg.models.external.whole import WholeNetwork, smp_network
-from leanseg.models.heads.auxiliary import AuxiliaryHead
+from leanseg.models.heads.base import AuxiliaryHead
 from leanseg.models.layers import Norms
 from leanseg.models.segmenter import Model, Segmenter
 from leanseg.models.spec import ModelSpec, check_choice

@@ -1,15 +1,18 @@
-"""The two layers that every network here is made of."""
+"""The convolutions and norms that networks are made of, and the `bn` choice for other networks."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
 
 from torch import nn
 
-from leanseg.ops.modules import ABN
+from leanseg.ops.conversion.model import apply_conversion, synchronise_norms, undo_conversion
+from leanseg.ops.modules import ABN, ABNSync, InPlaceABN, InPlaceABNSync
+
+_STANDARD: dict[type, type[ABN]] = {InPlaceABN: ABN, InPlaceABNSync: ABNSync}
 
 
 class Conv(nn.Conv2d):
-    """Keeps the size, but for the stride. It has no bias unless asked: a norm follows."""
+    """A convolution padded to keep the size. It has no bias unless asked, as a norm follows."""
 
     def __init__(
         self,
@@ -48,3 +51,15 @@ class ConvNorm(nn.Sequential):
 
     def __init__(self, conv: Conv, norms: Norms) -> None:
         super().__init__(OrderedDict(conv=conv, bn=norms(conv.out_channels)))
+
+
+def apply_norm(network: nn.Module, layer: type[ABN]) -> None:
+    """Makes the network's batch norms work as `layer` does. Their activations stay their own."""
+    undo_conversion(network)
+    if issubclass(layer, ABNSync | InPlaceABNSync):
+        synchronise_norms(network)
+    if issubclass(layer, InPlaceABN):
+        apply_conversion(network)
+        return
+    for module in network.modules():  # or the twin would not be standard
+        module.__class__ = _STANDARD.get(type(module), type(module))

@@ -60,7 +60,7 @@ def source_of(spec: ModelSpec, source: Literal[True] | str) -> str:
 
 
 def file_of(source: str) -> Path:
-    """The weights on this machine. A repository's are downloaded, unless they are cached."""
+    """Finds the weights on this machine. A repository's are downloaded, unless they are cached."""
     return _download(source) if _is_hub_name(source) else Path(source).expanduser()
 
 
@@ -127,7 +127,7 @@ def default_weights(backbone: str) -> str:
 
 
 def adapt_bands(weight: Tensor, bands: int) -> Tensor:
-    """A first convolution for another number of bands, with the same response to a grey image.
+    """Adapts a first convolution to other bands, with the same response to a grey image.
 
     The bands take the old filters in turn, and share the ones that are taken twice or not at all.
     """
@@ -160,7 +160,7 @@ def _load_timm(model: Model, state: State, source: str) -> None:
 
 
 def _load_whole(model: WholeNetwork, state: State, source: str, same_classes: bool) -> str:
-    """From a leanseg model, or the network's own state dict. Only its ends may differ."""
+    """Loads a leanseg model or the network's own state dict. Only its end layers may differ."""
     network, notes = model.network, []
     own = network.state_dict()
     if state.keys().isdisjoint(own):

@@ -19,7 +19,7 @@ class Logits(NamedTuple):
 
 
 class Model(nn.Module):
-    """What the trainer needs of any network. Calling it gives `Logits`."""
+    """The base class of all networks that the trainer runs. Calling one gives `Logits`."""
 
     backbone: nn.Module
     is_external = False  # code that leanseg did not write, which may leave weights unused
@@ -39,13 +39,13 @@ class Model(nn.Module):
         self.lean, self.recompute = lean, recompute
 
     def freeze(self) -> None:
-        """The last step of making one."""
+        """Freezes what the options ask for. A subclass calls this once it has made its parts."""
         if self.frozen_backbone:
             self.backbone.requires_grad_(False)
         self.train()
 
     def train(self, mode: bool = True) -> Self:
-        """What is frozen stays in evaluation mode."""
+        """Sets the mode, but keeps what is frozen in evaluation mode."""
         super().train(mode)
         if self.frozen_backbone:
             self.backbone.eval()
@@ -56,7 +56,7 @@ class Model(nn.Module):
         return self
 
     def logits(self, images: Tensor) -> Logits:
-        """The network itself, which knows nothing of what is kept for backward."""
+        """Runs the network itself, which knows nothing of what is kept for backward."""
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Logits:

@@ -11,7 +11,7 @@ HEADS, BACKBONES = tuple(choices.HEADS), tuple(choices.BACKBONES)
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """The choice of norm and the memory options are not here: they change no weight."""
+    """A model's architecture, without the norm and memory options, which change no weight."""
 
     head: str = "deeplab"  # or smp:ARCH, or custom
     backbone: str = "resnet50"  # or timm:NAME
@@ -37,12 +37,8 @@ class ModelSpec:
         if self.aux and self.head not in choices.HEADS:
             raise UserError(f"{self.head} has no auxiliary head: use model.aux=false")
         check_choice("model.output_stride", self.output_stride, (8, 16))
-        for name, least in (
-            ("classes", 1),
-            ("bands", 1),
-            ("head_channels", 1),
-            ("pooling_size", 0),
-        ):
+        smallest = {"classes": 1, "bands": 1, "head_channels": 1, "pooling_size": 0}
+        for name, least in smallest.items():
             value = getattr(self, name)
             if not isinstance(value, int) or value < least:
                 raise UserError(f"a model cannot have {name}={value!r}: use {least} or more")
@@ -67,7 +63,7 @@ class ModelSpec:
 
     @property
     def timm_name(self) -> str | None:
-        """Of the backbone, if timm makes it. Under smp, it makes the ResNets too."""
+        """The backbone's name in timm, if timm makes it. Under smp, it makes the ResNets too."""
         source, _, name = self.backbone.partition(":")
         if self.smp_arch is not None and self.backbone in choices.DESIGNS:
             return choices.DESIGNS[self.backbone].imagenet

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from leanseg.ops.abn.activation import check_activation
+from leanseg.ops.abn.activation import activation_name, check_activation
 from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.exchange import Group, group_to_join
 from leanseg.ops.abn.function import activated_norm, norm_arguments
-from leanseg.ops.arguments import activation_name
 
 
 def inplace_abn(
@@ -21,7 +20,7 @@ def inplace_abn(
     activation: str = "leaky_relu",
     activation_param: float = 0.01,
 ) -> Tensor:
-    """`InPlaceABN` on the given tensors. Use the result: x stays as it is.
+    """Runs batch norm and an activation as `InPlaceABN` does. Use the result: x stays as it is.
 
     It scales by `weight`, as BatchNorm does. For mapillary/inplace_abn's scale, pass
     `weight.abs() + eps`.
@@ -43,14 +42,7 @@ def inplace_abn_sync(
     activation_param: float = 0.01,
     group: Group | None = None,
 ) -> Tensor:
-    """`inplace_abn` whose statistics cover every rank in `group` (by default, all)."""
-    if isinstance(training, dict):
-        raise TypeError(
-            "the sixth argument is `training`: leave out nn.DataParallel's queues, and run one "
-            "process a GPU with DistributedDataParallel"
-        )
-    if isinstance(group, bool):  # older code says here whether batches are equal: they need not be
-        group = None
+    """Runs `inplace_abn` with statistics over every rank in `group` (by default, all)."""
     group = group_to_join(group) if training else None
     tensors = running_mean, running_var, weight, bias
     norm = norm_arguments(x, *tensors, training, momentum, eps, group=group)

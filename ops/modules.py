@@ -1,18 +1,49 @@
 """The layers: act(bn(x) + residual), on stock operators or fused, alone or across ranks."""
 
 import warnings
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any, Self, TypeVar, cast
 
 from torch import Tensor, nn
 
-from leanseg.ops.abn.activation import check_activation
+from leanseg.ops.abn.activation import activation_name, check_activation
 from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.abn.function import activated_norm, check_input, standard_activated_norm
-from leanseg.ops.arguments import activation_name, older_arguments
 from leanseg.ops.runtime.torch_private import NormBase, parameters_and_buffers
 from leanseg.ops.stand_in import STAND_IN, StandIn, shows_stand_in
+
+Init = TypeVar("Init", bound=Callable[..., None])
+
+
+def _older_arguments(init: Init) -> Init:
+    """Lets an `__init__` take mapillary/inplace_abn's older arguments, and `exact_zeros`."""
+
+    @wraps(init)
+    def translate(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("exact_zeros", None)
+        devices = kwargs.pop("devices", None)
+        if len(args) > 1 and isinstance(args[1], list | tuple | range | None):  # so it is not eps
+            devices, args = args[1], (args[0], *args[2:])
+        if devices is not None and len(devices) > 1:
+            warnings.warn(
+                "devices is ignored: this layer shares statistics between processes, and not "
+                "nn.DataParallel's threads. Use DistributedDataParallel, with one process a GPU.",
+                stacklevel=2,
+            )
+        if len(args) > 4 and isinstance(args[4], str):
+            args = (*args[:4], kwargs.pop("track_running_stats", True), *args[4:])
+        if "slope" in kwargs:
+            if len(args) > 6 or "activation_param" in kwargs:
+                raise TypeError("slope is an older name for activation_param: pass only one")
+            # The release that has `slope` applies it to leaky ReLU only: its ELU has α = 1.
+            activation = args[5] if len(args) > 5 else kwargs.get("activation")
+            slope = kwargs.pop("slope")
+            kwargs["activation_param"] = 1.0 if activation == "elu" else slope
+        init(self, *args, **kwargs)
+
+    return cast(Init, translate)
 
 
 # Not a BatchNorm: convert_sync_batchnorm would replace it and drop its activation.
@@ -23,10 +54,10 @@ class ABN(NormBase):
     BatchNorm's. `activation` is relu, leaky_relu, elu or identity, and `activation_param` is the
     leaky slope or ELU's α. This class never changes its input, whatever `inplace` says.
 
-    mapillary/inplace_abn's older forms work too: "none", `slope=`, and the activation fifth.
+    mapillary/inplace_abn's older forms work: "none", `slope=`, `devices`, the activation fifth.
     """
 
-    @older_arguments(synchronised=False)
+    @_older_arguments
     def __init__(
         self,
         num_features: int,
@@ -81,15 +112,8 @@ class ABN(NormBase):
         return text
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Residual blocks written for mapillary/inplace_abn set these on a finished layer.
-        # On a subclass, `slope` is that class's own.
-        if name == "activation":
-            value = activation_name(value)
-        is_slope = name in ("activation_param", "slope") and isinstance(value, int | float)
-        if is_slope and type(self).__module__ == __name__:
-            vars(self)["slope"] = value
-            if self.activation != "elu":
-                vars(self)["activation_param"] = value
+        # Residual blocks written for mapillary/inplace_abn set the activation of a finished layer.
+        value = activation_name(value) if name == "activation" else value
         super().__setattr__(name, value)
 
     def named_modules(
@@ -123,40 +147,24 @@ class InPlaceABN(ABN):
     with nn.ReLU(inplace=True). `exact_zeros` has no effect: ReLU always writes true zeros.
     """
 
-    @older_arguments(synchronised=False)
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        activation: str = "leaky_relu",
-        activation_param: float = 0.01,
-        *,
-        inplace: bool = False,
-        exact_zeros: bool = False,
-    ) -> None:
-        settings = eps, momentum, affine, track_running_stats, activation, activation_param
-        super().__init__(num_features, *settings, inplace=inplace)
-
     def _compute(
         self, x: Tensor, residual: Tensor | None, norm: Norm, group: Group | None
     ) -> Tensor:
         name, param = self.activation, self.activation_param
         return activated_norm(x, residual, norm, name, param, self.inplace, group)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        unused = "budget", "exact_zeros"  # in the files of earlier releases
-        state = {name: value for name, value in state.items() if name not in unused}
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-
 
 class _AcrossRanks(ABN):
-    group: Group | None
+    @_older_arguments
+    def __init__(self, *args: Any, group: Group | None = None, **kwargs: Any) -> None:
+        """Takes ABN's arguments, and then the group."""
+        if len(args) == 8 and group is None:
+            group, args = args[7], args[:7]
+        super().__init__(*args, **kwargs)
+        self.group = group
 
     def set_group(self, group: Group | None) -> None:
-        """The ranks of later forward passes, and of their backward passes. None stands for all."""
+        """Sets the ranks of later forward passes and their backward passes. None means all."""
         self.group = group
 
     def _group(self) -> Group | None:
@@ -169,11 +177,6 @@ class _AcrossRanks(ABN):
 class ABNSync(_AcrossRanks):
     """ABN whose statistics cover the batches of every rank in `group` (by default, all)."""
 
-    @older_arguments(synchronised=True)
-    def __init__(self, *args: Any, group: Group | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.group = group
-
 
 class InPlaceABNSync(_AcrossRanks, InPlaceABN):
     """InPlaceABN whose statistics cover the batches of every rank in `group` (by default, all).
@@ -181,28 +184,9 @@ class InPlaceABNSync(_AcrossRanks, InPlaceABN):
     Batches may differ in size, or be empty. Without a process group it is InPlaceABN.
     """
 
-    @older_arguments(synchronised=True)
-    def __init__(
-        self,
-        num_features: int,
-        eps: float = 1e-5,
-        momentum: float | None = 0.1,
-        affine: bool = True,
-        track_running_stats: bool = True,
-        activation: str = "leaky_relu",
-        activation_param: float = 0.01,
-        group: Group | None = None,
-        *,
-        inplace: bool = False,
-        exact_zeros: bool = False,
-    ) -> None:
-        settings = eps, momentum, affine, track_running_stats, activation, activation_param
-        super().__init__(num_features, *settings, inplace=inplace)
-        self.group = group
-
 
 def _synchronise(layer: ABN, group: Group | None) -> None:
-    """In place, so that the parameters, the hooks and every reference to the layer stay."""
+    """Makes a layer synchronised in place, so that its parameters, hooks and references stay."""
     kind = InPlaceABNSync if isinstance(layer, InPlaceABN) else ABNSync
     if type(layer) in (ABN, InPlaceABN):
         layer.__class__ = kind

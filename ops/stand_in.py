@@ -19,7 +19,7 @@ _WALKS = frozenset(("modules", "named_modules", "named_children"))
 
 
 class StandIn(BatchNorm):
-    """Has no tensors, and passes on to the layer what `update_bn` does to it."""
+    """A BatchNorm without tensors, which passes on to the layer what `update_bn` does to it."""
 
     def __init__(self, layer: NormBase) -> None:
         super().__init__(layer.num_features, layer.eps, layer.momentum, False, False)

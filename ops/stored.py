@@ -24,7 +24,7 @@ class _Unneeded:
 
 
 class Scope(_Unneeded):
-    """Its two methods were the hooks of a converted module."""
+    """Stands in for the class whose two methods were the hooks of a converted module."""
 
     enter = leave = staticmethod(stored_mark)
 

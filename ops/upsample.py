@@ -13,7 +13,7 @@ TOO_MANY = 2**31 - 1
 
 
 def upsample(x: Tensor, size: Sequence[int]) -> Tensor:
-    """`interpolate(x, size, mode="bilinear")`, in pieces if the result is too large for one."""
+    """Upsamples bilinearly, in pieces if the result is too large for one call."""
     batch, channels = x.shape[:2]
     exporting = in_export()  # comparing sizes would put a bound on them
     if exporting or batch * channels * size[0] * size[1] < TOO_MANY or batch * channels == 1:

@@ -17,7 +17,7 @@ _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropo
 
 
 class Verification(NamedTuple):
-    """Memory is the bytes that a forward pass leaves for backward.
+    """What `verify` measured. Memory is the bytes that a forward pass leaves for backward.
 
     An error is the distance of all parameters' gradients from float64's, over the size of those.
     """
@@ -47,21 +47,17 @@ def verify(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Verification:
     is_hand_placed = any(isinstance(module, ABN) for module in lean.modules())
     if not report.converted and (report.left_alone or not is_hand_placed):
         apply_conversion(lean)
-    state = copy.deepcopy(lean.state_dict())
-    _one_pass(lean, inputs, keywords)  # each pass is planned from the one before
+    state, arguments = copy.deepcopy(lean.state_dict()), (inputs, keywords)
+    _one_pass(lean, arguments)  # each pass is planned from the one before
     lean.load_state_dict(state)
-    doubled = replaced((inputs, keywords), Tensor, _double)
-    exact, _ = _one_pass(copy.deepcopy(stock).double(), *doubled)  # autocast leaves float64 alone
-    (ours, memory), (theirs, stock_memory) = (_one_pass(m, inputs, keywords) for m in (lean, stock))
+    doubled = replaced(arguments, Tensor, lambda x: x.double() if x.is_floating_point() else x)
+    exact, _ = _one_pass(copy.deepcopy(stock).double(), doubled)  # autocast leaves float64 alone
+    (ours, memory), (theirs, stock_memory) = (_one_pass(m, arguments) for m in (lean, stock))
     error, stock_error = (float((one - exact).norm() / exact.norm()) for one in (ours, theirs))
     return Verification(memory, stock_memory, error, stock_error)
 
 
-def _double(x: Tensor) -> Tensor:
-    return x.double() if x.is_floating_point() else x
-
-
-def _one_pass(model: nn.Module, inputs: Any, keywords: Any) -> tuple[Tensor, int]:
+def _one_pass(model: nn.Module, arguments: Any) -> tuple[Tensor, int]:
     """The gradient of a fixed random mix of the outputs, and the bytes that forward left."""
     if not (parameters := [one for one in model.parameters() if one.requires_grad]):
         raise ValueError("verify needs a model with a parameter that requires a gradient")
@@ -69,7 +65,7 @@ def _one_pass(model: nn.Module, inputs: Any, keywords: Any) -> tuple[Tensor, int
         if isinstance(module, _DROPOUTS):  # a GPU draws other numbers for float64
             module.eval()
     device = parameters[0].device
-    inputs, keywords = replaced((inputs, keywords), Tensor, lambda x: x.detach().clone())
+    inputs, keywords = replaced(arguments, Tensor, lambda x: x.detach().clone())
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         with _Allocations() as allocations:
             outputs = [x for x in outputs_in(model(*inputs, **keywords)) if x.requires_grad]

@@ -14,7 +14,7 @@ class Features(NamedTuple):
 
 
 class Channels(NamedTuple):
-    """Of each of the `Features`."""
+    """The number of channels in each of a backbone's `Features`."""
 
     low: int
     middle: int
@@ -22,7 +22,7 @@ class Channels(NamedTuple):
 
 
 class Backbone(nn.Module):
-    """Calling it on images gives `Features`."""
+    """The base class of backbones, which turn images into `Features`."""
 
     channels: Channels
     stride: int | None = None  # of the last map, if that need not be the spec's output stride

@@ -11,7 +11,7 @@ from leanseg.models.layers import Conv, Norms
 
 
 class PreactivationBlock(nn.Module):
-    """Two widths make a basic block, and three a bottleneck."""
+    """A residual block with its norms first: basic with two widths, a bottleneck with three."""
 
     def __init__(
         self,
@@ -56,8 +56,16 @@ class PreactivationBlock(nn.Module):
         return y.add_(x)
 
 
-def _stage(blocks: list[PreactivationBlock]) -> nn.Sequential:
-    return nn.Sequential(OrderedDict((f"block{n}", block) for n, block in enumerate(blocks, 1)))
+def _stage(
+    depth: int, inputs: int, widths: tuple[int, ...], norms: Norms, stride: int, **options: Any
+) -> nn.Sequential:
+    """A run of blocks, of which only the first has the stride."""
+    blocks = nn.Sequential()
+    for number in range(1, depth + 1):
+        block = PreactivationBlock(inputs, widths, norms, stride=stride, **options)
+        blocks.add_module(f"block{number}", block)
+        inputs, stride = widths[-1], 1
+    return blocks
 
 
 class WideResNet38(Backbone):
@@ -77,15 +85,9 @@ class WideResNet38(Backbone):
         ]
         inputs, stages = 64, []
         for depth, widths, stride, dilation, dropout in designs:
-            blocks = []
-            for _ in range(depth):
-                blocks.append(
-                    PreactivationBlock(
-                        inputs, widths, norms, stride=stride, dilation=dilation, dropout=dropout
-                    )
-                )
-                inputs, stride = widths[-1], 1
-            stages.append(_stage(blocks))
+            stage = _stage(depth, inputs, widths, norms, stride, dilation=dilation, dropout=dropout)
+            stages.append(stage)
+            inputs = widths[-1]
         self.mod2, self.pool = stages[0], max_pool()
         self.mod3, self.mod4, self.mod5, self.mod6, self.mod7 = stages[1:]
         self.bn_out = norms(inputs)
@@ -117,15 +119,11 @@ class PreactivationResNeXt(Backbone):
         )
         inputs, stages = 64, []
         for stage, (stride, dilation) in enumerate(stage_geometry(output_stride)):
-            widths, blocks = (128 << stage, 128 << stage, 256 << stage), []
-            for _ in range(depths[stage]):
-                blocks.append(
-                    PreactivationBlock(
-                        inputs, widths, norms, stride=stride, dilation=dilation, groups=64
-                    )
-                )
-                inputs, stride = widths[-1], 1
-            stages.append(_stage(blocks))
+            depth, widths = depths[stage], (128 << stage, 128 << stage, 256 << stage)
+            stages.append(
+                _stage(depth, inputs, widths, norms, stride, dilation=dilation, groups=64)
+            )
+            inputs = widths[-1]
         self.mod2, self.mod3, self.mod4, self.mod5 = stages
         self.bn_out = norms(inputs)
         self.channels = Channels(256, 1024, 2048)

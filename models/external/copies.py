@@ -12,7 +12,7 @@ from leanseg.errors import UserError
 
 
 def copy_of(module: nn.Module) -> nn.Module:
-    """`deepcopy` alone shares functions, so a lambda or a hook would go on using the original."""
+    """Copies a module with its lambdas and hooks, which `deepcopy` would leave on the original."""
     functions = {f for part in module.modules() for f in _closures(vars(part))}
     cells = {id(cell): (cell, CellType()) for f in functions for cell in f.__closure__ or ()}
     memo: dict[int, Any] = {id(f): _with_cells(f, cells) for f in functions}
@@ -33,7 +33,7 @@ def copy_of(module: nn.Module) -> nn.Module:
 
 
 def _closures(value: object, depth: int = 3) -> Iterator[FunctionType]:
-    """Among a module's attributes, and in its lists and its dicts of hooks."""
+    """Yields the closures among a module's attributes, its lists and its dicts of hooks."""
     if isinstance(value, FunctionType) and (value.__closure__ or value.__defaults__):
         yield value
     elif isinstance(value, partial):

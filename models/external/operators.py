@@ -98,7 +98,7 @@ def _windows(given: dict[str, Any], result: Any) -> Iterator[Window]:
 
 @contextmanager
 def watching() -> Iterator[Watch]:
-    """A failure ends the block in silence, since foreign code refuses a size in many ways."""
+    """Watches the block's operators, and hides its errors: foreign code refuses sizes many ways."""
     try:
         with torch.no_grad(), Watch() as watch:
             yield watch
@@ -108,7 +108,7 @@ def watching() -> Iterator[Watch]:
 
 
 def windows_of(network: nn.Module, run: Run, bands: int, side: int = 128) -> list[Window]:
-    """Those that run on a square image until the network ends or fails, and one for each map."""
+    """Lists the windows that run on a square image until any failure, and one for each map."""
     images = torch.zeros(1, bands, side, side, device=next(network.eval().parameters()).device)
     with watching() as watch:
         maps = run(images)

@@ -40,7 +40,10 @@ class Padding(NamedTuple):
 
 
 def _on_image(x: Tensor, axis: int, side: int, padded: int) -> Tensor:
-    """Cutting whole cells would not do: a last cell that juts out would squeeze all the others."""
+    """Resamples logits along one axis onto cells that cover the unpadded image exactly.
+
+    Cutting whole cells would not do: a last cell that juts out would squeeze all the others.
+    """
     old = x.shape[axis]
     new = old - (padded - side) * old // padded  # rounds up, in a form that torch.export can print
     if not torch.compiler.is_exporting() and new * padded == side * old:
@@ -55,7 +58,7 @@ def _on_image(x: Tensor, axis: int, side: int, padded: int) -> Tensor:
 
 
 def find_padding(network: nn.Module, run: Run, bands: int) -> Padding | None:
-    """To the stride of a network's coarsest map, or None if it has no layer that rounds down."""
+    """Finds the padding to a network's coarsest stride, or None if no layer rounds down."""
     first = windows_of(network, run, bands, SIDE)
     if not (more := next((window.stride for window in first if window.is_patch), 0)):
         return None

@@ -75,7 +75,7 @@ def find_intake(
     *,
     gives_logits: bool = False,
 ) -> Intake:
-    """The first that works, by trying. The convolutions' weights are left in its layout.
+    """Finds by trial the sizes and layout that a network takes, and lays its weights out so.
 
     Logits get stretched over the image, so for them it also pads where that keeps them in place.
     """
@@ -119,7 +119,7 @@ def find_intake(
 
 
 def _has_one_stride(sides: Sequence[tuple[int, int]]) -> bool:
-    """To within a cell, for pairs of pixels and cells. Not if it rounds and then upsamples."""
+    """Whether pairs of pixels and cells fit one stride. Rounding and then upsampling does not."""
     least = max((cells - 1) / pixels for pixels, cells in sides)
     return least < min((cells + 1) / pixels for pixels, cells in sides)
 

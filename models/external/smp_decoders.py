@@ -48,7 +48,7 @@ _FORWARDS = {"FPN": _fpn, "UPerNet": _upernet}
 
 @torch.no_grad()
 def reorder_decoder(network: nn.Module, arch: str | None, example: Tensor) -> None:
-    """Only if it gives smp's own result, since another release of smp may compute another."""
+    """Gives an smp network the leaner forward, unless this release of smp computes another."""
     if arch not in _FORWARDS:
         return
     original: Any = type(network)

@@ -44,7 +44,7 @@ def require_in_place(model: Model) -> None:
 
 
 def _resizes(model: Model, side: int) -> list[tuple[Shape, Shape]]:
-    """Those that no margin makes up for, with the loss's last. Empty at a size that it refuses."""
+    """Lists the resizes that no margin makes up for, the loss's last. Empty at a refused size."""
     images = torch.zeros(1, model.spec.bands, side, side)
     with watching() as watch:
         if isinstance(model, WholeNetwork) and model.margin:

@@ -9,18 +9,11 @@ from torch import Tensor, nn
 from leanseg.models.backbones.base import Backbone, Channels, Features
 from leanseg.models.external.margins import align_features, margins_in
 from leanseg.models.external.marks import tie_to_weights
-from leanseg.models.external.norms import apply_norm
 from leanseg.models.external.patches import Padding, find_padding
 from leanseg.models.external.sizes import find_intake
 from leanseg.models.external.timm_models import Make, first_that_builds, published
-from leanseg.models.layers import Norms
+from leanseg.models.layers import Norms, apply_norm
 from leanseg.models.segmenter import Logits, Segmenter
-
-
-def _features_of(name: str, bands: int, **options: Any) -> nn.Module:
-    import timm
-
-    return timm.create_model(name, features_only=True, in_chans=bands, **options)
 
 
 class _Taps(nn.Module):
@@ -39,8 +32,10 @@ class _Taps(nn.Module):
 
 class TimmBackbone(Backbone):
     def __init__(self, name: str, *, output_stride: int, bands: int) -> None:
+        from timm import create_model  # slow to import
+
         super().__init__()
-        make = partial(_features_of, name, bands)
+        make = partial(create_model, name, features_only=True, in_chans=bands)
         dilations = ({"output_stride": stride} for stride in (8, 16) if stride >= output_stride)
         timm, options = first_that_builds(make, name, *dilations, {})
         self.make_timm: Make = partial(make, **options)
@@ -63,7 +58,7 @@ class TimmBackbone(Backbone):
 
     @torch.no_grad()
     def _measured_stride(self, bands: int, size: tuple[int, int]) -> int:
-        """Several families take `output_stride` and ignore it, or misreport it."""
+        """Measures the stride, since several families ignore `output_stride` or misreport it."""
         device = next(self.parameters()).device
 
         def rows(height: int, width: int) -> int:
@@ -78,7 +73,7 @@ class TimmBackbone(Backbone):
         return self.taps.timm
 
     def prepare(self, norms: Norms, *, low: bool, middle: bool) -> None:
-        """For heads that read those maps besides the last."""
+        """Applies the choice of norm, and selects the maps that the heads read besides the last."""
         reads = zip(self._indices, (low, middle, True), strict=True)
         self.taps.wanted = sorted({index for index, is_read in reads if is_read})
         apply_norm(self.taps, norms.layer)

@@ -24,7 +24,7 @@ _NON_COMMERCIAL = re.compile(r"\bnc\b|non-?commercial|research|apple-amlr|seer-l
 
 
 def published(name: str) -> Any:
-    """timm's record of the network's weights. No name may reach timm without passing here.
+    """Looks up timm's record of a network's weights. Every name for timm must pass here.
 
     timm would read a name such as `hf-hub:...` as a place to get a network's description from.
     """
@@ -46,7 +46,7 @@ def published(name: str) -> Any:
 
 
 class Record(NamedTuple):
-    """What is published with a set of weights."""
+    """The normalisation and the licence that are published with a set of weights."""
 
     mean: tuple[float, ...]  # that they expect, for 8-bit pixels
     std: tuple[float, ...]
@@ -66,12 +66,12 @@ class Record(NamedTuple):
 
 
 def normalisation(name: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and the deviation that its weights expect, for 8-bit pixels."""
+    """The mean and the deviation that a timm network's weights expect, for 8-bit pixels."""
     return Record.from_timm(vars(published(name)))[:2]
 
 
 def first_that_builds(make: Make, name: str, *choices: dict[str, Any]) -> tuple[nn.Module, Any]:
-    """The network, and the arguments that made it: the first choice that timm takes."""
+    """Builds a network with the first choice of arguments that timm takes, and returns both."""
     sizes = _ANY_SIZE if published(name).fixed_input_size else ({},)
     for options in (choice | size for choice in choices for size in sizes):
         try:
@@ -84,7 +84,7 @@ def first_that_builds(make: Make, name: str, *choices: dict[str, Any]) -> tuple[
 
 
 def fitted_weights(make: Make, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A classifier's weights as those of what `make` builds. Raises ValueError if they are not.
+    """Fits a classifier's weights to what `make` builds. Raises ValueError if they do not fit.
 
     timm renames them, and adapts them to the bands. For some families it also passes over missing
     ones in silence, which shows in a tensor that still has its random start.

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from leanseg.errors import UserError
 from leanseg.models.external.margins import align_features, find_margin, margins_in
 from leanseg.models.external.marks import tie_to_weights
-from leanseg.models.external.norms import apply_norm
 from leanseg.models.external.patches import Padding, find_padding
 from leanseg.models.external.sizes import find_intake
 from leanseg.models.external.smp_decoders import reorder_decoder
 from leanseg.models.external.timm_models import Make, first_that_builds, published
+from leanseg.models.layers import apply_norm
 from leanseg.models.segmenter import Logits, Model
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.modules import ABN
@@ -72,7 +72,7 @@ class WholeNetwork(Model):
 
     @property
     def backbone(self) -> nn.Module:  # type: ignore[override]
-        """The whole network, if it names no part so."""
+        """The part called backbone or encoder, or else the whole network."""
         parts = dict(self.network.named_children())
         return parts.get("backbone", parts.get("encoder", self.network))
 
@@ -82,7 +82,7 @@ class WholeNetwork(Model):
 
     @torch.enable_grad()
     def last_of(self, layers: Iterable[nn.Module]) -> set[nn.Module]:
-        """Those whose outputs reach the logits without passing through another of them."""
+        """Finds the layers whose outputs reach the logits through none of the others."""
         outputs: list[tuple[nn.Module, Tensor]] = []
 
         def cut(layer: nn.Module, _: object, output: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ class WholeNetwork(Model):
 
 
 def smp_network(spec: ModelSpec) -> tuple[nn.Module, Make]:
-    """And a function that makes its encoder's timm network again."""
+    """Builds an smp network, and a function that makes its encoder's timm network again."""
     if find_spec("segmentation_models_pytorch") is None:
         raise UserError("model=smp needs an extra: run pip install segmentation-models-pytorch")
     assert spec.timm_name is not None

@@ -20,7 +20,7 @@ def atrous_convs(spec: ModelSpec, backbone: Backbone) -> list[Conv]:
 
 
 def image_context(conv: Conv, norm: ABN, x: Tensor) -> Tensor:
-    """The convolution and the norm on each image's average.
+    """Runs the convolution and the norm on each image's average.
 
     A single image gives one value a channel, which has no variance, so it uses the running one.
     """

@@ -1,15 +1,16 @@
-"""What the heads share."""
+"""What the heads share, and the auxiliary head that any of them may have in training."""
 
 from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from leanseg.models.layers import Conv
+from leanseg.models.backbones.base import Features
+from leanseg.models.layers import Conv, ConvNorm, Norms
 
 
 class Head(nn.Module):
-    """Calling it on a backbone's `Features` gives logits."""
+    """The base class of heads, which turn a backbone's `Features` into logits."""
 
     classifier: Conv
     dropout: float
@@ -30,6 +31,19 @@ class Head(nn.Module):
         return cast(Tensor, self.classifier(x))
 
 
+class AuxiliaryHead(Head):
+    """torchvision's auxiliary head: a 3×3 convolution, dropout and a classifier."""
+
+    def __init__(self, inputs: int, *, classes: int, dropout: float, norms: Norms) -> None:
+        super().__init__()
+        self.dropout = dropout
+        self.refine = ConvNorm(Conv(inputs, inputs // 4, 3), norms)
+        self.add_classifier(inputs // 4, classes)
+
+    def forward(self, features: Features) -> Tensor:
+        return self.classify(self.drop(self.refine(features.middle)))
+
+
 def classifiers(model: nn.Module) -> list[Conv]:
-    """Of the head and the auxiliary head. A network from elsewhere has none that is known."""
+    """Lists the last layers of a model's heads. An external network has none that is known."""
     return [child.classifier for child in model.children() if isinstance(child, Head)]

@@ -14,7 +14,7 @@ LOW_LEVEL_CHANNELS = 48
 
 
 class DeepLabV3(Head):
-    """As torchvision's: ASPP, dropout, a 3×3 convolution, and the classifier."""
+    """torchvision's DeepLabV3 head: ASPP, dropout, a 3×3 convolution, and the classifier."""
 
     def __init__(self, spec: ModelSpec, backbone: Backbone, norms: Norms) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ from leanseg.models.spec import ModelSpec
 
 
 class MmsegHead(Head):
-    """One 3×3 convolution joins the branches, where torchvision's has a 1×1 and then a 3×3."""
+    """A DeepLabV3 head that joins its branches by one 3×3 convolution, not a 1×1 and a 3×3."""
 
     drops_channels = True
 

@@ -85,7 +85,7 @@ def _renamed(state: State, prefixes: dict[str, str]) -> State:
 
 
 def _from_authors(state: State, path: Path) -> Imported:
-    """The authors' in-place layers scale by |γ| + ε, where BatchNorm and ours scale by γ.
+    """Imports the paper's weights. Its in-place layers scale by |γ| + ε, and ours by γ.
 
     Their files do not say which layer made them. One published file used standard BN. None of them
     counts batches, so a file that does is taken for standard BN's too.
@@ -107,7 +107,7 @@ def _from_authors(state: State, path: Path) -> Imported:
 
 
 def _resnet_key(key: str) -> str:
-    """The authors' ResNets are torchvision's, under other names and counted from another start."""
+    """Renames a key of the authors' ResNets, which are torchvision's under other names."""
     found = re.fullmatch(r"backbone\.mod(\d+)\.block(\d+)\.(\w+\.)(.+)", key)
     if found is None:
         return key.replace("backbone.mod1.", "backbone.")

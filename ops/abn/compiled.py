@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from leanseg.ops.abn.activation import activate_
-from leanseg.ops.abn.backends.interface import Norm, statistics_dtype
+from leanseg.ops.abn.activation import activate_, statistics_dtype
+from leanseg.ops.abn.backends.interface import Norm
 
 
 def _statistics(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -32,7 +32,7 @@ def _statistics(x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
 def compiled_activated_norm(
     x: Tensor, residual: Tensor | None, norm: Norm, name: str, param: float
 ) -> Tensor:
-    """The residual has x's shape and dtype."""
+    """Computes act(bn(x) + residual) under torch.compile. The residual has x's shape and dtype."""
     shape = (-1, *[1] * (x.dim() - 2))
     mean, variance = _statistics(x, norm)
     scale = (variance + norm.eps).rsqrt()

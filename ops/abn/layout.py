@@ -36,7 +36,7 @@ def without_memory(tensor: Tensor) -> TypeError:
 
 
 def _materialised(tensor: Tensor) -> Tensor:
-    """Autograd makes lazy tensors, whose memory is missing or does not hold their values."""
+    """Copies a lazy tensor of autograd's, whose memory is missing or does not hold its values."""
     if tensor.is_neg() or is_zero_tensor(tensor):
         return torch.empty_like(tensor).copy_(tensor)
     if type(tensor) is Tensor or isinstance(tensor, FakeTensor):
@@ -47,7 +47,7 @@ def _materialised(tensor: Tensor) -> Tensor:
 
 
 def dense(x: Tensor) -> tuple[Tensor, Geometry]:
-    """x itself if a kernel can read it, or else a copy in the nearer of the two layouts."""
+    """Returns x and its geometry. If no kernel can read x, it is copied to the nearer layout."""
     x = _materialised(x)
     batch, channels = x.shape[:2]
     values = x.numel() // channels
@@ -61,7 +61,7 @@ def dense(x: Tensor) -> tuple[Tensor, Geometry]:
 
 
 def laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:
-    """`tensor` with the memory order of the dense `model`, copied only if it differs."""
+    """Gives a tensor the memory order of the dense `model`, copying it only if that differs."""
     strides, wanted = tensor.stride(), model.stride()
     if strides == wanted or all(
         size == 1 or have == want
@@ -72,7 +72,7 @@ def laid_out_as(tensor: Tensor, model: Tensor) -> Tensor:
 
 
 def matched(x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The two with one shape and one dtype, as `+` would make them."""
+    """Brings x and the residual to one shape and one dtype, as `+` would."""
     if residual is None:
         return x, None
     if not isinstance(residual, Tensor):

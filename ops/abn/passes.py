@@ -12,9 +12,9 @@ average.
 import torch
 from torch import Tensor
 
-from leanseg.ops.abn.activation import Activation
+from leanseg.ops.abn.activation import Activation, statistics_dtype
 from leanseg.ops.abn.backends import backend_for, torch_backend
-from leanseg.ops.abn.backends.interface import Backend, Norm, Partial, Table, statistics_dtype
+from leanseg.ops.abn.backends.interface import Backend, Backward, Forward, Norm, Partial, Table
 from leanseg.ops.abn.exchange import Group, gather_statistics, total_sums
 from leanseg.ops.abn.layout import dense, laid_out_as, without_memory
 from leanseg.ops.runtime.ownership import is_last_reader
@@ -23,7 +23,7 @@ from leanseg.ops.runtime.ownership import is_last_reader
 def _checked_for_kernels(
     norm: Norm, device: torch.device, channels: int, dtype: torch.dtype
 ) -> Norm:
-    """`norm`, or a copy that the kernels can read: they trust each tensor's address and length."""
+    """Checks a norm's tensors, and copies them if needed: kernels trust addresses and lengths."""
     if norm.batches is not None and (
         norm.batches.dtype is not torch.int64 or norm.batches.device != device
     ):
@@ -59,9 +59,9 @@ def forward_pass(
     recording: bool,
     may_invert: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """y, the table, and the input that backward needs: x, a copy if y took its place, or None.
+    """Runs the layer, and returns y, the channel table, and the input that backward needs.
 
-    x may be empty only with a `group`.
+    That is x, a copy if y took its place, or None. x may be empty only with a `group`.
     """
     source, geometry = dense(x)
     dtype = statistics_dtype(x.dtype)
@@ -88,14 +88,14 @@ def forward_pass(
         kept = x.clone() if y is x else x
     if not empty:
         shortcut = None if residual is None else laid_out_as(residual, source)
-        backend.apply(source, shortcut, y, table, geometry, activation)
+        backend.apply(Forward(source, shortcut, table, geometry, activation), y)
     return y, table, kept
 
 
 def repeat_pass(
     table: Tensor, activation: Activation, x: Tensor, residual: Tensor | None = None
 ) -> Tensor:
-    """A forward pass's output again, bit for bit, in a new tensor. It changes no statistics.
+    """Computes a forward pass's output again, bit for bit. It changes no statistics.
 
     x and the residual have the shape and the dtype that `forward_pass` got, and need no gradient.
     """
@@ -103,7 +103,7 @@ def repeat_pass(
     y = torch.empty_like(x) if source is x else source
     if geometry.outer * geometry.inner:
         shortcut = None if residual is None else laid_out_as(residual, source)
-        backend_for(x.device).apply(source, shortcut, y, table, geometry, activation)
+        backend_for(x.device).apply(Forward(source, shortcut, table, geometry, activation), y)
     return y
 
 
@@ -122,7 +122,7 @@ def backward_pass(
     backend: Backend,
     wants_dz: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """dx, dz (which is dy itself for the identity) and the local sums: dβ, dγ and Σ x̂.
+    """Computes dx, dz (dy itself for the identity) and the local sums: dβ, dγ and Σ x̂.
 
     x and y are the caller's own aliases. If no other tensor shares the memory of x, or of y where
     there is no x, dx is written over it.
@@ -137,13 +137,13 @@ def backward_pass(
         # Not dz over y: autograd adds no gradient in place to memory whose users were counted.
         dx, dz = _over(x), torch.empty_like(x) if wants_dz and y is not None else None
     dy = laid_out_as(dy, dx)
+    call = Backward(dy, x, y, table, geometry, activation)
     empty = not geometry.outer * geometry.inner
 
     if empty:
         sums = table.new_zeros((3, geometry.channels))
     else:
-        centre = batch_statistics and group is None
-        sums = backend.gradient_sums(dy, x, y, table, geometry, activation, centre)
+        sums = backend.gradient_sums(call, batch_statistics and group is None)
     totals = sums
     if group is not None:  # centring has to wait for Σ x̂ over all ranks
         totals = total_sums(sums, group)
@@ -152,6 +152,5 @@ def backward_pass(
             rows[1] -= rows[0] * offset
 
     if not empty:
-        used = totals if batch_statistics else None
-        backend.input_gradient(dy, x, y, table, geometry, activation, used, dx, dz)
+        backend.input_gradient(call, totals if batch_statistics else None, dx, dz)
     return dx, (dy if wants_dz and dz is None else dz), sums

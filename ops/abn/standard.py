@@ -7,14 +7,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from leanseg.ops.abn.activation import Activation
-from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
+from leanseg.ops.abn.activation import Activation, statistics_dtype
+from leanseg.ops.abn.backends.interface import Norm, Table
 from leanseg.ops.abn.exchange import Group
 from leanseg.ops.runtime.torch_private import SyncBatchNormFunction
 
 
 def stock_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
-    """torch's own batch norm, which takes a `group` only on CUDA."""
+    """Runs torch's own batch norm, which takes a `group` only on CUDA."""
     momentum = norm.momentum or 0.0
     if norm.batches is not None:
         norm.batches.add_(1)
@@ -32,14 +32,14 @@ def stock_batch_norm(x: Tensor, norm: Norm, group: Group | None) -> Tensor:
 
 
 def _following(value: Tensor, parameter: Tensor | None) -> Tensor:
-    """The `value` that forward used, whose gradient goes to `parameter`."""
+    """Returns the `value` that forward used, with its gradient routed to `parameter`."""
     return value if parameter is None else value + (parameter - parameter.detach()).view_as(value)
 
 
 def stock_gradients(
     dy: Tensor, x: Tensor, y: Tensor | None, table: Tensor, norm: Norm, activation: Activation
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """dx, dz, dγ and dβ, which can be differentiated again. dy may be batched or dual."""
+    """Computes dx, dz, dγ and dβ so that they are differentiable. dy may be batched or dual."""
     axes = [0, *range(2, x.dim())]
     mean, invstd, weight, bias = table[: Table.RISK].view(-1, x.shape[1], *[1] * (x.dim() - 2))
     weight, bias = _following(weight, norm.weight), _following(bias, norm.bias)

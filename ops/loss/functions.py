@@ -14,7 +14,7 @@ from torch import Tensor
 from leanseg.ops.abn.exchange import group_to_join, total_sums
 from leanseg.ops.loss import stock
 from leanseg.ops.loss.backends import loss_backend
-from leanseg.ops.loss.backends.interface import focus_of, working_dtype
+from leanseg.ops.loss.backends.interface import Call, focus_of, working_dtype
 from leanseg.ops.runtime.torch_private import (
     assert_async,
     is_zero_tensor,
@@ -40,7 +40,7 @@ def upsample_cross_entropy(
     focal: float = 0.0,
     ohem: float = 0.0,
 ) -> Tensor:
-    """`cross_entropy(interpolate(logits, target's size, mode="bilinear"), target, ...)`.
+    """Cross-entropy of logits that are upsampled bilinearly to the target's size.
 
     Logits are N × C × h × w and the target is N × H × W, at any ratio. The result is float32, or
     float64 for float64 logits. Where no pixel counts, it is 0 and not NaN.
@@ -96,7 +96,7 @@ def upsample_dice(
 def upsample_argmax(
     logits: Tensor, size: Sequence[int], *, dtype: torch.dtype = torch.int64
 ) -> Tensor:
-    """`interpolate(logits, size, mode="bilinear").argmax(1)`, as int64 or uint8."""
+    """Each pixel's class, as int64 or uint8: the argmax of the bilinearly upsampled logits."""
     _check_logits(logits)
     if len(size) != 2 or size[0] < 0 or size[1] < 0:
         raise ValueError(f"size must be (height, width), not {tuple(size)}")
@@ -220,14 +220,14 @@ def _refuse_on_device(loss: Tensor, bad: Tensor, _: Tensor, classes: int, ignore
 def _constant(
     row: tuple[float, ...], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """`row`, repeated to fill the shape. The copy waits, so it is ready on every stream."""
+    """Repeats `row` to fill a shape. The copy waits, so it is ready on every stream."""
     with without_dispatch_modes(), torch.inference_mode(False):
         values = torch.tensor(row, dtype=dtype, device="cpu").squeeze(0)
         return values.expand(shape).contiguous().to(device)
 
 
 def _reciprocal(x: Tensor) -> Tensor:
-    """0 where x is 0."""
+    """Returns 1 / x, or 0 where x is 0."""
     return x.reciprocal().nan_to_num_(torch.nan, 0, 0)
 
 
@@ -251,10 +251,11 @@ def _cross_entropy(
         weights = weights * weight.to(gradient.dtype)[:, None]
     arguments = logits, target.contiguous(), ignore, weights, gradient if differentiate else None
     if focus := focus_of(focal, ohem, classes):
-        sums = loss_backend(logits, target, focal=True).focal(*arguments, focus)
+        sums = loss_backend(logits, target, focal=True)(Call("focal", *arguments, focus))
         loss, labelled, bad, kept = sums.unbind()
     else:
-        loss, labelled, bad = loss_backend(logits, target).cross_entropy(*arguments).unbind()
+        sums = loss_backend(logits, target)(Call("cross_entropy", *arguments))
+        loss, labelled, bad = sums.unbind()
         kept = labelled
     loss.masked_fill_(loss > _MASKED_LOSS, torch.inf)
     if reduction != "sum":
@@ -271,7 +272,8 @@ def _dice(
     if target.numel() == 0:
         return loss, gradient
     backend, target = loss_backend(logits, target), target.contiguous()
-    sums, bad = backend.dice_sums(logits, target, ignore)
+    sums = backend(Call("dice_sums", logits, target, ignore))
+    sums, bad = sums[:-1].view(-1, 3), sums[-1]
     overlap, predicted, labelled = (total_sums(sums.contiguous(), None) if joint else sums).T
     present = (labelled > 0).to(loss.dtype)
     share = present * _reciprocal(present.sum())
@@ -280,7 +282,7 @@ def _dice(
     loss = _refuse_bad_labels((share * (1 - score)).sum(), bad, target, logits.shape[1], ignore)
     if differentiate:
         slopes = torch.stack([-2 * share * inverse, share * score * inverse], 1)
-        backend.dice_gradient(logits, target, ignore, slopes, gradient)
+        backend(Call("dice_gradient", logits, target, ignore, slopes, gradient))
     return loss, gradient
 
 
@@ -291,7 +293,7 @@ def _empty_labels(logits: Tensor, height: int, width: int, dtype: torch.dtype) -
 def _argmax(logits: Tensor, height: int, width: int, dtype: torch.dtype) -> Tensor:
     labels = _empty_labels(logits, height, width, dtype)
     if labels.numel():
-        loss_backend(logits, labels).argmax(logits, labels)
+        loss_backend(logits, labels)(Call("argmax", logits, labels))
     return labels
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanseg.ops.abn.exchange import total_sums
-from leanseg.ops.loss.backends.interface import Focus, focus_of, working_dtype
+from leanseg.ops.loss.backends.interface import focus_of, working_dtype
 from leanseg.ops.upsample import upsample
 
 
@@ -19,7 +19,7 @@ def _upsampled(logits: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def _ratio(total: Tensor, count: Tensor) -> Tensor:
-    """0 where nothing is counted."""
+    """Divides a total by its count, and gives 0 where nothing is counted."""
     return total * (count != 0) / count.where(count != 0, 1)
 
 
@@ -33,30 +33,18 @@ def cross_entropy(
     ohem: float,
     reduction: str,
 ) -> Tensor:
-    focus = focus_of(focal, ohem, logits.shape[1])
-    if focus is not None:
-        return _focal(logits, target, weight, ignore, smoothing, focus, reduction)
-    mean = reduction == "mean"
     full, labels = _upsampled(logits, target.shape[1:]), target.long()
     weight = full.new_ones(full.shape[1]) if weight is None else weight.to(full.dtype)
-    total = F.cross_entropy(
-        full, labels, weight, ignore_index=ignore, reduction="sum", label_smoothing=smoothing
-    )
-    counted = labels != ignore
-    return _ratio(total, (weight[labels * counted] * counted).sum()) if mean else total
-
-
-def _focal(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore: int,
-    smoothing: float,
-    focus: Focus,
-    reduction: str,
-) -> Tensor:
-    log_p, labels = _upsampled(logits, target.shape[1:]).log_softmax(1), target.long()
-    weight = log_p.new_ones(log_p.shape[1]) if weight is None else weight.to(log_p.dtype)
+    if (focus := focus_of(focal, ohem, logits.shape[1])) is None:
+        total = F.cross_entropy(
+            full, labels, weight, ignore_index=ignore, reduction="sum", label_smoothing=smoothing
+        )
+        if reduction != "mean":
+            return total
+        counted = labels != ignore
+        return _ratio(total, (weight[labels * counted] * counted).sum())
+    log_p = full.log_softmax(1)
+    del full  # as large as log_p, and not kept for backward
     losses = F.nll_loss(log_p, labels, weight, ignore_index=ignore, reduction="none")
     if smoothing:
         smooth = (log_p * weight[:, None, None]).sum(1)

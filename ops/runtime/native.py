@@ -32,7 +32,7 @@ FLAGS = (
 
 
 def addresses(*tensors: torch.Tensor | None) -> list[int | None]:
-    """As arguments of a kernel, where None is a null pointer."""
+    """Gives the tensors' addresses as a kernel's arguments, where None is a null pointer."""
     return [None if tensor is None else tensor.data_ptr() for tensor in tensors]
 
 
@@ -80,7 +80,7 @@ def _torch_parallel_for() -> ctypes.c_void_p:
 
 @cache
 def load_library(name: str) -> ctypes.CDLL:
-    """The kernel `name`, built for this CPU. Raises RuntimeError or OSError with the cause."""
+    """Loads a kernel, built for this CPU. Raises RuntimeError or OSError with the cause."""
     if sys.platform == "win32":
         raise RuntimeError("the C++ kernels are not built on Windows")
     this_cpu = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"

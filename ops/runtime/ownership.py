@@ -9,12 +9,12 @@ from leanseg.ops.runtime import torch_private
 
 
 def hooks_active() -> bool:
-    """Saved-tensor hooks (checkpointing, offloading) switch off autograd's version checks."""
+    """Whether saved-tensor hooks, as of a checkpoint, have switched off the version checks."""
     return torch_private.current_saved_tensor_hooks() is not None
 
 
 def may_overwrite(x: Tensor, residual: Tensor | None) -> bool:
-    """False if there is any sign that something else still reads x."""
+    """Whether the layer may write over x: not if there is any sign that other code reads it."""
     if x is residual or torch_private.base_of(x) is not None:
         return False
     if x.requires_grad and (x.is_leaf or x.retains_grad or not torch.is_grad_enabled()):
@@ -37,7 +37,7 @@ def is_shared(tensor: Tensor) -> bool:
 
 
 def _storage_users(tensor: Tensor) -> tuple[int, int]:
-    """In C++ and in Python, where all who ask for a tensor's storage get the same object."""
+    """Counts a storage's users in C++, and in Python, where all who ask get the same object."""
     storage = tensor.untyped_storage()
     handle = torch_private.storage_handle(storage)
     return torch_private.storage_use_count(handle), sys.getrefcount(storage)
@@ -67,7 +67,7 @@ class Held:
         self.tensor, self.version = tensor, torch_private.version_of(tensor)
 
     def detach(self) -> None:
-        """A saved output that refers to its own graph would never be freed."""
+        """Cuts the tensor from its graph, or a saved output would never be freed."""
         self.tensor = self.tensor.detach()  # shares the version counter
 
     def is_unchanged(self) -> bool:
@@ -82,16 +82,16 @@ class Held:
         return self.tensor
 
 
-class Witness:
+class Witness(Held):
     """Follows a tensor's version without keeping its memory alive."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.alias = tensor.detach()
-        self.alias.data = tensor.new_empty(0)  # drops the storage, keeps the version counter
-        self.version = torch_private.version_of(self.alias)
+        alias = tensor.detach()
+        alias.data = tensor.new_empty(0)  # drops the storage, keeps the version counter
+        super().__init__(alias)
 
     def check(self) -> None:
-        if torch_private.version_of(self.alias) != self.version:
+        if not self.is_unchanged():
             raise RuntimeError(
                 "the output of an InPlaceABN was modified by an inplace operation, and "
                 "backward needs it. Make that operation out of place (y = y + r, inplace=False), "

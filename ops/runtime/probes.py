@@ -24,7 +24,7 @@ def _ignore(*_: object) -> None:
 
 
 def takes(*names: str) -> Callable[[Any], bool]:
-    """For a function that is too costly to run: these are its arguments, after `self`."""
+    """Makes a probe that checks a method's arguments after `self`, without running it."""
     return lambda f: f.__code__.co_varnames[1 : f.__code__.co_argcount] == names
 
 
@@ -37,7 +37,7 @@ def gives_a_flag(function: Any) -> bool:
     return isinstance(function(), bool)
 
 
-def tells_zeros(is_zero: Any, make_zeros: Any) -> bool:
+def tells_zeros(make_zeros: Any, is_zero: Any) -> bool:
     return bool(is_zero(make_zeros(2, device="cpu")) and not is_zero(_ones()))
 
 
@@ -58,13 +58,13 @@ def counts_tensor_users(count: Any) -> bool:
     return bool(alone == count(x) == 1 < saved)
 
 
-def counts_storage_users(count: Any, handle_of: Any) -> bool:
+def counts_storage_users(count: Any) -> bool:
     x = _ones()
     storage = x.untyped_storage()
-    alone, alias = count(handle_of(storage)), x.detach()
-    shared = count(handle_of(storage))
+    alone, alias = count(storage._cdata), x.detach()
+    shared = count(storage._cdata)
     del alias
-    return bool(alone == count(handle_of(storage)) == 2 < shared)
+    return bool(alone == count(storage._cdata) == 2 < shared)
 
 
 def tells_function_forward(forward_grad_enabled: Any) -> bool:
@@ -168,7 +168,7 @@ def counts_nodes(count: Any) -> bool:
     return bool(count() == before + 1)
 
 
-def notices_writes(watch: Any, is_unwritten: Any) -> bool:
+def notices_writes(is_unwritten: Any, watch: Any) -> bool:
     x = _ones()
     address = x.data_ptr()
     watch(x)

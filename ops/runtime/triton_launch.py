@@ -1,14 +1,26 @@
-"""Launches a Triton kernel on its tensors' device and that device's current stream."""
+"""Declares Triton kernels, and launches one on its tensors' device and its current stream."""
 
+import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import triton
+import triton.language as tl
 from torch import Tensor
 from triton.runtime import driver
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 MAX_PROGRAMS = 2**31 - 1  # CUDA's limit along the first grid axis, the only one used
+
+inline: Callable[[Callable[..., Any]], Any] = triton.jit  # for a function that a kernel calls
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Declares a Triton kernel that no argument's value or alignment compiles again."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [each.name for each in parameters if each.annotation is not tl.constexpr]
+    return triton.jit(function, do_not_specialize=names)
 
 
 class Launch:
@@ -66,22 +78,3 @@ class Launch:
         with warnings.catch_warnings():  # NumPy objects to infinities in unused branches
             warnings.simplefilter("ignore", RuntimeWarning)
             self.kernel[(self.programs,)](*first, *self.last)
-
-
-class Launcher:
-    """Makes a new `Launch` for each call, which is slower than holding one."""
-
-    def __init__(self, kernel: Any, warps: int = 4) -> None:
-        self.kernel, self.warps = kernel, warps
-
-    def __call__(
-        self,
-        device: int,
-        programs: int,
-        tensors: tuple[Tensor | None, ...],
-        numbers: tuple[float, ...],
-        constants: tuple[object, ...],
-        registers: int | None = None,
-    ) -> None:
-        launch = Launch(self.kernel, device, programs, constants, 32 * self.warps, registers)
-        launch(*tensors, *numbers)

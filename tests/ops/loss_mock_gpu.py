@@ -12,7 +12,7 @@ import triton
 
 from leanseg.ops.kernels.loss.cells import loss_kernel
 from leanseg.ops.loss.backends import triton_backend as loss_triton
-from leanseg.ops.loss.backends.interface import Focus, working_dtype
+from leanseg.ops.loss.backends.interface import Call, Focus, working_dtype
 from tests.ops.triton_mock_gpu import MockDriver, read_binary
 
 
@@ -27,7 +27,7 @@ def launch(task, classes, dtype, shape=(8, 96, 96), layout=torch.channels_last, 
     rest = {"argmax": (), "dice_sums": (255,)}.get(task, (255, gradient[0, :, 0, :3], gradient))
     # Other numbers for each shape, which must not compile it again.
     focus = [Focus(float(batch), 1 / width)] if task == "focal" else []
-    getattr(loss_triton, task)(logits, labels, *rest, *focus)
+    loss_triton.run(Call(task, logits, labels, *rest, *focus))
 
 
 def compile_cases(cases):

@@ -29,7 +29,7 @@ def test_older_arguments(kind):
     assert_applies(kind(3, slope=0.2), LEAKY)
     assert_applies(kind(3, activation="elu", slope=0.2), F.elu)
     assert_applies(kind(*FIRST, "none"), torch.clone)
-    assert_applies(kind(*FIRST, "relu", activation="relu"), F.relu)
+    assert_applies(kind(*FIRST, "relu"), F.relu)
     assert_applies(kind(*FIRST, "leaky_relu", 0.2), LEAKY)
     assert_applies(kind(*FIRST, "leaky_relu", slope=0.2), LEAKY)
     assert_applies(kind(*FIRST, "elu", activation_param=0.5), partial(F.elu, alpha=0.5))
@@ -54,10 +54,13 @@ def test_older_arguments_of_the_synchronised_layers(kind):
         ((), {"slope": 0.1, "activation_param": 0.2}, "older name"),
         (("leaky_relu", 0.1), {"slope": 0.2}, "older name"),
         ((True, "leaky_relu", 0.1), {"slope": 0.2}, "older name"),
-        (("relu",), {"activation": "elu"}, "both 'relu' and 'elu'"),
-        (("elu", 1.0), {"activation_param": 0.5}, "both 1.0 and 0.5"),
-        (("relu", "elu"), {}, "only activation_param can follow"),
-        (("relu", 0.1, None), {}, "only activation_param can follow"),
+        (("relu",), {"activation": "elu"}, "multiple values for argument 'activation'"),
+        (
+            ("elu", 1.0),
+            {"activation_param": 0.5},
+            "multiple values for argument 'activation_param'",
+        ),
+        (("relu", 0.1, None), {}, "positional arguments"),
     ],
 )
 def test_conflicting_arguments(rest, keywords, message):
@@ -65,17 +68,11 @@ def test_conflicting_arguments(rest, keywords, message):
         InPlaceABN(*FIRST, *rest, **keywords)
 
 
-def test_older_attributes():
+def test_the_activation_of_a_finished_layer_can_be_none():
     layer = InPlaceABN(3)
     layer.activation = "none"
     assert layer.activation == ops.ACT_NONE
     assert_applies(layer, torch.clone)
-    layer = InPlaceABN(3, activation_param=0.5)
-    assert layer.slope == 0.5
-    layer.slope = 0.2
-    assert_applies(layer, LEAKY)
-    layer.activation_param = 0.3
-    assert layer.slope == 0.3
 
 
 class Functional(nn.Module):
@@ -137,13 +134,3 @@ def test_the_function_refuses_bad_arguments():
     ]:
         with pytest.raises(ValueError, match=message):
             inplace_abn(*arguments)
-    with pytest.raises(TypeError, match="DistributedDataParallel"):
-        inplace_abn_sync(x, ones, ones, ones, ones, {"is_master": True})
-
-
-def test_a_subclass_keeps_its_own_slope():
-    layer = type("Mine", (InPlaceABN,), {"__module__": __name__})(4)
-    layer.register_buffer("slope", torch.ones(1))
-    del layer.slope
-    layer.slope = 0.5
-    assert layer.activation_param == 0.01

@@ -20,9 +20,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from leanseg.ops.abn.activation import resolve_activation
+from leanseg.ops.abn.activation import resolve_activation, statistics_dtype
 from leanseg.ops.abn.backends import triton_backend, triton_plan
-from leanseg.ops.abn.backends.interface import Norm, statistics_dtype
+from leanseg.ops.abn.backends.interface import Backward, Forward, Norm
 from leanseg.ops.abn.layout import Geometry
 from scripts.idle_driver import IdleDriver
 
@@ -97,12 +97,12 @@ def run_layer(driver, geometry, dtype, name="relu", residual=False, device=0, **
     driver.launches = []
     partials = triton_backend.statistics(x, geometry, activation) if training else None
     table = triton_backend.channel_table(partials, norm, activation)
-    triton_backend.apply(x, r, x, table, geometry, activation)
+    triton_backend.apply(Forward(x, r, table, geometry, activation), x)
     if recording:
         tensors = (None, x) if options.get("inverts") else (x, r)
-        saved = x, *tensors, table, geometry, activation
-        sums = triton_backend.gradient_sums(*saved, training)
-        triton_backend.input_gradient(*saved, sums if training else None, x, r)
+        call = Backward(x, *tensors, table, geometry, activation)
+        sums = triton_backend.gradient_sums(call, training)
+        triton_backend.input_gradient(call, sums if training else None, x, r)
     return driver.launches
 
 

@@ -2,20 +2,22 @@
 
 import importlib
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import cast
 
 import torch
 
 from leanseg.ops.abn.backends.interface import Backend
-from leanseg.ops.runtime.fallback import falling_back
 
 BACKENDS = ("triton", "cpu", "torch")
 _TUNED = {"cuda": "triton", "cpu": "cpu"}
 
 
 def backend_name(device: torch.device | str) -> str:
-    """The back end that tensors on `device` get. LEANSEG_BACKEND forces one."""
+    """Names the back end that tensors on `device` get. LEANSEG_BACKEND forces one."""
     device = torch.device(device)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
@@ -23,7 +25,7 @@ def backend_name(device: torch.device | str) -> str:
 
 
 def backend_for(device: torch.device) -> Backend:
-    """`device` is a tensor's own, so it has its index."""
+    """The back end for a tensor's own device, which has its index."""
     return _backend_for(device, os.environ.get("LEANSEG_BACKEND"))
 
 
@@ -64,3 +66,21 @@ def _choose(device: torch.device, forced: str | None) -> str:
         _start(name, device)
         return name
     return "torch"
+
+
+@contextmanager
+def falling_back(failure: str, forced: str | None) -> Iterator[None]:
+    """Turns an error in the block into a warning, unless LEANSEG_BACKEND forced the back end."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the back end
+    except Exception as error:  # compilers and drivers fail in many ways
+        reason = f"{failure} ({type(error).__name__}: {error})"
+        if forced:
+            raise RuntimeError(f"{reason}. Unset LEANSEG_BACKEND to fall back.") from error
+        warnings.warn(
+            f"leanseg: {reason}. Using the torch back end, which is slower but as lean.",
+            RuntimeWarning,
+            stacklevel=1,
+        )

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanseg.ops.abn.activation import Activation
+from leanseg.ops.abn.activation import Activation, statistics_dtype
 from leanseg.ops.abn.backends import shapes_backend
-from leanseg.ops.abn.backends.interface import Norm, Partial, statistics_dtype
+from leanseg.ops.abn.backends.interface import Backward, Forward, Norm, Partial
 from leanseg.ops.abn.layout import Geometry
 from leanseg.ops.runtime.native import DTYPE_CODES, addresses, load_library
 
@@ -35,7 +35,7 @@ def library() -> ctypes.CDLL:
 
 @lru_cache(maxsize=1024)
 def _shape(geometry: Geometry, dtype: torch.dtype) -> "ctypes.Array[c_int64]":
-    """The kernels' `Shape`. Its parts follow from the geometry, never from the thread count."""
+    """Builds the kernels' `Shape`. Its parts depend on the geometry, never on the thread count."""
     outer, _, inner = geometry
     if inner > 1:  # channels run in parallel too
         parts = min(outer, 8, max(outer * inner // 512, 1))
@@ -74,27 +74,14 @@ def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -
     return table
 
 
-def apply(
-    x: Tensor,
-    residual: Tensor | None,
-    y: Tensor,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-) -> None:
+def apply(call: Forward, y: Tensor) -> None:
+    x, residual, table, geometry, activation = call
     tensors = addresses(x, residual, table, y)
     library().abn_apply(_shape(geometry, x.dtype), _activation(activation), *tensors)
 
 
-def gradient_sums(
-    dy: Tensor,
-    x: Tensor | None,
-    y: Tensor | None,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-    centre: bool,
-) -> Tensor:
+def gradient_sums(call: Backward, centre: bool) -> Tensor:
+    dy, x, y, table, geometry, activation = call
     sums = table.new_empty((3, geometry.channels))
     shape = _shape(geometry, dy.dtype)
     tensors = addresses(dy, x, y, table, sums)
@@ -102,16 +89,7 @@ def gradient_sums(
     return sums
 
 
-def input_gradient(
-    dy: Tensor,
-    x: Tensor | None,
-    y: Tensor | None,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-    sums: Tensor | None,
-    dx: Tensor,
-    dz: Tensor | None,
-) -> None:
+def input_gradient(call: Backward, sums: Tensor | None, dx: Tensor, dz: Tensor | None) -> None:
+    dy, x, y, table, geometry, activation = call
     tensors = addresses(dy, x, y, table, sums, dx, dz)
     library().abn_input_gradient(_shape(geometry, dy.dtype), _activation(activation), *tensors)

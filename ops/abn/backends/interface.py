@@ -7,15 +7,10 @@ the statistics dtype: float32, or float64 for float64 input.
 
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from leanseg.ops.abn.activation import Activation
 from leanseg.ops.abn.layout import Geometry
-
-
-def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 class Partial:
@@ -50,13 +45,32 @@ class Norm(NamedTuple):
     batch_statistics: bool  # False: normalise by the running statistics
 
 
-class Backend(Protocol):
-    """The backward functions take x, y or both.
+class Forward(NamedTuple):
+    """The tensors and settings from which the layer's output is computed."""
+
+    x: Tensor
+    residual: Tensor | None
+    table: Tensor
+    geometry: Geometry
+    activation: Activation
+
+
+class Backward(NamedTuple):
+    """The tensors and settings that a backward pass reads. It has x, y or both.
 
     x̂ comes from x if that is given, and else by inverting y. The activation's slope comes from y
     if that is given, and else from z, made again from x exactly as `apply` made it.
     """
 
+    dy: Tensor
+    x: Tensor | None
+    y: Tensor | None
+    table: Tensor
+    geometry: Geometry
+    activation: Activation
+
+
+class Backend(Protocol):
     def statistics(self, x: Tensor, geometry: Geometry, activation: Activation) -> Tensor:
         """Partial statistics, in as many parts as suits the back end, which may add rows."""
 
@@ -66,44 +80,18 @@ class Backend(Protocol):
         `partials` may be None with frozen statistics.
         """
 
-    def apply(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        y: Tensor,
-        table: Tensor,
-        geometry: Geometry,
-        activation: Activation,
-    ) -> None:
+    def apply(self, call: Forward, y: Tensor) -> None:
         """Write y = act((x − mean)·invstd·γ + β + r), where y may be x itself."""
 
-    def gradient_sums(
-        self,
-        dy: Tensor,
-        x: Tensor | None,
-        y: Tensor | None,
-        table: Tensor,
-        geometry: Geometry,
-        activation: Activation,
-        centre: bool,
-    ) -> Tensor:
-        """[3, C]: Σ dz, Σ dz·x̂ and Σ x̂.
+    def gradient_sums(self, call: Backward, centre: bool) -> Tensor:
+        """Sum dz, dz·x̂ and x̂ for each channel, into a [3, C] tensor.
 
         Under batch statistics the true x̂ sums to 0, so Σ x̂ measures the bias of its recovery:
         equal pixels all round the same way. `centre` takes Σ dz·Σ x̂ / COUNT off the second row.
         """
 
     def input_gradient(
-        self,
-        dy: Tensor,
-        x: Tensor | None,
-        y: Tensor | None,
-        table: Tensor,
-        geometry: Geometry,
-        activation: Activation,
-        sums: Tensor | None,
-        dx: Tensor,
-        dz: Tensor | None,
+        self, call: Backward, sums: Tensor | None, dx: Tensor, dz: Tensor | None
     ) -> None:
         """Write dx, and dz (the residual's gradient) if given. Frozen statistics have no sums.
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from leanseg.ops.abn.activation import resolve_activation
 from leanseg.ops.abn.backends import torch_backend
-from leanseg.ops.abn.backends.interface import Backend, Norm, Table
+from leanseg.ops.abn.backends.interface import Backend, Backward, Forward, Norm, Table
 from leanseg.ops.abn.layout import Geometry
 from leanseg.ops.runtime.torch_private import without_dispatch_modes
 
@@ -49,12 +49,11 @@ def _forward_and_backward(backend: Backend, case: _Case, device: torch.device) -
 
     table = backend.channel_table(backend.statistics(x, geometry, activation), norm, activation)
     y, dx, dz = (torch.empty_like(x) for _ in range(3))
-    backend.apply(x, residual, y, table, geometry, activation)
-    saved = x if "x" in case.reads else None, y if "y" in case.reads else None, table
-    sums = backend.gradient_sums(dy, *saved, geometry, activation, True)
-    backend.input_gradient(
-        dy, *saved, geometry, activation, sums, dx, None if residual is None else dz
-    )
+    backend.apply(Forward(x, residual, table, geometry, activation), y)
+    saved = x if "x" in case.reads else None, y if "y" in case.reads else None
+    call = Backward(dy, *saved, table, geometry, activation)
+    sums = backend.gradient_sums(call, True)
+    backend.input_gradient(call, sums, dx, None if residual is None else dz)
     return {
         "1/σ": table[Table.INVSTD],
         "running mean": mean,

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from leanseg.ops.abn.activation import Activation
-from leanseg.ops.abn.backends.interface import Norm, Partial, Table, statistics_dtype
+from leanseg.ops.abn.activation import Activation, statistics_dtype
+from leanseg.ops.abn.backends.interface import Backward, Norm, Partial, Table
 from leanseg.ops.abn.layout import Geometry
 
 
@@ -18,14 +18,12 @@ def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -
 
 
 def apply(*_: object) -> None:
-    """The caller has allocated the result."""
+    """Does nothing, since the caller has allocated the result."""
 
 
-def gradient_sums(
-    dy: Tensor, x: Tensor | None, y: Tensor | None, table: Tensor, *_: object
-) -> Tensor:
-    return table.new_empty((3, table.shape[1]))
+def gradient_sums(call: Backward, centre: bool) -> Tensor:
+    return call.table.new_empty((3, call.geometry.channels))
 
 
 def input_gradient(*_: object) -> None:
-    """The caller has allocated the results."""
+    """Does nothing, since the caller has allocated the results."""

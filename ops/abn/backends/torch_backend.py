@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leanseg.ops.abn.activation import Activation
-from leanseg.ops.abn.backends.interface import Norm, Partial, Table, statistics_dtype
+from leanseg.ops.abn.activation import Activation, statistics_dtype
+from leanseg.ops.abn.backends.interface import Backward, Forward, Norm, Partial, Table
 from leanseg.ops.abn.layout import Geometry
 
 # A CPU wants chunks that stay in its cache; an accelerator wants few launches.
@@ -27,7 +27,7 @@ def _chunks(x: Tensor, geometry: Geometry) -> Iterator[Chunk]:
 
 
 def _read(tensor: Tensor, geometry: Geometry, chunk: Chunk) -> Tensor:
-    """In the statistics dtype. It may be a view of `tensor`, so it is never written to."""
+    """Reads a chunk in the statistics dtype. Never write to it: it may be a view of `tensor`."""
     return geometry.view(tensor)[chunk].to(statistics_dtype(tensor.dtype))
 
 
@@ -50,7 +50,7 @@ def statistics(x: Tensor, geometry: Geometry, activation: Activation) -> Tensor:
 
 
 def merge(partials: Tensor) -> Tensor:
-    """[parts, ROWS, C] to [ROWS, C]. Parts with a count of 0 must have a finite mean."""
+    """Merges partial statistics into [ROWS, C]. A part with a count of 0 needs a finite mean."""
     counts, means, m2, low, high = partials[:, : Partial.ROWS].unbind(1)
     count = counts.sum(0)
     pivot = means.gather(0, counts.argmax(0, keepdim=True))[0]
@@ -116,14 +116,8 @@ def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -
     return table
 
 
-def apply(
-    x: Tensor,
-    residual: Tensor | None,
-    y: Tensor,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-) -> None:
+def apply(call: Forward, y: Tensor) -> None:
+    x, residual, table, geometry, activation = call
     mean, invstd, weight, bias = table[: Table.RISK, :, None]
     scale = weight * invstd
     for chunk in _chunks(x, geometry):
@@ -144,7 +138,7 @@ def apply(
 
 
 def _through_activation(dy: Tensor, signed: Tensor, is_y: bool, activation: Activation) -> Tensor:
-    """dz, from y or else from z."""
+    """Takes dy back through the activation. `signed` is y if `is_y`, and otherwise z."""
     aten, slope = torch.ops.aten, activation.slope
     if activation.elu:
         return cast(Tensor, aten.elu_backward(dy, slope, 1, 1, is_y, signed))
@@ -159,15 +153,9 @@ def _invert(y: Tensor, activation: Activation) -> Tensor:
     return F.leaky_relu(y, activation.inverse_slope)
 
 
-def _recover(
-    dy: Tensor,
-    x: Tensor | None,
-    y: Tensor | None,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
-    """Each chunk's dz, which may be a view of dy, and its x̂, which the caller may overwrite."""
+def _recover(call: Backward) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
+    """Yields each chunk's dz, which may be a view of dy, and its x̂, which may be overwritten."""
+    dy, x, y, table, geometry, activation = call
     mean, invstd, weight, bias = table[: Table.RISK, :, None]
     scale = weight * invstd
     factor = weight.reciprocal() if x is None else invstd
@@ -185,41 +173,24 @@ def _recover(
         yield chunk, dz, centred.mul_(factor)
 
 
-def gradient_sums(
-    dy: Tensor,
-    x: Tensor | None,
-    y: Tensor | None,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-    centre: bool,
-) -> Tensor:
+def gradient_sums(call: Backward, centre: bool) -> Tensor:
     parts = []
-    for _, dz, normalised in _recover(dy, x, y, table, geometry, activation):
+    for _, dz, normalised in _recover(call):
         total = normalised.sum(_PER_CHANNEL)
         dot = normalised.mul_(dz).sum(_PER_CHANNEL)
         parts.append(torch.stack([dz.sum(_PER_CHANNEL), dot, total]))
     sums = torch.stack(parts).sum(0)
     if centre:
-        sums[1] -= sums[0] * sums[2] / table[Table.COUNT]
+        sums[1] -= sums[0] * sums[2] / call.table[Table.COUNT]
     return sums
 
 
-def input_gradient(
-    dy: Tensor,
-    x: Tensor | None,
-    y: Tensor | None,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-    sums: Tensor | None,
-    dx: Tensor,
-    dz: Tensor | None,
-) -> None:
+def input_gradient(call: Backward, sums: Tensor | None, dx: Tensor, dz: Tensor | None) -> None:
+    table, geometry = call.table, call.geometry
     scale = (table[Table.WEIGHT] * table[Table.INVSTD])[:, None]
     if sums is not None:
         shift, slope = (-sums[:2] / table[Table.COUNT])[:, :, None]
-    for chunk, part, normalised in _recover(dy, x, y, table, geometry, activation):
+    for chunk, part, normalised in _recover(call):
         if dz is not None:
             geometry.view(dz)[chunk] = part
         if sums is not None:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from leanseg.ops.abn.activation import Activation
+from leanseg.ops.abn.activation import Activation, statistics_dtype
 from leanseg.ops.abn.backends import triton_plan
-from leanseg.ops.abn.backends.interface import Norm, Table, statistics_dtype
+from leanseg.ops.abn.backends.interface import Backward, Forward, Norm, Table
 from leanseg.ops.abn.backends.triton_plan import CHANNEL_THREADS, THREADS
 from leanseg.ops.abn.layout import Geometry
-from leanseg.ops.kernels.abn import backward, channels, forward
+from leanseg.ops.kernels.abn import channels, passes
 from leanseg.ops.runtime.triton_launch import Launch
 
 
@@ -47,13 +47,13 @@ class _Launches:
         # Parts that come from other ranks lack it.
         self.statistics_shape = plan.parts, channels.OWN_ROWS.value, geometry.channels
         self.sums_shape = plan.parts, 3, geometry.channels
-        self.statistics = launch(forward.statistics)
-        self.apply = launch(forward.apply, activation.slope)
+        self.statistics = launch(passes.statistics)
+        self.apply = launch(passes.apply, activation.slope)
         slopes = activation.slope, activation.inverse_slope
         # Indexed by which of x, `sums` and dz are None.
-        self.gradient_sums = [launch(backward.gradient_sums, *slopes) for _ in range(2)]
+        self.gradient_sums = [launch(passes.gradient_sums, *slopes) for _ in range(2)]
         self.input_gradient: dict[tuple[bool, bool, bool], Launch] = defaultdict(
-            lambda: launch(backward.input_gradient, *slopes)
+            lambda: launch(passes.input_gradient, *slopes)
         )
         programs = cdiv(geometry.channels, machine.merge_block[1])
         last = plan.parts, geometry.channels, *machine.merge_block
@@ -109,14 +109,8 @@ def channel_table(partials: Tensor | None, norm: Norm, activation: Activation) -
     return table
 
 
-def apply(
-    x: Tensor,
-    residual: Tensor | None,
-    y: Tensor,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-) -> None:
+def apply(call: Forward, y: Tensor) -> None:
+    x, residual, table, geometry, activation = call
     addresses, inputs = x.data_ptr() | y.data_ptr(), 1
     if residual is not None:
         addresses, inputs = addresses | residual.data_ptr(), 2
@@ -124,19 +118,18 @@ def apply(
     run.apply(x, residual, y, table)
 
 
-def gradient_sums(
-    dy: Tensor,
-    x: Tensor | None,
-    y: Tensor | None,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-    centre: bool,
-) -> Tensor:
-    addresses = dy.data_ptr() | (0 if x is None else x.data_ptr())
+def _backward_launches(call: Backward, addresses: int) -> _Launches:
+    """The launches for a call, given the bitwise or of the addresses that it writes to."""
+    dy, x, y, _, geometry, activation = call
+    addresses |= dy.data_ptr() | (0 if x is None else x.data_ptr())
     addresses |= 0 if y is None else y.data_ptr()
-    device, inputs = dy.device, 2 if x is None or y is None else 3
-    run = _launches(geometry, activation, dy.dtype, device, not addresses % 16, inputs)
+    inputs = 2 if x is None or y is None else 3
+    return _launches(geometry, activation, dy.dtype, dy.device, not addresses % 16, inputs)
+
+
+def gradient_sums(call: Backward, centre: bool) -> Tensor:
+    dy, x, y, table, geometry, _ = call
+    run, device = _backward_launches(call, 0), dy.device
     partials = torch.empty(*run.sums_shape, dtype=run.statistics_dtype, device=device)
     run.gradient_sums[x is None](dy, x, y, table, partials)
     sums = torch.empty(3, geometry.channels, dtype=run.statistics_dtype, device=device)
@@ -144,19 +137,7 @@ def gradient_sums(
     return sums
 
 
-def input_gradient(
-    dy: Tensor,
-    x: Tensor | None,
-    y: Tensor | None,
-    table: Tensor,
-    geometry: Geometry,
-    activation: Activation,
-    sums: Tensor | None,
-    dx: Tensor,
-    dz: Tensor | None,
-) -> None:
-    addresses = dy.data_ptr() | dx.data_ptr() | (0 if dz is None else dz.data_ptr())
-    addresses |= (0 if x is None else x.data_ptr()) | (0 if y is None else y.data_ptr())
-    inputs = 2 if x is None or y is None else 3
-    run = _launches(geometry, activation, dy.dtype, dy.device, not addresses % 16, inputs)
+def input_gradient(call: Backward, sums: Tensor | None, dx: Tensor, dz: Tensor | None) -> None:
+    dy, x, y, table, _, _ = call
+    run = _backward_launches(call, dx.data_ptr() | (0 if dz is None else dz.data_ptr()))
     run.input_gradient[x is None, sums is None, dz is None](dy, x, y, table, sums, dx, dz)

@@ -76,7 +76,7 @@ def _tile(
 def plan(
     geometry: Geometry, item_size: int, aligned: bool, inputs: int, elu: bool, machine: Machine
 ) -> LaunchPlan:
-    """For a kernel that reads `inputs` tensors. `aligned`: all its tensors start on 16 bytes."""
+    """Plans a kernel that reads `inputs` tensors. `aligned`: all of them start on 16 bytes."""
     outer, channels, inner = geometry
     if channels > MAX_CHANNELS:
         raise ValueError(

@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from leanseg.ops.kernels.triton_jit import inline, kernel
+from leanseg.ops.runtime.triton_launch import inline, kernel
 
 # Rows of `Partial` and of `Table` in abn/backends/interface.py. Kernels read only constexprs.
 COUNT, PART_MEAN, M2, LOW, HIGH, PART_ROWS = map(tl.constexpr, range(6))
@@ -31,7 +31,7 @@ def merge_statistics(
     PARTS: tl.constexpr,
     ELU: tl.constexpr,
 ) -> Any:
-    """The rows of `Partial` over all parts. The second pass is about the first one's mean."""
+    """Merges the parts' statistics. The second pass sums about the first one's mean."""
     zeros = tl.full((PARTS, channel.shape[0]), 0, partials.dtype.element_ty)
     counts, sums = zeros, zeros
     start = 0

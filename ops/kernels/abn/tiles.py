@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from leanseg.ops.kernels.triton_jit import inline
+from leanseg.ops.runtime.triton_launch import inline
 
 
 class Tile(NamedTuple):
@@ -77,7 +77,7 @@ def share(
 
 @inline
 def spread(per_channel: tl.tensor, TILE: tl.constexpr) -> Any:
-    """Per-channel values, shaped to broadcast over a tile."""
+    """Shapes per-channel values to broadcast over a tile."""
     return per_channel[:, None, None] if TILE.planes else per_channel[None, None, :]
 
 
@@ -139,7 +139,7 @@ def address(tensor: tl.tensor, offset: tl.tensor, TILE: tl.constexpr, EDGE: tl.c
 
 @inline
 def widen(stored: tl.tensor, TILE: tl.constexpr) -> Any:
-    """Stored values in the statistics dtype."""
+    """Converts stored values to the statistics dtype."""
     if TILE.interpreted and stored.dtype == tl.bfloat16:  # its own conversion loses subnormals
         wide = (stored.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     elif stored.dtype == tl.float64:
@@ -158,10 +158,10 @@ def load(
 
 @inline
 def after_loads(place: tl.tuple) -> Any:
-    """Always true. What uses a tile's loads goes under it, so that they are all in flight at once.
+    """Gives an always-true condition that keeps all of a tile's loads in flight at once.
 
-    Within straight code, the assembler saves registers by waiting for some loads before it
-    issues the rest.
+    What uses the loads goes under it. Within straight code, the assembler saves registers by
+    waiting for some loads before it issues the rest.
     """
     return place[2] > 0
 

@@ -14,7 +14,7 @@ from typing import Any
 import triton.language as tl
 
 from leanseg.ops.kernels.loss.focal import focal_terms
-from leanseg.ops.kernels.triton_jit import inline, kernel
+from leanseg.ops.runtime.triton_launch import inline, kernel
 
 CROSS_ENTROPY = tl.constexpr(0)
 DICE_SUMS = tl.constexpr(1)

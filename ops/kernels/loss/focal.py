@@ -4,7 +4,7 @@ from typing import Any
 
 import triton.language as tl
 
-from leanseg.ops.kernels.triton_jit import inline
+from leanseg.ops.runtime.triton_launch import inline
 
 
 @inline

@@ -3,15 +3,14 @@
 import importlib
 import os
 from functools import cache
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
-from leanseg.ops.abn.backends import backend_name
+from leanseg.ops.abn.backends import backend_name, falling_back
 from leanseg.ops.loss.backends import torch_backend
 from leanseg.ops.loss.backends.interface import LossBackend
 from leanseg.ops.loss.backends.self_check import Variant, self_check
-from leanseg.ops.runtime.fallback import falling_back
 from leanseg.ops.runtime.native import load_library
 
 TRITON_CLASSES = 1024  # a pixel's classes must fit in one program's registers
@@ -27,7 +26,7 @@ def _chosen(forced: str | None, *fields: Any) -> LossBackend:
     variant = Variant(*fields)
     name = backend_name(variant.device)
     if name == "torch" or (name == "triton" and variant.classes > TRITON_CLASSES):
-        return torch_backend
+        return torch_backend.run
     # Triton's interpreter, on a CPU, is for tests and is not checked.
     return _started(name, variant if variant.device.type == "cuda" else None, forced)
 
@@ -35,10 +34,10 @@ def _chosen(forced: str | None, *fields: Any) -> LossBackend:
 @cache
 def _started(name: str, check: Variant | None, forced: str | None) -> LossBackend:
     with falling_back(f"the fused loss's {name} kernels cannot run", forced):
-        backend = cast(LossBackend, importlib.import_module(f"{__name__}.{name}_backend"))
+        backend: LossBackend = importlib.import_module(f"{__name__}.{name}_backend").run
         if name == "cpu":
             load_library("loss")
         if check:
             self_check(backend, check)
         return backend
-    return torch_backend
+    return torch_backend.run

@@ -5,11 +5,11 @@ import ctypes
 import torch
 from torch import Tensor
 
-from leanseg.ops.loss.backends.interface import Focus, working_dtype
+from leanseg.ops.loss.backends.interface import Call, Focus, working_dtype
 from leanseg.ops.runtime.native import DTYPE_CODES, addresses, load_library
 
 
-class Call(ctypes.Structure):
+class _Arguments(ctypes.Structure):
     """Mirrors `Call` in kernels/loss/cells.h."""
 
     _fields_ = (
@@ -21,18 +21,10 @@ class Call(ctypes.Structure):
     )
 
 
-def _call(
-    name: str,
-    logits: Tensor,
-    labels: Tensor,
-    ignore: int = 0,
-    table: Tensor | None = None,
-    gradient: Tensor | None = None,
-    sums: int = 0,
-    focus: tuple[float, float] = (0.0, 0.0),
-) -> Tensor:
-    totals = logits.new_zeros(sums, dtype=torch.float64)
-    call = Call(
+def run(call: Call) -> Tensor:
+    task, logits, labels, ignore, table, gradient, focus = call
+    totals = logits.new_zeros(call.count_of_sums(), dtype=torch.float64)
+    arguments = _Arguments(
         *addresses(logits, labels, table, gradient, totals),
         DTYPE_CODES[logits.dtype],
         labels.element_size(),
@@ -41,38 +33,6 @@ def _call(
         (*logits.stride(), *(logits if gradient is None else gradient).stride()),
         *focus,
     )
-    if not getattr(load_library("loss"), name)(ctypes.byref(call)):
+    if not getattr(load_library("loss"), task)(ctypes.byref(arguments)):
         raise torch.OutOfMemoryError("out of memory for the fused loss's work space")
     return totals.to(working_dtype(logits))
-
-
-def cross_entropy(
-    logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
-) -> Tensor:
-    return _call("cross_entropy", logits, target, ignore, weights, gradient, sums=3)
-
-
-def focal(
-    logits: Tensor,
-    target: Tensor,
-    ignore: int,
-    weights: Tensor,
-    gradient: Tensor | None,
-    focus: Focus,
-) -> Tensor:
-    return _call("focal", logits, target, ignore, weights, gradient, sums=4, focus=focus)
-
-
-def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
-    sums = _call("dice_sums", logits, target, ignore, sums=3 * logits.shape[1] + 1)
-    return sums[:-1].view(-1, 3), sums[-1]
-
-
-def dice_gradient(
-    logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
-) -> None:
-    _call("dice_gradient", logits, target, ignore, slopes, gradient)
-
-
-def argmax(logits: Tensor, labels: Tensor) -> None:
-    _call("argmax", logits, labels)

@@ -1,4 +1,4 @@
-"""The primitives that each back end supplies for the fused loss, and the geometry they share.
+"""The tasks that each back end runs for the fused loss, and the geometry they share.
 
 Logits are N × C × h × w with any strides. A target is N × H × W, contiguous, uint8 or int64.
 Neither is empty. Every other float tensor has the working dtype: float32, or float64 for float64
@@ -15,7 +15,8 @@ in integers, so that they agree on every pixel's cell at any size.
 """
 
 import math
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,46 +41,45 @@ class Focus(NamedTuple):
 
 
 def focus_of(focal: float, ohem: float, classes: int) -> Focus | None:
-    """None if plain cross-entropy is the same. Every p is below 1, and one class loses nothing."""
-    if classes == 1 or not (focal or 0 < ohem < 1):
+    """The focus for the loss's options, or None if plain cross-entropy is the same."""
+    if classes == 1 or not (focal or 0 < ohem < 1):  # one class loses nothing; every p is below 1
         return None
     return Focus(focal, math.log(1 - ohem) - math.log(ohem)) if 0 < ohem < 1 else Focus(focal)
 
 
-class LossBackend(Protocol):
-    def cross_entropy(
-        self, logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
-    ) -> Tensor:
-        """[3]: the sum of the pixels' losses, the sum of their class weights, and the bad labels.
+class Call(NamedTuple):
+    """One task for a back end, which returns a vector of sums.
 
-        `weights` is [C, 3]: hard, soft and the class weight. A pixel with label t loses
-        −hard[t]·log p[t] − Σ soft[c]·log p[c]. `gradient` receives that of the summed loss.
-        """
+    cross_entropy: The sums are the pixels' losses, their class weights, and the bad labels. The
+    table is [C, 3]: hard, soft and the class weight. A pixel with label t loses
+    −hard[t]·log p[t] − Σ soft[c]·log p[c]. `gradient`, if given, receives that of the summed loss.
 
-    def focal(
-        self,
-        logits: Tensor,
-        target: Tensor,
-        ignore: int,
-        weights: Tensor,
-        gradient: Tensor | None,
-        focus: Focus,
-    ) -> Tensor:
-        """[4]: the sums of `cross_entropy`, then the kept pixels' class weights. C is at least 2.
+    focal: As cross_entropy, with a fourth sum: the kept pixels' class weights. C is at least 2.
+    A pixel's loss L is its cross-entropy times a factor F: q^γ if it is kept, else 0. With
+    S = Σ soft and push = F·q·(hard[t] + S) + γ·p·L, the gradient is F·(S − soft[t]) − push for
+    the label, and push·p[c]/q − F·soft[c] for the others. p[c]/q is the softmax of the other
+    classes alone, so nothing is divided by q.
 
-        A pixel's loss L is its cross-entropy times a factor F: q^γ if it is kept, else 0. With
-        S = Σ soft and push = F·q·(hard[t] + S) + γ·p·L, the gradient is F·(S − soft[t]) − push for
-        the label, and push·p[c]/q − F·soft[c] for the others. p[c]/q is the softmax of the other
-        classes alone, so nothing is divided by q.
-        """
+    dice_sums: Σ p·[label = c], Σ p and Σ [label = c] for each class in turn, then the bad labels.
 
-    def dice_sums(self, logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
-        """[C, 3]: Σ p·[label = c], Σ p and Σ [label = c]. And the count of bad labels."""
+    dice_gradient: Fills `gradient`. The table is [C, 2]: the loss's derivatives by the first two
+    of each class's sums.
 
-    def dice_gradient(
-        self, logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
-    ) -> None:
-        """`slopes` is [C, 2]: the loss's derivatives by the first two columns of `dice_sums`."""
+    argmax: Fills `target` with the first of the largest classes.
+    """
 
-    def argmax(self, logits: Tensor, labels: Tensor) -> None:
-        """Fill `labels`, which is laid out as a target, with the first of the largest classes."""
+    task: Literal["cross_entropy", "focal", "dice_sums", "dice_gradient", "argmax"]
+    logits: Tensor
+    target: Tensor
+    ignore: int = 0
+    table: Tensor | None = None
+    gradient: Tensor | None = None
+    focus: Focus = Focus(0.0, 0.0)  # read by `focal` alone
+
+    def count_of_sums(self) -> int:
+        if self.task == "dice_sums":
+            return 3 * self.logits.shape[1] + 1
+        return {"cross_entropy": 3, "focal": 4}.get(self.task, 0)
+
+
+LossBackend = Callable[[Call], Tensor]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from leanseg.ops.loss.backends import torch_backend
-from leanseg.ops.loss.backends.interface import Focus, LossBackend, working_dtype
+from leanseg.ops.loss.backends.interface import Call, Focus, LossBackend, working_dtype
 from leanseg.ops.runtime.torch_private import without_dispatch_modes
 
 
@@ -24,7 +24,7 @@ class Variant(NamedTuple):
 def self_check(backend: LossBackend, variant: Variant) -> None:
     """Raises if `backend` fails, or disagrees with plain PyTorch on the CPU."""
     with without_dispatch_modes(), torch.autocast("cpu", enabled=False):
-        expected = _results(torch_backend, variant._replace(device=torch.device("cpu")))
+        expected = _results(torch_backend.run, variant._replace(device=torch.device("cpu")))
         for name, result in _results(backend, variant).items():
             wanted = expected[name].double()
             error = float((result.cpu() - wanted).abs().max() / wanted.abs().max().clamp(min=1))
@@ -43,45 +43,30 @@ def _results(backend: LossBackend, variant: Variant) -> dict[str, Tensor]:
     target = random_ints(min(classes + 1, 256), 2, 20, 18).to(label_dtype)  # some labels are bad
     weights = (random_ints(8, classes, 3) / 8).to(working_dtype(logits))
     gradient, dice_gradient = (torch.zeros_like(logits, dtype=weights.dtype) for _ in range(2))
+    call = Call("cross_entropy", logits, target, 1, weights)
     if focal:
-        return _focal_results(backend, logits, target, weights, gradient)
-    loss, weight, bad = backend.cross_entropy(logits, target, 1, weights, gradient)
-    dice_sums, dice_bad = backend.dice_sums(logits, target, 1)
-    backend.dice_gradient(logits, target, 1, weights[:, :2].contiguous(), dice_gradient)
-    labels = torch.empty_like(target)
-    backend.argmax(logits, labels)
+        call = call._replace(task="focal", focus=Focus(1.5, _clear_odds(logits, target)))
+    sums, name = backend(call._replace(gradient=gradient)), "focal loss" if focal else "loss"
+    names = name, "sum of weights", "count of bad labels", "weight of the hard pixels"
+    results = dict(zip(names, sums, strict=False))
+    results |= {f"{name} without a gradient": backend(call)[0], f"{name}'s gradient": gradient}
+    if focal:
+        return results
+    dice_sums, labels = backend(Call("dice_sums", logits, target, 1)), torch.empty_like(target)
+    backend(Call("dice_gradient", logits, target, 1, weights[:, :2].contiguous(), dice_gradient))
+    backend(Call("argmax", logits, labels))
     # Rounding decides a tie, so what must agree is the chosen class's logit.
     full = F.interpolate(logits.cpu().double(), target.shape[1:], mode="bilinear")
-    chosen = full.gather(1, labels.cpu().long()[:, None])
-    return {
-        "loss": loss,
-        "loss without a gradient": backend.cross_entropy(logits, target, 1, weights, None)[0],
-        "sum of weights": weight,
-        "count of bad labels": torch.stack([bad, dice_bad]),
-        "gradient": gradient,
-        "Dice sum": dice_sums,
+    return results | {
+        "Dice sum": dice_sums[:-1],
+        "Dice count of bad labels": dice_sums[-1],
         "Dice gradient": dice_gradient,
-        "argmax": chosen,
-    }
-
-
-def _focal_results(
-    backend: LossBackend, logits: Tensor, target: Tensor, weights: Tensor, gradient: Tensor
-) -> dict[str, Tensor]:
-    focus = Focus(1.5, _clear_odds(logits, target))
-    loss, weight, bad, kept = backend.focal(logits, target, 1, weights, gradient, focus)
-    return {
-        "focal loss": loss,
-        "focal loss without a gradient": backend.focal(logits, target, 1, weights, None, focus)[0],
-        "sum of weights": weight,
-        "count of bad labels": bad,
-        "weight of the hard pixels": kept,
-        "focal gradient": gradient,
+        "argmax": full.gather(1, labels.cpu().long()[:, None]),
     }
 
 
 def _clear_odds(logits: Tensor, target: Tensor) -> float:
-    """A bound in the widest gap among the middle half of the odds: rounding moves no pixel over."""
+    """Finds a bound in a wide gap among the middle odds, so that rounding moves no pixel over."""
     full = F.interpolate(logits.cpu().double(), target.shape[1:], mode="bilinear")
     labels = target.cpu().long().clamp(max=full.shape[1] - 1)[:, None]
     odds = full.scatter(1, labels, -torch.inf).logsumexp(1, True) - full.gather(1, labels)

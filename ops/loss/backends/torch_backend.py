@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leanseg.ops.loss.backends.interface import LEAST_LOGIT, Focus, working_dtype
+from leanseg.ops.loss.backends.interface import LEAST_LOGIT, Call, working_dtype
 
 CHUNK = 1 << 20  # upsampled logits in one band, or one row if that is more
 
 
 class _Axis(NamedTuple):
-    """For each output pixel: the logits on either side, and the weight of the second."""
+    """Linear upsampling along one axis: each pixel's two logits, and the second one's weight."""
 
     low: Tensor
     high: Tensor
@@ -50,7 +50,7 @@ class _Band(NamedTuple):
     across: _Axis
 
     def upsample(self, logits: Tensor) -> Tensor:
-        """rows × W × C"""
+        """Upsamples the band's logits to rows × W × C."""
         dtype = working_dtype(logits)
         tall = self.down.upsample(logits[self.image].permute(1, 2, 0), 0, dtype)
         return self.across.upsample(tall, 1, dtype)
@@ -69,7 +69,7 @@ class _Band(NamedTuple):
 
 
 def _bands(logits: Tensor, target: Tensor, extra: int = 0) -> Iterator[_Band]:
-    """`extra` counts as that many more classes, to leave room for values held by pixel."""
+    """Yields bands of rows. `extra` counts as more classes, as room for values held by pixel."""
     batch, classes, height, width = logits.shape
     _, full_height, full_width = target.shape
     down, across = _axis(height, full_height, logits), _axis(width, full_width, logits)
@@ -80,9 +80,8 @@ def _bands(logits: Tensor, target: Tensor, extra: int = 0) -> Iterator[_Band]:
             yield _Band(image, rows, _Axis(*(table[rows] for table in down)), across)
 
 
-def cross_entropy(
-    logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
-) -> Tensor:
+def _cross_entropy(call: Call, weights: Tensor) -> Tensor:
+    _, logits, target, ignore, _, gradient, _ = call
     hard, soft, weight = weights.T
     sums = []
     for band in _bands(logits, target):
@@ -98,14 +97,8 @@ def cross_entropy(
     return torch.stack(sums).sum(0)
 
 
-def focal(
-    logits: Tensor,
-    target: Tensor,
-    ignore: int,
-    weights: Tensor,
-    gradient: Tensor | None,
-    focus: Focus,
-) -> Tensor:
+def _focal(call: Call, weights: Tensor) -> Tensor:
+    _, logits, target, ignore, _, gradient, focus = call
     hard, soft, weight = weights.T
     # Of a logarithm. Smaller factors would end as subnormals, which slow a CPU's backward pass.
     least = -350 if weights.dtype == torch.float64 else -40
@@ -135,7 +128,7 @@ def focal(
     return torch.stack(sums).sum(0)
 
 
-def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
+def _dice_sums(logits: Tensor, target: Tensor, ignore: int) -> Tensor:
     classes = torch.arange(logits.shape[1], device=logits.device)
     sums, bad_labels = [], []
     for band in _bands(logits, target):
@@ -144,10 +137,10 @@ def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tens
         own = ((labels == classes) & counted).to(p.dtype)
         sums.append(torch.stack([(p * own).sum((0, 1)), p.sum((0, 1)), own.sum((0, 1))], 1))
         bad_labels.append(bad)
-    return torch.stack(sums).sum(0), torch.stack(bad_labels).sum()
+    return torch.cat([torch.stack(sums).sum(0).flatten(), torch.stack(bad_labels).sum()[None]])
 
 
-def dice_gradient(
+def _dice_gradient(
     logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
 ) -> None:
     by_overlap, by_total = slopes.T
@@ -159,6 +152,17 @@ def dice_gradient(
         band.spread(dz.masked_fill_(~counted, 0), gradient)
 
 
-def argmax(logits: Tensor, labels: Tensor) -> None:
-    for band in _bands(logits, labels):
-        labels[band.image, band.rows] = band.upsample(logits).argmax(2)
+def run(call: Call) -> Tensor:
+    task, logits, target, ignore, table, gradient, _ = call
+    if task == "dice_sums":
+        return _dice_sums(logits, target, ignore)
+    if task == "argmax":
+        for band in _bands(logits, target):
+            target[band.image, band.rows] = band.upsample(logits).argmax(2)
+    elif task == "dice_gradient":
+        assert table is not None and gradient is not None
+        _dice_gradient(logits, target, ignore, table, gradient)
+    else:
+        assert table is not None
+        return (_focal if task == "focal" else _cross_entropy)(call, table)
+    return logits.new_empty(0)

@@ -2,7 +2,7 @@
 
 import itertools
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from leanseg.ops.kernels.loss import cells
-from leanseg.ops.loss.backends.interface import Focus, working_dtype
+from leanseg.ops.loss.backends.interface import Call, working_dtype
 from leanseg.ops.runtime.triton_launch import Launch
 
 
@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
 
 def choose_tile(classes: int, dtype: torch.dtype) -> Tile:
-    """One warp where it can hold the classes, so that no pixel's softmax needs a barrier."""
+    """Chooses the tile: one warp if it can hold the classes, so that softmax needs no barrier."""
     padded = max(2, triton.next_power_of_2(classes))
     per_warp = 64 if dtype == torch.float64 else 128  # values; twice as many still do not spill
     return Tile(min(32, max(1, per_warp // padded)), padded, max(1, padded // (2 * per_warp)))
@@ -29,7 +29,7 @@ def choose_tile(classes: int, dtype: torch.dtype) -> Tile:
 
 @lru_cache(maxsize=1024)
 def _launches(
-    task: int,
+    task: str,
     shape: torch.Size,
     size: torch.Size,
     strides: tuple[int, ...],
@@ -45,9 +45,10 @@ def _launches(
     tile = choose_tile(classes, dtype)
     step = 1 if gradient_strides is None else 2
     sizes = (ignore, *shape, *size[1:], *strides, *(gradient_strides or strides))
-    constants = task, step == 2, tl.float64 if double else tl.float32, tile.cells, tile.classes
+    code = getattr(cells, task.upper()).value
+    constants = code, step == 2, tl.float64 if double else tl.float32, tile.cells, tile.classes
     # Given no limit, the assembler spills a few of the focal loss's values to reach a round number.
-    limits = 32 * tile.warps, 255 if task == cells.FOCAL.value else None  # threads, registers
+    limits = 32 * tile.warps, 255 if task == "focal" else None  # threads, registers
     launches, earlier = [], 0
     for row, column in itertools.product(range(-1, step - 1), repeat=2):
         rows, columns = len(range(row, height, step)), len(range(column, width, step))
@@ -58,55 +59,14 @@ def _launches(
     return launches, earlier
 
 
-def _launch(
-    task: Any,
-    logits: Tensor,
-    labels: Tensor,
-    ignore: int = 0,
-    table: Tensor | None = None,
-    gradient: Tensor | None = None,
-    sums: int = 0,
-    focus: tuple[float, float] = (0.0, 0.0),
-) -> Tensor:
-    """Returns the `sums` numbers that each program writes."""
+def run(call: Call) -> Tensor:
+    task, logits, labels, ignore, table, gradient, focus = call
     strides = logits.stride(), None if gradient is None else gradient.stride()
-    dtypes = logits.dtype, labels.dtype
+    dtypes, sums = (logits.dtype, labels.dtype), call.count_of_sums()
     launches, programs = _launches(
-        task.value, logits.shape, labels.shape, *strides, ignore, logits.get_device(), *dtypes
+        task, logits.shape, labels.shape, *strides, ignore, logits.get_device(), *dtypes
     )
     partials = torch.empty(programs, sums, dtype=working_dtype(logits), device=logits.device)
     for launch in launches:
         launch(logits, labels, table, gradient, partials if sums else None, *focus)
-    return partials
-
-
-def cross_entropy(
-    logits: Tensor, target: Tensor, ignore: int, weights: Tensor, gradient: Tensor | None
-) -> Tensor:
-    return _launch(cells.CROSS_ENTROPY, logits, target, ignore, weights, gradient, sums=3).sum(0)
-
-
-def focal(
-    logits: Tensor,
-    target: Tensor,
-    ignore: int,
-    weights: Tensor,
-    gradient: Tensor | None,
-    focus: Focus,
-) -> Tensor:
-    return _launch(cells.FOCAL, logits, target, ignore, weights, gradient, 4, focus).sum(0)
-
-
-def dice_sums(logits: Tensor, target: Tensor, ignore: int) -> tuple[Tensor, Tensor]:
-    sums = _launch(cells.DICE_SUMS, logits, target, ignore, sums=3 * logits.shape[1] + 1).sum(0)
-    return sums[:-1].view(-1, 3), sums[-1]
-
-
-def dice_gradient(
-    logits: Tensor, target: Tensor, ignore: int, slopes: Tensor, gradient: Tensor
-) -> None:
-    _launch(cells.DICE_GRADIENT, logits, target, ignore, slopes, gradient)
-
-
-def argmax(logits: Tensor, labels: Tensor) -> None:
-    _launch(cells.ARGMAX, logits, labels)
+    return partials.sum(0) if sums else partials

@@ -211,13 +211,6 @@ def test_copies(device, clone):
     assert_matches(twin, x)
 
 
-def test_the_state_of_an_earlier_release_loses_its_unused_parts():
-    layer = InPlaceABN(4)
-    state = layer.__getstate__()
-    layer.__setstate__(state | {"budget": object(), "exact_zeros": True})
-    assert vars(layer).keys() == state.keys()
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, nullcontext])
 def test_inference(device, mode):
     layer = make_layer(4, device=device).eval().requires_grad_(False)

@@ -12,10 +12,8 @@ from leanseg.ops.abn.backends import torch_backend, triton_backend, triton_plan
 from leanseg.ops.abn.backends.interface import Norm, Partial, Table
 from leanseg.ops.abn.layout import Geometry
 from leanseg.ops.kernels.abn import channels as channel_kernels
-from leanseg.ops.kernels.abn.channels import merge_sums
 from leanseg.ops.kernels.abn.tiles import locate
-from leanseg.ops.kernels.triton_jit import kernel
-from leanseg.ops.runtime.triton_launch import INTERPRETED, Launch, Launcher
+from leanseg.ops.runtime.triton_launch import INTERPRETED, Launch, kernel
 from tests.ops.reference import assert_matches, channels_last, make_layer, run
 
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -216,10 +214,3 @@ def test_a_full_gpu_gives_the_same_right_bits_on_any_stream(layout):
 def test_a_tensor_on_another_gpu():
     assert_matches(make_layer(8, device="cuda:1"), torch.randn(4, 8, 9, 9, device="cuda:1"))
     assert torch.cuda.current_device() == 0
-
-
-def test_a_launcher_takes_its_sizes_with_each_call():
-    partials, table = torch.randn(5, 3, 4, device=DEVICE), torch.ones(Table.ROWS, 4, device=DEVICE)
-    sums = torch.empty(3, 4, device=DEVICE)
-    Launcher(merge_sums)(sums.get_device(), 1, (partials, table, sums), (0, 5, 4), (8, 4))
-    torch.testing.assert_close(sums, partials.sum(0))

@@ -30,9 +30,9 @@ def test_the_kernels_pass_and_leave_no_trace():
     [
         ("statistics", lambda result, arguments: result[:, 2].mul_(1.01)),
         ("channel_table", lambda result, arguments: arguments[1].batches.add_(1)),
-        ("apply", lambda result, arguments: arguments[2].view(-1)[-1].fill_(torch.nan)),
+        ("apply", lambda result, arguments: arguments[1].view(-1)[-1].fill_(torch.nan)),
         ("gradient_sums", lambda result, arguments: result[1].neg_()),
-        ("input_gradient", lambda result, arguments: arguments[7].view(-1)[-1].add_(1)),
+        ("input_gradient", lambda result, arguments: arguments[2].view(-1)[-1].add_(1)),
     ],
 )
 def test_a_fault_is_found(function, spoil):

@@ -193,7 +193,7 @@ def test_a_label_out_of_range_is_named(device):
 
 def test_switched_off_they_run_the_plain_kernel(monkeypatch):
     monkeypatch.setenv("LEANSEG_BACKEND", "torch")
-    monkeypatch.delattr(torch_backend, "focal")
+    monkeypatch.delattr(torch_backend, "_focal")
     run = partial(with_gradient, upsample_cross_entropy, *example())
     for ohem in (0, 1):
         off = run(focal=0, ohem=ohem, reduction="scaled_sum")

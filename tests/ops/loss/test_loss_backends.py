@@ -6,7 +6,6 @@ import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ from leanseg.ops import upsample_cross_entropy
 from leanseg.ops.loss import backends as loss_choice
 from leanseg.ops.loss.backends import cpu_backend as loss_cpu
 from leanseg.ops.loss.backends import torch_backend as loss_torch
-from leanseg.ops.loss.backends.interface import Focus
+from leanseg.ops.loss.backends.interface import Call, Focus
 from leanseg.ops.loss.backends.self_check import Variant, self_check
 from leanseg.ops.runtime import native
 
@@ -88,7 +87,7 @@ def test_no_two_cells_of_a_launch_write_one_gradient(loss_triton, monkeypatch):
     monkeypatch.setattr(interpreter_builder, "create_masked_store", watched_store)
     logits, target = torch.randn(2, 3, 4, 5), torch.randint(3, (2, 8, 10))
     gradient = torch.zeros_like(logits)
-    loss_triton.dice_gradient(logits, target, 255, torch.rand(3, 2), gradient)
+    loss_triton.run(Call("dice_gradient", logits, target, 255, torch.rand(3, 2), gradient))
     assert len(launches) == 4
     assert all(len(addresses) == len(set(addresses)) for addresses in launches)
     start = gradient.data_ptr()
@@ -102,14 +101,18 @@ def test_nothing_is_written_outside_the_results(name, request):
     logits = torch.randn(1, 3, 2, 17, device=device)
     bytes_around = torch.full((500,), 99, dtype=torch.uint8, device=device)
     labels = bytes_around[200 : 200 + 3 * 19].view(1, 3, 19)
-    backend.argmax(logits, labels)
+    backend.run(Call("argmax", logits, labels))
     assert (bytes_around != 99).sum() == labels.numel()
     around = torch.full((3, 5, 4, 40), -0.0, device=device)  # adding even 0 clears the sign
     gradient = around[1:2, 1:4, 1:3, 2:19]
-    backend.cross_entropy(logits, labels, 255, torch.ones(3, 3, device=device), gradient)
+    backend.run(
+        Call("cross_entropy", logits, labels, 255, torch.ones(3, 3, device=device), gradient)
+    )
     assert gradient.all()
     gradient.fill_(-0.0)
-    backend.focal(logits, labels, 255, torch.ones(3, 3, device=device), gradient, Focus(2.0))
+    backend.run(
+        Call("focal", logits, labels, 255, torch.ones(3, 3, device=device), gradient, Focus(2.0))
+    )
     assert gradient.all()
     gradient.fill_(-0.0)
     assert around.signbit().all()
@@ -119,50 +122,56 @@ def test_nothing_is_written_outside_the_results(name, request):
 @pytest.mark.parametrize("focal", [False, True])
 def test_the_self_check_passes_triton_and_leaves_the_random_state(loss_triton, focal):
     state = torch.get_rng_state()
-    self_check(loss_triton, VARIANT._replace(device=torch.device(DEVICE), focal=focal))
+    self_check(loss_triton.run, VARIANT._replace(device=torch.device(DEVICE), focal=focal))
     assert torch.equal(state, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_the_self_check_notices_a_wrong_kernel(task):
-    def mirrored(logits, *rest):
-        return getattr(loss_cpu, task)(logits.flip(3), *rest)
+    def mirrored(call):
+        return loss_cpu.run(
+            call._replace(logits=call.logits.flip(3)) if call.task == task else call
+        )
 
     variant = VARIANT._replace(focal=task == "focal")
-    self_check(loss_cpu, variant._replace(classes=300))
+    self_check(loss_cpu.run, variant._replace(classes=300))
     with pytest.raises(RuntimeError, match="self-check failed"):
-        self_check(SimpleNamespace(**vars(loss_cpu) | {task: mirrored}), variant)
+        self_check(mirrored, variant)
 
 
 @pytest.mark.parametrize("field", Focus._fields)
 def test_a_focal_kernel_that_drops_an_option_falls_back_alone(field, monkeypatch):
-    def forgetful(*arguments, real=loss_cpu.focal):
-        return real(*arguments[:-1], arguments[-1]._replace(**{field: getattr(Focus(), field)}))
+    def forgetful(call, real=loss_cpu.run):
+        return real(call._replace(focus=call.focus._replace(**{field: getattr(Focus(), field)})))
 
-    monkeypatch.setattr(loss_cpu, "focal", forgetful)
+    monkeypatch.setattr(loss_cpu, "run", forgetful)
     start = loss_choice._started.__wrapped__
-    assert start("cpu", VARIANT, None) is loss_cpu
+    assert start("cpu", VARIANT, None) is loss_cpu.run
     with pytest.warns(RuntimeWarning, match="the focal loss is off"):
-        assert start("cpu", VARIANT._replace(focal=True), None) is loss_torch
+        assert start("cpu", VARIANT._replace(focal=True), None) is loss_torch.run
 
 
 def test_the_self_check_lets_a_tie_fall_either_way():
-    def last_of_the_largest(logits, labels):
-        loss_cpu.argmax(logits.flip(1), labels)
-        labels.copy_(logits.shape[1] - 1 - labels)
-        first = torch.empty_like(labels)
-        loss_cpu.argmax(logits, first)
-        assert not torch.equal(first, labels)
+    def last_of_the_largest(call):
+        sums = loss_cpu.run(call)
+        if call.task == "argmax":
+            first = call.target.clone()
+            loss_cpu.run(call._replace(logits=call.logits.flip(1)))
+            call.target.copy_(call.logits.shape[1] - 1 - call.target)
+            assert not torch.equal(first, call.target)
+        return sums
 
-    backend = SimpleNamespace(**vars(loss_cpu) | {"argmax": last_of_the_largest})
-    self_check(backend, VARIANT._replace(classes=40))
+    self_check(last_of_the_largest, VARIANT._replace(classes=40))
 
 
 def test_a_failed_check_falls_back_once_unless_the_back_end_is_forced(monkeypatch):
-    monkeypatch.setattr(loss_cpu, "argmax", lambda logits, labels: labels.zero_())
+    def wrong(call, real=loss_cpu.run):
+        return call.target.zero_() if call.task == "argmax" else real(call)
+
+    monkeypatch.setattr(loss_cpu, "run", wrong)
     variant = VARIANT._replace(classes=4)  # that no other test has started
     with pytest.warns(RuntimeWarning, match="the argmax is off") as caught:
-        assert all(loss_choice._started("cpu", variant, None) is loss_torch for _ in range(2))
+        assert all(loss_choice._started("cpu", variant, None) is loss_torch.run for _ in range(2))
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match="Unset LEANSEG_BACKEND"):
         loss_choice._started("cpu", variant, "cpu")
@@ -171,7 +180,7 @@ def test_a_failed_check_falls_back_once_unless_the_back_end_is_forced(monkeypatc
 def test_too_many_classes_for_triton_take_the_torch_path(loss_triton, monkeypatch):
     monkeypatch.setenv("LEANSEG_BACKEND", "triton")
     logits = torch.zeros(1, 1025, 1, 1, device=DEVICE)
-    assert loss_choice.loss_backend(logits, logits[0].long()) is loss_torch
+    assert loss_choice.loss_backend(logits, logits[0].long()) is loss_torch.run
 
 
 @pytest.mark.slow
@@ -183,8 +192,8 @@ def test_narrower_vectors(flags, monkeypatch):
     library = native.load_library.__wrapped__("loss")
     monkeypatch.setattr(loss_cpu, "load_library", lambda name: library)
     for dtype in native.DTYPE_CODES:
-        self_check(loss_cpu, VARIANT._replace(dtype=dtype, classes=19))
-        self_check(loss_cpu, VARIANT._replace(dtype=dtype, classes=19, focal=True))
+        self_check(loss_cpu.run, VARIANT._replace(dtype=dtype, classes=19))
+        self_check(loss_cpu.run, VARIANT._replace(dtype=dtype, classes=19, focal=True))
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

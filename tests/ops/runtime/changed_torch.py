@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from leanseg.ops.runtime import fallbacks
+from leanseg.ops.runtime import lookup
 
 GONE = object()
 
@@ -31,20 +31,20 @@ def change(patch, path, value=GONE):
         patch.setattr(owner, name, None)
 
 
-def remove(patch, part):
-    if part.path.startswith("torch.nn:Module._") and " " in part.path:  # of each instance
-        name, start = part.path.split(".")[-1].split()[0].rstrip(","), nn.Module.__init__
+def remove(patch, path):
+    if path.startswith("torch.nn:Module._") and " " in path:  # of each instance
+        name, start = path.split(".")[-1].split()[0].rstrip(","), nn.Module.__init__
         patch.setattr(nn.Module, "__init__", lambda self: (start(self), vars(self).pop(name))[0])
-    elif ":Node." in part.path:  # of classes that are made in C
-        patch.setattr(fallbacks, "_saved_names", lambda _: [])
+    elif ":Node." in path:  # of classes that are made in C
+        patch.setattr(lookup, "_saved_names", lambda _: [])
     else:
-        change(patch, part.path.split()[0])
+        change(patch, path.split()[0])
 
 
 def import_again(monkeypatch, alter):
     """Probes the torch that `alter(patch)` leaves, and gives every importer the outcome.
 
-    torch needs these parts itself, so it gets them back. Returns BROKEN.
+    torch needs these parts itself, so it gets them back. Returns the broken parts' paths.
     """
     old = sys.modules["leanseg.ops.runtime.torch_private"]
     new = importlib.util.module_from_spec(old.__spec__)
@@ -53,10 +53,11 @@ def import_again(monkeypatch, alter):
         alter(patch)
         old.__spec__.loader.exec_module(new)
     (warning,) = caught
-    assert all(text in str(warning.message) for text in (torch.__version__, *new.BROKEN, *new.LOST))
+    names = [path.replace(":", ".") for path in new.BROKEN]
+    assert all(text in str(warning.message) for text in (torch.__version__, *names, *new.LOST))
     before = {name: value for name, value in vars(old).items() if not name.startswith("_")}
     for module in [module for name, module in sys.modules.items() if name.startswith("leanseg.")]:
         for name in before.keys() & vars(module).keys():
             if vars(module)[name] is before[name]:
                 monkeypatch.setattr(module, name, getattr(new, name))
-    return new.BROKEN
+    return list(new.BROKEN)

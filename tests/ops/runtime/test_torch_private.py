@@ -18,10 +18,15 @@ from leanseg.engine.records.summary import read_summary
 from leanseg.models.layers import Conv
 from leanseg.ops import InPlaceABN, conversion_report, convert, revert, upsample_cross_entropy
 from leanseg.ops.runtime import torch_private
-from leanseg.ops.runtime.torch_private import PARTS
+from leanseg.ops.runtime.torch_private import BROKEN, PARTS
 from tests.commands.training import losses, small, write_export
 from tests.ops.reference import Reference, bytes_left_by, make_layer
 from tests.ops.runtime.changed_torch import change, import_again, remove
+
+
+def path_of(ending):
+    (path,) = (path for path in PARTS if path.endswith(ending))
+    return path
 
 
 def always(value):
@@ -37,24 +42,24 @@ def new_signature(_):
 
 
 CHANGES = [
-    *[(key, always(False)) for key in ("is_zero_tensor", "in_func_transform")],
-    *[(key, off_by(n)) for key in ("tensor_use_count", "storage_use_count") for n in (-1, 1)],
-    ("tensor_use_count", always(1)),
-    ("storage_use_count", always(2)),
-    ("forward_grad_enabled", always(True)),
-    ("version_of", lambda _: 0),
-    *[(key, always(None)) for key in ("current_saved_tensor_hooks", "assert_async", "copy_each")],
-    ("no_function_modes", lambda _: nullcontext),
-    ("nodes_made", always(0)),
-    ("lazy_clone", always(None)),
+    *[(key, always(False)) for key in ("_is_zerotensor", "_transforms_active")],
+    *[(key, off_by(n)) for key in ("._use_count", "_storage_Use_Count") for n in (-1, 1)],
+    ("._use_count", always(1)),
+    ("_storage_Use_Count", always(2)),
+    ("_is_fwd_grad_enabled", always(True)),
+    ("._version", lambda _: 0),
+    *[(key, always(None)) for key in ("_default_hooks", "_assert_async", "_foreach_copy_")],
+    ("DisableTorchFunction", lambda _: nullcontext),
+    ("_get_sequence_nr", always(0)),
+    ("_lazy_clone", always(None)),
     *[
         (key, new_signature)
         for key in (
-            *("current_saved_tensor_hooks", "without_dispatch_modes", "outside_graph"),
-            *("rank_check", "stop_workers", "cpu_has_bfloat16"),
+            *("_default_hooks", "_disable_current_modes", "_disable_dynamo"),
+            *("_check_input_dim", "_shutdown_workers", "_bf16_supported"),
         )
     ],
-    ("SyncBatchNormFunction", lambda _: SimpleNamespace(forward=new_signature(None))),
+    (":SyncBatchNorm", lambda _: SimpleNamespace(forward=new_signature(None))),
 ]
 
 
@@ -87,26 +92,26 @@ def assert_right():
 
 
 def test_this_torch_suits():
-    assert not torch_private.BROKEN
+    assert not BROKEN
     assert torch_private.NormBase is nn.modules.batchnorm._NormBase
     assert torch_private.BatchNorm is nn.modules.batchnorm._BatchNorm
 
 
-@pytest.mark.parametrize("key", PARTS)
-def test_a_missing_part(monkeypatch, key):
-    assert PARTS[key].name in import_again(monkeypatch, lambda patch: remove(patch, PARTS[key]))
+@pytest.mark.parametrize("path", PARTS)
+def test_a_missing_part(monkeypatch, path):
+    assert path in import_again(monkeypatch, lambda patch: remove(patch, path))
     assert_right()
 
 
 @pytest.mark.parametrize(("key", "how"), CHANGES, ids=[key for key, _ in CHANGES])
 def test_a_changed_part(monkeypatch, key, how):
-    broken = import_again(monkeypatch, lambda patch: change(patch, PARTS[key].path, how))
-    assert list(broken) == [PARTS[key].name]
+    path = path_of(key)
+    assert import_again(monkeypatch, lambda patch: change(patch, path, how)) == [path]
     assert_right()
 
 
 def test_without_use_counts_the_layer_still_keeps_only_its_output(monkeypatch):
-    import_again(monkeypatch, lambda patch: remove(patch, PARTS["storage_use_count"]))
+    import_again(monkeypatch, lambda patch: remove(patch, path_of("_storage_Use_Count")))
     layer, x = InPlaceABN(4), torch.randn(8, 4, 16, 16, requires_grad=True)
     assert bytes_left_by(lambda: layer(x * 2)) < 1.5 * x.nbytes
 
@@ -114,14 +119,14 @@ def test_without_use_counts_the_layer_still_keeps_only_its_output(monkeypatch):
 def test_a_model_converted_under_an_earlier_torch_runs_and_reverts(monkeypatch):
     model, x = network(), torch.randn(2, 3, 4, 4).double()
     expected, stored = model(x), pickle.dumps(convert(model))
-    import_again(monkeypatch, lambda patch: remove(patch, PARTS["nodes_made"]))
+    import_again(monkeypatch, lambda patch: remove(patch, path_of("_get_sequence_nr")))
     model = pickle.loads(stored)
     torch.testing.assert_close(model(x), expected)
     assert type(revert(model)[1]) is nn.BatchNorm2d
 
 
 def test_revert_refuses_to_make_a_layer_that_would_not_run(monkeypatch):
-    import_again(monkeypatch, lambda patch: remove(patch, PARTS["rank_check"]))
+    import_again(monkeypatch, lambda patch: remove(patch, path_of("_check_input_dim")))
     with pytest.raises(RuntimeError, match=r"leanseg\.ops\.ABN"):
         revert(InPlaceABN(3))
 
@@ -137,7 +142,7 @@ def test_import_is_harmless_and_a_run_trains_with_every_part_gone(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("leanseg: private parts") == 1
-    assert all(part.name in done.stderr for part in PARTS.values())
+    assert all(path.replace(":", ".") in done.stderr for path in PARTS)
     summary = read_summary(tmp_path / "run")
     assert summary["peak_bytes"] is summary["activation_bytes"] is None
     assert summary["backend"] == "standard" and summary["skipped_steps"] == 0
