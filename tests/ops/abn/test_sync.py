@@ -105,7 +105,7 @@ def check_active_groups(rank):
     assert ops.active_group(False) is None
     layer.set_group(None)
     check_covers([0, 1], rank, layer)
-    check_covers([0, 1], rank, layer, Functional(layer, ops.inplace_abn_sync, True))
+    check_covers([0, 1], rank, layer, Functional(layer, ops.inplace_abn_sync))
     check_covers([rank], rank, layer, Functional(layer))
 
 
