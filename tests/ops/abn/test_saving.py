@@ -126,9 +126,9 @@ def aliasing():
 
 @pytest.mark.parametrize("context", [nullcontext, copying, aliasing])
 @pytest.mark.parametrize("inplace", [False, True])
-def test_gradients_take_the_place_of_what_was_saved(device, context, inplace):
+def test_the_inputs_gradient_takes_the_place_of_what_was_saved(device, context, inplace):
     layer = make_layer(4, device=device, inplace=inplace)
-    assert allocated_in_backward(layer, context=context) == 0
+    assert allocated_in_backward(layer, context=context) == 1  # the residual's gradient
 
 
 def test_an_inverting_call_writes_over_its_output(device):
@@ -138,7 +138,7 @@ def test_an_inverting_call_writes_over_its_output(device):
 @pytest.mark.parametrize("context", [nullcontext, copying])
 def test_meta_tensors_show_the_same_reuse(context):
     layer = make_layer(4, LEAKY, "meta", inplace=False)
-    assert allocated_in_backward(layer, context=context) == 0
+    assert allocated_in_backward(layer, context=context) == 1  # the residual's gradient
     assert allocated_in_backward(layer, context=aliasing, retain_graph=True) == 2
 
 
