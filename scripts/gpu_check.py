@@ -1,4 +1,4 @@
-"""The whole check on a CUDA GPU, in under 8 minutes. It writes one results file.
+"""Checks leanseg on a CUDA GPU in under 8 minutes, and writes one file of results.
 
     python scripts/gpu_check.py --camvid DIR [--out gpu-check.json] [--parts tests layer ...]
 
@@ -32,7 +32,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from leanseg.ops.abn.backends import backend_name  # noqa: E402
-from scripts.check_runs import Result, run_together, worst  # noqa: E402
+from scripts.gpu.processes import Result, run_together, worst  # noqa: E402
 
 # Seconds for each part, 465 in all. What one leaves over goes to the next.
 LIMITS = {"tests": 125, "layer": 70, "steps": 80, "train": 190}
@@ -45,12 +45,14 @@ TRAINER_TESTS = ["tests/engine/training", "tests/engine/memory"]
 
 
 class Sizes(NamedTuple):
+    """What the parts run: full sizes on a GPU, or tiny ones with --rehearse."""
+
     device: str
     selection: str  # of the tests, for pytest's -k
     workers: int  # the tests' time goes into compiling, which several cores can share
-    layer_runs: dict[str, str]  # flags of benchmark_layer
-    step_runs: dict[str, str]  # flags of benchmark_step
-    host_runs: dict[str, str]  # flags of benchmark_host
+    layer_runs: dict[str, str]  # flags of the layer benchmark
+    step_runs: dict[str, str]  # flags of the step benchmark
+    host_runs: dict[str, str]  # flags of the host benchmark
 
 
 def real_sizes() -> Sizes:
@@ -116,7 +118,7 @@ def run_benchmarks(
     results = {}
     for module, name, flags in ((m, *run) for m, runs in modules.items() for run in runs.items()):
         path = folder / f"{name}.json"
-        command = ["-m", f"scripts.{module}", *flags.split(), "--device", device]
+        command = ["-m", "scripts.benchmarks", module, *flags.split(), "--device", device]
         [result] = run_together([[*command, "--json", str(path)]], deadline)
         print(result["output"])
         measured = json.loads(path.read_text()) if path.exists() else None
@@ -130,22 +132,20 @@ def run_part(
     if name == "tests":
         return run_tests(sizes, deadline, folder)
     if name == "layer":
-        modules = {"benchmark_host": sizes.host_runs, "benchmark_layer": sizes.layer_runs}
+        modules = {"host": sizes.host_runs, "layer": sizes.layer_runs}
         return run_benchmarks(modules, sizes.device, deadline, folder)
     if name == "steps":
         with mock.patch.dict(os.environ):
             if options.rehearse:  # the benchmark's heads are too slow to interpret
                 del os.environ["LEANSEG_BACKEND"]
-            return run_benchmarks(
-                {"benchmark_step": sizes.step_runs}, sizes.device, deadline, folder
-            )
-    from scripts.check_training import check_training  # it needs all of leanseg's dependencies
+            return run_benchmarks({"step": sizes.step_runs}, sizes.device, deadline, folder)
+    from scripts.gpu.training import check_training  # it needs all of leanseg's dependencies
 
     return check_training(options.camvid.resolve(), options.set, options.rehearse, deadline, folder)
 
 
 def describe_machine(device: str) -> Result:
-    """Choosing the back end runs its self-check."""
+    """Lists the versions, the device and the back end, whose self-check runs as it is chosen."""
     try:
         triton = version("triton")
     except PackageNotFoundError:

@@ -43,7 +43,7 @@ SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def rows(prefix: str, section: Any) -> list[str]:
-    """Of the fields that the class itself documents."""
+    """Makes a table row for each field that the class itself documents."""
     defaults = {
         each.name: each.default if each.default_factory is MISSING else each.default_factory()
         for each in fields(section)

@@ -19,7 +19,7 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 
 
 def install(extra: str) -> None:
-    """Does nothing, and needs no network, while pyproject.toml stays the same."""
+    """Installs leanseg into .venv. It needs no network again until pyproject.toml changes."""
     stamp = ENVIRONMENT / f"installed-{extra}"
     digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
     if stamp.exists() and stamp.read_text() == digest:

@@ -10,7 +10,7 @@ from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.data.sampling import decoded
 from leanseg.errors import UserError
-from scripts import benchmark_loader
+from scripts.benchmarks import loader as benchmark_loader
 from tests.data.sources import save_camvid
 
 PUBLIC = [name for name in NAMES if name not in ("demo", "custom")]

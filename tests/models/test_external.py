@@ -20,9 +20,9 @@ from leanseg.models.external.sizes import Intake, find_intake
 from leanseg.models.pretrained import load_initial, load_pretrained
 from leanseg.models.spec import ModelSpec
 from leanseg.ops import InPlaceABN
-from scripts import timm_families
-from scripts.conversion_table import gradient_error
-from scripts.step_arms import RIVALS, Setting, build_estimator, build_step
+from scripts.benchmarks.conversion import gradient_error
+from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_estimator, build_step
+from scripts.correctness import timm_families
 
 
 def model_of(head="deeplab_plus", backbone="timm:test_resnet", spec=None, **options):

@@ -7,9 +7,9 @@ from leanseg.models.backbones.preactivation import PreactivationBlock
 from leanseg.models.layers import Norms
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.modules import ABN, InPlaceABN
-from scripts.conversion_table import kept_bytes
-from scripts.count_arithmetic import added_arithmetic
-from scripts.step_arms import RIVALS, Setting, build_estimator
+from scripts.benchmarks.arithmetic import added_arithmetic
+from scripts.benchmarks.conversion import kept_bytes
+from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_estimator
 
 
 def shares_of_stock(setting, arms):

@@ -24,7 +24,7 @@ from leanseg.ops.abn.activation import resolve_activation
 from leanseg.ops.abn.backends import triton_backend, triton_plan
 from leanseg.ops.abn.backends.interface import Norm, statistics_dtype
 from leanseg.ops.abn.layout import Geometry
-from scripts.idle_driver import IdleDriver
+from scripts.gpu.idle_driver import IdleDriver
 
 H100 = triton_plan.Machine(multiprocessors=132)
 

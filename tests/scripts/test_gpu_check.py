@@ -12,7 +12,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from scripts import benchmark_layer, benchmark_step, gpu_check
+from scripts import gpu_check
+from scripts.benchmarks import layer as benchmark_layer
+from scripts.benchmarks import step as benchmark_step
 from tests.engine.toy import batch, toy_step
 
 OTHER_DEPENDENCIES = "albumentations cv2 hydra omegaconf onnx PIL safetensors timm torchvision tqdm"

@@ -9,8 +9,8 @@ import torch
 from leanseg.engine.estimate.estimator import Estimator, measure_step, noise_batch
 from leanseg.engine.estimate.shapes import META
 from leanseg.ops.upsample import upsample
-from scripts.memory_creep import readings
-from scripts.step_arms import RIVALS, Setting, build_estimator, build_step
+from scripts.benchmarks.creep import readings
+from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_estimator, build_step
 from tests.engine.toy import Toy, batch, toy_step
 
 CPU = torch.device("cpu")

@@ -97,7 +97,7 @@ RESIDENT = """
 import json, torch
 from leanseg.engine.memory import state_tensors
 from leanseg.engine.estimate.estimator import measure_step, noise_batch
-from scripts.step_arms import RIVALS, Setting, build_step
+from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_step
 
 def status(key):
     lines = dict(line.split(":") for line in open("/proc/self/status"))

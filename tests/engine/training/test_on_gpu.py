@@ -9,7 +9,7 @@ from leanseg.engine.records.log import read_records
 from leanseg.engine.training import loop
 from leanseg.engine.training.objective import Objective
 from leanseg.errors import is_out_of_memory
-from scripts.step_arms import RIVALS, Setting, build_step
+from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_step
 from tests.engine.toy import Toy, batch, toy_step, toy_trainer
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from leanseg.ops import convert, recomputing
-from scripts.conversion_table import kept_bytes
+from scripts.benchmarks.conversion import kept_bytes
 
 WIDTH = 4
 every_setting = pytest.mark.parametrize("setting", ["convert", "lean", "light", "convert and max"])

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from scripts import random_networks
-from scripts.network_generator import BETWEEN_PASSES, Case, Part, generate
-from scripts.random_networks import (
+from scripts.correctness import random_networks
+from scripts.correctness.network_generator import BETWEEN_PASSES, Case, Part, generate
+from scripts.correctness.random_networks import (
     EQUAL,
     ILL_CONDITIONED,
     LOUD,

@@ -12,7 +12,7 @@ from torchvision.tv_tensors import Mask
 from leanseg.engine.memory.measure import PeakMemory
 from leanseg.ops import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.loss.backends import torch_backend as loss_torch
-from scripts import benchmark_loss
+from scripts.benchmarks import loss as benchmark_loss
 
 # Of the gradient, by relative norm: little more than one rounding to the dtype.
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 6e-4, torch.bfloat16: 4e-3}

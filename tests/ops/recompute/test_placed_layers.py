@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from leanseg.models.build import build_model
 from leanseg.models.spec import ModelSpec
 from leanseg.ops import InPlaceABN, upsample_cross_entropy
-from scripts.network_generator import ActivatedNorm
+from scripts.correctness.network_generator import ActivatedNorm
 from tests.ops.conversion.checks import (
     WIDTH,
     agree,

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.ops import convert, recomputing
-from scripts.conversion_table import gradient_error
+from scripts.benchmarks.conversion import gradient_error
 from tests.ops.conversion.checks import (
     WIDTH,
     agree,

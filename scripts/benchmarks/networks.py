@@ -1,12 +1,11 @@
-"""Prints the two halves of the table in docs/benchmarks.md, for timm's and smp's networks.
+"""Measures the memory or the time of a step on timm's and smp's networks.
 
-    python -m scripts.network_table memory --batch 4 --crop 512
-    python -m scripts.network_table time --batch 2 --crop 320
+    python -m scripts.benchmarks networks memory --batch 4 --crop 512
+    python -m scripts.benchmarks networks time --batch 2 --crop 320
 
 Each figure is a whole training step as a ratio to stock's.
 """
 
-import argparse
 from collections.abc import Sequence
 
 import torch
@@ -14,8 +13,11 @@ import torch
 from leanseg.engine.estimate.estimator import measure_step, noise_batch
 from leanseg.engine.training.step import DTYPES
 from leanseg.sizes import MIB
-from scripts.benchmark_step import benchmark
-from scripts.step_arms import RIVALS, Setting, build_estimator, build_step, markdown
+from scripts.benchmarks.shared.arguments import make_parser
+from scripts.benchmarks.shared.devices import add_device
+from scripts.benchmarks.shared.output import print_header, print_row
+from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_estimator, build_step
+from scripts.benchmarks.step import benchmark
 
 WITHOUT_BATCH_NORM = ("convnext_tiny", "swin_tiny_patch4_window7_224", "vit_small_patch16_224")
 BACKBONES = ("resnet50d", "regnety_016", "hrnet_w18", "efficientnet_b0", "mobilenetv3_large_100")
@@ -49,26 +51,22 @@ def time_row(setting: Setting, batch: int, crop: int, device: torch.device) -> l
     return [f"{stock:.2f}", *(f"{seconds / stock:.2f}" for seconds in others)]
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(arguments: Sequence[str]) -> None:
+    parser = make_parser(__name__, __doc__)
     parser.add_argument("what", choices=("memory", "time"))
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--crop", type=int, default=320)
     parser.add_argument("--precision", choices=tuple(DTYPES), default="fp32")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the networks' names")
-    parser.add_argument("--device", type=torch.device, default="cpu")
+    add_device(parser, "cpu")
     options = parser.parse_args(arguments)
     header, row = ["stock, s", "default", "`light`", "`max`"], time_row
     if options.what == "memory":
         header = ["stock, MiB", *header[1:], "timm's checkpointing", "worst error of the estimate"]
         row = memory_row
-    print(markdown([["Network", *header]]))
+    print_header("Network", *header)
     for head, backbone in NETWORKS:
         if any(part in f"{head} {backbone}" for part in options.only):
             setting = Setting(head, backbone, stride=16, precision=options.precision)
             cells = row(setting, options.batch, options.crop, options.device)
-            print(f"| {head} on {backbone} | {' | '.join(cells)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            print_row(f"{head} on {backbone}", *cells)

@@ -1,8 +1,8 @@
-"""The rivals that the step benchmark and the memory tables compare, as training steps."""
+"""Builds the training steps that the benchmarks compare: stock, leanseg and those between."""
 
 import argparse
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -29,6 +29,8 @@ from leanseg.models.spec import BACKBONES, HEADS, ModelSpec
 
 
 class Rival(NamedTuple):
+    """The ways of saving memory or time that a step uses. The defaults are stock PyTorch."""
+
     norm: str = "standard"
     fused: bool = False
     lean: bool = False
@@ -55,7 +57,7 @@ RIVALS = {
 
 @dataclass(frozen=True)
 class Setting:
-    """What the rivals have in common."""
+    """The network and the precision, which all rivals of one comparison share."""
 
     model: str = "deeplab"
     backbone: str = "resnet50"
@@ -79,7 +81,7 @@ class Setting:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Setting":
-        """From flags, or from a file of results."""
+        """Picks a setting's fields out of parsed flags, or out of a benchmark's results."""
         return cls(**{name: values[name] for name in asdict(cls())})
 
     @property
@@ -97,7 +99,7 @@ class Setting:
 
 
 def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainStep:
-    """Every rival gets the same weights, and SGD with momentum."""
+    """Builds a rival's training step. All rivals get the same weights, and SGD with momentum."""
     torch.manual_seed(0)
     with META if device == META else torch.device("cpu"):
         model = _build_model(setting, rival)
@@ -135,7 +137,7 @@ def _build_model(setting: Setting, rival: Rival) -> Model:
 
 
 def _checkpointed_forward(backbone: nn.Module, step: TrainStep, x: Tensor) -> Features:
-    """The backbone as a PyTorch user would checkpoint it: every few blocks."""
+    """Runs the backbone as a PyTorch user would checkpoint it: every few blocks."""
     children = list(backbone.children())  # in the order in which they run
     stem_end = 3 if isinstance(backbone, ResNet) else 1
     low_end = stem_end + (3 if isinstance(backbone, WideResNet38) else 1)  # V3+ reads this map
@@ -156,11 +158,6 @@ def _checkpointed_forward(backbone: nn.Module, step: TrainStep, x: Tensor) -> Fe
 
 
 def _blocks(parts: list[nn.Module]) -> list[nn.Module]:
-    """With the blocks of each stage in the stage's place."""
+    """Lists the parts, with each stage replaced by its blocks."""
     stages = (part if isinstance(part, nn.Sequential) else [part] for part in parts)
     return [block for stage in stages for block in stage]
-
-
-def markdown(rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|" + "---|" * len(rows[0]), *lines[1:]])

@@ -1,34 +1,37 @@
-"""Time and peak memory of the fused loss, forward and backward, against stock PyTorch.
+"""Measures the fused loss's time and peak memory against stock PyTorch.
 
-    python scripts/benchmark_loss.py [--task dice] [--reuse-memory] [--rivals stock torch compiled]
+    python -m scripts.benchmarks loss [--task dice] [--reuse-memory] [--rivals stock compiled]
 
 Stock is `interpolate` and then `cross_entropy`, a Dice loss on its softmax, or `argmax`.
 `--task focal` has focal=2 and ohem=0.7, and its stock is what `loss.fused=false` runs.
 """
 
-import argparse
 import itertools
-import json
-import os
 import statistics
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from leanseg.engine.memory.measure import PeakMemory
 from leanseg.ops import upsample_argmax, upsample_cross_entropy, upsample_dice
 from leanseg.ops.abn.backends import backend_name
 from leanseg.ops.loss import stock as stock_losses
-from scripts.benchmark_layer import DTYPES, LAYOUTS, reuse_memory, seconds
+from scripts.benchmarks.shared.arguments import add_json, make_parser
+from scripts.benchmarks.shared.devices import (
+    DTYPES,
+    LAYOUTS,
+    add_device,
+    add_tensor_flags,
+    device_clock,
+    on_torch_backend,
+    reuse_memory,
+)
+from scripts.benchmarks.shared.output import print_header, print_row, write_json
+from scripts.benchmarks.shared.timing import Stopwatch, Timer, take_turns
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -64,58 +67,63 @@ TASKS: dict[str, tuple[Loss, Loss]] = {  # ours, stock
 }
 
 
+def loss_timer(function: Loss, logits: Tensor, target: Tensor) -> Timer:
+    """Makes a timer of the forward pass, and of the backward pass if the result has one."""
+
+    def work() -> None:
+        if (result := function(logits, target)).requires_grad:
+            torch.autograd.grad(result, logits)
+
+    def timed() -> float:
+        with Stopwatch(device_clock(logits.device)) as watch:
+            work()
+        return watch.seconds
+
+    return timed
+
+
 def measure(
     task: str, logits: Tensor, target: Tensor, rivals: list[str], repeats: int
 ) -> dict[str, dict[str, float]]:
+    """Returns the peak bytes and the median seconds of ours and of each rival."""
     ours, stock = TASKS[task]
     torch.compiler.reset()
-    functions = {"ours": ours, "stock": stock, "torch": ours}
-    if "compiled" in rivals:
-        functions["compiled"] = torch.compile(stock, dynamic=False)
-
-    def run(name: str) -> float:
-        def work() -> None:
-            if (result := functions[name](logits, target)).requires_grad:
-                torch.autograd.grad(result, logits)
-
-        with mock.patch.dict(os.environ, {"LEANSEG_BACKEND": name} if name == "torch" else {}):
-            return seconds(logits.device, work)
-
+    makers = {
+        "ours": lambda: loss_timer(ours, logits, target),
+        "stock": lambda: loss_timer(stock, logits, target),
+        "torch": lambda: on_torch_backend(loss_timer(ours, logits, target)),
+        "compiled": lambda: loss_timer(torch.compile(stock, dynamic=False), logits, target),
+    }
+    timers = {name: makers[name]() for name in ["ours", *rivals]}
     results: dict[str, dict[str, float]] = {}
-    for name in ["ours", *rivals]:
-        run(name)
+    for name, timer in timers.items():
+        timer()
         with PeakMemory(logits.device) as memory:
-            run(name)
+            timer()
         results[name] = {"bytes": memory.added_bytes}
-    rounds = [[run(name) for name in results] for _ in range(repeats)]
-    for result, times in zip(results.values(), zip(*rounds, strict=True), strict=True):
-        result["seconds"] = statistics.median(times)
+    for name, times in take_turns(timers, repeats).items():
+        results[name]["seconds"] = statistics.median(times)
     return results
 
 
-def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+def main(arguments: Sequence[str]) -> list[dict[str, Any]]:
+    parser = make_parser(__name__, __doc__)
+    add_device(parser)
     parser.add_argument("--task", default="cross_entropy", choices=TASKS)
     parser.add_argument("--cases", nargs="+", default=CASES, metavar="BATCHxCLASSESxCROP/STRIDE")
-    parser.add_argument("--dtypes", nargs="+", default=["fp32"], choices=DTYPES)
-    parser.add_argument("--layouts", nargs="+", default=["nhwc"], choices=LAYOUTS)
+    add_tensor_flags(parser, ["fp32"], ["nhwc"])
     rivals = ["stock", "torch", "compiled"]
     parser.add_argument("--rivals", nargs="*", default=rivals[:2], choices=rivals)
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--reuse-memory", action="store_true", help="glibc keeps freed blocks")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    options = parser.parse_args(argv)
+    add_json(parser)
+    options = parser.parse_args(arguments)
     if options.reuse_memory:
         reuse_memory()
 
-    device = torch.device(options.device)
+    device = options.device
     columns = [f"{name}, {unit}" for unit in ("ms", "MiB") for name in ["ours", *options.rivals]]
     print(f"{options.task}: {backend_name(device)} back end on {device}\n")
-    print("| case | dtype | layout |", " | ".join(columns), "|")
-    print("|---" * (3 + len(columns)) + "|")
+    print_header("case", "dtype", "layout", *columns)
     results = []
     for case, dtype, layout in itertools.product(options.cases, options.dtypes, options.layouts):
         batch, classes, crop, stride = map(int, case.replace("/", "x").split("x"))
@@ -127,14 +135,9 @@ def main(argv: list[str] | None = None) -> list[dict[str, Any]]:
         arms = measure(options.task, logits, target, options.rivals, options.repeats)
         cells = [f"{arm['seconds'] * 1e3:.2f}" for arm in arms.values()]
         cells += [f"{arm['bytes'] / 2**20:.1f}" for arm in arms.values()]
-        print("|", " | ".join([case, dtype, layout, *cells]), "|", flush=True)
+        print_row(case, dtype, layout, *cells)
         results.append(
             {"task": options.task, "case": case, "dtype": dtype, "layout": layout} | arms
         )
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
+    write_json(options.json, results)
     return results
-
-
-if __name__ == "__main__":
-    main()

@@ -1,12 +1,11 @@
-"""The largest batch and crop for the paper's networks on one 12 GB card, by estimate.
+"""Estimates the largest batch and crop for the paper's networks on a 12 GiB card.
 
-    python -m scripts.capacity_table            # from shapes
-    python -m scripts.capacity_table --check    # and estimates against real steps, at a small size
+    python -m scripts.benchmarks capacity            # from shapes
+    python -m scripts.benchmarks capacity --check    # and estimates against small real steps
 
 The paper's settings: its head, stride 8, leaky ReLU, float32, SGD, and Cityscapes' 19 classes.
 """
 
-import argparse
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,7 +14,8 @@ from leanseg.data.demo import open_demo
 from leanseg.data.official.cityscapes import CLASSES
 from leanseg.planning.planner import ARMS, FitPlan, MemoryOptions, Planner
 from leanseg.sizes import MIB
-from scripts.step_arms import markdown
+from scripts.benchmarks.shared.arguments import make_parser
+from scripts.benchmarks.shared.output import print_header, print_row
 
 PAPER = (
     "model=deeplab_mapillary model.output_stride=8 model.pretrained=false "
@@ -37,24 +37,21 @@ def make_planner(backbone: str, *overrides: str) -> Planner:
     return planner
 
 
-def capacity_rows(backbone: str, budget: str, batch: int, crop: int) -> list[list[str]]:
+def print_capacity(backbone: str, budget: str, batch: int, crop: int) -> None:
     planner = make_planner(backbone, "train.device=cuda", f"memory.budget={budget}")
     room = planner.budget().tensors
     plans = {name: FitPlan(arm, batch, (crop, crop)) for name, arm in COMPARED.items()}
     by_batch = {name: planner.largest_batch(plan, room) for name, plan in plans.items()}
-    rows = []
     for name, plan in plans.items():
         found, standard = by_batch[name], by_batch["standard"]
         by_crop = planner.largest_crop(plan, room)
         ratio = f"{found.batch / standard.batch:.2f}" if found and standard else ""
         sizes = str(found.batch if found else "none"), str(by_crop.crop[0] if by_crop else "none")
-        rows.append([backbone, name, sizes[0], ratio, sizes[1]])
-    return rows
+        print_row(backbone, name, sizes[0], ratio, sizes[1])
 
 
-def check_rows(backbone: str, batch: int, crop: int) -> list[list[str]]:
+def print_real_steps(backbone: str, batch: int, crop: int) -> None:
     planner = make_planner(backbone)
-    rows = []
     for name, arm in COMPARED.items():
         plan = FitPlan(arm, batch, (crop, crop))
         measured = planner.measure(plan)
@@ -62,35 +59,28 @@ def check_rows(backbone: str, batch: int, crop: int) -> list[list[str]]:
         if measured:
             pairs = zip(measured, planner.step(plan), strict=True)
             cells = [c for m, e in pairs for c in (f"{m / MIB:,.0f}", f"{e / m - 1:+.1%}")]
-        rows.append([backbone, name, *cells])
-    return rows
+        print_row(backbone, name, *cells)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+def main(arguments: Sequence[str]) -> None:
+    parser = make_parser(__name__, __doc__)
     parser.add_argument("--backbones", nargs="+", default=("resnext101", "wide_resnet38"))
     parser.add_argument("--budget", default="12GiB", help="the card's size (%(default)s)")
     parser.add_argument("--batch", type=int, default=4, help="for the largest crop")
     parser.add_argument("--crop", type=int, default=512, help="for the largest batch")
     parser.add_argument("--check", action="store_true", help="also run real steps")
     parser.add_argument("--check-size", type=int, nargs=2, default=(2, 192), metavar=("N", "SIDE"))
-    flags = parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
 
-    titles = f"largest batch at {flags.crop}", "of standard", f"largest crop at batch {flags.batch}"
-    rows = [["backbone", "", *titles]]
-    for backbone in flags.backbones:
-        rows += capacity_rows(backbone, flags.budget, flags.batch, flags.crop)
-    print(f"Estimates for a GPU of {flags.budget}\n\n{markdown(rows)}")
-    if flags.check:
-        batch, side = flags.check_size
+    print(f"Estimates for a GPU of {options.budget}\n")
+    by_batch, by_crop = f"largest batch at {options.crop}", f"largest crop at batch {options.batch}"
+    print_header("backbone", "", by_batch, "of standard", by_crop)
+    for backbone in options.backbones:
+        print_capacity(backbone, options.budget, options.batch, options.crop)
+    if options.check:
+        batch, side = options.check_size
+        print(f"\nReal steps of {batch}×{side}×{side}\n")
         error = "error of the estimate"
-        rows = [["backbone", "", "peak, MiB", error, "activations, MiB", error]]
-        for backbone in flags.backbones:
-            rows += check_rows(backbone, batch, side)
-        print(f"\nReal steps of {batch}×{side}×{side}\n\n{markdown(rows)}")
-
-
-if __name__ == "__main__":
-    main()
+        print_header("backbone", "", "peak, MiB", error, "activations, MiB", error)
+        for backbone in options.backbones:
+            print_real_steps(backbone, batch, side)

@@ -1,15 +1,14 @@
 """Measures the peak memory of `leanseg predict` on generated GeoTIFFs. Needs Linux.
 
-    python -m scripts.benchmark_map --sides 20000 40000 --rows 2500
+    python -m scripts.benchmarks map --sides 20000 40000 --rows 2500
 
-The network is DeepLabV3+ on ResNet-18, with random weights.
+The network is DeepLabV3+ on ResNet-18, with random weights. Any other arguments go to `predict`.
 """
 
-import argparse
 import os
 import subprocess
 import tempfile
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +20,13 @@ from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD, blocks
 from leanseg.engine.records.weights import ModelInfo, save_weights
 from leanseg.models.build import build_model
 from leanseg.models.spec import ModelSpec
+from scripts.benchmarks.shared.arguments import make_parser
+from scripts.benchmarks.shared.output import print_header, print_row
+from scripts.benchmarks.shared.timing import Stopwatch
 
 
 def write_map(path: Path, side: int, rows: int) -> None:
-    """RGB blotches in the first `rows` rows. The others are no-data."""
+    """Writes a GeoTIFF with RGB blotches in the first `rows` rows. The others are no-data."""
     rng = np.random.default_rng(0)
     shape = {"height": side, "width": side, "count": 3, "dtype": "uint8", "nodata": 0}
     place = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.3, 0, 5e5, 0, -0.3, 46e5)}
@@ -46,28 +48,25 @@ def write_model(path: Path, classes: int) -> None:
     save_weights(path, build_model(spec, norm="standard", lean=False), info)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+def main(arguments: Sequence[str]) -> None:
+    parser = make_parser(__name__, __doc__)
     parser.add_argument("--sides", type=int, nargs="+", default=[20_000, 40_000])
     parser.add_argument("--rows", type=int, default=2**31, help="that hold data; all by default")
     parser.add_argument("--classes", type=int, default=12)
-    args, settings = parser.parse_known_args()
-    print("| Megapixels | Rows with data | Peak, GiB | Minutes |\n|---|---|---|---|")
-    for side in args.sides:
+    options, settings = parser.parse_known_args(arguments)
+    print_header("Megapixels", "Rows with data", "Peak, GiB", "Minutes")
+    for side in options.sides:
         with tempfile.TemporaryDirectory() as folder:
-            write_model(Path(folder, "model.safetensors"), args.classes)
-            write_map(Path(folder, "map.tif"), side, args.rows)
+            write_model(Path(folder, "model.safetensors"), options.classes)
+            write_map(Path(folder, "map.tif"), side, options.rows)
             words = "weights=model.safetensors", "input=map.tif", "predict.format=geotiff"
-            command, start = python_command("leanseg", "predict", *words, *settings), time.time()
-            child = subprocess.Popen(
-                command, cwd=folder, env=python_environment(), stdout=subprocess.DEVNULL
-            )
-            _, status, usage = os.wait4(child.pid, 0)
+            command = python_command("leanseg", "predict", *words, *settings)
+            with Stopwatch() as watch:
+                child = subprocess.Popen(
+                    command, cwd=folder, env=python_environment(), stdout=subprocess.DEVNULL
+                )
+                _, status, usage = os.wait4(child.pid, 0)
         if status:
             raise SystemExit("The prediction failed.")
-        size = f"{side**2 / 1e6:,.0f} | {min(args.rows, side):,}"
-        print(f"| {size} | {usage.ru_maxrss / 2**20:.2f} | {(time.time() - start) / 60:.1f} |")
-
-
-if __name__ == "__main__":
-    main()
+        size = f"{side**2 / 1e6:,.0f}", f"{min(options.rows, side):,}"
+        print_row(*size, f"{usage.ru_maxrss / 2**20:.2f}", f"{watch.seconds / 60:.1f}")

@@ -1,6 +1,6 @@
 """Compares the layer, `convert` and `recomputing` with float64 stock PyTorch on random networks.
 
-    python scripts/random_networks.py --first 0 --count 20000
+    python -m scripts.correctness.random_networks --first 0 --count 20000
 
 Each network trains for two passes, since only the second has a plan. Every tensor of both is judged
 by itself. A mismatch is put down to the network, as ill-conditioned, only if rounding alone moves
@@ -20,17 +20,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from leanseg.ops import InPlaceABN, convert, recomputing
-from scripts.network_generator import (
+from scripts.correctness.network_generator import (
     AFTER_CONVERT,
     BEFORE_CONVERT,
     BETWEEN_PASSES,
@@ -138,7 +135,7 @@ def _layer_like(norm: ActivatedNorm) -> nn.Module:
 def run(
     model: nn.Module, case: Case, level: str = "none", terms: "list[_Terms] | None" = None
 ) -> Tensors:
-    """The results of every pass. A list given as `terms` gains a record of each."""
+    """Returns the results of every pass. A list given as `terms` gains a record of each."""
     found = {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
@@ -187,7 +184,7 @@ def _step(model: nn.Module, case: Case, images: Tensor, level: str) -> dict[str,
 def _faults(
     errors: Tensors, expected: Tensors, terms: "list[_Terms]", tolerance: float
 ) -> dict[tuple[int, str], str]:
-    """What is wrong with each tensor whose error is too large."""
+    """Says what is wrong with each tensor whose error is too large."""
     faults = {}
     for key, error in errors.items():
         (index, name), want = key, expected[key]
@@ -274,7 +271,10 @@ def roundings(case: Case) -> Iterator[Tensors]:
 
 
 def _written_out(norm: Any, plain_mean: bool, x: Tensor) -> Tensor:
-    """The mean of a constant channel is exact from `var_mean`, and rounded from `mean`."""
+    """Computes batch norm from its formula.
+
+    The mean of a constant channel is exact from `var_mean`, and rounded from `mean`.
+    """
     var, mean = norm.running_var, norm.running_mean
     if norm.training:
         nn.BatchNorm2d.forward(norm, x.detach())  # for the running statistics

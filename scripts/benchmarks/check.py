@@ -1,33 +1,32 @@
-"""Times the check on generated exports of several sizes, to show how it grows.
+"""Times `leanseg check` on generated data sets of several sizes.
 
-    python scripts/benchmark_check.py [--pairs 1000 10000] [--side 256] [--layouts masks coco]
+    python -m scripts.benchmarks check [--pairs 1000 10000] [--side 256] [--layouts masks coco]
 
 "First" has an empty cache. "Again" is what each later training run pays. Neither includes
 starting Python or drawing the contact sheet, which do not grow with the data.
 """
 
-import argparse
 import json
 import os
-import sys
 import tempfile
-import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
+from scripts.benchmarks.shared.arguments import make_parser
+from scripts.benchmarks.shared.output import print_header, print_row
+from scripts.benchmarks.shared.timing import Stopwatch
 
 CLASSES = ("background", "a", "b", "c")
 
 
 def write_export(root: Path, layout: str, pairs: int, side: int) -> None:
-    """JPEG images, each with a triangle of every class, as PNG masks or as one COCO file."""
+    """Writes JPEG images, and a triangle of every class for each, as PNG masks or a COCO file."""
     rng = np.random.default_rng(0)
     (root / "images").mkdir(parents=True)
     (root / "masks").mkdir()
@@ -54,37 +53,32 @@ def write_export(root: Path, layout: str, pairs: int, side: int) -> None:
 
 
 def seconds_to_check(root: Path, pairs: int) -> float:
-    start = time.perf_counter()
-    report = check_export(root, Options())
-    seconds = time.perf_counter() - start
+    with Stopwatch() as watch:
+        report = check_export(root, Options())
     if report.pairs != pairs or report.errors:
         raise SystemExit(f"The check found {report.pairs} pairs and {report.errors[:3]}.")
-    return seconds
+    return watch.seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+def main(arguments: Sequence[str]) -> None:
+    parser = make_parser(__name__, __doc__)
     parser.add_argument("--pairs", type=int, nargs="+", default=[1000, 10000])
     parser.add_argument("--side", type=int, default=256)
     layouts = ["masks", "coco"]
     parser.add_argument("--layouts", nargs="+", choices=layouts, default=layouts)
-    args = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     def measure(layout: str, pairs: int) -> tuple[float, float]:
         with tempfile.TemporaryDirectory() as folder:
             root = Path(folder, "export")
             os.environ["LEANSEG_CACHE"] = str(Path(folder, "cache"))
-            write_export(root, layout, pairs, args.side)
+            write_export(root, layout, pairs, options.side)
             return seconds_to_check(root, pairs), seconds_to_check(root, pairs)
 
-    measure(args.layouts[0], 10)  # pays for the imports
-    print("| Layout | Pairs | First, s | ms a pair | Again, s |\n|---|---|---|---|---|")
-    for layout in args.layouts:
-        for pairs in args.pairs:
+    measure(options.layouts[0], 10)  # pays for the imports
+    print_header("Layout", "Pairs", "First, s", "ms a pair", "Again, s")
+    for layout in options.layouts:
+        for pairs in options.pairs:
             first, again = measure(layout, pairs)
             each = 1000 * first / pairs
-            print(f"| {layout} | {pairs:,} | {first:.1f} | {each:.2f} | {again:.1f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            print_row(layout, f"{pairs:,}", f"{first:.1f}", f"{each:.2f}", f"{again:.1f}")

@@ -1,6 +1,6 @@
-"""Steps the smallest member of every timm family that gives feature maps, against stock.
+"""Compares a training step with stock's, for the smallest member of every timm family.
 
-    python -m scripts.timm_families [--only resnet convnext ...] [--part 1/2]
+    python -m scripts.correctness.timm_families [--only resnet convnext ...] [--part 1/2]
 
 Each runs under DeepLabV3+ in float64, with stochastic depth where it has that. Stock is timm's
 network with standard norms, PyTorch's loss and nothing dropped. The default and `max` must give its
@@ -26,7 +26,7 @@ from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
-from scripts.step_arms import RIVALS
+from scripts.benchmarks.shared.rivals import RIVALS
 
 TOLERANCE = 1e-7  # of each tensor's norm, beside a thousandth of the largest tensor's
 CLASSES, SIZE = 3, (80, 96)
@@ -35,7 +35,7 @@ SMALL_WORDS = "test zepto atto femto pico nano xxs xs tiny small mini lite 050 b
 
 
 def smallest_member(family: str) -> tuple[int, str]:
-    """Its parameters and its name, which is empty if no member gives feature maps."""
+    """Returns the smallest member's size and name, or (0, "") if none gives feature maps."""
 
     def rank(name: str) -> int:
         return next((i for i, word in enumerate(SMALL_WORDS) if word in name), len(SMALL_WORDS))
@@ -58,7 +58,10 @@ def build(name: str, arm: str) -> Model:
 
 
 def unsettle(model: nn.Module) -> None:
-    """Fresh scales of 0 or 1e-6 would hide whole branches. Every third norm's stay as they are."""
+    """Randomises two in three of the weights near 0, and turns stochastic depth on.
+
+    Fresh scales of 0 or 1e-6 would hide whole branches.
+    """
     for number, weight in enumerate(model.parameters()):
         if weight.numel() and weight.abs().max() < 1e-3 and number % 3:
             weight.data.normal_(std=0.3 / weight[0].numel() ** 0.5 if weight.dim() else 0.3)
@@ -92,7 +95,7 @@ def largest_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> floa
 
 
 def check(name: str) -> tuple[str, str]:
-    """A verdict, and its details."""
+    """Compares one backbone with stock, and returns a verdict and its details."""
     try:
         stock, ours = build(name, "stock"), build(name, "inplace")
         for model in (stock, ours):

@@ -1,4 +1,4 @@
-"""The GPU check's `train` part: the commands that a user runs, on CamVid."""
+"""Runs the GPU check's `train` part: the commands that a user runs, on CamVid."""
 
 import json
 import math
@@ -15,7 +15,7 @@ import torch
 
 from leanseg.engine.records.log import METRICS, read_records
 from leanseg.engine.records.summary import SUMMARY
-from scripts.check_runs import Result, run_together, worst
+from scripts.gpu.processes import Result, run_together, worst
 
 STEPS, SHORT_STEPS = 1000, 40
 MIOU_GAP = 0.02  # the most that the run may differ from its twin
@@ -87,7 +87,7 @@ def check_training(
 
 
 def _shrunk(camvid: Path, copy: Path) -> Path:
-    """A few of its images, small enough for Triton's interpreter."""
+    """Copies a few of CamVid's images, shrunk enough for Triton's interpreter."""
     for split, count in TINY_IMAGES.items():
         for mask in sorted((camvid / f"{split}annot").glob("*.png"))[:count]:
             for path in (mask, *(camvid / split).glob(f"{mask.stem}.*")):
@@ -121,7 +121,7 @@ def _figures(run: Path, busy: float | None) -> Result:
 
 @contextmanager
 def _busy_shares(runs: list[Path]) -> Iterator[dict[Path, float]]:
-    """Afterwards: for how much of the time a kernel ran, while each run was logging steps."""
+    """Measures how busy the GPU is while each run logs steps. The dict is filled on exit."""
     samples: list[tuple[float, list[int]]] = []  # nvidia-smi's figure, and the logs' sizes
     shares: dict[Path, float] = {}
     ended = threading.Event()

@@ -1,17 +1,16 @@
-"""Training crops a second on one core, from 2048×1024 PNGs with the Cityscapes recipe.
+"""Times the loader, in training crops a second for each core.
 
-    python scripts/benchmark_loader.py [--root CITYSCAPES] [--crop 512 1024]
+    python -m scripts.benchmarks loader [--root CITYSCAPES] [--crop 512 1024]
 
-Without `--root` it writes PNGs of smooth noise that compress about as well as street scenes.
+It reads 2048×1024 PNGs with the Cityscapes recipe. Without `--root` it writes PNGs of smooth
+noise that compress about as well as street scenes.
 """
 
-import argparse
 import math
 import os
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -34,6 +33,9 @@ from leanseg.data.sampling.window import draw_placement, padded
 from leanseg.data.source import IGNORE
 from leanseg.engine.training.feed import Feed
 from leanseg.engine.training.world import World
+from scripts.benchmarks.shared.arguments import make_parser
+from scripts.benchmarks.shared.output import print_header, print_row
+from scripts.benchmarks.shared.timing import Stopwatch, Timer, take_turns
 
 IMAGES = 4
 GPU_STEP = 0.05  # seconds: what the loader is told that it has to keep up with
@@ -53,7 +55,7 @@ def write_scenes(root: Path, height: int, width: int) -> None:
 
 
 def scale_then_crop(crops: TrainingCrops, k: int) -> None:
-    """The usual order, as the rival: the whole image is scaled, and most of it thrown away."""
+    """Makes a crop in the usual order, which scales the whole image and throws most of it away."""
     rng = np.random.default_rng(k)
     image, mask = crops.source.load(k % len(crops.source))
     size = scaled_size(len(mask), mask.shape[1], rng.uniform(*crops.scale))
@@ -62,6 +64,19 @@ def scale_then_crop(crops: TrainingCrops, k: int) -> None:
     source, target = draw_placement(size, crops.crop, rng)
     image = padded(image[source], target, crops.crop, crops.fill)
     crops.augmentation(image, padded(labels[source], target, crops.crop, IGNORE), rng)
+
+
+def crop_timer(make: Callable[[int], object], count: int) -> Timer:
+    """Makes a timer whose k-th call makes crop k, so that all rivals get the same numbers."""
+    numbers = iter(range(count))
+
+    def timed() -> float:
+        k = next(numbers)
+        with Stopwatch() as watch:
+            make(k)
+        return watch.seconds
+
+    return timed
 
 
 def measure(root: Path, cache: Path, crop: tuple[int, int], count: int) -> None:
@@ -82,23 +97,18 @@ def measure(root: Path, cache: Path, crop: tuple[int, int], count: int) -> None:
     }
     for k in range(len(source)):  # fills the cache, and sets OpenCV to one thread
         cached[k]
-    seconds: dict[str, list[float]] = {name: [] for name in rivals}
-    for k in range(count):
-        for name, make in rivals.items():  # interleaved, so that a busy spell hits all alike
-            start = time.perf_counter()
-            make(k)
-            seconds[name].append(time.perf_counter() - start)
+    seconds = take_turns({name: crop_timer(make, count) for name, make in rivals.items()}, count)
 
     height, width = source.load_mask(0).shape
     megabytes = statistics.mean(image.stat().st_size for image, _ in source.pairs) / 1e6
     print(f"Crops of {crop[0]}×{crop[1]} from {width}×{height} PNGs of {megabytes:.1f} MB\n")
-    print("| Loader | Crops a second, for each core |\n|---|---|")
+    print_header("Loader", "Crops a second, for each core")
     for name, times in seconds.items():
-        print(f"| {name} | {1 / statistics.mean(times):.1f} |")
+        print_row(name, f"{1 / statistics.mean(times):.1f}")
 
 
 def measure_defaults(root: Path, crop: tuple[int, int], count: int) -> None:
-    """Batches as the trainer gets them, with data.workers and data.cache left at auto."""
+    """Times batches as the trainer gets them, with data.workers and data.cache left at auto."""
     cfg = load_config(["data=cityscapes", f"data.crop=[{crop[0]},{crop[1]}]"])
     data_set = open_cityscapes(root)
     assert isinstance(data_set.train, FilePairs)
@@ -108,9 +118,9 @@ def measure_defaults(root: Path, crop: tuple[int, int], count: int) -> None:
     def rate(feed: Feed, batches: int) -> float:
         with closing(feed.batches(0, batches + feed.workers, pinned=False)) as loader:
             list(islice(loader, feed.workers))  # the workers' start, and the cache's filling
-            start = time.perf_counter()
-            crops = sum(len(images) for images, _, _ in loader)
-            return crops / (time.perf_counter() - start) / max(1, feed.workers)
+            with Stopwatch() as watch:
+                crops = sum(len(images) for images, _, _ in loader)
+            return crops / watch.seconds / max(1, feed.workers)
 
     batches = math.ceil(count / cfg.data.batch) * max(1, loading.feed.workers)
     workers = f"through {loading.feed.workers} workers"
@@ -120,13 +130,11 @@ def measure_defaults(root: Path, crop: tuple[int, int], count: int) -> None:
         rates[f"later epochs, {workers}"] = rate(cached, 10 * batches)
         rates["later epochs, in one process"] = rate(replace(cached, workers=0), 5 * batches)
     for name, value in rates.items():
-        print(f"| the defaults in batches: {name} | {value:.1f} |")
+        print_row(f"the defaults in batches: {name}", f"{value:.1f}")
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def main(arguments: Sequence[str]) -> None:
+    parser = make_parser(__name__, __doc__)
     parser.add_argument("--root", type=Path, help="a Cityscapes folder")
     parser.add_argument("--crop", type=int, nargs=2, default=(512, 1024), metavar=("H", "W"))
     parser.add_argument("--size", type=int, nargs=2, default=(1024, 2048), metavar=("H", "W"))
@@ -139,7 +147,3 @@ def main(arguments: list[str] | None = None) -> None:
         measure(options.root or Path(scratch), Path(scratch, "cache"), crop, options.crops)
         with mock.patch.dict(os.environ, LEANSEG_CACHE=str(Path(scratch, "defaults"))):
             measure_defaults(options.root or Path(scratch), crop, options.crops)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
-"""The host's time for one forward and backward of the layer and of the loss, on the Triton path.
+"""Times the Python and dispatch overhead of the layer and the loss on the Triton back end.
 
-    python -m scripts.benchmark_host [--device cpu] [--step resnet50]
+    python -m scripts.benchmarks host [--device cpu] [--step resnet50]
 
 The tensors are tiny, so the time is Python's and the dispatcher's. On a GPU the launches are real.
 On a CPU they are stubbed out: all else runs as it would, with CPU tensors, against stock's CPU
@@ -10,14 +10,13 @@ operators. Rivals take turns, and each one's median counts.
 of their weights stubbed out too.
 """
 
-import argparse
-import json
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from functools import partial
+from itertools import chain
 from typing import Any
 from unittest import mock
 
@@ -32,16 +31,20 @@ from leanseg.ops import InPlaceABN, upsample_cross_entropy
 from leanseg.ops.abn import backends
 from leanseg.ops.loss import functions as loss
 from leanseg.ops.runtime.torch_private import assert_async
-from scripts.benchmark_layer import Stock
-from scripts.benchmark_loss import stock_cross_entropy
-from scripts.idle_driver import IdleDriver
+from scripts.benchmarks.layer import Stock, layer_timer
+from scripts.benchmarks.loss import stock_cross_entropy
+from scripts.benchmarks.shared.arguments import add_json, make_parser
+from scripts.benchmarks.shared.devices import add_device, wait_for
+from scripts.benchmarks.shared.output import print_header, print_row, write_json
+from scripts.benchmarks.shared.timing import Stopwatch, Timer, take_turns
+from scripts.gpu.idle_driver import IdleDriver
 
 SHAPE = (2, 8, 5, 5)
 CALLS = 50  # in one turn
-Timer = Callable[[], float]
 
 
 def stub_launches(stack: ExitStack) -> None:
+    """Lets the Triton back end run on CPU tensors. Its driver stays idle until the process ends."""
     triton.runtime.driver.set_active(IdleDriver([GPUTarget("cuda", 90, 32)], current=-1))
     stack.enter_context(mock.patch.dict("os.environ", LEANSEG_BACKEND="triton"))
     # The self-check and the assertion on labels would read what no kernel has written.
@@ -52,8 +55,8 @@ def stub_launches(stack: ExitStack) -> None:
     stack.enter_context(passing)
 
 
-def stub_convolutions(stack: ExitStack) -> Any:
-    """Makes them return blank tensors for as long as the result lives."""
+def stub_convolutions(stack: ExitStack) -> None:
+    """Makes convolutions and large casts on the CPU return blank tensors, until `stack` closes."""
 
     def convolve(x: Tensor, weight: Tensor, _: object, stride: list[int], *rest: object) -> Tensor:
         size = len(x), len(weight), *((side - 1) // stride[0] + 1 for side in x.shape[2:])
@@ -71,11 +74,10 @@ def stub_convolutions(stack: ExitStack) -> Any:
 
     stack.enter_context(warnings.catch_warnings(action="ignore"))  # of overriding a kernel
     stack.enter_context(mock.patch("leanseg.ops.recompute.engine.is_worthwhile", lambda _: False))
-    library = torch.library.Library("aten", "IMPL")
+    library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
     for name, stub in {"convolution": convolve, "convolution_backward": backward}.items():
         library.impl(name, stub, "CPU")
     library.impl("_to_copy", cast, "CPU")
-    return library
 
 
 def step_timer(backbone: str, recompute: str) -> Timer:
@@ -84,32 +86,23 @@ def step_timer(backbone: str, recompute: str) -> Timer:
     weights = list(model.parameters())
 
     def timed() -> float:
-        start = time.perf_counter()
-        with torch.autocast("cpu", torch.bfloat16):
-            logits = model(images).main
-        torch.autograd.grad(logits, weights, torch.empty_like(logits))
-        return time.perf_counter() - start
+        with Stopwatch() as watch:
+            with torch.autocast("cpu", torch.bfloat16):
+                logits = model(images).main
+            torch.autograd.grad(logits, weights, torch.empty_like(logits))
+        return watch.seconds
 
     return timed
 
 
-def layer_timer(layer: torch.nn.Module, device: torch.device, with_residual: bool) -> Timer:
+def tiny_layer_timer(layer: torch.nn.Module, device: torch.device, with_residual: bool) -> Timer:
     x, dy, shortcut = (
         torch.randn(SHAPE, device=device).contiguous(memory_format=torch.channels_last)
         for _ in range(3)
     )
-    x.requires_grad_()
     residual = shortcut.requires_grad_() if with_residual else None
-    leaves = [*layer.to(device).parameters(), *([shortcut] if with_residual else [])]
-
-    def timed() -> float:
-        h = x.clone()  # a convolution's fresh output; making it is not timed
-        inputs: list[Any] = [torch.autograd.graph.get_gradient_edge(h), *leaves]
-        start = time.perf_counter()
-        torch.autograd.grad(layer(h, residual), inputs, dy)
-        return time.perf_counter() - start
-
-    return timed
+    # This clock does not wait for the GPU, so only the host's time counts.
+    return layer_timer(layer.to(device), x.requires_grad_(), dy, residual, time.perf_counter)
 
 
 def loss_timer(function: Callable[[Tensor, Tensor], Tensor], device: torch.device) -> Timer:
@@ -118,28 +111,31 @@ def loss_timer(function: Callable[[Tensor, Tensor], Tensor], device: torch.devic
     target = torch.randint(19, (2, 4, 4), device=device)
 
     def timed() -> float:
-        start = time.perf_counter()
-        torch.autograd.grad(function(logits, target), logits)
-        return time.perf_counter() - start
+        with Stopwatch() as watch:
+            torch.autograd.grad(function(logits, target), logits)
+        return watch.seconds
 
     return timed
 
 
 def compare(timers: dict[str, Timer], device: torch.device, turns: int) -> dict[str, float]:
-    times: dict[str, list[float]] = {name: [] for name in timers}
-    for _ in range(turns):
-        for name, timer in timers.items():
-            if device.type == "cuda":  # or a full queue would make the host wait
-                torch.cuda.synchronize(device)
-            times[name] += [timer() for _ in range(CALLS)]
-    return {name: statistics.median(values) for name, values in times.items()}
+    """Returns the median seconds of each timer's calls."""
+
+    def turn(timer: Timer) -> list[float]:
+        wait_for(device)  # or a full queue would make the host wait
+        return [timer() for _ in range(CALLS)]
+
+    times = take_turns({name: partial(turn, timer) for name, timer in timers.items()}, turns)
+    return {name: statistics.median(chain(*values)) for name, values in times.items()}
 
 
 def measure(device: torch.device, turns: int) -> dict[str, dict[str, float]]:
     def layers(with_residual: bool) -> dict[str, Timer]:
         return {
-            "ours": layer_timer(InPlaceABN(SHAPE[1], activation="relu"), device, with_residual),
-            "stock": layer_timer(Stock(SHAPE[1]), device, with_residual),
+            "ours": tiny_layer_timer(
+                InPlaceABN(SHAPE[1], activation="relu"), device, with_residual
+            ),
+            "stock": tiny_layer_timer(Stock(SHAPE[1]), device, with_residual),
         }
 
     cases = {
@@ -153,13 +149,11 @@ def measure(device: torch.device, turns: int) -> dict[str, dict[str, float]]:
     return {name: compare(timers, device, turns) for name, timers in cases.items()}
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+def main(arguments: Sequence[str]) -> None:
+    parser = make_parser(__name__, __doc__)
+    add_device(parser)
     parser.add_argument("--turns", type=int, default=60, help=f"of {CALLS} calls, for each rival")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
+    add_json(parser)
     parser.add_argument("--step", metavar="BACKBONE", help="time a whole network, on a CPU")
     options = parser.parse_args(arguments)
     if triton.knobs.runtime.interpret:
@@ -172,21 +166,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
             stub_launches(stack)
         if options.step:
             timers = {level: step_timer(options.step, level) for level in ("none", "light", "max")}
-            stubs = stub_convolutions(stack)
-            for level, seconds in compare(timers, device, options.turns // 10).items():
+            stub_convolutions(stack)
+            levels = compare(timers, device, max(1, options.turns // 10))
+            for level, seconds in levels.items():
                 print(f"memory.recompute={level}: {seconds * 1e3:.1f} ms")
-            del stubs
+            write_json(options.json, levels)
             return
         results = measure(device, options.turns)
     launches = "stubbed out" if device.type == "cpu" else f"on {torch.cuda.get_device_name(device)}"
     print(f"Triton {triton.__version__}, launches {launches}\n")
-    print("| | ours, µs | stock, µs | ratio |\n|---|---|---|---|")
+    print_header("", "ours, µs", "stock, µs", "ratio")
     for name, times in results.items():
         ours, stock = times["ours"], times["stock"]
-        print(f"| {name} | {ours * 1e6:.0f} | {stock * 1e6:.0f} | {ours / stock:.2f} |")
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1))
-
-
-if __name__ == "__main__":
-    main()
+        print_row(name, f"{ours * 1e6:.0f}", f"{stock * 1e6:.0f}", f"{ours / stock:.2f}")
+    write_json(options.json, results)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 Result = dict[str, Any]
 
 
@@ -38,4 +38,5 @@ def run_together(
 
 
 def worst(results: Sequence[Result]) -> str:
+    """Returns the first status that is not "passed", or else "passed"."""
     return next((str(each["status"]) for each in results if each["status"] != "passed"), "passed")

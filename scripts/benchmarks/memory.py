@@ -1,23 +1,23 @@
-"""Activation memory for each added image, against stock: from shapes, or measured.
+"""Estimates or measures the activation memory for each added image, against stock.
 
-    python -m scripts.memory_table                    # from shapes
-    python -m scripts.memory_table --measure --crop 320 --batches 2 3 --json memory.json
+    python -m scripts.benchmarks memory                    # from shapes
+    python -m scripts.benchmarks memory --measure --crop 320 --batches 2 3 --json memory.json
 
 The difference between two batch sizes leaves out all that does not grow with the batch.
 """
 
-import argparse
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from leanseg.engine.estimate.estimator import measure_step, noise_batch
 from leanseg.sizes import MIB
-from scripts.step_arms import RIVALS, Setting, build_estimator, build_step, markdown
+from scripts.benchmarks.shared.arguments import add_json, make_parser
+from scripts.benchmarks.shared.devices import add_device
+from scripts.benchmarks.shared.output import print_header, print_row, write_json
+from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_estimator, build_step
 
 SETTINGS = {
     "resnet50": Setting(),
@@ -32,7 +32,7 @@ DEFAULT_ARMS = ("stock", "checkpoint", "inplace", "light", "max")
 def cell(
     setting: Setting, arm: str, crop: int, batches: Sequence[int], device: torch.device, real: bool
 ) -> dict[str, Any]:
-    """With `real`, the estimate's worst error is given too."""
+    """Estimates one arm's bytes an image. `real` measures them, and adds the estimate's error."""
     estimator = build_estimator(setting, RIVALS[arm], device.type)
     estimates = footprints = [estimator.step(batch, (crop, crop)) for batch in batches]
     result: dict[str, Any] = {}
@@ -49,11 +49,11 @@ def cell(
     return {"image_bytes": added // (batches[1] - batches[0]), **result}
 
 
-def table(results: Sequence[dict[str, Any]]) -> str:
-    """The first arm in MiB, and the others as ratios to it."""
+def print_table(results: Sequence[dict[str, Any]]) -> None:
+    """Prints the first arm in MiB, and the others as ratios to it."""
     base, *others = results[0]["arms"]
     measured = results[0]["measured"]
-    rows = [["", f"{base}, MiB", *others, *["worst error of the estimated peak"] * measured]]
+    print_header("", f"{base}, MiB", *others, *["worst error of the estimated peak"] * measured)
     for result in results:
         arms = result["arms"]
         unit = arms[base]["image_bytes"]
@@ -61,40 +61,32 @@ def table(results: Sequence[dict[str, Any]]) -> str:
         row += [f"{arms[name]['image_bytes'] / unit:.3f}" for name in others]
         if measured:
             row.append(f"{max((arm['estimate_error'] for arm in arms.values()), key=abs):+.1%}")
-        rows.append(row)
-    return markdown(rows)
+        print_row(*row)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+def main(arguments: Sequence[str]) -> None:
+    parser = make_parser(__name__, __doc__)
     parser.add_argument("--settings", nargs="+", choices=tuple(SETTINGS), default=tuple(SETTINGS))
     parser.add_argument("--arms", nargs="+", choices=tuple(RIVALS), default=DEFAULT_ARMS)
     parser.add_argument("--crop", type=int, default=768)
     parser.add_argument("--batches", type=int, nargs=2, default=(4, 8))
     parser.add_argument("--measure", action="store_true", help="run real steps")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    flags = parser.parse_args(arguments)
-    if not 0 < flags.batches[0] < flags.batches[1]:
+    add_device(parser, "cpu")
+    add_json(parser)
+    options = parser.parse_args(arguments)
+    if not 0 < options.batches[0] < options.batches[1]:
         parser.error("--batches takes a smaller batch and a larger one")
-    how = flags.crop, flags.batches, torch.device(flags.device), flags.measure
+    how = options.crop, options.batches, options.device, options.measure
     results = []
-    for name in flags.settings:
+    for name in options.settings:
         setting = SETTINGS[name]
-        about = {"crop": flags.crop, "batches": flags.batches, "measured": flags.measure}
-        arms = {arm: cell(setting, arm, *how) for arm in flags.arms}
+        about = {"crop": options.crop, "batches": options.batches, "measured": options.measure}
+        arms = {arm: cell(setting, arm, *how) for arm in options.arms}
         results.append({**asdict(setting), **about, "arms": arms})
+    source = "measured" if options.measure else "from shapes"
     print(
-        f"Activation memory for each added image, {'measured' if flags.measure else 'from shapes'}"
-        f" on {flags.device}: batch {flags.batches[0]} to {flags.batches[1]} of "
-        f"{flags.crop}×{flags.crop}\n\n{table(results)}"
+        f"Activation memory for each added image, {source} on {options.device}: "
+        f"batch {options.batches[0]} to {options.batches[1]} of {options.crop}×{options.crop}\n"
     )
-    if flags.json:
-        flags.json.parent.mkdir(parents=True, exist_ok=True)
-        flags.json.write_text(json.dumps(results, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    print_table(results)
+    write_json(options.json, results)

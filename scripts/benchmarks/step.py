@@ -1,19 +1,17 @@
-"""Times whole training steps of several rivals, interleaved, and measures their memory.
+"""Measures the time and memory of whole training steps, against stock and other rivals.
 
-    python -m scripts.benchmark_step --backbone resnet50 --batch 4 --crop 512 --json steps.json
+    python -m scripts.benchmarks step --backbone resnet50 --batch 4 --crop 512 --json steps.json
 
 Each rival's first step is measured for memory and is its warm-up. Then the rivals take turns,
 so that a change in the machine's load falls on all of them. A rival's fastest step counts: the
 first timed one can still be growing the heap, which would flatter the leaner rivals.
 """
 
-import argparse
-import json
 import platform
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +22,11 @@ from leanseg.engine.memory.budget import suppress_out_of_memory
 from leanseg.engine.training.step import Batch, TrainStep
 from leanseg.ops.abn.backends import backend_name
 from leanseg.sizes import MIB
-from scripts.step_arms import RIVALS, Setting, build_step, markdown
+from scripts.benchmarks.shared.arguments import add_json, make_parser
+from scripts.benchmarks.shared.devices import add_device, device_clock
+from scripts.benchmarks.shared.output import print_header, print_row, write_json
+from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_step
+from scripts.benchmarks.shared.timing import Stopwatch, take_turns
 
 DEFAULT_ARMS = ("stock", "checkpoint", "twin", "inplace", "light", "max")
 
@@ -32,6 +34,7 @@ DEFAULT_ARMS = ("stock", "checkpoint", "twin", "inplace", "light", "max")
 def benchmark(
     setting: Setting, arms: Sequence[str], batch: int, crop: int, repeats: int, device: torch.device
 ) -> dict[str, Any]:
+    """Measures each arm, and returns the results with their settings, as --json stores them."""
     images, masks = noise_batch(batch, (crop, crop), setting.classes)
     batches = [(images.to(device), masks.to(device))]
     steps: dict[str, TrainStep] = {}
@@ -43,15 +46,12 @@ def benchmark(
             step = build_step(setting, RIVALS[name], device)
             if RIVALS[name].compiled:
                 step(batches, rehearsal=True)
-            results[name] = {**measure_step(step, batches, alone=False)._asdict(), "times": []}
+            results[name] = measure_step(step, batches, alone=False)._asdict()
             steps[name] = step
-    for turn in range(repeats):
-        print(f"timing: round {turn + 1} of {repeats}", file=sys.stderr)
-        for name in list(steps)[:: -1 if turn % 2 else 1]:
-            results[name]["times"].append(_seconds(steps[name], batches))
-    for name in steps:
-        times = results[name]["times"]
-        results[name]["step_seconds"] = min(times, default=None)
+    print(f"timing {repeats} rounds", file=sys.stderr)
+    timers = {name: partial(_seconds, step, batches) for name, step in steps.items()}
+    for name, times in take_turns(timers, repeats, alternate=True).items():
+        results[name] |= {"times": times, "step_seconds": min(times, default=None)}
     return {
         **asdict(setting),
         "batch": batch,
@@ -65,17 +65,11 @@ def benchmark(
 
 
 def _seconds(step: TrainStep, batches: list[Batch]) -> float:
-    def now() -> float:
-        if step.device.type == "cuda":
-            torch.cuda.synchronize(step.device)
-        return time.perf_counter()
-
-    start = now()
-    skipped = step(batches).skipped
-    seconds = now() - start
+    with Stopwatch(device_clock(step.device)) as watch:
+        skipped = step(batches).skipped
     if skipped and step.dtype != torch.float16:  # float16 skips to find its loss scale
         raise RuntimeError("a step gave a loss or gradients that are not finite")
-    return seconds
+    return watch.seconds
 
 
 def _device_name(device: torch.device) -> str:
@@ -87,16 +81,22 @@ def _device_name(device: torch.device) -> str:
     return names[0] if names else platform.processor() or platform.machine()
 
 
-def table(result: dict[str, Any]) -> str:
-    """Ratios are to the first arm that ran."""
+def print_table(result: dict[str, Any]) -> None:
+    """Prints a row for each arm, with ratios to the first arm that ran."""
+    title = (
+        "{model} {backbone}, {classes} classes, stride {stride}, {precision}, "
+        "{batch}×{crop}×{crop}; {device}, {threads} threads, torch {torch}, {backend} back end"
+    )
+    print(title.format(**result), end="\n\n")
     ran = {name: arm for name, arm in result["arms"].items() if "peak_bytes" in arm}
     base = next(iter(ran), "")
-    rows = [
-        ["", "peak, MiB", "activations, MiB", f"of {base}", "step, s", f"of {base}", "range, s"]
-    ]
+    ratio_title = f"of {base}"
+    print_header(
+        "", "peak, MiB", "activations, MiB", ratio_title, "step, s", ratio_title, "range, s"
+    )
     for name, arm in result["arms"].items():
         if name not in ran:
-            rows.append([name, "out of memory", *[""] * 5])
+            print_row(name, "out of memory", *[""] * 5)
             continue
         timing = ["", "", ""]
         if times := arm["times"]:
@@ -105,34 +105,21 @@ def table(result: dict[str, Any]) -> str:
             timing = [f"{arm['step_seconds']:.3g}", f"{ratio:.2f}", spread]
         sizes = [f"{arm[key] / MIB:,.0f}" for key in ("peak_bytes", "activation_bytes")]
         share = arm["activation_bytes"] / ran[base]["activation_bytes"]
-        rows.append([name, *sizes, f"{share:.2f}", *timing])
-    title = (
-        "{model} {backbone}, {classes} classes, stride {stride}, {precision}, "
-        "{batch}×{crop}×{crop}; {device}, {threads} threads, torch {torch}, {backend} back end"
-    )
-    return f"{title.format(**result)}\n\n{markdown(rows)}"
+        print_row(name, *sizes, f"{share:.2f}", *timing)
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+def main(arguments: Sequence[str]) -> None:
+    parser = make_parser(__name__, __doc__)
     Setting.add_flags(parser)
     parser.add_argument("--arms", nargs="+", choices=tuple(RIVALS), default=DEFAULT_ARMS)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--crop", type=int, default=384)
     parser.add_argument("--repeats", type=int, default=3, help="timed steps an arm; 0 for none")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    flags = parser.parse_args(arguments)
+    add_device(parser)
+    add_json(parser)
+    options = parser.parse_args(arguments)
     torch.backends.cudnn.benchmark = True
-    setting, device = Setting.of(vars(flags)), torch.device(flags.device)
-    result = benchmark(setting, flags.arms, flags.batch, flags.crop, flags.repeats, device)
-    print(table(result))
-    if flags.json:
-        flags.json.parent.mkdir(parents=True, exist_ok=True)
-        flags.json.write_text(json.dumps(result, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    setting, device = Setting.of(vars(options)), options.device
+    result = benchmark(setting, options.arms, options.batch, options.crop, options.repeats, device)
+    print_table(result)
+    write_json(options.json, result)

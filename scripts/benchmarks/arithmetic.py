@@ -1,7 +1,11 @@
-"""The convolution arithmetic that each recompute mode adds to a step, from shapes alone.
+"""Counts the convolution arithmetic that each level of recomputation adds to a step.
 
-`python -m scripts.count_arithmetic` prints a table of them.
+    python -m scripts.benchmarks arithmetic
+
+It counts from shapes alone. Figures in brackets are with standard batch norm.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -9,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from leanseg.choices import RECOMPUTE
 from leanseg.models.build import build_model
 from leanseg.models.spec import ModelSpec
+from scripts.benchmarks.shared.arguments import make_parser
+from scripts.benchmarks.shared.output import print_header, print_row
 
 SPECS = [
     ModelSpec(backbone="resnet50", classes=19, output_stride=8),
@@ -21,7 +27,7 @@ SPECS = [
 
 
 def added_arithmetic(spec: ModelSpec, norm: str) -> dict[str, float]:
-    """By mode: the multiplications that rebuild tensors, as a share of a plain step's."""
+    """Counts each level's repeated convolutions, as a share of a plain step's arithmetic."""
     with torch.device("meta"):
         model = build_model(spec, norm=norm)
         images = torch.empty(2, spec.bands, 512, 512)
@@ -39,19 +45,14 @@ def added_arithmetic(spec: ModelSpec, norm: str) -> dict[str, float]:
 
 
 def _convolving(counter: FlopCounterMode) -> int:
-    """The operations of convolutions themselves, without those of their gradients."""
+    """Counts the operations of convolutions themselves, without those of their gradients."""
     return counter.get_flop_counts()["Global"].get(torch.ops.aten.convolution, 0)
 
 
-def main() -> None:
-    print(f"| Head | Backbone | Stride | {' | '.join(f'`{mode}`' for mode in RECOMPUTE)} |")
-    print("|---" * (3 + len(RECOMPUTE)) + "|")
+def main(arguments: Sequence[str]) -> None:
+    make_parser(__name__, __doc__).parse_args(arguments)
+    print_header("Head", "Backbone", "Stride", *(f"`{mode}`" for mode in RECOMPUTE))
     for spec in SPECS:
         ours, standard = (added_arithmetic(spec, norm) for norm in ("inplace", "standard"))
         cells = [f"{ours[mode]:+.0%} ({standard[mode]:+.0%})" for mode in RECOMPUTE]
-        row = spec.head, spec.backbone, str(spec.output_stride), *cells
-        print(f"| {' | '.join(row)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        print_row(spec.head, spec.backbone, str(spec.output_stride), *cells)

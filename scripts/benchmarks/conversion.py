@@ -1,8 +1,12 @@
-"""Prints the table in docs/benchmarks.md: what `convert` saves on other people's networks."""
+"""Measures the memory that `convert` saves on networks of torchvision, timm and smp.
 
-import argparse
+    python -m scripts.benchmarks conversion [--only resnet50]
+
+"Kept" is what a forward pass keeps for backward. It and the peak are ratios to stock's.
+"""
+
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import segmentation_models_pytorch as smp
@@ -14,6 +18,8 @@ from torch import Tensor, nn
 from leanseg.engine.memory import PeakMemory
 from leanseg.ops import convert
 from leanseg.ops.verification import outputs_in
+from scripts.benchmarks.shared.arguments import make_parser
+from scripts.benchmarks.shared.output import print_header, print_row
 
 NETWORKS: dict[str, Callable[[], nn.Module]] = {
     **{
@@ -49,12 +55,12 @@ BALLAST = 2**30  # bytes: more than a forward pass frees again. It is never writ
 
 
 def loss_of(model: nn.Module, images: Tensor) -> Tensor:
-    """A loss that keeps nothing for backward."""
+    """Computes a loss that keeps nothing for backward."""
     return torch.stack([y.mean() for y in outputs_in(model(images))]).sum()
 
 
 def kept_bytes(model: nn.Module, images: Tensor) -> int:
-    """What a forward pass leaves in memory for backward, once an earlier pass has made a plan."""
+    """Measures what a forward pass keeps for backward, once an earlier pass has made a plan."""
     loss_of(model, images).backward()
     with PeakMemory(images.device) as memory:
         loss = loss_of(model, images)
@@ -64,7 +70,7 @@ def kept_bytes(model: nn.Module, images: Tensor) -> int:
 
 
 def gradient_error(stock: nn.Module, converted: nn.Module) -> float:
-    """By relative norm, over all the parameters."""
+    """Returns the norm of the difference of all gradients, relative to the norm of stock's."""
     expected, actual = (
         torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
         for model in (stock, converted)
@@ -73,13 +79,13 @@ def gradient_error(stock: nn.Module, converted: nn.Module) -> float:
 
 
 def peak_bytes(model: nn.Module, images: Tensor) -> int:
-    """Above the weights and their gradients, which exist already."""
+    """Measures a step's peak above the weights and their gradients, which exist already."""
     with PeakMemory(images.device) as memory:
         loss_of(model, images).backward()
     return memory.added_bytes
 
 
-def row(name: str, batch: int, side: int) -> str:
+def row(name: str, batch: int, side: int) -> list[str]:
     torch.manual_seed(0)
     stock = NETWORKS[name]()
     models = stock, convert(copy.deepcopy(stock))
@@ -92,24 +98,17 @@ def row(name: str, batch: int, side: int) -> str:
             torch.manual_seed(0)
             outputs = outputs_in(model.double()(images[:2, :, :64, :64].double()))
             torch.autograd.backward(outputs, [torch.randn(y.shape).double() for y in outputs])
-    return (
-        f"| {name} | {kept[0] / 2**20:.0f} | {kept[1] / kept[0]:.2f} "
-        f"| {peak[1] / peak[0]:.2f} | {gradient_error(*models):.0e} |"
-    )
+    ratios = [f"{ours / theirs:.2f}" for theirs, ours in (kept, peak)]
+    return [name, f"{kept[0] / 2**20:.0f}", *ratios, f"{gradient_error(*models):.0e}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(arguments: Sequence[str]) -> None:
+    parser = make_parser(__name__, __doc__)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--side", type=int, default=224)
     parser.add_argument("--only", default="", help="measure the networks with this in their name")
-    options = parser.parse_args()
-    print("| Network | Stock keeps, MiB | Kept | Peak | Gradient error |")
-    print("|---|---|---|---|---|")
+    options = parser.parse_args(arguments)
+    print_header("Network", "Stock keeps, MiB", "Kept", "Peak", "Gradient error")
     for name in NETWORKS:
         if options.only in name:
-            print(row(name, options.batch, options.side), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+            print_row(*row(name, options.batch, options.side))

@@ -1,4 +1,4 @@
-"""Seeded small networks, rich in exact zeros, for scripts/random_networks.py.
+"""Generates small random networks, rich in exact zeros, for random_networks.py.
 
 A network is written as Python source, so its listing is the code that ran. It uses stock PyTorch
 alone: an `ActivatedNorm` stands wherever an InPlaceABN is to be placed.
@@ -110,7 +110,7 @@ REPLACEMENTS = _split("nn.ReLU(); nn.SiLU(); nn.Tanh(); nn.LeakyReLU(0.2); nn.So
 
 
 class ActivatedNorm(nn.BatchNorm2d):
-    """What InPlaceABN computes, on stock operators. `inplace` is only handed on to that layer."""
+    """Computes InPlaceABN's result with stock operators. `inplace` is only for that layer."""
 
     normalise = nn.BatchNorm2d.forward
 
@@ -251,7 +251,7 @@ class _Writer:
         self.wrote_late = False
 
     def network(self, images: Tensor) -> Part | None:
-        """None if stock cannot differentiate it."""
+        """Writes a whole network, or returns None if stock cannot differentiate it."""
         outputs = self.write([images.clone().requires_grad_()], self.rng.randint(3, 6))
         if self.wrote_late:
             try:
@@ -332,7 +332,7 @@ class _Writer:
     def assign(
         self, code: str, x: _Value, writable: bool = False, note: str = "", may_keep: bool = True
     ) -> _Value:
-        """Mostly reuses x's name, since a tensor that a variable holds is not freed."""
+        """Writes an assignment, mostly to x's name: a tensor that a variable holds is not freed."""
         if may_keep and self.chance(0.08):
             self.keep(x)
         name = f"v{len(self.lines)}" if x in self.values else x.name
@@ -466,7 +466,7 @@ class _Writer:
         return y
 
     def convolve(self, x: _Value, width: int = 0) -> _Value:
-        """With `width`, the result has that many channels and x's height and width."""
+        """Writes a convolution of x. With `width`, it gives that many channels at x's size."""
         _, c, h, w = x.sample.shape
         out, bias = width or self.rng.randint(2, 6), self.rng.choice(["no", "zero", "random"])
         options = {"dense": "3, padding=1", "1x1": "1", "linear": ""}
