@@ -3,16 +3,14 @@
 python -m scripts.key_table
 """
 
-import ast
-import inspect
 import json
 from dataclasses import MISSING, fields
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from leanseg.config import commands, schema
 from leanseg.config.data import CustomDataConfig, DataConfig
+from leanseg.help import descriptions
 from leanseg.planning.recipe import RULES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "keys.md"
@@ -43,20 +41,18 @@ SECTIONS: dict[str, dict[str, Any]] = {
 
 
 def rows(prefix: str, section: Any) -> list[str]:
-    """Of the fields that the class itself documents."""
+    """The table's rows for the fields that the class itself declares."""
     defaults = {
         each.name: each.default if each.default_factory is MISSING else each.default_factory()
         for each in fields(section)
     }
     found = []
-    for statement in pairwise(vars(ast.parse(inspect.getsource(section)).body[0])["body"]):
-        match statement:
-            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(meaning))):
-                key = f"{prefix}.{name}".removeprefix(".").removesuffix(".name")
-                default = json.dumps(defaults[name], separators=(",", ":")).strip('"')
-                shown = "" if defaults[name] is None else f"`{default}`"
-                mark = "†" if key in RULES else ""
-                found.append(f"| `{key}` | {shown}{mark} | {' '.join(meaning.split())} |")
+    for key, meaning in descriptions(prefix, section).items():
+        value = defaults["name" if key == prefix else key.rpartition(".")[2]]
+        default = json.dumps(value, separators=(",", ":")).strip('"')
+        shown = "" if value is None else f"`{default}`"
+        mark = "†" if key in RULES else ""
+        found.append(f"| `{key}` | {shown}{mark} | {meaning} |")
     return found
 
 

@@ -1,5 +1,7 @@
 """Each kind of choice has one dict, and a line in it is all that a new choice needs."""
 
+import re
+
 import pytest
 import torch
 
@@ -31,9 +33,7 @@ KINDS = {
 @pytest.mark.parametrize("key", KINDS)
 def test_the_schema_the_help_and_the_errors_follow_the_dict(key):
     first = ["data=custom"] if key == "data.layout" else []
-    words = set(
-        command_help("check" if first else "train").replace(",", " ").replace(";", " ").split()
-    )
+    words = re.findall(r"\w+", command_help("check" if first else "train"))
     with pytest.raises(UserError, match="is not a choice") as refusal:
         load_config([*first, f"{key}=unknown"])
     for name, entry in KINDS[key].items():

@@ -12,11 +12,11 @@ from leanseg.sizes import parse_size
 @dataclass
 class ViewsConfig:
     scales: list[float] = field(default_factory=lambda: [1.0])
-    """Such as `[0.75,1,1.25]`. The probabilities are averaged."""
+    """The scales to predict at, such as `[0.75,1,1.25]`. The probabilities are averaged."""
     flip: bool = False
     """Adds the mirror image at each scale."""
     longer_side: int | None = None
-    """Resizes first, in place of the size recorded in training; 0 does not resize."""
+    """Resizes to this first, in place of the size recorded in training; 0 does not resize."""
     tile: int | None = None
     """A tile's side, rounded up to a multiple of 32. By default 1024, above 4.2 megapixels."""
     overlap: float = 0.2
@@ -43,7 +43,7 @@ class ViewsConfig:
 @dataclass
 class EvaluateConfig(ViewsConfig):
     split: str = "val"
-    """`val`, `test`, `train`, or `all` for a held-out folder without splits."""
+    """The split to score: `val`, `test`, `train`, or `all` for a held-out folder without splits."""
     worst: int = 8
     """How many of the worst images to draw."""
     match: str = "names"
@@ -59,14 +59,15 @@ class EvaluateConfig(ViewsConfig):
 @dataclass
 class PredictConfig(ViewsConfig):
     overlays: bool = True
-    """`false` writes the masks alone."""
+    """Writes each mask over its image too. `false` writes the masks alone."""
     ids: str = "classes"
-    """`cityscapes` writes the label ids that its server reads."""
+    """The values in the masks: `classes`, or `cityscapes` for the label ids that its server
+    reads."""
     overwrite: bool = False
-    """An unchanged prediction of the same image is always replaced. `true` replaces other files
-    too, even corrected masks, but never an input."""
+    """Replaces any file but an input, even a corrected mask. An unchanged prediction of the same
+    image is always replaced."""
     format: str = "png"
-    """`png` or `geotiff`."""
+    """The masks' format: `png`, or `geotiff` with the image's coordinates, for maps of any size."""
     probabilities: bool = False
     """Also writes each class's probability."""
     threshold: float | None = None
@@ -83,7 +84,7 @@ class PredictConfig(ViewsConfig):
 @dataclass
 class ExportConfig:
     onnx: bool = True
-    """`false` writes the state dicts alone, and needs no extra."""
+    """Writes the ONNX file. `false` writes the state dicts alone, and needs no extra."""
 
 
 @dataclass
@@ -107,13 +108,14 @@ class FitConfig:
 @dataclass
 class CompareConfig:
     mode: str = "same_settings"
-    """`same_memory` adds `NAME_batch` and `NAME_crop` for each arm but the first: the largest
-    estimated to fit in the first arm's peak."""
+    """What the arms share: `same_settings`, or `same_memory`, which adds `NAME_batch` and
+    `NAME_crop` for each arm but the first: the largest estimated to fit in the first arm's peak."""
     arms: dict[str, Any] = field(default_factory=dict)
     """Each arm's overrides, as in `compare.arms.stock='bn=standard loss.fused=false'`. By default,
     standard against in-place."""
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
-    """With one seed, batch size and crop, arms share their first weights and samples."""
+    """The seeds that each arm trains with. With one seed, batch size and crop, arms share their
+    first weights and samples."""
     ranks: int = 1
     """Processes of each run, one a GPU, on this machine."""
 

@@ -1,9 +1,8 @@
 """The `data` group: where the images are, and how they become training crops."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
-
-from omegaconf import BooleanNode, IntegerNode, ValidationError
 
 from leanseg.choices import DATA_SETS, FORMATS
 from leanseg.config.values import between, count_or_auto, number_or_auto, one_of
@@ -19,7 +18,7 @@ OWNERS = {entry.key: name for name, entry in DATA_SETS.items() if entry and entr
 @dataclass
 class DataConfig:
     name: str = "demo"
-    """`demo`, `custom`, or a public data set."""
+    """The data set: generated (`demo`), public, or your own (`custom`)."""
     root: str | None = None
     """The data's folder; `datasets/NAME` for a public one."""
     download: bool = False
@@ -28,9 +27,9 @@ class DataConfig:
     """Leaves out the pairs that the check rejects."""
 
     crop: Any = 512
-    """A side, `[height,width]`, or `auto`."""
+    """The size of a training crop: a side, `[height,width]`, or `auto`."""
     batch: Any = 8
-    """Images for each process, or `auto`."""
+    """The batch size of each process, or `auto`."""
     workers: Any = "auto"
     """Loader processes for each rank. `auto` is one a core on a GPU, up to 16, and one for four
     cores on a CPU, within quotas and shared memory."""
@@ -57,8 +56,8 @@ class DataConfig:
     longer_side: int | None = None
     """`custom` and `vistas`: every pair is first scaled to this, and scored at that size."""
     image_scale: Any = 1.0
-    """The network sees every image scaled by this, from 0.05 to 4, in prediction too. Scores are
-    against the full masks. It excludes `data.longer_side`."""
+    """The network sees every image scaled by this, from 0.05 to 4, in prediction too; or `auto`.
+    Scores are against the full masks. It excludes `data.longer_side`."""
     antialias: bool = False
     """`custom`: scales images with Pillow's bilinear filter, which blurs more as it shrinks."""
 
@@ -67,8 +66,7 @@ class DataConfig:
         if self.crop != "auto":
             crop_size(self.crop)
         count_or_auto("data.batch", self.batch)
-        self.workers = _converted(self.workers, IntegerNode)
-        self.cache = _converted(self.cache, BooleanNode)
+        self._convert_text()
         count_or_auto("data.workers", self.workers, 0)
         if self.cache not in ("auto", True, False):
             raise UserError(f"data.cache={self.cache} makes no sense: use auto, true or false.")
@@ -96,13 +94,14 @@ class DataConfig:
                 "Add data=custom, or the data set's name, such as data=camvid."
             )
 
+    def _convert_text(self) -> None:
+        """Converts text such as "4" from the environment, for the keys that also take `auto`."""
+        from omegaconf import BooleanNode, IntegerNode, ValidationError  # too slow for `--help`
 
-def _converted(value: Any, node: type[IntegerNode | BooleanNode]) -> Any:
-    """As a key of that type would take it, such as "4" from the environment. Or else unchanged."""
-    try:
-        return node(value)._value()
-    except ValidationError:
-        return value
+        with suppress(ValidationError):
+            self.workers = IntegerNode().validate_and_convert(self.workers)
+        with suppress(ValidationError):
+            self.cache = BooleanNode().validate_and_convert(self.cache)
 
 
 def crop_size(crop: Any) -> tuple[int, int]:
@@ -143,23 +142,24 @@ def _places(key: str, given: Any) -> str | list[str] | None:
 @dataclass
 class CustomDataConfig(DataConfig):
     layout: str = "auto"
-    """`masks`, `coco`, `labelme`, `yolo`, `label_studio` or `vector`."""
+    """The format of the labels."""
     images: str | None = None
-    """A folder, file or pattern, from `data.root`. A pattern matches at any depth."""
+    """The images: a folder, file or pattern, from `data.root`. A pattern matches at any depth."""
     masks: str | None = None
-    """The same, for masks or annotation files."""
+    """The masks or annotation files, given as for `data.images`."""
     mask_suffix: str | None = None
     """How the masks' names end, such as `_1stHO`; `none` for the image's own name."""
     classes: Any = None
-    """A table's file, `[background,road]`, `[background:0,road:128]`, or `none`."""
+    """The classes: a table's file, `[background,road]`, `[background:0,road:128]`, or `none`."""
     first_value: int | None = None
     """The mask value or YOLO class of the table's first row; -1 if it is a title."""
     mask_values: str = "auto"
-    """`indices`, `colours`, or `binary`: every value but 0 is the foreground."""
+    """What masks hold: `indices`, `colours`, or `binary`, where all but 0 is the foreground."""
     ignore: Any = field(default_factory=list)
     """Class names, mask values or colours to leave out: `[Void,11,'#e0e0c0']`."""
     unlabelled: str = "auto"
-    """`background` or `ignore`: pixels outside every shape, or a 0 that no table lists."""
+    """What becomes of pixels outside every shape, or of a 0 that no table lists: `background` or
+    `ignore`."""
     tolerance: int = 8
     """Levels by which a colour may miss the table's."""
     soft_edges: bool = False
@@ -167,24 +167,26 @@ class CustomDataConfig(DataConfig):
     rotate_masks: bool = False
     """Turns labels by their image's EXIF orientation too."""
     train: Any = None
-    """A split's name, a folder, a pattern or a list's file; or several."""
+    """The training images: a split's name, a folder, a pattern or a list's file; or several."""
     val: Any = None
-    """The same, for validation."""
+    """The validation images, given as for `data.train`."""
     val_share: float = 0.2
-    """What is held out when there is no validation split."""
+    """The share that is held out when there is no validation split."""
     splits_of: str | None = None
     """A run's folder. What is held out then follows its splits, as it does for `init` and for an
     earlier run as `baseline`."""
     mean: list[float] | None = None
-    """One number a chosen band, in the images' units."""
+    """The mean of each chosen band, in the images' units."""
     std: list[float] | None = None
-    """The same, for the standard deviation."""
+    """The standard deviation of each chosen band, in the images' units."""
     bands: Any = None
-    """The bands to read, in order and from 1. Alpha is a band, and 8-bit grey is RGB."""
+    """The bands to read, counted from 1, such as `[4,3,2]`. Alpha is a band, and 8-bit grey is
+    RGB."""
     pairs: str | None = None
-    """A table of images and masks, in place of pairing by name."""
+    """A table with the columns `image` and `mask`, and maybe `split`, `class` and `group`, in
+    place of pairing by name."""
     encoding: str | None = None
-    """Of text files that are not Unicode, such as `cp1252` or `gbk`."""
+    """The encoding of text files that are not Unicode, such as `cp1252` or `gbk`."""
     resize_masks: bool = False
     """Scales a mask of the same proportions to its image."""
     no_data: float | None = None

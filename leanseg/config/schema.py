@@ -4,8 +4,6 @@ import os
 from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from omegaconf import MISSING
-
 from leanseg.choices import (
     BACKBONES,
     CUSTOM,
@@ -38,17 +36,20 @@ from leanseg.config.values import (
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
 
+MISSING: Any = (
+    "???"  # OmegaConf's mark. `--help` reads this file, and must not wait for that import
+)
 BASELINES = ("train", "memory", "none")
 
 
 @dataclass
 class ModelConfig:
     name: str = "deeplab"
-    """`deeplab`, `deeplab_plus`, `deeplab_mmseg`, `deeplab_mapillary`, `smp` or `custom`."""
+    """The head, or a whole network: one of smp's, or your own."""
     output_stride: int = 16
-    """8 or 16. `model=deeplab_mapillary` sets 8."""
+    """How many times the backbone shrinks the image: 8 or 16. `model=deeplab_mapillary` sets 8."""
     pretrained: Any = True
-    """`true`, `false`, a timm name, `owner/repository` on the hub, or a file."""
+    """The first weights: `true`, `false`, a timm name, `owner/repository` on the hub, or a file."""
     aux: bool = False
     """Adds torchvision's auxiliary head, on the stage before the last."""
     dropout: float = 0.0
@@ -58,9 +59,10 @@ class ModelConfig:
     pooling_size: int = 84
     """`deeplab_mapillary`'s pooling window in evaluation, in cells; 0 is global."""
     arch: str | None = None
-    """The decoder of `model=smp`, which sets `Unet`."""
+    """The decoder of `model=smp`: `Unet` by default, `FPN`, `UPerNet` and others."""
     network: Any = None
-    """Of `model=custom`: `_target_` and its arguments, for Hydra's `instantiate`."""
+    """Your own module for `model=custom`, as in `+model.network._target_=package.Class`. Its
+    arguments go beside `_target_`, for Hydra's `instantiate`."""
 
     def __post_init__(self) -> None:
         one_of("model", self.name, (*HEADS, SMP, CUSTOM))
@@ -90,11 +92,12 @@ class ModelConfig:
 @dataclass
 class BackboneConfig:
     name: str = "resnet50"
-    """A file in `configs/backbone/`. With `backbone=timm`, `backbone.name` is timm's name."""
+    """The feature extractor. `backbone=timm backbone.name=NAME` takes any timm network that gives
+    feature maps."""
     frozen: bool = False
     """Trains the head alone. The backbone then saves nothing for backward."""
     source: str = "leanseg"
-    """Set by `backbone=timm`."""
+    """The library that builds the backbone. `backbone=timm` sets it."""
 
     def __post_init__(self) -> None:
         one_of("backbone.source", self.source, ("leanseg", TIMM))
@@ -105,11 +108,11 @@ class BackboneConfig:
 @dataclass
 class NormConfig:
     name: str = "inplace"
-    """`inplace` or `standard`; with `_sync`, statistics are over all ranks."""
+    """The kind of batch norm. With `_sync`, statistics are over all ranks."""
     frozen: bool = False
-    """Uses the running statistics and leaves them fixed. γ and β still learn."""
+    """Uses the running statistics and leaves them fixed. The weight and bias still learn."""
     activation: str = "relu"
-    """`relu`, `leaky_relu`, `elu` or `identity`, in leanseg's own layers."""
+    """The activation in leanseg's own layers: `relu`, `leaky_relu`, `elu` or `identity`."""
     activation_param: float = 0.01
     """The leaky slope, or ELU's α, which is 1 in `nn.ELU()`."""
 
@@ -122,23 +125,23 @@ class NormConfig:
 @dataclass
 class OptimConfig:
     name: str = "adamw"
-    """`adamw` or `sgd`. `sgd` sets `lr=0.005 head_multiplier=10 weight_decay=0.0001`."""
+    """The optimiser. `sgd` sets `lr=0.005 head_multiplier=10 weight_decay=0.0001`."""
     lr: Any = 2e-4
     """The backbone's peak learning rate."""
     head_multiplier: Any = 5.0
     """The head's learning rate over the backbone's."""
     weight_decay: float = 0.01
-    """Not applied to norms or biases."""
+    """The weight decay. It is not applied to norms or biases."""
     momentum: Any = 0.9
     """SGD's momentum, or AdamW's β₁."""
     power: Any = 0.9
     """The exponent of the `poly` schedule."""
     warmup_steps: Any = "auto"
-    """A linear ramp. `auto` is 5% of the run, at most 1,000 steps."""
+    """Steps of linear warm-up. `auto` is 5% of the run, at most 1,000 steps."""
     clip: Any = 0.0
     """The largest gradient norm; 0 does not clip."""
     schedule: str = "poly"
-    """`poly`, `cosine` or `constant`. The first two decay to 0."""
+    """The learning rate's schedule. `poly` and `cosine` decay to 0."""
     classifier_gain: Any = 1.0
     """Multiplies the first weights and the learning rate of the last layer of leanseg's heads."""
     beta2: Any = 0.999
@@ -163,11 +166,12 @@ class LossConfig:
     fused: bool = True
     """Never holds full-size logits. `false` uses stock cross-entropy, in float32."""
     class_weights: Any = None
-    """One number a class, or `balanced`: 1 / ln(1.02 + share), from up to 500 masks."""
+    """Each class's weight in the loss, or `balanced`: 1 / ln(1.02 + share), from up to 500
+    masks."""
     smoothing: float = 0.0
     """Label smoothing."""
     dice: Any = 0.0
-    """The weight of a Dice term beside the cross-entropy."""
+    """The weight of a Dice term beside the cross-entropy, or `auto`."""
     aux_weight: float = 0.4
     """The weight of the auxiliary head's loss."""
     focal: float = 0.0
@@ -195,11 +199,13 @@ class LossConfig:
 @dataclass
 class MemoryConfig:
     recompute: str = "auto"
-    """`none`, `light`, `max`, or `auto`: the first that fits the budget."""
+    """How much backward recomputes: `none`, `light`, `max`, or `auto`, the first that fits
+    `memory.budget`."""
     budget: str | None = None
-    """Such as `11GiB` or `12GB`: a whole card, or a CPU's tensors. By default, free memory."""
+    """The memory to fit in, such as `11GiB` or `12GB`: a whole card, or a CPU's tensors. By
+    default, free memory."""
     lean: bool = "${loss.fused}"  # type: ignore[assignment]
-    """The model's savings outside its norms. By default it follows `loss.fused`."""
+    """Turns on the model's memory savings outside its norms. By default it follows `loss.fused`."""
 
     def __post_init__(self) -> None:
         one_of("memory.recompute", self.recompute, (*RECOMPUTE, "auto"))
@@ -208,38 +214,39 @@ class MemoryConfig:
 
     @property
     def level(self) -> str:
-        """Only training settles `auto`. Until then it stands for none."""
+        """The level of recomputation. `auto` stands for none until training settles it."""
         return "none" if self.recompute == "auto" else self.recompute
 
 
 @dataclass
 class TrainConfig:
     steps: Any = "auto"
-    """`auto` covers each image about 30 times (at most 8 crops an image), in 300 to 40,000
-    steps."""
+    """The number of optimiser steps. `auto` covers each image about 30 times (at most 8 crops an
+    image), in 300 to 40,000 steps."""
     epochs: float | None = None
     """Sets the steps, at one crop an image, unless `train.steps` is on the command line."""
     accumulate: int = 1
     """Gradient accumulation: batches for each step."""
     precision: str = "auto"
-    """`fp32`, `tf32`, `bf16` or `fp16`. `auto` is `bf16` from Ampere on and with AVX-512 BF16,
-    `fp16` on older GPUs, and otherwise `fp32`."""
+    """The number format: `fp32`, `tf32`, `bf16` or `fp16`. `auto` is `bf16` from Ampere on and
+    with AVX-512 BF16, `fp16` on older GPUs, and otherwise `fp32`."""
     device: str = "auto"
-    """`cuda` or `cpu`. Apple's GPUs are not used."""
+    """The device: `auto`, `cuda` or `cpu`. Apple's GPUs are not used."""
     compile: bool = False
-    """`torch.compile` for the network. It has no effect with recomputation."""
+    """Runs the network through `torch.compile`. It has no effect with recomputation."""
     validate_every: Any = "auto"
-    """Steps. `auto` is a tenth of the run, at least 100; 0 is only at the end."""
+    """Steps between validations. `auto` is a tenth of the run, at least 100; 0 is only at the
+    end."""
     checkpoint_every: int = 500
-    """Steps. Each validation and a stop save too; 0 is only those."""
+    """Steps between checkpoints. Each validation and a stop save too; 0 is only those."""
     ema: float = 0.0
-    """The decay of a moving average of the weights; 0 is none."""
+    """The decay of a moving average of the weights, such as 0.999; 0 is none."""
     monitor: str = "miou"
     """What chooses the best weights: `miou`, `dice`, or a class's name for its IoU."""
     patience: int | None = 0
     """Validations without a gain before the run stops; 0 or `null` never stops."""
     recalibrate: Any = 0
-    """Batches that measure the norms' statistics before each validation."""
+    """Batches that measure the norms' statistics before each validation, or `auto`."""
 
     def __post_init__(self) -> None:
         self.patience = self.patience or 0
@@ -277,19 +284,22 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
 
     baseline: str = "memory"
-    """`train`, `memory`, `none`, or an earlier run's folder."""
+    """What the run is compared with: `train` (a twin with standard batch norm), `memory` (only
+    the twin's step), `none`, or an earlier run's folder."""
     seed: int = 0
     """The random seed of the first weights, the samples, their augmentation and dropout."""
     out: str | None = None
-    """The output folder. For a run, `runs/<time>_<data>_<bn>` by default."""
+    """The output folder. For `train`, `runs/<time>_<data>_<bn>` by default."""
     resume: str | None = None
     """A run's folder, to continue."""
     init: str | None = None
-    """Weights to fine-tune, in place of `model.pretrained`."""
+    """Weights to fine-tune, in place of `model.pretrained`: a leanseg model, or torchvision's
+    DeepLabV3."""
     weights: str | None = None
-    """For `evaluate`, `predict` and `export`: a weights file or a run's folder."""
+    """The model to evaluate, predict with or export: a `model.safetensors`, its run's folder, or
+    the paper's Vistas file."""
     input: str | None = None
-    """For `predict`: an image or a folder."""
+    """The image to predict, or a folder of them with its subfolders."""
 
     overrides: list[str] = field(default_factory=list)  # as typed; filled in by the loader
     from_python: list[str] = field(default_factory=list)  # the objects that the run was given
