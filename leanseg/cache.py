@@ -5,8 +5,11 @@ from pathlib import Path
 
 
 def cache_folder(name: str) -> Path:
-    """A subfolder of the cache. It may not exist, and may not be writable."""
+    """Returns a subfolder of the cache. It may not exist, and may not be writable."""
     if chosen := os.environ.get("LEANSEG_CACHE"):
         return Path(chosen, name)
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base, "leanseg", name)
+    try:
+        from platformdirs import user_cache_path
+    except ImportError:  # ops/ keeps its kernels here, and must work with torch alone
+        return Path(os.path.expanduser("~/.cache/leanseg"), name)
+    return user_cache_path("leanseg", appauthor=False) / name
