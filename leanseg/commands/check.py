@@ -29,6 +29,7 @@ from leanseg.outputs import (
     set_aside,
     unrecorded_report,
 )
+from leanseg.tables import text_table
 
 SUMMARY, SHEET = "check.json", "contact_sheet.png"
 FILES = (SUMMARY, "check.html", SHEET)
@@ -55,7 +56,7 @@ def run(cfg: Config) -> dict[str, Any]:
     words = {p.confirm: shell_line(f"data.{p.confirm}={paths[p.confirm]}") for p in report.doubts}
     report = replace(report, problems=[_with_way_out(p, words) for p in report.problems])
     _write(out, report.as_json())
-    print("\n".join([*map(printable, report.data_set.notes), "", *_shares(report), ""]))
+    print("\n".join([*map(printable, report.data_set.notes), "", _shares(report), ""]))
     errors = report.errors
     for problems in (report.problems[len(errors) :], errors):
         label = "left out" if data.skip_bad else "error"
@@ -153,22 +154,19 @@ def _say_page(page: Path | None) -> None:
         print(f"Page: {page}", flush=True)
 
 
-def _shares(report: Report) -> list[str]:
+def _shares(report: Report) -> str:
     """A table of each class's share of each split's pixels, and the images that show it."""
     names = {label: printable(name) for label, name in enumerate(report.data_set.classes)}
     names[IGNORE] = "(ignored)"
-    room = max(20, shutil.get_terminal_size().columns - 20 * len(report.splits) - 6)
-    width = min(room, max(len(name) for name in names.values()))
-    rows = [f"{'id':>3}  {'class':<{width}}"]
-    rows += [f"{label:>3}  {name:<{width}}" for label, name in names.items()]
+    # One long name must not make every row wrap.
+    room = max(20, shutil.get_terminal_size().columns - 22 * len(report.splits) - 6)
+    rows = [["id", "class"], *([str(label), name] for label, name in names.items())]
     for title, split in report.splits.items():
-        pixels = split.pixels()
-        images = split.images()
-        rows[0] += f"{title + ' pixels':>14}{'images':>7}"
-        for row, label in enumerate(names, 1):
-            share = pixels[label] / max(1, pixels.sum())
-            rows[row] += f"{shown_share(share):>14}{images[label]:>7}"
-    return rows
+        pixels, images = split.pixels(), split.images()
+        rows[0] += [f"{title} pixels", "images"]
+        for row, label in zip(rows[1:], names, strict=True):
+            row += [shown_share(pixels[label] / max(1, pixels.sum())), str(images[label])]
+    return text_table(rows, right=[0, *range(2, len(rows[0]))], widest=room)
 
 
 def _folder(out: str | None, root: str | None) -> Path:

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tabulate import tabulate
+
 from leanseg.comparison.figures import Pictures, draw_curves, draw_examples, draw_results
 from leanseg.comparison.results import ArmResult, Run
 from leanseg.data.io.text import printable
@@ -151,11 +153,9 @@ def classes_rows(arms: Sequence[ArmResult], key: str) -> list[list[str]]:
 
 
 def _table(rows: list[list[str]]) -> str:
-    """Markdown, padded so that it reads in a terminal too."""
-    rows = [list(map(_text, row)) for row in rows]
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    """Lays out rows as a Markdown table, which reads in a terminal too."""
+    cells = [list(map(_text, row)) for row in rows]
+    return tabulate(cells, "firstrow", "github", disable_numparse=True)
 
 
 def _text(name: str) -> str:

@@ -16,6 +16,7 @@ from leanseg.planning.planner import (
     describe,
 )
 from leanseg.sizes import format_size
+from leanseg.tables import text_table
 
 
 class Row(NamedTuple):
@@ -60,8 +61,7 @@ def table_lines(planner: Planner, rows: list[Row]) -> list[str]:
         batch = f"{by_batch.batch} ({peak(by_batch)})" if by_batch else "none"
         crop = f"{by_crop.crop[0]}×{by_crop.crop[1]} ({peak(by_crop)})" if by_crop else "none"
         cells.append([name, peak(plan), batch, crop])
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["   ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+    return text_table(cells).split("\n")
 
 
 def why_nothing_fits(planner: Planner, budget: Budget) -> str:

@@ -8,6 +8,7 @@ from leanseg.data.demo import open_demo
 from leanseg.engine.estimate.estimator import can_estimate
 from leanseg.engine.records.summary import Summary
 from leanseg.planning.planner import ARMS, Planner, asked_plan
+from leanseg.tables import text_table
 
 # In float32, since the cards of this size have no bfloat16.
 SETTINGS = (
@@ -24,8 +25,7 @@ class RealSize(NamedTuple):
     command: str  # which gives the same figures
 
     def __str__(self) -> str:
-        lines = [f"{name:<21}{batch:>14}{ratio:>11}" for name, batch, ratio in self.rows]
-        return "\n".join([self.title, *lines, f"From: {self.command}"])
+        return f"{self.title}\n{text_table(self.rows, right=(1, 2))}\nFrom: {self.command}"
 
 
 def is_the_demo(cfg: Config, summary: Summary) -> bool:

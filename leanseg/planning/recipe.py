@@ -1,6 +1,7 @@
 """The settings that follow from the data and the run's length, each with its reason."""
 
 import math
+import textwrap
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet, Profile
 from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_file
 from leanseg.errors import UserError
+from leanseg.tables import text_table
 
 IMAGE_TO_CROP = 1.2  # sides. The image is then larger than most crops, so few are padded
 # In cells of the logits, the least widths of the median class, the lower quartile and the thinnest.
@@ -198,7 +200,6 @@ def decide(cfg: Config, data_set: DataSet, *keys: str) -> dict[str, Decision]:
 def say_decisions(decisions: dict[str, Decision]) -> None:
     if not decisions:
         return
-    words = [f"{key}={decision.value:g}" for key, decision in decisions.items()]
+    rows = [[f"{key}={one.value:g}", printable(one.reason)] for key, one in decisions.items()]
     print("Chosen for this data, unless you set them:")
-    for word, decision in zip(words, decisions.values(), strict=True):
-        print(printable(f"  {word:<{max(map(len, words))}}  {decision.reason}"))
+    print(textwrap.indent(text_table(rows), "  "))

@@ -10,6 +10,7 @@ from leanseg.data.io.tables import write_csv
 from leanseg.sizes import format_size
 from leanseg.sweep.job import STOPPED
 from leanseg.sweep.ledger import Outcome
+from leanseg.tables import text_table
 
 FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "score": ("score", "{:.4f}".format),
@@ -59,9 +60,8 @@ def _text(header: list[str], rows: list[list[Any]]) -> str:
     for name, *values in zip(header, *rows, strict=True):
         title, spelt = FIGURES.get(name, (name, _short))
         if any(value is not None for value in values):
-            cells = [title, *("" if value is None else spelt(value) for value in values)]
-            columns.append([cell.ljust(max(map(len, cells))) for cell in cells])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+            columns.append([title, *("" if value is None else spelt(value) for value in values)])
+    return text_table(list(zip(*columns, strict=True)))
 
 
 def _short(value: object) -> str:

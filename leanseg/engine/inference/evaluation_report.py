@@ -23,6 +23,7 @@ from leanseg.engine.records.scores import short_name
 from leanseg.errors import UserError
 from leanseg.files import write_figure, write_json
 from leanseg.outputs import REPORTS, Inputs, clear_report, set_aside, unrecorded_report
+from leanseg.tables import text_table
 
 LEGEND_CLASSES = 24
 SUMMARY = "evaluation.json"
@@ -56,21 +57,18 @@ def class_scores(confusion: Confusion, classes: Sequence[str]) -> list[ClassScor
 
 
 def score_table(confusion: Confusion, classes: Sequence[str], split: str) -> str:
-    width = max(len("class"), *(len(short_name(name)) for name in classes))
-    titles = f"{'IoU':>7}{'Dice':>7}{'precision':>11}{'recall':>8}{'pixels':>15}  taken for"
-    lines = [f"{'class':<{width}}{titles}"]
+    rows = [["class", "IoU", "Dice", "precision", "recall", "pixels", "taken for"]]
     for score in class_scores(confusion, classes):
         shares = score.iou, score.dice, score.precision, score.recall
-        iou, dice, precision, recall = ("-" if x is None else f"{100 * x:.1f}" for x in shares)
-        lines.append(
-            f"{short_name(score.name):<{width}}{iou:>7}{dice:>7}{precision:>11}{recall:>8}"
-            f"{score.pixels:>15,}  {short_name(score.taken_for)}".rstrip()
+        cells = ("-" if x is None else f"{100 * x:.1f}" for x in shares)
+        rows.append(
+            [short_name(score.name), *cells, f"{score.pixels:,}", short_name(score.taken_for)]
         )
-    lines.append(
+    return (
+        f"{text_table(rows, right=range(1, 6))}\n"
         f"{split}: mIoU {100 * confusion.miou():.2f}, mean Dice {100 * confusion.dice():.2f}, "
         f"pixel accuracy {100 * confusion.pixel_accuracy():.2f}"
     )
-    return "\n".join(lines)
 
 
 def claim_report(page: Path, worst: int, split: str) -> None:

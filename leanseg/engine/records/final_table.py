@@ -7,6 +7,7 @@ from typing import Any
 from leanseg.data.check.problems import counted, leak_note
 from leanseg.engine.records.scores import BY_CLASS, Monitor, short_name
 from leanseg.sizes import format_size
+from leanseg.tables import text_table
 
 Row = tuple[str, str, Callable[[float], str]]  # a title, a summary's key, and how it is shown
 ROWS: tuple[Row, ...] = (
@@ -24,9 +25,9 @@ def final_table(ours: dict[str, Any], other: dict[str, Any] | None) -> str:
     """Of a summary and its baseline's. The results come last, so that they stay on the screen."""
     parts = [
         _class_lines(ours, other or {}),
-        _result_lines(ours, other) + result_notes(ours, other),
+        [text_table(result_rows(ours, other), right=(1, 2, 3)), *result_notes(ours, other)],
     ]
-    return "\n\n".join("\n".join(map(str.rstrip, lines)) for lines in parts if lines)
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
 
 def monitor_of(summary: dict[str, Any]) -> Monitor:
@@ -61,12 +62,6 @@ def result_rows(ours: dict[str, Any], other: dict[str, Any] | None) -> list[list
             # A twin that only measured its step has no scores, and did not train.
             lines.append([title, *("-" if r["miou"] is None else f"{r[key]:,}" for r in runs)])
     return lines
-
-
-def _result_lines(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str]:
-    lines = result_rows(ours, other)
-    width = max(len(title) for title, *_ in lines)
-    return [f"{title:<{width}}" + "".join(f"{c:>15}" for c in cells) for title, *cells in lines]
 
 
 def result_notes(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str]:
@@ -104,12 +99,10 @@ def _class_lines(ours: dict[str, Any], other: dict[str, Any]) -> list[str]:
 def _block(
     names: list[str], columns: list[tuple[str, dict[str, Any]]], *, longest: int, decimals: int
 ) -> list[str]:
-    """Lines of one length."""
-    titles = ["class, in %", *(short_name(name, longest) for name in names)]
-    lines = [title.ljust(max(map(len, titles))) for title in titles]
-    for title, scores in columns:
-        shares = (scores.get(name) for name in names)
-        cells = [title, *("-" if x is None else f"{100 * x:.{decimals}f}" for x in shares)]
-        width = max(len(title) + 2, 7) if decimals else max(len(title) + 1, 4)
-        lines = [line + cell.rjust(width) for line, cell in zip(lines, cells, strict=True)]
-    return lines
+    """Lays out the scores of some classes, as lines of one length."""
+    rows = [["class, in %", *(title for title, _ in columns)]]
+    for name in names:
+        shares = (scores.get(name) for _, scores in columns)
+        cells = ("-" if x is None else f"{100 * x:.{decimals}f}" for x in shares)
+        rows.append([short_name(name, longest), *cells])
+    return text_table(rows, right=range(1, len(rows[0]))).split("\n")
