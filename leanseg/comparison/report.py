@@ -1,9 +1,9 @@
-"""A comparison's tables and verdicts, and its report.md."""
+"""A comparison's tables and sentences, and its report.md."""
 
 import math
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tabulate import tabulate
@@ -35,7 +35,7 @@ def write_report(
         *(f"**Incomplete:** {_text(failure)}" for failure in failures),
         results_table(arms),
         _text(method(arms)),
-        "\n".join(f"- {verdict(arm, arms[0])}" for arm in arms[1:]),
+        "\n".join(f"- {_text(score_gap(arm, arms[0]))}" for arm in arms[1:]),
         "![mIoU, memory and time](results.png)",
         "## Arms and seeds",
         "Each seed's mIoU.",
@@ -92,11 +92,11 @@ def method(arms: Sequence[ArmResult]) -> str:
     )
 
 
-def verdict(arm: ArmResult, first: ArmResult, escape: Callable[[str], str] | None = None) -> str:
-    """By the score that both monitor, or else by mIoU.
+def score_gap(arm: ArmResult, first: ArmResult) -> str:
+    """Says how far an arm's score is from the first arm's, and whether the seeds explain that.
 
-    The spread is the root mean square of the two arms' standard deviations. `escape` is
-    Markdown's, unless another is given.
+    The score is the one that both monitor, or else mIoU. The spread is the root mean square of the
+    two arms' standard deviations.
     """
     score = arm.monitor
     if score != first.monitor or not (arm.points(score) and first.points(score)):
@@ -105,7 +105,7 @@ def verdict(arm: ArmResult, first: ArmResult, escape: Callable[[str], str] | Non
     gap = statistics.mean(ours) - statistics.mean(theirs)
     text = f"{arm.name} is {gap:+.1f} points from {first.name}"
     if not arm.monitor == first.monitor == MIOU:
-        text += f" in {(escape or _text)(score.title)}"
+        text += f" in {score.title}"
     if min(len(ours), len(theirs)) < 2:
         text += ". One seed gives no spread to hold that against."
     else:

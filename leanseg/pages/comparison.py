@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from leanseg.comparison.figures import Examples
-from leanseg.comparison.report import classes_rows, method, results_rows, seeds_rows, verdict
+from leanseg.comparison.report import classes_rows, method, results_rows, score_gap, seeds_rows
 from leanseg.comparison.results import ArmResult
 from leanseg.config.schema import Config
 from leanseg.engine.records.curves import Curve
@@ -34,7 +34,7 @@ def write_comparison_page(
             "headline": f"{others} against {arms[0].name}" if others else f"{arms[0].name} alone",
             "details": [
                 *(f"Incomplete: {failure}" for failure in failures),
-                *(verdict(arm, arms[0], str) for arm in arms[1:]),
+                *(score_gap(arm, arms[0]) for arm in arms[1:]),
             ],
             "results": results_rows(arms),
             "method": method(arms),

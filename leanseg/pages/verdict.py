@@ -17,7 +17,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(summary: Summary, cfg: Config, failure: str | None = None) -> Verdict:
-    """`failure` is why the baseline gave no result."""
+    """Words a run's result against its baseline. `failure` is why the baseline gave none."""
     other = summary.get("baseline")
     headline, details = _against(summary, other, cfg) if other else _alone(summary, cfg, failure)
     if summary.get("old_costs"):
@@ -71,7 +71,7 @@ def _against(ours: Summary, other: Summary, cfg: Config) -> Verdict:
 
 
 def _not_measured(ours: Summary, other: Summary) -> Verdict:
-    """It says nothing of this run fitting: that may exceed memory.budget too."""
+    """Says that the twin does not fit, but not that this run does: it may exceed the budget too."""
     sizes = f"By estimate, the twin needs {format_size(other['peak_bytes'])}."
     if ours["peak_bytes"]:
         sizes += f" This run used {format_size(ours['peak_bytes'])}."

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 
-from leanseg.comparison.report import results_table, verdict, write_report
+from leanseg.comparison.report import results_table, score_gap, write_report
 from leanseg.comparison.results import ArmResult, Run
 from leanseg.engine.records.scores import Monitor
 
@@ -25,15 +25,15 @@ def test_the_table_has_means_sample_deviations_and_ratios():
     assert rows[3][4:] == ["50.0", "768 MiB (0.75)", "384 MiB (0.75)", "0.250 s (1.00)"]
 
 
-def test_the_verdict_goes_either_way_and_owns_up_to_more_pixels():
+def test_the_score_gap_goes_either_way_and_owns_up_to_more_pixels():
     first = arm("a", [60, 61, 62])
-    assert verdict(arm("b", [60.5, 61.5, 62.5]), first) == (
+    assert score_gap(arm("b", [60.5, 61.5, 62.5]), first) == (
         "b is +0.5 points from a, within their spread of 1.0."
     )
-    assert verdict(arm("b", [57, 58, 59], batch=6), first) == (
+    assert score_gap(arm("b", [57, 58, 59], batch=6), first) == (
         "b is -3.0 points from a, beyond their spread of 1.0. It trained on 1.50 times the pixels."
     )
-    assert "no spread" in verdict(arm("b", [70]), first)
+    assert "no spread" in score_gap(arm("b", [70]), first)
 
 
 def test_arms_that_stop_early_are_judged_by_their_monitor_and_show_their_steps(tmp_path):
