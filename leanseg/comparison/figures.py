@@ -1,4 +1,4 @@
-"""The figures of a comparison. An arm has the same colour in all of them."""
+"""Draws the charts of runs and comparisons. An arm has the same colour in all of them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,17 +8,19 @@ import numpy as np
 import PIL.Image
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from leanseg.comparison.results import ArmResult
 from leanseg.data.palette import shrunk
 from leanseg.data.sheets import Swatch, titled_sheet
-from leanseg.engine.records.curves import windowed
+from leanseg.engine.records.curves import Curve, windowed
 from leanseg.files import atomic_file, write_figure
 from leanseg.sizes import MIB
 
 Pictures = list[tuple[str, list[NDArray[np.uint8]]]]  # columns: a title, and an RGB picture a row
-LOSS_POINTS = 50
+Series = Sequence[tuple[str, Sequence[Curve]]]  # for each line, its name and each seed's curve
+MOST_POINTS, MOST_DOTS = 150, 25  # on a line
 
 
 class Examples(NamedTuple):
@@ -47,12 +49,10 @@ def draw_results(arms: Sequence[ArmResult], path: Path) -> None:
 def draw_curves(arms: Sequence[ArmResult], path: Path) -> None:
     figure = Figure((11, 4), layout="constrained")
     loss, miou = figure.subplots(1, 2)
-    for row, arm in enumerate(arms):
-        losses = [windowed(run.losses, arm.steps, LOSS_POINTS) for run in arm.runs]
-        _band(loss, losses, row, arm.name, "-")
-        _band(miou, [run.validations for run in arm.runs], row, arm.name, "o-")
-    loss.set(xlabel="step", ylabel="training loss")
-    miou.set(xlabel="step", ylabel="validation mIoU")
+    draw_lines(loss, [(arm.name, [run.losses for run in arm.runs]) for arm in arms])
+    draw_lines(miou, [(arm.name, [run.validations for run in arm.runs]) for arm in arms])
+    loss.set(ylabel="training loss")
+    miou.set(ylabel="validation mIoU")
     loss.legend()
     write_figure(figure, path)
 
@@ -64,11 +64,22 @@ def draw_examples(columns: Pictures, path: Path, legend: Sequence[Swatch] = ()) 
         sheet.save(file, PIL.Image.registered_extensions()[path.suffix], quality=90)
 
 
-def _band(axes: Axes, curves: list[dict[int, float]], row: int, name: str, style: str) -> None:
-    """At each step, of the seeds that got there."""
-    steps = sorted({step for curve in curves for step in curve})
-    values = np.array([[curve.get(step, np.nan) for step in steps] for curve in curves])
-    axes.plot(steps, np.nanmean(values, 0), style, color=f"C{row}", label=name, markersize=4)
-    axes.fill_between(
-        steps, np.nanmin(values, 0), np.nanmax(values, 0), color=f"C{row}", alpha=0.15, lw=0
-    )
+def draw_lines(axes: Axes, series: Series) -> None:
+    """Draws each line as the mean of the seeds that reached a step, in a band of their range."""
+    for row, (name, curves) in enumerate(series):
+        steps = sorted({step for curve in curves for step in curve})
+        if not steps:
+            continue
+        if len(steps) > MOST_POINTS:
+            curves = [windowed(curve, steps[-1], MOST_POINTS) for curve in curves]
+            steps = sorted({step for curve in curves for step in curve})
+        values = np.array([[curve.get(step, np.nan) for step in steps] for curve in curves])
+        # The first line shows through the dashes of one that has the same values.
+        style = ("--" if row else "-") + ("o" if len(steps) <= MOST_DOTS else "")
+        colour = f"C{row}"
+        axes.plot(steps, np.nanmean(values, 0), style, color=colour, label=name, ms=3 if row else 5)
+        low, high = np.nanmin(values, 0), np.nanmax(values, 0)
+        axes.fill_between(steps, low, high, color=colour, alpha=0.15, lw=0)
+    axes.set(xlabel="step", xlim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    axes.grid(alpha=0.3)

@@ -41,8 +41,8 @@ def write_report(
         "Each seed's mIoU.",
         _table(seeds_rows(arms)),
         "## Curves",
-        "Lines are means over the seeds that reached a step, and bands their range. The loss is "
-        "averaged in windows.",
+        "Lines are means over the seeds that reached a step, and bands their range. A long "
+        "curve is averaged in windows.",
         "![Training loss and validation mIoU](curves.png)",
         "## Example predictions",
         "Evenly spaced validation images, by each arm's first seed.",

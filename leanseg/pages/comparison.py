@@ -1,6 +1,5 @@
-"""The page of `leanseg compare`: the tables of its report.md, with charts that it draws itself."""
+"""The page of `leanseg compare`: the tables and charts of its report.md, in one file."""
 
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +7,6 @@ from leanseg.comparison.figures import Examples
 from leanseg.comparison.report import classes_rows, method, results_rows, score_gap, seeds_rows
 from leanseg.comparison.results import ArmResult
 from leanseg.config.schema import Config
-from leanseg.engine.records.curves import Curve
 from leanseg.engine.records.run_folder import REPORT
 from leanseg.engine.records.scores import BY_CLASS
 from leanseg.pages.charts import line_chart, memory_bars
@@ -23,8 +21,8 @@ def write_comparison_page(
     folder: Path, arms: Sequence[ArmResult], examples: Examples, failures: list[str], cfg: Config
 ) -> Path | None:
     def content() -> Content:
-        losses = [(arm.name, _mean([run.losses for run in arm.runs])) for arm in arms]
-        scores = [(arm.name, _mean([run.validations for run in arm.runs])) for arm in arms]
+        losses = [(arm.name, [run.losses for run in arm.runs]) for arm in arms]
+        scores = [(arm.name, [run.validations for run in arm.runs]) for arm in arms]
         charts = line_chart("Training loss", losses), line_chart("Validation mIoU, in %", scores)
         sizes = [(arm.name, arm.peak_bytes, arm.activation_bytes, False) for arm in arms]
         others = ", ".join(arm.name for arm in arms[1:])
@@ -51,9 +49,3 @@ def write_comparison_page(
         }
 
     return write_page(folder / REPORT, "comparison.html", content)
-
-
-def _mean(curves: list[Curve]) -> Curve:
-    """At each step, of the seeds that got there."""
-    steps = {step for curve in curves for step in curve}
-    return {step: statistics.fmean(c[step] for c in curves if step in c) for step in steps}

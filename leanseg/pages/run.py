@@ -95,11 +95,11 @@ def _charts(folder: Path, summary: Summary, cfg: Config, names: Sequence[str]) -
         if (run / METRICS).is_file()
     ]
     charts = [
-        line_chart("Training loss", [(name, run.loss) for name, run in runs]),
-        line_chart("Validation mIoU, in %", [(name, in_percent(run.miou)) for name, run in runs]),
+        line_chart("Training loss", [(name, [run.loss]) for name, run in runs]),
+        line_chart("Validation mIoU, in %", [(name, [in_percent(run.miou)]) for name, run in runs]),
     ]
     if monitor != MIOU:
-        scores = [(name, in_percent(run.monitored)) for name, run in runs]
+        scores = [(name, [in_percent(run.monitored)]) for name, run in runs]
         charts.append(line_chart(f"Validation {monitor.title}, in %", scores))
-    charts.append(line_chart("Learning rate", [(name, run.lr) for name, run in runs]))
+    charts.append(line_chart("Learning rate", [(name, [run.lr]) for name, run in runs]))
     return [chart for chart in charts if chart]

@@ -6,15 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
-from leanseg.comparison.figures import Examples
+from leanseg.comparison.figures import Examples, draw_lines
 from leanseg.comparison.results import ArmResult, Run
 from leanseg.config.load import load_config
 from leanseg.data.palette import default_colours
 from leanseg.data.sheets import Swatch
 from leanseg.engine.inference.evaluation import evaluate
 from leanseg.engine.records.scores import Monitor
-from leanseg.pages.charts import BOTTOM, LEFT, RIGHT, TOP, line_chart, memory_bars
+from leanseg.pages.charts import line_chart, memory_bars
 from leanseg.pages.comparison import write_comparison_page
 from leanseg.pages.evaluation import write_evaluation_page
 from leanseg.pages.repeat import repeat_run
@@ -59,24 +60,20 @@ def test_the_verdict_claims_only_what_was_measured(setting, other, said, unsaid)
     assert all(words in text for words in said.split("|")) and unsaid not in text
 
 
-def test_a_point_lies_where_the_axes_say():
-    chart = line_chart("", [("a", {10: 0.2, 40: 0.6}), ("none", {}), ("b", {20: 0.4})])
-    a, b = chart.lines
-    assert a.points == [(chart.across["10"], BOTTOM), (RIGHT, chart.up["0.6"])]
-    assert b.points == [((LEFT + RIGHT) / 2, (BOTTOM + TOP) / 2)] and a.colour != b.colour
+def test_a_chart_leaves_out_empty_curves_and_keeps_the_others_colours():
+    a, b = ("a", [{10: 0.2, 40: 0.6}]), ("_b", [{20: 0.4}])
+    first, _, third = line_chart("", [a, a, b]).legend
+    assert line_chart("", [a, ("none", [{}]), b]).legend == [first, third]
+    assert third[0] == "_b" and line_chart("", [("none", [{}])]) is None
 
 
-@pytest.mark.parametrize(
-    "curve", [{1: 0.0}, {5: 1e-9, 6: 1e-9}, {1: -3.0, 9: -3.0}, {1: 1e30, 2: 0}]
-)
-def test_flat_and_wild_curves_stay_in_the_plot(curve):
-    chart = line_chart("", [("a", curve)])
-    assert len(chart.up) > 1 and all(TOP <= y <= BOTTOM for _, y in chart.lines[0].points)
-
-
-def test_a_long_curve_is_averaged():
-    (line,) = line_chart("", [("a", {step: step % 2 for step in range(1, 30_001)})]).lines
-    assert len(line.points) == 150 and len({y for _, y in line.points}) == 1
+def test_a_line_is_the_mean_of_its_seeds_and_a_long_one_is_averaged():
+    axes = Figure().subplots()
+    long = {step: step % 2 for step in range(1, 30_001)}
+    draw_lines(axes, [("a", [{1: 2, 2: 5}, {1: 4}]), ("b", [long])])
+    seeds, averaged = axes.lines
+    assert seeds.get_xydata().tolist() == [[1, 3], [2, 5]]
+    assert averaged.get_ydata().tolist() == [0.5] * 150
 
 
 def test_memory_bars_share_one_scale():
