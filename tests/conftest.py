@@ -1,4 +1,3 @@
-import copy
 import gc
 import os
 from pathlib import Path
@@ -67,36 +66,6 @@ def private_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     os.environ.setdefault("LEANSEG_CACHE", str(shared / "cache"))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def configs_composed_once():
-    """Hydra takes a quarter of a second over the same few packaged files, for every command.
-
-    Only Hydra's own part is remembered, and only where no file of a user's or a run's is involved.
-    """
-    try:
-        from hydra._internal.config_loader_impl import ConfigLoaderImpl
-    except ImportError:  # the tests of ops/ need only torch
-        yield
-        return
-
-    compose, trees = ConfigLoaderImpl.load_configuration, {}
-
-    def remembered(loader, config_name, overrides, run_mode, *more, **options):
-        is_packaged = getattr(loader, "sources", None) == []
-        if more or options or not is_packaged or "${" in "".join(overrides):
-            return compose(loader, config_name, overrides, run_mode, *more, **options)
-        key = (config_name, run_mode, *overrides)
-        if key not in trees:
-            trees[key] = compose(loader, config_name, overrides, run_mode)
-        tree = copy.deepcopy(trees[key])
-        tree.hydra.runtime.cwd = os.getcwd()
-        return tree
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ConfigLoaderImpl, "load_configuration", remembered)
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -8,13 +8,12 @@ from functools import cached_property
 from typing import Any
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.defaults_list import DefaultsList
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.object_type import ObjectType
-from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import MISSING, DictConfig, OmegaConf, open_dict
@@ -258,6 +257,6 @@ def _record(tree: DictConfig, overrides: list[str]) -> None:
     """Hydra notes the overrides that it applied, for its sweepers. These are all of them."""
     task = [word for word in overrides if not is_hydras(word)]
     tree.hydra.overrides.task = task
-    lines = [Override(OverrideType.CHANGE, key_of(word), None, None, None, word) for word in task]
     naming = tree.hydra.job.config.override_dirname
-    tree.hydra.job.override_dirname = get_overrides_dirname(lines, **naming)
+    words = sorted(word for word in task if key_of(word) not in naming.exclude_keys)
+    tree.hydra.job.override_dirname = naming.item_sep.join(words).replace("=", naming.kv_sep)

@@ -3,19 +3,16 @@
 import copy
 import functools
 import re
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra.core.override_parser.types import OverrideType
-from hydra.errors import HydraException
-from omegaconf import MISSING, AnyNode, DictConfig, ListConfig, OmegaConf, StringNode
+from omegaconf import AnyNode, DictConfig, ListConfig, OmegaConf, StringNode, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.guesses import meant_key, unknown_key
 from leanseg.config.schema import Config
-from leanseg.config.words import GROUPS, RUN_DIR, SWEEP_DIR, for_hydra, leaves, parsed
+from leanseg.config.words import GROUPS, RUN_DIR, SWEEP_DIR, leaves, parse_value
 from leanseg.errors import UserError
 
 
@@ -61,47 +58,39 @@ def set_value(tree: DictConfig, key: str, text: str) -> None:
         raise no_such_key(path)
     try:
         if key[0] == "~":
-            _delete(tree, path, text or "null")
+            _delete(tree, path)
             return
-        spelt = for_hydra(path, text, is_text=isinstance(node, StringNode))
-        if _is_section(node) and spelt[0] != "{":
+        value = parse_value(path, text, is_text=isinstance(node, StringNode))
+        is_section = _is_section(node)
+        if is_section and not isinstance(value, dict):
             first = next(iter(node))
             raise UserError(f"{path} is a section: set one of its keys, such as {path}.{first}.")
-        if not _is_section(node) and spelt[0] in "[{":
-            _apply(tree, OverrideType.FORCE_ADD, path, MISSING)  # or Hydra would merge the two
-        _apply(
-            tree, OverrideType.CHANGE if _is_section(node) else OverrideType.FORCE_ADD, path, spelt
-        )
-    except (HydraException, OmegaConfBaseException, IndexError, ValueError, TypeError) as error:
-        cause = error.__cause__ or error
-        if isinstance(cause, ConfigAttributeError | ConfigKeyError):
-            raise no_such_key(cause.full_key or path) from None
+        # A section takes only the keys that are given. Any other value is replaced as a whole.
+        OmegaConf.update(tree, path, value, merge=is_section, force_add=not is_section)
+    except (ConfigAttributeError, ConfigKeyError) as error:
+        raise no_such_key(error.full_key or path) from None
+    except (OmegaConfBaseException, IndexError, ValueError, TypeError) as error:
         word = f"{key}={text}" if text else key
-        raise UserError(f"{word} is refused: {_wanted(path, cause)}") from None
+        raise UserError(f"{word} is refused: {_wanted(path, error)}") from None
 
 
 def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
 
 
-def _apply(tree: DictConfig, kind: OverrideType, path: str, text: str) -> None:
-    override = parsed(text)
-    if override is None:
-        raise ValueError("its value cannot be read.")
-    override = replace(override, type=kind, key_or_group=path)
-    ConfigLoaderImpl._apply_overrides_to_config([override], tree)
-
-
-def _delete(tree: DictConfig, path: str, text: str) -> None:
+def _delete(tree: DictConfig, path: str) -> None:
     """A key of the schema cannot be absent, and goes back to its default."""
     parent, _, name = path.rpartition(".")
     holder = OmegaConf.select(tree, parent)
-    if OmegaConf.is_list(holder):  # Hydra cannot delete an item of a list
+    if OmegaConf.is_list(holder):
         del holder[int(name)]
     elif (default := _node(_widest_schema(), path)) is not None and _is_section(holder):
         holder[name] = default
+    elif OmegaConf.is_dict(holder) and name in holder:
+        with open_dict(holder):
+            del holder[name]
     else:
-        _apply(tree, OverrideType.DEL, path, text)
+        raise ValueError("there is no such entry to remove.")
 
 
 def _is_section(node: Any) -> bool:

@@ -14,27 +14,24 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from leanseg.config.composer import HOW_TO_BEGIN, Composer, one_line_errors
 from leanseg.config.hydra_state import own_hydra
 from leanseg.config.keys import is_text
-from leanseg.config.keys import set_value as set_value
 from leanseg.config.repeat import repeated_file, require_network
-from leanseg.config.run_file import checked as checked
+from leanseg.config.run_file import checked
 from leanseg.config.schema import Config
-from leanseg.config.words import GROUPS as GROUPS
 from leanseg.config.words import (
+    GROUPS,
     RUN_DIR,
     SWEEP_DIR,
     as_typed,
     for_hydra,
     is_hydras,
     is_sweep,
+    literal,
     quoted,
+    split_override,
     texts_of,
 )
-from leanseg.config.words import SEARCH_PATH as SEARCH_PATH
 from leanseg.config.words import key_of as key_of
 from leanseg.config.words import leaves as leaves
-from leanseg.config.words import literal as literal
-from leanseg.config.words import parse_value as parse_value
-from leanseg.config.words import split_override as split_override
 from leanseg.errors import UserError
 
 
