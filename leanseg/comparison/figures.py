@@ -20,7 +20,8 @@ from leanseg.sizes import MIB
 
 Pictures = list[tuple[str, list[NDArray[np.uint8]]]]  # columns: a title, and an RGB picture a row
 Series = Sequence[tuple[str, Sequence[Curve]]]  # for each line, its name and each seed's curve
-MOST_POINTS, MOST_DOTS = 150, 25  # on a line
+LOSS_POINTS = 50
+MOST_DOTS = 25  # on a line
 
 
 class Examples(NamedTuple):
@@ -49,7 +50,7 @@ def draw_results(arms: Sequence[ArmResult], path: Path) -> None:
 def draw_curves(arms: Sequence[ArmResult], path: Path) -> None:
     figure = Figure((11, 4), layout="constrained")
     loss, miou = figure.subplots(1, 2)
-    draw_lines(loss, [(arm.name, [run.losses for run in arm.runs]) for arm in arms])
+    draw_lines(loss, [(arm.name, [run.losses for run in arm.runs]) for arm in arms], LOSS_POINTS)
     draw_lines(miou, [(arm.name, [run.validations for run in arm.runs]) for arm in arms])
     loss.set(ylabel="training loss")
     miou.set(ylabel="validation mIoU")
@@ -64,14 +65,14 @@ def draw_examples(columns: Pictures, path: Path, legend: Sequence[Swatch] = ()) 
         sheet.save(file, PIL.Image.registered_extensions()[path.suffix], quality=90)
 
 
-def draw_lines(axes: Axes, series: Series) -> None:
+def draw_lines(axes: Axes, series: Series, most_points: int = 150) -> None:
     """Draws each line as the mean of the seeds that reached a step, in a band of their range."""
     for row, (name, curves) in enumerate(series):
         steps = sorted({step for curve in curves for step in curve})
         if not steps:
             continue
-        if len(steps) > MOST_POINTS:
-            curves = [windowed(curve, steps[-1], MOST_POINTS) for curve in curves]
+        if len(steps) > most_points:
+            curves = [windowed(curve, steps[-1], most_points) for curve in curves]
             steps = sorted({step for curve in curves for step in curve})
         values = np.array([[curve.get(step, np.nan) for step in steps] for curve in curves])
         # The first line shows through the dashes of one that has the same values.

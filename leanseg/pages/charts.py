@@ -32,7 +32,7 @@ def line_chart(title: str, series: Sequence[tuple[str, Sequence[Curve]]]) -> Cha
 
     from leanseg.comparison.figures import draw_lines
 
-    figure = Figure((4.5, 2.9), dpi=200, layout="constrained")
+    figure = Figure((4.5, 2.9), dpi=160, layout="constrained")
     axes = figure.subplots()
     draw_lines(axes, series)
     if not axes.lines:
