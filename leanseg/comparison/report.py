@@ -25,7 +25,7 @@ def write_report(
     failures: list[str],
     legend: Sequence[Swatch] = (),
 ) -> Path:
-    """The other arms are held against the first. `shared` is the settings of them all."""
+    """Writes report.md and its figures. `shared` is the settings that all arms have."""
     draw_results(arms, folder / "results.png")
     draw_curves(arms, folder / "curves.png")
     draw_examples(examples, folder / "examples.jpg", legend)
@@ -159,5 +159,5 @@ def _table(rows: list[list[str]]) -> str:
 
 
 def _text(name: str) -> str:
-    """A name stays text: no markup, link or table cell comes of it."""
+    """Escapes a name for Markdown, so that no markup, link or table cell comes of it."""
     return re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", printable(name))

@@ -1,4 +1,4 @@
-"""Hydra's config loader, taught to take our command lines and to refuse in one line."""
+"""Composes a config from a command line with Hydra, and reports each mistake in one line."""
 
 import re
 from collections import defaultdict
@@ -55,8 +55,11 @@ PLUGINS = {
 
 
 class Composer(ConfigLoaderImpl):
-    """Use it inside `own_hydra`. Unless `strict`, it passes over values that it cannot set: with
-    resume= or weights= they belong to a saved config, and are checked against that.
+    """Hydra's config loader for one command line. Use it inside `own_hydra`.
+
+    It is a subclass because Hydra's sweepers and `--info` compose through the loader. Unless
+    `strict`, it skips values that it cannot set: with resume= or weights= they belong to a saved
+    config, and are checked against that.
     """
 
     def __init__(self, words: Sequence[str], *, strict: bool = True) -> None:
@@ -141,7 +144,7 @@ class Composer(ConfigLoaderImpl):
     def _sorted(
         self, overrides: list[str], run_mode: RunMode
     ) -> tuple[list[str], list[tuple[str, str]]]:
-        """The words that choose files or set Hydra's own keys, and the values to set after."""
+        """Splits overrides into those that Hydra composes with, and the values to set after."""
         if self.saved:
             self._store({"defaults": defaults_of(self.saved)})
         listed, folders = self._groups
@@ -232,13 +235,13 @@ def _is_used(key: str, text: str) -> bool:
 
 
 def _make_room(tree: DictConfig, key: str) -> None:
-    """For a key of the user's own that is in use, however much it looks like one of ours."""
+    """Adds a top-level key of the user's own, even one that looks like a typo of ours."""
     with open_dict(tree):
         tree.setdefault(key.partition(".")[0], None)
 
 
 def _on_schema(tree: DictConfig, name: str, overrides: list[str]) -> DictConfig:
-    """For a primary config that leaves the schema out."""
+    """Merges a primary config that leaves the schema out onto the schema."""
     text = " ".join([OmegaConf.to_yaml(tree), *overrides])
     data = OmegaConf.select(tree, "data.name")
     typed = schema_for(data)
@@ -254,7 +257,7 @@ def _on_schema(tree: DictConfig, name: str, overrides: list[str]) -> DictConfig:
 
 
 def _record(tree: DictConfig, overrides: list[str]) -> None:
-    """Hydra notes the overrides that it applied, for its sweepers. These are all of them."""
+    """Records every override for the sweepers. Hydra notes only those that it applied itself."""
     task = [word for word in overrides if not is_hydras(word)]
     tree.hydra.overrides.task = task
     naming = tree.hydra.job.config.override_dirname

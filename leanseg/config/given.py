@@ -1,4 +1,4 @@
-"""What `leanseg.train` takes beside its overrides: objects, which no config file can hold."""
+"""The objects that `leanseg.train` takes beside its overrides, which no config file can hold."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Which of our keys an unknown one may stand for."""
+"""Suggests the key that an unknown one may stand for."""
 
 import difflib
 from collections.abc import Collection
@@ -40,7 +40,10 @@ USUAL_NAMES = {
 
 
 def meant_key(key: str, known: Collection[str]) -> str:
-    """By the last name alone: a shared section would make any two of its keys look alike."""
+    """Finds the known key that was probably meant, or returns an empty string.
+
+    Only the last names are compared: a shared section would make any two of its keys look alike.
+    """
     name = key.rpartition(".")[2].lower().replace("-", "_")
     by_name: dict[str, list[str]] = {}
     for ours in known:

@@ -1,4 +1,4 @@
-"""Hydra keeps its state in globals. We use a set of our own, so a caller's Hydra is not touched."""
+"""Gives leanseg its own copy of Hydra's global state, so that a caller's Hydra is not touched."""
 
 import copy
 import functools
@@ -30,7 +30,7 @@ OPTUNA = {"direction": "maximize", "max_failure_rate": 1.0}
 
 @contextmanager
 def own_hydra() -> Iterator[None]:
-    """The caller's resolvers and plugins work in this block, and its stored configs are hidden."""
+    """Swaps in leanseg's Hydra state. A caller's resolvers and plugins work, but not its configs."""
     plugins, root = Plugins.instance(), logging.getLogger()
     instances, resolvers = Singleton._instances, BaseContainer._resolvers
     handlers, level = list(root.handlers), root.level

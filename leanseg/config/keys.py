@@ -1,4 +1,4 @@
-"""Sets one key through Hydra, so that a refusal can name its override."""
+"""Looks keys up in the schema, and sets them one at a time so that an error names its override."""
 
 import copy
 import functools
@@ -17,7 +17,7 @@ from leanseg.errors import UserError
 
 
 def schema_for(data: object) -> DictConfig:
-    """Every key with its default, for the data set of this name."""
+    """Returns every key with its default, for the data set of this name."""
     return copy.deepcopy(_schema(is_custom=data == "custom"))  # far quicker than making it anew
 
 
@@ -39,7 +39,7 @@ def is_text(key: str) -> bool:
 
 
 def is_setting(key: str) -> bool:
-    """Of the schema, and so no group, even where a folder beside the configs has its name."""
+    """Whether a top-level key is a plain setting, even if a folder of configs has its name."""
     return key not in GROUPS and key in _widest_schema().keys()  # noqa: SIM118  also if missing
 
 
@@ -50,7 +50,7 @@ def no_such_key(key: str) -> UserError:
 
 
 def set_value(tree: DictConfig, key: str, text: str) -> None:
-    """A `+` is needed only for a key of the user's own, and is harmless elsewhere."""
+    """Applies one override to the tree. Only a key of the user's own needs a `+`."""
     path = key.lstrip("+~")
     node = _node(tree, path)
     is_own = key[0] == "+" and _node(tree, path.partition(".")[0]) is None
@@ -79,7 +79,7 @@ def first_line(error: BaseException) -> str:
 
 
 def _delete(tree: DictConfig, path: str) -> None:
-    """A key of the schema cannot be absent, and goes back to its default."""
+    """Removes a list item or a free-form entry. A key of the schema goes back to its default."""
     parent, _, name = path.rpartition(".")
     holder = OmegaConf.select(tree, parent)
     if OmegaConf.is_list(holder):
@@ -98,7 +98,7 @@ def _is_section(node: Any) -> bool:
 
 
 def _node(tree: DictConfig, path: str) -> Any:
-    """That of the key, or of the list or free-form value that holds it. None if it is unknown."""
+    """Finds the key's node, or that of the list or free-form value that holds it; else None."""
     node: Any = tree
     for name in re.split(r"[.\[]", path):
         if node is None or isinstance(node, ListConfig | AnyNode):

@@ -1,4 +1,4 @@
-"""From the overrides on a command line to a checked `Config`."""
+"""Turns the overrides of a command line into a checked `Config`."""
 
 import os
 from collections.abc import Sequence
@@ -41,7 +41,10 @@ def load_config(overrides: Sequence[str]) -> Config:
 
 @own_hydra()
 def new_config(overrides: Sequence[str], *, takes_objects: bool) -> Config:
-    """`takes_objects`: the caller sees to it that it has those of `Config.from_python`."""
+    """Composes and checks a config that resumes no run.
+
+    With `takes_objects`, the caller supplies the objects that `Config.from_python` names.
+    """
     composer = Composer(overrides)
     tree = _composed(composer)
     if composer.saved and composer.file:
@@ -53,7 +56,7 @@ def new_config(overrides: Sequence[str], *, takes_objects: bool) -> Config:
 
 @own_hydra()
 def compose_tree(overrides: Sequence[str]) -> DictConfig:
-    """The typed tree, before the checks of its values."""
+    """Composes the typed tree, without checking its values."""
     return _composed(Composer(overrides))
 
 
@@ -66,14 +69,14 @@ def typed_keys(cfg: Config) -> set[str]:
 
 
 def chosen_out(tree: DictConfig, overrides: Sequence[str], rival: str) -> str | None:
-    """`out`, unless Hydra's own key for that folder is on the command line and `out` is not."""
+    """Returns `out`, or None if the command line names the folder only by Hydra's key `rival`."""
     typed = texts_of(overrides)
     follows_hydra = "${hydra" in str(tree._get_node("out"))
     return None if follows_hydra or (rival in typed and "out" not in typed) else tree.out
 
 
 def job_folder(tree: DictConfig, hydra: DictConfig, overrides: Sequence[str]) -> str | None:
-    """That of one job of a sweep, unless the sweep has no folder yet."""
+    """The folder of one job of a sweep, or None if the sweep has no folder yet."""
     sweep = chosen_out(tree, overrides, SWEEP_DIR) or hydra.sweep.dir
     return str(Path(sweep, str(hydra.sweep.subdir))) if sweep else None
 
@@ -91,7 +94,7 @@ def expand_sweeps(overrides: Sequence[str]) -> list[list[str]]:
 
 
 def for_sweeper(composer: Composer) -> list[str]:
-    """A sweeper parses every word itself."""
+    """Spells the overrides in Hydra's grammar, since a sweeper parses every word itself."""
     words = []
     for key, text in map(split_override, composer.overrides):
         path = key.lstrip("+~")

@@ -33,7 +33,7 @@ BESIDE_A_RUNS_CONFIG = ("metrics.jsonl", "summary.json", "model.safetensors")
 
 
 def sources(overrides: Sequence[str]) -> list[str]:
-    """The places that --config-dir and hydra.searchpath add."""
+    """Lists the places that --config-dir and hydra.searchpath add to the search path."""
     found: list[str] = []
     for text in (split_override(word)[1] for word in overrides if key_of(word) == SEARCH_PATH):
         places = parse_value(SEARCH_PATH, text or "[]", is_text=False)
@@ -46,7 +46,7 @@ def sources(overrides: Sequence[str]) -> list[str]:
 
 
 def repeated_file(overrides: Sequence[str]) -> Path | None:
-    """The primary config, if leanseg wrote it."""
+    """Finds the run's saved config that --config-path names. None for any other config."""
     texts = texts_of(overrides)
     name = texts.get(CONFIG_NAME, "config").removesuffix(".yaml") + ".yaml"
     places = [texts[CONFIG_PATH]] if CONFIG_PATH in texts else []
@@ -77,8 +77,10 @@ def defaults_of(saved: Config) -> list[Any]:
 def kept_values(
     saved: Config, moved: Collection[str], regrouped: Collection[str], typed: Collection[str]
 ) -> dict[str, Any]:
-    """Without those that the new command's groups change: `moved` are the keys whose defaults
-    they change, and `regrouped` the groups with another choice.
+    """Returns the saved values that a repeat keeps: all but those that its groups change.
+
+    `moved` are the keys whose defaults the new command's groups change, and `regrouped` the groups
+    with another choice.
     """
     first_typed = set(map(key_of, saved.overrides))
     dropped = {"out", "resume", "overrides", "model.network"}
@@ -95,7 +97,10 @@ def kept_values(
 
 
 def require_network(tree: DictConfig, saved: Config, path: Path, *, takes_objects: bool) -> None:
-    """The saved network is left out of the tree, so what is there came from the command."""
+    """Refuses to repeat a run of a user's own network unless the command names it again.
+
+    The saved network is left out of the tree, so what is there came from the command.
+    """
     if tree.model.name != CUSTOM or not saved.model.network:
         return
     if takes_objects and "network" in tree.from_python and not tree.model.network:

@@ -67,7 +67,10 @@ MAY_CHANGE = (
 
 @own_hydra()
 def evaluation_config(overrides: list[str]) -> Config:
-    """Unless a data set is named, that of the weights' run, with any `data.*` keys on top."""
+    """Loads the config of `evaluate`. Its data is that of the weights' run, unless one is named.
+
+    Any `data.*` keys go on top.
+    """
     cfg = _with_run_data(overrides)
     return replace(
         cfg, evaluate=replace(cfg.evaluate, split=scored_split(overrides, cfg.evaluate.split))
@@ -115,7 +118,7 @@ def names_test(place: object) -> bool:
 
 
 def evaluation_folder(weights: Path, split: str) -> Path:
-    """Where `evaluate` writes without `out`. A run's scores on val are never replaced by others."""
+    """The default folder of `evaluate`. Other splits' scores never replace those on val."""
     folder = _folder_of(weights)
     is_apart = split != "val" and (split != "all" or (folder / CONFIG_FILE).exists())
     return folder / "evaluation" / (split if is_apart else "")
@@ -197,7 +200,7 @@ def is_run_of(folder: Path, overrides: list[str], *, same_files: bool) -> bool:
 
 
 def network_overrides(cfg: Config) -> list[str]:
-    """What a command that resumes this config's run has to say again."""
+    """Lists the overrides that name a user's own network, which a resume must give again."""
     if not cfg.model.network:
         return []
     keys = ("model", "experiment", SEARCH_PATH, *(() if repeated_file(cfg.overrides) else PRIMARY))
@@ -215,8 +218,10 @@ def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
 
 
 def _overridden(saved: Config, typed: list[str], folder: str) -> Config:
-    """Only what is new in `typed` counts. So repeating the first command changes nothing, not
-    even where it said `auto` and the saved config holds the number that was chosen.
+    """Applies to a saved config those overrides that its first command did not have.
+
+    So repeating the first command changes nothing, not even where it said `auto` and the saved
+    config holds the number that was chosen.
     """
     said = {_target(item): item.lstrip("+") for item in saved.overrides}  # a key's last word
     last = {_target(item): item for item in typed}
@@ -263,7 +268,7 @@ def _target(override: str) -> str:
 
 
 def _may_import(override: str) -> bool:
-    """Hydra imports a package on its search path. A folder is only read."""
+    """Whether an override puts a package on the search path, which Hydra would import."""
     return any("://" in p.removeprefix("file://") or "$" in p for p in sources([override]))
 
 

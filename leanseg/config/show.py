@@ -1,4 +1,4 @@
-"""`--cfg` and `--info`."""
+"""Prints what `--cfg` and `--info` ask for."""
 
 from dataclasses import asdict
 
@@ -13,7 +13,7 @@ from leanseg.config.words import is_sweep, split_override
 
 
 def show_job(cfg: Config, package: str | None) -> None:
-    """Not Hydra's tree, which is unchecked and knows nothing of a run that is resumed."""
+    """Prints the checked config. Hydra's own tree is unchecked, and knows nothing of a resume."""
     if package in (None, "_global_"):
         print(as_yaml(cfg), end="")
         return

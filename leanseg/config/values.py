@@ -37,7 +37,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def did_you_mean(key: str, value: object, choices: Iterable[str]) -> str:
-    """A sentence to append to a refusal, if there is a guess."""
+    """Returns a sentence that suggests the closest choice, or nothing if none is close."""
     meant = nearest(str(value), choices)
     return f" Did you mean {key}={meant}?" if meant else ""
 
@@ -73,7 +73,7 @@ def count_or_auto(key: str, value: object, lowest: int = 1) -> None:
 
 
 def number_or_auto(key: str, value: Any, lowest: float, highest: float = math.inf) -> Any:
-    """As a float, also from text such as the environment's. `auto` stays."""
+    """Checks a number and returns it as a float, also if it came as text. `auto` stays."""
     if value == "auto":
         return value
     try:

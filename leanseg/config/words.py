@@ -32,7 +32,7 @@ def split_override(override: str) -> tuple[str, str]:
 
 
 def key_of(override: str) -> str:
-    """Without Hydra's marks for adding and deleting."""
+    """The key of an override, without Hydra's marks for adding and deleting."""
     return split_override(override)[0].lstrip("+~")
 
 
@@ -45,7 +45,10 @@ def is_hydras(override: str) -> bool:
 
 
 def as_typed(job: Iterable[str], overrides: Iterable[str]) -> list[str]:
-    """A sweeper writes every word of a job anew, and spoils ${...}. Only its choices are kept."""
+    """Returns the overrides as they were typed, with a job's values for those that are swept.
+
+    A sweeper writes every word of a job anew, and spoils ${...}.
+    """
     chosen = {split_override(word)[0]: word for word in job}
     typed = [(*split_override(word), word) for word in overrides if not is_hydras(word)]
     added = [word for key, word in chosen.items() if key not in (one[0] for one in typed)]
@@ -54,7 +57,7 @@ def as_typed(job: Iterable[str], overrides: Iterable[str]) -> list[str]:
 
 @own_hydra()
 def parsed(text: str) -> Override | None:
-    """Hydra's reading of a value, if its grammar takes it."""
+    """Parses a value with Hydra's grammar, or returns None if that refuses it."""
     try:
         return OverridesParser.create().parse_override(f"key={text}")
     except HydraException:
@@ -67,14 +70,14 @@ def is_sweep(text: str) -> bool:
 
 
 def quoted(text: str) -> str:
-    """Plain text stays bare, since a sweep can name its folders after it."""
+    """Quotes text for Hydra only if it must, since a sweep can name its folders after it."""
     override = parsed(text)
     is_plain = override is not None and override.value() == text and text[0] not in "'\""
     return text if is_plain else QuotedString(text, Quote.single).with_quotes()
 
 
 def for_hydra(key: str, text: str, *, is_text: bool) -> str:
-    """One value, spelt so that Hydra reads what the user meant."""
+    """Spells one value so that Hydra reads what the user meant."""
     as_typed = is_text and text != "null" and text[0] not in "'\"" and "${" not in text
     override = None if as_typed else parsed(text)
     if override is None and not as_typed and text[0] in "[{'\"":
@@ -104,7 +107,7 @@ def literal(text: str) -> str:
 
 
 def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The dotted keys and values of nested dicts."""
+    """Yields the dotted keys and values of nested dicts."""
     for key, value in tree.items():
         if isinstance(value, dict) and value:
             yield from leaves(value, f"{prefix}{key}.")

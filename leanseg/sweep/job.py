@@ -27,18 +27,18 @@ STOPPED = tuple(128 + number for number in SIGNALS)
 
 
 class JobFailed(Exception):
-    """For a sweeper that learns from the scores, and has none from this job."""
+    """Tells a sweeper that learns from the scores that this job has none."""
 
 
 class SweepEnded(BaseException):
-    """It is no Exception, which Hydra would take for one job's failure and go on."""
+    """Ends the whole sweep. Hydra would take an Exception for one job's failure, and go on."""
 
     def __init__(self, status: int) -> None:
         self.status = status
 
 
 class _Stop(StopRequest):
-    """A signal to this process, or the end of the sweep."""
+    """Asks a job to stop when this process gets a signal, or the sweep ends."""
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()

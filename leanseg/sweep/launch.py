@@ -26,7 +26,7 @@ from leanseg.sweep.table import report
 
 
 class _EndOfSweep(StopRequest):
-    """A launcher that is interrupted kills its jobs, so they get the time to save first."""
+    """Ends a sweep on a signal, after its jobs have saved. The launcher would kill them."""
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What a sweep and its jobs tell each other. It is a folder, since a job may run on any machine."""
+"""Records a sweep's jobs and their results in a folder, since a job may run on any machine."""
 
 import json
 import os
@@ -38,7 +38,7 @@ class Ledger:
         return (self.folder / "open").exists() and (not self.owner or is_alive(self.owner))
 
     def close(self) -> None:
-        """Running jobs then save and end, and no other starts."""
+        """Ends the sweep: running jobs save and stop, and no other starts."""
         (self.folder / "open").unlink(missing_ok=True)
 
     @contextmanager
@@ -61,7 +61,7 @@ class Ledger:
         return sorted(found, key=lambda outcome: outcome.number)
 
     def wait(self) -> None:
-        """For the jobs that other processes are running."""
+        """Waits for the jobs that other processes are running."""
         for outcome in self.outcomes():
             with self._lock(outcome.number):
                 pass
@@ -70,5 +70,5 @@ class Ledger:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _lock(self, number: int) -> BaseFileLock:
-        """A killed job gives it up too. The process that holds it can take it again."""
+        """The lock that a job holds while it runs. It is re-entrant, and a kill releases it."""
         return FileLock(self.folder / f"{number}.lock", is_singleton=True)

@@ -33,7 +33,7 @@ HYDRAS_OWN = "hydra._internal.core_plugins."
 
 @own_hydra()
 def asks_for_sweep(words: Sequence[str]) -> bool:
-    """By `hydra.mode`, which none of our own files sets."""
+    """Whether `hydra.mode` asks for a sweep. None of leanseg's own files sets it."""
     if not texts_of(words).keys() & {MODE, SEARCH_PATH, *PRIMARY}:
         return False
     composer = Composer(words, strict=False)
@@ -42,7 +42,7 @@ def asks_for_sweep(words: Sequence[str]) -> bool:
 
 
 class Plan:
-    """Use it inside `own_hydra`."""
+    """A sweep's jobs, folder, launcher and sweeper. Use it inside `own_hydra`."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self.composer = composer = Composer(words, strict=False)
@@ -74,7 +74,7 @@ class Plan:
             )
 
     def jobs(self) -> list[list[str]]:
-        """All of a grid. Of a search, enough to try every key and every named choice."""
+        """Lists every job of a grid, or for a search enough to try each key and named choice."""
         if not self.is_grid:
             axes = [list(_samples(word)) for word in self.task]
             first = [axis[0] for axis in axes]
@@ -92,7 +92,7 @@ class Plan:
         return jobs
 
     def worker_limit(self, jobs: int) -> list[str]:
-        """A worker of joblib's that has had no job dies of Ctrl-C, and takes the others along."""
+        """Limits joblib's workers to the jobs: an idle one dies of Ctrl-C, and kills the rest."""
         if "joblib" not in self.hydra.launcher._target_:
             return []
         batch = jobs if self.is_grid else self.hydra.sweeper.get("n_jobs")
@@ -100,7 +100,7 @@ class Plan:
         return [f"hydra.launcher.n_jobs={batch}"] if batch and asked > batch else []
 
     def checked(self, config_of: Callable[[list[str]], Config]) -> list[tuple[list[str], Config]]:
-        """So that a typo in the last job stops the first."""
+        """Loads every job's config, so that a typo in the last job stops the first."""
         configs = []
         for number, job in enumerate(self.jobs()):
             words = [*job, *_numbered(number)]
@@ -114,7 +114,7 @@ class Plan:
         return configs
 
     def shown(self, config_of: Callable[[list[str]], Config]) -> list[tuple[list[str], Config]]:
-        """With the folder that each job would get, in place of the stand-in."""
+        """Returns each job's config for `--cfg`, with the folder that the job would get."""
         composer, configs = self.composer, self.checked(config_of)
         for number, (job, cfg) in enumerate(configs):
             words = [*filter(is_hydras, self.words), *job, *_numbered(number)]

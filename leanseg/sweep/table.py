@@ -43,7 +43,7 @@ def report(outcomes: Sequence[Outcome], swept: Sequence[str], folder: Path) -> N
 
 
 def _value(text: str | None) -> object:
-    """A number, or else text without Hydra's quotes."""
+    """Reads an override's value as a number, or else as text without Hydra's quotes."""
     override = parsed(text) if text else None
     value = override.value() if override else None
     return value if type(value) in (int, float, str) else text
