@@ -105,7 +105,7 @@ class DataConfig:
 
 
 def crop_size(crop: Any) -> tuple[int, int]:
-    """Height and width, from a side or from a pair."""
+    """Returns the crop's height and width, from a side or from a pair."""
     sides = list(crop) if isinstance(crop, list | tuple) else [crop, crop]
     if len(sides) != 2 or not all(
         type(side) is int and SMALLEST_CROP <= side <= LARGEST_CROP for side in sides
@@ -128,7 +128,7 @@ def _band_numbers(bands: Any) -> list[int]:
 
 
 def _places(key: str, given: Any) -> str | list[str] | None:
-    """As text: a folder may be called 2024."""
+    """Reads one place or a list of them as text, since a folder may be called 2024."""
     if given is None:
         return None
     items = given if isinstance(given, list) else [given]

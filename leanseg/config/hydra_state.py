@@ -30,7 +30,7 @@ OPTUNA = {"direction": "maximize", "max_failure_rate": 1.0}
 
 @contextmanager
 def own_hydra() -> Iterator[None]:
-    """Swaps in leanseg's Hydra state. A caller's resolvers and plugins work, but not its configs."""
+    """Swaps in leanseg's Hydra state. A caller's resolvers and plugins work; its configs don't."""
     plugins, root = Plugins.instance(), logging.getLogger()
     instances, resolvers = Singleton._instances, BaseContainer._resolvers
     handlers, level = list(root.handlers), root.level
