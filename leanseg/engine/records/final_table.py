@@ -105,4 +105,4 @@ def _block(
         shares = (scores.get(name) for _, scores in columns)
         cells = ("-" if x is None else f"{100 * x:.{decimals}f}" for x in shares)
         rows.append([short_name(name, longest), *cells])
-    return text_table(rows, right=range(1, len(rows[0]))).split("\n")
+    return text_table(rows, right=range(1, len(rows[0])), tight=not decimals).split("\n")
