@@ -1,10 +1,12 @@
-"""A comparison's tables and verdicts, and its report.md."""
+"""A comparison's tables and sentences, and its report.md."""
 
 import math
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+
+from tabulate import tabulate
 
 from leanseg.comparison.figures import Pictures, draw_curves, draw_examples, draw_results
 from leanseg.comparison.results import ArmResult, Run
@@ -23,7 +25,7 @@ def write_report(
     failures: list[str],
     legend: Sequence[Swatch] = (),
 ) -> Path:
-    """The other arms are held against the first. `shared` is the settings of them all."""
+    """Writes report.md and its figures. `shared` is the settings that all arms have."""
     draw_results(arms, folder / "results.png")
     draw_curves(arms, folder / "curves.png")
     draw_examples(examples, folder / "examples.jpg", legend)
@@ -33,14 +35,14 @@ def write_report(
         *(f"**Incomplete:** {_text(failure)}" for failure in failures),
         results_table(arms),
         _text(method(arms)),
-        "\n".join(f"- {verdict(arm, arms[0])}" for arm in arms[1:]),
+        "\n".join(f"- {_text(score_gap(arm, arms[0]))}" for arm in arms[1:]),
         "![mIoU, memory and time](results.png)",
         "## Arms and seeds",
         "Each seed's mIoU.",
         _table(seeds_rows(arms)),
         "## Curves",
-        "Lines are means over the seeds that reached a step, and bands their range. The loss is "
-        "averaged in windows.",
+        "Lines are means over the seeds that reached a step, and bands their range. A long "
+        "curve is averaged in windows.",
         "![Training loss and validation mIoU](curves.png)",
         "## Example predictions",
         "Evenly spaced validation images, by each arm's first seed.",
@@ -90,11 +92,11 @@ def method(arms: Sequence[ArmResult]) -> str:
     )
 
 
-def verdict(arm: ArmResult, first: ArmResult, escape: Callable[[str], str] | None = None) -> str:
-    """By the score that both monitor, or else by mIoU.
+def score_gap(arm: ArmResult, first: ArmResult) -> str:
+    """Says how far an arm's score is from the first arm's, and whether the seeds explain that.
 
-    The spread is the root mean square of the two arms' standard deviations. `escape` is
-    Markdown's, unless another is given.
+    The score is the one that both monitor, or else mIoU. The spread is the root mean square of the
+    two arms' standard deviations.
     """
     score = arm.monitor
     if score != first.monitor or not (arm.points(score) and first.points(score)):
@@ -103,7 +105,7 @@ def verdict(arm: ArmResult, first: ArmResult, escape: Callable[[str], str] | Non
     gap = statistics.mean(ours) - statistics.mean(theirs)
     text = f"{arm.name} is {gap:+.1f} points from {first.name}"
     if not arm.monitor == first.monitor == MIOU:
-        text += f" in {(escape or _text)(score.title)}"
+        text += f" in {score.title}"
     if min(len(ours), len(theirs)) < 2:
         text += ". One seed gives no spread to hold that against."
     else:
@@ -151,13 +153,11 @@ def classes_rows(arms: Sequence[ArmResult], key: str) -> list[list[str]]:
 
 
 def _table(rows: list[list[str]]) -> str:
-    """Markdown, padded so that it reads in a terminal too."""
-    rows = [list(map(_text, row)) for row in rows]
-    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    """Lays out rows as a Markdown table, which reads in a terminal too."""
+    cells = [list(map(_text, row)) for row in rows]
+    return tabulate(cells, "firstrow", "github", disable_numparse=True)
 
 
 def _text(name: str) -> str:
-    """A name stays text: no markup, link or table cell comes of it."""
+    """Escapes a name for Markdown, so that no markup, link or table cell comes of it."""
     return re.sub(r"([\\`*\[\]<>|&~$]|\b_|_\b)", r"\\\1", printable(name))
