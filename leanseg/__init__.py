@@ -4,13 +4,14 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from leanseg.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from leanseg.api.functions import check, evaluate, train
     from leanseg.api.model import TrainedModel, load
     from leanseg.commands.train import Run
     from leanseg.errors import Stopped, UserError
 
-__version__ = "0.1.0"
 __all__ = ["Run", "Stopped", "TrainedModel", "UserError", "check", "evaluate", "load", "train"]
 
 _HOMES = {

@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from leanseg import __version__
+from leanseg.config.help import COMMANDS, OVERVIEW, command_help
 from leanseg.config.values import nearest
 from leanseg.errors import UserError, exit_status
-from leanseg.help import COMMANDS, OVERVIEW, command_help
 from leanseg.startup import import_quickly
+from leanseg.version import __version__
 
 if TYPE_CHECKING:
     from leanseg.config.schema import Config
@@ -49,15 +49,15 @@ def _dispatch(words: list[str]) -> int:
     options = _options(command, rest)
     overrides = [*_primary(options), *options.overrides, *_search_path(options.config_dir)]
 
-    from leanseg.assembly.processes import end_with_launcher
-    from leanseg.sweep.plan import asks_for_sweep
+    from leanseg.config.sweep.plan import asks_for_sweep
+    from leanseg.processes import end_with_launcher
 
     end_with_launcher()
     is_sweep = options.multirun or asks_for_sweep(overrides)
     if options.cfg or options.info:
         _show(command, overrides, options, is_sweep=is_sweep)
     elif is_sweep:
-        from leanseg.sweep.launch import sweep
+        from leanseg.config.sweep.launch import sweep
 
         return sweep(command, overrides, partial(_config, command), main)
     else:
@@ -121,8 +121,8 @@ def _config(command: str, overrides: list[str]) -> "Config":
 def _show(command: str, words: list[str], options: argparse.Namespace, *, is_sweep: bool) -> None:
     from leanseg.config import show
     from leanseg.config.hydra_state import own_hydra
+    from leanseg.config.sweep.plan import Plan
     from leanseg.config.words import texts_of
-    from leanseg.sweep.plan import Plan
 
     # Only a run that starts needs a folder of its own, which a repeated one may not have yet.
     loader = "check" if command == "train" and "resume" not in texts_of(words) else command

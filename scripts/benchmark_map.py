@@ -15,12 +15,12 @@ from pathlib import Path
 import numpy as np
 import rasterio
 
-from leanseg.assembly.processes import python_command, python_environment
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD, blocks
 from leanseg.engine.records.weights import ModelInfo, save_weights
 from leanseg.models.build import build_model
 from leanseg.models.spec import ModelSpec
+from leanseg.processes import python_command, python_environment
 
 
 def write_map(path: Path, side: int, rows: int) -> None:

@@ -19,8 +19,8 @@ from typing import Any
 
 import torch
 
-from leanseg.engine.estimate.estimator import measure_step, noise_batch
 from leanseg.engine.memory.budget import suppress_out_of_memory
+from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from leanseg.engine.training.step import Batch, TrainStep
 from leanseg.ops.abn.backends import backend_name
 from leanseg.sizes import MIB

@@ -13,7 +13,7 @@ from dataclasses import replace
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.data.official.cityscapes import CLASSES
-from leanseg.planning.planner import ARMS, FitPlan, MemoryOptions, Planner
+from leanseg.engine.memory.planning.planner import ARMS, FitPlan, MemoryOptions, Planner
 from leanseg.sizes import MIB
 from scripts.step_arms import markdown
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from leanseg.config import commands, schema
 from leanseg.config.data import CustomDataConfig, DataConfig
-from leanseg.planning.recipe import RULES
+from leanseg.engine.memory.planning.recipe import RULES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "keys.md"
 INTRODUCTION = """\

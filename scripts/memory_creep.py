@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from leanseg.engine.estimate.estimator import noise_batch
+from leanseg.engine.memory.estimate.estimator import noise_batch
 from leanseg.engine.memory.measure import StepMemory, tensor_bytes
 from leanseg.engine.training.step import Batch, TrainStep
 from leanseg.sizes import MIB

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from leanseg.engine.estimate.estimator import measure_step, noise_batch
+from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from leanseg.sizes import MIB
 from scripts.step_arms import RIVALS, Setting, build_estimator, build_step, markdown
 

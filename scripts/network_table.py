@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from leanseg.engine.estimate.estimator import measure_step, noise_batch
+from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from leanseg.engine.training.step import DTYPES
 from leanseg.sizes import MIB
 from scripts.benchmark_step import benchmark

@@ -6,9 +6,9 @@ python -m scripts.plot_curves runs/my_run curves.png
 import argparse
 from pathlib import Path
 
-from leanseg.comparison.figures import draw_curves
-from leanseg.comparison.results import ArmResult, read_run
 from leanseg.engine.records.summary import read_summary
+from leanseg.reports.comparison.figures import draw_curves
+from leanseg.reports.comparison.results import ArmResult, read_run
 
 
 def arm_of(folder: Path) -> ArmResult:

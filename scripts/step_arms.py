@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
-from leanseg.engine.estimate.estimator import Estimator
-from leanseg.engine.estimate.shapes import META
 from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.memory.estimate.estimator import Estimator
+from leanseg.engine.memory.estimate.shapes import META
 from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import DTYPES, TrainStep

@@ -27,7 +27,7 @@ import psutil
 ROOT = Path(__file__).parents[1]
 IMPORTED = (
     *("torch._dynamo", "albumentations", "pytest"),
-    *("leanseg.cli", "leanseg.commands.train", "leanseg.sweep.plan"),
+    *("leanseg.cli", "leanseg.commands.train", "leanseg.config.sweep.plan"),
 )
 # Elsewhere a fork is unsafe. With a GPU, what the server's imports saw would depend on the test.
 CAN_FORK = sys.platform == "linux" and os.environ.get("TRITON_INTERPRET") == "1"

@@ -5,13 +5,13 @@ import torch
 
 from leanseg import choices
 from leanseg.assembly.step import make_model, make_step, model_spec
+from leanseg.config.help import command_help
 from leanseg.config.load import load_config
 from leanseg.config.saved import as_yaml, read_config
 from leanseg.data.demo import open_demo
-from leanseg.engine.estimate.estimator import noise_batch
+from leanseg.engine.memory.estimate.estimator import noise_batch
 from leanseg.engine.training.optimiser import LrSchedule, build_optimiser
 from leanseg.errors import UserError
-from leanseg.help import command_help
 from leanseg.models.backbones.base import Backbone, Channels, Features
 from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv, ConvNorm

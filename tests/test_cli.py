@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from leanseg.cli import main
-from leanseg.help import COMMANDS
+from leanseg.config.help import COMMANDS
 from leanseg.startup import import_quickly
 
 ROOT = Path(__file__).parents[1]
@@ -30,7 +30,13 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.startswith("usage: leanseg train")
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "leanseg.help" in imported and not imported & {"torch", "numpy", "hydra", "omegaconf"}
+    assert "leanseg.config.help" in imported
+    assert not imported & {
+        "torch",
+        "numpy",
+        "hydra",
+        "omegaconf",
+    }
 
 
 @pytest.mark.parametrize(("words", "status"), [(["--help"], 0), (["--steps", "3"], 2)])
@@ -126,7 +132,7 @@ def test_cfg_and_info_take_hydras_forms_and_leave_nothing(capsys, tmp_path, monk
 
 def test_loading_a_config_imports_no_torch():
     code = (
-        "import sys; from leanseg.cli import main; import leanseg.sweep.launch; "
+        "import sys; from leanseg.cli import main; import leanseg.config.sweep.launch; "
         "assert main(['check', '--cfg']) == 0 and 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, capture_output=True)

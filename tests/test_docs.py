@@ -15,9 +15,9 @@ import leanseg.ops
 from leanseg.cli import main
 from leanseg.commands import sample
 from leanseg.config.commands import ViewsConfig
+from leanseg.config.help import COMMANDS
 from leanseg.config.load import leaves, load_config
 from leanseg.config.saved import as_yaml
-from leanseg.help import COMMANDS
 from scripts import key_table
 
 ROOT = Path(__file__).parents[1]

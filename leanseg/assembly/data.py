@@ -4,7 +4,6 @@ import json
 from dataclasses import fields, replace
 from pathlib import Path
 
-from leanseg.assembly.processes import shell_line
 from leanseg.choices import DATA_SETS
 from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.given import Given
@@ -20,6 +19,7 @@ from leanseg.data.official.download import MissingTrain, with_downloads
 from leanseg.data.run_tables import NO_RUN, Earlier
 from leanseg.data.source import DataSet
 from leanseg.errors import UserError
+from leanseg.processes import shell_line
 
 DEMO_SAMPLES = 100
 LISTED = 10  # problems of each severity, when training starts

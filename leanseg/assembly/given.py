@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from leanseg.config.given import Given
+from leanseg.config.run_folder import FIRST_WEIGHTS
 from leanseg.config.schema import Config
 from leanseg.data.items import Items
 from leanseg.data.source import DataSet, Source
-from leanseg.engine.records.run_folder import FIRST_WEIGHTS
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.files import atomic_file

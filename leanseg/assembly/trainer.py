@@ -24,7 +24,6 @@ from leanseg.engine.records.summary import SUMMARY, History, Summary, summarise
 from leanseg.engine.records.weights import FILE_NAME, ModelInfo, is_leanseg_model, read_info
 from leanseg.engine.training.loop import Trainer
 from leanseg.engine.training.optimiser import LrSchedule
-from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.models.external.marks import trained_at
@@ -34,6 +33,7 @@ from leanseg.models.pretrained import file_of, load_initial, load_pretrained, re
 from leanseg.models.segmenter import Model
 from leanseg.ops.abn.backends import backend_name
 from leanseg.ops.runtime.torch_private import CAN_SAVE
+from leanseg.signals import StopRequest
 
 Say = Callable[[str], None]
 Normalisation = tuple[tuple[float, ...], tuple[float, ...]]  # the mean and the deviation

@@ -11,7 +11,6 @@ import numpy as np
 
 from leanseg.assembly.data import check_data, errors_message, problem_lines, require_pairs, stopping
 from leanseg.assembly.marks import data_marks
-from leanseg.assembly.processes import shell_line
 from leanseg.cache import cache_folder
 from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
@@ -29,6 +28,7 @@ from leanseg.outputs import (
     set_aside,
     unrecorded_report,
 )
+from leanseg.processes import shell_line
 
 SUMMARY, SHEET = "check.json", "contact_sheet.png"
 FILES = (SUMMARY, "check.html", SHEET)
@@ -69,7 +69,7 @@ def run(cfg: Config) -> dict[str, Any]:
     if tables:
         print("To edit and pass back: data.pairs={} data.classes={}\nNot used: {}".format(*tables))
     # From here on torch and albumentations are imported, which takes seconds: findings come first.
-    from leanseg.pages.check import write_check_page
+    from leanseg.reports.pages.check import write_check_page
 
     samples = []
     try:
@@ -118,7 +118,7 @@ def _report_stop(out: Path, stop: UserError, cfg: Config) -> None:
     if found:
         nothing = {"classes": [], "ignored_pixels": 0}
         _write(out, {"pairs": found.pairs, **nothing, "problems": [asdict(found.problem)]})
-        from leanseg.pages.check import write_stopped_page
+        from leanseg.reports.pages.check import write_stopped_page
 
         _say_page(write_stopped_page(out, found, cfg))
     for path in tables.replace_all(out) if isinstance(stop, Ambiguous) else ():
@@ -136,7 +136,7 @@ def _draw_samples(
 ) -> list[tuple[Image, Mask, int]]:
     from leanseg.assembly.loading import training_crops
     from leanseg.data.check.sheet import draw_sheet
-    from leanseg.planning.recipe import decide, say_decisions
+    from leanseg.engine.memory.planning.recipe import decide, say_decisions
 
     planned = replace(cfg, data=replace(cfg.data))
     say_decisions(decide(planned, data_set, "data.image_scale"))

@@ -7,16 +7,12 @@ from pathlib import Path
 from leanseg.assembly.data import checked_data
 from leanseg.assembly.earlier import training_data
 from leanseg.assembly.predictor import load_predictor
-from leanseg.assembly.processes import python_command, run_child
 from leanseg.assembly.scoring import READING_KEYS
 from leanseg.assembly.step import pick_device
-from leanseg.comparison.arms import PLAN_FILE, Arm, asked_arms, settled_arms
-from leanseg.comparison.figures import Examples
-from leanseg.comparison.report import results_table, write_report
-from leanseg.comparison.results import ArmResult, read_run
 from leanseg.config.commands import ViewsConfig
 from leanseg.config.data import crop_size
 from leanseg.config.load import key_of, load_config
+from leanseg.config.run_folder import claimed, new_folder
 from leanseg.config.saved import CONFIG_FILE, network_overrides, read_config
 from leanseg.config.schema import Config
 from leanseg.config.words import literal, quoted
@@ -25,12 +21,16 @@ from leanseg.data.palette import overlay, shrunk
 from leanseg.data.sheets import legend_of
 from leanseg.engine.inference.evaluation import EXAMPLE_SIDE
 from leanseg.engine.memory.meters import require_meter
-from leanseg.engine.records.run_folder import claimed, new_folder
+from leanseg.engine.memory.planning.resolve import anchor_paths
 from leanseg.engine.records.summary import SUMMARY
-from leanseg.engine.training.signals import StopRequest, audible_signals
 from leanseg.errors import Stopped, UserError
-from leanseg.pages.comparison import write_comparison_page
-from leanseg.planning.resolve import anchor_paths
+from leanseg.processes import python_command, run_child
+from leanseg.reports.comparison.arms import PLAN_FILE, Arm, asked_arms, settled_arms
+from leanseg.reports.comparison.figures import Examples
+from leanseg.reports.comparison.report import results_table, write_report
+from leanseg.reports.comparison.results import ArmResult, read_run
+from leanseg.reports.pages.comparison import write_comparison_page
+from leanseg.signals import StopRequest, audible_signals
 
 EXAMPLES = 4
 

@@ -28,7 +28,7 @@ from leanseg.engine.inference.predictor import Part
 from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
-from leanseg.pages.evaluation import PAGE, write_evaluation_page
+from leanseg.reports.pages.evaluation import PAGE, write_evaluation_page
 
 
 def run(cfg: Config) -> dict[str, Any]:

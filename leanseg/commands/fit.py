@@ -9,11 +9,10 @@ from leanseg.config.load import typed_keys
 from leanseg.config.schema import Config
 from leanseg.data.demo import Scenes, open_demo
 from leanseg.data.source import DataSet
-from leanseg.engine.estimate.estimator import Size
 from leanseg.engine.memory.budget import Budget, free_bytes
-from leanseg.errors import UserError
-from leanseg.planning.auto import prove
-from leanseg.planning.fit_table import (
+from leanseg.engine.memory.estimate.estimator import Size
+from leanseg.engine.memory.planning.auto import prove
+from leanseg.engine.memory.planning.fit_table import (
     Row,
     best_row,
     command_lines,
@@ -21,8 +20,9 @@ from leanseg.planning.fit_table import (
     table_lines,
     why_nothing_fits,
 )
-from leanseg.planning.planner import ARMS, FitPlan, Planner, asked_plan
-from leanseg.planning.resolve import follow_initial_model
+from leanseg.engine.memory.planning.planner import ARMS, FitPlan, Planner, asked_plan
+from leanseg.engine.memory.planning.resolve import follow_initial_model
+from leanseg.errors import UserError
 from leanseg.sizes import GIB, format_size
 
 QUICK_ON_CPU = GIB  # of activations: a step of this size takes seconds

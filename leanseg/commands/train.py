@@ -18,19 +18,20 @@ from leanseg.assembly.given import (
     require_same_objects,
     save_first_weights,
 )
-from leanseg.assembly.processes import program, shell_line, train_line
 from leanseg.assembly.scoring import READING_KEYS, leak_count, record_scores, rescored
 from leanseg.assembly.step import model_spec, pick_device
 from leanseg.assembly.trainer import layer_backend, make_trainer, require_same_classes, summary_of
-from leanseg.comparison.baseline import baseline_summary, check_baseline, rescored_baseline
 from leanseg.config.data import crop_size
 from leanseg.config.load import key_of
+from leanseg.config.run_folder import claimed, discard_if_unsaved, make_room, new_folder
 from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, network_overrides, read_config
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.memory.budget import suppress_out_of_memory
+from leanseg.engine.memory.planning.out_of_memory import out_of_memory_advice, surely_too_large
+from leanseg.engine.memory.planning.real_size import is_the_demo, real_size
+from leanseg.engine.memory.planning.resolve import anchor_paths, settled
 from leanseg.engine.records.checkpoints import checkpoint_files
-from leanseg.engine.records.run_folder import claimed, discard_if_unsaved, make_room, new_folder
 from leanseg.engine.records.summary import (
     SUMMARY,
     Summary,
@@ -41,7 +42,6 @@ from leanseg.engine.records.summary import (
 )
 from leanseg.engine.records.weights import FILE_NAME, read_info
 from leanseg.engine.training.callbacks import calling
-from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import (
     World,
     failing_alone,
@@ -51,10 +51,10 @@ from leanseg.engine.training.world import (
 )
 from leanseg.errors import Stopped, UserError
 from leanseg.files import write_json, write_text
-from leanseg.pages.run import write_run_page
-from leanseg.planning.out_of_memory import out_of_memory_advice, surely_too_large
-from leanseg.planning.real_size import is_the_demo, real_size
-from leanseg.planning.resolve import anchor_paths, settled
+from leanseg.processes import program, shell_line, train_line
+from leanseg.reports.baseline import baseline_summary, check_baseline, rescored_baseline
+from leanseg.reports.pages.run import write_run_page
+from leanseg.signals import StopRequest
 
 UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
 

@@ -152,7 +152,7 @@ def config_for(overrides: list[str]) -> Config:
             f"on a shared disk, or copy its {CONFIG_FILE} to the same path on each."
         )
     if not path.is_file():
-        from leanseg.engine.records.run_folder import taken_by  # which would slow every start
+        from leanseg.config.run_folder import taken_by  # which would slow every start
 
         fresh = "another out=" if taken_by(Path(folder)) else f"out={folder}"
         raise UserError(

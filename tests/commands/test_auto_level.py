@@ -13,10 +13,10 @@ from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.config.saved import CONFIG_FILE, read_config
 from leanseg.data.demo import Scenes, open_demo
-from leanseg.engine.estimate.estimator import Footprint
+from leanseg.engine.memory.estimate.estimator import Footprint
+from leanseg.engine.memory.planning.auto import resolve_auto
+from leanseg.engine.memory.planning.planner import ARMS, FitPlan, Planner
 from leanseg.engine.records.summary import read_summary
-from leanseg.planning.auto import resolve_auto
-from leanseg.planning.planner import ARMS, FitPlan, Planner
 from leanseg.sizes import GIB, MIB
 from tests.commands.training import posix_only, small, train_on_two_ranks, write_export
 
@@ -109,7 +109,7 @@ def test_validation_that_does_not_fit_is_no_reason_to_recompute(capsys):
 
 
 def test_a_torch_that_cannot_estimate_does_not_recompute(monkeypatch):
-    monkeypatch.setattr("leanseg.planning.auto.can_estimate", lambda: False)
+    monkeypatch.setattr("leanseg.engine.memory.planning.auto.can_estimate", lambda: False)
     assert level("memory.budget=20MiB") == "none"
 
 

@@ -7,16 +7,16 @@ import pytest
 
 from leanseg.cli import main
 from leanseg.commands import compare
-from leanseg.comparison.arms import asked_arms, same_memory_sizes, settled_arms
 from leanseg.config.load import load_config
 from leanseg.config.saved import changed_keys, read_config
 from leanseg.data.demo import open_demo
+from leanseg.engine.memory.planning.planner import FitPlan, MemoryOptions, Planner
 from leanseg.engine.records.log import read_records
 from leanseg.engine.records.summary import read_summary
 from leanseg.engine.records.weights import save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
-from leanseg.planning.planner import FitPlan, MemoryOptions, Planner
+from leanseg.reports.comparison.arms import asked_arms, same_memory_sizes, settled_arms
 from tests.commands.training import evaluated, relabel
 from tests.data.sources import save_camvid
 from tests.engine.toy import INFO
@@ -126,7 +126,7 @@ def test_the_sizes_are_planned_for_the_network_of_init(tmp_path, monkeypatch):
         raise LookupError(f"{cfg.model.head_channels} channels")
 
     save_weights(tmp_path / "model.safetensors", build_model(INFO.spec).head, INFO)
-    monkeypatch.setattr("leanseg.comparison.arms.Planner", planner)
+    monkeypatch.setattr("leanseg.reports.comparison.arms.Planner", planner)
     first, _, *grown = arms_of(f"init={tmp_path}", "compare.mode=same_memory")
     with pytest.raises(LookupError, match=r"^8 channels"):
         same_memory_sizes(first, grown)

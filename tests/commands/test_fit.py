@@ -12,12 +12,12 @@ from leanseg.cli import main
 from leanseg.config.given import Given
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
-from leanseg.engine.estimate.estimator import Footprint
+from leanseg.engine.memory.estimate.estimator import Footprint
+from leanseg.engine.memory.planning import out_of_memory as too_large
+from leanseg.engine.memory.planning.auto import prove, resolve_auto
+from leanseg.engine.memory.planning.planner import ARMS, FitPlan, Planner, asked_plan
 from leanseg.engine.training.step import TrainStep
 from leanseg.errors import UserError, is_out_of_memory
-from leanseg.planning import out_of_memory as too_large
-from leanseg.planning.auto import prove, resolve_auto
-from leanseg.planning.planner import ARMS, FitPlan, Planner, asked_plan
 from leanseg.sizes import GIB, MIB
 
 SMALL = ["backbone=resnet18", "model.head_channels=16", "optim=sgd", "train.precision=fp32"]

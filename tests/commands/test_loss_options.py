@@ -11,7 +11,7 @@ from leanseg.assembly.objective import make_objective
 from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
-from leanseg.engine.estimate.shapes import ShapeCounter
+from leanseg.engine.memory.estimate.shapes import ShapeCounter
 from leanseg.engine.memory.measure import PeakMemory
 from leanseg.engine.training.objective import Objective
 from tests.commands.training import losses, posix_only, small, train_on_two_ranks, write_export

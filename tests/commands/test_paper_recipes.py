@@ -9,7 +9,7 @@ import torch
 from leanseg.assembly.step import make_model, make_step, model_spec
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
-from leanseg.engine.estimate.estimator import noise_batch
+from leanseg.engine.memory.estimate.estimator import noise_batch
 
 FOLDER = files("leanseg.configs") / "experiment" / "paper"
 RECIPES = sorted(f.name.removesuffix(".yaml") for f in FOLDER.iterdir() if f.name[0] != "_")

@@ -14,7 +14,6 @@ from leanseg.assembly.data import checked_data
 from leanseg.assembly.loading import training_crops
 from leanseg.assembly.step import make_model
 from leanseg.cli import main
-from leanseg.comparison.arms import asked_arms, same_memory_sizes, settled_arms
 from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import load_config
 from leanseg.config.saved import as_yaml, read_config
@@ -22,13 +21,14 @@ from leanseg.data.check.report import check
 from leanseg.data.demo import open_demo
 from leanseg.data.source import Profile
 from leanseg.engine.inference.onnx_export import Deployed, checked_onnx
+from leanseg.engine.memory.planning.recipe import RULES, decide
+from leanseg.engine.memory.planning.resolve import run_length
 from leanseg.engine.records.weights import load_weights, read_info
 from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.spec import ModelSpec
-from leanseg.planning.recipe import RULES, decide
-from leanseg.planning.resolve import run_length
+from leanseg.reports.comparison.arms import asked_arms, same_memory_sizes, settled_arms
 from tests.commands.training import evaluated, losses, small, write_export
 from tests.data.custom.exports import save
 from tests.data.maps import land

@@ -13,11 +13,11 @@ from rasterio.control import GroundControlPoint
 from scipy.special import softmax
 
 import leanseg
-from leanseg.assembly.processes import python_command, python_environment
 from leanseg.cli import main
 from leanseg.data.io.predicted import is_predicted
 from leanseg.engine.inference import predictor
 from leanseg.engine.inference.geotiff import coordinates
+from leanseg.processes import python_command, python_environment
 from tests.commands.test_trained import CLASSES, photo, plain_model, read, save_model
 from tests.data.maps import PLACE, TILED, land, write_map
 

@@ -8,16 +8,16 @@ import shutil
 import pytest
 
 from leanseg.cli import main
-from leanseg.comparison import baseline
-from leanseg.comparison.results import read_run
-from leanseg.comparison.twin import GPU_IS_BUSY
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
+from leanseg.engine.memory.planning.planner import Planner, asked_plan
 from leanseg.engine.records.log import read_records
 from leanseg.engine.records.scores import BY_CLASS, MEANS
 from leanseg.engine.records.summary import how_to_go_on, read_summary
 from leanseg.errors import UserError
-from leanseg.planning.planner import Planner, asked_plan
+from leanseg.reports import baseline
+from leanseg.reports.comparison.results import read_run
+from leanseg.reports.twin import GPU_IS_BUSY
 from tests.commands.training import evaluated, losses, relabel, small, write_export
 
 pytestmark = pytest.mark.usefixtures("thin_resnet18")

@@ -17,20 +17,25 @@ import torch
 from leanseg.assembly.step import make_step, pick_precision
 from leanseg.cli import main
 from leanseg.commands import train
-from leanseg.comparison import baseline
-from leanseg.comparison.twin import DOES_NOT_FIT, GPU_IS_BUSY
 from leanseg.config.load import load_config
+from leanseg.config.run_folder import claimed
 from leanseg.config.saved import read_config
 from leanseg.data.demo import open_demo
+from leanseg.engine.memory.planning.resolve import (
+    anchor_paths,
+    balanced_weights,
+    run_length,
+    settled,
+)
 from leanseg.engine.records.checkpoints import checkpoint_files, read_checkpoint
 from leanseg.engine.records.log import read_records
-from leanseg.engine.records.run_folder import claimed
 from leanseg.engine.records.summary import SHARED_KEYS, read_summary
 from leanseg.engine.training import feed
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
-from leanseg.planning.resolve import anchor_paths, balanced_weights, run_length, settled
+from leanseg.reports import baseline
+from leanseg.reports.twin import DOES_NOT_FIT, GPU_IS_BUSY
 from tests.commands.training import losses, posix_only, small, write_export
 
 pytestmark = pytest.mark.usefixtures("thin_resnet18")

@@ -12,10 +12,10 @@ import sys
 import psutil
 import pytest
 
-from leanseg.assembly.processes import python_environment
 from leanseg.cli import main
 from leanseg.engine.records.checkpoints import checkpoint_files
 from leanseg.engine.records.summary import SHARED_KEYS, read_summary
+from leanseg.processes import python_environment
 from tests.commands.training import (
     ended,
     has_steps,

@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from leanseg.cli import main
-from leanseg.comparison import baseline
-from leanseg.comparison.twin import GPU_IS_BUSY
 from leanseg.engine.records.summary import read_summary
+from leanseg.reports import baseline
+from leanseg.reports.twin import GPU_IS_BUSY
 from tests.commands.training import evaluated, relabel, small, write_export
 
 pytestmark = pytest.mark.usefixtures("thin_resnet18")

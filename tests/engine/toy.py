@@ -15,13 +15,13 @@ from leanseg.engine.training.feed import Feed
 from leanseg.engine.training.loop import Trainer
 from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.optimiser import LrSchedule, build_optimiser
-from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.models.segmenter import Logits
 from leanseg.models.spec import ModelSpec
 from leanseg.ops import InPlaceABN
+from leanseg.signals import StopRequest
 
 MEAN, STD = (120.0, 110.0, 100.0), (60.0, 50.0, 40.0)
 INFO = ModelInfo(

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from leanseg.engine.estimate.estimator import measure_step, noise_batch
+from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from leanseg.engine.records.weights import ModelInfo, load_weights, save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model

@@ -18,10 +18,10 @@ from leanseg.assembly.trainer import make_trainer
 from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
+from leanseg.engine.memory.planning.resolve import settled
 from leanseg.engine.records.weights import read_info, save_weights
-from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import join_world
-from leanseg.planning.resolve import settled
+from leanseg.signals import StopRequest
 from tests.commands.training import small, write_export
 
 pytestmark = pytest.mark.usefixtures("thin_resnet18")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from PIL import Image
 
-from leanseg.engine.estimate.estimator import noise_batch
-from leanseg.planning.planner import FitPlan
+from leanseg.engine.memory.estimate.estimator import noise_batch
+from leanseg.engine.memory.planning.planner import FitPlan
 from scripts import benchmark_step, capacity_table, memory_chart, memory_table
 from scripts.step_arms import RIVALS, Setting, build_step
 

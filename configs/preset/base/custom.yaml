@@ -1,5 +1,5 @@
 # @package _global_
-# leanseg/planning/recipe.py chooses these.
+# leanseg/engine/memory/planning/recipe.py chooses these.
 loss:
   dice: auto
 optim:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from leanseg.config.run_folder import FINDINGS
 from leanseg.data.palette import shrunk
 from leanseg.data.source import Colour
 from leanseg.engine.inference.examples import Example, ImageScore
 from leanseg.engine.inference.metrics import Confusion
-from leanseg.engine.records.run_folder import FINDINGS
 from leanseg.engine.records.summary import Summary, same_scores
 from leanseg.files import WriteFailed, atomic_file
 

@@ -14,12 +14,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from leanseg import __version__
 from leanseg.data.io.rasters import is_no_data
 from leanseg.data.io.scaling import filter_weights, fitted_size, scaled_size
 from leanseg.data.source import IGNORE
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
+from leanseg.version import __version__
 
 Size = tuple[int, int, int]  # batch, height, width
 OPSET = 18

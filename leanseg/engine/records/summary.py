@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from leanseg.config.run_folder import REPORT
 from leanseg.engine.records.final_table import ROWS as ROWS
 from leanseg.engine.records.final_table import final_table
-from leanseg.engine.records.run_folder import REPORT
 from leanseg.engine.records.scores import BY_CLASS, MEANS, MIOU, Monitor, dice_of, mean_of
 from leanseg.errors import UserError
 from leanseg.files import writing

@@ -7,8 +7,8 @@ from copy import deepcopy
 from typing import Any
 
 from leanseg.engine.records.log import Listener
-from leanseg.engine.training.signals import StopRequest
 from leanseg.errors import Stopped
+from leanseg.signals import StopRequest
 
 
 @contextmanager

@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, default_convert, get_worker_info
 
 from leanseg.engine.host import allowed_cores
-from leanseg.engine.training.signals import deaf_children, ignore_ctrl_c
 from leanseg.errors import UserError
 from leanseg.ops.runtime.torch_private import stop_workers
+from leanseg.signals import deaf_children, ignore_ctrl_c
 
 PREFETCH = 2  # items that each worker has ready or in the making
 Samples = Dataset[Any]  # the run's k-th sample: its image first, and its source index last

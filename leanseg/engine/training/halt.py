@@ -1,8 +1,8 @@
 """Stops all ranks between the same two steps."""
 
-from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.world import World
 from leanseg.errors import Stopped, UserError
+from leanseg.signals import StopRequest
 
 
 class Halt(Exception):

@@ -30,11 +30,11 @@ from leanseg.engine.training.optimiser import LrSchedule
 from leanseg.engine.training.pace import Pace, Supply
 from leanseg.engine.training.progress import ProgressBar
 from leanseg.engine.training.scorer import Scorer
-from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.step import Batch, StepResult, TrainStep
 from leanseg.engine.training.timing import LaunchedStep, read_back, timing_event
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
+from leanseg.signals import StopRequest
 
 READ_EVERY = {"cpu": 1, "cuda": 5}  # steps between two waits for the device
 MOST_FAILURES = 10  # steps in a row that may be skipped

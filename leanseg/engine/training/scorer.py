@@ -29,12 +29,12 @@ from leanseg.engine.records.weights import FILE_NAME, ModelInfo, save_weights
 from leanseg.engine.training.feed import Feed
 from leanseg.engine.training.halt import halt_together
 from leanseg.engine.training.recalibration import recalibrated
-from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.validate import Picture, validate
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
+from leanseg.signals import StopRequest
 
 Record = dict[str, Any]  # a validation's line in the log
 

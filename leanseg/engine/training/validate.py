@@ -23,9 +23,9 @@ from leanseg.engine.memory.measure import PeakMemory
 from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.feed import load_ahead
-from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.world import World
+from leanseg.signals import StopRequest
 
 Picture = tuple[bytes, int, int]  # a JPEG, its height and its width
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from leanseg.assembly.processes import python_environment
 from leanseg.engine.memory import meters
 from leanseg.engine.memory.measure import PeakMemory, StepMemory, tensor_bytes
 from leanseg.errors import UserError
+from leanseg.processes import python_environment
 
 DEVICES = ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 KIB = 1024
@@ -96,7 +96,7 @@ def test_activations_leave_out_only_the_gradients_that_exist(device, gradients_s
 RESIDENT = """
 import json, torch
 from leanseg.engine.memory import state_tensors
-from leanseg.engine.estimate.estimator import measure_step, noise_batch
+from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from scripts.step_arms import RIVALS, Setting, build_step
 
 def status(key):

@@ -15,10 +15,11 @@ import safetensors.torch
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from leanseg import signals
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.checkpoints import checkpoint_files, newest_checkpoint, read_checkpoint
 from leanseg.engine.records.log import read_records
-from leanseg.engine.training import loop, signals
+from leanseg.engine.training import loop
 from leanseg.errors import Stopped, UserError
 from tests.engine.toy import Samples, toy_trainer
 

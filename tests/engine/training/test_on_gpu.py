@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from leanseg.engine.estimate.estimator import noise_batch
 from leanseg.engine.gpu import within_the_card
+from leanseg.engine.memory.estimate.estimator import noise_batch
 from leanseg.engine.records.log import read_records
 from leanseg.engine.training import loop
 from leanseg.engine.training.objective import Objective

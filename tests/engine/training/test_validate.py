@@ -7,9 +7,9 @@ import torch
 from leanseg.engine.inference import predictor
 from leanseg.engine.memory.measure import PeakMemory
 from leanseg.engine.memory.storages import StorageCounter
-from leanseg.engine.training.signals import StopRequest
 from leanseg.engine.training.validate import validate
 from leanseg.engine.training.world import World
+from leanseg.signals import StopRequest
 from tests.engine.toy import INFO, Toy, toy_step
 
 SIZES = [(96, 128), (128, 96), (96, 128), (96, 128), (64, 64), (96, 128), (200, 160)] * 3

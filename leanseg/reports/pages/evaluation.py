@@ -1,0 +1,49 @@
+"""The page of `leanseg evaluate`."""
+
+from pathlib import Path
+
+from leanseg.config.schema import Config
+from leanseg.data.check.problems import counted, leak_note
+from leanseg.engine.inference.evaluation import Evaluation
+from leanseg.engine.inference.findings import Findings
+from leanseg.engine.records.weights import ModelInfo
+from leanseg.outputs import REPORTS
+from leanseg.reports.pages.render import Content, write_page
+from leanseg.reports.pages.repeat import repeat_command
+from leanseg.reports.pages.scores import class_table, findings_content, percent
+
+PAGE = "evaluation.html"  # not a run's name for it, since out= may be the run's folder
+MOST_SHOWN = 12  # of the worst; the folder worst/ has all that were asked for
+
+
+def write_evaluation_page(
+    out: Path, evaluation: Evaluation, info: ModelInfo, cfg: Config, leaked: int
+) -> Path | None:
+    return write_page(
+        out / PAGE, "evaluation.html", lambda: _content(evaluation, info, cfg, leaked), REPORTS
+    )
+
+
+def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config, leaked: int) -> Content:
+    confusion, worst = evaluation.confusion, evaluation.examples[:MOST_SHOWN]
+    findings = Findings(info.classes, info.colours, confusion, worst, evaluation.best)
+    data = "from Python" if "val_set" in cfg.from_python else cfg.data.root or cfg.data.name
+    split = cfg.evaluate.split
+    of_split = "" if split == "all" else f" of {split}"
+    return {
+        "name": Path(str(cfg.weights)).name,
+        "facts": {
+            "Weights": f"{cfg.weights}: {info.spec.title}",
+            "Data": f"{data}, evaluate.split={cfg.evaluate.split}",
+        },
+        "headline": f"The mIoU is {percent(confusion.miou())}% on "
+        f"{counted(len(evaluation.images), 'image')}{of_split}.",
+        "details": [
+            f"The mean Dice is {percent(confusion.dice())}%, and the pixel accuracy "
+            f"{percent(confusion.pixel_accuracy())}%.",
+            *([leak_note(leaked, split)] if leaked else []),
+        ],
+        "classes": class_table(confusion.scores(info.classes), info.colours),
+        "findings": findings_content(findings),
+        "repeat": repeat_command("evaluate", cfg),
+    }

@@ -1,0 +1,68 @@
+"""The command that makes a page's results again."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from leanseg.assembly.given import python_line
+from leanseg.config.schema import Config
+from leanseg.config.words import CONFIG_PATH, RUN_DIR, key_of, leaves, literal, quoted
+from leanseg.processes import shell_line
+
+OF_OBJECTS = (
+    "It was given Python objects, which no shell command or file can hold. Make them again as "
+    "before, and put them in place of the dots."
+)
+
+
+class Repeat(NamedTuple):
+    line: str
+    notes: list[str]
+
+
+def repeat_run(cfg: Config, folder: Path, ranks: int) -> Repeat:
+    """From the saved config. The typed words could choose other values for `auto` next time."""
+    out = f"{folder}_repeat"
+    words = [f"{CONFIG_PATH}={folder}", f"out={_spelt(out) if '${' in out else out}"]
+    if cfg.model.network and "network" not in cfg.from_python:  # no file may name code to run
+        words += [f"+model.{key}={_spelt(v)}" for key, v in leaves({"network": cfg.model.network})]
+    notes = ["It reads the run's config.yaml, which has every value that was chosen for the run."]
+    if cfg.resume:
+        notes.append(
+            "This run was resumed. If a setting was changed then, the repeat has the new value "
+            "from its first step, and its results may differ."
+        )
+    if cfg.from_python:
+        started = [f"Start the script with torchrun, on {ranks} processes."] if ranks > 1 else []
+        return Repeat(python_line(words, cfg.from_python), [OF_OBJECTS, *started, *notes])
+    if ranks == 1:
+        return Repeat(shell_line("leanseg", "train", *words), notes)
+    notes.append(f"This starts all {ranks} processes on one machine.")
+    launcher = ["torchrun", f"--nproc-per-node={ranks}", "-m"]
+    return Repeat(shell_line(*launcher, "leanseg", "train", *words), notes)
+
+
+def repeat_command(command: str, cfg: Config, *remarks: str) -> Repeat:
+    notes = [*remarks, f"Relative paths start from {Path.cwd()}."]
+    if cfg.given is None:
+        return Repeat(shell_line("leanseg", command, *cfg.overrides), notes)
+    stand_ins = ("model.network",) if "network" in cfg.from_python else ()  # for network=
+    words = [word for word in cfg.overrides if not key_of(word).startswith(stand_ins)]
+    line = python_line(words, cfg.from_python, command)
+    if isinstance(classes := getattr(cfg.data, "classes", None), list):  # maybe from classes=
+        line = f"{line.removesuffix(')')}, classes={classes!r})"
+    return Repeat(line, [OF_OBJECTS, *notes] if cfg.from_python else notes)
+
+
+def typed_settings(cfg: Config) -> str:
+    elsewhere = ("out", "resume", RUN_DIR)
+    return shell_line(*(word for word in cfg.overrides if key_of(word) not in elsewhere))
+
+
+def _spelt(value: object) -> str:
+    """In Hydra's grammar."""
+    if isinstance(value, list):
+        return f"[{','.join(map(_spelt, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_spelt(item)}" for key, item in value.items()) + "}"
+    return quoted(literal(value)) if isinstance(value, str) else json.dumps(value)

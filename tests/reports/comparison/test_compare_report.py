@@ -1,0 +1,73 @@
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+
+from leanseg.engine.records.scores import Monitor
+from leanseg.reports.comparison.report import results_table, verdict, write_report
+from leanseg.reports.comparison.results import ArmResult, Run
+
+
+def arm(name, scores, batch=4, memory=2**30, classes=None):
+    losses = {step: 1 / step for step in range(1, 121) if step != 7}
+    runs = [
+        Run(Path(), seed, miou, classes or {}, memory, memory // 2, 0.25, losses, {120: miou})
+        for seed, miou in enumerate(scores)
+    ]
+    return ArmResult(name, f"bn={name}", batch, (64, 96), runs)
+
+
+def test_the_table_has_means_sample_deviations_and_ratios():
+    table = results_table([arm("a", [60, 62, 67]), arm("b", [50], memory=3 * 2**28)])
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+    assert rows[2][:6] == ["a", "4", "64×96", "120", "63.0 ± 3.6", "1.00 GiB (1.00)"]
+    assert rows[3][4:] == ["50.0", "768 MiB (0.75)", "384 MiB (0.75)", "0.250 s (1.00)"]
+
+
+def test_the_verdict_goes_either_way_and_owns_up_to_more_pixels():
+    first = arm("a", [60, 61, 62])
+    assert verdict(arm("b", [60.5, 61.5, 62.5]), first) == (
+        "b is +0.5 points from a, within their spread of 1.0."
+    )
+    assert verdict(arm("b", [57, 58, 59], batch=6), first) == (
+        "b is -3.0 points from a, beyond their spread of 1.0. It trained on 1.50 times the pixels."
+    )
+    assert "no spread" in verdict(arm("b", [70]), first)
+
+
+def test_arms_that_stop_early_are_judged_by_their_monitor_and_show_their_steps(tmp_path):
+    def monitored(name, ious, steps):
+        plain = arm(name, [60, 60])
+        runs = [
+            replace(
+                run,
+                class_iou={"road": iou},
+                class_recall={"road": iou + 0.2},
+                dice=70,
+                validations={20: 50, end: 60},
+                monitor=Monitor("road", "road"),
+                stopped_early=end < 120,
+            )
+            for run, iou, end in zip(plain.runs, ious, steps, strict=True)
+        ]
+        return replace(plain, runs=runs)
+
+    arms = [monitored("a", [0.4, 0.42], [120, 120]), monitored("b", [0.5, 0.52], [40, 80])]
+    examples = [("image", [np.zeros((30, 40, 3), np.uint8)])]
+    text = " ".join(write_report(tmp_path, arms, "", examples, []).read_text("utf-8").split())
+    assert "| 40–80 | 60.0 ± 0.0 | 70.0 ± 0.0 | 51.0 ± 1.4 |" in text
+    assert "+10.0 points from a in IoU of road, beyond" in text and "0.50 times the pixels" in text
+    assert "60.0, stopped at step 40" in text and text.endswith("| road | 61.0 | 71.0 |")
+
+
+def test_the_report_has_its_figures_and_names_stay_text(tmp_path):
+    classes = {"<b>|[x](y)\n": 0.5, "never_seen": None}
+    arms = [arm("a", [60, 62], classes=classes), arm("b", [61], classes=classes)]
+    examples = [("image", [np.zeros((30, 40, 3), np.uint8)])]
+    text = write_report(tmp_path, arms, "", examples, ["b failed."]).read_text("utf-8")
+    assert r"\<b\>\|\[x\](y)" in text and "Incomplete:** b failed." in text
+    assert text.splitlines()[-1].replace(" ", "") == "|never_seen|-|-|"
+    for name in ("results.png", "curves.png", "examples.jpg"):
+        with PIL.Image.open(tmp_path / name) as figure:
+            assert f"]({name})" in text and np.asarray(figure.convert("L")).std() > 5
