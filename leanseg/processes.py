@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -104,3 +105,9 @@ def train_line(*overrides: str) -> str:
         python = "python" if shutil.which("python") == sys.executable else sys.executable
         return shell_line(python, *words, *overrides)
     return shell_line("leanseg", "train", *overrides)
+
+
+def python_line(overrides: Sequence[str], names: Sequence[str], function: str = "train") -> str:
+    """Spells a call of the Python API, for the user to paste."""
+    arguments = [repr(list(overrides)) if overrides else "...", *(f"{name}=..." for name in names)]
+    return f"leanseg.{function}({', '.join(arguments)})"

@@ -23,7 +23,6 @@ import numpy as np
 import PIL.Image
 import torch
 
-from leanseg.assembly.loading import Loading, training_crops
 from leanseg.config.load import load_config
 from leanseg.data.io.scaling import scaled_size
 from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
@@ -33,6 +32,7 @@ from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.sampling.window import draw_placement, padded
 from leanseg.data.source import IGNORE
 from leanseg.engine.training.feed import Feed
+from leanseg.engine.training.loading import Loading, training_crops
 from leanseg.engine.training.world import World
 
 IMAGES = 4

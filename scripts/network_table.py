@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import torch
 
+from leanseg.engine.device import DTYPES
 from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
-from leanseg.engine.training.step import DTYPES
 from leanseg.sizes import MIB
 from scripts.benchmark_step import benchmark
 from scripts.step_arms import RIVALS, Setting, build_estimator, build_step, markdown

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
-from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.device import DTYPES
 from leanseg.engine.memory.estimate.estimator import Estimator
 from leanseg.engine.memory.estimate.shapes import META
+from leanseg.engine.normalise import Normalise
 from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.optimiser import build_optimiser
-from leanseg.engine.training.step import DTYPES, TrainStep
+from leanseg.engine.training.step import TrainStep
 from leanseg.models.backbones.base import Features
 from leanseg.models.backbones.preactivation import WideResNet38
 from leanseg.models.backbones.resnet import ResNet

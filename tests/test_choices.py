@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from leanseg import choices
-from leanseg.assembly.step import make_model, make_step, model_spec
 from leanseg.config.help import command_help
 from leanseg.config.load import load_config
 from leanseg.config.saved import as_yaml, read_config
 from leanseg.data.demo import open_demo
 from leanseg.engine.memory.estimate.estimator import noise_batch
+from leanseg.engine.training.model import make_model, model_spec
 from leanseg.engine.training.optimiser import LrSchedule, build_optimiser
+from leanseg.engine.training.step import make_step
 from leanseg.errors import UserError
 from leanseg.models.backbones.base import Backbone, Channels, Features
 from leanseg.models.heads.base import Head

@@ -39,8 +39,8 @@ def train(
     """
     with as_it_was() as use_device:
         from leanseg.api.objects import checked_objects, left_untrained
-        from leanseg.assembly.step import pick_device
         from leanseg.commands import train as command
+        from leanseg.engine.device import pick_device
 
         given = checked_objects(network, train_set, val_set, loss, callbacks)
         cfg = configured(config_for, overrides, given, classes)

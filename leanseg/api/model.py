@@ -17,7 +17,6 @@ from torch import nn
 
 from leanseg.api.objects import require_module
 from leanseg.api.state import as_it_was, inference_settings
-from leanseg.assembly.predictor import make_predictor, open_input, read_model, within_memory
 from leanseg.choices import CUSTOM
 from leanseg.config.commands import ViewsConfig
 from leanseg.data.io.arrays import raster_of
@@ -26,6 +25,7 @@ from leanseg.data.io.pictures import rotation_tag
 from leanseg.data.source import Mask, Raster
 from leanseg.engine.gpu import allow_tf32, require_usable
 from leanseg.engine.inference.predictor import Predictor
+from leanseg.engine.inference.trained import make_predictor, open_input, read_model, within_memory
 from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info, weights_file
 from leanseg.errors import UserError

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from leanseg.assembly.data import check_data, errors_message, problem_lines, require_pairs, stopping
-from leanseg.assembly.marks import data_marks
 from leanseg.cache import cache_folder
 from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
@@ -19,6 +17,14 @@ from leanseg.data.check.report import Report
 from leanseg.data.check.tables import Tables
 from leanseg.data.io.text import printable
 from leanseg.data.source import IGNORE, DataSet, Image, Mask
+from leanseg.engine.datasets.marks import data_marks
+from leanseg.engine.datasets.opening import (
+    check_data,
+    errors_message,
+    problem_lines,
+    require_pairs,
+    stopping,
+)
 from leanseg.errors import UserError
 from leanseg.outputs import (
     REPORTS,
@@ -134,9 +140,9 @@ def _passed_back(data: DataConfig, out: Path) -> list[Path]:
 def _draw_samples(
     cfg: Config, data_set: DataSet, crop: tuple[int, int], file: Path
 ) -> list[tuple[Image, Mask, int]]:
-    from leanseg.assembly.loading import training_crops
     from leanseg.data.check.sheet import draw_sheet
     from leanseg.engine.memory.planning.recipe import decide, say_decisions
+    from leanseg.engine.training.loading import training_crops
 
     planned = replace(cfg, data=replace(cfg.data))
     say_decisions(decide(planned, data_set, "data.image_scale"))

@@ -4,11 +4,6 @@ import math
 import os
 from pathlib import Path
 
-from leanseg.assembly.data import checked_data
-from leanseg.assembly.earlier import training_data
-from leanseg.assembly.predictor import load_predictor
-from leanseg.assembly.scoring import READING_KEYS
-from leanseg.assembly.step import pick_device
 from leanseg.config.commands import ViewsConfig
 from leanseg.config.data import crop_size
 from leanseg.config.load import key_of, load_config
@@ -19,7 +14,12 @@ from leanseg.config.words import literal, quoted
 from leanseg.data.io.windows import Thinned, thinned
 from leanseg.data.palette import overlay, shrunk
 from leanseg.data.sheets import legend_of
+from leanseg.engine.datasets.earlier_runs import training_data
+from leanseg.engine.datasets.opening import checked_data
+from leanseg.engine.device import pick_device
 from leanseg.engine.inference.evaluation import EXAMPLE_SIDE
+from leanseg.engine.inference.rescoring import READING_KEYS
+from leanseg.engine.inference.trained import load_predictor
 from leanseg.engine.memory.meters import require_meter
 from leanseg.engine.memory.planning.resolve import anchor_paths
 from leanseg.engine.records.summary import SUMMARY

@@ -5,10 +5,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from leanseg.assembly.data import checked_data
-from leanseg.assembly.earlier import for_scoring
-from leanseg.assembly.marks import data_marks, weights_marks
-from leanseg.assembly.predictor import load_predictor, made_folder, weights_path, within_memory
 from leanseg.config.data import CustomDataConfig
 from leanseg.config.saved import evaluation_folder, names_test
 from leanseg.config.schema import Config
@@ -17,6 +13,9 @@ from leanseg.data.io.images import Stored, depth_of
 from leanseg.data.io.rasters import as_raster
 from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet, Raster, Source
+from leanseg.engine.datasets.earlier_runs import for_scoring
+from leanseg.engine.datasets.marks import data_marks, weights_marks
+from leanseg.engine.datasets.opening import checked_data
 from leanseg.engine.inference.evaluation import evaluate, model_ids
 from leanseg.engine.inference.evaluation_report import (
     claim_report,
@@ -25,6 +24,12 @@ from leanseg.engine.inference.evaluation_report import (
     write_report,
 )
 from leanseg.engine.inference.predictor import Part
+from leanseg.engine.inference.trained import (
+    load_predictor,
+    made_folder,
+    weights_path,
+    within_memory,
+)
 from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError

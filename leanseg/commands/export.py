@@ -4,12 +4,12 @@ from pathlib import Path
 
 import torch
 
-from leanseg.assembly.marks import weights_marks
-from leanseg.assembly.predictor import load_model, made_folder, weights_path
 from leanseg.config.schema import Config
 from leanseg.data.io.text import printable
+from leanseg.engine.datasets.marks import weights_marks
 from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.inference.onnx_export import Deployed, checked_onnx, require_packages
+from leanseg.engine.inference.trained import load_model, made_folder, weights_path
 from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.foreign import State, translate

@@ -3,12 +3,12 @@
 import os
 from dataclasses import replace
 
-from leanseg.assembly.data import checked_data, open_data
 from leanseg.choices import DATA_SETS
 from leanseg.config.load import typed_keys
 from leanseg.config.schema import Config
 from leanseg.data.demo import Scenes, open_demo
 from leanseg.data.source import DataSet
+from leanseg.engine.datasets.opening import checked_data, open_data
 from leanseg.engine.memory.budget import Budget, free_bytes
 from leanseg.engine.memory.estimate.estimator import Size
 from leanseg.engine.memory.planning.auto import prove

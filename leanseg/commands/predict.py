@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from leanseg.assembly.predictor import load_predictor, made_folder, open_input, within_memory
 from leanseg.config.commands import PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
@@ -33,6 +32,7 @@ from leanseg.engine.inference.predictions import (
     write_overlay,
 )
 from leanseg.engine.inference.predictor import Predictor
+from leanseg.engine.inference.trained import load_predictor, made_folder, open_input, within_memory
 from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError

@@ -10,23 +10,15 @@ from typing import Any
 
 import torch
 
-from leanseg.assembly.earlier import training_data
-from leanseg.assembly.given import (
-    checked_items,
-    given_as_at_first,
-    python_line,
-    require_same_objects,
-    save_first_weights,
-)
-from leanseg.assembly.scoring import READING_KEYS, leak_count, record_scores, rescored
-from leanseg.assembly.step import model_spec, pick_device
-from leanseg.assembly.trainer import layer_backend, make_trainer, require_same_classes, summary_of
 from leanseg.config.data import crop_size
 from leanseg.config.load import key_of
 from leanseg.config.run_folder import claimed, discard_if_unsaved, make_room, new_folder
 from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, network_overrides, read_config
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
+from leanseg.engine.datasets.earlier_runs import training_data
+from leanseg.engine.device import layer_backend, pick_device
+from leanseg.engine.inference.rescoring import READING_KEYS, leak_count, record_scores, rescored
 from leanseg.engine.memory.budget import suppress_out_of_memory
 from leanseg.engine.memory.planning.out_of_memory import out_of_memory_advice, surely_too_large
 from leanseg.engine.memory.planning.real_size import is_the_demo, real_size
@@ -41,8 +33,17 @@ from leanseg.engine.records.summary import (
     report,
 )
 from leanseg.engine.records.weights import FILE_NAME, read_info
-from leanseg.engine.training.callbacks import calling
+from leanseg.engine.training.given import (
+    checked_items,
+    given_as_at_first,
+    require_same_objects,
+    save_first_weights,
+)
+from leanseg.engine.training.model import model_spec
+from leanseg.engine.training.resume import require_same_classes
+from leanseg.engine.training.trainer import Trainer
 from leanseg.engine.training.world import (
+    RunContext,
     World,
     failing_alone,
     is_lost_rank,
@@ -51,7 +52,7 @@ from leanseg.engine.training.world import (
 )
 from leanseg.errors import Stopped, UserError
 from leanseg.files import write_json, write_text
-from leanseg.processes import program, shell_line, train_line
+from leanseg.processes import program, python_line, shell_line, train_line
 from leanseg.reports.baseline import baseline_summary, check_baseline, rescored_baseline
 from leanseg.reports.pages.run import write_run_page
 from leanseg.signals import StopRequest
@@ -202,14 +203,13 @@ def _train_ours(
     print(_describe(cfg, data_set, folder, world))
     if cfg.train.compile and cfg.memory.recompute != "none":
         print(f"With memory.recompute={cfg.memory.recompute}, the network runs without compiling.")
-    trainer = make_trainer(cfg, data_set, folder, world, stop, print)
-    with stop.listening(), calling(cfg.given.callbacks if cfg.given else (), stop) as listener:
-        trainer.listener = listener
+    trainer = Trainer.build(cfg, data_set, RunContext(folder, world, stop))
+    with stop.listening():
         world.on_rank_zero(
             lambda: _save_config(cfg, data_set, folder)
         )  # only now, after every refusal
-        summary = summary_of(cfg, trainer.run(), world) | leak_count(data_set)
-    return summary | {"old_costs": True} if trainer.has_old_costs else summary
+        trainer.fit()
+    return trainer.summary() | leak_count(data_set)
 
 
 def _memory_advice(cfg: Config, data_set: DataSet, folder: Path) -> str:

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from leanseg.assembly.scoring import READING_KEYS, record_scores, rescored, say_if_changed
-from leanseg.assembly.step import pick_device
 from leanseg.config.saved import CONFIG_FILE, changed_keys, read_config
 from leanseg.config.schema import BASELINES, Config
 from leanseg.data.source import DataSet
+from leanseg.engine.device import pick_device
+from leanseg.engine.inference.rescoring import READING_KEYS, record_scores, rescored, say_if_changed
 from leanseg.engine.memory.budget import choose_budget, free_bytes
 from leanseg.engine.memory.estimate.estimator import can_estimate
 from leanseg.engine.memory.planning.out_of_memory import estimate_memory, surely_too_large

@@ -40,7 +40,7 @@ def main() -> int:
         os._exit(128 + signal.SIGTERM)
 
     threading.Thread(target=obey, daemon=True).start()
-    import_quickly("leanseg.assembly.trainer")
+    import_quickly("leanseg.engine.training.trainer")
     return exit_status(lambda: train_twin(job, stop))
 
 
@@ -53,15 +53,15 @@ def train_twin(
     """Returns an exit status. A twin in its run's own process gets that run's objects."""
     import torch
 
-    from leanseg.assembly.earlier import training_data
-    from leanseg.assembly.step import pick_device
-    from leanseg.assembly.trainer import make_trainer, summary_of
     from leanseg.config.data import crop_size
     from leanseg.config.saved import CONFIG_FILE, as_yaml, from_values
+    from leanseg.engine.datasets.earlier_runs import training_data
+    from leanseg.engine.device import pick_device
     from leanseg.engine.gpu import GpuBusy, within_the_card
     from leanseg.engine.records.checkpoints import checkpoint_files
     from leanseg.engine.records.summary import SUMMARY, remove_summary
-    from leanseg.engine.training.world import failing_alone, is_lost_rank, join_world
+    from leanseg.engine.training.trainer import Trainer
+    from leanseg.engine.training.world import RunContext, failing_alone, is_lost_rank, join_world
     from leanseg.errors import is_out_of_memory
     from leanseg.files import write_json, write_text
 
@@ -81,12 +81,11 @@ def train_twin(
                 print(f"Twin: {line}")
 
         trial = min(cfg.train.steps, TRIAL_STEPS[device.type]) if job["trial"] else None
+        context = RunContext(folder, world, stop)
         with failing_alone(), within_the_card(device):
-            trainer = make_trainer(cfg, data_set, folder, world, stop, say, folder.parent)
-            trainer.advises_on_data = trainer.keeps_findings = False
-            history = trainer.run(trial)
-        summary = summary_of(cfg, history, world) | {"baseline": None, "finished": True}
-        summary |= {"old_costs": True} if trainer.has_old_costs else {}
+            trainer = Trainer.build(cfg, data_set, context, say, twin_of=folder.parent)
+            trainer.fit(trial)
+        summary = trainer.summary() | {"baseline": None, "finished": True}
         world.on_rank_zero(lambda: write_json(folder / SUMMARY, summary))
     except GpuBusy:
         return GPU_IS_BUSY

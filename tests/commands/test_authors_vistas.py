@@ -11,14 +11,15 @@ import torch
 import torch.nn.functional as F
 from matplotlib.figure import Figure
 
-from leanseg.assembly import published, trainer
-from leanseg.assembly.step import make_model, model_spec
 from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.data.official.vistas import open_vistas
 from leanseg.data.official.vistas_classes import CLASSES, COLOURS
 from leanseg.engine.inference import evaluation_report
-from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.normalise import Normalise
+from leanseg.engine.records import published
+from leanseg.engine.training.first_weights import load_first_weights
+from leanseg.engine.training.model import make_model, model_spec
 from leanseg.models.layers import Conv, Norms
 from tests.models.authors import Checkpoint, vistas_logits
 
@@ -153,7 +154,7 @@ def test_fine_tuning_keeps_the_classifier_only_for_the_same_classes(authors, thi
     vistas = open_vistas(root)
     for data_set in (vistas, replace(vistas, classes=CLASSES[::-1])):
         model = make_model(cfg, model_spec(cfg, data_set))
-        trainer._load_first_weights(cfg, model, data_set)
+        load_first_weights(cfg, model, data_set)
         kept = torch.equal(model.head.classifier.bias, net.state["cls.bias"])
         assert kept == (data_set is vistas)
 

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 import yaml
 from torch import nn
 
-from leanseg.assembly.network import custom_network
 from leanseg.cli import main
 from leanseg.config.load import load_config
+from leanseg.config.network import custom_network
 from leanseg.engine.records.weights import load_weights, read_info
 from leanseg.errors import UserError
 from tests.commands.training import evaluated, losses, small, train_on_two_ranks, write_export
@@ -139,7 +139,7 @@ def test_only_a_new_run_refuses_a_stretched_map(data, tmp_path, capsys, monkeypa
     assert main(words) == 2
     assert "masks would shift by up to 4 pixels" in capsys.readouterr().err
     with monkeypatch.context() as earlier:
-        earlier.setattr("leanseg.assembly.trainer.require_in_place", lambda _: None)
+        earlier.setattr("leanseg.engine.training.trainer.require_in_place", lambda _: None)
         assert main(words) == 0
     assert main(["train", f"resume={tmp_path}", "train.steps=2", *network]) == 0
     load_weights(tmp_path, network=cropping())

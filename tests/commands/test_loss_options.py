@@ -7,13 +7,12 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 
-from leanseg.assembly.objective import make_objective
 from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.engine.memory.estimate.shapes import ShapeCounter
 from leanseg.engine.memory.measure import PeakMemory
-from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.objective import Objective, make_objective
 from tests.commands.training import losses, posix_only, small, train_on_two_ranks, write_export
 
 

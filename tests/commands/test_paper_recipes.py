@@ -6,10 +6,11 @@ from importlib.resources import files
 import pytest
 import torch
 
-from leanseg.assembly.step import make_model, make_step, model_spec
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.engine.memory.estimate.estimator import noise_batch
+from leanseg.engine.training.model import make_model, model_spec
+from leanseg.engine.training.step import make_step
 
 FOLDER = files("leanseg.configs") / "experiment" / "paper"
 RECIPES = sorted(f.name.removesuffix(".yaml") for f in FOLDER.iterdir() if f.name[0] != "_")

@@ -10,9 +10,6 @@ import torch.nn.functional as F
 import yaml
 
 import leanseg
-from leanseg.assembly.data import checked_data
-from leanseg.assembly.loading import training_crops
-from leanseg.assembly.step import make_model
 from leanseg.cli import main
 from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import load_config
@@ -20,10 +17,13 @@ from leanseg.config.saved import as_yaml, read_config
 from leanseg.data.check.report import check
 from leanseg.data.demo import open_demo
 from leanseg.data.source import Profile
+from leanseg.engine.datasets.opening import checked_data
 from leanseg.engine.inference.onnx_export import Deployed, checked_onnx
 from leanseg.engine.memory.planning.recipe import RULES, decide
 from leanseg.engine.memory.planning.resolve import run_length
 from leanseg.engine.records.weights import load_weights, read_info
+from leanseg.engine.training.loading import training_crops
+from leanseg.engine.training.model import make_model
 from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.errors import UserError
 from leanseg.models.build import build_model

@@ -14,13 +14,13 @@ import pytest
 import safetensors.torch
 import torch
 
-from leanseg.assembly.step import make_step, pick_precision
 from leanseg.cli import main
 from leanseg.commands import train
 from leanseg.config.load import load_config
 from leanseg.config.run_folder import claimed
 from leanseg.config.saved import read_config
 from leanseg.data.demo import open_demo
+from leanseg.engine.device import pick_precision
 from leanseg.engine.memory.planning.resolve import (
     anchor_paths,
     balanced_weights,
@@ -31,7 +31,7 @@ from leanseg.engine.records.checkpoints import checkpoint_files, read_checkpoint
 from leanseg.engine.records.log import read_records
 from leanseg.engine.records.summary import SHARED_KEYS, read_summary
 from leanseg.engine.training import feed
-from leanseg.engine.training.step import TrainStep
+from leanseg.engine.training.step import TrainStep, make_step
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.reports import baseline
@@ -330,7 +330,7 @@ def test_balanced_weights_favour_rare_classes():
 
 @pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp32")])
 def test_auto_precision_is_bfloat16_only_in_hardware(monkeypatch, native, precision):
-    monkeypatch.setattr("leanseg.assembly.step.cpu_has_bfloat16", lambda: native)
+    monkeypatch.setattr("leanseg.engine.device.cpu_has_bfloat16", lambda: native)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     assert pick_precision(load_config([]), torch.device("cpu")) == precision
 

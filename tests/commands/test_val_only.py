@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 
-from leanseg.assembly.data import check_data, open_data
 from leanseg.cli import main
 from leanseg.config.data import DataConfig
 from leanseg.data.official import download
+from leanseg.engine.datasets.opening import check_data, open_data
 from leanseg.errors import UserError
 from tests.commands.test_trained import save_model
 from tests.data.sources import save, save_camvid, save_cityscapes, save_pair

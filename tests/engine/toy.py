@@ -7,16 +7,17 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from leanseg.config.schema import Config, OptimConfig, TrainConfig
 from leanseg.engine.inference.evaluation import evaluate
-from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.predictor import Predictor
+from leanseg.engine.normalise import Normalise
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.feed import Feed
-from leanseg.engine.training.loop import Trainer
 from leanseg.engine.training.objective import Objective
-from leanseg.engine.training.optimiser import LrSchedule, build_optimiser
+from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import TrainStep
-from leanseg.engine.training.world import World
+from leanseg.engine.training.trainer import Trainer
+from leanseg.engine.training.world import RunContext, World
 from leanseg.errors import UserError
 from leanseg.models.segmenter import Logits
 from leanseg.models.spec import ModelSpec
@@ -121,22 +122,23 @@ def toy_trainer(
     batch=2,
     accumulate=1,
     ema=0.0,
-    **fields,
+    val=None,
+    plain_feed=None,
+    **train,
 ):
     torch.manual_seed(0)
     samples, world = samples or Samples(), world or World()
-    defaults = {"validate_every": 4, "checkpoint_every": 2, "val": Samples()}
+    cfg = Config(
+        train=TrainConfig(steps=steps, **{"validate_every": 4, "checkpoint_every": 2} | train),
+        optim=OptimConfig(lr=0.02, warmup_steps=2),
+    )
     return Trainer(
-        step=toy_step(model or Toy(dropout=0.2), distributed=world.size > 1, ema=ema),
-        feed=Feed(samples, samples.name, batch, accumulate, workers, world.rank, world.size),
-        info=INFO,
-        schedule=LrSchedule(steps, 2, 0.9),
-        lr=0.02,
-        seed=0,
-        folder=folder,
-        label="toy",
-        world=world,
-        stop=StopRequest(),
+        cfg,
+        RunContext(folder, world, StopRequest()),
+        toy_step(model or Toy(dropout=0.2), distributed=world.size > 1, ema=ema),
+        Feed(samples, samples.name, batch, accumulate, workers, world.rank, world.size),
+        val or Samples(),
+        INFO,
         setting={},
-        **defaults | fields,
+        plain_feed=plain_feed,
     )

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.onnx_export import CHECKED_EXTERNAL, Deployed, checked_onnx
 from leanseg.engine.inference.predictor import Predictor
+from leanseg.engine.normalise import Normalise
 from leanseg.engine.records.weights import ModelInfo, load_weights, save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model

@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 
-from leanseg.assembly.step import model_spec
 from leanseg.config.load import load_config
 from leanseg.config.saved import as_yaml, config_for
 from leanseg.data.source import DataSet
+from leanseg.engine.training.model import model_spec
 from tests.models.networks import on_meta, small_model
 
 RECIPE = "experiment=paper/mmseg_cityscapes"

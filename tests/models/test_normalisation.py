@@ -12,15 +12,15 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from leanseg.assembly.data import checked_data
-from leanseg.assembly.step import make_model, model_spec
-from leanseg.assembly.trainer import make_trainer
 from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
+from leanseg.engine.datasets.opening import checked_data
 from leanseg.engine.memory.planning.resolve import settled
 from leanseg.engine.records.weights import read_info, save_weights
-from leanseg.engine.training.world import join_world
+from leanseg.engine.training.model import make_model, model_spec
+from leanseg.engine.training.trainer import Trainer
+from leanseg.engine.training.world import RunContext, join_world
 from leanseg.signals import StopRequest
 from tests.commands.training import small, write_export
 
@@ -63,7 +63,9 @@ def start(data, tmp_path):
         cfg = load_config([*usual, *words])
         data_set = checked_data(cfg.data, (32, 32))
         cfg, world = settled(cfg, data_set, CPU, 1), join_world(CPU)
-        return make_trainer(cfg, data_set, tmp_path / "new", world, StopRequest(), print, **options)
+        return Trainer.build(
+            cfg, data_set, RunContext(tmp_path / "new", world, StopRequest()), **options
+        )
 
     return trainer
 

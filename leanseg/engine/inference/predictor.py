@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from leanseg.data.io.scaling import fitted_size, scaled, scaled_size
 from leanseg.data.io.windows import moved
 from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Window, absent_in, blocks
-from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.tiles import GRID, BlendedLogits, spans
+from leanseg.engine.normalise import Normalise
 from leanseg.errors import UserError
 from leanseg.ops.loss.functions import upsample_argmax
 

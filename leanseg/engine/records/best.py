@@ -1,6 +1,5 @@
 """The best weights of a stopped run. A kill can leave them ahead of its checkpoint."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor
 
-from leanseg.engine.records.log import read_records
+from leanseg.engine.migrations.stored import logged_step
 from leanseg.engine.records.scores import MIOU, Monitor
 from leanseg.engine.records.weights import FILE_NAME, ModelInfo, read_info, saved_step
 from leanseg.errors import UserError
@@ -22,7 +21,7 @@ class BestWeights(NamedTuple):
 def read_best(
     run: Path, info: ModelInfo, best: dict[str, Any], monitor: Monitor = MIOU
 ) -> BestWeights | None:
-    """`best` is the checkpoint's record of them. None if the file has been deleted."""
+    """Reads the weights that the checkpoint's `best` record names. None if they are deleted."""
     path = run / FILE_NAME
     if not path.exists():
         return None
@@ -38,15 +37,4 @@ def read_best(
             "without the best weights so far."
         )
     tensors = safetensors.torch.load(path.read_bytes())  # not mapped: the file may be replaced
-    return BestWeights(tensors, saved_step(path) or _logged_step(run, best, monitor))
-
-
-def _logged_step(run: Path, best: dict[str, Any], monitor: Monitor) -> int:
-    """For a file without its step. The log, not cut back yet, may have a later best."""
-    with suppress(OSError, ValueError):
-        for record in read_records(run):
-            if record.get("val_step", 0) > best["val_step"] and (
-                monitor.of_record(record) >= monitor.of_record(best)
-            ):
-                best = record
-    return int(best["val_step"])
+    return BestWeights(tensors, saved_step(path) or logged_step(run, best, monitor))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from leanseg.engine.migrations.stored import completed_checkpoint
 from leanseg.errors import UserError, is_out_of_memory
 from leanseg.files import PARTIAL, atomic_file
 
@@ -18,7 +19,7 @@ FORMAT_VERSION = 2  # 1 has no average of the weights, and no count for early st
 
 
 def checkpoint_files(run: Path) -> dict[int, Path]:
-    """By step, the newest first."""
+    """Lists a run's checkpoints by step, the newest first."""
     paths = (run / FOLDER).glob("step-*.pt")
     found = {int(m[1]): path for path in paths if (m := re.fullmatch(r"step-(\d+)", path.stem))}
     return dict(sorted(found.items(), reverse=True))
@@ -37,7 +38,7 @@ def save_checkpoint(run: Path, step: int, content: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any] | None:
-    """None if the file is damaged, foreign or carries code. Nothing in it is run."""
+    """Reads a checkpoint, and runs no code in it. None if it is damaged or foreign."""
     try:
         with zipfile.ZipFile(path) as archive:
             # torch.load ignores the checksums, so it would take flipped bits. And for an entry
@@ -58,11 +59,13 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
             f"{path} has format version {content['format_version']}, and this leanseg reads up "
             f"to {FORMAT_VERSION}. Upgrade leanseg to resume this run."
         )
-    return content if content.get("format") == FORMAT else None
+    if content.get("format") != FORMAT:
+        return None
+    return completed_checkpoint(content) if content["format_version"] == 1 else content
 
 
 def newest_checkpoint(run: Path, say: Callable[[str], None]) -> dict[str, Any] | None:
-    """None if the run never saved one."""
+    """Reads the newest checkpoint that is whole. None if the run never saved one."""
     files = checkpoint_files(run)
     for path in files.values():
         if content := read_checkpoint(path):

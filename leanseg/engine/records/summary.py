@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from leanseg.config.run_folder import REPORT
-from leanseg.engine.records.final_table import ROWS as ROWS
+from leanseg.config.schema import TrainConfig
+from leanseg.engine.migrations.stored import completed
 from leanseg.engine.records.final_table import final_table
-from leanseg.engine.records.scores import BY_CLASS, MEANS, MIOU, Monitor, dice_of, mean_of
+from leanseg.engine.records.scores import BY_CLASS, MEANS, MIOU, Monitor
 from leanseg.errors import UserError
 from leanseg.files import writing
 
@@ -24,7 +25,7 @@ SAME_IOU = 5e-5  # other batches, threads or norms round differently, which turn
 
 @dataclass
 class History:
-    """Its fields are part of the checkpoint's format."""
+    """A run's progress, scores and costs. Its fields are part of the checkpoint's format."""
 
     done: int = 0
     latest: dict[str, Any] | None = None  # the records of two validations
@@ -47,8 +48,10 @@ class History:
     def is_validated(self) -> bool:
         return self.latest is not None and self.latest["val_step"] == self.done
 
-    def stops_early(self, patience: int, steps: int) -> bool:
-        return 0 < patience <= self.without_gain and self.done < steps and self.is_validated()
+    def stops_early(self, train: TrainConfig) -> bool:
+        """Whether train.patience has run out. All ranks agree, since each has every score."""
+        has_run_out = 0 < (train.patience or 0) <= self.without_gain
+        return has_run_out and self.done < train.steps and self.is_validated()
 
     def add_memory(self, peak_bytes: int, activation_bytes: int) -> None:
         self.peak_bytes = max(self.peak_bytes or 0, peak_bytes)
@@ -65,7 +68,7 @@ class History:
 
 
 def summarise(history: History, monitor: Monitor = MIOU, **setting: Any) -> Summary:
-    """The scores are those of the best validation, whose weights are the ones that were saved."""
+    """Makes summary.json's content. Its scores are those of the saved, best weights."""
     best, latest = history.best or {}, history.latest or {}
     waits = history.wait_seconds  # they come in bursts, which a median would hide
     return {
@@ -85,23 +88,6 @@ def summarise(history: History, monitor: Monitor = MIOU, **setting: Any) -> Summ
     }
 
 
-def completed(summary: Summary) -> Summary:
-    """With the keys that an older summary lacks. Dice follows from IoU; the other two do not."""
-    by_class = summary["class_iou"]
-    dice = by_class and {name: dice_of(iou) for name, iou in by_class.items()}
-    derived = {
-        "monitor": MIOU.name,
-        "score": summary["miou"],
-        "dice": mean_of(dice.values()) if dice else None,
-        "class_dice": dice,
-        "class_precision": None,
-        "class_recall": None,
-        "stopped_early": False,
-    }
-    whole = summary | {key: value for key, value in derived.items() if key not in summary}
-    return whole | {"baseline": completed(other)} if (other := whole.get("baseline")) else whole
-
-
 def same_scores(old: dict[str, float | None], new: dict[str, float | None]) -> bool:
     """Whether two sets of IoU by class agree, but for rounding."""
     pairs = ((iou, new[name]) for name, iou in old.items())
@@ -117,7 +103,7 @@ def say_new_best(
     new: tuple[float, int],
     monitor: Monitor = MIOU,
 ) -> None:
-    """From one score and its step to another, if they read differently."""
+    """Says that the best score or its step has changed, if the printed figures differ."""
     was, now = (f"{score:.4f} (step {step})" for score, step in (old, new))
     if was != now:
         say(f"{label}: on the present data, the best {monitor.title} changes from {was} to {now}.")
@@ -137,7 +123,7 @@ def read_summary(run: Path) -> Summary:
 
 
 def remove_summary(run: Path) -> None:
-    """Before a run goes on, so that no summary or report outlives the weights it describes."""
+    """Deletes the summary and the report, so that neither outlives the weights it describes."""
     for path in (run / SUMMARY, run / REPORT):
         with writing(path):
             path.unlink(missing_ok=True)
@@ -149,7 +135,7 @@ def report(summary: Summary) -> str:
 
 
 def how_to_go_on(summary: Summary) -> str:
-    """For a resume that finds its run finished."""
+    """Tells the user how to train a finished run further."""
     if summary.get("stopped_early"):
         return (
             f"It stopped early: to train it further, set train.patience above "

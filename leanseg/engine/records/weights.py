@@ -1,7 +1,7 @@
 """model.safetensors: the weights, and in the metadata all else that prediction needs."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import safetensors
@@ -10,13 +10,12 @@ import torch
 from torch import nn
 
 from leanseg.choices import CUSTOM
-from leanseg.data.official import vistas
-from leanseg.data.source import IMAGENET_MEAN, Colour
+from leanseg.data.source import Colour
+from leanseg.engine.migrations.stored import completed_info
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
 from leanseg.models.build import build_model
 from leanseg.models.external.marks import trained_at
-from leanseg.models.external.timm_models import normalisation
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 
@@ -154,18 +153,4 @@ def read_info(path: str | Path) -> ModelInfo:
             raise ValueError("the counts of bands differ")
     except (LookupError, TypeError, ValueError) as error:
         raise UserError(f"The metadata in {path} is damaged ({error}). {fix}") from None
-    return info if version >= 3 else _from_version_2(info)
-
-
-def _from_version_2(info: ModelInfo) -> ModelInfo:
-    """Fills in what formats 1 and 2 do not record, from how their runs read images."""
-    name, usual = (
-        info.spec.timm_name,
-        max(abs(m) + s for m, s in zip(info.mean, info.std, strict=True)),
-    )
-    is_8_bit = info.mean in (IMAGENET_MEAN, vistas.MEAN, name and normalisation(name)[0])
-    return replace(
-        info,
-        antialias=bool(info.longer_side) and info.mean != vistas.MEAN,
-        levels=None if is_8_bit else (max(map(abs, info.mean)), usual),
-    )
+    return info if version >= 3 else completed_info(info)

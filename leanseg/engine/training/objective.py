@@ -1,12 +1,15 @@
 """The training loss of one batch, from low-resolution logits and full-size masks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from leanseg.data.source import IGNORE
+from leanseg.config.schema import Config
+from leanseg.data.source import IGNORE, DataSet
+from leanseg.errors import UserError
+from leanseg.models.external.copies import copy_of
 from leanseg.ops.loss import stock
 from leanseg.ops.loss.functions import upsample_cross_entropy, upsample_dice
 from leanseg.ops.upsample import upsample
@@ -49,8 +52,6 @@ class Objective(nn.Module):
         table = F.pad(self.weights, (0, IGNORE + 1 - len(self.weights)))
         return table[masks.int()].sum(dtype=torch.float64)
 
-    mass = labelled_weight  # its released name
-
     def forward(
         self, main: Tensor, aux: Tensor | None, masks: Tensor, mass: Tensor, batches: int
     ) -> Tensor:
@@ -92,3 +93,76 @@ class Objective(nn.Module):
             reduction="sum",
             label_smoothing=self.smoothing,
         )
+
+
+class OwnLoss(Objective):
+    """A loss function of the user's, in the place of the cross-entropy.
+
+    A step's loss is the mean over its batches, since nothing says how the function weighs pixels.
+    """
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor], aux_weight: float) -> None:
+        super().__init__(fused=False, aux_weight=aux_weight)
+        self.function = function
+
+    def forward(
+        self, main: Tensor, aux: Tensor | None, masks: Tensor, mass: Tensor, batches: int
+    ) -> Tensor:
+        loss = self._of(main, masks)
+        if aux is not None:
+            loss = loss + self.aux_weight * self._of(aux, masks)
+        return loss / batches
+
+    def _of(self, logits: Tensor, masks: Tensor) -> Tensor:
+        try:
+            loss = self.function(upsample(logits.float(), masks.shape[-2:]), masks.long())
+        except Exception as error:
+            error.add_note(
+                "Your loss got logits of N × classes × H × W, and masks of N × H × W. These have "
+                f"{IGNORE} for pixels to ignore, which the padding of a crop has too."
+            )
+            raise
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = f"{list(loss.shape)} values" if isinstance(loss, Tensor) else repr(type(loss))
+            raise UserError(f"The loss returns {found}. Return one number, as a tensor.")
+        if torch.is_grad_enabled() and not loss.requires_grad:
+            raise UserError(
+                "No gradient can pass through what the loss returns. Compute it from the logits, "
+                "without argmax, detach or item. For no labels, return 0 * logits.sum()."
+            )
+        return loss.reshape(()).float()
+
+
+def make_objective(
+    cfg: Config, data_set: DataSet, device: torch.device, ranks: int = 1
+) -> Objective:
+    if "loss" in cfg.from_python:
+        return _own_loss(cfg, device)
+    weights = cfg.loss.class_weights
+    if weights == "balanced":  # training has put the numbers here; other commands only need shapes
+        weights = [1.0] * len(data_set.classes)
+    if weights is not None and len(weights) != len(data_set.classes):
+        raise UserError(
+            f"loss.class_weights has {len(weights)} numbers for {len(data_set.classes)} classes. "
+            "Give one for each class, or use loss.class_weights=balanced."
+        )
+    return Objective(
+        fused=cfg.loss.fused,
+        class_weights=weights,
+        smoothing=cfg.loss.smoothing,
+        dice=1.0 if cfg.loss.dice == "auto" else cfg.loss.dice,  # as with the weights
+        aux_weight=cfg.loss.aux_weight,
+        focal=cfg.loss.focal,
+        ohem=cfg.loss.ohem,
+        joint_ranks=ranks if cfg.bn.name.endswith("_sync") else 1,
+    )
+
+
+def _own_loss(cfg: Config, device: torch.device) -> Objective:
+    if device.type == "meta":  # the user's code may read values, so PyTorch's loss stands in
+        return Objective(fused=False, aux_weight=cfg.loss.aux_weight)
+    if cfg.given is None or (loss := cfg.given.loss) is None:
+        raise UserError("This run's loss was a function in Python: give it again, as loss=.")
+    if isinstance(loss, torch.nn.Module) and loss.state_dict():  # its tensors go to the device
+        loss = copy_of(loss)
+    return OwnLoss(loss, cfg.loss.aux_weight)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import SGD, AdamW, Optimizer
 
 from leanseg.choices import OPTIMISERS, SCHEDULES
+from leanseg.config.schema import OptimConfig
 from leanseg.models.heads.base import classifiers
 
 
@@ -39,6 +40,16 @@ def constant(_progress: float, _power: float) -> float:
     return 1.0
 
 
+def optim_number(optim: OptimConfig, key: str) -> float:
+    """Reads a key, with its default for `auto`: an estimate of memory has not settled those."""
+    return float(getattr(OptimConfig if getattr(optim, key) == "auto" else optim, key))
+
+
+def make_optimiser(optim: OptimConfig, model: nn.Module) -> Optimizer:
+    keys = "lr", "head_multiplier", "weight_decay", "momentum", "classifier_gain", "beta2"
+    return build_optimiser(optim.name, model, **{key: optim_number(optim, key) for key in keys})
+
+
 def build_optimiser(
     name: str,
     model: nn.Module,
@@ -50,7 +61,10 @@ def build_optimiser(
     classifier_gain: float = 1.0,
     beta2: float = 0.999,
 ) -> Optimizer:
-    """Whatever is outside `model.backbone` is the head. Norms and biases get no weight decay."""
+    """Builds a fused optimiser, with one learning rate for `model.backbone` and one for the rest.
+
+    Norms and biases get no weight decay.
+    """
     parts = dict.fromkeys(getattr(model, "backbone", nn.Module()).parameters(), "backbone")
     # Checkpoints number the state group by group, so a rate like the head's adds no group.
     if classifier_gain != 1:
@@ -88,7 +102,7 @@ def adamw(groups: list[dict[str, Any]], lr: float, momentum: float) -> Optimizer
 
 
 def _with_state(optimiser: Optimizer, *names: str) -> Optimizer:
-    """Made now, so that every step needs the same memory, and a skipped first step is harmless."""
+    """Allocates the state now: every step then needs the same memory, and any can be skipped."""
     for parameter in (each for group in optimiser.param_groups for each in group["params"]):
         count = torch.zeros((), dtype=torch.float32, device=parameter.device)
         state = {name: count if name == "step" else torch.zeros_like(parameter) for name in names}

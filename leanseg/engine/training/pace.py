@@ -2,9 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol
 
 from leanseg.engine.training.feed import Feed
+from leanseg.engine.training.loading import Loading
 from leanseg.engine.training.world import World
 
 MOST_WAIT = 0.1  # of the steps' own time
@@ -12,23 +12,13 @@ DECIDING_STEPS = 2  # timed before the cache is decided on: early, so that one e
 WINDOW = 32  # steps. Workers deliver in bursts, so a single step's wait says little
 
 
-class Supply(Protocol):
-    def is_limited_by_decoding(self, step_seconds: float) -> bool: ...
-
-    def cached_feed(self, steps_left: int, say: Callable[[str], None]) -> Feed | None: ...
-
-    def filling_steps(self) -> int: ...
-
-    def advice(self) -> str: ...
-
-
 class Pace:
     """Every rank gives it the same steps. With `advises=False` it only tends the cache."""
 
     def __init__(
-        self, supply: Supply, world: World, say: Callable[[str], None], *, advises: bool = True
+        self, loading: Loading, world: World, say: Callable[[str], None], *, advises: bool = True
     ) -> None:
-        self._supply, self._world, self._say, self._advises = supply, world, say, advises
+        self._loading, self._world, self._say, self._advises = loading, world, say, advises
         self._times: deque[tuple[float, float]] = deque(maxlen=WINDOW)
         self._decided = False
         self._excused = 0  # steps to come whose wait says nothing about the rest of the run
@@ -47,9 +37,9 @@ class Pace:
             return None
         self._decided, feed = True, None
         fastest = min(step for step, _ in self._times)
-        if self._world.any(self._supply.is_limited_by_decoding(fastest)):
-            feed = self._supply.cached_feed(steps_left, self._say)
-        filling = self._supply.filling_steps()
+        if self._world.any(self._loading.is_limited_by_decoding(fastest)):
+            feed = self._loading.cached_feed(steps_left, self._say)
+        filling = self._loading.filling_steps()
         if feed or 0 < filling < steps_left:
             self._times.clear()
             self._excused = filling + 1  # a new feed's first step waits for its workers to start
@@ -62,5 +52,5 @@ class Pace:
             self._advises = False
             self._say(
                 f"Steps wait for data, for {wait / work:.0%} of their own time. "
-                f"{self._supply.advice()}"
+                f"{self._loading.advice()}"
             )

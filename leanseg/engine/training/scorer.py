@@ -13,12 +13,15 @@ A resume trusts no stored score, since the data may have changed, and validates 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from leanseg.data.source import Source
+from leanseg.config.schema import TrainConfig
+from leanseg.data.check.problems import counted
+from leanseg.data.io.text import printable
+from leanseg.data.io.windows import histogram
+from leanseg.data.source import DataSet, Source
 from leanseg.engine.inference.examples import Extremes
 from leanseg.engine.inference.findings import Findings, save_findings
 from leanseg.engine.records.best import BestWeights
@@ -31,36 +34,34 @@ from leanseg.engine.training.halt import halt_together
 from leanseg.engine.training.recalibration import recalibrated
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.validate import Picture, validate
-from leanseg.engine.training.world import World
+from leanseg.engine.training.world import RunContext
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
-from leanseg.signals import StopRequest
 
 Record = dict[str, Any]  # a validation's line in the log
 
 
 @dataclass
 class Scorer:
-    """All ranks must call its methods together."""
+    """Validates the model, and saves its best weights. All ranks must call it together."""
 
+    train: TrainConfig
+    context: RunContext
     step: TrainStep
     val: Source
     info: ModelInfo
-    world: World
-    stop: StopRequest
     history: History
     _: KW_ONLY
     workers: int
-    steps: int  # of the whole run
-    folder: Path
     label: str
     log: RunLog | None
     say: Callable[[str], None]
-    monitor: Monitor = MIOU
-    patience: int = 0
     plain_feed: Feed | None = None  # images as validation sees them, for the norms' statistics
-    recalibrate: int = 0  # its batches
     keeps_findings: bool = True  # of the best weights, for the report
+
+    def __post_init__(self) -> None:
+        self.folder, self.world, self.stop = self.context
+        self.monitor = Monitor.among(self.info.classes, self.train.monitor)
 
     def validate(self) -> None:
         with self._scored_model():
@@ -70,15 +71,15 @@ class Scorer:
         self._report(record, picture)
 
     def score_again(self, weights: BestWeights | None) -> bool:
-        """A checkpoint's scores may be of other data, and after a kill of other weights.
+        """Validates the saved best `weights` after a resume. True if the history has changed.
 
-        `weights` are the saved best ones. True if the history has changed.
+        A checkpoint's scores may be of other data, and after a kill of other weights.
         """
         history = self.history
         best, latest = history.best, history.latest
         if not (best and latest):
             return False
-        has_ended = history.done == self.steps or history.stops_early(self.patience, self.steps)
+        has_ended = history.done == self.train.steps or history.stops_early(self.train)
         history.best = weights and self._score_of(weights)
         if history.best and _agree(history.best, best):
             history.best = best = history.best | best  # an older record gains the scores it lacks
@@ -110,14 +111,14 @@ class Scorer:
     def _scored_model(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self.step.scored_weights())
-            if self.plain_feed and self.recalibrate:
+            if self.plain_feed and self.train.recalibrate not in (0, "auto"):
                 with closing(self._plain_images(self.plain_feed)) as batches:
                     stack.enter_context(recalibrated(self.step, batches))
             yield
 
     def _plain_images(self, feed: Feed) -> Generator[torch.Tensor]:
-        with closing(feed.batches(0, self.recalibrate, pinned=False)) as batches:
-            for _ in range(self.recalibrate):
+        with closing(feed.batches(0, self.train.recalibrate, pinned=False)) as batches:
+            for _ in range(self.train.recalibrate):
                 problem = None
                 try:
                     images = next(batches)[0]
@@ -127,7 +128,7 @@ class Scorer:
                 yield images
 
     def _score_of(self, weights: BestWeights) -> Record:
-        """In the run's own model, since the device may have no room for a second."""
+        """Validates saved weights in the run's model: the device may have no room for a second."""
         model = self.step.model
         own = {key: value.to("cpu", copy=True) for key, value in model.state_dict().items()}
         try:
@@ -139,7 +140,7 @@ class Scorer:
             model.load_state_dict(own)
 
     def _score(self, number: int) -> tuple[Record, Picture | None, Findings]:
-        """Of the model as it is, whose weights are those of step `number`."""
+        """Validates the model as it is, whose weights are those of step `number`."""
         outcome, problem, extremes = None, None, Extremes()
         try:
             outcome = validate(
@@ -168,7 +169,7 @@ class Scorer:
         return {f"val_{key}": value for key, value in record.items()}, picture, findings
 
     def _keep_if_best(self, record: Record, findings: Findings) -> None:
-        """While the model has the weights that `record` is of. Of two equals, the later wins."""
+        """Saves the model's present weights if `record` is the best. The later wins a tie."""
         history, path, score = self.history, self.folder / FILE_NAME, self.monitor.of_record
         if history.best is None or score(record) >= score(history.best):
             history.best = record
@@ -191,12 +192,41 @@ class Scorer:
                     file.write(picture[0])
         shown = dict.fromkeys((MIOU, self.monitor))
         parts = [f"{monitor.title} {monitor.of_record(record):.4f}" for monitor in shown]
-        if self.patience and self.history.without_gain:
-            parts.append(f"no gain ({self.history.without_gain} of {self.patience})")
-        self.say(f"{self.label} {done}/{self.steps}: val {', '.join(parts)}")
+        if self.train.patience and self.history.without_gain:
+            parts.append(f"no gain ({self.history.without_gain} of {self.train.patience})")
+        self.say(f"{self.label} {done}/{self.train.steps}: val {', '.join(parts)}")
 
 
 def _agree(new: Record, old: Record) -> bool:
-    """Then the old one stands, so that a resume on the same data changes no result."""
+    """Whether two validations match. The old one then stands, so a resume changes no result."""
     same_step = new["val_step"] == old["val_step"]
     return same_step and same_scores(old["val_class_iou"], new["val_class_iou"])
+
+
+def checked_monitor(name: str, data_set: DataSet) -> Monitor:
+    """Reads train.monitor, and refuses a class that no validation mask has."""
+    monitor, val = Monitor.among(data_set.classes, name), data_set.val
+    if monitor.of_class is None:
+        return monitor
+    label = data_set.classes.index(monitor.of_class)
+    if not any(histogram(val.load_mask(index))[label] for index in range(len(val))):
+        raise UserError(
+            printable(
+                f"train.monitor={name}, but no pixel of the validation split has that class, so "
+                "its IoU cannot choose the best weights. Put images with it in that split, or "
+                "monitor another class, miou or dice."
+            )
+        )
+    return monitor
+
+
+def idle_patience(train: TrainConfig) -> str | None:
+    """Warns of a run too short for train.patience. The first validation is always a gain."""
+    before_the_end = (train.steps - 1) // train.validate_every if train.validate_every else 0
+    if not train.patience or before_the_end > train.patience:
+        return None
+    return (
+        f"train.patience={train.patience} cannot stop this run, which has "
+        f"{counted(before_the_end, 'validation')} before its last step. Validate more often with "
+        "train.validate_every."
+    )

@@ -11,19 +11,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from leanseg.engine.inference.normalise import Normalise
+from leanseg.config.schema import Config
+from leanseg.data.source import DataSet
+from leanseg.engine.device import DTYPES, pick_precision
+from leanseg.engine.gpu import allow_tf32
+from leanseg.engine.normalise import Normalise
 from leanseg.engine.training.average import Average
-from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.objective import Objective, make_objective
+from leanseg.engine.training.optimiser import make_optimiser, optim_number
 from leanseg.ops.runtime.torch_private import copy_each
 
 Batch = tuple[Tensor, Tensor]  # images N×H×W×bands as loaded; masks N×H×W, uint8
 
-DTYPES = {
-    "fp32": torch.float32,
-    "tf32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-}
 FIRST_LOSS_SCALE = 2.0**14
 LOSS_SCALE_PATIENCE = 2000  # good float16 steps before the scale doubles
 
@@ -235,3 +234,27 @@ class TrainStep:
         grows = streak >= LOSS_SCALE_PATIENCE
         self.loss_scale.mul_(torch.where(overflow, 0.5, torch.where(grows, 2.0, 1.0)))
         self.good_steps.copy_(torch.where(grows, 0, streak))
+
+
+def make_step(
+    cfg: Config,
+    model: nn.Module,
+    data_set: DataSet,
+    device: torch.device,
+    *,
+    distributed: bool = False,
+) -> TrainStep:
+    """Builds the step around a model, which it moves to the device and puts in training mode."""
+    allow_tf32(cfg.train.precision == "tf32")
+    model.to(device).train()
+    return TrainStep(
+        model,
+        make_optimiser(cfg.optim, model),
+        make_objective(cfg, data_set, device, dist.get_world_size() if distributed else 1),
+        Normalise(data_set.mean, data_set.std),
+        precision=pick_precision(cfg, device),
+        clip=optim_number(cfg.optim, "clip"),
+        compiled=cfg.train.compile,
+        distributed=distributed,
+        ema=cfg.train.ema,
+    )

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import ref
 
 import torch
@@ -15,6 +16,7 @@ import torch.distributed as dist
 
 from leanseg.engine.training.route import interface_to_master
 from leanseg.errors import Stopped, UserError
+from leanseg.signals import StopRequest
 
 T = TypeVar("T")
 
@@ -68,6 +70,14 @@ class World:
         if isinstance(result, UserError):
             raise result
         return cast(T, result)
+
+
+class RunContext(NamedTuple):
+    """Where a run writes, which ranks take part, and whether it has been asked to stop."""
+
+    folder: Path
+    world: World
+    stop: StopRequest
 
 
 def spans_machines() -> bool:

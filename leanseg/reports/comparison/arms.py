@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from leanseg.assembly.data import checked_data
 from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
+from leanseg.engine.datasets.opening import checked_data
 from leanseg.engine.memory.planning.planner import Planner, asked_plan, crop_value
 from leanseg.engine.memory.planning.resolve import follow_initial_model
 from leanseg.errors import UserError

@@ -4,10 +4,9 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from leanseg.assembly.given import python_line
 from leanseg.config.schema import Config
 from leanseg.config.words import CONFIG_PATH, RUN_DIR, key_of, leaves, literal, quoted
-from leanseg.processes import shell_line
+from leanseg.processes import python_line, shell_line
 
 OF_OBJECTS = (
     "It was given Python objects, which no shell command or file can hold. Make them again as "

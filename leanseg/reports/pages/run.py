@@ -11,11 +11,12 @@ from leanseg.config.schema import BASELINES, Config
 from leanseg.data.check.problems import counted
 from leanseg.engine.inference.findings import read_findings
 from leanseg.engine.memory.planning.real_size import RealSize
+from leanseg.engine.migrations.stored import completed
 from leanseg.engine.records.curves import Curves, read_curves
 from leanseg.engine.records.final_table import monitor_of, result_notes, result_rows
 from leanseg.engine.records.log import METRICS
 from leanseg.engine.records.scores import MIOU
-from leanseg.engine.records.summary import Summary, completed
+from leanseg.engine.records.summary import Summary
 from leanseg.engine.records.weights import FILE_NAME, read_info
 from leanseg.errors import UserError
 from leanseg.reports.pages.charts import Chart, in_percent, line_chart, memory_bars

@@ -10,12 +10,12 @@ import PIL.Image
 import pytest
 import tifffile
 
-from leanseg.assembly.data import checked_data
 from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
 from leanseg.data.run_tables import Earlier
+from leanseg.engine.datasets.opening import checked_data
 from leanseg.errors import UserError
 from tests.data.custom.exports import (
     HEIGHT,

@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from leanseg.assembly.data import open_data
 from leanseg.config.data import DataConfig
 from leanseg.data.official import camvid, coco_stuff
 from leanseg.data.official.download import Archive, fetch
+from leanseg.engine.datasets.opening import open_data
 from leanseg.errors import UserError
 from tests.data.sources import save, save_camvid
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from leanseg.engine.inference import predictor
-from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.inference.tiles import GRID, spans
 from leanseg.engine.memory.measure import PeakMemory
+from leanseg.engine.normalise import Normalise
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.segmenter import Logits

@@ -71,7 +71,7 @@ def test_a_skipped_step_and_a_rehearsal_move_neither_it_nor_its_warm_up():
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
     trainer = toy_trainer(folder, **RUN)
-    assert trainer.run().best["val_step"] == 16
+    assert trainer.fit().best["val_step"] == 16
     return trainer
 
 
@@ -85,13 +85,13 @@ def test_the_average_is_what_is_scored_and_saved(alone):
 @pytest.mark.parametrize("deleted", [False, True])
 def test_a_resume_ends_with_the_same_average(alone, tmp_path, deleted):
     with pytest.raises(SystemExit):
-        after_steps(toy_trainer(tmp_path, **RUN), 7, crash).run()
+        after_steps(toy_trainer(tmp_path, **RUN), 7, crash).fit()
     for _ in range(2):  # the second finds no step left
         if deleted:
             (tmp_path / FILE_NAME).unlink()
         trainer = toy_trainer(tmp_path, **RUN)
         trainer.restore(newest_checkpoint(tmp_path, print))
-        trainer.run()
+        trainer.fit()
         assert results(tmp_path) == results(alone.folder)
         saved = (safetensors.torch.load_file(run / FILE_NAME) for run in (tmp_path, alone.folder))
         torch.testing.assert_close(*saved, **EXACT)
@@ -101,5 +101,5 @@ def test_a_checkpoint_of_the_second_format_version_still_resumes(alone, tmp_path
     trainer = toy_trainer(tmp_path, **RUN)
     trainer.restore(read_checkpoint(FIRST_VERSION.with_name("checkpoint-v2.pt")))
     assert trainer.step.average.updates == 4
-    trainer.run()
+    trainer.fit()
     torch.testing.assert_close(scored(trainer.step), scored(alone.step), atol=1e-3, rtol=1e-3)

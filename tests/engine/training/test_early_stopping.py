@@ -5,14 +5,13 @@ import torch
 
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.checkpoints import read_checkpoint
-from leanseg.engine.records.scores import Monitor
 from leanseg.engine.records.weights import FILE_NAME, saved_step
 from leanseg.engine.training import scorer
-from tests.engine.toy import INFO, toy_trainer
+from tests.engine.toy import toy_trainer
 from tests.engine.training.test_loop import FIRST_VERSION
 from tests.engine.training.test_resumed_scores import killed_runs, outcome, resumed
 
-OPTIONS = {"validate_every": 1, "monitor": Monitor.among(INFO.classes, "b")}
+OPTIONS = {"validate_every": 1, "monitor": "b"}
 
 
 @pytest.fixture
@@ -36,7 +35,7 @@ def script(monkeypatch):
 )
 def test_the_monitor_chooses_and_a_tie_is_no_gain(script, tmp_path, capsys, patience, done, best):
     script(50, 49, 52, 51, 52, 51, 53, 52)
-    history = resumed(tmp_path, 8, patience=patience, **OPTIONS).run()
+    history = resumed(tmp_path, 8, patience=patience, **OPTIONS).fit()
     assert (history.done, saved_step(tmp_path / FILE_NAME)) == (done, best)
     assert history.peak_bytes and history.step_seconds  # however soon it stops
     why = f"stopped early, after step {done} of 8: no gain in IoU of b for {patience} validation"
@@ -49,14 +48,14 @@ def test_a_kill_at_any_write_changes_no_count(script, tmp_path, monkeypatch):
     copies, expected = killed_runs(tmp_path, monkeypatch, tmp_path / "run", **options)
     assert expected[1]["val_step"] == 5 and len(copies) == 22
     for folder in copies:
-        assert outcome(folder, resumed(folder, **options).run()) == expected
+        assert outcome(folder, resumed(folder, **options).fit()) == expected
 
 
 def test_a_stopped_run_goes_on_only_with_more_patience(script, tmp_path, capsys):
     script(50, 49, 48, 47, 46, 45)
 
     def end(patience, steps=6):
-        return resumed(tmp_path, steps, patience=patience, **OPTIONS).run().done
+        return resumed(tmp_path, steps, patience=patience, **OPTIONS).fit().done
 
     assert end(2) == 3 and "further" not in capsys.readouterr().out
     assert (end(2), end(1), end(2, steps=9)) == (3, 3, 3)
@@ -66,17 +65,17 @@ def test_a_stopped_run_goes_on_only_with_more_patience(script, tmp_path, capsys)
 
 def test_on_other_data_a_gain_is_over_the_new_score(script, tmp_path, capsys):
     script(90, 80)
-    resumed(tmp_path, 2, patience=2, **OPTIONS).run()
+    resumed(tmp_path, 2, patience=2, **OPTIONS).fit()
     script(30, 20, 31, 25, 26, 27, 28)
-    assert resumed(tmp_path, 7, patience=2, **OPTIONS).run().done == 5
+    assert resumed(tmp_path, 7, patience=2, **OPTIONS).fit().done == 5
     assert "best IoU of b changes from 0.9000 (step 1) to 0.3000" in capsys.readouterr().out
 
 
 def test_a_stopped_run_on_other_data_saves_its_last_weights_if_they_are_best(script, tmp_path):
     script(90, 80)
-    resumed(tmp_path, 7, patience=1, **OPTIONS).run()
+    resumed(tmp_path, 7, patience=1, **OPTIONS).fit()
     script(90, 95)
-    history = resumed(tmp_path, 7, patience=1, **OPTIONS).run()
+    history = resumed(tmp_path, 7, patience=1, **OPTIONS).fit()
     assert history.done == saved_step(tmp_path / FILE_NAME) == 2
 
 
@@ -89,8 +88,8 @@ def test_the_first_format_version_counts_from_its_best_score(tmp_path):
 
 
 def test_an_older_best_record_gains_the_scores_that_it_lacks(tmp_path):
-    best = resumed(tmp_path, 4).run().best
+    best = resumed(tmp_path, 4).fit().best
     trainer = resumed(tmp_path, 4)
     old = {key: best[key] for key in ("val_step", "val_miou", "val_class_iou")}
     trainer.history.best = trainer.history.latest = old
-    assert trainer.run().best == best
+    assert trainer.fit().best == best

@@ -19,7 +19,7 @@ from leanseg import signals
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.checkpoints import checkpoint_files, newest_checkpoint, read_checkpoint
 from leanseg.engine.records.log import read_records
-from leanseg.engine.training import loop
+from leanseg.engine.training.trainer import READ_EVERY
 from leanseg.errors import Stopped, UserError
 from tests.engine.toy import Samples, toy_trainer
 
@@ -45,7 +45,7 @@ def charts(folder):
 def resume(folder, said=None, **options):
     trainer = toy_trainer(folder, **options)
     trainer.restore(newest_checkpoint(folder, ([] if said is None else said).append))
-    return trainer.run()
+    return trainer.fit()
 
 
 def after_steps(trainer, count, action):
@@ -64,7 +64,7 @@ def crash():
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
-    toy_trainer(folder).run()
+    toy_trainer(folder).fit()
     return folder
 
 
@@ -101,7 +101,7 @@ def test_the_logs_hold_every_step_and_every_chart(alone):
 def test_the_best_weights_are_kept_and_not_the_last(tmp_path, monkeypatch):
     monkeypatch.setattr(Confusion, "miou", lambda _: {4: 0.9, 8: 0.1}[trainer.history.done])
     trainer = toy_trainer(tmp_path, checkpoint_every=0)
-    assert trainer.run().best["val_step"] == 4
+    assert trainer.fit().best["val_step"] == 4
     saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
     at_four = read_checkpoint(checkpoint_files(tmp_path)[4])["state"]["model"]
     torch.testing.assert_close(saved, dict(at_four), atol=0, rtol=0)
@@ -110,7 +110,7 @@ def test_the_best_weights_are_kept_and_not_the_last(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("at", "workers"), [(4, 0), (6, 2), (8, 1)])
 def test_a_crash_resumes_exactly_with_no_gap_and_no_repeat(tmp_path, alone, at, workers):
     with pytest.raises(SystemExit):
-        after_steps(toy_trainer(tmp_path), at, crash).run()
+        after_steps(toy_trainer(tmp_path), at, crash).fit()
     with open(tmp_path / "metrics.jsonl", "ab") as file:
         file.write(b'{"step": 99, "lo')
     resume(tmp_path, workers=workers)
@@ -121,7 +121,7 @@ def test_a_crash_resumes_exactly_with_no_gap_and_no_repeat(tmp_path, alone, at, 
 def test_a_signal_saves_and_a_validation_cut_short_is_made_up(tmp_path, alone, at, number):
     trainer = after_steps(toy_trainer(tmp_path, workers=2), at, lambda: signal.raise_signal(number))
     with pytest.raises(Stopped) as stop, trainer.stop.listening():
-        trainer.run()
+        trainer.fit()
     assert stop.value.status == 128 + number
     assert not multiprocessing.active_children()
     assert next(iter(checkpoint_files(tmp_path))) == at
@@ -140,7 +140,7 @@ def test_a_second_ctrl_c_stops_at_once_unless_it_is_an_echo_of_the_first(tmp_pat
         folder = tmp_path / str(apart)
         trainer = after_steps(toy_trainer(folder, workers=1), 3, partial(press_twice, apart))
         with pytest.raises(outcome), trainer.stop.listening():
-            trainer.run()
+            trainer.fit()
         assert max(checkpoint_files(folder)) == saved and not multiprocessing.active_children()
 
 
@@ -194,7 +194,7 @@ def test_a_checkpoint_of_the_first_format_version_still_resumes(tmp_path, alone)
     trainer = toy_trainer(tmp_path)
     trainer.restore(read_checkpoint(FIRST_VERSION))
     assert trainer.history.done == 4 and trainer.history.best["val_step"] == 4
-    assert trainer.run().done == 8
+    assert trainer.fit().done == 8
     assert results(tmp_path)[3]["loss"] == pytest.approx(results(alone)[8]["loss"], rel=1e-3)
 
 
@@ -214,7 +214,7 @@ def test_a_full_disk_is_a_clear_error_and_harms_nothing(tmp_path, alone, name, a
         (tmp_path / f"{name}.partial").symlink_to("/dev/full")
 
     with pytest.raises(UserError, match=f"Cannot write .*{name}: No space left"):
-        after_steps(toy_trainer(tmp_path), at, fill_the_disk).run()
+        after_steps(toy_trainer(tmp_path), at, fill_the_disk).fit()
     assert not list(tmp_path.rglob("*.partial"))
     assert [n for n, path in checkpoint_files(tmp_path).items() if read_checkpoint(path)] == intact
     resume(tmp_path)
@@ -222,7 +222,7 @@ def test_a_full_disk_is_a_clear_error_and_harms_nothing(tmp_path, alone, name, a
 
 
 def test_a_bad_sample_costs_one_step(tmp_path, capsys):
-    history = toy_trainer(tmp_path, samples=Samples(poisoned=(5,))).run()
+    history = toy_trainer(tmp_path, samples=Samples(poisoned=(5,))).fit()
     assert [r["step"] for r in results(tmp_path) if r.get("loss", 0) is None] == [3]
     assert history.skipped == 1
     assert "Step 3 is skipped" in (out := capsys.readouterr().out) and "sample-5.png" in out
@@ -231,7 +231,7 @@ def test_a_bad_sample_costs_one_step(tmp_path, capsys):
 def test_a_loss_that_stays_bad_stops_the_run_and_names_the_samples(tmp_path):
     samples = Samples(poisoned=range(8, 99))
     with pytest.raises(UserError, match=r"10 steps in a row, up to step 14.*: sample-8.png, sam"):
-        toy_trainer(tmp_path, steps=30, samples=samples).run()
+        toy_trainer(tmp_path, steps=30, samples=samples).fit()
     assert list(checkpoint_files(tmp_path)) == [4, 2]  # the good ones are still there
 
 
@@ -241,7 +241,7 @@ def test_a_loss_that_stays_bad_stops_the_run_and_names_the_samples(tmp_path):
 )
 def test_an_image_that_goes_bad_is_named_and_the_run_saved(tmp_path, alone, workers, bad, saved):
     with pytest.raises(UserError, match=r"^sample-3\.png: cut off") as error:
-        toy_trainer(tmp_path, workers=workers, **bad).run()
+        toy_trainer(tmp_path, workers=workers, **bad).fit()
     assert "Traceback" not in str(error.value) and not multiprocessing.active_children()
     assert next(iter(checkpoint_files(tmp_path))) == saved
     resume(tmp_path)
@@ -249,6 +249,6 @@ def test_an_image_that_goes_bad_is_named_and_the_run_saved(tmp_path, alone, work
 
 
 def test_reading_several_steps_at_once_as_on_a_gpu_changes_nothing(tmp_path, alone, monkeypatch):
-    monkeypatch.setitem(loop.READ_EVERY, "cpu", 3)
-    toy_trainer(tmp_path).run()
+    monkeypatch.setitem(READ_EVERY, "cpu", 3)
+    toy_trainer(tmp_path).fit()
     assert_same_run(tmp_path, alone)

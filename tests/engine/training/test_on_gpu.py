@@ -6,8 +6,8 @@ import torch
 from leanseg.engine.gpu import within_the_card
 from leanseg.engine.memory.estimate.estimator import noise_batch
 from leanseg.engine.records.log import read_records
-from leanseg.engine.training import loop
 from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.trainer import Trainer
 from leanseg.errors import is_out_of_memory
 from scripts.step_arms import RIVALS, Setting, build_step
 from tests.engine.toy import Toy, batch, toy_step, toy_trainer
@@ -39,15 +39,15 @@ def test_a_steady_step_with_every_option_never_waits(no_waiting, optimiser, prec
 
 def test_the_loop_waits_only_for_its_readings(no_waiting, tmp_path, monkeypatch):
     trainer = toy_trainer(tmp_path, model=Toy(dropout=0.2).to(GPU), steps=12, validate_every=0)
-    trainer.checkpoint_every, real = 0, loop.Trainer._train_step
+    trainer.cfg.train.checkpoint_every, real = 0, Trainer._train_step
 
     def watched(self, loader):
         no_waiting(self.history.done > 0)
         real(self, loader)
         no_waiting(False)
 
-    monkeypatch.setattr(loop.Trainer, "_train_step", watched)
-    assert trainer.run().skipped == 0
+    monkeypatch.setattr(Trainer, "_train_step", watched)
+    assert trainer.fit().skipped == 0
     assert sum("loss" in record for record in read_records(tmp_path)) == 12
 
 

@@ -53,8 +53,8 @@ def test_changing_the_feed_in_a_run_skips_and_repeats_no_sample(tmp_path, worker
         folder.mkdir()
         trainer = toy_trainer(folder, workers=workers, validate_every=0)
         faster = replace(trainer.feed, samples=Samples())
-        trainer.supply = supply(faster if switches else None)
-        trainer.run()
+        trainer.loading = supply(faster if switches else None)
+        trainer.fit()
         assert (trainer.feed is faster) == switches
         return [record["loss"] for record in read_records(folder) if "loss" in record]
 

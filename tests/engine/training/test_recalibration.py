@@ -43,7 +43,7 @@ def test_the_saved_weights_have_the_new_statistics_and_training_is_the_same(tmp_
     feed, saved = Feed(Samples(), Samples().name, 3), []
     for count in (0, 2):
         (run := tmp_path / str(count)).mkdir()
-        history = toy_trainer(run, ema=ema, plain_feed=feed, recalibrate=count).run()
+        history = toy_trainer(run, ema=ema, plain_feed=feed, recalibrate=count).fit()
         assert saved_miou(run, Samples()) == pytest.approx(history.best["val_miou"])
         saved.append(safetensors.torch.load_file(run / "model.safetensors"))
     assert losses(tmp_path / "0") == losses(tmp_path / "2")
@@ -56,9 +56,9 @@ def test_a_file_that_goes_bad_is_named_and_the_run_is_saved(tmp_path):
     feed = Feed(Samples(unreadable=(3,)), Samples().name, 2)
     trainer = toy_trainer(tmp_path, plain_feed=feed, recalibrate=2, checkpoint_every=0)
     with pytest.raises(UserError, match=r"sample-3\.png"):
-        trainer.run()
+        trainer.fit()
     (tmp_path / "plain").mkdir()
     plain = toy_trainer(tmp_path / "plain")
-    plain.run(trial=4)
+    plain.fit(trial=4)
     (file,) = (tmp_path / "checkpoints").iterdir()
     torch.testing.assert_close(torch.load(file)["state"]["model"], plain.step.model.state_dict())

@@ -33,7 +33,7 @@ def outcome(folder, history):
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("alone")
-    history = resumed(folder).run()
+    history = resumed(folder).fit()
     assert history.best["val_step"] == 12
     return folder, history
 
@@ -57,7 +57,7 @@ def killed_runs(folder, monkeypatch, start, **options):
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", copy_around)
-        history = resumed(start, **options).run()
+        history = resumed(start, **options).fit()
     return copies, outcome(start, history)
 
 
@@ -66,17 +66,17 @@ def test_a_kill_at_any_write_changes_no_result(tmp_path, monkeypatch):
     copies, expected = killed_runs(tmp_path, monkeypatch, tmp_path / "run", **options)
     assert len(copies) == 16  # weights, findings, overlays and checkpoint, at two steps
     for folder in copies:
-        assert outcome(folder, resumed(folder, **options).run()) == expected
+        assert outcome(folder, resumed(folder, **options).fit()) == expected
         assert saved_miou(folder, Samples()) == pytest.approx(expected[0]["val_miou"])
 
 
 def test_a_kill_while_scoring_again_changes_no_result(run, tmp_path, monkeypatch):
-    resumed(run, steps=16, val=Relabelled()).run()  # the best stays behind the last step
+    resumed(run, steps=16, val=Relabelled()).fit()  # the best stays behind the last step
     assert saved_step(run / FILE_NAME) == 12
     copies, expected = killed_runs(tmp_path, monkeypatch, run, steps=16)
     assert len(copies) == 10 and expected[-1] == 16
     for folder in copies:
-        assert outcome(folder, resumed(folder, steps=16).run()) == expected
+        assert outcome(folder, resumed(folder, steps=16).fit()) == expected
         assert saved_miou(folder, Samples()) == pytest.approx(expected[0]["val_miou"])
 
 
@@ -87,31 +87,31 @@ def test_weights_ahead_of_the_checkpoint_keep_their_own_score(run, alone, capsys
         model = Toy()
         model.load_state_dict(safetensors.torch.load_file(run / FILE_NAME))
         save_weights(run / FILE_NAME, model, INFO)
-    assert resumed(run, steps=10).run().best == alone[1].best  # step 12 is never made again
+    assert resumed(run, steps=10).fit().best == alone[1].best  # step 12 is never made again
     assert saved_miou(run, Samples()) == pytest.approx(alone[1].best["val_miou"])
     assert capsys.readouterr().out.count("the best mIoU changes") == 1
 
 
 @pytest.mark.parametrize("steps", [12, 16])
 def test_new_labels_replace_the_old_score(run, alone, capsys, steps):
-    history, old = resumed(run, steps=steps, val=Relabelled()).run(), alone[1].best["val_miou"]
+    history, old = resumed(run, steps=steps, val=Relabelled()).fit(), alone[1].best["val_miou"]
     assert old > history.best["val_miou"] == pytest.approx(saved_miou(run, Relabelled()))
     assert history.latest["val_miou"] <= history.best["val_miou"]
     assert read_records(run)[-1] == history.latest
     assert f"changes from {old:.4f} (step 12) to" in capsys.readouterr().out
-    assert resumed(run, steps=steps, val=Relabelled()).run() == history
+    assert resumed(run, steps=steps, val=Relabelled()).fit() == history
     assert "changes" not in capsys.readouterr().out
 
 
 def test_an_old_score_does_not_keep_better_weights_out(run, alone):
-    history = resumed(run, steps=24, val=Relabelled(), samples=Relabelled()).run()
+    history = resumed(run, steps=24, val=Relabelled(), samples=Relabelled()).fit()
     assert history.best["val_step"] > 12 and history.best["val_miou"] < alone[1].best["val_miou"]
     assert history.best["val_miou"] == pytest.approx(saved_miou(run, Relabelled()))
 
 
 def test_deleted_weights_are_replaced(run, alone):
     (run / FILE_NAME).unlink()
-    assert outcome(run, resumed(run).run()) == outcome(*alone)
+    assert outcome(run, resumed(run).fit()) == outcome(*alone)
     assert saved_miou(run, Samples()) == pytest.approx(alone[1].best["val_miou"])
 
 
@@ -133,7 +133,7 @@ def test_a_fault_while_scoring_again_leaves_the_runs_own_weights(run):
     trainer.restore(torch.load(checkpoint_files(run)[10]))
     before = trainer.step.model.head.weight.clone()
     with pytest.raises(UserError, match="cut off"):
-        trainer.run()
+        trainer.fit()
     assert torch.equal(trainer.step.model.head.weight, before)
 
 

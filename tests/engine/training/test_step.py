@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.normalise import Normalise
 from leanseg.engine.training import step as step_module
 from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.optimiser import LrSchedule

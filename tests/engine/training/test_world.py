@@ -27,7 +27,7 @@ def synchronised(folder, world, batch, accumulate=1, frozen=False):
     if frozen:
         model.backbone[1].eval().train = lambda mode=True: None
     trainer = toy_trainer(folder, world=world, model=model, batch=batch, accumulate=accumulate)
-    return trainer.run()
+    return trainer.fit()
 
 
 def scenarios(rank, port, folder):
@@ -52,30 +52,30 @@ def scenarios(rank, port, folder):
 
     synchronised(folder / "sync", world, batch=1)
     synchronised(folder / "accumulated", world, batch=1, accumulate=2, frozen=True)
-    resumed("alone").run()
+    resumed("alone").fit()
     with pytest.raises(Stopped, match="after step 3"):  # one rank alone hears the signal
-        at_step(resumed("broken"), 3, 2, lambda trainer: trainer.stop.ask(signal.SIGTERM)).run()
+        at_step(resumed("broken"), 3, 2, lambda trainer: trainer.stop.ask(signal.SIGTERM)).fit()
     with pytest.raises(UserError, match=r"sample-33.png: cut off(.|\n)*after step 5"):
-        resumed("broken", samples=Samples(unreadable=(33,))).run()  # and one meets the bad file
-    resumed("broken").run()
+        resumed("broken", samples=Samples(unreadable=(33,))).fit()  # and one meets the bad file
+    resumed("broken").fit()
 
     recipe = {"ema": 0.9, "patience": 2, "validate_every": 2, "steps": 30, "val": Relabelled()}
-    seen["stopped"] = resumed("recipe", **recipe).run().done
+    seen["stopped"] = resumed("recipe", **recipe).fit().done
     with pytest.raises(Stopped):  # between validations, when the ranks' statistics differ
-        at_step(resumed("recipe_broken", **recipe), 3, 1, lambda t: t.stop.ask(15)).run()
-    resumed("recipe_broken", **recipe).run()
-    resumed("no_average", **recipe | {"ema": 0}).run(trial=6)
-    soon = resumed("soon", **recipe | {"validate_every": 1, "patience": 1}).run()
+        at_step(resumed("recipe_broken", **recipe), 3, 1, lambda t: t.stop.ask(15)).fit()
+    resumed("recipe_broken", **recipe).fit()
+    resumed("no_average", **recipe | {"ema": 0}).fit(trial=6)
+    soon = resumed("soon", **recipe | {"validate_every": 1, "patience": 1}).fit()
     seen["soon"] = [soon.done, bool(soon.peak_bytes and soon.step_seconds)]
 
-    resumed("relabelled", steps=4).run()
-    seen["relabelled"] = resumed("relabelled", steps=5, val=Relabelled()).run().best["val_miou"]
+    resumed("relabelled", steps=4).fit()
+    seen["relabelled"] = resumed("relabelled", steps=5, val=Relabelled()).fit().best["val_miou"]
 
     poisoned = resumed("poisoned", samples=Samples(poisoned=(9,)))
-    seen["skipped"] = poisoned.run().skipped
+    seen["skipped"] = poisoned.fit().skipped
     seen["weights"] = poisoned.step.model.head.weight.tolist()
     try:
-        at_step(resumed("killed"), 3, 1, lambda _: os._exit(9)).run()
+        at_step(resumed("killed"), 3, 1, lambda _: os._exit(9)).fit()
     except RuntimeError as error:
         seen["lost"] = is_lost_rank(error)
     (folder / f"{rank}.json").write_text(json.dumps(seen))

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from leanseg.assembly.step import make_model, make_step, model_spec, pick_device, pick_precision
 from leanseg.config.data import LARGEST_CROP, DataConfig, crop_size
 from leanseg.config.schema import Config
 from leanseg.data.io.scaling import scaled_size
 from leanseg.data.source import DataSet, Source, first_pixel
+from leanseg.engine.device import pick_device, pick_precision
 from leanseg.engine.gpu import within_the_card
 from leanseg.engine.inference.predictor import TILE, WHOLE_PIXELS
 from leanseg.engine.memory.budget import Budget, choose_budget, suppress_out_of_memory
@@ -29,6 +29,8 @@ from leanseg.engine.memory.estimate.estimator import (
 from leanseg.engine.memory.estimate.search import largest
 from leanseg.engine.memory.estimate.shapes import META, MOST_ELEMENTS
 from leanseg.engine.memory.planning.recipe import image_scale
+from leanseg.engine.training.model import make_model, model_spec
+from leanseg.engine.training.step import make_step
 from leanseg.errors import UserError
 from leanseg.sizes import GIB, parse_size
 

@@ -7,18 +7,18 @@ from copy import deepcopy
 import numpy as np
 import torch
 
-from leanseg.assembly.loading import scale_of
-from leanseg.assembly.step import pick_precision
 from leanseg.choices import CUSTOM
 from leanseg.config.data import CustomDataConfig, crop_size
 from leanseg.config.load import typed_keys
 from leanseg.config.schema import BASELINES, BackboneConfig, Config
 from leanseg.data.io.windows import histogram
 from leanseg.data.source import IGNORE, DataSet
+from leanseg.engine.device import pick_precision
 from leanseg.engine.memory.planning.auto import resolve_auto
 from leanseg.engine.memory.planning.planner import image_sizes
 from leanseg.engine.memory.planning.recipe import RULES, Decision, decide, say_decisions
 from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_file
+from leanseg.engine.training.loading import scale_of
 from leanseg.errors import UserError
 
 # Without train.steps or train.epochs, the crops cover each image about PASSES times.

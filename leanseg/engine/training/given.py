@@ -1,6 +1,6 @@
 """A run with objects from Python: on several ranks, and when it is resumed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.files import atomic_file
 from leanseg.models.external.copies import copy_of
+from leanseg.processes import python_line
 
 
 def require_same_objects(cfg: Config) -> None:
@@ -36,11 +37,6 @@ def require_same_objects(cfg: Config) -> None:
         f"This run was started without {extra}. Leave that out, or start a new run from this "
         f"one's weights with init={cfg.resume}."
     )
-
-
-def python_line(overrides: Sequence[str], names: Sequence[str], function: str = "train") -> str:
-    arguments = [repr(list(overrides)) if overrides else "...", *(f"{name}=..." for name in names)]
-    return f"leanseg.{function}({', '.join(arguments)})"
 
 
 def checked_items(check: Callable[[], DataSet], given: Given, world: World) -> DataSet:

@@ -1,4 +1,4 @@
-"""From the config to a model with its random start."""
+"""Makes the user's own network, from `model.network` or from the object given in Python."""
 
 import os
 import sys
@@ -8,27 +8,9 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from torch import Tensor, nn
 
-from leanseg.choices import CUSTOM, SMP, TIMM
 from leanseg.config.schema import Config
 from leanseg.errors import UserError
 from leanseg.models.external.copies import copy_of
-from leanseg.models.external.margins import margins_in
-from leanseg.models.external.timm_backbone import TimmBackbone
-from leanseg.models.external.whole import WholeNetwork
-from leanseg.models.segmenter import Model
-
-
-def names_in_spec(cfg: Config) -> tuple[str, str]:
-    """The head's and the backbone's."""
-    if cfg.model.name == CUSTOM:
-        return CUSTOM, CUSTOM
-    head = f"{SMP}:{cfg.model.arch}" if cfg.model.name == SMP else cfg.model.name
-    if cfg.backbone.source != TIMM:
-        return head, cfg.backbone.name
-    name, weights = cfg.backbone.name, str(cfg.model.pretrained).removeprefix("timm/")
-    if weights.startswith(f"{name.partition('.')[0]}.") and not os.path.exists(weights):
-        name = weights  # its tag decides the size that it is built for
-    return head, f"{TIMM}:{name}"
 
 
 def custom_network(cfg: Config) -> nn.Module | None:
@@ -73,21 +55,3 @@ def _without_values(network: nn.Module) -> nn.Module:
                 setattr(module, name, moved.setdefault(weight, empty))
         vars(module).update({k: v.to("meta") for k, v in vars(module).items() if type(v) is Tensor})
     return network.to("meta")
-
-
-def describe_intake(model: Model) -> str:
-    """Where a network from elsewhere does not run as asked."""
-    spec, notes = model.spec, []
-    if isinstance(model.backbone, TimmBackbone):
-        if (stride := model.backbone.stride) != spec.output_stride:
-            notes.append(f"it cannot run at stride {spec.output_stride}, so it uses {stride}")
-        notes.append(str(model.backbone.intake))
-    elif isinstance(model, WholeNetwork):
-        notes.append(str(model.intake))
-    if padding := getattr(model, "padding", None):
-        notes.append(f"images are padded to a multiple of {padding.multiple} for it")
-    for margin in margins_in(model).values():
-        if (border := max(*margin.down.borders, *margin.across.borders)) > 1:
-            notes.append(f"it loses a border, so images get a margin of {border // 2} pixels")
-    text = "; ".join(filter(None, notes))
-    return text and f"{spec.timm_name or 'Your network'}: {text}."

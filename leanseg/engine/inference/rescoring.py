@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from leanseg.assembly.predictor import load_predictor, within_memory
 from leanseg.config.commands import ViewsConfig
 from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
 from leanseg.config.schema import Config
@@ -13,8 +12,10 @@ from leanseg.data.source import DataSet
 from leanseg.engine.inference.evaluation import evaluate, model_ids
 from leanseg.engine.inference.examples import REPORTED
 from leanseg.engine.inference.findings import Findings, read_findings, save_findings
+from leanseg.engine.inference.trained import load_predictor, within_memory
+from leanseg.engine.migrations.stored import completed
 from leanseg.engine.records.final_table import monitor_of
-from leanseg.engine.records.summary import SUMMARY, Summary, completed, same_scores, say_new_best
+from leanseg.engine.records.summary import SUMMARY, Summary, same_scores, say_new_best
 from leanseg.files import write_json, write_text
 
 # Where and how the data is read. A run can take new ones without making a step.

@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 
-from leanseg.assembly.data import checked_data
-from leanseg.assembly.old_runs import migrated_tables
 from leanseg.cache import cache_folder
 from leanseg.config.data import CustomDataConfig
 from leanseg.config.run_file import CONFIG_FILE, predates_tables, read_config
@@ -15,6 +13,8 @@ from leanseg.data.custom.options import Options
 from leanseg.data.io.cache_files import digest
 from leanseg.data.run_tables import NO_RUN, Earlier, Entry, RunTables, may_hold_tables
 from leanseg.data.source import DataSet
+from leanseg.engine.datasets.opening import checked_data
+from leanseg.engine.migrations.tables import migrated_tables
 from leanseg.engine.records.weights import weights_file
 from leanseg.errors import UserError
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from leanseg.assembly.data import export_options
 from leanseg.config.data import CustomDataConfig
 from leanseg.config.run_file import CONFIG_FILE, read_config
 from leanseg.config.schema import Config
@@ -19,6 +18,7 @@ from leanseg.data.custom.recall import entries_of
 from leanseg.data.io.text import MAX_TABLE_BYTES
 from leanseg.data.items import item_draws
 from leanseg.data.run_tables import Entry, RunTables
+from leanseg.engine.datasets.opening import export_options
 from leanseg.engine.inference.findings import read_findings
 from leanseg.engine.records.checkpoints import checkpoint_files, newest_checkpoint
 from leanseg.engine.records.summary import read_summary

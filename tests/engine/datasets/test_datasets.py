@@ -3,12 +3,12 @@ import re
 
 import pytest
 
-from leanseg.assembly.data import open_data
-from leanseg.assembly.loading import training_crops
 from leanseg.config.data import NAMES, crop_size
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.data.sampling import decoded
+from leanseg.engine.datasets.opening import open_data
+from leanseg.engine.training.loading import training_crops
 from leanseg.errors import UserError
 from scripts import benchmark_loader
 from tests.data.sources import save_camvid

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from leanseg.assembly import loading
-from leanseg.assembly.data import open_data
 from leanseg.config.load import load_config
 from leanseg.data.sampling import decoded
+from leanseg.engine.datasets.opening import open_data
+from leanseg.engine.training import loading
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from tests.data.sources import save_camvid

@@ -7,19 +7,18 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from leanseg.assembly.network import custom_network
-from leanseg.assembly.published import load_published
-from leanseg.assembly.step import pick_device
 from leanseg.config.commands import PredictConfig, ViewsConfig
+from leanseg.config.network import custom_network
 from leanseg.config.schema import Config
 from leanseg.data.io.rasters import open_raster
 from leanseg.data.source import Raster
+from leanseg.engine.device import DTYPES, pick_device
 from leanseg.engine.gpu import allow_tf32
-from leanseg.engine.inference.normalise import Normalise
 from leanseg.engine.inference.predictor import TILE, Predictor
 from leanseg.engine.memory.budget import suppress_out_of_memory
+from leanseg.engine.normalise import Normalise
+from leanseg.engine.records.published import load_published
 from leanseg.engine.records.weights import ModelInfo, load_weights, weights_file
-from leanseg.engine.training.step import DTYPES
 from leanseg.errors import UserError
 from leanseg.files import writing
 from leanseg.models.segmenter import Model

@@ -1,0 +1,1 @@
+"""Opens and checks the data that a config names."""

@@ -1,0 +1,1 @@
+"""Brings what an earlier leanseg stored up to date, as it is read."""
