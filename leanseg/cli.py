@@ -24,8 +24,28 @@ SHORT = {"-c": "--cfg", "-i": "--info"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    return exit_status(lambda: _dispatch(words))
+    command, *words = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    with exit_status() as end:
+        if text := _help_for(command, words):
+            print(text)
+        else:
+            from leanseg.config.sweep.plan import asks_for_sweep
+            from leanseg.processes import end_with_launcher
+
+            options = _options(command, words)
+            overrides = [*_primary(options), *options.overrides, *_search_path(options.config_dir)]
+            end_with_launcher()
+            is_sweep = options.multirun or asks_for_sweep(overrides)
+            if options.cfg or options.info:
+                _show(command, overrides, options, is_sweep=is_sweep)
+            elif is_sweep:
+                from leanseg.config.sweep.launch import sweep
+
+                end.status = sweep(command, overrides, partial(_config, command), main)
+            else:
+                cfg = _config(command, overrides)
+                import_quickly(f"leanseg.commands.{command}").run(cfg)
+    return end.status
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,37 +53,15 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. Settings are written key=value: see `{self.prog} --help`.")
 
 
-def _dispatch(words: list[str]) -> int:
-    command, *rest = words or ["--help"]
+def _help_for(command: str, words: list[str]) -> str | None:
+    """Returns the help or the version, if one is asked for. Refuses an unknown command."""
     if command in ("-h", "--help", "help", "--version"):
-        print(f"leanseg {__version__}" if command == "--version" else OVERVIEW)
-        return 0
+        return f"leanseg {__version__}" if command == "--version" else OVERVIEW
     if command not in COMMANDS:
         meant = f"train {command}" if "=" in command else nearest(command, COMMANDS)
         advice = f"Did you mean `leanseg {meant}`?" if meant else f"Use {', '.join(COMMANDS)}."
         raise UserError(f"There is no command {command}. {advice}")
-    if "-h" in rest or "--help" in rest:
-        print(command_help(command))
-        return 0
-
-    options = _options(command, rest)
-    overrides = [*_primary(options), *options.overrides, *_search_path(options.config_dir)]
-
-    from leanseg.config.sweep.plan import asks_for_sweep
-    from leanseg.processes import end_with_launcher
-
-    end_with_launcher()
-    is_sweep = options.multirun or asks_for_sweep(overrides)
-    if options.cfg or options.info:
-        _show(command, overrides, options, is_sweep=is_sweep)
-    elif is_sweep:
-        from leanseg.config.sweep.launch import sweep
-
-        return sweep(command, overrides, partial(_config, command), main)
-    else:
-        cfg = _config(command, overrides)
-        import_quickly(f"leanseg.commands.{command}").run(cfg)
-    return 0
+    return command_help(command) if "-h" in words or "--help" in words else None
 
 
 def _options(command: str, words: list[str]) -> argparse.Namespace:

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from dataclasses import dataclass
 from typing import Any
 
 _OUT_OF_MEMORY = (
@@ -93,43 +94,48 @@ def quiet_readers() -> Iterator[None]:
         yield
 
 
-def exit_status(job: Callable[[], int | None]) -> int:
-    """Runs a command to its end, whether or not anyone still reads what it prints."""
+@dataclass
+class Exit:
+    status: int = 0
+
+
+@contextmanager
+def exit_status() -> Iterator[Exit]:
+    """Runs the block as a command: its errors become a message and the status that is yielded.
+
+    The command goes on to its end, whether or not anyone still reads what it prints.
+    """
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a name may not fit the console's code page
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    end = Exit()
     with lasting_output() as out, quiet_readers():
-        status = _status_of(job)
+        try:
+            yield end
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            end.status = 2
+        except Stopped as stop:
+            if str(stop):
+                print(stop, file=sys.stderr)
+            end.status = stop.status
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            end.status = 130
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            print(
+                f"error: Out of memory ({cause}). End other programs that use the memory, or "
+                "choose a smaller size or backbone: `leanseg fit` lists what fits.",
+                file=sys.stderr,
+            )
+            end.status = 2
         out.flush()
         if out.failure and out.failure.errno not in _READER_IS_GONE:
             print(f"error: Some output was lost: {out.failure.strerror}.", file=sys.stderr)
-            return status or 2
-    return status
-
-
-def _status_of(job: Callable[[], int | None]) -> int:
-    try:
-        return job() or 0
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    except Stopped as stop:
-        if str(stop):
-            print(stop, file=sys.stderr)
-        return stop.status
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        print(
-            f"error: Out of memory ({cause}). End other programs that use the memory, or choose "
-            "a smaller size or backbone: `leanseg fit` lists what fits.",
-            file=sys.stderr,
-        )
-        return 2
+            end.status = end.status or 2
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -101,17 +101,12 @@ def configs_composed_once():
 
 @pytest.fixture(scope="module")
 def thin_resnet18():
-    """Half the blocks, and few channels, in this process. They are most of a tiny run's time."""
-    from leanseg.choices import DESIGNS
-    from leanseg.models.backbones import resnet
+    """backbone=resnet18 is a far smaller one, in this process. It is most of a tiny run's time."""
+    from leanseg.choices import BACKBONES
+    from tests.models.thin import ThinResNet
 
-    def thin(design, stage, *rest):
-        return branch(design, stage if design.width else max(stage - 1, 0), *rest)
-
-    branch = resnet._branch
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resnet, "_branch", thin)
-        patch.setitem(DESIGNS, "resnet18", DESIGNS["resnet18"]._replace(depths=(1, 1, 1, 1)))
+        patch.setitem(BACKBONES, "resnet18", ThinResNet)
         yield
 
 

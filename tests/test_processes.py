@@ -70,7 +70,7 @@ def test_a_twin_that_waits_for_a_failed_peer_is_ended(monkeypatch):
     monkeypatch.setattr(baseline, "python_command", lambda *_: stuck)
     monkeypatch.setattr(baseline, "GRACE_SECONDS", 0.1)
     ranks = SimpleNamespace(size=1, gather=lambda status: [status, DOES_NOT_FIT])
-    assert baseline._run_twin(load_config([]), True, ranks, StopRequest()) == 1
+    assert baseline.run_twin_process(load_config([]), True, ranks, StopRequest()) == 1
 
 
 @pytest.mark.parametrize(("error", "alone"), [(MemoryError(), True), (Stopped("", 143), False)])

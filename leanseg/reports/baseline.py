@@ -23,7 +23,7 @@ from leanseg.engine.records.checkpoints import checkpoint_files
 from leanseg.engine.records.log import METRICS, RunLog, read_records
 from leanseg.engine.records.summary import SHARED_KEYS, SUMMARY, Summary, read_summary
 from leanseg.engine.records.weights import FILE_NAME
-from leanseg.engine.training.world import World
+from leanseg.engine.training.world import RunContext, World
 from leanseg.errors import Stopped, UserError
 from leanseg.processes import python_command, python_environment
 from leanseg.reports.twin import DOES_NOT_FIT, GPU_IS_BUSY, train_twin
@@ -36,14 +36,14 @@ NOT_SCORED = "The baseline's weights cannot be scored on this data, so its mIoU 
 
 
 def check_baseline(cfg: Config) -> None:
-    """Before training, so that a wrong folder costs no time."""
+    """Refuses a `baseline=` folder that holds no finished run, before training costs any time."""
     if cfg.baseline not in BASELINES:
         read_summary(Path(cfg.baseline))
 
 
-def baseline_summary(
-    cfg: Config, data_set: DataSet, folder: Path, world: World, stop: StopRequest
-) -> Summary | None:
+def baseline_summary(cfg: Config, data_set: DataSet, context: RunContext) -> Summary | None:
+    """Trains or measures the twin, or reads the earlier run, as `baseline=` says."""
+    folder, world, stop = context
     if cfg.baseline == "none":
         return None
     if cfg.baseline not in BASELINES:
@@ -60,11 +60,11 @@ def baseline_summary(
         return beyond
     print(f"Now the twin, with bn={twin.bn.name}" + (": only its step." if trial else "."))
     # Objects from Python stay in this process: they may be large, or hold open files.
-    statuses = [] if cfg.from_python else world.gather(_run_twin(twin, trial, world, stop))
+    statuses = [] if cfg.from_python else world.gather(run_twin_process(twin, trial, world, stop))
     if GPU_IS_BUSY in statuses:
         print("The GPU takes one process at a time, so the twin runs in this one.")
     if cfg.from_python or GPU_IS_BUSY in statuses:
-        statuses = world.gather(_run_twin_here(twin, trial, world, stop, data_set))
+        statuses = world.gather(run_twin_here(twin, trial, world, stop, data_set))
     if signal := max(world.gather(stop.signal)):
         raise Stopped("Stopped in the twin's run. The run itself is complete.", 128 + signal)
     if not any(statuses):
@@ -97,7 +97,7 @@ def _twin_config(cfg: Config, folder: Path) -> Config:
 
 
 def _has_only_its_result(twin: Config) -> bool:
-    """It has finished and its checkpoints are deleted, so it would train again from step 0."""
+    """Whether the twin has finished and lost its checkpoints, so that it would start again."""
     run = Path(str(twin.out))
     if checkpoint_files(run) or not all((run / name).exists() for name in (SUMMARY, FILE_NAME)):
         return False
@@ -113,7 +113,7 @@ def _rescored_twin(twin: Config, data_set: DataSet) -> Summary:
 
 
 def _rescored_if_possible(baseline: Summary, run: Path, cfg: Config, data_set: DataSet) -> Summary:
-    """Its weights may be gone or have other classes, and its memory and time still count."""
+    """Scores the baseline again. If its weights are gone or unfit, its old figures stand."""
     note = baseline.get("note", "").removesuffix(NOT_SCORED).strip()
     try:
         summary = rescored(baseline, run, cfg, data_set)
@@ -127,9 +127,10 @@ def _job(twin: Config, trial: bool) -> dict[str, Any]:
     return {"config": asdict(twin), "trial": trial, "threads": torch.get_num_threads()}
 
 
-def _run_twin_here(
+def run_twin_here(
     twin: Config, trial: bool, world: World, stop: StopRequest, data_set: DataSet | None = None
 ) -> int:
+    """Runs the twin in this process, and returns its exit status."""
     status = train_twin(_job(twin, trial), stop, twin.given, data_set)
     gc.collect()
     if world.size > 1 and status in (1, DOES_NOT_FIT):  # the other ranks wait for this one's step
@@ -141,7 +142,8 @@ def _run_twin_here(
     return status
 
 
-def _run_twin(twin: Config, trial: bool, world: World, stop: StopRequest) -> int:
+def run_twin_process(twin: Config, trial: bool, world: World, stop: StopRequest) -> int:
+    """Runs the twin in a process of its own, and returns its exit status."""
     environment = python_environment()
     if world.size > 1:  # the twins form a world of their own, which rank 0's twin hosts
         environment["MASTER_PORT"] = str(world.on_rank_zero(_free_port))
@@ -180,7 +182,7 @@ def _free_port() -> int:
 
 
 def _beyond_budget(twin: Config, data_set: DataSet) -> Summary | None:
-    """A GPU that is too small says so, but a CPU would swap, or have some process killed."""
+    """Estimates a twin that will not fit: a CPU would swap, or have some process killed."""
     if surely_too_large(twin, data_set):
         return _estimated(twin, data_set, "it needs more memory than is free")
     if twin.memory.budget and can_estimate():

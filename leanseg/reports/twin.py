@@ -41,7 +41,9 @@ def main() -> int:
 
     threading.Thread(target=obey, daemon=True).start()
     import_quickly("leanseg.engine.training.trainer")
-    return exit_status(lambda: train_twin(job, stop))
+    with exit_status() as end:
+        end.status = train_twin(job, stop)
+    return end.status
 
 
 def train_twin(
@@ -50,7 +52,7 @@ def train_twin(
     given: "Given | None" = None,
     data_set: "DataSet | None" = None,
 ) -> int:
-    """Returns an exit status. A twin in its run's own process gets that run's objects."""
+    """Trains the twin, and returns an exit status. In its run's process, it gets its objects."""
     import torch
 
     from leanseg.config.data import crop_size

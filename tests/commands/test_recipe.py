@@ -15,10 +15,9 @@ from leanseg.engine.records.log import read_records
 from leanseg.engine.records.scores import BY_CLASS, MEANS
 from leanseg.engine.records.summary import how_to_go_on, read_summary
 from leanseg.errors import UserError
-from leanseg.reports import baseline
 from leanseg.reports.comparison.results import read_run
 from leanseg.reports.twin import GPU_IS_BUSY
-from tests.commands.training import evaluated, losses, relabel, small, write_export
+from tests.commands.training import end_twins_with, evaluated, losses, relabel, small, write_export
 
 pytestmark = pytest.mark.usefixtures("thin_resnet18")
 CLASSES = "data.classes=[ground,'Tall Grass','7']"
@@ -32,7 +31,7 @@ RECIPE = (
 def stopped(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipe")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(baseline, "_run_twin", lambda *_: GPU_IS_BUSY)  # a process costs seconds
+        end_twins_with(patch, GPU_IS_BUSY)
         settings = small(write_export(folder / "data"), folder / "run", *RECIPE)
         settings.remove("baseline=none")  # so that it is news to a resume
         assert main(["train", *settings]) == 0

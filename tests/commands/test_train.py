@@ -2,10 +2,12 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import sys
 import tempfile
+import traceback
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,6 +15,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from leanseg.cli import main
 from leanseg.commands import train
@@ -36,7 +39,7 @@ from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.reports import baseline
 from leanseg.reports.twin import DOES_NOT_FIT, GPU_IS_BUSY
-from tests.commands.training import losses, posix_only, small, write_export
+from tests.commands.training import ROOT, end_twins_with, losses, posix_only, small, write_export
 
 pytestmark = pytest.mark.usefixtures("thin_resnet18")
 
@@ -252,7 +255,7 @@ def test_fine_tuning_follows_its_model_with_a_frozen_backbone_and_a_batch_of_one
 def test_a_twin_that_does_not_fit_is_a_result_with_an_estimate(
     finished, halfway, monkeypatch, capsys
 ):
-    monkeypatch.setattr(baseline, "_run_twin", lambda *_: DOES_NOT_FIT)
+    end_twins_with(monkeypatch, DOES_NOT_FIT)
     for more, reason in (([], "ran out of memory"), (["memory.budget=50MiB"], "memory.budget")):
         assert main(["train", f"resume={halfway}", "baseline=memory", *more]) == 0
         twin = read_summary(halfway)["baseline"]
@@ -262,7 +265,7 @@ def test_a_twin_that_does_not_fit_is_a_result_with_an_estimate(
 
 
 def test_the_twin_runs_in_this_process_if_the_gpu_takes_only_one(finished, halfway, monkeypatch):
-    monkeypatch.setattr(baseline, "_run_twin", lambda *_: GPU_IS_BUSY)
+    end_twins_with(monkeypatch, GPU_IS_BUSY)
     assert main(["train", f"resume={halfway}", "baseline=train"]) == 0
     twin = read_summary(halfway)["baseline"]
     assert twin["backend"] == "standard" and not twin["estimated"]
@@ -272,7 +275,7 @@ def test_the_twin_runs_in_this_process_if_the_gpu_takes_only_one(finished, halfw
 def test_a_rank_whose_own_twin_does_not_fit_waits_for_no_other(monkeypatch):
     monkeypatch.setattr(baseline, "train_twin", lambda *_: DOES_NOT_FIT)
     with pytest.raises(UserError, match="out of memory on rank 1"):
-        baseline._run_twin_here(load_config([]), True, World(rank=1, size=2), None)
+        baseline.run_twin_here(load_config([]), True, World(rank=1, size=2), None)
 
 
 def test_a_resume_on_a_machine_without_the_folder_says_to_share_it(tmp_path, monkeypatch, capsys):
@@ -341,3 +344,17 @@ def test_a_compiled_model_trains_alike_and_saves_plain_keys(data, finished, tmp_
     assert losses(tmp_path)[:2] == pytest.approx(losses(finished)[:2], rel=1e-2)
     ours, plain = (read_checkpoint(checkpoint_files(r)[4]) for r in (tmp_path, finished))
     assert ours["state"]["model"].keys() == plain["state"]["model"].keys()
+
+
+def test_the_optimiser_step_is_at_most_seven_calls_below_the_script(data, tmp_path, monkeypatch):
+    package, stacks = Path(train.__file__).parents[1], []
+
+    def note_the_callers(*_):
+        frames = traceback.extract_stack()
+        stacks.append([f.name for f in frames if Path(f.filename).is_relative_to(package)])
+
+    monkeypatch.setattr(sys, "argv", ["train.py", *small(data, tmp_path)])
+    with register_optimizer_step_pre_hook(note_the_callers), pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "train.py"), run_name="__main__")
+    assert len(stacks) == 6
+    assert max(len([*callers, "step"]) for callers in stacks) <= 7, stacks[0]

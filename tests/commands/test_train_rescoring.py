@@ -7,9 +7,8 @@ import pytest
 
 from leanseg.cli import main
 from leanseg.engine.records.summary import read_summary
-from leanseg.reports import baseline
 from leanseg.reports.twin import GPU_IS_BUSY
-from tests.commands.training import evaluated, relabel, small, write_export
+from tests.commands.training import end_twins_with, evaluated, relabel, small, write_export
 
 pytestmark = pytest.mark.usefixtures("thin_resnet18")
 
@@ -19,7 +18,7 @@ def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")
     settings = small(write_export(folder / "data"), folder / "run", "train.steps=1")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(baseline, "_run_twin", lambda *_: GPU_IS_BUSY)  # a process costs seconds
+        end_twins_with(patch, GPU_IS_BUSY)
         assert main(["train", *settings, "baseline=train"]) == 0
         yield folder
     shutil.rmtree(folder)

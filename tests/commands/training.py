@@ -57,6 +57,14 @@ def small(data, out, *more):
     ]
 
 
+def end_twins_with(monkeypatch, status):
+    """Each twin's process exits at once. After GPU_IS_BUSY the twin trains in this process, which
+    saves the seconds that a new one spends on its imports.
+    """
+    command = [sys.executable, "-S", "-c", f"raise SystemExit({status})"]
+    monkeypatch.setattr("leanseg.reports.baseline.python_command", lambda *_: command)
+
+
 def losses(run):
     return [record["loss"] for record in read_records(run) if "step" in record]
 

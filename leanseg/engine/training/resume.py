@@ -1,18 +1,28 @@
-"""Compares a run's settings with its checkpoint's, and refuses changes that would spoil it."""
+"""Resuming a run: finding its checkpoint, checking what has changed, and saying how to go on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from leanseg.config.saved import CONFIG_FILE, network_overrides
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.records.checkpoints import newest_checkpoint
 from leanseg.engine.records.scores import Monitor
 from leanseg.engine.records.summary import SUMMARY
 from leanseg.engine.training.optimiser import LrSchedule
-from leanseg.errors import UserError
+from leanseg.engine.training.world import (
+    RunContext,
+    World,
+    failing_alone,
+    is_lost_rank,
+    spans_machines,
+)
+from leanseg.errors import Stopped, UserError
+from leanseg.processes import python_line, train_line
 
 Setting = dict[str, Any]  # part of the checkpoint's format
 
@@ -91,3 +101,51 @@ def starting_checkpoint(
             )
         say("The run had saved no checkpoint yet, so it starts again from step 0.")
     return checkpoint
+
+
+def say_changes(changes: dict[str, tuple[Any, Any]]) -> None:
+    for key, (old, new) in changes.items():
+        print(f"{key} changes from {old} to {new}.")
+
+
+@contextmanager
+def saying_how_to_resume(cfg: Config, context: RunContext) -> Iterator[None]:
+    """Adds the command that continues the run to whatever ends this block early."""
+    folder, world, _ = context
+    try:
+        with failing_alone():
+            yield
+    except UserError as error:
+        raise UserError(f"{error}{_how_to_resume(cfg, folder)}") from None
+    except Stopped as stop:
+        message = f"{stop}{_how_to_resume(cfg, folder)}" if world.is_first else ""
+        raise Stopped(message, stop.status) from None
+    except KeyboardInterrupt:
+        raise Stopped(f"Interrupted.{_how_to_resume(cfg, folder)}", 130) from None
+    except RuntimeError as error:
+        if not (cause := _outside_cause(error, world)):
+            raise
+        raise Stopped(f"error: {cause}{_how_to_resume(cfg, folder)}", 1) from None
+
+
+def _outside_cause(error: RuntimeError, world: World) -> str | None:
+    """Explains an error that comes of another process's death, which a traceback would not."""
+    if world.size > 1 and is_lost_rank(error):
+        return f"Rank {world.rank} lost contact with another rank, which has died or frozen."
+    if str(error).startswith("DataLoader worker"):
+        return (
+            "A loader worker died, most likely for lack of memory or of shared memory "
+            "(Docker's --shm-size). Lower data.workers."
+        )
+    if "</torch_" in str(error):  # the name of a worker's batch in shared memory
+        return "Shared memory is full. Raise Docker's --shm-size, or lower data.workers."
+    return None
+
+
+def _how_to_resume(cfg: Config, folder: Path) -> str:
+    if not (folder / CONFIG_FILE).exists():
+        return ""
+    shared = f"\nEvery machine must see {folder / CONFIG_FILE}." if spans_machines() else ""
+    words = [f"resume={folder}", *([] if "network" in cfg.from_python else network_overrides(cfg))]
+    line = python_line(words, cfg.from_python) if cfg.given else train_line(*words)
+    return f"\nTo continue: {line}{shared}"

@@ -14,10 +14,9 @@ from leanseg.cli import main
 from leanseg.commands import train
 from leanseg.data.palette import default_colours
 from leanseg.engine.records.summary import read_summary
-from leanseg.reports import baseline
 from leanseg.reports.pages import run as run_page
 from leanseg.reports.twin import DOES_NOT_FIT, GPU_IS_BUSY
-from tests.commands.training import losses, relabel, write_export
+from tests.commands.training import end_twins_with, losses, relabel, write_export
 from tests.reports.pages.reading import NAMES, Page
 
 
@@ -52,7 +51,7 @@ def data(tmp_path_factory):
 def finished(data, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "it's a $run, é"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(baseline, "_run_twin", lambda *_: GPU_IS_BUSY)  # a process costs seconds
+        end_twins_with(patch, GPU_IS_BUSY)
         assert main(["train", *settings(data, out, *NETWORK, "baseline=train")]) == 0
     return out
 
@@ -64,7 +63,7 @@ def run(finished, tmp_path):
 
 @pytest.fixture(autouse=True)
 def twin_here(monkeypatch):
-    monkeypatch.setattr(baseline, "_run_twin", lambda *_: GPU_IS_BUSY)
+    end_twins_with(monkeypatch, GPU_IS_BUSY)
 
 
 def resumed(run, *more, status=0):
@@ -151,14 +150,14 @@ def test_findings_of_other_scores_or_damaged_ones_are_not_shown(run):
 
 
 def test_a_twin_that_fails_leaves_a_page_that_says_so(run, monkeypatch, capsys):
-    monkeypatch.setattr(baseline, "_run_twin", lambda *_: 77)
+    end_twins_with(monkeypatch, 77)
     page = resumed(run, "baseline=memory", status=2)
     assert "has not finished" in page.text["verdict"] and "status 77" in page.text["verdict"]
     assert "worst" in page.text and "report.html" in capsys.readouterr().out
 
 
 def test_the_figures_of_a_twin_that_did_not_fit_are_estimates(run, monkeypatch):
-    monkeypatch.setattr(baseline, "_run_twin", lambda *_: DOES_NOT_FIT)
+    end_twins_with(monkeypatch, DOES_NOT_FIT)
     page = resumed(run, "baseline=memory")
     assert "ran out of memory" in page.text["verdict"] and "% less" not in page.text["verdict"]
     assert "estimated from shapes" in page.text["memory"] and "standard" not in page.text["curves"]
