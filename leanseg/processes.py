@@ -49,7 +49,7 @@ def run_child(command: list[str], stop: StopRequest) -> int:
 
 
 def is_alive(process: int) -> bool:
-    """A process that was killed counts as dead, even before its parent has collected it."""
+    """Whether a process runs. One that was killed does not, even before it is collected."""
     try:
         return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -86,7 +86,7 @@ def shell_line(*words: str) -> str:
 
 
 def program(name: str) -> str:
-    """Its whole path if it is in this Python's environment, and that is not activated."""
+    """Spells a program's name: as a whole path if it is in an environment that is not active."""
     beside = shutil.which(name, path=os.path.dirname(sys.executable))
     return beside if beside and beside != shutil.which(name) else name
 

@@ -14,7 +14,10 @@ from leanseg.models.external.copies import copy_of
 
 
 def custom_network(cfg: Config) -> nn.Module | None:
-    """`cfg.model.network` must come from the user's own command, and never from a run's files."""
+    """Makes the user's own network, or returns None if the model is one of leanseg's.
+
+    `cfg.model.network` must come from the user's own command, and never from a run's files.
+    """
     if not cfg.model.network:
         return None
     with torch.device("cpu"):  # also for an estimate: it may read values, or load weights
@@ -46,7 +49,7 @@ def _named_network(cfg: Config) -> nn.Module:
 
 
 def _without_values(network: nn.Module) -> nn.Module:
-    """As if made on the meta device: `to` alone unties weights, and leaves plain tensors behind."""
+    """Moves a network to the meta device. `to` alone unties weights, and leaves plain tensors."""
     moved: dict[Tensor, Tensor] = {}
     for module in network.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):

@@ -23,7 +23,7 @@ OF_PIXELS = ("bands", "longer_side", "antialias")
 
 
 def training_data(cfg: Config, crop: tuple[int, int], own: Path | None) -> DataSet:
-    """A run's checked data. `own` is the run that is resumed, or the one whose twin this is."""
+    """Opens a run's checked data. `own` is the run that is resumed, or whose twin this is."""
     return checked_data(cfg.data, crop, cfg.given, earlier=_for_training(cfg, own))
 
 
@@ -41,7 +41,7 @@ def _for_training(cfg: Config, own: Path | None) -> Earlier:
 
 
 def for_scoring(cfg: Config, run: Path) -> Earlier:
-    """The run's tables bind, unless the command's own keys ask for another reading."""
+    """Finds the tables to score a run by. They bind, unless the command's keys read otherwise."""
     if not (isinstance(cfg.data, CustomDataConfig) and (run / CONFIG_FILE).is_file()):
         return NO_RUN
     saved = read_config(run / CONFIG_FILE)

@@ -1,4 +1,4 @@
-"""What a command's inputs are known by, when they may have moved or changed since the last time."""
+"""Fingerprints of a command's inputs, by which it knows them after they have moved or changed."""
 
 import os
 from contextlib import suppress
@@ -11,12 +11,12 @@ from leanseg.outputs import file_digest
 
 
 def weights_marks(weights: Path, out: Path) -> list[str]:
-    """Their content, which a move keeps, and then their places, which more training keeps."""
+    """Identifies weights by content, which a move keeps, and by path, which training keeps."""
     return [file_digest(weights), *_places(weights, out)]
 
 
 def data_marks(data: DataConfig, data_set: DataSet | None, out: Path) -> list[str]:
-    """A built-in data set's name. Of any other, its places, and its images if they were read."""
+    """Identifies a built-in data set by name, and any other by its path and its images."""
     tables = data_set and data_set.tables
     if not (tables or isinstance(data, CustomDataConfig)):
         return [f"data={data.name}"]

@@ -1,4 +1,4 @@
-"""From the `data` config to a data set, checked or not. It imports no torch."""
+"""Opens and checks the data set that the `data` config names. It imports no torch."""
 
 import json
 from dataclasses import fields, replace
@@ -26,7 +26,7 @@ LISTED = 10  # problems of each severity, when training starts
 
 
 def open_data(data: DataConfig, crop: tuple[int, int], needs_train: bool = True) -> DataSet:
-    """A built-in data set. `crop` is the size of the demo's scenes, and matters to no other."""
+    """Opens a built-in data set. `crop` is the size of the demo's scenes."""
     if data.name == "demo":
         return open_demo(crop)
     if not (entry := DATA_SETS[data.name]):

@@ -1,4 +1,4 @@
-"""The scores of a finished run's weights on the data as it is now. It needs no checkpoint."""
+"""Scores a finished run's weights on the data as it is now. It needs no checkpoint."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +25,7 @@ READING_KEYS = {"data.root", "data.download", "data.skip_bad", "data.workers", "
 def rescored(
     summary: Summary, run: Path, cfg: Config, data_set: DataSet, *, keep_findings: bool = False
 ) -> Summary:
-    """`summary` is that of `run`, and comes back as it is if its scores still hold.
+    """Returns the run's `summary` with scores on this data, or as it is if they still hold.
 
     `keep_findings` saves what the run's report needs, unless the run has it already.
     """
@@ -55,7 +55,7 @@ def leak_count(data_set: DataSet) -> Summary:
 
 
 def record_scores(old: Summary, new: Summary, run: Path, cfg: Config) -> None:
-    """With the config that names their data. What has not changed is not written."""
+    """Writes a run's new scores, and the config that names their data, if either has changed."""
     say_if_changed(old, new, new["bn"])
     if new != old:
         write_json(run / SUMMARY, new)

@@ -1,4 +1,4 @@
-"""What `evaluate`, `predict` and `export` share: from `weights=` to a model that is ready."""
+"""Loads the model that `weights=` names, for `evaluate`, `predict` and `export`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +36,7 @@ def open_input(path: Path | str, info: ModelInfo) -> Raster:
 
 
 def made_folder(out: Path) -> Path:
-    """Made before the work starts, so that a wrong `out` costs no time."""
+    """Makes the output folder. Call it first, so that a wrong `out` costs no time."""
     if out.exists() and not out.is_dir():
         raise UserError(f"out={out} is a file. Name a folder.")
     with writing(out):
@@ -49,7 +49,7 @@ def load_model(cfg: Config) -> tuple[Model, ModelInfo]:
 
 
 def read_model(path: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]:
-    """Nothing is kept for backward here, so stock operators do as well."""
+    """Reads a model with standard norms, which do as well where nothing is kept for backward."""
     return load_published(path) or load_weights(path, norm="standard", network=network)
 
 

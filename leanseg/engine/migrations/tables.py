@@ -97,7 +97,7 @@ def _is_rearranged(pairs: list[Pair], ended: float) -> bool:
 
 
 def _limit(draws: set[float], share: float) -> float:
-    """The draws below it were held out: that share, or in a small set that many of the lowest."""
+    """Finds the draw below which images were held out: `share`, or a rank in a small set."""
     order = sorted(draws)
     count, wanted = sum(number < share for number in order), share * len(order)
     if not wanted / 2 <= count <= wanted * 1.5:

@@ -41,7 +41,7 @@ VISTAS = ModelInfo(
 
 
 def load_published(path: Path) -> tuple[Model, ModelInfo] | None:
-    """The model with standard norms, in eval mode. None if the file is one for `load_weights`."""
+    """Loads the authors' Vistas model for prediction. None if the file is for `load_weights`."""
     if not is_torch_file(path):
         return None
     state = read_state_dict(path)

@@ -12,7 +12,7 @@ SMALL = 1 << 16  # values. Smaller tensors are updated as one, which saves a lau
 
 
 class Average:
-    """Of the parameters and buffers in `names`. It starts from their present values."""
+    """A moving average of the parameters and buffers in `names`, from their present values."""
 
     def __init__(self, model: nn.Module, names: Iterable[str], decay: float) -> None:
         self.decay = decay

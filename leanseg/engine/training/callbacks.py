@@ -15,7 +15,10 @@ from leanseg.signals import StopRequest
 def calling(
     callbacks: Sequence[Callable[[dict[str, Any]], object]], stop: StopRequest
 ) -> Iterator[Listener]:
-    """A callback's error stops the run as a signal does, and is raised once the run is saved."""
+    """Yields a listener for the log, which calls the user's callbacks.
+
+    A callback's error stops the run as a signal does, and is raised once the run is saved.
+    """
     failures: list[BaseException] = []
 
     def listen(record: dict[str, Any]) -> None:

@@ -20,8 +20,10 @@ Samples = Dataset[Any]  # the run's k-th sample: its image first, and its source
 
 @dataclass(frozen=True)
 class Feed:
-    """The ranks take turns at the run's batches, so a step's samples are one consecutive range
-    however it is split between ranks and accumulation.
+    """Loads one rank's training batches.
+
+    The ranks take turns at the run's batches, so a step's samples are one consecutive range however
+    it is split between ranks and accumulation.
     """
 
     samples: Samples
@@ -64,8 +66,10 @@ class _Reader(Dataset[Any]):
 
 
 def _start_method() -> str | None:
-    """Python 3.14's default on Linux, a fork server, would import torch again for every
-    validation, and would keep its workers alive after the run is killed.
+    """Chooses how loader workers are started.
+
+    Python 3.14's default on Linux, a fork server, would import torch again for every validation,
+    and would keep its workers alive after the run is killed.
     """
     chosen = multiprocessing.get_start_method(allow_none=True)
     return "fork" if sys.platform == "linux" and chosen != "spawn" else chosen
@@ -74,7 +78,7 @@ def _start_method() -> str | None:
 def load_ahead(
     read: Callable[[int], Any], numbers: Sequence[int], *, workers: int, pinned: bool = False
 ) -> Generator[Any]:
-    """The arrays of each `read(number)`, in order, as tensors. Closing it ends the workers."""
+    """Yields each `read(number)` in order, as tensors. Closing it ends the workers."""
     workers = min(workers, len(allowed_cores()), len(numbers))
     loader = DataLoader(
         _Reader(read),

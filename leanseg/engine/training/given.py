@@ -22,7 +22,7 @@ from leanseg.processes import python_line
 
 
 def require_same_objects(cfg: Config) -> None:
-    """Or else a run would go on with the default in the place of one of them."""
+    """Refuses a resume whose Python objects differ, since a default would take one's place."""
     names = cfg.given.names() if cfg.given else []
     if names == cfg.from_python:
         return
@@ -40,7 +40,7 @@ def require_same_objects(cfg: Config) -> None:
 
 
 def checked_items(check: Callable[[], DataSet], given: Given, world: World) -> DataSet:
-    """Rank 0 checks, and sends the others its findings. Each rank has the items themselves."""
+    """Checks a data set from Python on rank 0, and joins the findings to each rank's own items."""
 
     def holding(data_set: DataSet, objects: Given) -> DataSet:
         def held(source: Source) -> Items:
@@ -54,7 +54,10 @@ def checked_items(check: Callable[[], DataSet], given: Given, world: World) -> D
 
 
 def save_first_weights(cfg: Config, folder: Path) -> None:
-    """A module that is made again for a resume has other random weights. The twin needs these."""
+    """Saves the first weights of a network from Python.
+
+    A module that is made again for a resume has other random weights. The twin needs these.
+    """
     if cfg.given and cfg.given.network is not None:
         layout, state = torch.contiguous_format, _state(cfg.given.network)
         tensors = {key: state[key].to("cpu", memory_format=layout, copy=True) for key in state}
@@ -63,7 +66,7 @@ def save_first_weights(cfg: Config, folder: Path) -> None:
 
 
 def given_as_at_first(cfg: Config, folder: Path, world: World) -> Given | None:
-    """In a resumed run, with the weights that its network was first given with."""
+    """Returns the run's Python objects. On a resume, the network gets its first weights back."""
     given = cfg.given
     if not (cfg.resume and given and given.network is not None):
         return given

@@ -6,7 +6,7 @@ from leanseg.signals import StopRequest
 
 
 class Halt(Exception):
-    """The run is between two steps, and can be saved."""
+    """Raised on every rank between two steps, where the run can be saved."""
 
     def reason(self, done: int) -> Exception:
         problem, signal = self.args
@@ -17,7 +17,7 @@ class Halt(Exception):
 
 
 def halt_together(world: World, stop: StopRequest, problem: str | None) -> None:
-    """A signal or a bad file reaches one rank, and all of them must stop at the same step."""
+    """Raises `Halt` on all ranks at once, if any has had a signal or met a bad file."""
     if world.any(bool(problem or stop)):
         problems, signals = zip(*world.gather((problem, stop.signal)), strict=True)
         raise Halt(next(filter(None, problems), None), max(signals))

@@ -1,4 +1,4 @@
-"""The training crops of a rank, with its data.workers=auto and data.cache=auto resolved."""
+"""Chooses the loader's workers and cache, where data.workers and data.cache are `auto`."""
 
 import math
 import time
@@ -37,7 +37,7 @@ WITH_WORKERS, WITHOUT_WORKERS = 0.5, 0.1
 
 
 class Loading:
-    """All ranks must make one together. `feed` is what the run starts with."""
+    """Makes a rank's `loader`, and the faster or plainer ones. All ranks must make it together."""
 
     def __init__(self, cfg: Config, data_set: DataSet, device: torch.device, world: World) -> None:
         self._data, self._data_set, self._source = cfg.data, data_set, data_set.train
@@ -62,7 +62,7 @@ class Loading:
         )
 
     def plain_feed(self, seed: int) -> Feed:
-        """Unchanged images, as whole as a training batch's pixels allow for two of them."""
+        """Makes a loader of unaugmented images, as whole as two can be within a batch's pixels."""
         data, profile = self._data, self._data_set.profile
         crop = crop_size(data.crop)
         pixels = data.batch * math.prod(crop)
@@ -90,7 +90,7 @@ class Loading:
         return needed > allowed and decoding > whole / 2
 
     def cached_feed(self, steps_left: int, say: Callable[[str], None]) -> Feed | None:
-        """None if the run ends before the cache would pay, or if the disk lacks the room."""
+        """Makes a loader that caches decoded images. None if that would not pay, or not fit."""
         if not self._cache_bytes or steps_left < PAYING * self._steps_to_fill():
             return None
         cache, (size, missing) = self._cache, self._cache_bytes
@@ -110,24 +110,24 @@ class Loading:
         return replace(self.feed, samples=crops)
 
     def filling_steps(self) -> int:
-        """Those that still decode, although the cache is on."""
+        """Counts the steps that still decode their images, although the cache is on."""
         return self._steps_to_fill() if self._cached else 0
 
     def _steps_to_fill(self) -> int:
-        """An epoch, unless earlier runs have filled the cache."""
+        """Counts the steps that fill the cache: an epoch, or 0 if earlier runs have filled it."""
         filled = self._cache_bytes and not self._cache_bytes[1]
         return 0 if filled else math.ceil(len(self._source) / self.feed.images_per_step)
 
     @cached_property
     def _cache_bytes(self) -> tuple[int, int] | None:
-        """Of the whole cache and of what it still lacks, or None if a file has gone bad."""
+        """The size of the whole cache and of what it lacks, or None if a file has gone bad."""
         try:
             return self._cache.estimated_bytes()
         except UserError:  # the loader reports it when its turn comes
             return None
 
     def advice(self) -> str:
-        """What to change when steps wait for their data."""
+        """Says what to change when steps wait for their data."""
         workers, useful = self.feed.workers, min(self._cores, self._fitting)
         if workers < useful:
             return f"Raise data.workers from {workers} to {useful}."
@@ -147,7 +147,7 @@ class Loading:
 
 
 def _workers_that_fit(cfg: Config, data_set: DataSet) -> int:
-    """In shared memory. Each has batches ready, and during validation whole images too."""
+    """Counts the workers that fit in shared memory, with batches and whole validation images."""
     val = data_set.val
     pixel = first_pixel(val).nbytes + 1
     whole = 0 if is_large(val, 0) else math.prod(val.load_mask(0).shape)

@@ -13,7 +13,7 @@ WINDOW = 32  # steps. Workers deliver in bursts, so a single step's wait says li
 
 
 class Pace:
-    """Every rank gives it the same steps. With `advises=False` it only tends the cache."""
+    """Times the waits for data. With `advises=False` it only turns the cache on."""
 
     def __init__(
         self, loading: Loading, world: World, say: Callable[[str], None], *, advises: bool = True
@@ -32,7 +32,7 @@ class Pace:
             self.advise()
 
     def faster_feed(self, steps_left: int) -> Feed | None:
-        """The same samples from the cache: once, and only if decoding cannot keep up."""
+        """Returns a loader with the cache on: once, and only if decoding cannot keep up."""
         if self._decided or len(self._times) < DECIDING_STEPS:
             return None
         self._decided, feed = True, None
@@ -46,7 +46,7 @@ class Pace:
         return feed
 
     def advise(self) -> None:
-        """Also for the end of a run that is shorter than the window."""
+        """Warns once if the loader is too slow."""
         work, wait = (sum(times[column] for times in self._times) for column in (0, 1))
         if self._advises and len(self._times) > DECIDING_STEPS and wait > MOST_WAIT * work:
             self._advises = False

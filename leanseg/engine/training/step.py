@@ -37,7 +37,7 @@ class StepResult(NamedTuple):
 
 
 def _changing_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Not the constants that a state dict leaves out, nor a mask that is infinite on purpose."""
+    """Finds the buffers that a step may change: stored ones that are not infinite on purpose."""
     stored = model.state_dict().keys()
     buffers = ((name, b) for name, b in model.named_buffers() if name in stored)
     return {name: b for name, b in buffers if b.is_contiguous() and not _has_infinity(b)}
@@ -48,12 +48,14 @@ def _has_infinity(tensor: Tensor) -> bool:
 
 
 def _averaged_names(model: nn.Module) -> list[str]:
-    """Frozen weights need no copy, and tied ones are named once."""
+    """Names the tensors to average. Frozen weights need no copy, and tied ones are named once."""
     weights = [n for n, p in model.named_parameters() if p.requires_grad and not _has_infinity(p)]
     return weights + [name for name, b in _changing_buffers(model).items() if b.is_floating_point()]
 
 
 class TrainStep:
+    """Runs forward, backward and the optimiser, on one rank or on several."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -166,7 +168,7 @@ class TrainStep:
         return torch.stack(shares).sum()
 
     def rehearse_forward(self, images: Tensor) -> None:
-        """A forward pass that leaves the model as it was. The engine plans the next one from it."""
+        """Runs a forward pass that changes nothing. The memory engine plans the next from it."""
         buffers = [*self.statistics, *self.counters]
         before = [buffer.clone() for buffer in buffers]
         with self.autocast():

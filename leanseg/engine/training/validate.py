@@ -51,11 +51,7 @@ def validate(
     room: int = 0,
     extremes: Extremes | None = None,
 ) -> tuple[Confusion, Picture | None]:
-    """This rank's share. In float32, so that the score is that of the saved and exported model.
-
-    Images of one size go in batches that take at most `room` bytes. `extremes` is given
-    every image.
-    """
+    """Scores this rank's share of the images, in float32 as the saved model would be scored."""
     indices = range(world.rank, len(val), world.size)
     shown = indices[:: max(1, len(indices) // SHOWN)][:SHOWN] if world.is_first else range(0)
     confusion, rows = Confusion(len(info.classes), step.device), {}

@@ -121,5 +121,5 @@ def failing_alone() -> Iterator[None]:
 
 
 def is_lost_rank(error: BaseException) -> bool:
-    """gloo reports a dead or frozen peer as a plain RuntimeError from its transport."""
+    """Whether another rank has died or frozen, which gloo reports as a plain RuntimeError."""
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error).replace("\\", "/")
