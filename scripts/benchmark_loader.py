@@ -31,8 +31,9 @@ from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.sampling.window import draw_placement, padded
 from leanseg.data.source import IGNORE
-from leanseg.engine.training.feed import Feed
-from leanseg.engine.training.loading import Loading, training_crops
+from leanseg.engine.training.loader import Loader as Feed
+from leanseg.engine.training.loader_settings import LoaderSettings as Loading
+from leanseg.engine.training.loader_settings import training_crops
 from leanseg.engine.training.world import World
 
 IMAGES = 4

@@ -142,7 +142,7 @@ def _draw_samples(
 ) -> list[tuple[Image, Mask, int]]:
     from leanseg.data.check.sheet import draw_sheet
     from leanseg.engine.memory.planning.recipe import decide, say_decisions
-    from leanseg.engine.training.loading import training_crops
+    from leanseg.engine.training.loader_settings import training_crops
 
     planned = replace(cfg, data=replace(cfg.data))
     say_decisions(decide(planned, data_set, "data.image_scale"))

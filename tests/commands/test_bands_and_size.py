@@ -15,7 +15,7 @@ from leanseg.cli import main
 from leanseg.config.load import load_config
 from leanseg.engine.datasets.opening import checked_data
 from leanseg.engine.records.weights import load_weights, read_info, save_weights
-from leanseg.engine.training.loading import training_crops
+from leanseg.engine.training.loader_settings import training_crops
 from leanseg.errors import UserError
 from tests.commands.test_trained import plain_model, save_model
 from tests.commands.training import evaluated, small

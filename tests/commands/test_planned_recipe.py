@@ -22,7 +22,7 @@ from leanseg.engine.inference.onnx_export import Deployed, checked_onnx
 from leanseg.engine.memory.planning.recipe import RULES, decide
 from leanseg.engine.memory.planning.resolve import run_length
 from leanseg.engine.records.weights import load_weights, read_info
-from leanseg.engine.training.loading import training_crops
+from leanseg.engine.training.loader_settings import training_crops
 from leanseg.engine.training.model import make_model
 from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.errors import UserError

@@ -33,7 +33,7 @@ from leanseg.engine.memory.planning.resolve import (
 from leanseg.engine.records.checkpoints import checkpoint_files, read_checkpoint
 from leanseg.engine.records.log import read_records
 from leanseg.engine.records.summary import SHARED_KEYS, read_summary
-from leanseg.engine.training import feed
+from leanseg.engine.training import loader
 from leanseg.engine.training.step import TrainStep, make_step
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
@@ -168,16 +168,16 @@ def fill_shared_memory():
 def test_a_fault_in_a_loader_worker_is_a_message_and_no_hang(
     data, tmp_path, monkeypatch, capsys, split, fault, words
 ):
-    read = feed._Reader.__getitem__
+    read = loader._Reader.__getitem__
 
     def read_after_the_fault(reader, number):
-        if isinstance(reader.read.__self__, feed.Feed) == (split == "train"):
+        if isinstance(reader.read.__self__, loader.Loader) == (split == "train"):
             fault()
         return read(reader, number)
 
-    monkeypatch.setattr(feed._Reader, "__getitem__", read_after_the_fault)
+    monkeypatch.setattr(loader._Reader, "__getitem__", read_after_the_fault)
     if fault is not die:  # torch looks for dead workers only once a timeout has passed
-        monkeypatch.setattr(feed, "DataLoader", partial(feed.DataLoader, timeout=60))
+        monkeypatch.setattr(loader, "DataLoader", partial(loader.DataLoader, timeout=60))
     assert main(["train", *small(data, tmp_path, "data.workers=1", "train.steps=1")]) == 1
     err = capsys.readouterr().err
     assert words in err and "--shm-size" in err and f"resume={tmp_path}" in err

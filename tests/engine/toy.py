@@ -12,7 +12,7 @@ from leanseg.engine.inference.evaluation import evaluate
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.records.weights import ModelInfo
-from leanseg.engine.training.feed import Feed
+from leanseg.engine.training.loader import Loader
 from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import TrainStep
@@ -123,7 +123,7 @@ def toy_trainer(
     accumulate=1,
     ema=0.0,
     val=None,
-    plain_feed=None,
+    plain_loader=None,
     **train,
 ):
     torch.manual_seed(0)
@@ -136,9 +136,9 @@ def toy_trainer(
         cfg,
         RunContext(folder, world, StopRequest()),
         toy_step(model or Toy(dropout=0.2), distributed=world.size > 1, ema=ema),
-        Feed(samples, samples.name, batch, accumulate, workers, world.rank, world.size),
+        Loader(samples, samples.name, batch, accumulate, workers, world.rank, world.size),
         val or Samples(),
         INFO,
         setting={},
-        plain_feed=plain_feed,
+        plain_loader=plain_loader,
     )

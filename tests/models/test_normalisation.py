@@ -129,7 +129,7 @@ def test_deep_images_keep_their_own(hub, start, data, tmp_path):
 
 def test_crops_are_padded_with_the_mean(hub, start):
     trainer = start("model.pretrained=owner/repository", "data.crop=96", "data.augment=[]")
-    image, mask, _ = trainer.feed.samples[0]
+    image, mask, _ = trainer.loader.samples[0]
     assert tuple(np.median(np.asarray(image)[np.asarray(mask) == 255], 0)) == CONFIGURED[0]
 
 

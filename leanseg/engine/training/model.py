@@ -8,7 +8,7 @@ from leanseg.config.network import custom_network
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.records.weights import ModelInfo
-from leanseg.engine.training.loading import scale_of
+from leanseg.engine.training.loader_settings import scale_of
 from leanseg.engine.training.optimiser import optim_number
 from leanseg.models.build import build_model
 from leanseg.models.external.margins import margins_in

@@ -29,8 +29,8 @@ from leanseg.engine.records.log import RunLog
 from leanseg.engine.records.scores import MIOU, Monitor
 from leanseg.engine.records.summary import History, same_scores, say_new_best
 from leanseg.engine.records.weights import FILE_NAME, ModelInfo, save_weights
-from leanseg.engine.training.feed import Feed
 from leanseg.engine.training.halt import halt_together
+from leanseg.engine.training.loader import Loader
 from leanseg.engine.training.recalibration import recalibrated
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.validate import Picture, validate
@@ -56,7 +56,7 @@ class Scorer:
     label: str
     log: RunLog | None
     say: Callable[[str], None]
-    plain_feed: Feed | None = None  # images as validation sees them, for the norms' statistics
+    plain_loader: Loader | None = None  # images as validation sees them, for the norms' statistics
     keeps_findings: bool = True  # of the best weights, for the report
 
     def __post_init__(self) -> None:
@@ -111,13 +111,13 @@ class Scorer:
     def _scored_model(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self.step.scored_weights())
-            if self.plain_feed and self.train.recalibrate not in (0, "auto"):
-                with closing(self._plain_images(self.plain_feed)) as batches:
+            if self.plain_loader and self.train.recalibrate not in (0, "auto"):
+                with closing(self._plain_images(self.plain_loader)) as batches:
                     stack.enter_context(recalibrated(self.step, batches))
             yield
 
-    def _plain_images(self, feed: Feed) -> Generator[torch.Tensor]:
-        with closing(feed.batches(0, self.train.recalibrate, pinned=False)) as batches:
+    def _plain_images(self, loader: Loader) -> Generator[torch.Tensor]:
+        with closing(loader.batches(0, self.train.recalibrate, pinned=False)) as batches:
             for _ in range(self.train.recalibrate):
                 problem = None
                 try:

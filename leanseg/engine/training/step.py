@@ -103,9 +103,9 @@ class TrainStep:
         return list(self.average.tensors.values()) if self.average else []
 
     def __call__(
-        self, batches: Sequence[Batch], lr_scale: float = 1.0, *, rehearsal: bool = False
+        self, batches: Sequence[Batch], lr_scale: float = 1.0, *, dry_run: bool = False
     ) -> StepResult:
-        """Accumulates over `batches`. A rehearsal does all the work, and then skips the update."""
+        """Accumulates over `batches`. A dry run does all the work, and then skips the update."""
         saved = [(group, torch.cat(group)) for group in (self.statistics, self.counters) if group]
         loss = self.forward_backward(batches)
 
@@ -117,14 +117,14 @@ class TrainStep:
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients).float()
         del gradients
-        skipped = ~(loss.isfinite() & norm.isfinite()) | rehearsal
+        skipped = ~(loss.isfinite() & norm.isfinite()) | dry_run
         failed, divisor = skipped, None
         if self.dtype == torch.float16:
             divisor = self.loss_scale.clone()
             norm = norm / divisor
             overflow = loss.isfinite() & ~norm.isfinite() & (divisor > 1)
             failed = skipped & ~overflow
-            if not rehearsal:
+            if not dry_run:
                 self._move_loss_scale(skipped, overflow)
         if self.clip:
             excess = (norm / self.clip).clamp(min=1)
@@ -167,7 +167,7 @@ class TrainStep:
             shares.append(share.detach())
         return torch.stack(shares).sum()
 
-    def rehearse_forward(self, images: Tensor) -> None:
+    def dry_forward(self, images: Tensor) -> None:
         """Runs a forward pass that changes nothing. The memory engine plans the next from it."""
         buffers = [*self.statistics, *self.counters]
         before = [buffer.clone() for buffer in buffers]

@@ -26,13 +26,13 @@ from leanseg.engine.records.scores import Monitor
 from leanseg.engine.records.summary import History, Summary, summarise
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.callbacks import calling
-from leanseg.engine.training.feed import Feed
 from leanseg.engine.training.first_weights import load_first_weights
 from leanseg.engine.training.halt import Halt, halt_together
-from leanseg.engine.training.loading import Loading
+from leanseg.engine.training.loader import Loader
+from leanseg.engine.training.loader_monitor import LoaderMonitor
+from leanseg.engine.training.loader_settings import LoaderSettings
 from leanseg.engine.training.model import conversion_notes, make_model, model_info, model_spec
 from leanseg.engine.training.optimiser import LrSchedule
-from leanseg.engine.training.pace import Pace
 from leanseg.engine.training.progress import ProgressBar
 from leanseg.engine.training.resume import Setting, check_changes, setting_of, starting_checkpoint
 from leanseg.engine.training.scorer import Scorer, checked_monitor, idle_patience
@@ -54,12 +54,12 @@ class Trainer:
     cfg: Config  # with a value in the place of every `auto`
     context: RunContext
     step: TrainStep
-    feed: Feed
+    loader: Loader
     val: Source
     info: ModelInfo
     setting: Setting  # saved with each checkpoint, for a resume to compare
-    loading: Loading | None = None  # what can be done about a slow feed
-    plain_feed: Feed | None = None  # see Scorer
+    loader_settings: LoaderSettings | None = None  # what can be done about a slow loader
+    plain_loader: Loader | None = None  # see Scorer
     is_twin: bool = False  # it has no report and no callbacks, and repeats no advice
 
     def __post_init__(self) -> None:
@@ -104,19 +104,19 @@ class Trainer:
         if checkpoint:
             check_changes(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
 
-        loading = Loading(cfg, data_set, device, world)  # only now: it pads crops with the mean
+        loader_settings = LoaderSettings(cfg, data_set, device, world)  # pads crops with that mean
         step = make_step(cfg, model, data_set, device, distributed=world.size > 1)
         step.share_statistics()  # DDP has shared the weights
         trainer = cls(
             cfg,
             context,
             step,
-            loading.feed,
+            loader_settings.loader,
             data_set.val,
             model_info(cfg, model, data_set),
             setting,
-            loading,
-            loading.plain_feed(cfg.seed),
+            loader_settings,
+            loader_settings.plain_loader(cfg.seed),
             is_twin=twin_of is not None,
         )
         if checkpoint:
@@ -190,9 +190,10 @@ class Trainer:
                     if history.done == self._end or self.stops_early():
                         self._finish()
                         return history
-                    if self._pace and (faster := self._pace.faster_feed(self._end - history.done)):
+                    monitor, left = self._loader_monitor, self._end - history.done
+                    if monitor and (faster := monitor.faster_loader(left)):
                         batches.close()
-                        self.feed = faster
+                        self.loader = faster
                         batches = self._batches(stack)
                     self._train_step(batches)
                     if history.done % READ_EVERY[kind] == 0 or history.done == self._end:
@@ -212,8 +213,8 @@ class Trainer:
         self._bar = stack.enter_context(
             ProgressBar(self.label, self.history.done, self._end, visible=self.world.is_first)
         )
-        self._pace = self.loading and Pace(
-            self.loading, self.world, self._bar.say, advises=not self.is_twin
+        self._loader_monitor = self.loader_settings and LoaderMonitor(
+            self.loader_settings, self.world, self._bar.say, advises=not self.is_twin
         )
         self._scorer = Scorer(
             self.cfg.train,
@@ -222,17 +223,17 @@ class Trainer:
             self.val,
             self.info,
             self.history,
-            workers=self.feed.workers,
+            workers=self.loader.workers,
             label=self.label,
             log=self._log,
             say=self._bar.say,
-            plain_feed=self.plain_feed,
+            plain_loader=self.plain_loader,
             keeps_findings=not self.is_twin,
         )
 
     def _finish(self) -> None:
-        if self._pace:
-            self._pace.advise()
+        if self._loader_monitor:
+            self._loader_monitor.advise()
         if self.stops_early():
             done, count = self.history.done, self.history.without_gain
             self._bar.say(why_stopped(self.label, done, self._end, self.monitor, count))
@@ -241,15 +242,15 @@ class Trainer:
 
     def _batches(self, stack: ExitStack) -> Generator[Any]:
         pinned = self.step.device.type == "cuda"
-        batches = self.feed.batches(self.history.done, self._end, pinned=pinned)
+        batches = self.loader.batches(self.history.done, self._end, pinned=pinned)
         return stack.enter_context(closing(batches))
 
-    def _train_step(self, loader: Iterator[Any]) -> None:
+    def _train_step(self, upcoming: Iterator[Any]) -> None:
         """Loads a step's batches and launches it. `_record` reads its results later."""
         done, device, asked = self.history.done, self.step.device, time.perf_counter()
         loaded, problem = [], None
         try:
-            loaded = [next(loader) for _ in range(self.feed.accumulate)]
+            loaded = [next(upcoming) for _ in range(self.loader.accumulate)]
         except UserError as error:
             problem = str(error)
         wait = time.perf_counter() - asked
@@ -260,7 +261,7 @@ class Trainer:
         if done == self._start and self.world.size > 2:
             # DDP regroups its buckets after one backward pass, which changes the order of sums
             # over three or more ranks. A resumed run has to add in the order of one left alone.
-            self.step(batches, scale, rehearsal=True)
+            self.step(batches, scale, dry_run=True)
         # Dropout follows from the step's number, so that checkpoints hold no generator's state.
         seeds = np.random.SeedSequence([self.cfg.seed, done, self.world.rank])
         _seed(int(seeds.generate_state(1)[0]), device)
@@ -311,14 +312,14 @@ class Trainer:
             typical = record["step"] > self._start + 1 and "peak_bytes" not in record
             if typical or (record["step"] == self._end and not history.step_seconds):
                 history.add_times(record["step_seconds"], record["data_wait_seconds"])
-            if typical and self._pace:
-                self._pace.add(record["step_seconds"], record["data_wait_seconds"])
+            if typical and self._loader_monitor:
+                self._loader_monitor.add(record["step_seconds"], record["data_wait_seconds"])
             if self._log:
                 self._log.write(record)
             self._count_failure(record, entry.indices)
         # By the clock: a GPU works while the host waits for data, so those two times overlap.
         seconds = time.perf_counter() - pending[0].asked
-        rate = self.feed.images_per_step * len(records) / seconds
+        rate = self.loader.images_per_step * len(records) / seconds
         loss = records[-1]["loss"]
         self._bar.show(history.done, math.nan if loss is None else loss, rate, history.peak_bytes)
 
@@ -340,7 +341,7 @@ class Trainer:
             )
 
     def _names(self, indices: list[int], most: int = 32) -> str:
-        names = [printable(self.feed.name(index)) for index in dict.fromkeys(indices)]
+        names = [printable(self.loader.name(index)) for index in dict.fromkeys(indices)]
         return ", ".join(names[:most]) + (f" and {len(names) - most} more" * (len(names) > most))
 
     def _validate_and_save(self) -> None:

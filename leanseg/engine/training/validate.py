@@ -22,7 +22,7 @@ from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.memory.measure import PeakMemory
 from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.weights import ModelInfo
-from leanseg.engine.training.feed import load_ahead
+from leanseg.engine.training.loader import load_ahead
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.world import World
 from leanseg.signals import StopRequest

@@ -8,7 +8,7 @@ from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.data.sampling import decoded
 from leanseg.engine.datasets.opening import open_data
-from leanseg.engine.training.loading import training_crops
+from leanseg.engine.training.loader_settings import training_crops
 from leanseg.errors import UserError
 from scripts import benchmark_loader
 from tests.data.sources import save_camvid

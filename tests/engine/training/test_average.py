@@ -11,8 +11,8 @@ from leanseg.engine.records.checkpoints import newest_checkpoint, read_checkpoin
 from leanseg.engine.records.weights import FILE_NAME
 from leanseg.engine.training import average
 from tests.engine.toy import Samples, Toy, batch, saved_miou, toy_step, toy_trainer
-from tests.engine.training.test_loop import FIRST_VERSION, after_steps, crash, results
 from tests.engine.training.test_step import poisoned
+from tests.engine.training.test_trainer import FIRST_VERSION, after_steps, crash, results
 
 EXACT = {"atol": 0, "rtol": 0}
 RUN = {"ema": 0.9, "steps": 16}
@@ -58,11 +58,11 @@ def test_it_follows_its_recurrence_in_float64_and_training_does_not_notice(monke
     assert not {"tied.weight", "backbone.1.bias"} & step.average.tensors.keys()
 
 
-def test_a_skipped_step_and_a_rehearsal_move_neither_it_nor_its_warm_up():
+def test_a_skipped_step_and_a_dry_run_move_neither_it_nor_its_warm_up():
     step, alone = toy_step(ema=0.9), toy_step(ema=0.9)
     for number in range(3):
         assert step([poisoned()]).skipped
-        step([batch([5, 6])], rehearsal=True)
+        step([batch([5, 6])], dry_run=True)
         torch.testing.assert_close(scored(step), scored(alone), **EXACT)
         step([batch([number, 4])]), alone([batch([number, 4])])
 

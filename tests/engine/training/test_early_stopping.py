@@ -8,8 +8,8 @@ from leanseg.engine.records.checkpoints import read_checkpoint
 from leanseg.engine.records.weights import FILE_NAME, saved_step
 from leanseg.engine.training import scorer
 from tests.engine.toy import toy_trainer
-from tests.engine.training.test_loop import FIRST_VERSION
 from tests.engine.training.test_resumed_scores import killed_runs, outcome, resumed
+from tests.engine.training.test_trainer import FIRST_VERSION
 
 OPTIONS = {"validate_every": 1, "monitor": "b"}
 

@@ -118,10 +118,10 @@ def test_a_bad_gradient_is_skipped_even_if_the_loss_is_finite():
     torch.testing.assert_close(snapshot(step), before, atol=0, rtol=0)
 
 
-def test_a_rehearsal_changes_nothing():
+def test_a_dry_run_changes_nothing():
     step = toy_step()
     before = snapshot(step)
-    assert step([batch([0, 1])], rehearsal=True).gradient_norm > 0
+    assert step([batch([0, 1])], dry_run=True).gradient_norm > 0
     torch.testing.assert_close(snapshot(step), before, atol=0, rtol=0)
 
 

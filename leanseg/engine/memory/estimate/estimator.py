@@ -82,7 +82,7 @@ class Estimator:
         if (batch, crop) not in self._footprints:
             if _is_planned(self._step):
                 with self._counter(()), self._refusing_errors():  # the counter knows the layouts
-                    self._step.rehearse_forward(self._batch(batch, crop)[0])
+                    self._step.dry_forward(self._batch(batch, crop)[0])
             self._footprints[batch, crop] = self._trace(batch, crop)
         return self._footprints[batch, crop]
 
@@ -162,11 +162,11 @@ def noise_batch(
 def measure_step(step: TrainStep, batches: list[Batch], *, alone: bool = True) -> Footprint:
     """A whole step, whose update is then skipped. `alone` is PeakMemory's."""
     if step.device.type == "cuda":  # cuDNN tunes in the first
-        step(batches, rehearsal=True)
+        step(batches, dry_run=True)
     elif _is_planned(step):
-        step.rehearse_forward(batches[0][0])
+        step.dry_forward(batches[0][0])
     held = [tensor for batch in batches for tensor in batch]
     average = step.average_tensors
     with StepMemory(step.model, step.optimiser, held, alone=alone, average=average) as memory:
-        step(batches, rehearsal=True)
+        step(batches, dry_run=True)
     return Footprint(memory.peak_bytes, memory.activation_bytes)

@@ -18,7 +18,7 @@ from leanseg.engine.memory.planning.auto import resolve_auto
 from leanseg.engine.memory.planning.planner import image_sizes
 from leanseg.engine.memory.planning.recipe import RULES, Decision, decide, say_decisions
 from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_file
-from leanseg.engine.training.loading import scale_of
+from leanseg.engine.training.loader_settings import scale_of
 from leanseg.errors import UserError
 
 # Without train.steps or train.epochs, the crops cover each image about PASSES times.

@@ -19,7 +19,7 @@ Samples = Dataset[Any]  # the run's k-th sample: its image first, and its source
 
 
 @dataclass(frozen=True)
-class Feed:
+class Loader:
     """Loads one rank's training batches.
 
     The ranks take turns at the run's batches, so a step's samples are one consecutive range however
@@ -80,7 +80,7 @@ def load_ahead(
 ) -> Generator[Any]:
     """Yields each `read(number)` in order, as tensors. Closing it ends the workers."""
     workers = min(workers, len(allowed_cores()), len(numbers))
-    loader = DataLoader(
+    reader = DataLoader(
         _Reader(read),
         batch_size=None,
         sampler=numbers,
@@ -93,7 +93,7 @@ def load_ahead(
     )
     others = set(multiprocessing.active_children())
     with deaf_children():
-        items: Any = iter(loader)
+        items: Any = iter(reader)
     started = set(multiprocessing.active_children()) - others
     try:
         for item in items:

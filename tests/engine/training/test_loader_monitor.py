@@ -1,4 +1,4 @@
-"""A slow feed in the loop: the cache comes on, or the run says once what to change."""
+"""A slow loader in the loop: the cache comes on, or the run says once what to change."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,17 +7,17 @@ import pytest
 import torch
 
 from leanseg.engine.records.log import read_records
-from leanseg.engine.training.pace import WINDOW, Pace
+from leanseg.engine.training.loader_monitor import WINDOW, LoaderMonitor
 from leanseg.engine.training.step import StepResult
 from leanseg.engine.training.timing import LaunchedStep, read_back
 from leanseg.engine.training.world import World
 from tests.engine.toy import Samples, toy_trainer
 
 
-def supply(faster=None, filling=0):
+def settings(faster=None, filling=0):
     return SimpleNamespace(
         is_limited_by_decoding=lambda _: faster is not None,
-        cached_feed=lambda steps_left, say: faster,
+        cached_loader=lambda steps_left, say: faster,
         filling_steps=lambda: filling,
         advice=lambda: "Do this.",
     )
@@ -25,11 +25,11 @@ def supply(faster=None, filling=0):
 
 def said_after(waits, **options):
     said = []
-    pace = Pace(supply(**options), World(), said.append)
+    monitor = LoaderMonitor(settings(**options), World(), said.append)
     for done, wait in enumerate(waits, 1):
-        pace.add(1.0, wait)
-        pace.faster_feed(len(waits) - done)
-    pace.advise()
+        monitor.add(1.0, wait)
+        monitor.faster_loader(len(waits) - done)
+    monitor.advise()
     return said
 
 
@@ -41,21 +41,21 @@ def test_a_wait_above_a_tenth_is_said_once_even_if_it_comes_in_bursts():
 
 
 def test_the_epoch_that_fills_the_cache_may_wait():
-    assert said_after([5] * 103 + [0] * 20, faster="feed", filling=100) == []
-    assert said_after([0, 0, 5] + [0] * 9, faster="feed") == []  # the new workers' start
+    assert said_after([5] * 103 + [0] * 20, faster="loader", filling=100) == []
+    assert said_after([0, 0, 5] + [0] * 9, faster="loader") == []  # the new workers' start
     assert len(said_after([5] * 9, filling=100)) == 1  # data.cache=true, in too short a run
-    assert len(said_after([5] * 150, faster="feed", filling=100)) == 1
+    assert len(said_after([5] * 150, faster="loader", filling=100)) == 1
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_changing_the_feed_in_a_run_skips_and_repeats_no_sample(tmp_path, workers):
+def test_changing_the_loader_in_a_run_skips_and_repeats_no_sample(tmp_path, workers):
     def losses(folder, switches):
         folder.mkdir()
         trainer = toy_trainer(folder, workers=workers, validate_every=0)
-        faster = replace(trainer.feed, samples=Samples())
-        trainer.loading = supply(faster if switches else None)
+        faster = replace(trainer.loader, samples=Samples())
+        trainer.loader_settings = settings(faster if switches else None)
         trainer.fit()
-        assert (trainer.feed is faster) == switches
+        assert (trainer.loader is faster) == switches
         return [record["loss"] for record in read_records(folder) if "loss" in record]
 
     assert losses(tmp_path / "a", True) == losses(tmp_path / "b", False)

@@ -20,7 +20,7 @@ from leanseg.data.sampling.large import is_large
 from leanseg.data.sampling.plain import PlainCrops
 from leanseg.data.source import DataSet, first_pixel
 from leanseg.engine.host import cores_of_rank, shared_memory_of_rank
-from leanseg.engine.training.feed import PREFETCH, Feed
+from leanseg.engine.training.loader import PREFETCH, Loader
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from leanseg.sizes import format_size
@@ -36,7 +36,7 @@ PROBES = 4  # samples that are timed
 WITH_WORKERS, WITHOUT_WORKERS = 0.5, 0.1
 
 
-class Loading:
+class LoaderSettings:
     """Makes a rank's `loader`, and the faster or plainer ones. All ranks must make it together."""
 
     def __init__(self, cfg: Config, data_set: DataSet, device: torch.device, world: World) -> None:
@@ -51,7 +51,7 @@ class Loading:
         if workers == "auto":
             wanted = self._cores // (CORES_A_CPU_WORKER if device.type == "cpu" else 1)
             workers = min(max(1, wanted), MOST_WORKERS, self._fitting)
-        self.feed = Feed(
+        self.loader = Loader(
             self._crops,
             data_set.train.name,
             batch=cfg.data.batch,
@@ -61,7 +61,7 @@ class Loading:
             ranks=world.size,
         )
 
-    def plain_feed(self, seed: int) -> Feed:
+    def plain_loader(self, seed: int) -> Loader:
         """Makes a loader of unaugmented images, as whole as two can be within a batch's pixels."""
         data, profile = self._data, self._data_set.profile
         crop = crop_size(data.crop)
@@ -72,7 +72,7 @@ class Loading:
         size = height, width
         samples = PlainCrops(self._source, size, seed, scale_of(data), data.antialias)
         batch = min(data.batch, max(2, pixels // math.prod(size)))
-        return replace(self.feed, samples=samples, batch=batch, accumulate=1)
+        return replace(self.loader, samples=samples, batch=batch, accumulate=1)
 
     def is_limited_by_decoding(self, step_seconds: float) -> bool:
         if self._data.cache != "auto" or not self._is_cachable:
@@ -84,12 +84,12 @@ class Loading:
             decoding = _seconds(lambda: [self._source.load(index) for index in small])
         except UserError:  # the loader reports a bad file when its turn comes
             return False
-        feed, workers = self.feed, min(self.feed.workers, self._cores)
-        needed = whole / PROBES * feed.batch * feed.accumulate / max(1, workers)
+        loader, workers = self.loader, min(self.loader.workers, self._cores)
+        needed = whole / PROBES * loader.batch * loader.accumulate / max(1, workers)
         allowed = step_seconds * (WITH_WORKERS if workers else WITHOUT_WORKERS)
         return needed > allowed and decoding > whole / 2
 
-    def cached_feed(self, steps_left: int, say: Callable[[str], None]) -> Feed | None:
+    def cached_loader(self, steps_left: int, say: Callable[[str], None]) -> Loader | None:
         """Makes a loader that caches decoded images. None if that would not pay, or not fit."""
         if not self._cache_bytes or steps_left < PAYING * self._steps_to_fill():
             return None
@@ -107,7 +107,7 @@ class Loading:
         )
         crops = copy(self._crops)
         crops.source, self._cached = cache, True
-        return replace(self.feed, samples=crops)
+        return replace(self.loader, samples=crops)
 
     def filling_steps(self) -> int:
         """Counts the steps that still decode their images, although the cache is on."""
@@ -116,7 +116,7 @@ class Loading:
     def _steps_to_fill(self) -> int:
         """Counts the steps that fill the cache: an epoch, or 0 if earlier runs have filled it."""
         filled = self._cache_bytes and not self._cache_bytes[1]
-        return 0 if filled else math.ceil(len(self._source) / self.feed.images_per_step)
+        return 0 if filled else math.ceil(len(self._source) / self.loader.images_per_step)
 
     @cached_property
     def _cache_bytes(self) -> tuple[int, int] | None:
@@ -128,7 +128,7 @@ class Loading:
 
     def advice(self) -> str:
         """Says what to change when steps wait for their data."""
-        workers, useful = self.feed.workers, min(self._cores, self._fitting)
+        workers, useful = self.loader.workers, min(self._cores, self._fitting)
         if workers < useful:
             return f"Raise data.workers from {workers} to {useful}."
         if workers < self._cores:

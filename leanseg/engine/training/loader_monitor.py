@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 
-from leanseg.engine.training.feed import Feed
-from leanseg.engine.training.loading import Loading
+from leanseg.engine.training.loader import Loader
+from leanseg.engine.training.loader_settings import LoaderSettings
 from leanseg.engine.training.world import World
 
 MOST_WAIT = 0.1  # of the steps' own time
@@ -12,13 +12,18 @@ DECIDING_STEPS = 2  # timed before the cache is decided on: early, so that one e
 WINDOW = 32  # steps. Workers deliver in bursts, so a single step's wait says little
 
 
-class Pace:
+class LoaderMonitor:
     """Times the waits for data. With `advises=False` it only turns the cache on."""
 
     def __init__(
-        self, loading: Loading, world: World, say: Callable[[str], None], *, advises: bool = True
+        self,
+        settings: LoaderSettings,
+        world: World,
+        say: Callable[[str], None],
+        *,
+        advises: bool = True,
     ) -> None:
-        self._loading, self._world, self._say, self._advises = loading, world, say, advises
+        self._settings, self._world, self._say, self._advises = settings, world, say, advises
         self._times: deque[tuple[float, float]] = deque(maxlen=WINDOW)
         self._decided = False
         self._excused = 0  # steps to come whose wait says nothing about the rest of the run
@@ -31,19 +36,19 @@ class Pace:
         if len(self._times) == WINDOW:
             self.advise()
 
-    def faster_feed(self, steps_left: int) -> Feed | None:
+    def faster_loader(self, steps_left: int) -> Loader | None:
         """Returns a loader with the cache on: once, and only if decoding cannot keep up."""
         if self._decided or len(self._times) < DECIDING_STEPS:
             return None
-        self._decided, feed = True, None
+        self._decided, loader = True, None
         fastest = min(step for step, _ in self._times)
-        if self._world.any(self._loading.is_limited_by_decoding(fastest)):
-            feed = self._loading.cached_feed(steps_left, self._say)
-        filling = self._loading.filling_steps()
-        if feed or 0 < filling < steps_left:
+        if self._world.any(self._settings.is_limited_by_decoding(fastest)):
+            loader = self._settings.cached_loader(steps_left, self._say)
+        filling = self._settings.filling_steps()
+        if loader or 0 < filling < steps_left:
             self._times.clear()
-            self._excused = filling + 1  # a new feed's first step waits for its workers to start
-        return feed
+            self._excused = filling + 1  # a new loader's first step waits for its workers to start
+        return loader
 
     def advise(self) -> None:
         """Warns once if the loader is too slow."""
@@ -52,5 +57,5 @@ class Pace:
             self._advises = False
             self._say(
                 f"Steps wait for data, for {wait / work:.0%} of their own time. "
-                f"{self._loading.advice()}"
+                f"{self._settings.advice()}"
             )
