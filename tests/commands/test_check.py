@@ -10,6 +10,7 @@ from leanseg.commands import check
 from leanseg.config.load import load_config
 from leanseg.data.custom import pairs
 from leanseg.data.source import IMAGENET_MEAN
+from leanseg.engine.datasets.opening import checked_data
 from leanseg.errors import UserError
 from tests.data.custom.exports import photo, read, save, truth, write_pairs
 
@@ -80,9 +81,9 @@ def test_every_problem_is_listed_with_its_file(export):
         assert words in problem["message"]
 
     with pytest.raises(UserError, match=r"(?s)skip_bad.*1\.png"):
-        check.checked_data(cfg.data, (32, 32))
+        checked_data(cfg.data, (32, 32))
     cfg.data.skip_bad = True
-    data_set = check.checked_data(cfg.data, (32, 32))
+    data_set = checked_data(cfg.data, (32, 32))
     assert [data_set.train.name(n)[-5:] for n in range(len(data_set.train))] == ["4.png", "5.png"]
     assert sum(note.startswith("left out: ") for note in data_set.notes) == 4
     assert not any(note.startswith("error") for note in data_set.notes)
@@ -107,22 +108,22 @@ def test_a_report_is_written_when_every_pair_is_bad(tmp_path):
 
 def test_training_reads_again_only_what_has_changed(export, monkeypatch):
     data = config(export).data
-    check.checked_data(data, (32, 32))
+    checked_data(data, (32, 32))
     reads, real = [], pairs.open_raster
     monkeypatch.setattr(pairs, "open_raster", lambda *args: reads.append(args[0]) or real(*args))
-    assert check.checked_data(data, (32, 32)).mean == IMAGENET_MEAN
+    assert checked_data(data, (32, 32)).mean == IMAGENET_MEAN
     assert reads == []
     save(export / "train/masks/1.png", truth(9))
-    check.checked_data(data, (32, 32))
+    checked_data(data, (32, 32))
     assert reads == [export / "train/images/1.png"]
     save(export / "train/masks/1.png", truth(9)[:5])
     with pytest.raises(UserError, match="1 error"):
-        check.checked_data(data, (32, 32))
+        checked_data(data, (32, 32))
 
 
 def test_an_unusable_cache_costs_only_time(export, monkeypatch):
     monkeypatch.setenv("LEANSEG_CACHE", str(save(export.parent / "a file", "")))
-    assert len(check.checked_data(config(export).data, (32, 32)).train) == 6
+    assert len(checked_data(config(export).data, (32, 32)).train) == 6
 
 
 def test_masks_drawn_before_rotation(export):
@@ -154,11 +155,11 @@ def test_deep_images_are_normalised_from_the_training_split(tmp_path):
     cfg = config(root, "data.skip_bad=true")
     check.run(cfg)
     assert "most images have 5 bands" in written(root)["problems"][0]["message"]
-    data_set = check.checked_data(cfg.data, (32, 32))
+    data_set = checked_data(cfg.data, (32, 32))
     np.testing.assert_allclose(data_set.mean, np.mean(images[:3], axis=(0, 1, 2)))
     np.testing.assert_allclose(data_set.std, np.std(images[:3], axis=(0, 1, 2)))
     cfg.data.std = [1, 2, 3, 4, 5]
-    assert check.checked_data(cfg.data, (32, 32)).std == (1, 2, 3, 4, 5)
+    assert checked_data(cfg.data, (32, 32)).std == (1, 2, 3, 4, 5)
 
 
 def test_a_built_in_data_set_is_checked_too(tmp_path):
