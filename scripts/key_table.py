@@ -10,8 +10,8 @@ from typing import Any
 
 from leanseg.config import commands, schema
 from leanseg.config.data import CustomDataConfig, DataConfig
-from leanseg.help import descriptions
-from leanseg.planning.recipe import RULES
+from leanseg.config.help import descriptions
+from leanseg.engine.memory.planning.recipe import RULES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "keys.md"
 INTRODUCTION = """\

@@ -22,7 +22,6 @@ import numpy as np
 import PIL.Image
 import torch
 
-from leanseg.assembly.loading import Loading, training_crops
 from leanseg.config.load import load_config
 from leanseg.data.io.scaling import scaled_size
 from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
@@ -31,7 +30,8 @@ from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.sampling.window import draw_placement, padded
 from leanseg.data.source import IGNORE
-from leanseg.engine.training.feed import Feed
+from leanseg.engine.training.loader import Loader
+from leanseg.engine.training.loader_settings import LoaderSettings, training_crops
 from leanseg.engine.training.world import World
 from scripts.benchmarks.shared.arguments import make_parser
 from scripts.benchmarks.shared.output import print_header, print_row
@@ -113,20 +113,22 @@ def measure_defaults(root: Path, crop: tuple[int, int], count: int) -> None:
     data_set = open_cityscapes(root)
     assert isinstance(data_set.train, FilePairs)
     data_set = replace(data_set, train=replace(data_set.train, pairs=data_set.train.pairs[:IMAGES]))
-    loading = Loading(cfg, data_set, torch.device("cuda"), World())
+    loading = LoaderSettings(cfg, data_set, torch.device("cuda"), World())
 
-    def rate(feed: Feed, batches: int) -> float:
-        with closing(feed.batches(0, batches + feed.workers, pinned=False)) as loader:
-            list(islice(loader, feed.workers))  # the workers' start, and the cache's filling
+    def rate(loader: Loader, batches: int) -> float:
+        with closing(loader.batches(0, batches + loader.workers, pinned=False)) as batches_read:
+            list(
+                islice(batches_read, loader.workers)
+            )  # the workers' start, and the cache's filling
             with Stopwatch() as watch:
-                crops = sum(len(images) for images, _, _ in loader)
-            return crops / watch.seconds / max(1, feed.workers)
+                crops = sum(len(images) for images, _, _ in batches_read)
+            return crops / watch.seconds / max(1, loader.workers)
 
-    batches = math.ceil(count / cfg.data.batch) * max(1, loading.feed.workers)
-    workers = f"through {loading.feed.workers} workers"
-    rates = {f"first epoch, {workers}": rate(loading.feed, batches)}
+    batches = math.ceil(count / cfg.data.batch) * max(1, loading.loader.workers)
+    workers = f"through {loading.loader.workers} workers"
+    rates = {f"first epoch, {workers}": rate(loading.loader, batches)}
     limited = loading.is_limited_by_decoding(GPU_STEP)
-    if limited and (cached := loading.cached_feed(10 * batches, lambda _: None)):
+    if limited and (cached := loading.cached_loader(10 * batches, lambda _: None)):
         rates[f"later epochs, {workers}"] = rate(cached, 10 * batches)
         rates["later epochs, in one process"] = rate(replace(cached, workers=0), 5 * batches)
     for name, value in rates.items():

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from leanseg.engine.estimate.estimator import measure_step, noise_batch
+from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from leanseg.sizes import MIB
 from scripts.benchmarks.shared.arguments import add_json, make_parser
 from scripts.benchmarks.shared.devices import add_device

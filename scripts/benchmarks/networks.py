@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import torch
 
-from leanseg.engine.estimate.estimator import measure_step, noise_batch
-from leanseg.engine.training.step import DTYPES
+from leanseg.engine.device import DTYPES
+from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from leanseg.sizes import MIB
 from scripts.benchmarks.shared.arguments import make_parser
 from scripts.benchmarks.shared.devices import add_device

@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
-from leanseg.engine.estimate.estimator import measure_step, noise_batch
 from leanseg.engine.memory.budget import suppress_out_of_memory
+from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from leanseg.engine.training.step import Batch, TrainStep
 from leanseg.ops.abn.backends import backend_name
 from leanseg.sizes import MIB
@@ -45,7 +45,7 @@ def benchmark(
         with suppress_out_of_memory():
             step = build_step(setting, RIVALS[name], device)
             if RIVALS[name].compiled:
-                step(batches, rehearsal=True)
+                step(batches, dry_run=True)
             results[name] = measure_step(step, batches, alone=False)._asdict()
             steps[name] = step
     print(f"timing {repeats} rounds", file=sys.stderr)

@@ -2,10 +2,12 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import sys
 import tempfile
+import traceback
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,25 +15,31 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from leanseg.assembly.step import make_step, pick_precision
 from leanseg.cli import main
 from leanseg.commands import train
-from leanseg.comparison import baseline
-from leanseg.comparison.twin import DOES_NOT_FIT, GPU_IS_BUSY
 from leanseg.config.load import load_config
+from leanseg.config.run_folder import claimed
 from leanseg.config.saved import read_config
 from leanseg.data.demo import open_demo
+from leanseg.engine.device import pick_precision
+from leanseg.engine.memory.planning.resolve import (
+    anchor_paths,
+    balanced_weights,
+    run_length,
+    settled,
+)
 from leanseg.engine.records.checkpoints import checkpoint_files, read_checkpoint
 from leanseg.engine.records.log import read_records
-from leanseg.engine.records.run_folder import claimed
 from leanseg.engine.records.summary import SHARED_KEYS, read_summary
-from leanseg.engine.training import feed
-from leanseg.engine.training.step import TrainStep
+from leanseg.engine.training import loader
+from leanseg.engine.training.step import TrainStep, make_step
 from leanseg.engine.training.world import World
 from leanseg.errors import UserError
-from leanseg.planning.resolve import anchor_paths, balanced_weights, run_length, settled
-from tests.commands.training import losses, posix_only, small, write_export
+from leanseg.reports import baseline
+from leanseg.reports.twin import DOES_NOT_FIT, GPU_IS_BUSY
+from tests.commands.training import ROOT, end_twins_with, losses, posix_only, small, write_export
 
 pytestmark = pytest.mark.usefixtures("thin_resnet18")
 
@@ -160,16 +168,16 @@ def fill_shared_memory():
 def test_a_fault_in_a_loader_worker_is_a_message_and_no_hang(
     data, tmp_path, monkeypatch, capsys, split, fault, words
 ):
-    read = feed._Reader.__getitem__
+    read = loader._Reader.__getitem__
 
     def read_after_the_fault(reader, number):
-        if isinstance(reader.read.__self__, feed.Feed) == (split == "train"):
+        if isinstance(reader.read.__self__, loader.Loader) == (split == "train"):
             fault()
         return read(reader, number)
 
-    monkeypatch.setattr(feed._Reader, "__getitem__", read_after_the_fault)
+    monkeypatch.setattr(loader._Reader, "__getitem__", read_after_the_fault)
     if fault is not die:  # torch looks for dead workers only once a timeout has passed
-        monkeypatch.setattr(feed, "DataLoader", partial(feed.DataLoader, timeout=60))
+        monkeypatch.setattr(loader, "DataLoader", partial(loader.DataLoader, timeout=60))
     assert main(["train", *small(data, tmp_path, "data.workers=1", "train.steps=1")]) == 1
     err = capsys.readouterr().err
     assert words in err and "--shm-size" in err and f"resume={tmp_path}" in err
@@ -247,7 +255,7 @@ def test_fine_tuning_follows_its_model_with_a_frozen_backbone_and_a_batch_of_one
 def test_a_twin_that_does_not_fit_is_a_result_with_an_estimate(
     finished, halfway, monkeypatch, capsys
 ):
-    monkeypatch.setattr(baseline, "_run_twin", lambda *_: DOES_NOT_FIT)
+    end_twins_with(monkeypatch, DOES_NOT_FIT)
     for more, reason in (([], "ran out of memory"), (["memory.budget=50MiB"], "memory.budget")):
         assert main(["train", f"resume={halfway}", "baseline=memory", *more]) == 0
         twin = read_summary(halfway)["baseline"]
@@ -257,7 +265,7 @@ def test_a_twin_that_does_not_fit_is_a_result_with_an_estimate(
 
 
 def test_the_twin_runs_in_this_process_if_the_gpu_takes_only_one(finished, halfway, monkeypatch):
-    monkeypatch.setattr(baseline, "_run_twin", lambda *_: GPU_IS_BUSY)
+    end_twins_with(monkeypatch, GPU_IS_BUSY)
     assert main(["train", f"resume={halfway}", "baseline=train"]) == 0
     twin = read_summary(halfway)["baseline"]
     assert twin["backend"] == "standard" and not twin["estimated"]
@@ -267,7 +275,7 @@ def test_the_twin_runs_in_this_process_if_the_gpu_takes_only_one(finished, halfw
 def test_a_rank_whose_own_twin_does_not_fit_waits_for_no_other(monkeypatch):
     monkeypatch.setattr(baseline, "train_twin", lambda *_: DOES_NOT_FIT)
     with pytest.raises(UserError, match="out of memory on rank 1"):
-        baseline._run_twin_here(load_config([]), True, World(rank=1, size=2), None)
+        baseline.run_twin_here(load_config([]), True, World(rank=1, size=2), None)
 
 
 def test_a_resume_on_a_machine_without_the_folder_says_to_share_it(tmp_path, monkeypatch, capsys):
@@ -325,7 +333,7 @@ def test_balanced_weights_favour_rare_classes():
 
 @pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp32")])
 def test_auto_precision_is_bfloat16_only_in_hardware(monkeypatch, native, precision):
-    monkeypatch.setattr("leanseg.assembly.step.cpu_has_bfloat16", lambda: native)
+    monkeypatch.setattr("leanseg.engine.device.cpu_has_bfloat16", lambda: native)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     assert pick_precision(load_config([]), torch.device("cpu")) == precision
 
@@ -336,3 +344,17 @@ def test_a_compiled_model_trains_alike_and_saves_plain_keys(data, finished, tmp_
     assert losses(tmp_path)[:2] == pytest.approx(losses(finished)[:2], rel=1e-2)
     ours, plain = (read_checkpoint(checkpoint_files(r)[4]) for r in (tmp_path, finished))
     assert ours["state"]["model"].keys() == plain["state"]["model"].keys()
+
+
+def test_the_optimiser_step_is_at_most_seven_calls_below_the_script(data, tmp_path, monkeypatch):
+    package, stacks = Path(train.__file__).parents[1], []
+
+    def note_the_callers(*_):
+        frames = traceback.extract_stack()
+        stacks.append([f.name for f in frames if Path(f.filename).is_relative_to(package)])
+
+    monkeypatch.setattr(sys, "argv", ["train.py", *small(data, tmp_path)])
+    with register_optimizer_step_pre_hook(note_the_callers), pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "train.py"), run_name="__main__")
+    assert len(stacks) == 6
+    assert max(len([*callers, "step"]) for callers in stacks) <= 7, stacks[0]

@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from leanseg.engine.estimate.estimator import noise_batch
-from leanseg.planning.planner import FitPlan
+from leanseg.engine.memory.estimate.estimator import noise_batch
+from leanseg.engine.memory.planning.planner import FitPlan
 from scripts.benchmarks import capacity, memory
 from scripts.benchmarks.__main__ import BENCHMARKS, main
 from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_step

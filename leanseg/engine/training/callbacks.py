@@ -7,15 +7,18 @@ from copy import deepcopy
 from typing import Any
 
 from leanseg.engine.records.log import Listener
-from leanseg.engine.training.signals import StopRequest
 from leanseg.errors import Stopped
+from leanseg.signals import StopRequest
 
 
 @contextmanager
 def calling(
     callbacks: Sequence[Callable[[dict[str, Any]], object]], stop: StopRequest
 ) -> Iterator[Listener]:
-    """A callback's error stops the run as a signal does, and is raised once the run is saved."""
+    """Yields a listener for the log, which calls the user's callbacks.
+
+    A callback's error stops the run as a signal does, and is raised once the run is saved.
+    """
     failures: list[BaseException] = []
 
     def listen(record: dict[str, Any]) -> None:

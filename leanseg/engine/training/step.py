@@ -11,19 +11,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from leanseg.engine.inference.normalise import Normalise
+from leanseg.config.schema import Config
+from leanseg.data.source import DataSet
+from leanseg.engine.device import DTYPES, pick_precision
+from leanseg.engine.gpu import allow_tf32
+from leanseg.engine.normalise import Normalise
 from leanseg.engine.training.average import Average
-from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.objective import Objective, make_objective
+from leanseg.engine.training.optimiser import make_optimiser, optim_number
 from leanseg.ops.runtime.torch_private import copy_each
 
 Batch = tuple[Tensor, Tensor]  # images N×H×W×bands as loaded; masks N×H×W, uint8
 
-DTYPES = {
-    "fp32": torch.float32,
-    "tf32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-}
 FIRST_LOSS_SCALE = 2.0**14
 LOSS_SCALE_PATIENCE = 2000  # good float16 steps before the scale doubles
 
@@ -38,7 +37,7 @@ class StepResult(NamedTuple):
 
 
 def _changing_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Not the constants that a state dict leaves out, nor a mask that is infinite on purpose."""
+    """Finds the buffers that a step may change: stored ones that are not infinite on purpose."""
     stored = model.state_dict().keys()
     buffers = ((name, b) for name, b in model.named_buffers() if name in stored)
     return {name: b for name, b in buffers if b.is_contiguous() and not _has_infinity(b)}
@@ -49,12 +48,14 @@ def _has_infinity(tensor: Tensor) -> bool:
 
 
 def _averaged_names(model: nn.Module) -> list[str]:
-    """Frozen weights need no copy, and tied ones are named once."""
+    """Names the tensors to average. Frozen weights need no copy, and tied ones are named once."""
     weights = [n for n, p in model.named_parameters() if p.requires_grad and not _has_infinity(p)]
     return weights + [name for name, b in _changing_buffers(model).items() if b.is_floating_point()]
 
 
 class TrainStep:
+    """Runs forward, backward and the optimiser, on one rank or on several."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -102,9 +103,9 @@ class TrainStep:
         return list(self.average.tensors.values()) if self.average else []
 
     def __call__(
-        self, batches: Sequence[Batch], lr_scale: float = 1.0, *, rehearsal: bool = False
+        self, batches: Sequence[Batch], lr_scale: float = 1.0, *, dry_run: bool = False
     ) -> StepResult:
-        """Accumulates over `batches`. A rehearsal does all the work, and then skips the update."""
+        """Accumulates over `batches`. A dry run does all the work, and then skips the update."""
         saved = [(group, torch.cat(group)) for group in (self.statistics, self.counters) if group]
         loss = self.forward_backward(batches)
 
@@ -116,14 +117,14 @@ class TrainStep:
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients).float()
         del gradients
-        skipped = ~(loss.isfinite() & norm.isfinite()) | rehearsal
+        skipped = ~(loss.isfinite() & norm.isfinite()) | dry_run
         failed, divisor = skipped, None
         if self.dtype == torch.float16:
             divisor = self.loss_scale.clone()
             norm = norm / divisor
             overflow = loss.isfinite() & ~norm.isfinite() & (divisor > 1)
             failed = skipped & ~overflow
-            if not rehearsal:
+            if not dry_run:
                 self._move_loss_scale(skipped, overflow)
         if self.clip:
             excess = (norm / self.clip).clamp(min=1)
@@ -166,8 +167,8 @@ class TrainStep:
             shares.append(share.detach())
         return torch.stack(shares).sum()
 
-    def rehearse_forward(self, images: Tensor) -> None:
-        """A forward pass that leaves the model as it was. The engine plans the next one from it."""
+    def dry_forward(self, images: Tensor) -> None:
+        """Runs a forward pass that changes nothing. The memory engine plans the next from it."""
         buffers = [*self.statistics, *self.counters]
         before = [buffer.clone() for buffer in buffers]
         with self.autocast():
@@ -235,3 +236,27 @@ class TrainStep:
         grows = streak >= LOSS_SCALE_PATIENCE
         self.loss_scale.mul_(torch.where(overflow, 0.5, torch.where(grows, 2.0, 1.0)))
         self.good_steps.copy_(torch.where(grows, 0, streak))
+
+
+def make_step(
+    cfg: Config,
+    model: nn.Module,
+    data_set: DataSet,
+    device: torch.device,
+    *,
+    distributed: bool = False,
+) -> TrainStep:
+    """Builds the step around a model, which it moves to the device and puts in training mode."""
+    allow_tf32(cfg.train.precision == "tf32")
+    model.to(device).train()
+    return TrainStep(
+        model,
+        make_optimiser(cfg.optim, model),
+        make_objective(cfg, data_set, device, dist.get_world_size() if distributed else 1),
+        Normalise(data_set.mean, data_set.std),
+        precision=pick_precision(cfg, device),
+        clip=optim_number(cfg.optim, "clip"),
+        compiled=cfg.train.compile,
+        distributed=distributed,
+        ema=cfg.train.ema,
+    )

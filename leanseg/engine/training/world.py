@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import ref
 
 import torch
@@ -15,6 +16,7 @@ import torch.distributed as dist
 
 from leanseg.engine.training.route import interface_to_master
 from leanseg.errors import Stopped, UserError
+from leanseg.signals import StopRequest
 
 T = TypeVar("T")
 
@@ -70,6 +72,14 @@ class World:
         return cast(T, result)
 
 
+class RunContext(NamedTuple):
+    """Where a run writes, which ranks take part, and whether it has been asked to stop."""
+
+    folder: Path
+    world: World
+    stop: StopRequest
+
+
 def spans_machines() -> bool:
     return int(os.environ.get("WORLD_SIZE", "1")) > int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
@@ -111,5 +121,5 @@ def failing_alone() -> Iterator[None]:
 
 
 def is_lost_rank(error: BaseException) -> bool:
-    """gloo reports a dead or frozen peer as a plain RuntimeError from its transport."""
+    """Whether another rank has died or frozen, which gloo reports as a plain RuntimeError."""
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error).replace("\\", "/")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from leanseg.engine.inference.normalise import Normalise
+from leanseg.engine.normalise import Normalise
 from leanseg.engine.training import step as step_module
 from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.optimiser import LrSchedule
@@ -118,10 +118,10 @@ def test_a_bad_gradient_is_skipped_even_if_the_loss_is_finite():
     torch.testing.assert_close(snapshot(step), before, atol=0, rtol=0)
 
 
-def test_a_rehearsal_changes_nothing():
+def test_a_dry_run_changes_nothing():
     step = toy_step()
     before = snapshot(step)
-    assert step([batch([0, 1])], rehearsal=True).gradient_norm > 0
+    assert step([batch([0, 1])], dry_run=True).gradient_norm > 0
     torch.testing.assert_close(snapshot(step), before, atol=0, rtol=0)
 
 

@@ -1,0 +1,88 @@
+"""Loads the model that `weights=` names, for `evaluate`, `predict` and `export`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from leanseg.config.commands import PredictConfig, ViewsConfig
+from leanseg.config.network import custom_network
+from leanseg.config.schema import Config
+from leanseg.data.io.rasters import open_raster
+from leanseg.data.source import Raster
+from leanseg.engine.device import DTYPES, pick_device
+from leanseg.engine.gpu import allow_tf32
+from leanseg.engine.inference.predictor import TILE, Predictor
+from leanseg.engine.memory.budget import suppress_out_of_memory
+from leanseg.engine.normalise import Normalise
+from leanseg.engine.records.published import load_published
+from leanseg.engine.records.weights import ModelInfo, load_weights, weights_file
+from leanseg.errors import UserError
+from leanseg.files import writing
+from leanseg.models.segmenter import Model
+
+
+def weights_path(cfg: Config) -> Path:
+    if cfg.weights is None:
+        raise UserError("Name the trained model, as in weights=runs/my_run/model.safetensors.")
+    return weights_file(cfg.weights)
+
+
+def open_input(path: Path | str, info: ModelInfo) -> Raster:
+    """Opens an image with the bands and the no-data value that the model was trained on."""
+    return open_raster(path, info.spec.bands, info.bands, info.no_data)
+
+
+def made_folder(out: Path) -> Path:
+    """Makes the output folder. Call it first, so that a wrong `out` costs no time."""
+    if out.exists() and not out.is_dir():
+        raise UserError(f"out={out} is a file. Name a folder.")
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+    return out
+
+
+def load_model(cfg: Config) -> tuple[Model, ModelInfo]:
+    return read_model(weights_path(cfg), custom_network(cfg))
+
+
+def read_model(path: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]:
+    """Reads a model with standard norms, which do as well where nothing is kept for backward."""
+    return load_published(path) or load_weights(path, norm="standard", network=network)
+
+
+def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predictor, ModelInfo]:
+    model, info = load_model(cfg)
+    return make_predictor(model.to(pick_device(cfg)), info, views, cfg.train.precision), info
+
+
+def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision: str) -> Predictor:
+    allow_tf32(precision == "tf32")
+    return Predictor(
+        model,
+        Normalise(info.mean, info.std),
+        # `auto` is float32 here, as in training's validation, so that the scores agree.
+        dtype=DTYPES.get(precision, torch.float32),
+        scales=views.scales,
+        flip=views.flip,
+        longer_side=info.longer_side if views.longer_side is None else views.longer_side,
+        image_scale=info.image_scale if views.longer_side is None else None,
+        antialias=info.antialias,
+        tile=views.tile,
+        overlap=views.overlap,
+        threshold=views.threshold if isinstance(views, PredictConfig) else None,
+    )
+
+
+@contextmanager
+def within_memory(views: ViewsConfig, prefix: str) -> Iterator[None]:
+    """Turns a lack of memory into advice. `prefix` stands before the names of `views`."""
+    with suppress_out_of_memory():
+        yield
+        return
+    raise UserError(
+        f"out of memory. Use smaller tiles, as in {prefix}tile={(views.tile or TILE) // 2}, "
+        "or fewer scales."
+    )
