@@ -95,7 +95,7 @@ def test_activations_leave_out_only_the_gradients_that_exist(device, gradients_s
 
 RESIDENT = """
 import json, torch
-from leanseg.engine.memory import state_tensors
+from leanseg.engine.memory.measure import state_tensors
 from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from scripts.step_arms import RIVALS, Setting, build_step
 
