@@ -39,7 +39,7 @@ class Step(NamedTuple):
     cost: float  # of repeating it
     inputs: tuple[int, ...]  # the tensors' numbers; weights are left out
     is_costly: bool
-    reusing: int  # how many of its first inputs get their gradients without new memory
+    reusing: int  # its first inputs whose gradients need no new memory: 1 for a norm, 2 for a sum
 
 
 class Made(NamedTuple):
@@ -100,6 +100,7 @@ def _greedy(backward: "_Backward", level: str) -> tuple[float, Plan]:
     def loss(enough: float) -> float:
         return max(backward.peak / stock_peak, enough) + PRICES[level] * backward.time / stock_time
 
+    backward.drop_activations()
     stages = [(0.0, 0.0), (LEAN_ENOUGH, LEAN_ARITHMETIC)] if level == "lean" else [(0.0, math.inf)]
     for enough, allowance in stages:
         best, least, waited = backward.hold_from.copy(), loss(enough), 0
@@ -216,6 +217,23 @@ class _Backward:
                 found.add(index)
                 waiting += self.steps[index].inputs
         return found
+
+    def drop_activations(self) -> None:
+        """Drops each activation that a norm of ours alone gives, as a hand-placed layer would.
+
+        That pays even where it lowers no peak here, since the loss may need the room.
+        """
+        for number, tensor in enumerate(self.made):
+            while tensor.step >= 0 and self.made[number].reads:
+                step = self.steps[tensor.step]
+                if step.is_costly or len(step.inputs) != 1:
+                    break
+                if step.reusing == 1:
+                    self.hold_from[number] = max(self.made[number].reads)
+                    break
+                if (tensor := self.made[step.inputs[0]]).reads:
+                    break
+        self.play()
 
     def drop_at_peak(self, only_cheap: bool) -> bool:
         """Drops some of what waits at the peak. False if nothing can go."""

@@ -17,6 +17,7 @@ import torch
 from leanseg.engine.memory.estimate.estimator import noise_batch
 from leanseg.engine.memory.measure import StepMemory, tensor_bytes
 from leanseg.engine.training.step import Batch, TrainStep
+from leanseg.ops.runtime.gradients import is_batched
 from leanseg.sizes import MIB
 from scripts.benchmarks.shared.arguments import make_parser
 from scripts.benchmarks.shared.devices import add_device
@@ -37,7 +38,8 @@ def live_bytes() -> int:
         found = [
             item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)
         ]
-    return tensor_bytes(t for t in found if t.layout == torch.strided and not t.is_meta)
+    plain = (t for t in found if t.layout == torch.strided and not (t.is_meta or is_batched(t)))
+    return tensor_bytes(plain)
 
 
 def readings(step: TrainStep, batches: list[Batch], steps: int, every: int) -> Iterator[Reading]:

@@ -116,12 +116,10 @@ def measure_defaults(root: Path, crop: tuple[int, int], count: int) -> None:
     loading = LoaderSettings(cfg, data_set, torch.device("cuda"), World())
 
     def rate(loader: Loader, batches: int) -> float:
-        with closing(loader.batches(0, batches + loader.workers, pinned=False)) as batches_read:
-            list(
-                islice(batches_read, loader.workers)
-            )  # the workers' start, and the cache's filling
+        with closing(loader.batches(0, batches + loader.workers, pinned=False)) as read:
+            list(islice(read, loader.workers))  # the workers' start, and the cache's filling
             with Stopwatch() as watch:
-                crops = sum(len(images) for images, _, _ in batches_read)
+                crops = sum(len(images) for images, _, _ in read)
             return crops / watch.seconds / max(1, loader.workers)
 
     batches = math.ceil(count / cfg.data.batch) * max(1, loading.loader.workers)
