@@ -24,6 +24,7 @@ CLASSES = "data.classes=[ground,'Tall Grass','7']"
 RECIPE = (
     *(CLASSES, "optim.schedule=cosine", "train.ema=0.9", "train.monitor=tall grass"),
     *("train.patience=1", "train.validate_every=1", "train.steps=20", "baseline=train"),
+    "seed=1",  # with some first weights, other labels leave the monitored IoU as it is
 )
 
 
