@@ -100,8 +100,10 @@ def _greedy(backward: "_Backward", level: str) -> tuple[float, Plan]:
     def loss(enough: float) -> float:
         return max(backward.peak / stock_peak, enough) + PRICES[level] * backward.time / stock_time
 
-    backward.drop_activations()
-    stages = [(0.0, 0.0), (LEAN_ENOUGH, LEAN_ARITHMETIC)] if level == "lean" else [(0.0, math.inf)]
+    stages = [(0.0, math.inf)]  # the share of memory that is enough, and of time for arithmetic
+    if level == "lean":
+        backward.drop_activations()
+        stages = [(0.0, 0.0), (LEAN_ENOUGH, LEAN_ARITHMETIC)]
     for enough, allowance in stages:
         best, least, waited = backward.hold_from.copy(), loss(enough), 0
         while waited < PATIENCE and backward.drop_at_peak(only_cheap=not allowance):
