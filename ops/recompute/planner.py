@@ -225,16 +225,18 @@ class _Backward:
 
         That pays even where it lowers no peak here, since the loss may need the room.
         """
-        for number, tensor in enumerate(self.made):
-            while tensor.step >= 0 and self.made[number].reads:
-                step = self.steps[tensor.step]
-                if step.is_costly or len(step.inputs) != 1:
-                    break
-                if step.reusing == 1:
-                    self.hold_from[number] = max(self.made[number].reads)
-                    break
-                if (tensor := self.made[step.inputs[0]]).reads:
-                    break
+        chains: dict[int, list[int]] = {}  # the saved tensors from a norm's output to each
+        for index, step in enumerate(self.steps):
+            if step.is_costly or len(step.inputs) != 1:
+                continue
+            if (before := [] if step.reusing == 1 else chains.get(step.inputs[0])) is None:
+                continue
+            size = self.made[step.inputs[0]].nbytes  # a pooling or a resize is no activation
+            for number in (n for n in self.outputs[index] if self.made[n].nbytes == size):
+                reads = self.made[number].reads
+                chains[number] = [*before, number] if reads else before
+                for link in chains[number] if reads else ():
+                    self.hold_from[link] = max(reads)
         self.play()
 
     def drop_at_peak(self, only_cheap: bool) -> bool:

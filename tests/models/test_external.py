@@ -41,7 +41,7 @@ def test_a_step_is_stocks(name):
 
 
 def test_the_sweep_notices_another_gradient(monkeypatch):
-    monkeypatch.setattr("leanseg.ops.recompute.repeatable.with_same_draws", lambda f, _: f)
+    monkeypatch.setattr("leanseg.ops.recompute.repeatable.with_same_draws", lambda f, *_: f)
     monkeypatch.setattr(timm.layers.Mlp, "forward", lambda m, x: m.fc2(F.dropout(m.fc1(x))))
     assert timm_families.check("test_vit")[0] == "DIFFERENT"
 
