@@ -17,11 +17,10 @@ from torch import Tensor
 from leanseg.ops.recompute import history
 from leanseg.ops.recompute.history import Call, Value, View, layout_of
 from leanseg.ops.recompute.recorder import is_plain
-from leanseg.ops.runtime.ownership import Held, is_shared
+from leanseg.ops.runtime.ownership import Held
 from leanseg.ops.runtime.torch_private import (
     is_unwritten,
     saved_tensors_of,
-    tensor_use_count,
     version_of,
     watch_writes,
 )
@@ -66,20 +65,39 @@ class Output:
 
 def hand_over(x: Tensor, residual: Tensor | None) -> View | None:
     """Before a layer runs: drops the outputs of the layers before it. Gives the residual's view."""
-    nodes: list[Any] = [t.grad_fn for t in (x, residual) if t is not None and t.grad_fn is not None]
-    outputs: list[Output] = []
-    for node in itertools.islice(nodes, MOST_NODES):
-        if not hasattr(node, "output"):
-            nodes += [before for before, _ in node.next_functions if before and before not in nodes]
-        elif isinstance(node.output, Output):
-            outputs.append(node.output)
-            node.output.let_go()
-    for node in nodes[:MOST_NODES] if outputs else ():
-        with suppress(RuntimeError):  # its backward has run, and freed what it saved
-            for saved in saved_tensors_of(node):
-                if saved.unpack_hook is None and (view := _view_among(outputs, saved.data)):
-                    saved.register_hooks(lambda _, view=view: view, history.read)
+    nodes = _nodes_behind((x, residual), past_layers=False)
+    outputs = [node.output for node in nodes if isinstance(getattr(node, "output", None), Output)]
+    for output in outputs:
+        output.let_go()
+    for saved in _saved_by(nodes) if outputs else ():
+        if view := _view_among(outputs, saved.data):
+            saved.register_hooks(lambda _, view=view: view, history.read)
     return _view_among(outputs, residual)
+
+
+def _nodes_behind(tensors: tuple[Tensor | None, ...], past_layers: bool) -> list[Any]:
+    """The nearest nodes of the graph that led to these tensors."""
+    nodes: list[Any] = [t.grad_fn for t in tensors if t is not None and t.grad_fn is not None]
+    for node in itertools.islice(nodes, MOST_NODES):
+        if past_layers or not hasattr(node, "output"):
+            nodes += [before for before, _ in node.next_functions if before and before not in nodes]
+    return nodes[:MOST_NODES]
+
+
+def _saved_by(nodes: list[Any]) -> list[Any]:
+    """The handles of what these nodes saved, where no hook has taken it."""
+    found = []
+    for node in nodes:
+        with suppress(RuntimeError):  # its backward has run, and freed what it saved
+            found += [saved for saved in saved_tensors_of(node) if saved.unpack_hook is None]
+    return found
+
+
+def _is_saved_before(y: Tensor, residual: Tensor) -> bool:
+    """Whether y's backward needs the residual anyway, so that its owner may not change it."""
+    tensors = (saved.data for saved in _saved_by(_nodes_behind((y,), past_layers=True)))
+    plain = (tensor for tensor in tensors if type(tensor) is Tensor and is_plain(tensor))
+    return any(tensor.untyped_storage() is residual.untyped_storage() for tensor in plain)
 
 
 def _view_among(outputs: list[Output], tensor: object) -> View | None:
@@ -95,8 +113,8 @@ def offer(
     if residual is not None:
         if view is not None:
             watch_writes(residual)  # the layer's kernel only read it, but took its address
-        elif is_plain(residual) and (tensor_use_count(residual) > 1 or is_shared(residual)):
-            view = _held(residual)  # autograd holds it anyway, so its owner may not change it
+        elif is_plain(residual) and _is_saved_before(y, residual):
+            view = _held(residual)
         else:
             return None
     views = _held(x), view

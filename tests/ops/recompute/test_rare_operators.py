@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from leanseg.engine.memory import PeakMemory
-from leanseg.ops import convert, recomputing
+from leanseg.ops import ABN, InPlaceABN, convert, recomputing
 from tests.ops.conversion.checks import (
     WIDTH,
     agree,
@@ -102,3 +102,17 @@ def test_sizes_that_keep_changing():
     ours = convert(copy.deepcopy(stock))
     for side in range(6, 20):
         agree(stock, ours, sized(side=side))
+
+
+def test_a_residual_that_is_a_view_may_be_changed_after_a_hand_placed_layer():
+    gradients = []
+    for kind in (ABN, InPlaceABN):
+        torch.manual_seed(0)
+        first, last = (kind(WIDTH, activation="relu") for _ in range(2))
+        x = torch.randn(2, WIDTH, 5, 5, requires_grad=True)
+        residual = (x * 2).transpose(2, 3)
+        y = first(x * 3, residual)
+        residual.relu_()
+        backward(last(nn.Conv2d(WIDTH, WIDTH, 3, padding=1)(y)))
+        gradients.append(x.grad)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
