@@ -1,7 +1,6 @@
 """`verify`: measures what the in-place layers save in a model, and what they cost in accuracy."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -68,7 +67,7 @@ def _one_pass(model: nn.Module, arguments: Any) -> tuple[Tensor, int]:
     inputs, keywords = replaced(arguments, Tensor, lambda x: x.detach().clone())
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
         with _Allocations() as allocations:
-            outputs = [x for x in outputs_in(model(*inputs, **keywords)) if x.requires_grad]
+            outputs = [x for x in tensors_in(model(*inputs, **keywords)) if x.requires_grad]
         kept, generator = allocations.alive(), torch.Generator().manual_seed(0)
         if not outputs:
             raise ValueError("verify needs a model that returns a tensor with a gradient")
@@ -76,14 +75,6 @@ def _one_pass(model: nn.Module, arguments: Any) -> tuple[Tensor, int]:
         with torch.autocast(device.type, enabled=False):
             gradients = torch.autograd.grad(outputs, parameters, mix, materialize_grads=True)
     return torch.cat([one.flatten().double().cpu() for one in gradients]), kept
-
-
-def outputs_in(output: Any) -> list[Tensor]:
-    """The tensors in what a model returns, which may nest lists, tuples and dicts."""
-    if isinstance(output, Mapping | list | tuple):
-        parts = output.values() if isinstance(output, Mapping) else output
-        return [x for part in parts for x in outputs_in(part)]
-    return [output] if isinstance(output, Tensor) else []
 
 
 class _Allocations(TorchDispatchMode):

@@ -173,10 +173,10 @@ def _on_kernels(
 
 def _synchronised(x: Tensor, norm: Norm, group: Group) -> Tensor:
     """Standard batch norm across ranks. As with stock's, the lean level keeps its output."""
-    call = partial(_on_kernels, x, None, norm, "identity", 0.0, False, group, False)
+    arguments = x, None, norm, "identity", 0.0, False, group, False
     if (recorder := current_recorder()) is None:
-        return call()
-    return recorder.unseen(call, None if recorder.level == "lean" else recorder)
+        return _on_kernels(*arguments)
+    return recorder.unseen(_on_kernels, *arguments, None if recorder.level == "lean" else recorder)
 
 
 _on_kernels_outside_graph = outside_graph(_on_kernels)

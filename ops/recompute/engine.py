@@ -15,7 +15,8 @@ from leanseg.ops.abn.function import activated_norm, is_exporting, norm_argument
 from leanseg.ops.recompute.atrous import atrous_conv, is_worthwhile
 from leanseg.ops.recompute.history import tensors_in
 from leanseg.ops.recompute.planner import LEVELS, Plan, Plans
-from leanseg.ops.recompute.recorder import Recorder, current_recorder, is_plain, local, unpack
+from leanseg.ops.recompute.recorder import Recorder, current_recorder, is_plain, local
+from leanseg.ops.recompute.saved import unpack
 from leanseg.ops.runtime.torch_private import (
     CAN_RECORD,
     may_hook_saved_tensors,

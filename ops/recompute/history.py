@@ -7,7 +7,7 @@ therefore frees each tensor right after its last reader in backward.
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -87,10 +87,12 @@ def replaced(thing: Any, kind: type, change: Callable[[Any], Any]) -> Any:
 
 
 def tensors_in(thing: object) -> list[Tensor]:
-    """The tensors in nested lists and tuples."""
+    """The tensors in nested lists, tuples and dicts."""
+    if isinstance(thing, Tensor):
+        return [thing]
     if isinstance(thing, list | tuple):
         return [tensor for x in thing if type(x) not in _ATOMS for tensor in tensors_in(x)]
-    return [thing] if isinstance(thing, Tensor) else []
+    return tensors_in([*thing.values()]) if isinstance(thing, Mapping) else []
 
 
 def copy_of(value: Value, tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ get wrong is kept, as stock keeps it.
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -15,7 +15,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import increment_version
 
 from leanseg.ops.recompute import history, planner, repeatable
@@ -23,7 +22,6 @@ from leanseg.ops.recompute.history import (
     ALWAYS,
     NEVER,
     Call,
-    Layout,
     Value,
     View,
     layout_of,
@@ -31,17 +29,20 @@ from leanseg.ops.recompute.history import (
     tensors_in,
 )
 from leanseg.ops.recompute.planner import Plan
+from leanseg.ops.recompute.saved import HeldStorage, Saved, unpack
 from leanseg.ops.runtime import torch_private
 from leanseg.ops.runtime.ownership import Held, is_shared
 from leanseg.ops.runtime.torch_private import (
+    CAN_HAND_OVER,
     TorchDispatchMode,
     base_of,
-    current_node,
+    is_unwritten,
     is_zero_tensor,
     no_dispatch_modes,
     no_function_modes,
     nodes_made,
     version_of,
+    watch_writes,
 )
 
 StorageKey = weakref.ref[torch.UntypedStorage]
@@ -62,28 +63,6 @@ def current_recorder() -> "Recorder | None":
     return recorder if hooks[1] is unpack else None
 
 
-class Saved:
-    """What autograd holds in place of a tensor that the recorder follows."""
-
-    __slots__ = ("dtype", "position", "view")
-
-    def __init__(self, view: View, position: int, dtype: torch.dtype | None = None) -> None:
-        self.view, self.position, self.dtype = view, position, dtype  # if it is a cast of the view
-
-
-def unpack(saved: Saved | Held) -> Tensor:
-    """The saved-tensor hook that gives backward its tensor."""
-    if type(saved) is not Saved:
-        return saved.read()  # type: ignore[union-attr]
-    tensor = history.read(saved.view, saved.position)
-    if saved.dtype is not None:
-        return tensor.to(saved.dtype)
-    node = current_node()
-    # Others' fused kernels may write their gradient over it, and a repeat may still need it.
-    is_foreign = isinstance(node, FunctionCtx) and not hasattr(node, "shares_saved_tensors")
-    return tensor.clone() if is_foreign else tensor
-
-
 def is_plain(tensor: Tensor) -> bool:
     """Whether a tensor's storage and layout say everything about it."""
     return (
@@ -98,21 +77,6 @@ def _is_weight(tensor: Tensor) -> bool:
     return type(tensor) is nn.Parameter or type(base_of(tensor)) is nn.Parameter
 
 
-class _HeldStorage(Held):
-    """Keeps the old numbers after `tensor.data = ...`, which raises no version."""
-
-    def __init__(self, tensor: Tensor, version: int, layout: Layout) -> None:
-        self.tensor, self.version = tensor, version
-        self.storage, self.layout = tensor.untyped_storage(), layout
-
-    def read(self) -> Tensor:
-        tensor = super().read()
-        if tensor.untyped_storage() is self.storage:
-            return tensor
-        empty = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
-        return history.laid_over(self.layout, empty.set_(self.storage))
-
-
 class Recorder(TorchDispatchMode):
     """Records one forward pass, and holds what the plan of the pass before says to keep."""
 
@@ -124,6 +88,8 @@ class Recorder(TorchDispatchMode):
         self.current: dict[StorageKey, Value] = {}  # a storage has one Python object for life
         self.seen: dict[int, tuple[weakref.ref[Tensor], View]] = {}  # a shortcut, by `id`
         self.exposed: set[StorageKey] = set()  # code that calls no operator may write to these
+        self.watched: set[StorageKey] = set()  # they show it if such code takes their address
+        self.in_kernel = False  # one of ours, which takes addresses only to read
         self.written: set[StorageKey] = set()
         self.values: list[Value] = []  # by number
         self.facts: list[tuple[int, bool, list[Saved]]] = []  # its step, gradient and savers
@@ -136,8 +102,10 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, traits = kwargs or {}, repeatable.traits_of(func)
-        if not (traits.repeatable or traits.writes):
+        if traits.is_view:
             return func(*args, **kwargs)
+        inputs = tensors_in([*args, *kwargs.values()])
+        watched = self._check_watched(inputs)
         targets = tensors_in(
             [args[i] if i < len(args) else kwargs.get(traits.arguments[i]) for i in traits.writes]
         )
@@ -145,10 +113,11 @@ class Recorder(TorchDispatchMode):
         # Without gradients this may be an autograd function, which can write through pointers.
         in_the_open = torch.is_grad_enabled() or traits.name == "batch_norm_elemt"  # SyncBatchNorm
         if traits.repeatable and in_the_open and kwargs.get("generator") is None:
-            func, call = self._operator_call(func, traits, args, kwargs, targets)
+            func, call = self._operator_call(func, traits, args, kwargs, inputs, targets)
         if targets or traits.statistics:
             self.before_write(*targets, *[args[i] for i in traits.statistics if i < len(args)])
         result = func(*args, **kwargs)
+        self._watch_again(watched)
         if traits.name.startswith("_foreach_"):  # under a dispatch mode, nothing else does this
             increment_version(targets)
         if call is not None and (outputs := tensors_in(result)):
@@ -161,10 +130,10 @@ class Recorder(TorchDispatchMode):
         traits: repeatable.Traits,
         args: Any,
         kwargs: dict[str, Any],
+        inputs: list[Tensor],
         targets: list[Tensor],
     ) -> tuple[Any, Call | None]:
         """The function to run now, and the call that backward would repeat, if it should."""
-        inputs = tensors_in([*args, *kwargs.values()])
         if len(targets) > 1 or kwargs.get("non_blocking") or not all(map(self.can_follow, inputs)):
             return function, None
         fills = repeatable.fills_storage(traits, args)
@@ -220,6 +189,7 @@ class Recorder(TorchDispatchMode):
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor | None:
         """Runs and records the usual `F.conv2d`, in half the host's time. None for any other."""
+        watched = self._check_watched((x,))
         if torch_private.dispatch_modes() != 1 or not (self.can_follow(x) and x.requires_grad):
             return None
         dtype, kind = weight.dtype, x.device.type
@@ -237,6 +207,7 @@ class Recorder(TorchDispatchMode):
             self.cast = (cast := weight.to(dtype)), views[1]
             y = F.conv2d(x, cast, bias, *rest)
             self.cast = None
+        self._watch_again(watched)
         call = self._call(partial(repeatable.convolve_again, rest), views, {}, views)
         step = self._add_step(call, y, weight.numel() // weight.shape[0] * y.numel(), 0)
         self._define(call, y, version_of(y), step)
@@ -246,7 +217,12 @@ class Recorder(TorchDispatchMode):
         """Runs a kernel of ours that reports itself, and so need not pay for being watched."""
         is_alone = torch_private.dispatch_modes() == 1  # a memory meter must still see it
         with no_function_modes(), no_dispatch_modes() if is_alone else nullcontext():
-            return function(*args)
+            watched, self.in_kernel = self._check_watched(args), True
+            try:
+                return function(*args)
+            finally:
+                self.in_kernel = False
+                self._watch_again(watched)
 
     def may_overwrite(self, x: Tensor, residual: Tensor | None) -> bool:
         """Whether a layer that was asked to may write over x, whose old value is recorded."""
@@ -268,12 +244,14 @@ class Recorder(TorchDispatchMode):
             if tensor is not None and tensor.layout is torch.strided:
                 _retire(self.current.pop(key := weakref.ref(tensor.untyped_storage()), None))
                 self.written.add(key)
+                self._stop_watching(key)
 
     def expose(self, tensor: Tensor) -> None:
         """Keeps a tensor as stock does from now on, because its memory goes to other code."""
         if not is_plain(tensor):
             return
         self.exposed.add(key := weakref.ref(tensor.untyped_storage()))
+        self._stop_watching(key)
         _retire(value := self.current.pop(key, None))
         if value is not None and value.number >= 0:  # its savers see later writes, as in stock
             savers = self.facts[value.number][2]
@@ -281,6 +259,33 @@ class Recorder(TorchDispatchMode):
             while savers:
                 saved = savers.pop()
                 saved.view = View(live, saved.view.layout)
+
+    def _check_watched(self, args: Sequence[object]) -> list[tuple[Tensor, StorageKey]]:
+        """The watched arguments, after exposing any whose address a C++ extension has taken."""
+        watched = []
+        for tensor in () if self.in_kernel else args:
+            if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+                continue
+            if (key := weakref.ref(tensor.untyped_storage())) not in self.watched:
+                continue
+            if is_unwritten(tensor):
+                watched.append((tensor, key))
+            else:
+                _distrust(self.current[key])
+                self.expose(tensor)
+        return watched
+
+    def _watch_again(self, watched: list[tuple[Tensor, StorageKey]]) -> None:
+        """Many kernels ask to write to what they only read."""
+        for tensor, key in watched:
+            if not is_unwritten(tensor) and key in self.watched:
+                watch_writes(tensor)
+
+    def _stop_watching(self, key: StorageKey) -> None:
+        """Makes a storage an ordinary one again, as `resize_` and `record_stream` need it."""
+        if key in self.watched and (storage := key()) is not None:
+            self.watched.remove(key)
+            storage.data_ptr()
 
     def _known(self, tensor: Tensor) -> View | None:
         """The view that this very tensor has had since it was last written to."""
@@ -318,7 +323,8 @@ class Recorder(TorchDispatchMode):
         value = self.current.get(key := weakref.ref(storage))
         if value is None or value.version != version:
             _retire(value)  # it was changed unseen
-            held = _HeldStorage(tensor, version, layout)
+            self._stop_watching(key)
+            held = HeldStorage(tensor, version, layout)
             value = self.current[key] = Value(storage.nbytes(), version, layout, held)
             if not _is_weight(tensor):
                 self._number(value, -1, False)
@@ -346,7 +352,10 @@ class Recorder(TorchDispatchMode):
         """Notes a call's next output. One without a step is left out of the plan, and dropped."""
         storage, layout = tensor.untyped_storage(), layout_of(tensor)
         value = Value(storage.nbytes(), version, layout, None, call)
-        self.current[weakref.ref(storage)] = value
+        self.current[key := weakref.ref(storage)] = value
+        if CAN_HAND_OVER and (tensor.is_cpu or tensor.is_cuda) and storage.resizable():
+            watch_writes(tensor)
+            self.watched.add(key)
         self.seen[id(tensor)] = weakref.ref(tensor), View(value, layout)
         call.outputs.append(weakref.ref(value))
         if step is None:
@@ -354,7 +363,7 @@ class Recorder(TorchDispatchMode):
             return
         self._number(value, step, layout[0].is_floating_point)
         if value.number < len(self.plan) and self.plan[value.number] == ALWAYS:
-            value.held = _HeldStorage(tensor, version, layout)
+            value.held = HeldStorage(tensor, version, layout)
 
     def _number(self, value: Value, step: int, has_gradient: bool) -> None:
         value.number = len(self.values)
@@ -370,6 +379,7 @@ class Recorder(TorchDispatchMode):
             self.stream = self.stream or stream
             if stream != self.stream:
                 return Held(tensor.detach())
+        self._check_watched((tensor,))  # an autograd function may have written to it
         if (view := self._known(tensor)) is None:
             if self.cast is not None and self.cast[0] is tensor:
                 return Saved(self.cast[1], 0, tensor.dtype)
@@ -394,6 +404,10 @@ class Recorder(TorchDispatchMode):
     def finish(self, plan: Plan) -> None:
         """Applies this pass's plan, and leaves the values to the graph's saved tensors."""
         values, facts = self.values, self.facts
+        for key in list(self.watched):
+            if (held := self.current[key].held) is not None and not is_unwritten(held.tensor):
+                _distrust(self.current[key])
+            self._stop_watching(key)
         self.values, self.facts, self.current, self.seen, self.cast = [], [], {}, {}, None
         while self.biases:  # stock's backward reads no bias, so one may change before it
             _retire(self.biases.pop())
@@ -408,6 +422,12 @@ class Recorder(TorchDispatchMode):
             value.call = None
             if not savers and is_shared(held.tensor):  # stock lets its owner change it
                 _retire(value)
+
+
+def _distrust(value: Value) -> None:
+    """Lets go of a value's memory, which other code may have changed, if a call can make it."""
+    if value.call is not None:
+        value.held = None
 
 
 def _retire(value: Value | None) -> None:

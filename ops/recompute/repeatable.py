@@ -28,6 +28,7 @@ class Traits(NamedTuple):
     arguments: tuple[str, ...]
     writes: tuple[int, ...]  # the arguments that it may change
     statistics: tuple[int, ...]  # running statistics, which norms change without saying so
+    is_view: bool
     repeatable: bool
     random: bool
 
@@ -54,7 +55,8 @@ def traits_of(operator: Any) -> Traits:
     repeatable &= not {"out", "noise", "dropout_state"} & set(arguments)
     repeatable &= not name.startswith(_UNORDERED) and "rnn" not in name  # its results need a graph
     random = torch.Tag.nondeterministic_seeded in operator.tags
-    return Traits(name, arguments, () if reshapes else writes, statistics, repeatable, random)
+    writes = () if reshapes else writes
+    return Traits(name, arguments, writes, statistics, operator.is_view, repeatable, random)
 
 
 def fills_storage(traits: Traits, args: tuple[Any, ...]) -> bool:

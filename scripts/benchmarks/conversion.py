@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from leanseg.engine.memory import PeakMemory
 from leanseg.ops import convert
-from leanseg.ops.verification import outputs_in
+from leanseg.ops.recompute.history import tensors_in
 from scripts.benchmarks.shared.arguments import make_parser
 from scripts.benchmarks.shared.output import print_header, print_row
 
@@ -56,7 +56,7 @@ BALLAST = 2**30  # bytes: more than a forward pass frees again. It is never writ
 
 def loss_of(model: nn.Module, images: Tensor) -> Tensor:
     """Computes a loss that keeps nothing for backward."""
-    return torch.stack([y.mean() for y in outputs_in(model(images))]).sum()
+    return torch.stack([y.mean() for y in tensors_in(model(images))]).sum()
 
 
 def kept_bytes(model: nn.Module, images: Tensor) -> int:
@@ -96,7 +96,7 @@ def row(name: str, batch: int, side: int) -> list[str]:
         for _ in range(2):  # the second pass has a plan
             model.zero_grad()
             torch.manual_seed(0)
-            outputs = outputs_in(model.double()(images[:2, :, :64, :64].double()))
+            outputs = tensors_in(model.double()(images[:2, :, :64, :64].double()))
             torch.autograd.backward(outputs, [torch.randn(y.shape).double() for y in outputs])
     ratios = [f"{ours / theirs:.2f}" for theirs, ours in (kept, peak)]
     return [name, f"{kept[0] / 2**20:.0f}", *ratios, f"{gradient_error(*models):.0e}"]

@@ -38,6 +38,21 @@ class SquareWithAttribute(torch.autograd.Function):
         return 2 * dy * ctx.x
 
 
+class SquaresWhatItCleared(torch.autograd.Function):
+    """As a C++ extension might, it writes to its input without `mark_dirty`, and then saves it."""
+
+    @staticmethod
+    def forward(ctx, x):
+        y = x * x
+        ctypes.memset(address_as_in_cpp(x), 0, x.nbytes // 4)
+        ctx.save_for_backward(x)
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        return 2 * dy * ctx.saved_tensors[0]
+
+
 def halved_in_place(m, x):
     x = x * 2
     return (x + 1).sin() + HalvesThroughNumPy.apply(x, True).sin()
@@ -126,6 +141,7 @@ AFTER_RELU = {
     "branch on a value": lambda m, x: x.sin() if x.sum().item() % 1 < 0.5 else unit(m, x),
     "data": lambda m, x: (x + x.data.cos() + m.bn1.weight.data[0]).sin() * m.bn1.weight[0],
     "function": lambda m, x: HalvesThroughNumPy.apply(x, False),
+    "function that writes unseen": lambda m, x: SquaresWhatItCleared.apply(x + 1),
     "function in place": halved_in_place,
     "function with an attribute": lambda m, x: SquareWithAttribute.apply(x),
     "checkpoint": lambda m, x: checkpoint(unit, m, x, use_reentrant=False),
@@ -158,6 +174,11 @@ def from_another_thread(x):
         pool.submit(x.data.mul_, 0.5).result()
 
 
+def address_as_in_cpp(x):
+    with torch._C.DisableTorchFunction():
+        return x.data_ptr()
+
+
 # Autograd notices the first group, so stock allows them only on a tensor that it has not saved.
 COUNTED_WRITES = {
     "out=": lambda x: torch.mul(x, 0.5, out=x),
@@ -174,6 +195,8 @@ HIDDEN_WRITES = {
     "the storage's pointer": lambda x: ctypes.memset(x.untyped_storage().data_ptr(), 0, 256),
     "the storage": lambda x: x.untyped_storage()[:256].fill_(0),
     "DLPack": lambda x: torch.from_dlpack(x.detach()).mul_(0.5),
+    "a DLPack capsule": lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)).mul_(0.5),
+    "an extension": lambda x: ctypes.memset(address_as_in_cpp(x), 0, x.nbytes // 4),
     "apply_": lambda x: x.detach().apply_(lambda number: number / 2),
     "another thread": from_another_thread,
 }
