@@ -44,15 +44,30 @@ DESIGNS = {
     "wide_resnet50_2": Design((3, 4, 6, 3), 128, "wide_resnet50_2.tv2_in1k"),
     "wide_resnet101_2": Design((3, 4, 23, 3), 128, "wide_resnet101_2.tv2_in1k"),
 }
+
+
+class Transformer(NamedTuple):
+    """A size of DINOv2."""
+
+    width: int
+    weights: str  # timm's name for them
+
+
+DINOV2 = {
+    "dinov2_small": Transformer(384, "vit_small_patch14_dinov2.lvd142m"),
+    "dinov2_base": Transformer(768, "vit_base_patch14_dinov2.lvd142m"),
+}
 RESNEXT_DEPTHS = {"resnext101": (3, 4, 23, 3), "resnext152": (3, 8, 36, 3)}
 BACKBONES = {  # (*, output_stride, bands, norms) -> Backbone
     **{name: Choice("models.backbones.resnet:resnet", name) for name in DESIGNS},
+    **{name: Choice("models.backbones.dinov2:DINOv2", name) for name in DINOV2},
     "wide_resnet38": Choice("models.backbones.preactivation:WideResNet38"),
     **{name: Choice("models.backbones.preactivation:resnext", name) for name in RESNEXT_DEPTHS},
 }
 HEADS = {  # (spec, backbone, norms) -> Head
     "deeplab": Choice("models.heads.deeplab:DeepLabV3"),
     "deeplab_plus": Choice("models.heads.deeplab:DeepLabV3Plus"),
+    "unet": Choice("models.heads.unet:UNet"),
     "deeplab_mapillary": Choice("models.heads.mapillary:MapillaryHead"),
     "deeplab_mmseg": Choice("models.heads.mmseg:MmsegHead"),
 }

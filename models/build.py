@@ -70,7 +70,7 @@ def _under_a_head(spec: ModelSpec, norms: Norms, options: dict[str, Any]) -> Seg
         aux_head = AuxiliaryHead(inputs, classes=spec.classes, dropout=spec.dropout, norms=norms)
         aux_head.drops_channels = head.drops_channels
     if isinstance(backbone, TimmBackbone):  # it has chosen its own layout
-        backbone.prepare(norms, low=head.reads_low, middle=spec.aux)
+        backbone.prepare(norms, low=head.reads_low, middle=head.reads_middle or spec.aux)
         nn.ModuleList(filter(None, (head, aux_head))).to(memory_format=torch.channels_last)
         return TimmSegmenter(spec, backbone, head, aux_head, **options)
     model = Segmenter(spec, backbone, head, aux_head, **options)

@@ -9,7 +9,7 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor, nn
 
-from leanseg.choices import CUSTOM, DESIGNS
+from leanseg.choices import CUSTOM, DESIGNS, DINOV2
 from leanseg.errors import UserError
 from leanseg.models.backbones.base import Backbone
 from leanseg.models.external.timm_models import Record, fitted_weights, published
@@ -117,6 +117,8 @@ def load_initial(model: Model, path: str | Path, same_classes: bool) -> str:
 def default_weights(backbone: str) -> str:
     if backbone in DESIGNS:
         return DESIGNS[backbone].imagenet
+    if backbone in DINOV2:
+        return DINOV2[backbone].weights
     if backbone not in AUTHORS_IMAGENET_MD5:
         raise UserError(f"{backbone} has no default weights: use model.pretrained=FILE or false")
     raise UserError(

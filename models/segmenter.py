@@ -88,6 +88,7 @@ class Segmenter(Model):
         self.freeze()
 
     def logits(self, images: Tensor) -> Logits:
-        features = self.backbone(images.contiguous(memory_format=torch.channels_last))
-        main = self.head(features)
+        images = images.contiguous(memory_format=torch.channels_last)
+        features = self.backbone(images)
+        main = self.head(features, images) if self.head.reads_images else self.head(features)
         return Logits(main, None if self.aux_head is None else self.aux_head(features))

@@ -36,7 +36,7 @@ class ModelSpec:
             check_choice("backbone", self.backbone, tuple(choices.BACKBONES))
         if self.aux and self.head not in choices.HEADS:
             raise UserError(f"{self.head} has no auxiliary head: use model.aux=false")
-        check_choice("model.output_stride", self.output_stride, (8, 16))
+        check_choice("model.output_stride", self.output_stride, (8, 16, 32))
         smallest = {"classes": 1, "bands": 1, "head_channels": 1, "pooling_size": 0}
         for name, least in smallest.items():
             value = getattr(self, name)

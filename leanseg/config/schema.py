@@ -78,7 +78,7 @@ class ModelConfig:
                 "A network of your own needs both model=custom and its class, as in "
                 "+model.network._target_=package.Class. Its arguments go beside that key."
             )
-        one_of("model.output_stride", self.output_stride, (8, 16))
+        one_of("model.output_stride", self.output_stride, (8, 16, 32))
         between("model.dropout", self.dropout, 0, 0.9)
         at_least("model.head_channels", self.head_channels, 1)
         at_least("model.pooling_size", self.pooling_size, 0)

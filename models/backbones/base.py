@@ -40,4 +40,5 @@ def max_pool() -> nn.MaxPool2d:
 
 def stage_geometry(output_stride: int) -> list[tuple[int, int]]:
     """Stride and dilation of a ResNet's four stages. A dilated stage loses its stride."""
-    return [(1, 1), (2, 1), *([(1, 2), (1, 4)] if output_stride == 8 else [(2, 1), (1, 2)])]
+    last = {8: [(1, 2), (1, 4)], 16: [(2, 1), (1, 2)], 32: [(2, 1), (2, 1)]}
+    return [(1, 1), (2, 1), *last[output_stride]]

@@ -74,7 +74,8 @@ class WideResNet38(Backbone):
     def __init__(self, *, output_stride: int, bands: int, norms: Norms) -> None:
         super().__init__()
         self.mod1 = nn.Sequential(OrderedDict(conv1=Conv(bands, 64, 3), pool=max_pool()))
-        _, _, (mod5_stride, mod5_dilation), (_, last_dilation) = stage_geometry(output_stride)
+        self.stride = min(output_stride, 16)  # no later stage can halve the map
+        _, _, (mod5_stride, mod5_dilation), (_, last_dilation) = stage_geometry(self.stride)
         designs = [  # blocks, widths, stride, dilation, dropout
             (3, (128, 128), 1, 1, 0.0),
             (3, (256, 256), 1, 1, 0.0),

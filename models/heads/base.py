@@ -14,7 +14,8 @@ class Head(nn.Module):
 
     classifier: Conv
     dropout: float
-    reads_low = False  # the backbone's features at stride 4
+    reads_low = reads_middle = False  # which of the backbone's maps it reads besides the last
+    reads_images = False  # as a second argument
     drops_channels = False  # dropout takes whole channels, here and in the auxiliary head
 
     def add_classifier(self, channels: int, classes: int) -> None:

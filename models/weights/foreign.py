@@ -60,10 +60,12 @@ def translate(state: State, path: Path) -> Imported:
         return _from_authors(_as_backbone(state, "classifier."), path)
     if "layer1.0.conv1.weight" in state:
         return Imported(_as_backbone(state, "fc."), "a timm or torchvision ResNet", "relu")
+    if "blocks.0.ls1.gamma" in state:
+        return Imported(_as_backbone(state, "mask_token"), "DINOv2", None)
     raise UserError(
         f"{path} holds weights of an unknown kind (its first key is {next(iter(state))!r}). Give a "
-        "leanseg model, torchvision's DeepLabV3, a timm or torchvision ResNet, or a checkpoint "
-        f"from {AUTHORS_REPOSITORY}"
+        "leanseg model, torchvision's DeepLabV3, a timm or torchvision ResNet, DINOv2, or a "
+        f"checkpoint from {AUTHORS_REPOSITORY}"
     )
 
 
@@ -72,8 +74,8 @@ def md5_of(path: Path) -> str:
         return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
 
 
-def _as_backbone(state: State, classifier: str) -> State:
-    return {f"backbone.{k}": v for k, v in state.items() if not k.startswith(classifier)}
+def _as_backbone(state: State, unused: str) -> State:
+    return {f"backbone.{k}": v for k, v in state.items() if not k.startswith(unused)}
 
 
 def _renamed(state: State, prefixes: dict[str, str]) -> State:

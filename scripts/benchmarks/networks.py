@@ -1,4 +1,4 @@
-"""Measures the memory or the time of a step on timm's and smp's networks.
+"""Measures the memory or the time of a step on leanseg's U-Net, and on timm's and smp's networks.
 
     python -m scripts.benchmarks networks memory --batch 4 --crop 512
     python -m scripts.benchmarks networks time --batch 2 --crop 320
@@ -22,6 +22,7 @@ from scripts.benchmarks.step import benchmark
 WITHOUT_BATCH_NORM = ("convnext_tiny", "swin_tiny_patch4_window7_224", "vit_small_patch16_224")
 BACKBONES = ("resnet50d", "regnety_016", "hrnet_w18", "efficientnet_b0", "mobilenetv3_large_100")
 NETWORKS = (
+    *(("unet", name) for name in ("dinov2_small", "resnet18")),
     *(("deeplab_plus", f"timm:{name}") for name in (*BACKBONES, *WITHOUT_BATCH_NORM)),
     *((f"smp:{arch}", "resnet34") for arch in ("Unet", "FPN", "UPerNet")),
 )

@@ -27,14 +27,18 @@ def test_features_have_the_strides_and_channels_that_the_heads_are_told(backbone
 
 
 @pytest.mark.parametrize("head", HEADS)
-def test_any_size_and_a_batch_of_one(head):
+def test_any_size(head):
     model = small_model(head=head, spec={"aux": True})
-    stride = 4 if head == "deeplab_plus" else 8
+    stride = {"deeplab_plus": 4, "unet": 1}.get(head, 8)
     for height, width in [(1, 1), (7, 30)]:
         main, aux = model.eval()(torch.randn(1, 3, height, width))
         assert main.shape == (1, 4, -(-height // stride), -(-width // stride))
         assert aux.shape == (1, 4, -(-height // 8), -(-width // 8))
 
+
+@pytest.mark.parametrize("head", [head for head in HEADS if head != "unet"])
+def test_pooling_in_a_batch_of_one(head):
+    model = small_model(head=head, spec={"aux": True})
     pooled = model.head.global_pooling_bn if "mapillary" in head else model.head.aspp.pooling.bn
     before = pooled.running_mean.clone()
     results = train_pass(model.train(), torch.randn(1, 3, 17, 24))

@@ -38,6 +38,7 @@ def every_mode(model, images, **options):
         ("resnet18", "deeplab_plus", {"aux": True, "output_stride": 16}, {}),
         ("resnext101", "deeplab_plus", {"output_stride": 16}, {}),
         ("resnet50c", "deeplab_mmseg", {"aux": True}, {}),
+        ("resnet18", "unet", {"output_stride": 32, "head_channels": 16}, {}),
     ],
 )
 def test_both_norms_in_every_mode_equal_plain_pytorch(thin_layers, backbone, head, spec, options):

@@ -1,0 +1,1 @@
+name: dinov2_base

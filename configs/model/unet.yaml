@@ -1,0 +1,2 @@
+# A U-Net decoder, which gives logits for every pixel
+name: unet
