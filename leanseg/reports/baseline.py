@@ -17,8 +17,9 @@ from leanseg.data.source import DataSet
 from leanseg.engine.device import pick_device
 from leanseg.engine.inference.rescoring import READING_KEYS, record_scores, rescored, say_if_changed
 from leanseg.engine.memory.budget import choose_budget, free_bytes
-from leanseg.engine.memory.estimate.estimator import can_estimate
-from leanseg.engine.memory.planning.out_of_memory import estimate_memory, surely_too_large
+from leanseg.engine.memory.estimate.estimator import CannotEstimate
+from leanseg.engine.memory.planning.out_of_memory import surely_too_large
+from leanseg.engine.memory.planning.planner import Planner
 from leanseg.engine.records.checkpoints import checkpoint_files
 from leanseg.engine.records.log import METRICS, RunLog, read_records
 from leanseg.engine.records.summary import SHARED_KEYS, SUMMARY, Summary, read_summary
@@ -185,11 +186,11 @@ def _beyond_budget(twin: Config, data_set: DataSet) -> Summary | None:
     """Estimates a twin that will not fit: a CPU would swap, or have some process killed."""
     if surely_too_large(twin, data_set):
         return _estimated(twin, data_set, "it needs more memory than is free")
-    if twin.memory.budget and can_estimate():
+    if twin.memory.budget:
         budget = choose_budget(pick_device(twin), parse_size(twin.memory.budget))
-        estimate = _estimated(twin, data_set, f"it needs more than memory.budget, {budget}")
-        if estimate["peak_bytes"] > budget.tensors:
-            return estimate
+        with suppress(CannotEstimate):
+            estimate = _estimated(twin, data_set, f"it needs more than memory.budget, {budget}")
+            return estimate if estimate["peak_bytes"] > budget.tensors else None
     return None
 
 
@@ -207,10 +208,9 @@ def _failed(twin: Config, data_set: DataSet, statuses: list[int]) -> Summary:
 
 
 def _estimated(twin: Config, data_set: DataSet, reason: str) -> Summary:
-    estimate = estimate_memory(twin, data_set)
+    planner = Planner(twin, data_set)
     return dict.fromkeys(SHARED_KEYS) | {
-        "peak_bytes": estimate.peak_bytes,
-        "activation_bytes": estimate.activation_bytes,
+        **planner.step(planner.asked)._asdict(),
         "monitor": twin.train.monitor,
         "score": None,
         "backend": "standard",

@@ -109,7 +109,7 @@ def test_validation_that_does_not_fit_is_no_reason_to_recompute(capsys):
 
 
 def test_a_torch_that_cannot_estimate_does_not_recompute(monkeypatch):
-    monkeypatch.setattr("leanseg.engine.memory.planning.auto.can_estimate", lambda: False)
+    monkeypatch.setattr("leanseg.engine.memory.planning.auto.can_measure", lambda _: False)
     assert level("memory.budget=20MiB") == "none"
 
 

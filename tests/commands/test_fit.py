@@ -180,8 +180,8 @@ def test_a_run_with_an_auto_batch_stays_in_its_budget_and_records_it(tmp_path):
 
 def test_a_budget_that_nothing_is_chosen_for_is_not_ignored_in_silence(capsys):
     cfg = config("memory.budget=100MiB", "train.device=cpu", "memory.recompute=none")
-    assert resolve_auto(cfg, SCENES) is cfg
-    assert "more than memory.budget" in capsys.readouterr().out
+    assert resolve_auto(cfg, SCENES) == cfg
+    assert "may not fit in 100 MiB" in capsys.readouterr().out
 
 
 def test_running_out_of_memory_ends_with_advice(tmp_path, monkeypatch, capsys):
@@ -195,7 +195,7 @@ def test_running_out_of_memory_ends_with_advice(tmp_path, monkeypatch, capsys):
     advice = capsys.readouterr().err
     assert "Out of memory on cpu" in advice and "Traceback" not in advice
     for cfg in commands(advice):
-        assert too_large.estimate_memory(cfg, SCENES).peak_bytes < 400 * MIB
+        assert Planner(cfg, SCENES).step(asked_plan(cfg)).peak_bytes < 400 * MIB
     assert commands(advice)
 
 

@@ -1,3 +1,3 @@
-"""Measuring memory, and knowing how much there is."""
+"""Measures and estimates a run's memory, and plans what fits."""
 
 from leanseg.engine.memory.measure import PeakMemory as PeakMemory

@@ -1,7 +1,7 @@
-"""How much memory a run's tensors may take, and how to tell that it has run out."""
+"""Finds how much memory a run's tensors may take, and catches running out of it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -27,6 +27,8 @@ _CGROUP_FILES = (  # version 2, then 1: limit, use, and the cache that can be dr
 
 @dataclass(frozen=True)
 class Budget:
+    """An amount of memory in bytes, of which `tensors` may take all but a reserve."""
+
     total: int
     reserve: int  # for all that is not a tensor
     is_free_memory: bool  # and not a size that the user gave
@@ -43,7 +45,7 @@ class Budget:
 def choose_budget(
     device: torch.device, given: int | None, reserve: int | None = None, *, free: int | None = None
 ) -> Budget:
-    """A given size is a whole card on CUDA, and a limit on tensors on the CPU."""
+    """Makes a budget of free memory or a `given` size: a whole card, or a CPU's tensors."""
     total = given or free or free_bytes(device)
     if reserve is None:
         if device.type == "cuda":  # free memory is read with the context in place
@@ -57,41 +59,34 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    machine = min([psutil.virtual_memory().available, *container_room(CGROUP)])
-    return min([machine // local_ranks(), *_ulimit_room()])
+    rooms = [min([psutil.virtual_memory().available, *container_room(CGROUP)]) // local_ranks()]
+    if hasattr(psutil, "RLIMIT_AS"):  # `ulimit` holds for each process
+        use = (process := psutil.Process()).memory_info()
+        for kind, used in ((psutil.RLIMIT_AS, use.vms), (psutil.RLIMIT_DATA, use.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                rooms.append(max(0, limit - used))
+    return min(rooms)
 
 
 def own_bytes(device: torch.device) -> int:
-    """What this process holds of a GPU, which a new run would find free."""
+    """Returns what this process holds of a GPU, which a new run would find free."""
     return torch.cuda.memory_reserved(device) if device.type == "cuda" else 0
 
 
-def _ulimit_room() -> list[int]:
-    if not hasattr(psutil, "RLIMIT_AS"):
-        return []
-    process = psutil.Process()
-    use = process.memory_info()
-    limits = {psutil.RLIMIT_AS: use.vms, psutil.RLIMIT_DATA: use.data}
-    pairs = [(process.rlimit(kind)[0], used) for kind, used in limits.items()]
-    return [max(0, limit - used) for limit, used in pairs if limit != psutil.RLIM_INFINITY]
-
-
 def container_room(root: Path) -> list[int]:
-    """What the limits of a container, a SLURM job or a systemd unit leave."""
+    """Lists the bytes left under each limit of a container, a SLURM job or a systemd unit."""
     rooms = []
     for group, (limit, use, cache) in product(control_groups(root, "memory"), _CGROUP_FILES):
-        try:
+        with suppress(OSError, ValueError):  # no such controller, or a limit of "max"
             counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
             used = int((group / use).read_text()) - int(counts.get(cache, 0))
             rooms.append(max(0, int((group / limit).read_text()) - used))
-        except (OSError, ValueError):  # no such controller, or a limit of "max"
-            continue
     return rooms
 
 
 @contextmanager
 def suppress_out_of_memory() -> Iterator[None]:
-    """Only after the block is the traceback gone, and with it the tensors that its frames held."""
+    """Ends a block that runs out of memory. Only after it are its traceback's tensors freed."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

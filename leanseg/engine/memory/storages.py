@@ -1,7 +1,4 @@
-"""Counts the storages that operators return, on devices whose allocator cannot be asked.
-
-On the meta device this gives a step's memory from shapes alone.
-"""
+"""Counts the storages that operators return. On the meta device, that is memory from shapes."""
 
 import weakref
 from collections.abc import Iterable
@@ -21,27 +18,21 @@ def distinct_storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
 
 
 class StorageCounter(TorchDispatchMode):
-    """A meter that is blind to what an operator allocates and frees inside itself."""
+    """A meter that needs no allocator. It misses what an operator allocates and frees itself."""
 
     def __init__(self, device: torch.device, held: Iterable[Tensor] = ()) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.device = device
+        self.device, self.used, self.peaks = device, 0, [0]
         self.watchers: dict[int, weakref.ref[UntypedStorage]] = {}
-        self.used = 0
-        self.peaks = [0]
         for storage in distinct_storages(held):
             self._watch(storage)
-
-    def start(self) -> None:
-        self.__enter__()  # type: ignore[no-untyped-call]
 
     def mark(self) -> None:
         self.peaks.append(self.used)
 
-    def stop(self) -> list[int]:
-        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         self.watchers.clear()
-        return self.peaks
 
     def _watch(self, storage: UntypedStorage) -> None:
         key, size = id(storage), storage.nbytes()
@@ -53,7 +44,7 @@ class StorageCounter(TorchDispatchMode):
         self.watchers[key] = weakref.ref(storage, freed)
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, int]:
-        """The operator's result, and the bytes that it used inside itself, where known."""
+        """Calls an operator, and returns its result and the bytes of its workspace, if known."""
         return operator(*args, **kwargs), 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -13,7 +13,7 @@ from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
 from leanseg.engine.datasets.opening import checked_data
-from leanseg.engine.memory.planning.planner import Planner, asked_plan, crop_value
+from leanseg.engine.memory.planning.planner import Planner, asked_plan
 from leanseg.engine.memory.planning.resolve import follow_initial_model
 from leanseg.errors import UserError
 from leanseg.files import write_json
@@ -142,18 +142,18 @@ def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
             cfg = load_config(arm.overrides)
             follow_initial_model(cfg)
             planners[arm.own] = Planner(cfg, checked_data(cfg.data, asked_plan(cfg).crop))
-    budget = planners[first.own].peak(asked_plan(planners[first.own].cfg))
+    budget = planners[first.own].peak(planners[first.own].asked)
     sizes = {}
     for arm in arms:
         planner = planners[arm.own]
         search = planner.largest_batch if arm.grows == "batch" else planner.largest_crop
-        plan = search(asked_plan(planner.cfg), budget)
+        plan = search(planner.asked, budget)
         if plan is None:
             raise UserError(
                 f"No {arm.grows} of the arm {arm.name} fits in the {format_size(budget)} of "
                 f"{first.name}. Put the arm that needs the most memory first."
             )
-        value = plan.batch if arm.grows == "batch" else crop_value(plan.crop)
+        value = plan.batch if arm.grows == "batch" else plan.crop_value
         sizes[arm.name] = [f"data.{arm.grows}={value}".replace(" ", "")]
         if arm.grows == "crop" and planner.cfg.data.image_scale == "auto":
             sizes[arm.name].append(f"data.image_scale={planner.image_scale:g}")

@@ -145,7 +145,7 @@ def test_the_measured_peak_agrees_with_resident_memory():
     ],
 )
 def test_a_meter_that_torch_has_broken_gives_no_figure(monkeypatch, device, owner, name, changed):
-    monkeypatch.setattr(meters, "_meter_works", cache(meters._meter_works.__wrapped__))
+    monkeypatch.setattr(meters, "_reads_known_sizes", cache(meters._reads_known_sizes.__wrapped__))
     monkeypatch.setattr(owner, name, changed)
     with pytest.warns(RuntimeWarning, match="memory is not") as caught:
         assert not meters.can_measure(torch.device(device))

@@ -1,1 +1,1 @@
-"""The memory of a step from shapes alone, and the search for the largest that fits."""
+"""Estimates a step's memory from shapes alone, and searches for the largest that fits."""

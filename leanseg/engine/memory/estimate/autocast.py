@@ -1,7 +1,6 @@
-"""What autocast and the choice of an attention kernel would do, for tensors on the meta device.
+"""Imitates autocast and the choice of an attention kernel, which both pass meta tensors by.
 
-Both pass meta tensors by. The lists are those of torch.amp's reference, for the operators that
-segmentation networks use.
+The lists are those of torch.amp's reference, for the operators that segmentation networks use.
 """
 
 from typing import Any
@@ -30,6 +29,8 @@ _IN_FLOAT32 = {
 
 
 class AsOnDevice(TorchFunctionMode):
+    """Treats meta tensors as a `target` type of device would, under autocast to `dtype`."""
+
     def __init__(self, target: str, dtype: torch.dtype) -> None:
         super().__init__()
         self.target, self.dtype = target, dtype
@@ -43,31 +44,18 @@ class AsOnDevice(TorchFunctionMode):
         if self.dtype != torch.float32 and (widened or name in _LOWERED):
             if any(kind not in (Tensor, nn.Parameter) for kind in types):
                 return NotImplemented  # the subclass comes back with plain tensors
-            args, kwargs = _cast((args, kwargs), torch.float32 if widened else self.dtype)
+            dtype = torch.float32 if widened else self.dtype
+            args, kwargs = replaced(
+                (args, kwargs), Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t
+            )
         if func is F.scaled_dot_product_attention:
-            return self._attention(*args, **kwargs)
+            names = "query", "key", "value", "attn_mask", "dropout_p"
+            given: Any = dict(zip(names, args, strict=False)) | kwargs
+            query, key, value, mask, dropout = map(given.get, names)
+            # A fused kernel holds no matrix of weights. The CPU's has the more conditions.
+            learns_mask = mask is not None and mask.requires_grad
+            cpu_can = not (dropout or learns_mask) and query.shape[-1] == value.shape[-1]
+            if query.dim() == 4 and (cpu_can or self.target != "cpu"):
+                mask = None if mask is None else mask.detach().to(query.dtype)
+                return fused_attention(query, key, value, attn_mask=mask)[0]
         return func(*args, **kwargs)
-
-    def _attention(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        *others: Any,
-        **options: Any,
-    ) -> Tensor:
-        """A fused kernel holds no matrix of weights. The CPU's has the more conditions."""
-        learns_mask = attn_mask is not None and attn_mask.requires_grad
-        cpu_can = not (dropout_p or learns_mask) and query.shape[-1] == value.shape[-1]
-        if query.dim() != 4 or (self.target == "cpu" and not cpu_can):
-            arguments: Any = (query, key, value, attn_mask, dropout_p, *others)
-            return F.scaled_dot_product_attention(*arguments, **options)
-        mask = None if attn_mask is None else attn_mask.detach().to(query.dtype)
-        result: Tensor = fused_attention(query, key, value, attn_mask=mask)[0]
-        return result
-
-
-def _cast(arguments: Any, dtype: torch.dtype) -> Any:
-    return replaced(arguments, Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t)

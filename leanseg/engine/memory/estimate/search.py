@@ -17,7 +17,7 @@ def largest(
     start: int,
     pixels: Callable[[int], int] = int,
 ) -> int | None:
-    """The choice that fits while the next one does not, or None if the first does not fit.
+    """Finds the choice whose cost fits while the next one's does not, or None if none fits.
 
     `pixels(choice)` is what the cost grows with. The answer itself has always been tried.
     """

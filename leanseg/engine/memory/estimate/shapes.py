@@ -1,6 +1,6 @@
-"""Follows memory on the meta device as if on a real one: no data, and no arithmetic."""
+"""Counts memory on the meta device as a real device would use it, without data or arithmetic."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -13,7 +13,6 @@ from leanseg.ops.runtime.torch_private import cpu_has_bfloat16, in_backward
 
 META = torch.device("meta")
 _aten = torch.ops.aten
-_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype]
 MOST_ELEMENTS = 2**31 - 2
 # CUDA's kernels for these take no larger tensor, forward or backward, in some torch from 2.11 on.
 # Convolutions, norms, max pooling and elementwise operators have 64-bit versions.
@@ -25,7 +24,7 @@ _INDEXED_IN_32_BITS = {
 
 
 class ShapeCounter(StorageCounter):
-    """For channels_last models. If `target` is the CPU, it adds convolutions' workspaces."""
+    """A meter for channels_last models on meta tensors. It adds a CPU `target`'s workspaces."""
 
     def __init__(self, target: str, held: Iterable[Tensor], known: dict[Hashable, Any]) -> None:
         super().__init__(META, held)
@@ -43,24 +42,16 @@ class ShapeCounter(StorageCounter):
         if self.target == "cuda" and name in _INDEXED_IN_32_BITS:
             read = 0 if name == "avg_pool2d" else args[0].numel()  # it counts only its result
             self.limited = max(self.limited, (max(read, result.numel()), name))
-        if operator is _aten.convolution.default:
+        workspace = 0
+        if operator is _aten.convolution.default and result.dim() == 4:
             # The meta kernel forgets the layout, which would make later layers copy.
-            if result.dim() != 4:
-                return result, 0
             result = torch.empty_like(result, memory_format=torch.channels_last)
+            workspace = args[1].nbytes  # the weight, reordered
             if self.target == "cpu" and _is_emulated(result.dtype):
-                return result, _unfolded_bytes(result, args[0], args[1], args[5])
-            return result, args[1].nbytes if self.target == "cpu" else 0  # the weight, reordered
-        if (
-            self.target == "cpu"
-            and operator is _aten.convolution_backward.default
-            and args[0].dim() == 4
-        ):
-            dy, x, weight, _, stride, _, dilation = args[:7]
-            if _is_emulated(x.dtype):
-                return result, _unfolded_bytes(dy, x, weight, dilation)
-            return result, _onednn_backward_bytes(dy, x, weight, stride, dilation, args[-1][1])
-        return result, 0  # cuDNN's workspaces are left to the budget's reserve
+                workspace = _unfolded_bytes(result, args[0], args[1], args[5])
+        elif self.target == "cpu" and operator is _aten.convolution_backward.default:
+            workspace = _backward_bytes(*args) if args[0].dim() == 4 else 0
+        return result, workspace if self.target == "cpu" else 0  # cuDNN's are left to the reserve
 
     def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = tensors_in([*args, *kwargs.values()])
@@ -68,16 +59,16 @@ class ShapeCounter(StorageCounter):
             return operator(*args, **kwargs)
         key = (operator, _describe(args), _describe(tuple(kwargs.items())))
         if key in self.known:
-            return _rebuild(self.known[key], args)
+            return self.known[key](args[0])
         result = operator(*args, **kwargs)
-        # Sizes and strides changed in place, and hidden views, cannot be replayed.
-        if key[1] == _describe(args) and _is_plain(result, args, inputs):
-            self.known[key] = _record(result, args)
+        # Sizes and strides that were changed in place cannot be replayed.
+        if key[1] == _describe(args) and (replay := _replay_of(result, args[0], inputs)):
+            self.known[key] = replay
         return result
 
 
 def _sums_gradients(total: Tensor, part: object) -> bool:
-    """Autograd adds a tensor's gradients in place, except when it is being watched, as here."""
+    """Whether this is a sum of gradients, which autograd makes in place unless it is watched."""
     return (
         in_backward()
         and not is_repeating()
@@ -95,41 +86,29 @@ def _describe(value: Any) -> Hashable:
     return type(value).__name__, value  # 1 == 1.0, but they promote differently
 
 
-def _is_plain(result: Any, args: Any, inputs: list[Tensor]) -> bool:
-    """Whether a result is made of new meta tensors, or is the first argument."""
+def _replay_of(result: Any, first: Any, inputs: list[Tensor]) -> Callable[[Any], Any] | None:
+    """Returns a function that makes a like result from a call's first argument, if one can."""
     if isinstance(result, tuple):
-        return all(_is_plain(item, args, inputs) for item in result)
+        parts: Any = [_replay_of(item, first, inputs) for item in result]
+        return (lambda given: tuple(part(given) for part in parts)) if all(parts) else None
     if not isinstance(result, Tensor):
-        return result is None
-    storage = result.untyped_storage()
-    fresh = result.is_meta and all(storage is not given.untyped_storage() for given in inputs)
-    return result is args[0] or (fresh and storage.nbytes() == result.nbytes)
-
-
-def _record(result: Any, args: Any) -> list[Any] | _Layout | str | None:
-    if isinstance(result, tuple):
-        return [_record(item, args) for item in result]
-    if result is None:
+        return (lambda _: None) if result is None else None
+    if result is first:
+        return lambda given: given
+    storage, layout, dtype = result.untyped_storage(), (result.shape, result.stride()), result.dtype
+    is_view = any(storage is given.untyped_storage() for given in inputs)
+    if is_view or not result.is_meta or storage.nbytes() != result.nbytes:
         return None
-    return "first" if result is args[0] else (result.shape, result.stride(), result.dtype)
-
-
-def _rebuild(record: Any, args: Any) -> Any:
-    if isinstance(record, list):
-        return tuple(_rebuild(item, args) for item in record)
-    if isinstance(record, tuple):
-        shape, strides, dtype = record
-        return torch.empty_strided(shape, strides, dtype=dtype, device=META)
-    return args[0] if record else None
+    return lambda _: torch.empty_strided(*layout, dtype=dtype, device=META)
 
 
 def _is_emulated(dtype: torch.dtype) -> bool:
-    """oneDNN has no half precision for AVX2, so PyTorch's own convolution runs."""
+    """Whether PyTorch's own convolution runs, since oneDNN has no half precision for AVX2."""
     return dtype.itemsize == 2 and unfolds_every_dilation() and not cpu_has_bfloat16()
 
 
 def _unfolded_bytes(y: Tensor, x: Tensor, weight: Tensor, dilation: list[int]) -> int:
-    """im2col of one group: for the whole batch, or for one image if it is dilated."""
+    """Estimates im2col of one group: for the whole batch, or for one image if it is dilated."""
     taps, groups = weight.shape[2:].numel(), max(1, x.shape[1] // weight.shape[1])
     if taps == groups == 1 and x.shape[2:] == y.shape[2:]:
         return 0
@@ -137,11 +116,12 @@ def _unfolded_bytes(y: Tensor, x: Tensor, weight: Tensor, dilation: list[int]) -
     return columns if groups == 1 else max(columns, y.nbytes)
 
 
-def _onednn_backward_bytes(
-    dy: Tensor, x: Tensor, weight: Tensor, stride: list[int], dilation: list[int], dweight: bool
-) -> int:
-    """Rules fitted to the allocator's reports on x86. They matter at small sizes."""
-    if not dweight:
+def _backward_bytes(dy: Tensor, x: Tensor, weight: Tensor, *options: Any) -> int:
+    """Estimates a CPU convolution's workspace in backward, by rules fitted to oneDNN on x86."""
+    _, stride, _, dilation, *_, wanted_gradients = options
+    if _is_emulated(x.dtype):
+        return _unfolded_bytes(dy, x, weight, dilation)
+    if not wanted_gradients[1]:
         return weight.nbytes
     batch, threads = len(x), torch.get_num_threads()
     rows, columns = weight.shape[2:]

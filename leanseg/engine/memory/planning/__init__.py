@@ -1,1 +1,1 @@
-"""What fits in memory, and the values that stand for `auto`."""
+"""Finds the sizes that fit in memory, and chooses the settings that are `auto`."""

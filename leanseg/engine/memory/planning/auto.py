@@ -1,4 +1,4 @@
-"""Chooses data.batch, data.crop and memory.recompute where they are `auto`, and proves them."""
+"""Chooses data.batch, data.crop and memory.recompute where they are `auto`."""
 
 import io
 import warnings
@@ -10,20 +10,13 @@ from leanseg.choices import RECOMPUTE
 from leanseg.config.data import LARGEST_CROP
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
-from leanseg.engine.memory.budget import Budget, choose_budget
-from leanseg.engine.memory.estimate.estimator import CannotEstimate, can_estimate
+from leanseg.engine.memory.budget import choose_budget
+from leanseg.engine.memory.estimate.shapes import META
 from leanseg.engine.memory.meters import can_measure
-from leanseg.engine.memory.planning.planner import (
-    SMALLEST_CROP,
-    FitPlan,
-    Planner,
-    asked_plan,
-    crop_value,
-    describe,
-    image_sizes,
-)
+from leanseg.engine.memory.planning.fit_table import why_nothing_fits
+from leanseg.engine.memory.planning.planner import SMALLEST_CROP, FitPlan, Planner, image_sizes
 from leanseg.errors import UserError
-from leanseg.sizes import format_size, parse_size
+from leanseg.sizes import format_size
 
 TRIALS = 8
 AFTER_OUT_OF_MEMORY = 0.93  # of the estimate, for the next trial
@@ -33,183 +26,123 @@ Search = Callable[[FitPlan, int], FitPlan | None]
 
 
 def resolve_auto(cfg: Config, data_set: DataSet) -> Config:
-    """The config with numbers for `auto`. It prints the choice, and leaves torch's seed alone."""
-    values = {
-        "data.batch": cfg.data.batch,
-        "data.crop": cfg.data.crop,
-        "memory.recompute": cfg.memory.recompute,
-    }
-    keys = [key for key, value in values.items() if value == "auto"]
-    if not keys:
-        if cfg.memory.budget and can_estimate():
-            with suppress(CannotEstimate):
-                _warn_if_over(Planner(cfg, data_set))
-        return cfg
-    if keys == ["memory.recompute"]:
-        return replace(cfg, memory=replace(cfg.memory, recompute=_choose_level(cfg, data_set)))
-    planner = Planner(cfg, data_set)
-    budget, asked = planner.budget(), asked_plan(cfg)
-    search = _auto_search(planner, asked)
-    print(f"Choosing {' and '.join(keys)} for {budget}.")
-    plan = search(asked, budget.tensors)
-    if plan and cfg.fit.prove is not False:
-        plan = prove(planner, "a real step", plan, search, budget.tensors)
-    if plan is None:
-        raise UserError(_nothing_fits(planner, asked, budget))
-    crop = crop_value(plan.crop)
-    chosen = dict(zip(values, (plan.batch, crop, plan.arm.recompute), strict=True))
-    print("\n".join([*planner.notes, "Chose " + " ".join(f"{key}={chosen[key]}" for key in keys)]))
-    return replace(
-        cfg,
-        data=replace(
-            cfg.data, batch=plan.batch, crop=crop if "data.crop" in keys else cfg.data.crop
-        ),
-        memory=replace(cfg.memory, recompute=plan.arm.recompute),
-    )
+    """Returns the config with those keys chosen, and prints them. Torch's seed is left alone."""
+    data, level, remark = cfg.data, cfg.memory.level, ""
+    if "auto" in (data.batch, data.crop):
+        plan = _choose_size(Planner(cfg, data_set))
+        crop = plan.crop_value if data.crop == "auto" else data.crop
+        data, level = replace(data, batch=plan.batch, crop=crop), plan.arm.recompute
+        remark = f"Chose data.batch={plan.batch} data.crop={crop} memory.recompute={level}"
+    elif (cfg.memory.recompute == "auto" or cfg.memory.budget) and can_measure(META):
+        # This is the default, so it never refuses a run. A user's network may print while it is
+        # made, and raise anything on shapes alone. If that is a real fault, training meets it.
+        with suppress(Exception), redirect_stdout(io.StringIO()):
+            level, remark = _choose_level(Planner(cfg, data_set))
+    if remark:
+        print(remark)
+    return replace(cfg, data=data, memory=replace(cfg.memory, recompute=level))
 
 
-def _choose_level(cfg: Config, data_set: DataSet) -> str:
-    """For a given batch and crop. It is the default, so it never refuses a run."""
-    if not can_estimate():
-        return "none"
-    try:
-        with redirect_stdout(io.StringIO()):  # a user's network may print while it is made
-            level, line = _level_and_reason(Planner(cfg, data_set))
-    except Exception:  # on shapes alone a network may raise anything; training meets real faults
-        return "none"
-    if line:
-        print(line)
-    return level
+def _at_each_level(planner: Planner) -> list[FitPlan]:
+    """Lists the config's plan at each level of recomputation that it allows, the least first."""
+    asked, given = planner.asked, planner.cfg.memory.recompute
+    levels = RECOMPUTE if given == "auto" else [given]
+    return [asked._replace(arm=asked.arm._replace(recompute=level)) for level in levels]
 
 
-def _level_and_reason(planner: Planner) -> tuple[str, str]:
-    """The first level that fits, or else the one that needs least, and what to tell the user."""
-    cfg, asked = planner.cfg, asked_plan(planner.cfg)
-    given = parse_size(cfg.memory.budget) if cfg.memory.budget else None
-    budget = choose_budget(planner.device, given, cfg.fit.reserve_bytes())
-    plans = [asked._replace(arm=asked.arm._replace(recompute=level)) for level in RECOMPUTE]
+def _choose_level(planner: Planner) -> tuple[str, str]:
+    """Finds the first level that fits, or else the one that needs least, and a remark on it."""
+    asked, plans, fit = planner.asked, _at_each_level(planner), planner.cfg.fit
+    budget = choose_budget(planner.device, planner.given_budget, fit.reserve_bytes())
+    room, may_prove = budget.tensors, len(plans) > 1 and fit.prove is not False
 
     def needs(plan: FitPlan) -> int:
         return planner.step(plan).peak_bytes
 
     def step_fits(plan: FitPlan) -> bool:
-        is_close = CLOSE_CALL * budget.tensors < needs(plan) <= budget.tensors
-        if is_close and cfg.fit.prove is not False and can_measure(planner.device):
+        if may_prove and CLOSE_CALL * room < needs(plan) <= room and can_measure(planner.device):
             measured = planner.measure(plan)
-            return measured is not None and measured.peak_bytes <= budget.tensors
-        return needs(plan) <= budget.tensors
+            return measured is not None and measured.peak_bytes <= room
+        return needs(plan) <= room
 
     with warnings.catch_warnings(action="ignore"):  # the real network gives those that matter
-        is_easy = planner.fits_with_ease(asked, budget.tensors)
-    chosen = asked if is_easy else next(filter(step_fits, plans), None)
-    if chosen is None:
-        least = min(plans, key=needs)
-        return least.arm.recompute, (
-            f"warning: this run may not fit in {budget}. It needs about "
-            f"{format_size(needs(least))} with memory.recompute={least.arm.recompute}, which it "
-            "uses. Lower data.batch or data.crop, or set one to auto."
+        is_easy = planner.fits_with_ease(asked, room)
+    fitting = asked if is_easy else next(filter(step_fits, plans), None)
+    plan = fitting or min(plans, key=needs)
+    level = plan.arm.recompute
+    if not fitting:
+        return level, (
+            f"warning: this run may not fit in {budget}. It needs about {format_size(needs(plan))} "
+            f"with memory.recompute={level}. Lower data.batch or data.crop, or set one to auto."
         )
-    level = chosen.arm.recompute
-    if given and (validation := planner.validation(chosen.arm)) > budget.tensors:
+    if planner.given_budget and (validation := planner.validation(plan.arm)) > room:
         return level, (
             f"warning: validation needs about {format_size(validation)}, more than memory.budget "
             f"({budget}). Training uses memory.recompute={level}, which cannot lower that."
         )
-    if chosen == asked:
+    if plan == asked:
         return level, ""
     return level, (
         f"To fit in {budget}, this run uses memory.recompute={level}: about "
-        f"{format_size(needs(chosen))} in place of {format_size(needs(asked))}, in slower steps."
+        f"{format_size(needs(plan))} in place of {format_size(needs(asked))}, in slower steps."
     )
 
 
-def _warn_if_over(planner: Planner) -> None:
-    budget, needed = planner.budget(), planner.peak(asked_plan(planner.cfg))
-    if needed > budget.tensors:
-        print(
-            f"warning: this run needs about {format_size(needed)}, more than memory.budget "
-            f"({budget}). To keep to it, set memory.recompute, data.batch or data.crop to auto."
-        )
-
-
-def _auto_search(planner: Planner, asked: FitPlan) -> Search:
-    """The least recomputation under which anything fits, then the crop, then the batch."""
-    cfg, train = planner.cfg, planner.data_set.train
-    levels = RECOMPUTE if cfg.memory.recompute == "auto" else (cfg.memory.recompute,)
-    most = LARGEST_CROP
-    if cfg.data.crop == "auto" and cfg.data.name != "demo":  # the demo draws scenes of any size
+def _choose_size(planner: Planner) -> FitPlan:
+    """Takes the least recomputation at which anything fits, then the crop, then the batch."""
+    data, train, plans = planner.cfg.data, planner.data_set.train, _at_each_level(planner)
+    most, smallest = LARGEST_CROP, (SMALLEST_CROP, SMALLEST_CROP)
+    if data.crop == "auto" and data.name != "demo":  # the demo draws scenes of any size
         sides = sorted(min(size) for size in image_sizes(train))
         most = sides[len(sides) // 2]  # a larger crop would mostly add padding
 
-    def sized(plan: FitPlan, budget: int) -> FitPlan | None:
-        if cfg.data.crop == "auto":
-            plan = planner.largest_crop(plan, budget, most) or plan._replace(
-                crop=(SMALLEST_CROP, SMALLEST_CROP)
-            )
-        if cfg.data.batch == "auto":
-            return planner.largest_batch(plan, budget, len(train))
-        return plan if planner.fits(plan, budget) else None
+    def search(_: FitPlan, room: int) -> FitPlan | None:
+        single = None
+        for plan in plans:
+            if data.crop == "auto":
+                plan = planner.largest_crop(plan, room, most) or plan._replace(crop=smallest)
+            if data.batch != "auto":
+                if planner.fits(plan, room):
+                    return plan
+            elif found := planner.largest_batch(plan, room, len(train)):
+                if found.batch > 1:  # recomputing is cheaper than a single image's poor statistics
+                    return found
+                single = single or found
+        return single
 
-    def search(_: FitPlan, budget: int) -> FitPlan | None:
-        first = None
-        for level in levels:
-            plan = sized(asked._replace(arm=asked.arm._replace(recompute=level)), budget)
-            # Recomputation is cheaper than the poor statistics of a single image.
-            if plan and (plan.batch > 1 or cfg.data.batch != "auto"):
-                return plan
-            first = first or plan
-        return first
-
-    return search
-
-
-def _nothing_fits(planner: Planner, asked: FitPlan, budget: Budget) -> str:
-    cfg = planner.cfg
-    least = FitPlan(
-        asked.arm._replace(recompute="max") if cfg.memory.recompute == "auto" else asked.arm,
-        1 if cfg.data.batch == "auto" else asked.batch,
-        (SMALLEST_CROP, SMALLEST_CROP) if cfg.data.crop == "auto" else asked.crop,
-    )
-    if reason := planner.refusal(least):
-        return f"{reason}, as {describe(least)} has. Lower data.batch or data.crop."
-    fixed, validation = planner.estimator(least.arm).fixed_bytes, planner.validation(least.arm)
-    needed = planner.step(least).peak_bytes
-    text = (
-        f"Nothing fits in {budget}. By estimate, {describe(least)} with "
-        f"memory.recompute={least.arm.recompute} needs {format_size(needed)}, "
-        f"of which {planner.fixed_parts} are {format_size(fixed)}."
-    )
-    if validation > budget.tensors:
-        text += f" Validation on whole images needs {format_size(validation)}."
-    return (
-        f"{text} Raise memory.budget or choose a smaller backbone; `leanseg fit` lists what fits."
-    )
+    budget = planner.budget()
+    print(f"Choosing a size for {budget}.")
+    chosen = search(planner.asked, budget.tensors)
+    if chosen and planner.cfg.fit.prove is not False:
+        chosen = prove(planner, "a real step", chosen, search, budget.tensors)
+    if chosen is None:
+        least = plans[-1]._replace(batch=1) if data.batch == "auto" else plans[-1]
+        least = least._replace(crop=smallest) if data.crop == "auto" else least
+        raise UserError(why_nothing_fits(planner, least, budget))
+    for note in planner.notes:
+        print(note)
+    return chosen
 
 
 def prove(
-    planner: Planner, name: str, plan: FitPlan, search: Search, budget: int
+    planner: Planner, name: str, plan: FitPlan | None, search: Search, budget: int
 ) -> FitPlan | None:
-    """Runs real steps, and prints each. After one that does not fit, it searches lower."""
-    found: FitPlan | None = plan
+    """Checks a plan with a real step, and prints it. While that does not fit, it searches lower."""
     for _ in range(TRIALS):
-        if found is None or not planner.present:
-            return found
-        if not can_measure(planner.device):
-            print(f"  {name}, {describe(found)}: not run, since memory cannot be measured")
-            return found
-        estimate, measured = planner.step(found).peak_bytes, planner.measure(found)
-        line = f"  {name}, {describe(found)}:"
+        if plan is None or not (planner.present and can_measure(planner.device)):
+            return plan
+        estimate, measured = planner.step(plan).peak_bytes, planner.measure(plan)
         if measured is None:
-            print(f"{line} out of memory")
+            print(f"  {name}, {plan}: out of memory")
             share = AFTER_OUT_OF_MEMORY
         else:
             peak = measured.peak_bytes
             print(
-                f"{line} measured {format_size(peak)}, estimated {format_size(estimate)} "
-                f"({estimate / peak - 1:+.1%}){'' if peak <= budget else ', over the budget'}"
+                f"  {name}, {plan}: measured {format_size(peak)}, estimated {format_size(estimate)}"
+                f" ({estimate / peak - 1:+.1%}){'' if peak <= budget else ', over the budget'}"
             )
             if peak <= budget:
-                return found
+                return plan
             share = budget / peak
-        found = search(found, min(int(estimate * share), estimate - 1))
+        plan = search(plan, min(int(estimate * share), estimate - 1))
     return None

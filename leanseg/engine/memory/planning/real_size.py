@@ -1,12 +1,12 @@
-"""What the saving means at a size that people train at. The demo is too small to show it."""
+"""Estimates the saving at a size that people train at, which the demo is too small to show."""
 
 from typing import NamedTuple
 
+from leanseg.config.data import crop_size
 from leanseg.config.load import load_config
 from leanseg.config.schema import Config
 from leanseg.data.demo import open_demo
-from leanseg.engine.memory.estimate.estimator import can_estimate
-from leanseg.engine.memory.planning.planner import ARMS, Planner, asked_plan
+from leanseg.engine.memory.planning.planner import ARMS, Planner
 from leanseg.engine.records.summary import Summary
 from leanseg.tables import text_table
 
@@ -29,20 +29,17 @@ class RealSize(NamedTuple):
 
 
 def is_the_demo(cfg: Config, summary: Summary) -> bool:
-    """A whole run on the demo's data, beside a baseline. Several ranks would estimate for DDP."""
+    """Whether this is a whole demo run with a baseline, on one rank: more would count DDP."""
     is_whole = summary["steps"] >= FEWEST_STEPS and bool(summary.get("baseline"))
     return cfg.data.name == "demo" and is_whole and summary.get("ranks", 1) == 1
 
 
-def real_size() -> RealSize | None:
-    """None where this torch cannot estimate."""
-    if not can_estimate():
-        return None
+def real_size() -> RealSize:
+    """Tabulates the largest batch that fits at SETTINGS, for stock PyTorch and for leanseg."""
     cfg = load_config(SETTINGS)
-    asked = asked_plan(cfg)
-    planner = Planner(cfg, open_demo(asked.crop))
+    planner = Planner(cfg, open_demo(crop_size(cfg.data.crop)))
     planner.present = False  # the card is an imagined one, so a real one is left alone
-    room = planner.budget().tensors
+    asked, room = planner.asked, planner.budget().tensors
     plans = (planner.largest_batch(asked._replace(arm=ARMS[arm]), room) for arm in TITLES)
     batches = [plan.batch if plan else 0 for plan in plans]
     rows = [["", "largest batch", "ratio"]]
@@ -50,6 +47,6 @@ def real_size() -> RealSize | None:
         rows.append([name, f"~{batch}", f"~{batch / batches[0]:.1f}" if batches[0] else "-"])
     title = (
         f"Estimated from shapes, not measured: {planner.spec.title}, "
-        f"{asked.crop[0]}×{asked.crop[1]}, {planner.precision}, on a GPU of {cfg.memory.budget}."
+        f"{asked.size}, {planner.precision}, on a GPU of {cfg.memory.budget}."
     )
     return RealSize(title, rows, " ".join(["leanseg fit", *SETTINGS]))

@@ -1,4 +1,4 @@
-"""The settings that follow from the data and the run's length, each with its reason."""
+"""Chooses the settings that follow from the data and the run's length, each with its reason."""
 
 import math
 import textwrap
@@ -37,7 +37,7 @@ class Decision(NamedTuple):
 
 
 def image_scale(cfg: Config, data_set: DataSet) -> Decision:
-    """Smaller, until a crop shows most of an image, or until its classes would be too thin."""
+    """Shrinks images until a crop shows most of one, or until their classes would be too thin."""
     data, profile = cfg.data, data_set.profile
     if data.longer_side:
         return Decision(1.0, "data.longer_side sets the size")
@@ -56,7 +56,9 @@ def image_scale(cfg: Config, data_set: DataSet) -> Decision:
     fitting = IMAGE_TO_CROP * math.sqrt(math.prod(crop_size(data.crop)) / (height * width))
     if fitting > 1 - 2 * SCALE_STEP:
         return Decision(1.0, f"a crop holds most of a {size} image as it is")
-    least, thin = _least_scale(profile, _logit_stride(cfg))
+    # Networks from elsewhere are taken to have a decoder, as most do.
+    stride = 4 if cfg.model.name in ("deeplab_plus", SMP, CUSTOM) else cfg.model.output_stride
+    least, thin = _least_scale(profile, stride)
     if fitting >= least:
         return Decision(_rounded(fitting), f"a crop then holds most of a {size} image")
     if (IMAGE_TO_CROP * least / fitting) ** 2 > MAP_CROPS:
@@ -67,7 +69,7 @@ def image_scale(cfg: Config, data_set: DataSet) -> Decision:
 
 
 def _least_scale(profile: Profile, stride: int) -> tuple[float, int]:
-    """And the class that sets it. The most common class is the others' background."""
+    """Finds the least scale that blurs no class but the most common, and the class that sets it."""
     present = [label for label, share in enumerate(profile.shares) if share]
     others = [label for label in present if label != np.argmax(profile.shares)] or present
     thin_first = sorted(others, key=lambda label: profile.widths[label])
@@ -77,11 +79,6 @@ def _least_scale(profile: Profile, stride: int) -> tuple[float, int]:
         (MEDIAN_CELLS, thin_first[(len(thin_first) - 1) // 2]),
     )
     return max((cells * stride / max(1, profile.widths[label]), label) for cells, label in limits)
-
-
-def _logit_stride(cfg: Config) -> int:
-    """Networks from elsewhere are taken to have a decoder, as most do."""
-    return 4 if cfg.model.name in ("deeplab_plus", SMP, CUSTOM) else cfg.model.output_stride
 
 
 def _rounded(scale: float) -> float:
@@ -99,71 +96,56 @@ def dice(cfg: Config, data_set: DataSet) -> Decision:
     return Decision(1.0, reason)
 
 
-def rate(cfg: Config, _data_set: DataSet) -> Decision:
-    """timm's A1 weights are large, so Adam's steps, which have a fixed size, move them slowly."""
-    design = DESIGNS.get(cfg.backbone.name)
+def rate(cfg: Config, _: DataSet) -> Decision:
+    """Raises the rate for timm's A1 weights, which are large beside Adam's steps of fixed size."""
+    design, steps = DESIGNS.get(cfg.backbone.name), cfg.train.steps
     is_own = cfg.backbone.source != TIMM and cfg.model.name != CUSTOM
-    has_a1 = is_own and design and design.imagenet.endswith(".a1_in1k")
-    if not (has_a1 and cfg.model.pretrained is True and cfg.optim.name == "adamw") or cfg.init:
+    weights = design.imagenet if design and is_own and cfg.model.pretrained is True else ""
+    if cfg.init or not weights.endswith(".a1_in1k"):
         return Decision(OptimConfig.lr, "a careful rate, which suits most weights")
-    steps = cfg.train.steps
     value = max(OptimConfig.lr, FAST_RATE * min(1, math.sqrt(FAST_STEPS / steps)))
-    return Decision(float(f"{value:.2g}"), f"for {steps:,} steps from {design and design.imagenet}")
+    return Decision(float(f"{value:.2g}"), f"for {steps:,} steps from {weights}")
 
 
-def head_multiplier(cfg: Config, _data_set: DataSet) -> Decision:
-    usual = OptimConfig.head_multiplier
-    if cfg.optim.name != "adamw" or cfg.optim.lr * usual <= HEAD_RATE:
-        return Decision(usual, "a new head learns faster than the backbone")
+def head_multiplier(cfg: Config, _: DataSet) -> Decision:
+    if cfg.optim.lr * OptimConfig.head_multiplier <= HEAD_RATE:
+        return Decision(OptimConfig.head_multiplier, "a new head learns faster than the backbone")
     value = max(1.0, round(HEAD_RATE / cfg.optim.lr, 1))
-    return Decision(value, f"a head learns less well at rates over {HEAD_RATE:g}")
+    return Decision(value, f"keeps the head's learning rate near {HEAD_RATE:g}")
 
 
-def classifier_gain(cfg: Config, _data_set: DataSet) -> Decision:
-    """No norm follows a classifier, so its weights have to grow, and Adam's steps are small."""
+def classifier_gain(cfg: Config, _: DataSet) -> Decision:
+    """Speeds up a new classifier. No norm follows it, so its weights have to grow."""
     head_rate = cfg.optim.lr * cfg.optim.head_multiplier
-    if cfg.optim.name != "adamw" or cfg.model.name not in HEADS or cfg.init or not head_rate:
-        return Decision(1.0, "more is tried only for leanseg's heads, with AdamW and no init=")
+    if cfg.model.name not in HEADS or cfg.init or not head_rate:
+        return Decision(1.0, "only leanseg's own heads get more, and not with init=")
     by_length = CLASSIFIER_GAIN * min(1, FAST_STEPS / cfg.train.steps)
     value = max(1.0, round(min(by_length, CLASSIFIER_RATE / head_rate), 1))
     return Decision(value, f"a new classifier has {cfg.train.steps:,} steps to learn rare classes")
 
 
-def beta2(cfg: Config, _data_set: DataSet) -> Decision:
-    if cfg.optim.name != "adamw":
-        return Decision(OptimConfig.beta2, "only AdamW uses it")
+def beta2(cfg: Config, _: DataSet) -> Decision:
     value = min(OptimConfig.beta2, max(LOWEST_BETA2, 1 - 1 / (MEMORY_SHARE * cfg.train.steps)))
     return Decision(round(value, 3), "the first steps' large gradients do not slow the later ones")
 
 
-def momentum(cfg: Config, _data_set: DataSet) -> Decision:
+def momentum(cfg: Config, _: DataSet) -> Decision:
     value = _by_length(cfg, SHORT_MOMENTUM, OptimConfig.momentum)
-    if value == OptimConfig.momentum:
-        return Decision(value, "less is tried only for short runs with AdamW")
-    return Decision(value, "a short run's gradients change quickly")
+    return Decision(value, "the shorter the run, the more quickly its gradients change")
 
 
-def power(cfg: Config, _data_set: DataSet) -> Decision:
+def power(cfg: Config, _: DataSet) -> Decision:
+    if cfg.optim.schedule != "poly":
+        return Decision(OptimConfig.power, "only the poly schedule uses it")
     value = _by_length(cfg, SHORT_POWER, OptimConfig.power)
-    if value == OptimConfig.power or cfg.optim.schedule != "poly":
-        return Decision(OptimConfig.power, "less is tried only for short poly runs with AdamW")
-    return Decision(value, "a short run gains from a rate that stays high for longer")
+    return Decision(value, "the shorter the run, the longer its learning rate stays high")
 
 
 def _by_length(cfg: Config, short: float, usual: float) -> float:
-    if cfg.optim.name != "adamw":
-        return usual
     return round(float(np.interp(cfg.train.steps, (FAST_STEPS, LONG_STEPS), (short, usual))), 2)
 
 
-def clip(cfg: Config, _data_set: DataSet) -> Decision:
-    """Adam's steps ignore the gradient's scale, so the limit only evens the batches out."""
-    if cfg.optim.name != "adamw":
-        return Decision(0.0, "clipping would lower SGD's rate")
-    return Decision(1.0, "one hard batch does not outweigh the others")
-
-
-def recalibration(cfg: Config, _data_set: DataSet) -> Decision:
+def recalibration(cfg: Config, _: DataSet) -> Decision:
     if cfg.bn.frozen:
         return Decision(0, "bn.frozen keeps the statistics")
     batches = min(MOST_BATCHES, math.ceil(cfg.train.steps / STEPS_A_BATCH))
@@ -179,7 +161,8 @@ RULES: dict[str, Callable[[Config, DataSet], Decision]] = {
     "optim.momentum": momentum,
     "optim.beta2": beta2,
     "optim.power": power,
-    "optim.clip": clip,
+    # Adam's steps ignore the gradient's scale, so the limit only evens the batches out.
+    "optim.clip": lambda *_: Decision(1.0, "one hard batch does not outweigh the others"),
     "train.recalibrate": recalibration,
 }
 
@@ -190,7 +173,10 @@ def decide(cfg: Config, data_set: DataSet, *keys: str) -> dict[str, Decision]:
     for key in keys:
         section, name = key.split(".")
         if getattr(getattr(cfg, section), name) == "auto":
-            decisions[key] = RULES[key](cfg, data_set)
+            if section == "optim" and cfg.optim.name != "adamw":
+                decisions[key] = Decision(getattr(OptimConfig, name), "only AdamW has a rule")
+            else:
+                decisions[key] = RULES[key](cfg, data_set)
             setattr(getattr(cfg, section), name, decisions[key].value)
     if cfg.data.longer_side and cfg.data.image_scale != 1:
         raise UserError("data.longer_side and data.image_scale both set the size. Leave one out.")
@@ -198,8 +184,6 @@ def decide(cfg: Config, data_set: DataSet, *keys: str) -> dict[str, Decision]:
 
 
 def say_decisions(decisions: dict[str, Decision]) -> None:
-    if not decisions:
-        return
-    rows = [[f"{key}={one.value:g}", printable(one.reason)] for key, one in decisions.items()]
-    print("Chosen for this data, unless you set them:")
-    print(textwrap.indent(text_table(rows), "  "))
+    if rows := [[f"{key}={one.value:g}", printable(one.reason)] for key, one in decisions.items()]:
+        print("Chosen for this data, unless you set them:")
+        print(textwrap.indent(text_table(rows), "  "))

@@ -28,6 +28,7 @@ WEIGHT_SAMPLES = 500  # masks read for loss.class_weights=balanced
 
 
 def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) -> Config:
+    """Returns a copy of the config with a value for every `auto`, and prints the choices."""
     cfg = deepcopy(cfg)
     cfg.train.precision = pick_precision(cfg, device)
     if not cfg.resume:
@@ -54,7 +55,7 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
 
 
 def anchor_paths(cfg: Config) -> None:
-    """Makes them absolute, so that a resume works from any folder."""
+    """Makes the config's paths absolute, so that a resume works from any folder."""
     if cfg.data.name != "demo" and (cfg.data.root or cfg.data.name != "custom"):
         root = cfg.data.root or f"datasets/{cfg.data.name}"
         cfg.data.root = os.path.abspath(os.path.expanduser(root))  # a config file may say ~/
@@ -69,6 +70,7 @@ def anchor_paths(cfg: Config) -> None:
 
 
 def run_length(cfg: Config, data_set: DataSet, images_per_step: int) -> int:
+    """Counts the steps of train.epochs, or else of about PASSES passes over every image."""
     steps_an_epoch = len(data_set.train) / images_per_step
     if cfg.train.epochs:
         return math.ceil(cfg.train.epochs * steps_an_epoch)
@@ -80,15 +82,13 @@ def run_length(cfg: Config, data_set: DataSet, images_per_step: int) -> int:
 
 
 def balanced_weights(data_set: DataSet) -> list[float]:
-    """ENet's rule, 1 / ln(1.02 + share), which keeps the rarest class within 36 times the most
-    common. They are scaled so that the mean pixel weighs 1.
-    """
+    """Weighs the classes by ENet's rule, scaled so that the mean pixel weighs 1."""
     source, counts = data_set.train, np.zeros(IGNORE + 1)
     for index in range(0, len(source), math.ceil(len(source) / WEIGHT_SAMPLES)):
         counts += histogram(source.load_mask(index))
     counts = counts[: len(data_set.classes)] + 1
     shares = counts / counts.sum()
-    weights = 1 / np.log(1.02 + shares)
+    weights = 1 / np.log(1.02 + shares)  # the rarest is within 36 times the most common
     return [round(float(weight), 3) for weight in weights / (weights @ shares)]
 
 
@@ -103,7 +103,7 @@ def _require_a_variance(cfg: Config, ranks: int) -> None:
 
 
 def follow_initial_model(cfg: Config) -> None:
-    """A leanseg model knows its own network, which then stands in for the defaults."""
+    """Takes the network's keys from the leanseg model that init= names, unless they were typed."""
     if not cfg.init:
         return
     given, path = typed_keys(cfg), weights_file(cfg.init)
