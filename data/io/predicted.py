@@ -21,7 +21,6 @@ from leanseg.data.io.images import reading
 from leanseg.data.io.masks import MaskReader
 from leanseg.data.io.text import read_ends
 from leanseg.data.io.tiffs import tiff_of
-from leanseg.data.source import Mask, Window
 from leanseg.errors import UserError
 from leanseg.outputs import TAIL
 
@@ -91,13 +90,6 @@ def stored_signature(path: Path) -> str:
     reader = MaskReader(path)
     strips = ((slice(top, top + _ROWS), slice(None)) for top in range(0, reader.shape[0], _ROWS))
     return mask_signature(reader.shape, (reader.read(strip).values for strip in strips))
-
-
-def holds(path: Path, size: Sequence[int], parts: Iterable[tuple[Window, Mask]]) -> bool:
-    """Whether the file has just these pixels."""
-    reader = MaskReader(path)
-    same = (np.array_equal(reader.read(at).values, ids) for at, ids in parts)
-    return reader.shape == size and all(same)
 
 
 def _may_be_signed(file: RawIOBase, head: bytes) -> bool:

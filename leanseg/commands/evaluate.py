@@ -1,4 +1,4 @@
-"""`leanseg evaluate`: IoU by class, a confusion matrix and the worst images."""
+"""`leanseg evaluate`: scores a trained model on labelled images, and writes a report."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
@@ -80,7 +80,7 @@ def run(cfg: Config) -> dict[str, Any]:
 
 
 def _is_export(cfg: Config) -> bool:
-    """Then the bands are chosen as the files are read."""
+    """Whether the data is a folder of the user's, whose bands are chosen as its files are read."""
     return isinstance(cfg.data, CustomDataConfig) and "val_set" not in cfg.from_python
 
 
@@ -99,7 +99,7 @@ def _open_data(cfg: Config, info: ModelInfo, run: Path) -> DataSet:
 
 
 def _chosen(cfg: Config, data_set: DataSet) -> tuple[list[Source], int]:
-    """The images to score, and how many of them training has seen."""
+    """Returns the images to score, and how many of them are related to training images."""
     split, leaks = cfg.evaluate.split, data_set.leaks
     # These have no test split beside val: val is what the user has named as that.
     is_named = cfg.data.name == "camvid" or "val_set" in cfg.from_python

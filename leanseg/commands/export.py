@@ -1,4 +1,4 @@
-"""`leanseg export`: one checked ONNX file, and a plain BatchNorm state dict."""
+"""`leanseg export`: writes a checked ONNX file, and a state dict with BatchNorm's keys."""
 
 from pathlib import Path
 
@@ -41,13 +41,15 @@ def run(cfg: Config) -> None:
         arguments = f"num_classes={info.spec.classes}, aux_loss={info.spec.aux}"
         network = f"for torchvision's deeplabv3_{info.spec.backbone}({arguments})"
         _save(outputs, _in_torchvisions_keys(state, info.spec, weights), torchvisions, network)
-    if info.image_scale and not cfg.export.onnx:
+    if cfg.export.onnx:
+        _save_onnx(outputs, Deployed(model, info).eval(), onnx_file)
+    elif info.image_scale:
         print(f"  The network expects images that are scaled by {info.image_scale:g}.")
-    if not cfg.export.onnx:
-        return
 
+
+def _save_onnx(outputs: Outputs, deployed: Deployed, onnx_file: Path) -> None:
     print("Tracing the model for ONNX...", flush=True)
-    deployed = Deployed(model, info).eval()
+    info = deployed.info
     allow_tf32(False)
     torch.backends.cudnn.allow_tf32 = False  # the exporter reads this flag, which fails if unset
     content, error, sizes = checked_onnx(deployed, info)
@@ -55,10 +57,8 @@ def run(cfg: Config) -> None:
     print(printable(f"Wrote {onnx_file} ({len(content) / 2**20:.1f} MiB)"))
     if info.bands:
         print(f"  Give it all of an image's bands: it takes {list(info.bands)}, counted from 1.")
-    if info.longer_side:
-        print(
-            f"  It scales each image to a longer side of {info.longer_side}, and the result back."
-        )
+    if side := info.longer_side:
+        print(f"  It scales each image to a longer side of {side}, and the result back.")
     if info.image_scale:
         print(f"  It scales each image by {info.image_scale:g}, and the result back.")
     bands = "bands" if info.bands else info.spec.bands
@@ -79,7 +79,7 @@ def _is_torchvisions(spec: ModelSpec) -> bool:
 
 
 def _in_torchvisions_keys(state: State, spec: ModelSpec, weights: Path) -> State:
-    """The reverse of what `init=` does to torchvision's keys."""
+    """Renames the tensors for torchvision, which reverses what `init=` does to its keys."""
     import torchvision
 
     with torch.device("meta"):

@@ -10,6 +10,7 @@ from leanseg.data.demo import Scenes, open_demo
 from leanseg.data.source import DataSet
 from leanseg.engine.datasets.opening import checked_data, open_data
 from leanseg.engine.memory.budget import Budget, free_bytes
+from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.memory.planning.auto import prove
 from leanseg.engine.memory.planning.fit_table import Row, fit_table, why_nothing_fits
 from leanseg.engine.memory.planning.planner import ARMS, FitPlan, Planner, asked_plan
@@ -68,8 +69,9 @@ def _open_data(cfg: Config) -> DataSet:
 def _prove(planner: Planner, rows: list[Row], best: Row, budget: Budget) -> Row:
     """Runs the real steps that fit.prove asks for, and returns the best row as they leave it."""
     wanted, device, room = planner.cfg.fit.prove, planner.device, budget.tensors
-    if wanted is False or not planner.present:
-        reason = "fit.prove=false" if planner.present else "there is no GPU here"
+    if wanted is False or not (planner.present and can_measure(device)):
+        reason = "memory cannot be measured" if planner.present else "there is no GPU here"
+        reason = "fit.prove=false" if wanted is False else reason
         print(f"\nNo real step was run: {reason}.")
         return best
     # Recomputation saves no time, so a step's time is judged by the activations without it.

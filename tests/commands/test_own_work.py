@@ -149,21 +149,13 @@ def test_an_overlay_that_does_not_fit_gets_no_name():
     assert not contents("predictions/overlays")
 
 
-def test_an_older_releases_png_is_replaced_only_by_the_same_mask():
-    photo(Path("photos/b.png"), seed=1)
-    assert command("predict weights=run input=photos") == 0
-    for stem, rows in (("a", 0), ("b", 8)):
-        save_again(f"predictions/{stem}.png", rows, OLD_SIGNATURE)
-        photo(Path(f"predictions/overlays/{stem}.jpg"), comment=OLD_SIGNATURE)
-    before = contents("predictions")
-    assert command(PREDICT) == 2
-    after = contents("predictions")
-    assert all(after[path] == before[path] for path in before if path.stem == "b")
-    old_overlay = before[Path("predictions/overlays/a.jpg")]
-    assert after[Path("predictions/earlier/overlays/a.jpg")] == old_overlay
-    Path("predictions/b.png").rename("corrected.png")
-    train_on()
+def test_an_older_releases_mask_stays_until_it_is_overwritten_on_purpose(capsys):
     assert command(PREDICT) == 0
+    save_again("predictions/a.png", software=OLD_SIGNATURE)
+    before = contents("predictions")
+    assert command(PREDICT) == 2 and contents("predictions") == before
+    assert "predict.overwrite=true" in capsys.readouterr().err
+    assert command(PREDICT, "predict.overwrite=true") == command(PREDICT) == 0
 
 
 def old_geotiff(path, mask):
@@ -172,22 +164,6 @@ def old_geotiff(path, mask):
     content = path.read_bytes()
     path.write_bytes(content + zlib.crc32(content).to_bytes(4, "little"))
     return path
-
-
-def test_an_older_releases_geotiff_is_replaced_only_by_the_same_mask_in_the_same_place():
-    image, path = write_map(Path("maps/a.tif"), land(40, 40)), Path("predictions/a.tif")
-    words = "predict weights=run input=maps predict.format=geotiff predict.overlays=false"
-    assert command(words) == 0
-    mask = read(path)
-    for other in (exports.truth(0), (mask + 1) % 3):
-        before = old_geotiff(path, other).read_bytes()
-        assert command(words) == 2 and path.read_bytes() == before
-    old_geotiff(path, mask)
-    assert command(words) == 0
-    old_geotiff(path, mask)
-    with rasterio.open(image, "r+") as file:
-        file.transform = rasterio.Affine(1, 0, 5000, 0, -1, 100)
-    assert command(words) == 2
 
 
 @pytest.mark.parametrize(

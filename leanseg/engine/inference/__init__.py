@@ -1,1 +1,1 @@
-"""From a trained model to masks, scores and ONNX."""
+"""Predicts masks with a trained model, scores them, and exports the model to ONNX."""

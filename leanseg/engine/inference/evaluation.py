@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -24,14 +24,16 @@ EXAMPLE_SIDE = 1024
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The scores of a split as a whole and of each image, and pictures of the extremes."""
+
     confusion: Confusion
     images: list[ImageScore]  # the worst first
     examples: list[Example]  # likewise, and thinned out to at most EXAMPLE_SIDE
-    best: list[Example] = field(default_factory=list)  # the best first
+    best: list[Example]  # the best first
 
 
 def model_ids(data_classes: Sequence[str], model_classes: Sequence[str], by_name: bool) -> Mask:
-    """The model's id for each mask value of the data. Exports may order classes differently."""
+    """Maps each mask value of the data to the model's id, since their classes' order may differ."""
     table = np.full(256, IGNORE, np.uint8)
     if not by_name or tuple(data_classes) == tuple(model_classes):
         if len(data_classes) > len(model_classes):
@@ -61,6 +63,7 @@ def evaluate(
     classes: int,
     worst: int,
 ) -> Evaluation:
+    """Scores all images, and keeps pictures of the `worst` few. `ids` is from `model_ids`."""
     total = Confusion(classes)
     scores: list[ImageScore] = []
     extremes = Extremes(worst, min(worst, REPORTED))

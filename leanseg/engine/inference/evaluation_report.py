@@ -1,69 +1,45 @@
-"""The tables and pictures of `leanseg evaluate`."""
+"""Writes the tables and pictures of `leanseg evaluate`."""
 
 import itertools
 import json
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
+import PIL.Image
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
 from leanseg.data.io.tables import write_csv
 from leanseg.data.palette import mistakes, overlay, viewable
+from leanseg.data.sheets import legend_of, titled_sheet
 from leanseg.data.source import Colour
 from leanseg.engine.inference.evaluation import Evaluation
-from leanseg.engine.inference.examples import Example
-from leanseg.engine.inference.metrics import Confusion
+from leanseg.engine.inference.examples import Example, ImageScore
+from leanseg.engine.inference.metrics import Confusion, percent
 from leanseg.engine.records.scores import short_name
 from leanseg.errors import UserError
 from leanseg.files import write_figure, write_json
 from leanseg.outputs import REPORTS, Inputs, clear_report, set_aside, unrecorded_report
 from leanseg.tables import text_table
 
-LEGEND_CLASSES = 24
+SMALLEST_PANEL = 512  # pixels; a smaller image is enlarged in worst/
+# New columns come last, since readers of the CSV file may count them.
+CLASS_COLUMNS = ("name", "iou", "precision", "recall", "pixels", "taken_for", "dice")
 SUMMARY = "evaluation.json"
 _DETAILS = ("class_iou.csv", "confusion.csv", "images.csv", "confusion.png")
 
 
-class ClassScore(NamedTuple):
-    """None stands for 0 / 0."""
-
-    name: str
-    iou: float | None
-    precision: float | None
-    recall: float | None
-    pixels: int
-    taken_for: str  # the class that most of its missed pixels went to
-    dice: float | None = None  # last, since readers of the CSV file may count its columns
-
-
-def class_scores(confusion: Confusion, classes: Sequence[str]) -> list[ClassScore]:
-    counts = confusion.counts.numpy()
-    missed = counts - np.diag(counts.diagonal())
-    shares = confusion.class_iou(), confusion.class_precision(), confusion.class_recall()
-    rows = zip(classes, *shares, confusion.class_dice(), strict=True)
-    scores = []
-    for i, (name, iou, precision, recall, dice) in enumerate(rows):
-        taken_for = classes[missed[i].argmax()] if missed[i].any() else ""
-        scores.append(
-            ClassScore(name, iou, precision, recall, int(counts[i].sum()), taken_for, dice)
-        )
-    return scores
-
-
 def score_table(confusion: Confusion, classes: Sequence[str], split: str) -> str:
+    """Lays out the scores of each class and their means, for the terminal."""
     rows = [["class", "IoU", "Dice", "precision", "recall", "pixels", "taken for"]]
-    for score in class_scores(confusion, classes):
-        shares = score.iou, score.dice, score.precision, score.recall
-        cells = ("-" if x is None else f"{100 * x:.1f}" for x in shares)
-        rows.append(
-            [short_name(score.name), *cells, f"{score.pixels:,}", short_name(score.taken_for)]
-        )
+    for name, iou, precision, recall, pixels, taken_for, dice in _class_rows(confusion, classes):
+        shares = map(percent, (iou, dice, precision, recall))
+        rows.append([short_name(name), *shares, f"{pixels:,}", short_name(taken_for)])
     return (
         f"{text_table(rows, right=range(1, 6))}\n"
         f"{split}: mIoU {100 * confusion.miou():.2f}, mean Dice {100 * confusion.dice():.2f}, "
@@ -71,8 +47,18 @@ def score_table(confusion: Confusion, classes: Sequence[str], split: str) -> str
     )
 
 
+def _class_rows(confusion: Confusion, classes: Sequence[str]) -> Iterable[tuple[Any, ...]]:
+    """Gives CLASS_COLUMNS for each class. It is "taken for" the class that got most misses."""
+    counts = confusion.counts.numpy()
+    missed = counts - np.diag(counts.diagonal())
+    taken_for = [classes[row.argmax()] if row.any() else "" for row in missed]
+    shares = confusion.class_iou(), confusion.class_precision(), confusion.class_recall()
+    pixels = counts.sum(1).tolist()
+    return zip(classes, *shares, pixels, taken_for, confusion.class_dice(), strict=True)
+
+
 def claim_report(page: Path, worst: int, split: str) -> None:
-    """Refuses before the scoring if the report, which lies beside its page, would cost a file."""
+    """Refuses, before any scoring, a report in `page`'s folder that would replace a user's file."""
     out = page.parent
     with suppress(OSError, ValueError, LookupError, TypeError):
         held = json.loads((out / SUMMARY).read_bytes())["split"]
@@ -115,29 +101,24 @@ def write_report(
         "settings": settings,
     }
     write_json(out / SUMMARY, summary, REPORTS.file)
-    rows = ([name, *row] for name, row in zip(classes, counts, strict=True))
-    tables: dict[str, list[Sequence[object]]] = {
-        "class_iou.csv": _with_split(class_scores(confusion, classes), split),
-        "confusion.csv": [[f"{split}: labelled \\ predicted", *classes], *rows],
-        "images.csv": _with_split(evaluation.images, split),
-    }
-    for name, table in tables.items():
-        write_csv(out / name, table, REPORTS.file)
+    matrix = ([name, *row] for name, row in zip(classes, counts, strict=True))
+    write_csv(
+        out / "confusion.csv", [[f"{split}: labelled \\ predicted", *classes], *matrix], REPORTS.file
+    )
+    for name, columns, rows in (
+        ("class_iou.csv", CLASS_COLUMNS, _class_rows(confusion, classes)),
+        ("images.csv", ImageScore._fields, evaluation.images),
+    ):
+        write_csv(out / name, [(*columns, "split"), *((*row, split) for row in rows)], REPORTS.file)
     # Names are text: a $ starts no formula. A letter that the font lacks shows as a box.
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        write_figure(
-            _confusion_figure(confusion, classes, split), out / "confusion.png", REPORTS.file
-        )
-        for rank, example in enumerate(evaluation.examples, 1):
-            figure = _example_figure(example, classes, colours, split)
-            write_figure(figure, _worst_file(out, rank), REPORTS.file)
+        figure = _confusion_figure(confusion, classes, split)
+        write_figure(figure, out / "confusion.png", REPORTS.file)
+    for rank, example in enumerate(evaluation.examples, 1):
+        with REPORTS.file(_worst_file(out, rank)) as file:
+            _example_sheet(example, classes, colours, split).save(file, "JPEG", quality=90)
     return summary
-
-
-def _with_split(rows: Sequence[Any], split: str) -> list[Sequence[object]]:
-    """Named tuples as a table, with the split in a last column."""
-    return [(*rows[0]._fields, "split"), *((*row, split) for row in rows)]
 
 
 def _worst_file(out: Path, rank: int) -> Path:
@@ -166,33 +147,18 @@ def _confusion_figure(confusion: Confusion, classes: Sequence[str], split: str) 
     return figure
 
 
-def _example_figure(
+def _example_sheet(
     example: Example, classes: Sequence[str], colours: Sequence[Colour], split: str
-) -> Figure:
+) -> PIL.Image.Image:
     score, image, truth, predicted = example
-    picture = viewable(image)
+    picture, zoom = viewable(image), math.ceil(SMALLEST_PANEL / max(truth.shape))
     panels = {
         "image": picture,
         "labels": overlay(picture, truth, colours),
         "prediction": overlay(picture, predicted, colours),
         "wrong pixels": mistakes(picture, truth, predicted),
     }
-    areas = np.bincount(np.concatenate([truth.ravel(), predicted.ravel()]))[: len(classes)]
-    largest = [i for i in np.argsort(-areas)[:LEGEND_CLASSES] if areas[i]]
-    aspect = np.clip(truth.shape[0] / truth.shape[1], 0.2, 1.5)
-    figure = Figure((12, 12 * aspect + 1.2 + len(largest) / 24), layout="constrained")
-    for axes, (title, pixels) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
-        axes.imshow(pixels, interpolation="nearest")
-        axes.set_title(title)
-        axes.set_axis_off()
-    figure.suptitle(
-        f"{split}, {short_name(PurePath(score.name).name, 90)}: {score.wrong:.1%} wrong"
-    )
-    figure.legend(
-        [Patch(facecolor="#" + bytes(colours[i]).hex(), edgecolor="black") for i in largest],
-        [f"{i} {short_name(classes[i], 20)}" for i in largest],
-        loc="outside lower center",
-        ncols=6,
-        frameon=False,
-    )
-    return figure
+    large = [pixels.repeat(zoom, 0).repeat(zoom, 1) for pixels in panels.values()]
+    titles = PurePath(score.name).name, f"{split}: {score.wrong:.1%} wrong"
+    legend = legend_of((truth, predicted), classes, colours)
+    return titled_sheet(titles, [large[:2], large[2:]], legend, list(panels))

@@ -1,4 +1,4 @@
-"""The images that a model got most wrong and most right, kept small enough to look at."""
+"""Keeps small pictures of the images that a model got most wrong and most right."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ REPORTED = 3  # of each kind, in a run's report
 
 
 class ImageScore(NamedTuple):
+    """How well one image was predicted. It is a row of images.csv."""
+
     name: str
     pixels: int  # that are labelled
     wrong: float  # the share of those
@@ -26,12 +28,12 @@ class Example(NamedTuple):
 
 
 Pictures = Callable[[], tuple[Image, Mask, Mask]]  # an example's, made only if it is kept
-Place = tuple[float, ...]  # the lowest comes first
+Place = tuple[float, ...]  # an example's sort key: the lowest are kept
 
 
 @dataclass
 class Extremes:
-    """By the share of wrong pixels. Neither the order of the images nor their rank matters."""
+    """Collects the worst and best examples by their share of wrong pixels, from any order."""
 
     most_worst: int = REPORTED
     most_best: int = REPORTED
@@ -47,7 +49,7 @@ class Extremes:
         return [self._best[place] for place in sorted(self._best)[: self.most_best]]
 
     def add(self, number: int, name: str, own: Confusion, pictures: Pictures) -> ImageScore:
-        """`own` counts this image alone. Of equals, the one with the lower number is kept."""
+        """Scores an image by its `own` confusion matrix. The lower `number` wins a tie."""
         pixels = int(own.counts.sum())
         score = ImageScore(name, pixels, 1 - own.pixel_accuracy() if pixels else 0.0, own.miou())
         example = cache(lambda: Example(score, *pictures()))
@@ -59,6 +61,7 @@ class Extremes:
         return score
 
     def merge(self, others: Iterable["Extremes"]) -> None:
+        """Adds the examples that other processes have collected."""
         for other in others:
             self._worst |= other._worst
             self._best |= other._best

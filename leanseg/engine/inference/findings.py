@@ -1,4 +1,4 @@
-"""What the validation of a run's best weights found, kept so that its report predicts nothing."""
+"""Stores the best validation's confusion matrix and examples, which report.html then shows."""
 
 import json
 import zipfile
@@ -24,6 +24,8 @@ KINDS, ARRAYS = ("worst", "best"), ("image", "truth", "predicted")
 
 @dataclass(frozen=True)
 class Findings:
+    """A confusion matrix, and the worst and best predictions, with the classes to draw them."""
+
     classes: Sequence[str]
     colours: Sequence[Colour]
     confusion: Confusion
@@ -32,7 +34,7 @@ class Findings:
 
 
 def save_findings(run: Path, findings: Findings, step: int) -> None:
-    """A failure costs only a part of the report, so it must not end the run."""
+    """Writes best_validation.npz. A failure costs only a part of the report, so it is ignored."""
     header = {"step": step, "classes": findings.classes, "colours": findings.colours}
     arrays: dict[str, Any] = {"confusion": findings.confusion.counts.cpu().numpy()}
     for kind in KINDS:
@@ -46,7 +48,7 @@ def save_findings(run: Path, findings: Findings, step: int) -> None:
 
 
 def read_findings(run: Path, summary: Summary) -> Findings | None:
-    """None if they are missing or damaged, or of other weights or data than the summary's."""
+    """Reads best_validation.npz. None if it is missing, damaged or at odds with the summary."""
     try:
         with np.load(run / FINDINGS) as file:
             header = json.loads(file["header"].tobytes())

@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,16 +17,16 @@ from leanseg.data.io.images import reading
 from leanseg.data.io.predicted import SIGNATURE, stored_signature
 from leanseg.data.io.stored import image_header
 from leanseg.data.source import IGNORE, Colour, Window
-from leanseg.engine.inference.predictions import Write
 from leanseg.engine.inference.predictor import PART
 from leanseg.errors import UserError
 from leanseg.outputs import Outputs
 
 CACHE_BYTES = 2**26  # GDAL's own default is a share of the machine's memory
+Write = Callable[[Window, NDArray[Any]], None]  # puts values into a window of a file
 
 
 def coordinates(path: Path) -> dict[str, Any]:
-    """An image's place on the ground, as rasterio's arguments. Empty if it has none."""
+    """Reads an image's place on the ground, as rasterio's arguments. Empty if it has none."""
     if not is_map(path):
         return {}
     with reading(path), gdal(), open_map(path) as image:
@@ -40,18 +40,13 @@ def coordinates(path: Path) -> dict[str, Any]:
 
 
 def place_for_mask(path: Path) -> dict[str, Any]:
-    """The coordinates that an image's mask gets."""
+    """Reads the coordinates for an image's mask, and refuses those that would be ambiguous."""
     if (place := coordinates(path)) and image_header(path)[2] != 1:
         raise UserError(
             f"{path}: has both coordinates and a rotation tag, which GIS programs ignore. "
             "Remove the tag, as gdal_translate does."
         )
     return place
-
-
-def lie_alike(one: Path, other: Path) -> bool:
-    """Whether two files have the same transform, or both have none."""
-    return bool(coordinates(one).get("transform") == coordinates(other).get("transform"))
 
 
 @contextmanager
@@ -109,7 +104,7 @@ def _created(path: Path, size: Sequence[int], **options: Any) -> Iterator[tuple[
 
 
 def _require_all_tiles(path: Path) -> None:
-    """GDAL writes its last tiles on closing, and rasterio does not report a failure there."""
+    """Raises if tiles are missing: GDAL writes the last on closing, where failures are silent."""
     try:
         with tifffile.TiffFile(path) as tiff:
             page = tiff.pages.first

@@ -1,4 +1,4 @@
-"""The benchmarks' scores: one confusion matrix over the whole set, and not a mean over images."""
+"""Computes IoU, Dice and other scores from one confusion matrix over all images of a split."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,10 @@ CHUNK = 1 << 22  # pixels counted at once, which bounds the integer copies
 
 
 class Confusion:
-    """`counts[t, p]` is the number of pixels of class t that were predicted as p."""
+    """A confusion matrix: `counts[t, p]` pixels of class t were predicted as class p.
+
+    A class's score is None where it would be 0 / 0. Means leave such classes out.
+    """
 
     def __init__(self, classes: int, device: torch.device | str = "cpu") -> None:
         self.classes = classes
@@ -30,20 +33,16 @@ class Confusion:
             self.counts += counts[:cells].view_as(self.counts)
 
     def class_iou(self) -> list[float | None]:
-        """None for a class that is neither labelled nor predicted anywhere."""
         hits = self.counts.diagonal()
         return _shares(hits, self.counts.sum(0) + self.counts.sum(1) - hits)
 
     def class_dice(self) -> list[float | None]:
-        """None where the IoU is."""
         return _shares(2 * self.counts.diagonal(), self.counts.sum(0) + self.counts.sum(1))
 
     def class_precision(self) -> list[float | None]:
-        """None for a class that is never predicted."""
         return _shares(self.counts.diagonal(), self.counts.sum(0))
 
     def class_recall(self) -> list[float | None]:
-        """None for a class that is never labelled."""
         return _shares(self.counts.diagonal(), self.counts.sum(1))
 
     def miou(self) -> float:
@@ -56,7 +55,7 @@ class Confusion:
         return int(self.counts.trace()) / max(1, int(self.counts.sum()))
 
     def scores(self, names: Sequence[str]) -> dict[str, Any]:
-        """Under the keys that every report gives them."""
+        """Returns the means and the scores by class name, under the keys of summary.json."""
         by_class = {
             "class_iou": self.class_iou(),
             "class_dice": self.class_dice(),
@@ -65,6 +64,10 @@ class Confusion:
         }
         named = {key: dict(zip(names, values, strict=True)) for key, values in by_class.items()}
         return {"miou": self.miou(), "dice": self.dice(), **named}
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}"
 
 
 def _shares(parts: Tensor, wholes: Tensor) -> list[float | None]:

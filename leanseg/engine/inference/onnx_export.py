@@ -1,4 +1,4 @@
-"""A model as one ONNX file, from raw pixels to labels, and the proof that it computes the same."""
+"""Exports a model as one ONNX file, from raw pixels to labels, and checks it against PyTorch."""
 
 import io
 import json
@@ -31,7 +31,7 @@ TOLERANCE = 1e-3  # of the largest logit
 
 
 class Deployed(nn.Module):
-    """N × bands × H × W pixel values, as they are in the file -> logits and labels of that size."""
+    """A model with its preprocessing: from N × bands × H × W raw values to logits and labels."""
 
     mean: Tensor
     std: Tensor
@@ -52,7 +52,7 @@ class Deployed(nn.Module):
         return logits, logits.argmax(1).masked_fill(absent, IGNORE)
 
     def example(self, batch: int, height: int, width: int) -> Tensor:
-        """Blotches with grain, in the range of the training images."""
+        """Makes a batch of blotches with grain, in the range of the training images."""
         generator = torch.Generator().manual_seed(0)
         coarse = torch.randn(batch, len(self.mean), 6, 6, generator=generator)
         grain = torch.randn(batch, len(self.mean), height, width, generator=generator)
@@ -65,8 +65,9 @@ class Deployed(nn.Module):
 
 
 def _filled(pixels: Tensor, info: ModelInfo) -> tuple[Tensor, Tensor]:
-    """Gives each missing value its band's mean, as the readers do, and marks the pixels that have
-    no data in any band. The no-data value of 8-bit images is not replaced, only marked.
+    """Gives each missing value its band's mean, as the readers do, and marks the empty pixels.
+
+    The no-data value of 8-bit images is not replaced, only marked.
     """
     marked = pixels.isnan()
     marked = marked if info.no_data is None else marked | is_no_data(pixels, info.no_data)
@@ -107,22 +108,21 @@ def require_packages() -> None:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter's notes on its own internals are of no use here: the check decides."""
+    """Silences the exporter's logs about its own internals. The check judges its result."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
+        yield
     finally:
         logging.disable(before)
 
 
 @torch.no_grad()
 def to_onnx(deployed: Deployed, info: ModelInfo, only: Size | None = None) -> bytes:
-    """For any batch, height and width, or for the one size given."""
+    """Traces the model for any batch, height and width, or for `only` one size."""
     axes = {} if only else {0: "batch", 2: "height", 3: "width"}
     axes |= {1: "bands"} if info.bands else {}
-    with _quiet():
+    with _quiet(), warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             deployed,
             (deployed.example(*only or TRACED),),
@@ -147,7 +147,7 @@ def to_onnx(deployed: Deployed, info: ModelInfo, only: Size | None = None) -> by
 
 @torch.no_grad()
 def largest_error(content: bytes, deployed: Deployed, sizes: Sequence[Size] = CHECKED) -> float:
-    """Between onnxruntime's logits and PyTorch's, relative to the largest. Raises if too big."""
+    """Compares onnxruntime's logits with PyTorch's. Raises if the relative error is too large."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -175,7 +175,7 @@ def largest_error(content: bytes, deployed: Deployed, sizes: Sequence[Size] = CH
 
 
 def checked_onnx(deployed: Deployed, info: ModelInfo) -> tuple[bytes, float, Sequence[Size]]:
-    """The file, its largest error, and the sizes checked: one, if it takes no other."""
+    """Returns the file's content, its largest error, and the sizes at which it was checked."""
     if not getattr(deployed.model, "is_external", False):
         content = to_onnx(deployed, info)
         return content, largest_error(content, deployed), CHECKED

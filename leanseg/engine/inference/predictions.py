@@ -1,10 +1,8 @@
-"""The files of `leanseg predict`: which images it reads, and the pictures that it writes."""
+"""Writes one image's mask, overlay and probabilities, part by part as they are predicted."""
 
 import math
-import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,68 +10,67 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngInfo
+from tqdm import tqdm
 
-from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
+from leanseg.config.commands import PredictConfig
 from leanseg.data.io.mask_classes import png_palette, png_text
-from leanseg.data.io.predicted import SIGNATURE, is_predicted, mask_signature
+from leanseg.data.io.predicted import SIGNATURE, mask_signature
+from leanseg.data.io.windows import Thinned, thinned
+from leanseg.data.official.cityscapes import to_label_ids
 from leanseg.data.palette import overlay
-from leanseg.data.source import Colour, Image, Mask, Window
-from leanseg.errors import UserError
+from leanseg.data.source import Colour, Image, Mask, Raster, Window
+from leanseg.engine.inference.geotiff import Write, mask_file, place_for_mask, probabilities_file
+from leanseg.engine.inference.predictor import Part
+from leanseg.engine.records.weights import ModelInfo
 from leanseg.outputs import Outputs
 
-OVERLAY_PIXELS = 25_000_000
+OVERLAY_PIXELS = 25_000_000  # an overlay is only looked at, so a larger one is thinned out
 JPEG_SIDE = 65_500
 _BY_NAME = Outputs()
-Write = Callable[[Window, NDArray[Any]], None]
 
 
-def find_images(source: Path, out: Path) -> tuple[list[Path], list[Path]]:
-    """The images under `source`, and the other files, such as earlier predictions.
+class Files:
+    """The paths of one image's results. `asked` lists those that the options ask for."""
 
-    Litter and `out` itself are left out.
-    """
-    if source.is_file():
-        return [source], []
-    if not source.is_dir():
-        raise UserError(f"input={source} does not exist. Name an image or a folder of them.")
-    if source.resolve() == out.resolve():
-        raise UserError(
-            f"out={out} is the input folder. Name another, such as out={out / 'masks'}."
-        )
-    files: list[Path] = []
-    seen = {out.resolve(), source.resolve()}  # links may form a loop
-    # A folder that cannot be listed is passed on as if it were an image, and is reported there.
-    closed: list[Path] = []
-    walk = os.walk(source, onerror=lambda e: closed.append(Path(e.filename)), followlinks=True)
-    for folder, folders, names in walk:
-        fresh = []
-        for name in sorted(folders):
-            if not is_litter(name) and (real := Path(folder, name).resolve()) not in seen:
-                seen.add(real)
-                fresh.append(name)
-        folders[:] = fresh
-        files += [Path(folder, name) for name in sorted(names) if not is_litter(name)]
-    images = [f for f in files if f.suffix.lower() in IMAGE_SUFFIXES and not is_predicted(f)]
-    others = sorted(set(files).difference(images))
-    images += closed
-    if not images:
-        kinds = " ".join(sorted(IMAGE_SUFFIXES))
-        raise UserError(f"input={source} holds no images. Name a folder with any of {kinds}.")
-    return images, others
+    def __init__(self, image: Path, out: Path, stem: str, options: PredictConfig) -> None:
+        mask, array = (".tif", ".tif") if options.format == "geotiff" else (".png", ".npy")
+        self.image, self.options = image, options
+        self.mask = out / f"{stem}{mask}"
+        self.overlay = out / "overlays" / f"{stem}.jpg"
+        self.probabilities = out / "probabilities" / f"{stem}{array}"
+        extras = {self.overlay: options.overlays, self.probabilities: options.probabilities}
+        self.asked = [self.mask, *(path for path, is_asked in extras.items() if is_asked)]
 
 
-def output_stems(images: Sequence[Path]) -> list[str]:
-    """Each path without its suffix. Where a.jpg and a.png would collide, the suffix stays."""
-    shared = Counter(str(image.with_suffix("")).casefold() for image in images)
-    stems, taken = [], set()
-    for image in images:
-        stem = str(image.with_suffix(""))
-        stem = str(image) if shared[stem.casefold()] > 1 else stem
-        while stem.casefold() in taken:  # A.jpg and a.jpg are one name on some disks
-            stem += "_"
-        taken.add(stem.casefold())
-        stems.append(stem)
-    return stems
+def write_prediction(
+    parts: Iterable[Part], image: Raster, info: ModelInfo, files: Files, outputs: Outputs
+) -> None:
+    """Writes the files that were asked for. Each gets its name only once it is whole."""
+    options, size = files.options, image.shape[:2]
+    has_own_ids = options.ids == "classes"
+    classes, colours = (info.classes, info.colours) if has_own_ids else ((), ())
+    if options.format == "geotiff":
+        place = place_for_mask(files.image)
+        masks = mask_file(files.mask, size, place, classes, colours, outputs)
+        arrays = probabilities_file(files.probabilities, size, place, info.classes, outputs)
+    else:
+        masks = _png_file(files.mask, size, classes, colours, outputs)
+        arrays = _npy_file(files.probabilities, (len(info.classes), *size), outputs)
+    step = math.ceil(max(math.sqrt(math.prod(size) / OVERLAY_PIXELS), max(size) / JPEG_SIDE))
+    small = Thinned(size, step)
+    bar = tqdm(total=max(size), unit="px", delay=5, leave=False, disable=None)
+    with bar, masks as to_mask, ExitStack() as stack:
+        to_probabilities = stack.enter_context(arrays) if options.probabilities else None
+        for window, mask, probabilities in parts:
+            to_mask(window, mask if has_own_ids else to_label_ids(mask))
+            if to_probabilities and probabilities is not None:
+                to_probabilities(window, probabilities)
+            if options.overlays:
+                small.write(window, mask)
+            bar.update(min(mask.shape))
+    if options.overlays:
+        picture = thinned(image, step, bands=3)
+        write_overlay(files.overlay, picture, small.values, info.colours, outputs)
 
 
 def write_mask(
@@ -83,7 +80,7 @@ def write_mask(
     classes: Sequence[str] = (),
     outputs: Outputs = _BY_NAME,
 ) -> None:
-    """A palette PNG, or without `colours` a grey one. Either way the pixel values are the ids."""
+    """Writes class ids as a palette PNG, or without `colours` as a grey one."""
     picture, text = PIL.Image.fromarray(mask), PngInfo()
     text.add_text("Software", mask_signature(mask.shape, [mask]))
     if colours:
@@ -98,39 +95,30 @@ def write_mask(
 def write_overlay(
     path: Path, image: Image, mask: Mask, colours: Sequence[Colour], outputs: Outputs = _BY_NAME
 ) -> None:
-    """A JPEG for looking at, so a huge image is thinned out."""
-    step = overlay_step(mask.shape)
-    picture = PIL.Image.fromarray(overlay(image[::step, ::step], mask[::step, ::step], colours))
+    picture = PIL.Image.fromarray(overlay(image, mask, colours))
     with outputs.file(path) as file:
         picture.save(file, "JPEG", quality=90, comment=SIGNATURE)
 
 
-def overlay_step(shape: Sequence[int]) -> int:
-    height, width = shape[:2]
-    return math.ceil(
-        max(math.sqrt(height * width / OVERLAY_PIXELS), max(height, width) / JPEG_SIDE)
-    )
-
-
 @contextmanager
-def png_file(
+def _png_file(
     path: Path,
     size: Sequence[int],
     classes: Sequence[str],
     colours: Sequence[Colour],
     outputs: Outputs,
 ) -> Iterator[Write]:
-    mask = np.empty(size[:2], np.uint8)
+    mask = np.empty(size, np.uint8)
     yield mask.__setitem__
     write_mask(path, mask, colours, classes, outputs)
 
 
 @contextmanager
-def array_file(path: Path, classes: int, size: Sequence[int], outputs: Outputs) -> Iterator[Write]:
-    """Classes × height × width float32, as .npy. NumPy ignores the signature after the values."""
-    height, width = size[:2]
+def _npy_file(path: Path, shape: tuple[int, ...], outputs: Outputs) -> Iterator[Write]:
+    """Writes float32 values by window. NumPy ignores the signature that follows them."""
+    _, height, width = shape
     with outputs.file(path) as file:
-        header = {"descr": "<f4", "fortran_order": False, "shape": (classes, height, width)}
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         start = file.tell()
 
@@ -141,5 +129,5 @@ def array_file(path: Path, classes: int, size: Sequence[int], outputs: Outputs) 
                 file.write(values[label, row].astype("<f4").tobytes())
 
         yield write
-        file.seek(start + 4 * classes * height * width)
+        file.seek(start + 4 * math.prod(shape))
         file.write(SIGNATURE.encode())

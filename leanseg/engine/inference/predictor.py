@@ -1,4 +1,4 @@
-"""From an image of any size to its mask: whole or in tiles, at one scale or several."""
+"""Predicts the mask of an image of any size: whole or in tiles, at one scale or several."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -35,8 +35,9 @@ class Part(NamedTuple):
 
 
 class Predictor:
-    """`model` is in eval mode, on its device. `dtype` is the precision of its convolutions.
+    """Turns images into masks, with a `model` that is in eval mode and on its device.
 
+    `dtype` is the precision of its convolutions.
     Each scale, and with `flip` its mirror image too, is one view. Their probabilities are averaged.
     `longer_side` or `image_scale` resizes every image first. A mask has its image's own size.
     With two classes, a `threshold` is the probability above which a pixel is of the second.
@@ -75,7 +76,7 @@ class Predictor:
         return mask
 
     def probabilities(self, image: Raster) -> NDArray[np.float32]:
-        """Classes × height × width."""
+        """Predicts each class's probability, as classes × height × width."""
         result = np.empty((self.classes, *image.shape[:2]), np.float32)
         for part in self.parts(image, probabilities=True):
             result[:, *part.window] = part.probabilities
@@ -83,7 +84,7 @@ class Predictor:
 
     @torch.no_grad()
     def parts(self, image: Raster, probabilities: bool = False) -> Iterator[Part]:
-        """They lie across the shorter side, which bounds their size."""
+        """Yields the mask in strips. Each spans the shorter side, so that its size is bounded."""
         copies = self.copies(image)
         is_plain = len(copies) == len(self.mirrors) == 1 and self.threshold is None
         if is_plain and not probabilities and self.takes_whole(image, copies[0]):
@@ -106,7 +107,7 @@ class Predictor:
     def _strip(
         self, views: list[BlendedLogits], rows: range, size: tuple[int, int], probabilities: bool
     ) -> tuple[Tensor, Tensor]:
-        """The mask of those rows, and their probabilities if they are wanted."""
+        """Computes the mask of `rows`, and their probabilities if they are wanted."""
         height, width = size
         mask = torch.empty(len(rows), width, dtype=torch.uint8)
         shares = torch.empty(self.classes * probabilities, len(rows), width, dtype=torch.float32)
@@ -126,7 +127,7 @@ class Predictor:
         return mask, shares
 
     def copies(self, image: Raster) -> list[Raster]:
-        """What the network sees: one for each scale."""
+        """Resizes the image to each scale, as the network is to see it."""
         if image.shape[2] != len(self.normalise.mean):
             raise UserError(
                 f"the image has {image.shape[2]} bands, and the model was trained on "
@@ -144,11 +145,11 @@ class Predictor:
 
     @torch.no_grad()
     def whole(self, batch: Tensor, size: Sequence[int]) -> Tensor:
-        """N×H×W×bands, each in one piece and one view, to masks of `size` on the device."""
+        """Predicts N×H×W×bands images without tiles or flips, as masks of `size` on the device."""
         return upsample_argmax(self._logits(batch), size, dtype=torch.uint8)
 
     def _tile(self, pixels: Raster) -> int | None:
-        """The side of a tile, or None if these pixels go in one piece."""
+        """Returns the side of a tile, or None if these pixels go in one piece."""
         height, width = pixels.shape[:2]
         if self.tile is None:
             return TILE if height * width > WHOLE_PIXELS else None
@@ -164,6 +165,7 @@ class Predictor:
         return logits
 
     def _view(self, image: Raster, pixels: Raster, mirror: bool, turned: bool) -> BlendedLogits:
+        """Sets up the tiles of one scale and mirroring. `turned` swaps rows and columns."""
         height, width = pixels.shape[:2]
         tile = self._tile(pixels) or max(height, width)
         down = spans(height, tile, self.overlap, self._stride, mirrored=False)
@@ -216,6 +218,7 @@ def _is_blank(image: Raster, tile: Window, size: Sequence[int]) -> bool:
 
 
 def _blanked(image: Raster, part: Part) -> Part:
+    """Marks the pixels of a part where the image has no data."""
     for block in blocks(part.mask.shape):
         absent = absent_in(image, moved(block, part.window[0].start, part.window[1].start))
         if absent is not None:

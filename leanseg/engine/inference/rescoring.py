@@ -50,7 +50,7 @@ def rescored(
 
 
 def leak_count(data_set: DataSet) -> Summary:
-    """The key of a summary that says how many images of val show what was trained on."""
+    """Counts the validation images that are related to training images, as a summary's key."""
     return {"leaked_images": data_set.leaks.get("val", 0)}
 
 

@@ -1,4 +1,4 @@
-"""A large image's low-resolution logits, blended from overlapping tiles, one band at a time.
+"""Blends a large image's low-resolution logits from overlapping tiles, a row of tiles at a time.
 
 Tiles start on the network's own grid, so their logits line up without resampling, and the result
 has the size that one pass over the whole image would give.
@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 
 def spans(length: int, tile: int, overlap: float, stride: int, mirrored: bool) -> list[Span]:
-    """The fewest tiles that cover `length`, evenly spread. `mirrored` starts at the far end."""
+    """Spreads the fewest tiles that cover `length` evenly. `mirrored` starts at the far end."""
     tile = math.ceil(tile / GRID) * GRID
     last = max(0, math.ceil((length - tile) / GRID))  # in units of GRID, as is `reach`
     reach = max(1, int(tile * (1 - overlap)) // GRID)
@@ -46,7 +46,7 @@ def spans(length: int, tile: int, overlap: float, stride: int, mirrored: bool) -
 
 
 class BlendedLogits:
-    """Works through the tiles as rows are asked for, and forgets the rows above them.
+    """An image's logits, computed from tiles as rows are asked for. Rows above are forgotten.
 
     `run(rows, columns)` gives the logits of those pixels, as height × width × classes.
     """
@@ -59,9 +59,9 @@ class BlendedLogits:
         self._held: dict[int, Tensor] = {}
 
     def stretched(self, rows: range, height: int) -> Tensor:
-        """Those rows of the logits resized to `height`, as 1 × classes × rows × their own width.
+        """Resizes the logits to `height`, and returns `rows` of them. Call it from the top down.
 
-        Calls must go from the top down.
+        The result is 1 × classes × rows × the logits' own width.
         """
         position = (2 * torch.arange(rows.start, rows.stop) + 1) * self._height - height
         low = position.clamp_(min=0) // (2 * height)

@@ -8,8 +8,8 @@ from leanseg.data.source import Image, Raster
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 
-# Times the darkest or the brightest training image. A cloud over dark land stays below it, and
-# 12 bits taken for 8 or for 16 do not.
+# An image may be this many times darker or brighter than any training image. A cloud over dark
+# land stays within that, and 12 bits taken for 8 or for 16 do not.
 FAR = 8
 
 
@@ -32,7 +32,7 @@ def require_units(image: Raster, info: ModelInfo, prefix: str) -> None:
 
 
 def _is_like_8_bits(image: Image) -> bool:
-    """With room for what resizing overshoots. A black image is the same in every unit."""
+    """Whether values lie in about 0 to 255, which resizing may overshoot. Black always does."""
     if image.dtype == np.uint8:
         return True
     low, top = float(image.min()), float(image.max())
