@@ -1,4 +1,4 @@
-"""What a run is reported against: its standard-BN twin, or an earlier run."""
+"""Gets the figures of a run's baseline: an earlier run, or its twin with standard batch norm."""
 
 import gc
 import json
@@ -76,7 +76,7 @@ def baseline_summary(cfg: Config, data_set: DataSet, context: RunContext) -> Sum
 def rescored_baseline(
     baseline: Summary | None, cfg: Config, data_set: DataSet, folder: Path
 ) -> Summary | None:
-    """The baseline of a finished run, on the present data. Nothing is trained or timed again."""
+    """Scores a finished run's baseline on the present data, without training or timing it."""
     if baseline is None or baseline["miou"] is None:
         return baseline
     if cfg.baseline not in BASELINES:

@@ -1,4 +1,4 @@
-"""A resumed run that has finished already: its weights are scored again, and nothing trains."""
+"""Handles a resume of a finished run: its weights are scored again, and nothing trains."""
 
 import os
 from pathlib import Path

@@ -1,7 +1,7 @@
-"""The twin's own process: the same run with standard BN. `baseline.py` starts it.
+"""Trains a run's twin, which is the same run with standard batch norm, in a process of its own.
 
-Its job is the first line of standard input. A further line asks it to save and stop, and the end
-of the input means that its parent is dead.
+`baseline.py` starts it, and sends its job as the first line of standard input. A further line asks
+it to save and stop, and the end of the input means that its parent is dead.
 """
 
 import io
@@ -52,7 +52,7 @@ def train_twin(
     given: "Given | None" = None,
     data_set: "DataSet | None" = None,
 ) -> int:
-    """Trains the twin, and returns an exit status. In its run's process, it gets its objects."""
+    """Trains the twin, and returns an exit status. `given` has the run's Python objects."""
     import torch
 
     from leanseg.config.data import crop_size

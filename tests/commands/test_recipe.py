@@ -15,7 +15,7 @@ from leanseg.engine.records.log import read_records
 from leanseg.engine.records.scores import BY_CLASS, MEANS
 from leanseg.engine.records.summary import how_to_go_on, read_summary
 from leanseg.errors import UserError
-from leanseg.reports.comparison.results import read_run
+from leanseg.reports.comparison.results import ArmResult, read_run
 from leanseg.reports.twin import GPU_IS_BUSY
 from tests.commands.training import end_twins_with, evaluated, losses, relabel, small, write_export
 
@@ -70,9 +70,9 @@ def test_evaluate_and_compare_give_the_scores_of_the_summary(stopped, capsys):
     titles, ground, *_ = csv.reader(table.splitlines())
     assert titles == ["name", "iou", "precision", "recall", "pixels", "taken_for", "dice", "split"]
     assert float(ground[-2]) == report["class_dice"]["ground"]
-    run = read_run(stopped, 0)
-    assert run.points(run.monitor) == 100 * summary["score"] and run.stopped_early
-    assert run.class_recall == summary["class_recall"]
+    arm = ArmResult("a", "", 2, (32, 32), [read_run(stopped, 0)])
+    assert arm.points(arm.monitor) == [100 * summary["score"]] and all(arm.each("stopped_early"))
+    assert arm.each("class_recall", "ground") == [summary["class_recall"]["ground"]]
 
 
 def test_a_resume_trains_only_with_more_patience(stopped, tmp_path, capsys):
@@ -115,7 +115,8 @@ def test_a_summary_of_the_first_release_still_reports(stopped, tmp_path, capsys)
     assert main(["train", f"resume={run}"]) == 0
     assert f"{new['dice']:.4f}" in capsys.readouterr().out
     assert (run / "summary.json").read_text() == text
-    assert read_summary(run)["score"] == new["miou"] and not read_run(run, 0).class_recall
+    assert read_summary(run)["score"] == new["miou"]
+    assert not read_run(run, 0).summary["class_recall"]
 
 
 @pytest.mark.parametrize(

@@ -101,10 +101,9 @@ def write_report(
         "settings": settings,
     }
     write_json(out / SUMMARY, summary, REPORTS.file)
-    matrix = ([name, *row] for name, row in zip(classes, counts, strict=True))
-    write_csv(
-        out / "confusion.csv", [[f"{split}: labelled \\ predicted", *classes], *matrix], REPORTS.file
-    )
+    matrix = [[f"{split}: labelled \\ predicted", *classes]]
+    matrix += ([name, *row] for name, row in zip(classes, counts, strict=True))
+    write_csv(out / "confusion.csv", matrix, REPORTS.file)
     for name, columns, rows in (
         ("class_iou.csv", CLASS_COLUMNS, _class_rows(confusion, classes)),
         ("images.csv", ImageScore._fields, evaluation.images),

@@ -1,1 +1,1 @@
-"""A run against its baseline, and several runs against each other."""
+"""The parts of `leanseg compare`. An arm is one set of settings, trained with several seeds."""

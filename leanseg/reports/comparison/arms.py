@@ -1,4 +1,4 @@
-"""The arms of a comparison: their settings, their same-memory sizes, and the record of both."""
+"""Checks the settings of a comparison's arms, sizes them, and records both in arms.json."""
 
 import json
 import multiprocessing
@@ -48,6 +48,8 @@ FIXED = {
 
 @dataclass(frozen=True)
 class Arm:
+    """One set of settings in a comparison, as overrides of the config."""
+
     name: str
     shared: tuple[str, ...]  # the overrides of every arm
     own: tuple[str, ...]
@@ -135,7 +137,7 @@ def _with_defaults_of(
 
 
 def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
-    """For each arm, the override that fills the first arm's estimated peak."""
+    """Finds for each arm the batch or crop that fills the first arm's estimated peak memory."""
     planners: dict[tuple[str, ...], Planner] = {}
     for arm in (first, *arms):
         if arm.own not in planners:
@@ -167,7 +169,7 @@ def _is_ours(override: str) -> bool:
 
 
 def _checked(arm: Arm, mode: str) -> Arm:
-    """With no setting left that would depend on the memory that happens to be free."""
+    """Refuses or pins each setting that would depend on the memory that happens to be free."""
     for override in filter(_is_ours, arm.own):
         raise UserError(f"{override} belongs to the whole comparison. Take it out of the arm.")
     cfg = load_config(arm.overrides)

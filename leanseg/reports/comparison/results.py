@@ -1,47 +1,28 @@
-"""What the finished runs of a comparison measured, read from their folders."""
+"""Reads what the finished runs of a comparison measured, and sums it up for each arm."""
 
 import statistics
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from leanseg.engine.records.curves import Curves, read_curves
 from leanseg.engine.records.final_table import monitor_of
-from leanseg.engine.records.log import read_records
-from leanseg.engine.records.scores import MIOU, ByClass, Monitor
-from leanseg.engine.records.summary import read_summary
+from leanseg.engine.records.scores import Monitor
+from leanseg.engine.records.summary import Summary, read_summary
 from leanseg.errors import UserError
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
+    """The finished run of one arm with one seed."""
+
     folder: Path
     seed: int
-    miou: float  # in points, from 0 to 100
-    class_iou: dict[str, float | None]  # from 0 to 1
-    peak_bytes: int
-    activation_bytes: int
-    step_seconds: float
-    losses: dict[int, float]  # by step; skipped steps have none
-    validations: dict[int, float]  # mIoU in points, by step
-    dice: float | None = None  # in points
-    class_dice: ByClass = field(default_factory=dict)  # from 0 to 1, and empty if not recorded
-    class_precision: ByClass = field(default_factory=dict)
-    class_recall: ByClass = field(default_factory=dict)
-    monitor: Monitor = MIOU
-    stopped_early: bool = False
-
-    @property
-    def steps(self) -> int:
-        return max(self.validations)
-
-    def points(self, score: Monitor) -> float | None:
-        if score.of_class is None:
-            return self.miou if score == MIOU else self.dice
-        iou = self.class_iou.get(score.of_class)
-        return None if iou is None else 100 * iou
+    summary: Summary
+    curves: Curves
 
 
-@dataclass(frozen=True)
-class ArmResult:
+class ArmResult(NamedTuple):
+    """An arm's settings and its finished runs."""
+
     name: str
     settings: str
     batch: int  # images a step, over all ranks
@@ -49,61 +30,31 @@ class ArmResult:
     runs: list[Run]
 
     @property
-    def steps(self) -> int:
-        """Of the longest run: seeds may stop early, each at its own step."""
-        return max(run.steps for run in self.runs)
-
-    @property
     def monitor(self) -> Monitor:
-        return self.runs[0].monitor
+        return monitor_of(self.runs[0].summary)
+
+    def each(self, key: str, of_class: str | None = None) -> list[float]:
+        """Lists a summary's value, or one class's part of it, for each seed that has one."""
+        values = (run.summary[key] for run in self.runs)
+        if of_class is not None:
+            values = ((by_class or {}).get(of_class) for by_class in values)
+        return [value for value in values if value is not None]
 
     def points(self, score: Monitor) -> list[float]:
-        """Of the seeds that have this score."""
-        return [points for run in self.runs if (points := run.points(score)) is not None]
+        """Lists the seeds' scores, from 0 to 100."""
+        key = score.name if score.of_class is None else "class_iou"
+        return [100 * share for share in self.each(key, score.of_class)]
 
     @property
-    def mean(self) -> float:
-        return statistics.mean(run.miou for run in self.runs)
-
-    @property
-    def spread(self) -> float | None:
-        """The sample standard deviation of the seeds' mIoU. One seed has none."""
-        return statistics.stdev(run.miou for run in self.runs) if len(self.runs) > 1 else None
-
-    @property
-    def peak_bytes(self) -> int:
-        return max(run.peak_bytes for run in self.runs)
-
-    @property
-    def activation_bytes(self) -> int:
-        return max(run.activation_bytes for run in self.runs)
-
-    @property
-    def step_seconds(self) -> float:
-        return statistics.median(run.step_seconds for run in self.runs)
+    def costs(self) -> Summary:
+        """The seeds' highest memory and their median time, under a summary's keys."""
+        memory = {key: max(self.each(key)) for key in ("peak_bytes", "activation_bytes")}
+        return memory | {"step_seconds": statistics.median(self.each("step_seconds"))}
 
 
 def read_run(folder: Path, seed: int) -> Run:
     try:
-        summary = read_summary(folder)
-        records = read_records(folder)
-        return Run(
-            folder,
-            seed,
-            100 * summary["miou"],
-            summary["class_iou"],
-            summary["peak_bytes"],
-            summary["activation_bytes"],
-            summary["step_seconds"],
-            losses={r["step"]: r["loss"] for r in records if r.get("loss") is not None},
-            validations={r["val_step"]: 100 * r["val_miou"] for r in records if "val_step" in r},
-            dice=100 * summary["dice"],
-            class_dice=summary["class_dice"],
-            class_precision=summary["class_precision"] or {},
-            class_recall=summary["class_recall"] or {},
-            monitor=monitor_of(summary),
-            stopped_early=summary["stopped_early"],
-        )
+        return Run(folder, seed, read_summary(folder), read_curves(folder))
     except (UserError, OSError, ValueError, KeyError, TypeError):
         raise UserError(
             f"The results in {folder} cannot be read. Delete that folder, and the "

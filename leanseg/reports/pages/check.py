@@ -1,4 +1,4 @@
-"""The page of `leanseg check`."""
+"""Writes check.html: the data's problems, its classes' shares and some training samples."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +9,11 @@ from leanseg.data.check.report import Report
 from leanseg.data.check.tables import UNUSED_COLUMNS
 from leanseg.data.palette import colourise, overlay, shrunk
 from leanseg.data.sheets import legend_of
-from leanseg.data.source import IGNORE, Colour, DataSet, Image, Mask
+from leanseg.data.source import IGNORE, DataSet, Image, Mask
 from leanseg.outputs import REPORTS
-from leanseg.reports.pages.pictures import Strip, data_url
-from leanseg.reports.pages.render import Content, write_page
+from leanseg.reports.pages.render import Content, Strip, data_url, write_page
 from leanseg.reports.pages.repeat import repeat_command
-from leanseg.reports.pages.scores import ClassRow, ClassTable
+from leanseg.reports.pages.scores import ClassTable
 
 PAGE = "check.html"
 MOST_ROWS = 200  # check.json has them all
@@ -40,6 +39,8 @@ def write_check_page(
 
 
 def write_stopped_page(out: Path, stop: Ambiguous, cfg: Config) -> Path | None:
+    """Writes the page of a check that an error stopped before it had read the data."""
+
     def content() -> Content:
         details = ["The check stopped at this error, and may find more once it is settled."]
         return _findings(stop.pairs, [stop.problem], cfg) | {"details": details}
@@ -64,17 +65,15 @@ def _findings(pairs: int, problems: Sequence[Problem], cfg: Config) -> Content:
 def _shares(report: Report) -> ClassTable:
     data_set = report.data_set
     splits = [(split.pixels(), split.images()) for split in report.splits.values()]
-
-    def row(label: int, name: str, colour: Colour) -> ClassRow:
-        shares = [pixels[label] / max(1, pixels.sum()) for pixels, _ in splits]
-        cells = []
-        for share, (_, images) in zip(shares, splits, strict=True):
-            cells += [shown_share(share), f"{images[label]:,}"]
-        return ClassRow(label, name, colour, shares[0], cells)
-
-    rows = [row(i, name, data_set.colours[i]) for i, name in enumerate(data_set.classes)]
-    titles = [f"{split} {what}" for split in report.splits for what in ("pixels", "images")]
-    return ClassTable(titles, [*rows, row(IGNORE, "(ignored)", (255, 255, 255))])
+    table = ClassTable([f"{s} {what}" for s in report.splits for what in ("pixels", "images")], [])
+    classes = [(i, name, data_set.colours[i]) for i, name in enumerate(data_set.classes)]
+    for label, name, colour in (*classes, (IGNORE, "(ignored)", (255, 255, 255))):
+        shares, cells = [], []
+        for pixels, images in splits:
+            shares.append(pixels[label] / max(1, pixels.sum()))
+            cells += [shown_share(shares[-1]), f"{images[label]:,}"]
+        table.rows.append((label, name, colour, shares[0], cells))
+    return table
 
 
 def _strip(sample: Sample, data_set: DataSet) -> Strip:

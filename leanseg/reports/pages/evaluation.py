@@ -1,4 +1,4 @@
-"""The page of `leanseg evaluate`."""
+"""Writes evaluation.html: a split's scores, its confusion matrix and example predictions."""
 
 from pathlib import Path
 
@@ -6,11 +6,12 @@ from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, leak_note
 from leanseg.engine.inference.evaluation import Evaluation
 from leanseg.engine.inference.findings import Findings
+from leanseg.engine.inference.metrics import percent
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.outputs import REPORTS
 from leanseg.reports.pages.render import Content, write_page
 from leanseg.reports.pages.repeat import repeat_command
-from leanseg.reports.pages.scores import class_table, findings_content, percent
+from leanseg.reports.pages.scores import class_table, findings_content
 
 PAGE = "evaluation.html"  # not a run's name for it, since out= may be the run's folder
 MOST_SHOWN = 12  # of the worst; the folder worst/ has all that were asked for
@@ -34,7 +35,7 @@ def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config, leaked: int) 
         "name": Path(str(cfg.weights)).name,
         "facts": {
             "Weights": f"{cfg.weights}: {info.spec.title}",
-            "Data": f"{data}, evaluate.split={cfg.evaluate.split}",
+            "Data": f"{data}, evaluate.split={split}",
         },
         "headline": f"The mIoU is {percent(confusion.miou())}% on "
         f"{counted(len(evaluation.images), 'image')}{of_split}.",

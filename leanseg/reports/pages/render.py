@@ -1,21 +1,47 @@
-"""Fills a template and writes the page."""
+"""Writes an HTML page from a template, with its pictures inside it."""
 
+import base64
+import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
+import numpy as np
+import PIL.Image
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
+from numpy.typing import NDArray
 
 from leanseg.data.io.text import printable
+from leanseg.data.sheets import Swatch
 from leanseg.files import atomic_file, write_text
 from leanseg.outputs import Outputs
+from leanseg.sizes import format_size
 from leanseg.version import __version__
 
 Content = dict[str, Any]  # a template's variables
+
+
+class Strip(NamedTuple):
+    """A row of pictures that show one image in several ways."""
+
+    path: str
+    remark: str
+    panels: list[tuple[str, str]]  # a title, and a data URL
+    legend: Sequence[Swatch] = ()
+
+    @property
+    def name(self) -> str:
+        """The file's name with its folder, since many data sets repeat their file names."""
+        return "/".join(PurePath(self.path).parts[-2:])
+
+
+def data_url(pixels: NDArray[np.uint8], kind: str = "jpeg") -> str:
+    encoded = io.BytesIO()
+    PIL.Image.fromarray(pixels).save(encoded, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
 
 
 def write_page(
@@ -26,7 +52,7 @@ def write_page(
     With `outputs`, the caller has claimed the name and removed the earlier page.
     """
     try:
-        text = _environment().get_template(template).render(content(), version=__version__)
+        text = _TEMPLATES.get_template(template).render(content())
         if not (path.is_file() and path.read_bytes() == text.encode()):
             write_text(path, text, outputs.file if outputs else atomic_file)
     except Exception as error:
@@ -39,20 +65,19 @@ def write_page(
     return path
 
 
-@cache
-def _environment() -> Environment:
-    return Environment(
-        loader=PackageLoader("leanseg.reports.pages"),
-        autoescape=True,
-        finalize=_visible,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-
-
 def _visible(value: object) -> object:
-    """A name may hold control characters, or half a character, which UTF-8 cannot store."""
+    """Escapes control characters in a name, and half characters, which UTF-8 cannot store."""
     if isinstance(value, str) and not isinstance(value, Markup) and not value.isprintable():
         return printable(value)
     return value
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("leanseg.reports.pages"),
+    autoescape=True,
+    finalize=_visible,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals.update(version=__version__, size=format_size)

@@ -1,4 +1,4 @@
-"""The command that makes a page's results again."""
+"""Spells the command that repeats a page's results, for a shell or for Python."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,7 @@ class Repeat(NamedTuple):
 
 
 def repeat_run(cfg: Config, folder: Path, ranks: int) -> Repeat:
-    """From the saved config. The typed words could choose other values for `auto` next time."""
+    """Repeats a run from its saved config, since `auto` could choose other values next time."""
     out = f"{folder}_repeat"
     words = [f"{CONFIG_PATH}={folder}", f"out={_spelt(out) if '${' in out else out}"]
     if cfg.model.network and "network" not in cfg.from_python:  # no file may name code to run
@@ -42,6 +42,7 @@ def repeat_run(cfg: Config, folder: Path, ranks: int) -> Repeat:
 
 
 def repeat_command(command: str, cfg: Config, *remarks: str) -> Repeat:
+    """Repeats any other command as it was typed, or as it was called from Python."""
     notes = [*remarks, f"Relative paths start from {Path.cwd()}."]
     if cfg.given is None:
         return Repeat(shell_line("leanseg", command, *cfg.overrides), notes)
@@ -54,12 +55,13 @@ def repeat_command(command: str, cfg: Config, *remarks: str) -> Repeat:
 
 
 def typed_settings(cfg: Config) -> str:
+    """Lists the overrides that the user gave, without those that name the output folder."""
     elsewhere = ("out", "resume", RUN_DIR)
     return shell_line(*(word for word in cfg.overrides if key_of(word) not in elsewhere))
 
 
 def _spelt(value: object) -> str:
-    """In Hydra's grammar."""
+    """Spells a value in Hydra's grammar for overrides."""
     if isinstance(value, list):
         return f"[{','.join(map(_spelt, value))}]"
     if isinstance(value, dict):

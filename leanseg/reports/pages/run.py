@@ -1,4 +1,4 @@
-"""A training run's report.html, made from the files in its folder."""
+"""Writes a training run's report.html, from the files in its folder."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,14 +12,13 @@ from leanseg.data.check.problems import counted
 from leanseg.engine.inference.findings import read_findings
 from leanseg.engine.memory.planning.real_size import RealSize
 from leanseg.engine.migrations.stored import completed
-from leanseg.engine.records.curves import Curves, read_curves
+from leanseg.engine.records.curves import read_curves
 from leanseg.engine.records.final_table import monitor_of, result_notes, result_rows
 from leanseg.engine.records.log import METRICS
-from leanseg.engine.records.scores import MIOU
 from leanseg.engine.records.summary import Summary
 from leanseg.engine.records.weights import FILE_NAME, read_info
 from leanseg.errors import UserError
-from leanseg.reports.pages.charts import Chart, in_percent, line_chart, memory_bars
+from leanseg.reports.pages.charts import Chart, curve_series, line_charts
 from leanseg.reports.pages.render import Content, write_page
 from leanseg.reports.pages.repeat import repeat_run, typed_settings
 from leanseg.reports.pages.scores import class_table, findings_content
@@ -30,7 +29,7 @@ from leanseg.sizes import format_size
 def write_run_page(
     folder: Path, summary: Summary, *, real_size: RealSize | None = None, failure: str | None = None
 ) -> Path | None:
-    """`failure` is why the baseline gave no result."""
+    """Writes the page. `failure` says why the baseline gave no result, if it gave none."""
 
     def content() -> Content:
         return _content(folder.resolve(), completed(summary), failure) | {"real_size": real_size}
@@ -46,12 +45,7 @@ def _content(folder: Path, summary: Summary, failure: str | None) -> Content:
         names = ["this run", "earlier run"]
     results = result_rows(summary, other)
     results[0][1:3] = names[: len(results[0]) - 1]
-    sizes = [
-        (name, run["peak_bytes"], run["activation_bytes"], bool(run.get("estimated")))
-        for name, run in zip(names, (summary, other), strict=True)
-        if run and run["peak_bytes"]
-    ]
-    weights = folder / FILE_NAME
+    runs, weights = zip(names, (summary, other), strict=True), folder / FILE_NAME
     return {
         "name": folder.name,
         "facts": _facts(folder, summary, cfg, ranks),
@@ -62,7 +56,7 @@ def _content(folder: Path, summary: Summary, failure: str | None) -> Content:
         "charts": _charts(folder, summary, cfg, names),
         "classes": class_table(summary, findings.colours if findings else None, other),
         "findings": findings and findings_content(findings),
-        "memory": memory_bars(sizes),
+        "memory": [(name, run) for name, run in runs if run and run["peak_bytes"]],
         "weights": weights.is_file() and format_size(weights.stat().st_size),
         "repeat": repeat_run(cfg, folder, ranks),
         "typed": typed_settings(cfg),
@@ -90,17 +84,6 @@ def _charts(folder: Path, summary: Summary, cfg: Config, names: Sequence[str]) -
     folders, monitor = [folder], monitor_of(summary)
     if (other := summary.get("baseline")) and other["miou"] is not None:
         folders.append(folder / ("baseline" if cfg.baseline in BASELINES else "baseline_earlier"))
-    runs: list[tuple[str, Curves]] = [
-        (name, read_curves(run, monitor))
-        for name, run in zip(names, folders, strict=False)
-        if (run / METRICS).is_file()
-    ]
-    charts = [
-        line_chart("Training loss", [(name, [run.loss]) for name, run in runs]),
-        line_chart("Validation mIoU, in %", [(name, [in_percent(run.miou)]) for name, run in runs]),
-    ]
-    if monitor != MIOU:
-        scores = [(name, [in_percent(run.monitored)]) for name, run in runs]
-        charts.append(line_chart(f"Validation {monitor.title}, in %", scores))
-    charts.append(line_chart("Learning rate", [(name, [run.lr]) for name, run in runs]))
-    return [chart for chart in charts if chart]
+    logs = zip(names, folders, strict=False)
+    runs = [(name, [read_curves(run, monitor)]) for name, run in logs if (run / METRICS).is_file()]
+    return line_charts(curve_series(runs, monitor))

@@ -1,4 +1,4 @@
-"""A run against its baseline, in words that claim only what was measured."""
+"""Words how a run compares with its baseline, and claims only what was measured."""
 
 from typing import NamedTuple
 
@@ -20,15 +20,11 @@ def verdict(summary: Summary, cfg: Config, failure: str | None = None) -> Verdic
     """Words a run's result against its baseline. `failure` is why the baseline gave none."""
     other = summary.get("baseline")
     headline, details = _against(summary, other, cfg) if other else _alone(summary, cfg, failure)
-    if summary.get("old_costs"):
+    if summary.get("old_costs") or (other and other.get("old_costs")):
+        whose = "this run's" if summary.get("old_costs") else "the baseline's"
         details.append(
-            "The settings were changed after the last step. So this run's memory and time are "
-            "those of its old settings, and may not be comparable with the baseline's."
-        )
-    elif other and other.get("old_costs"):
-        details.append(
-            "The settings were changed after the baseline's last step. So its memory and time are "
-            "those of its old settings, and may not be comparable with this run's."
+            f"The settings were changed after {whose} last step. So its memory and time are those "
+            "of its old settings, and may not be comparable with another run's."
         )
     elif cfg.resume:
         details.append(

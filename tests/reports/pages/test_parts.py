@@ -1,5 +1,6 @@
 """The pages' parts, on figures that are made up."""
 
+import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,18 +11,16 @@ from matplotlib.figure import Figure
 
 from leanseg.config.load import load_config
 from leanseg.data.palette import default_colours
-from leanseg.data.sheets import Swatch
 from leanseg.engine.inference.evaluation import evaluate
 from leanseg.engine.memory.planning.real_size import is_the_demo
-from leanseg.engine.records.scores import Monitor
-from leanseg.reports.comparison.figures import Examples, draw_lines
-from leanseg.reports.comparison.results import ArmResult, Run
-from leanseg.reports.pages.charts import line_chart, memory_bars
-from leanseg.reports.pages.comparison import write_comparison_page
+from leanseg.reports.comparison.report import write_comparison_page
+from leanseg.reports.comparison.results import ArmResult
+from leanseg.reports.pages.charts import draw_lines, line_charts
 from leanseg.reports.pages.evaluation import write_evaluation_page
 from leanseg.reports.pages.repeat import repeat_run
 from leanseg.reports.pages.verdict import verdict
 from tests.engine.toy import INFO
+from tests.reports.comparison.test_compare_report import EXAMPLES, arm, run
 from tests.reports.pages.reading import NAMES, Page
 
 OURS = {"peak_bytes": 600, "activation_bytes": 250, "step_seconds": 1.1, "miou": 0.5}
@@ -62,9 +61,10 @@ def test_the_verdict_claims_only_what_was_measured(setting, other, said, unsaid)
 
 def test_a_chart_leaves_out_empty_curves_and_keeps_the_others_colours():
     a, b = ("a", [{10: 0.2, 40: 0.6}]), ("_b", [{20: 0.4}])
-    first, _, third = line_chart("", [a, a, b]).legend
-    assert line_chart("", [a, ("none", [{}]), b]).legend == [first, third]
-    assert third[0] == "_b" and line_chart("", [("none", [{}])]) is None
+    none = ("none", [{}])
+    whole, gapped = line_charts({"whole": [a, a, b], "empty": [none], "gapped": [a, none, b]})
+    first, _, third = whole.legend
+    assert gapped.legend == [first, third] and third[0] == "_b"
 
 
 def test_a_line_is_the_mean_of_its_seeds_and_a_long_one_is_averaged():
@@ -76,9 +76,12 @@ def test_a_line_is_the_mean_of_its_seeds_and_a_long_one_is_averaged():
     assert averaged.get_ydata().tolist() == [0.5] * 150
 
 
-def test_memory_bars_share_one_scale():
-    ours, twin = memory_bars([("a", 3 * 2**20, 2**20, False), ("b", 2**22, 2**21, True)])
-    assert ours.parts == [("1 MiB", 25), ("2 MiB", 50)] and twin.peak == "~4 MiB"
+def test_memory_bars_share_one_scale(tmp_path):
+    arms = [arm("a", [60], memory=3 * 2**20, activation_bytes=2**20), arm("b", [60], memory=2**22)]
+    path = write_comparison_page(tmp_path, arms, EXAMPLES, [], config())
+    widths = re.findall(r'"(?:activations|rest)" style="width:([\d.]+)%', path.read_text("utf-8"))
+    assert list(map(float, widths)) == [25, 50, 50, 50]
+    assert "Activations take 1 MiB, and the rest 2 MiB." in Page(path).text["memory"]
 
 
 def test_only_a_whole_demo_pays_for_the_estimate():
@@ -127,18 +130,15 @@ def test_many_classes_and_a_large_image_make_a_small_page(tmp_path):
 
 
 def test_a_comparison_has_its_tables_without_markdowns_escapes(tmp_path):
-    def arm(name, *ious):
+    def monitored(name, *ious):
         runs = [
-            Run(Path(), seed, 60, {NAMES[0]: iou}, 2**30, 2**29, 0.25, {1: 2.0}, {9: 60})
+            run(seed, 60, class_iou={NAMES[0]: iou}, monitor=NAMES[0])
             for seed, iou in enumerate(ious)
         ]
-        runs = [replace(run, monitor=Monitor(NAMES[0], NAMES[0])) for run in runs]
         return ArmResult(name, "optim.lr=[1]", 4, (64, 96), runs)
 
-    columns = [("image", [np.zeros((30, 40, 3), np.uint8)])]
-    examples = Examples(["<i>.png"], columns, [Swatch(NAMES[1], (1, 2, 3))])
-    arms = [arm("a", 0.4, 0.42), arm("b", 0.5, 0.52)]
-    page = Page(write_comparison_page(tmp_path, arms, examples, ["c failed."], config()))
+    arms = [monitored("a", 0.4, 0.42), monitored("b", 0.5, 0.52)]
+    page = Page(write_comparison_page(tmp_path, arms, EXAMPLES, ["c failed."], config()))
     assert f"b is +10.0 points from a in IoU of {NAMES[0]}, beyond" in page.text["verdict"]
     assert "Incomplete: c failed." in page.text["verdict"]
     assert page.rows["classes"][1] == [NAMES[0], "41.0", "51.0"]

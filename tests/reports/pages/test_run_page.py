@@ -161,6 +161,7 @@ def test_the_figures_of_a_twin_that_did_not_fit_are_estimates(run, monkeypatch):
     page = resumed(run, "baseline=memory")
     assert "ran out of memory" in page.text["verdict"] and "% less" not in page.text["verdict"]
     assert "estimated from shapes" in page.text["memory"] and "standard" not in page.text["curves"]
+    assert page.text["memory"].count("~") == 3
 
 
 def test_an_earlier_run_and_new_settings_are_owned_up_to(run, finished):
@@ -170,7 +171,7 @@ def test_an_earlier_run_and_new_settings_are_owned_up_to(run, finished):
 
 
 def test_a_page_that_fails_costs_no_result(run, monkeypatch, capsys):
-    monkeypatch.setattr(run_page, "line_chart", lambda *_: 1 / 0)
+    monkeypatch.setattr(run_page, "line_charts", lambda *_: 1 / 0)
     assert main(["train", f"resume={run}", *NETWORK, "train.steps=5", "baseline=none"]) == 0
     out, err = capsys.readouterr()
     assert "ZeroDivisionError" in err and "Weights:" in out and "Report:" not in out
