@@ -88,7 +88,7 @@ class StepMemory(PeakMemory):
         super().__init__(device, [*state, *gradients, *held], **options)
 
     def __enter__(self) -> Self:
-        self._awaited = {weight for weight in self._weights if weight.grad is None}
+        self._awaited: set[Tensor] = {weight for weight in self._weights if weight.grad is None}
         self._hooks = hooks = ExitStack()
         for weight in self._awaited:
             hooks.enter_context(weight.register_post_accumulate_grad_hook(self._on_gradient))
