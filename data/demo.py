@@ -40,9 +40,6 @@ class Scenes(Source):
     def fingerprint(self, index: int) -> str:
         return f"{self.name(index)} {self.size} {VERSION}"
 
-    def load_mask(self, index: int) -> Mask:
-        return self.load(index)[1]
-
     def load(self, index: int) -> tuple[Image, Mask]:
         rng = np.random.default_rng([self.split == "val", index])
         height, width = self.size
@@ -81,7 +78,7 @@ def _outline(
 
 
 def _surface(label: int, inside: NDArray[np.bool_], rng: np.random.Generator) -> Image:
-    """The colours of the pixels inside: one for all, or one each."""
+    """Colours an object: with one colour for all its pixels, or with a texture."""
     if label in (DISC, RING):
         return rng.uniform((190, 50, 10), (250, 190, 70))
     shades = rng.uniform(((10, 40, 90), (70, 160, 170)), ((50, 100, 160), (130, 230, 250)))

@@ -10,7 +10,7 @@ import numpy as np
 from leanseg.data.check.leaks import Plan
 from leanseg.data.check.problems import counted
 from leanseg.data.check.report import Report, check
-from leanseg.data.check.split import Split, Subset
+from leanseg.data.check.split import Split
 from leanseg.data.io.arrays import bands_first, mask_of, raster_of
 from leanseg.data.io.rasters import ignoring
 from leanseg.data.palette import default_colours
@@ -23,7 +23,17 @@ from leanseg.data.run_tables import (
     share_of_new,
     split_in,
 )
-from leanseg.data.source import EVERYTHING, IGNORE, DataSet, Image, Mask, Raster, Source, absent_in
+from leanseg.data.source import (
+    EVERYTHING,
+    IGNORE,
+    DataSet,
+    Image,
+    Mask,
+    Raster,
+    Source,
+    Subset,
+    absent_in,
+)
 from leanseg.errors import UserError
 
 
@@ -43,8 +53,7 @@ class Items(Source):
         return f"{self.title}[{self.indices[index]}]"
 
     def fingerprint(self, index: int) -> str:
-        """Nothing shows when an item changes, so no cache may be read for these."""
-        return self.name(index)
+        return self.name(index)  # nothing shows when an item changes, so no cache may be read
 
     def load(self, index: int) -> tuple[Image, Mask]:
         image, mask = self.open(index)
@@ -80,13 +89,12 @@ class Items(Source):
             )
         return item[0], item[1]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker cannot import a lambda, or a class from a notebook's cell."""
-        return _from_pickle, (cloudpickle.dumps(vars(self)),)
+    def __getstate__(self) -> Any:
+        # With plain pickle, a spawned worker could not import a lambda or a notebook's class.
+        return cloudpickle.dumps(vars(self))
 
-
-def _from_pickle(fields: bytes) -> Items:
-    return Items(**cloudpickle.loads(fields))
+    def __setstate__(self, state: bytes) -> None:
+        vars(self).update(cloudpickle.loads(state))
 
 
 def check_items(
@@ -96,7 +104,7 @@ def check_items(
     val_share: float,
     earlier: Earlier = NO_RUN,
 ) -> Report:
-    """Either set may be None. Without `classes`, their number is read from the masks."""
+    """Checks a user's items. Either set may be None. Without `classes`, the masks count them."""
     train, val = _whole(train_set, "train_set"), _whole(val_set, "val_set")
     notes = []
     digests: list[str] = []  # of train_set's items, if it is divided
@@ -133,7 +141,7 @@ def check_items(
     rows = [
         (train.name(i), own, digests[i], report.sketches[i]) for i, own in enumerate(report.chosen)
     ] or [
-        (split.source.name(index), name, sample.digest, sample.sketch)
+        (split.source.name(index), name, sample.digest, split.sketch(index))
         for name, split in report.splits.items()
         for index, sample in split.good.items()
     ]
@@ -165,7 +173,7 @@ def _whole(items: Any, title: str) -> Items:
 
 
 def item_draws(count: int, share: float) -> list[float]:
-    """A number for each item, of which that share is below `share`. No seed changes them."""
+    """Draws a fixed number for each item. Those whose number is below `share` are held out."""
     if count < 2:
         raise UserError("train_set has one item, so none can be held out. Give a val_set.")
     ranks = np.argsort(np.random.default_rng(0).permutation(count))
@@ -188,9 +196,9 @@ def _highest_label(source: Items) -> int:
 
 
 def _good(split: Split) -> Items:
+    """The split's good items, with the labels that the check found in each."""
     source, indices = split.source, list(split.good)
     if isinstance(source, Subset):
-        indices = [source.indices[index] for index in indices]
-        source = source.source
+        source, indices = source.source, [source.indices[index] for index in indices]
     assert isinstance(source, Items)
     return replace(source, indices=indices, labels=[each.labels for each in split.good.values()])

@@ -23,14 +23,14 @@ def default_colours(count: int) -> tuple[Colour, ...]:
 
 
 def colourise(mask: Mask, colours: Sequence[Colour]) -> NDArray[np.uint8]:
-    """The mask as an RGB picture. Ignored pixels are white."""
+    """Paints a mask in its classes' colours. Ignored pixels are white."""
     table = np.full((256, 3), 255, np.uint8)
     table[: len(colours)] = colours
     return table[mask]
 
 
 def viewable(image: Image) -> NDArray[np.uint8]:
-    """Any image as 8-bit RGB: its first three bands, or the first alone, stretched if deeper."""
+    """Makes any image 8-bit RGB: its first three bands or its first, stretched if deeper."""
     shown = image[..., :3] if image.shape[2] >= 3 else image[..., [0, 0, 0]]
     if shown.dtype == np.uint8:
         return np.ascontiguousarray(shown)
@@ -41,7 +41,7 @@ def viewable(image: Image) -> NDArray[np.uint8]:
 
 
 def shrunk(image: Image, *masks: Mask) -> tuple[NDArray[np.uint8], ...]:
-    """The image as RGB, then the masks: all in the first mask's proportions, and within PANEL."""
+    """Shrinks an image, as RGB, and its masks to one size that fits within PANEL."""
     height, width = (masks[0] if masks else image).shape[:2]
     size = fitted_size(height, width, min(PANEL, max(height, width)))[::-1]
 
@@ -56,13 +56,13 @@ def shrunk(image: Image, *masks: Mask) -> tuple[NDArray[np.uint8], ...]:
 
 
 def mistakes(picture: NDArray[np.uint8], truth: Mask, predicted: Mask) -> NDArray[np.uint8]:
-    """An RGB picture, dimmed, and red where the prediction is wrong."""
+    """Dims an RGB picture, and paints it red where the prediction is wrong."""
     wrong = (truth != predicted) & (truth != IGNORE)
     return np.where(wrong[..., None], np.array([255, 0, 0], np.uint8), picture // 2)
 
 
 def overlay(image: Image, mask: Mask, colours: Sequence[Colour]) -> NDArray[np.uint8]:
-    """Half image and half class colour, as RGB. Ignored pixels show the image alone."""
+    """Blends an image with its classes' colours. Ignored pixels show the image alone."""
     picture = viewable(image)
     blend = (picture >> 1) + (colourise(mask, colours) >> 1)
     return np.where((mask == IGNORE)[..., None], picture, blend)

@@ -75,7 +75,7 @@ def may_hold_tables(run: Path) -> bool:
 
 @dataclass(frozen=True)
 class Earlier:
-    """What an earlier run has settled about the data.
+    """The pairs and splits that earlier runs have stored.
 
     The tables of the run that is resumed or scored are `binding`: they decide how the data is
     read. Of any other run, only the splits are kept, and only where leanseg chooses them.
@@ -88,7 +88,7 @@ class Earlier:
     elsewhere: bool = False  # the data is in another folder, so it may be other data
 
     def match(self, names: Sequence[str], checksums: Sequence[str]) -> list[list[Entry]]:
-        """The rows of each present image: by its content, or else by its name if it was edited."""
+        """Finds each image's stored rows: by its content, or else by its name if it was edited."""
         rows_of: dict[str, list[Entry]] = defaultdict(list)
         for entry in self.entries:
             rows_of[f"{entry.image_checksum}\0{entry.image}"].append(entry)
@@ -109,7 +109,7 @@ class Earlier:
         return matched
 
     def gone(self, matched: Sequence[Sequence[Entry]]) -> list[Entry]:
-        """The rows of the images that are no longer there. They stay, in case those come back."""
+        """Lists the rows whose images are gone. A run keeps them, in case those come back."""
         found = {entry for rows in matched for entry in rows}
         return [entry for entry in self.entries if entry not in found] if self.binding else []
 
@@ -129,12 +129,12 @@ NO_RUN = Earlier()
 
 
 def saved_again(entries: Sequence[Entry], checksums: Sequence[str], whole: Split) -> list[str]:
-    """The former split of each image that is a stored one in a new file, or else ""."""
+    """Finds the former split of each image that was saved again in a new form, or else ""."""
     present, stored = set(checksums), {entry.image_checksum for entry in entries}
     lost = [entry for entry in entries if entry.image_checksum not in present and not entry.area]
     new = [index for index in whole.good if lost and checksums[index] not in stored]
     lost.sort(key=lambda entry: entry.split != "train")
-    found = same_pictures([e.sketch for e in lost], [whole.good[index].sketch for index in new])
+    found = same_pictures([e.sketch for e in lost], list(map(whole.sketch, new)))
     splits = {index: lost[at].split for index, at in zip(new, found, strict=True) if at is not None}
     return [splits.get(index, "") for index in range(len(checksums))]
 
@@ -146,18 +146,18 @@ def split_in(rows: Sequence[Entry]) -> str:
 
 
 def share_of_new(share: float, gone: Sequence[Entry]) -> float:
-    """The share of new images that may join val: 0 if one may be a trained image in a new form."""
+    """The share of new images for val: 0 while a trained one is gone, as it may be among them."""
     return 0.0 if any(entry.split == "train" for entry in gone) else share
 
 
 def checksums(paths: Sequence[Path], scope: str) -> list[str]:
     """Each file's checksum, or "" if it cannot be read. They are cached until a file changes."""
 
-    def of_file(index: int) -> dict[str, str]:
+    def of_file(index: int) -> str:
         try:
-            return {"sum": f"sha256:{file_digest(paths[index])}"}
+            return f"sha256:{file_digest(paths[index])}"
         except OSError as error:
             raise UserError(str(error)) from None
 
     answers = sweep("Reading", scope, list(map(stamp, paths)), of_file)
-    return [answer["sum"] if isinstance(answer, dict) else "" for answer in answers]
+    return [answer if isinstance(answer, str) else "" for answer in answers]

@@ -1,6 +1,5 @@
 """Sheets of pictures, with titles over their columns and a legend of the classes."""
 
-import importlib.util
 import math
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -14,14 +13,17 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL import ImageDraw, ImageFont
 
+from leanseg.data.io.scaling import fitted_size
 from leanseg.data.io.text import printable
-from leanseg.data.source import IGNORE, Colour, Mask
+from leanseg.data.palette import colourise, viewable
+from leanseg.data.source import IGNORE, Colour, DataSet, Image, Mask
 
 GAP, LINE, LETTERS = 10, 20, 13  # pixels
 PAPER = (235, 235, 235)
+SAMPLE_SIDE, SAMPLE_COLUMNS = 224, 3  # in the check's contact sheet
 NARROWEST = 128  # a column, so that its title can be read
 LEGEND_WIDTH = 190  # of one entry
-LATIN_FONT = "mpl-data/fonts/ttf/DejaVuSans.ttf"  # matplotlib's, with Greek and Cyrillic too
+LATIN_FONT = "fonts/ttf/DejaVuSans.ttf"  # matplotlib's, with Greek and Cyrillic too
 CJK_FONTS = ("NotoSansCJK-Regular.ttc", "msyh.ttc", "Arial Unicode.ttf")  # if the system has one
 
 
@@ -36,7 +38,7 @@ def legend_of(
     colours: Sequence[Colour],
     ignored: str = "ignored",
 ) -> list[Swatch]:
-    """The classes that these masks show. The ids tell apart names that are cut or have no font."""
+    """Lists the classes that the masks show. Their ids tell apart names that are cut short."""
     labels = sorted({int(label) for mask in masks for label in np.unique(mask)})
     return [
         Swatch(ignored, (255, 255, 255)) if i == IGNORE else Swatch(f"{i} {classes[i]}", colours[i])
@@ -74,6 +76,23 @@ def titled_sheet(
     return sheet
 
 
+def contact_sheet(samples: Sequence[tuple[Image, Mask, int]], data_set: DataSet) -> PIL.Image.Image:
+    """Shows training samples (image, mask and index), each beside itself with its mask drawn on."""
+    _, masks, indices = zip(*samples, strict=True)
+    size = fitted_size(masks[0].shape[0], masks[0].shape[1], SAMPLE_SIDE)[::-1]
+    pairs = []
+    for image, mask, _ in samples:
+        pixels = viewable(image), colourise(mask, data_set.colours)
+        picture, labels = (PIL.Image.fromarray(each).resize(size) for each in pixels)
+        blend = PIL.Image.blend(picture, labels, 0.6)
+        pairs.append(np.hstack([np.asarray(picture), np.asarray(blend)]))
+    rows = [pairs[at : at + SAMPLE_COLUMNS] for at in range(0, len(pairs), SAMPLE_COLUMNS)]
+    legend = legend_of(masks, data_set.classes, data_set.colours, "ignored, or padding")
+    names = [Path(data_set.train.name(index)).name for index in indices]
+    titles = ["augmented image, and with its label"] * SAMPLE_COLUMNS
+    return titled_sheet(titles, rows, legend, names)
+
+
 def _write(pen: ImageDraw.ImageDraw, left: int, top: int, text: str, room: int) -> None:
     """Writes one line, cut to `room` pixels."""
     text = printable(text)[:200]
@@ -84,10 +103,10 @@ def _write(pen: ImageDraw.ImageDraw, left: int, top: int, text: str, room: int) 
 
 
 @cache
-def _font(*, is_cjk: bool) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    package = importlib.util.find_spec("matplotlib")  # to import it would take far longer
-    latin = [Path(package.origin).parent / LATIN_FONT] if package and package.origin else []
-    for name in (*(CJK_FONTS if is_cjk else ()), *map(str, latin)):
+def _font(*, is_cjk: bool) -> ImageFont.FreeTypeFont:
+    import matplotlib
+
+    for name in CJK_FONTS if is_cjk else ():
         with suppress(OSError):
             return ImageFont.truetype(name, LETTERS)
-    return ImageFont.load_default(LETTERS)
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), LATIN_FONT), LETTERS)

@@ -16,7 +16,7 @@ IGNORE = 255
 MAX_CLASSES = 255  # ids 0 to 254 share a byte with IGNORE
 UNUSED = "unused"  # the split of an image that is left out between train and val
 
-# Of pixel values from 0 to 255.
+# These are for pixel values from 0 to 255.
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
 
@@ -47,7 +47,7 @@ class Area(NamedTuple):
         return slice(self.top, self.bottom), slice(self.left, self.right)
 
     def __str__(self) -> str:
-        """Its width, height, left and top, in ImageMagick's notation."""
+        """Writes it as WIDTHxHEIGHT+LEFT+TOP, as ImageMagick does."""
         return f"{self.right - self.left}x{self.bottom - self.top}+{self.left}+{self.top}"
 
 
@@ -65,26 +65,28 @@ class Raster(Protocol):
 
 
 def absent_in(raster: Raster, window: Window = EVERYTHING) -> Absent:
+    """Marks the window's pixels that have no data. None if all have data."""
     return raster.absent(window) if hasattr(raster, "absent") else None
 
 
 class Source(Protocol):
-    """One split. It is pickled for loader workers, so it holds paths and not pixels."""
+    """The samples of one split. It is pickled for loader workers, so it holds no pixels."""
 
     def __len__(self) -> int: ...
 
     def name(self, index: int) -> str:
-        """What a message calls this sample: the image's path, where there is one."""
+        """The sample's name in messages: its image's path, where it has one."""
 
     def load(self, index: int) -> tuple[Image, Mask]:
-        """Raises UserError, naming the file, if it cannot be read or holds an unknown label."""
+        """Reads an image and its mask whole. A bad file raises a UserError that names it."""
 
     def open(self, index: int) -> tuple[Raster, Raster]:
         """Opens an image and its mask for reading by window. Only this tells what has no data."""
         return self.load(index)
 
     def load_mask(self, index: int) -> Raster:
-        """The mask alone, for counting classes without decoding the image."""
+        """Opens the mask alone, if possible without decoding the image."""
+        return self.load(index)[1]
 
     def remark(self, index: int) -> str:
         """A warning for the check to give about a sample that can be read, or else ""."""
@@ -95,17 +97,46 @@ class Source(Protocol):
         return False
 
     def fingerprint(self, index: int) -> str:
-        """Changes whenever `load(index)` might: the key for caches. Reads no pixels."""
+        """A key for caches, which changes whenever the sample might. It reads no pixels."""
+
+
+@dataclass(frozen=True)
+class Subset(Source):
+    """Some of another source's samples."""
+
+    source: Source
+    indices: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def name(self, index: int) -> str:
+        return self.source.name(self.indices[index])
+
+    def load(self, index: int) -> tuple[Image, Mask]:
+        return self.source.load(self.indices[index])
+
+    def open(self, index: int) -> tuple[Raster, Raster]:
+        return self.source.open(self.indices[index])
+
+    def load_mask(self, index: int) -> Raster:
+        return self.source.load_mask(self.indices[index])
+
+    def is_scaled(self) -> bool:
+        return self.source.is_scaled()
+
+    def fingerprint(self, index: int) -> str:
+        return self.source.fingerprint(self.indices[index])
 
 
 def first_pixel(source: Source) -> Image:
-    """One pixel, which shows the images' bands and type."""
+    """Reads one pixel, which shows the images' bands and type."""
     return source.open(0)[0][:1, :1]
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Of the training split."""
+    """The training split's image sizes and class sizes, from which a recipe is chosen."""
 
     small_size: tuple[int, int]  # the lower quartiles of the heights and of the widths
     shares: tuple[float, ...]  # of the labelled pixels, by class
@@ -114,6 +145,8 @@ class Profile:
 
 @dataclass(frozen=True)
 class DataSet:
+    """The splits and classes of a data set, with the statistics of its images."""
+
     train: Source
     val: Source
     classes: tuple[str, ...]

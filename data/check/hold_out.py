@@ -1,4 +1,4 @@
-"""Chooses the validation images where the user has not, so that none shows what train shows."""
+"""Holds out validation images, or an area of one image, that show nothing that train shows."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ def _whole_groups(
 def _cut(
     relations: Relations, members: Chosen, pixels: NDArray[Any], share: float
 ) -> tuple[Chosen, Chosen] | None:
-    """One end of a video or a scene as val, and what is left out between it and train."""
+    """Chooses one end of a video or a scene as val. Also returns the gap between it and train."""
     cuts: list[tuple[float, int, Chosen, Chosen]] = []
     for order in _ends(relations, members):
         # By units, since an image's copies go with it.
@@ -143,7 +143,7 @@ def _pixels_by_line(mask: Raster) -> list[NDArray[Any]]:
 
 
 def _imbalance(one: NDArray[Any], other: NDArray[Any]) -> float:
-    """How unlike two counts of pixels by class are: from 0 to 1, with each class counted alike."""
+    """Measures from 0 to 1 how two sets' class shares differ, with each class counted alike."""
     one, other = (counts / max(1, counts.sum()) for counts in (one, other))
     present = one + other > 0
     return float(np.abs(one - other)[present] @ (1 / (one + other)[present]) / max(1, sum(present)))

@@ -1,15 +1,14 @@
-"""Keeps validation unseen: divides the checked pairs, and reports what leaks all the same."""
+"""Divides the checked pairs into train and val, and reports any image that leaks between them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from leanseg.data.check.hold_out import hold_out
-from leanseg.data.check.likeness import Likeness
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.related import Relations, relate
+from leanseg.data.check.sample import count_pixels
 from leanseg.data.check.split import Split
 from leanseg.data.check.sweep import sweep
 from leanseg.data.io.cache_files import digest
@@ -32,28 +31,25 @@ class Plan:
 def relations_of(
     pairs: Sequence[tuple[Split, int]], plan: Plan | None, root: str, fresh: bool
 ) -> Relations:
-    """Relates the checked pairs. The answer is cached while no name or pixel changes."""
+    """Finds the related images among the pairs. It is cached while no name or pixel changes."""
     names = [split.source.name(index) for split, index in pairs]
     digests = [split.good[index].digest for split, index in pairs]
     families = [plan.families[index] if plan else "" for _, index in pairs]
-
-    def find(_: int) -> dict[str, Any]:
-        looks = [Likeness(*split.good[index].likeness) for split, index in pairs]
-        return {k: v.tolist() for k, v in vars(relate(names, looks, digests, families)).items()}
-
-    (found,) = sweep("Comparing", root, [digest([*names, *digests, *families])], find, fresh)
-    assert isinstance(found, dict)
-    return Relations.from_lists(**found)
+    looks = [split.good[index].likeness for split, index in pairs]
+    key = digest([*names, *digests, *families])
+    (found,) = sweep(
+        "Comparing", root, [key], lambda _: relate(names, looks, digests, families), fresh, False
+    )
+    assert isinstance(found, Relations)
+    return found
 
 
 def divided(whole: Split, plan: Plan, relations: Relations, notes: list[str]) -> list[str]:
-    """The split of each pair. A bad one that is free goes to train. Adds to `notes`."""
+    """Chooses each pair's split, and says so in `notes`. A bad pair without one goes to train."""
     chosen, good = [split or "train" for split in plan.splits], list(whole.good)
     if all(plan.splits[index] for index in good):
         return chosen
-    pixels = np.zeros((len(good), 256))
-    for row, sample in zip(pixels, whole.good.values(), strict=True):
-        row[sample.labels] = sample.pixels
+    pixels = np.array([count_pixels([sample]) for sample in whole.good.values()])
     given, draws = np.array(plan.splits, object)[good], np.array(plan.draws)[good]
     fixed = np.where(given == "", np.array(plan.preferred or plan.splits, object)[good], given)
     alone = np.arange(len(good))
@@ -92,9 +88,7 @@ def find_leaks(
     splits, earlier = np.array(homes, object), np.array(seen, bool)
     trained = (splits == "train") | earlier
     leaking = relations.near(trained) & np.isin(splits, ("val", "test"))
-    first = dict(
-        zip(relations.units[trained][::-1], np.flatnonzero(trained)[::-1].tolist(), strict=True)
-    )
+    first = {relations.units[at]: int(at) for at in np.flatnonzero(trained)[::-1]}
     problems: list[Problem] = []
     for at in np.flatnonzero(leaking).tolist():
         split, copy = homes[at], first.get(relations.units[at])

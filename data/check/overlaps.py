@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.likeness import MARGIN, THUMBNAIL, Likeness, landmarks, thumbnail
+from leanseg.data.check.likeness import MARGIN, THUMBNAIL, Likeness
 
 NEIGHBOURS = 4  # the landmarks of other images that each is compared with
 FARTHEST = 0.4  # between two descriptions of one landmark
@@ -27,9 +27,9 @@ Overlap = tuple[float, int, int, list[float]]
 def place_tiles(
     names: Sequence[str], looks: Sequence[Likeness], sizes: NDArray[Any]
 ) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """Each image's scene, its centre there in tiles, and the pairs that match without a shift.
+    """Finds each image's scene and its centre there, and the pairs that match without a shift.
 
-    Those are frames. They are not placed, since a slow video would end up all in one spot.
+    Those pairs are frames of a video. They are not placed, or a slow one would lie in one spot.
     """
     overlaps: dict[int, list[Overlap]] = defaultdict(list)
     in_place = []
@@ -59,7 +59,7 @@ def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
     """Yields the overlaps. Two landmarks that agree propose a shift, and the pixels confirm it."""
     from scipy.spatial import KDTree
 
-    marks = [landmarks(look) for look in looks]
+    marks = [look.landmarks for look in looks]
     owners = np.repeat(np.arange(len(marks)), [len(own) for own in marks])
     if not len(owners):
         return
@@ -86,13 +86,13 @@ def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
 
 
 def _mismatch(one: Likeness, other: Likeness, shift: NDArray[Any]) -> float:
-    """How much two thumbnails differ where they overlap, over how much neighbouring pixels do."""
+    """Measures how two thumbnails differ in their overlap, relative to neighbouring pixels."""
     if math.prod(one.size) < math.prod(other.size):  # the larger image has the coarser thumbnail
         return _mismatch(other, one, -shift)
     (down, across), start = np.divide(one.size, other.size), shift * THUMBNAIL / other.size
     matrix = [[across, 0, (across - 1) / 2 - start[1]], [0, down, (down - 1) / 2 - start[0]]]
-    ours, flags = thumbnail(one), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    fine = cv2.blur(thumbnail(other), [max(1, round(r) - 1) | 1 for r in (across, down)])
+    ours, flags = one.thumbnail(), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    fine = cv2.blur(other.thumbnail(), [max(1, round(r) - 1) | 1 for r in (across, down)])
     theirs = cv2.warpAffine(fine, np.array(matrix), ours.shape, None, flags, borderValue=math.nan)
     inside = np.isfinite(theirs)
     steps = np.hypot(*np.gradient(ours))[inside].sum()
@@ -105,7 +105,7 @@ def _most_coincide(one: Likeness, other: Likeness, shift: NDArray[Any]) -> bool:
     from scipy.spatial.distance import cdist
 
     low, high = np.maximum(shift, 0) + MARGIN, np.minimum(one.size, shift + other.size) - MARGIN
-    places = landmarks(one)[:, :2].astype(np.float32), landmarks(other)[:, :2] + shift
+    places = one.landmarks[:, :2].astype(np.float32), other.landmarks[:, :2] + shift
     ours, theirs = (own[((own >= low) & (own < high)).all(axis=1)] for own in places)
     shared = (cdist(ours, theirs, "chebyshev") < 2).any(axis=1).sum()
     return bool(shared >= LEAST_SHARED * min(len(ours), len(theirs)))

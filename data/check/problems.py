@@ -1,4 +1,4 @@
-"""What the check can find."""
+"""The errors, doubts and warnings of the check, and the phrases that its messages share."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from leanseg.errors import UserError
 
 @dataclass(frozen=True)
 class Problem:
+    """An error, a doubt or a warning about one file."""
+
     file: str
     message: str  # the cause, then the fix
     error: bool = True  # errors stop training unless their pairs are skipped; warnings never do
@@ -15,7 +17,7 @@ class Problem:
 
     @classmethod
     def from_error(cls, error: UserError, file: str) -> "Problem":
-        """Splits a reader's message at its leading "<path>: ", which may not be `file`."""
+        """Makes a problem of a reader's error. It is about `file`, unless it names another."""
         head, found, rest = str(error).partition(": ")
         if str(error).startswith(f"{file}: "):
             return cls(file, str(error)[len(file) + 2 :])
@@ -25,13 +27,13 @@ class Problem:
 
     @classmethod
     def of_idle_key(cls, key: str, why: str) -> "Problem":
-        """The doubt that a key has raised by having nothing to act on."""
+        """Makes the doubt about a `data.*` key that has nothing to act on."""
         message = f"has no effect: {why}. Correct it, or leave it out."
         return cls(f"data.{key}", message, confirm="classes")
 
 
 class Ambiguous(UserError):
-    """Pairs were found, but an option must settle how they are read."""
+    """The export can be read in several ways, and a key must choose one."""
 
     def __init__(self, file: object, message: str, pairs: int = 0) -> None:
         super().__init__(f"{file}: {message}")
@@ -40,15 +42,16 @@ class Ambiguous(UserError):
 
 
 class Unpaired(Ambiguous):
-    """Names do not settle which labels go with which image. A table of pairs would."""
+    """The file names do not show which labels go with which image."""
 
     def __init__(
         self, file: object, message: str, pairs: int = 0, proposal: Sequence[Sequence[str]] = ()
     ) -> None:
         super().__init__(file, message, pairs)
-        self.proposal = proposal  # such a table with its header, for the user to correct
+        self.proposal = proposal  # a table of pairs with its header, for the user to correct
 
     def with_way_out(self) -> "Unpaired":
+        """The same error, ending with the advice to write a table of pairs."""
         way_out = (
             "Any layout can be listed in a CSV file with the columns image and mask, and passed as "
             "data.pairs=FILE."
@@ -58,7 +61,7 @@ class Unpaired(Ambiguous):
 
 
 def some(items: Iterable[object], most: int = 6) -> str:
-    """A list for a message: "1, 2, 3 and 40 more"."""
+    """Lists the first few items for a message: "1, 2, 3 and 40 more"."""
     words = [str(item) for item in items]
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if words[most:] else "")
 
@@ -72,7 +75,7 @@ def shown_share(share: float) -> str:
 
 
 def leak_note(leaked: int, split: str) -> str:
-    """The sentence that goes with a score, if its split shows what was trained on."""
+    """Words the warning that goes with a score whose split has images that were trained on."""
     where = "the data" if split == "all" else split
     return (
         f"The score is too high: {where} has {counted(leaked, 'image')} that training saw too, as "

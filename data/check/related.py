@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.likeness import Likeness, thumbnail
+from leanseg.data.check.likeness import Likeness
 from leanseg.data.check.overlaps import place_tiles
 
 Chosen = NDArray[np.bool_]  # one for each image
@@ -25,7 +25,7 @@ MOST_LAG = 16  # frames
 
 @dataclass(frozen=True)
 class Relations:
-    """Which images show the same thing. They are numbered by their place in each array."""
+    """The relations between a data set's images, which are numbered from 0."""
 
     units: NDArray[Any]  # the same number for copies, and for a group that the user named
     links: NDArray[Any]  # pairs × 2: images that look alike, or are frames of one shot
@@ -33,18 +33,13 @@ class Relations:
     centres: NDArray[Any]  # images × 2: in its scene, as a multiple of the tiles' size
     sizes: NDArray[Any]  # images × 2
 
-    @classmethod
-    def from_lists(cls, **lists: list[Any]) -> Self:
-        units, scenes, links = (np.array(lists[key], int) for key in ("units", "scenes", "links"))
-        centres, sizes = (np.reshape(lists[key], (-1, 2)) for key in ("centres", "sizes"))
-        return cls(units, links.reshape(-1, 2), scenes, centres, sizes)
-
     def groups(self) -> NDArray[Any]:
-        """The same number for all images that a chain of relations joins."""
+        """Numbers the images so that all those joined by a chain of relations share a number."""
         pairs = [self.links, _to_first(self.units), _to_first(self.scenes)]
         return _components(len(self.units), np.concatenate(pairs))
 
     def with_units(self, chosen: Chosen) -> Chosen:
+        """The chosen images, with their copies and the rest of their named groups."""
         return np.isin(self.units, self.units[chosen])
 
     def near(self, chosen: Chosen) -> Chosen:
@@ -59,6 +54,7 @@ class Relations:
         return self.with_units(near | (gaps < 0.98))  # tiles that only touch are 1 apart
 
     def graph(self) -> Any:
+        """The links and the copies, as a sparse matrix."""
         return _graph(len(self.units), np.concatenate([self.links, _to_first(self.units)]))
 
 
@@ -68,9 +64,9 @@ def relate(names: Sequence[str], looks: Sequence[Likeness], *keys: Sequence[str]
     for values in keys:
         own = [value or f"\0{number}" for number, value in enumerate(values)]
         copies.append(_to_first(np.array(own, object)))
-    textured = np.flatnonzero([bool(look.thumbnail) for look in looks])
+    textured = np.flatnonzero([look.levels.size for look in looks])
     if len(textured) > 1:
-        small = np.array([_pooled(thumbnail(looks[number]), 16) for number in textured.tolist()])
+        small = np.array([_pooled(looks[number].thumbnail(), 16) for number in textured.tolist()])
         small -= small.mean(axis=(1, 2), keepdims=True)
         small /= np.linalg.norm(small, axis=(1, 2), keepdims=True) + 1e-30
         others = np.random.default_rng(0).integers(len(small), size=(2, 2000))

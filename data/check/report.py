@@ -1,5 +1,6 @@
-"""The check itself: each pair of each split, then the problems between pairs."""
+"""Runs the check: reads every pair, divides them, and reports their problems and statistics."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -10,17 +11,18 @@ from numpy.typing import NDArray
 
 from leanseg.data.check.leaks import Plan, divided, find_leaks, relations_of
 from leanseg.data.check.problems import Problem, counted, some
-from leanseg.data.check.profile import profile_of
-from leanseg.data.check.sample import Sample, inspect, pooled
-from leanseg.data.check.split import Split, count_pixels
+from leanseg.data.check.sample import Sample, class_widths, count_pixels, inspect, pooled
+from leanseg.data.check.split import Split
 from leanseg.data.check.sweep import sweep
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
-from leanseg.data.source import IGNORE, UNUSED, DataSet
+from leanseg.data.source import IGNORE, UNUSED, DataSet, Profile
 from leanseg.errors import UserError
 
 
 @dataclass(frozen=True)
 class Report:
+    """The result of the check."""
+
     data_set: DataSet  # without the bad pairs, and with normalisation that suits its images
     splits: dict[str, Split]
     problems: list[Problem]  # errors first
@@ -44,7 +46,7 @@ class Report:
         return len(names) + self.chosen.count(UNUSED)
 
     def samples(self) -> list[tuple[str, Sample]]:
-        """Each good pair's image and facts."""
+        """Lists each good pair, with its image's name."""
         return _good_samples(self.splits)
 
     def pixels(self) -> NDArray[np.int64]:
@@ -77,9 +79,9 @@ def check(
     fresh: bool = False,
     threads: bool = True,
 ) -> Report:
-    """Loads every pair. With a `plan`, they are all in `data_set.train`, and are then divided.
+    """Checks a data set. With a `plan`, its pairs are all in `train`, and are then divided.
 
-    `seen` says which an earlier run has trained on. `found` are problems met while opening.
+    `seen` says which pairs an earlier run has trained on. `found` are problems met while opening.
     """
     # JSON and file names can hold half a character, which no log or terminal takes.
     classes = tuple(name.encode(errors="backslashreplace").decode() for name in data_set.classes)
@@ -101,14 +103,15 @@ def check(
         splits = {name: whole.part(own) for name, own in parts.items() if own or name != "test"}
     names = [split.source.name(index) for _, split, index in good]
     leaks, warnings = find_leaks(relations, names, homes, earlier)
-    if not rotation_settled:
-        problems += _doubtful_rotations(splits)
+    for name, one in () if rotation_settled else _good_samples(splits):
+        # A quarter turn swaps height and width, so only a square image passes the size check.
+        if one.rotation in (2, 3, 4) or (one.rotation > 4 and one.height == one.width):
+            problems.append(rotation_warning(name, one.rotation))
     problems += warnings
     problems += [Problem(name, s.remark, False) for name, s in _good_samples(splits) if s.remark]
     problems += _missing_classes(splits, classes, root)
     problems = sorted(dict.fromkeys(problems), key=lambda problem: not problem.error)
     every = [split.good[index] for _, split, index in good]
-    samples = list(splits["train"].good.values()) or every
     usable = replace(
         data_set,
         train=splits["train"].without_bad(),
@@ -116,31 +119,26 @@ def check(
         test=splits["test"].without_bad() if "test" in splits else None,
         classes=classes,
         notes=tuple(notes),
-        profile=profile_of(samples, len(classes)),
         leaks=leaks,
     )
-    usable = _with_units(_normalised(usable, samples), every)
-    sketches = [whole.good[i].sketch if i in whole.good else "" for i in range(len(chosen))]
+    usable = _with_statistics(usable, list(splits["train"].good.values()) or every, every)
+    sketches = list(map(whole.sketch, range(len(chosen))))
     return Report(usable, splits, problems, chosen=chosen, sketches=sketches)
 
 
 def _read(
     splits: list[Split], root: str, classes: int, fresh: bool, threads: bool
 ) -> Iterator[Problem]:
-    """Fills each `split.good`, and gives a problem for each other pair."""
+    """Fills each `split.good`, and yields a problem for each other pair."""
     pairs = [(split, index) for split in splits for index in range(len(split.source))]
     keys = [f"{classes} {split.source.fingerprint(index)}" for split, index in pairs]
-
-    def job(number: int) -> dict[str, Any]:
-        split, index = pairs[number]
-        return vars(inspect(split.source, index, classes))
-
-    answers = sweep("Checking", root, keys, job, fresh, threads)
+    jobs = [(split.source, index, classes) for split, index in pairs]
+    answers = sweep("Checking", root, keys, lambda at: inspect(*jobs[at]), fresh, threads)
     for (split, index), answer in zip(pairs, answers, strict=True):
         if isinstance(answer, UserError):
             yield Problem.from_error(answer, split.source.name(index))
         else:
-            split.good[index] = Sample(**answer)
+            split.good[index] = answer
 
 
 def _good_samples(splits: dict[str, Split]) -> list[tuple[str, Sample]]:
@@ -161,15 +159,8 @@ def _drop_odd_images(splits: dict[str, Split]) -> Iterator[Problem]:
             yield Problem(split.source.name(index), f"{message} Save it as the others are.")
 
 
-def _doubtful_rotations(splits: dict[str, Split]) -> Iterator[Problem]:
-    """Warns of each EXIF rotation that the sizes of the image and its mask cannot confirm."""
-    for name, sample in _good_samples(splits):
-        # A quarter turn swaps height and width, so only a square image passes the size check.
-        if sample.rotation in (2, 3, 4) or (sample.rotation > 4 and sample.height == sample.width):
-            yield rotation_warning(name, sample.rotation)
-
-
 def rotation_warning(image: str, tag: int) -> Problem:
+    """Warns of an EXIF orientation that the sizes of an image and its mask cannot confirm."""
     message = (
         f"has an EXIF rotation tag ({tag}), and its size cannot show whether the labels were drawn "
         "on the upright picture, as is assumed. If they lie wrongly in the contact sheet, "
@@ -201,27 +192,24 @@ def _missing_classes(
         yield Problem(root, message, error=False)
 
 
-def _normalised(data_set: DataSet, samples: list[Sample]) -> DataSet:
-    """Gives images their own normalisation. 8-bit RGB keeps what pretrained weights expect."""
-    if not (samples := [sample for sample in samples if sample.mean]):
+def _with_statistics(data_set: DataSet, trained: list[Sample], every: list[Sample]) -> DataSet:
+    """Adds what a recipe and a model must know: the images' sizes, units and normalisation."""
+    count, marks = len(data_set.classes), {sample.no_data for sample in every}
+    data_set = replace(data_set, no_data=marks.pop() if len(marks) == 1 else None)
+    if (pixels := count_pixels(trained)[:count]).any():
+        height, width = np.quantile([(one.height, one.width) for one in trained], 0.25, axis=0)
+        shares, widths = (pixels / pixels.sum()).tolist(), class_widths(trained)[:count].tolist()
+        profile = Profile((int(height), int(width)), tuple(shares), tuple(widths))
+        data_set = replace(data_set, profile=profile)
+    if levels := [sample.levels for sample in every if sample.levels]:
+        brightest, means = zip(*levels, strict=True)
+        data_set = replace(data_set, levels=(min(brightest), max(means)), deep=every[0].deep)
+    if not (moments := [(one.known, one.mean, one.variance) for one in trained if one.mean]):
         return data_set
-    mean, variance = np.array(pooled([(one.known, one.mean, one.variance) for one in samples]))
-    std = np.sqrt(variance)
-    std[std == 0] = 1  # a constant band
+    mean, variances = pooled(moments)
+    std = [math.sqrt(variance) or 1.0 for variance in variances]  # 1 for a constant band
     note = (
         f"Images have {counted(len(mean), 'band')}. Normalisation is from the training images: "
         f"mean {some(f'{x:.4g}' for x in mean)}; deviation {some(f'{x:.4g}' for x in std)}."
     )
-    return replace(
-        data_set, mean=tuple(mean.tolist()), std=tuple(std.tolist()), notes=(*data_set.notes, note)
-    )
-
-
-def _with_units(data_set: DataSet, samples: list[Sample]) -> DataSet:
-    """Records what a model has to know of the images' values: their size, and the no-data value."""
-    marks = {sample.no_data for sample in samples}
-    data_set = replace(data_set, no_data=marks.pop() if len(marks) == 1 else None)
-    if not (levels := [sample.levels for sample in samples if sample.levels]):
-        return data_set
-    brightest, means = zip(*levels, strict=True)
-    return replace(data_set, levels=(min(brightest), max(means)), deep=samples[0].deep)
+    return replace(data_set, mean=tuple(mean), std=tuple(std), notes=(*data_set.notes, note))

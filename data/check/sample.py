@@ -3,16 +3,15 @@
 import hashlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.likeness import WORKING_SIDE, Likeness, likeness_of, sketch
-from leanseg.data.check.traits import fill_advice, traits_of
+from leanseg.data.check.likeness import Likeness, likeness_of, reduced, shrink_factor
+from leanseg.data.check.traits import Traits, fill_advice, traits_of
 from leanseg.data.io.stored import image_header
 from leanseg.data.io.windows import Thinned, histogram, is_held, windows_of
 from leanseg.data.source import BLOCK, IGNORE, Absent, Image, Mask, Source, Window, absent_in
@@ -24,28 +23,25 @@ SAMPLED_SIDE = 256
 
 @dataclass(frozen=True)
 class Sample:
+    """What the check knows of a pair that it could read."""
+
     height: int
     width: int
     bands: int
     deep: bool  # more than 8 bits
-    rotation: int  # the EXIF tag; 1 is none
+    rotation: int  # the EXIF orientation; 1 is none
     labels: list[int]  # those present, IGNORE included
     pixels: list[int]  # of each label
+    lines: NDArray[np.int64]  # 2 × labels: its pixels on the measured lines, and their runs
     digest: str  # of the image's pixels
-    likeness: Sequence[Any]  # the fields of a `Likeness`
     no_data: float | None  # the value that marks it in the file
     known: int  # pixels that have data
     mean: list[float]  # of those, by band; empty for 8-bit RGB, which has its weights' figures
     variance: list[float]
-    levels: Sequence[float]  # see `levels_of`; empty for 8-bit RGB too
-    line_pixels: list[int]  # of each label, on the measured lines
-    line_runs: list[int]  # the unbroken stretches that those form
-    traits: dict[str, Any]  # see `traits_of`
+    levels: tuple[float, float] | None  # see `levels_of`; None for 8-bit RGB too
+    likeness: Likeness
+    traits: Traits
     remark: str  # a warning about the pair, or ""
-
-    @property
-    def sketch(self) -> str:
-        return sketch(Likeness(*self.likeness))
 
 
 def inspect(source: Source, index: int, classes: int) -> Sample:
@@ -57,20 +53,20 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
             f"{name}: the image is {width}×{height} but its mask is "
             f"{labels.shape[1]}×{labels.shape[0]}. Export both at one size."
         )
-    counts, lines = np.zeros(256, np.int64), np.zeros((2, 256), np.int64)
-    digest, moments = hashlib.sha256(str(raster.shape).encode()), []
-    overview = None if is_held(raster) else _Overview(height, width)
+    counts, lines, known = np.zeros(256, np.int64), np.zeros((2, 256), np.int64), 0
+    digest, parts = hashlib.sha256(str(raster.shape).encode()), []
+    overview = None if is_held(raster) else _Overview(raster.shape)
     for window in windows_of(raster):
         image, absent, mask = raster[window], absent_in(raster, window), labels[window]
         counts += histogram(mask)
         lines += _along_lines(mask)
         digest.update(np.ascontiguousarray(image).data)
-        known = mask.size - (0 if absent is None else int(np.count_nonzero(absent)))
-        is_measured = known and (image.dtype != np.uint8 or bands != 3)
-        planes = np.moveaxis(image, 2, 0) if is_measured else ()
-        values = (plane.copy() if absent is None else plane[~absent] for plane in planes)
-        each = [(one.mean(dtype=np.float64), one.var(dtype=np.float64)) for one in values]
-        moments.append((known, [mean for mean, _ in each], [variance for _, variance in each]))
+        count = mask.size - (0 if absent is None else int(np.count_nonzero(absent)))
+        known += count
+        if count and (image.dtype != np.uint8 or bands != 3):
+            planes = (p.copy() if absent is None else p[~absent] for p in np.moveaxis(image, 2, 0))
+            each = [(plane.mean(dtype=np.float64), plane.var(dtype=np.float64)) for plane in planes]
+            parts.append((count, [mean for mean, _ in each], [variance for _, variance in each]))
         if overview:
             overview.add(window, image, mask, absent)
     if len(unknown := np.flatnonzero(counts[classes:IGNORE])):
@@ -78,12 +74,11 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
             f"{name}: its mask has the value {unknown[0] + classes}, but the classes go from 0 to "
             f"{classes - 1}. Correct the mask."
         )
-    likeness = overview.likeness() if overview else likeness_of(image, absent)
-    image, mask, absent = overview.thinned() if overview else (image, mask, absent)
+    averaged, image, mask, absent = overview.arrays() if overview else (image, image, mask, absent)
     traits = traits_of(image, mask, absent)
-    if abs(fill := traits.get("fill") or 0) > 1e30:
+    if abs(fill := traits.fill or 0) > 1e30:
         raise UserError(f"{name}: holds {fill:g}, which no network can take. {fill_advice(fill)}")
-    mean, variance = pooled([one for one in moments if one[1]])
+    mean, variance = pooled(parts) if parts else ([], [])
     present, no_data = np.flatnonzero(counts), getattr(raster, "no_data", None)
     return Sample(
         height,
@@ -93,60 +88,77 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         rotation=image_header(name)[2] if os.path.isfile(name) else 1,
         labels=present.tolist(),
         pixels=counts[present].tolist(),
+        lines=lines[:, present],
         digest=f"pixels:{digest.hexdigest()[:24]}",
-        likeness=likeness,
         no_data=no_data if no_data is not None and math.isfinite(no_data) else None,
-        known=sum(one[0] for one in moments),
+        known=known,
         mean=mean,
         variance=variance,
-        levels=(levels_of(image) or ()) if mean else (),
-        line_pixels=lines[0, present].tolist(),
-        line_runs=lines[1, present].tolist(),
+        levels=levels_of(image) if parts else None,
+        likeness=likeness_of(averaged, absent),
         traits=traits,
         remark=source.remark(index),
     )
 
 
+class _Overview:
+    """A large map at a size that can be held, put together from its blocks."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self._step = min(shrink_factor(shape), BLOCK)
+        self._parts = [Thinned(shape, self._step) for _ in range(4)]
+
+    def add(self, window: Window, image: Image, mask: Mask, absent: Absent) -> None:
+        absent = np.zeros(mask.shape, bool) if absent is None else absent
+        for part, values in zip(self._parts, (image[..., :3], image, mask, absent), strict=True):
+            part.write(window, values)
+        # Overlapping maps are recognised by averages, which do not depend on where a map starts.
+        at = tuple(slice(span.start // self._step, span.stop // self._step) for span in window)
+        self._parts[0].values[at] = np.atleast_3d(reduced(image[..., :3], self._step))
+
+    def arrays(self) -> tuple[Image, Image, Mask, Absent]:
+        """The image averaged. Then every nth line of the image, its mask and its no-data mask."""
+        averaged, image, mask, absent = (part.values for part in self._parts)
+        return averaged, image, mask, absent if absent.any() else None
+
+
 def pooled(parts: Sequence[tuple[int, Any, Any]]) -> tuple[list[float], list[float]]:
-    """Each band's mean and variance, from the pixels, means and variances of several parts."""
-    if not parts:
-        return [], []
+    """Computes each band's mean and variance from the pixels, means and variances of parts."""
     weights, means, variances = (np.array(each, np.float64) for each in zip(*parts, strict=True))
     mean = np.average(means, 0, weights)
     return mean.tolist(), np.average(variances + (means - mean) ** 2, 0, weights).tolist()
 
 
-class _Overview:
-    """A large map at a size that can be held, put together from its blocks."""
+def count_pixels(samples: Iterable[Sample]) -> NDArray[np.int64]:
+    """Sums the pixels of each label, from 0 to 255."""
+    counts = np.zeros(256, np.int64)
+    for sample in samples:
+        counts[sample.labels] += sample.pixels
+    return counts
 
-    def __init__(self, height: int, width: int) -> None:
-        halvings = max(0, math.ceil(math.log2(max(height, width) / WORKING_SIDE)))
-        self._step = min(2**halvings, BLOCK)
-        self._parts = [Thinned((height, width), self._step) for _ in range(4)]
 
-    def add(self, window: Window, image: Image, mask: Mask, absent: Absent) -> None:
-        absent = np.zeros(mask.shape, bool) if absent is None else absent
-        for part, values in zip(self._parts, (image, mask, absent, image[..., :3]), strict=True):
-            part.write(window, values)
-        # Overlapping maps are recognised by averages, which do not depend on where a map starts.
-        rows, columns = (
-            slice(span.start // self._step, span.stop // self._step) for span in window
-        )
-        if (target := self._parts[3].values[rows, columns]).size:
-            size, step = target.shape[1::-1], self._step
-            whole = image[: size[1] * step, : size[0] * step, :3]
-            target[:] = np.atleast_3d(cv2.resize(whole, size, interpolation=cv2.INTER_AREA))
+def class_widths(samples: Iterable[Sample]) -> NDArray[Any]:
+    """Each label's mean run of pixels along rows and columns, or 0 if no measured line has it."""
+    totals = np.zeros((2, 256))
+    for sample in samples:
+        totals[:, sample.labels] += sample.lines
+    return np.asarray(totals[0] / np.maximum(totals[1], 1))
 
-    def likeness(self) -> Likeness:
-        return likeness_of(self._parts[3].values, self.thinned()[2])
 
-    def thinned(self) -> tuple[Image, Mask, Absent]:
-        image, mask, absent, _ = (part.values for part in self._parts)
-        return image, mask, absent if absent.any() else None
+def levels_of(image: Image) -> tuple[float, float] | None:
+    """Measures how large an image's values are: its brightest, without hot pixels, and its mean.
+
+    Zeros do not count, since they are the same in every unit. None if there is nothing else.
+    """
+    step = math.ceil(max(image.shape[:2]) / SAMPLED_SIDE)
+    sizes = np.abs(image[::step, ::step].astype(np.float32))
+    if not (sizes := sizes[sizes > 0]).size:
+        return None
+    return float(np.quantile(sizes, 0.999)), float(sizes.mean(dtype=float))
 
 
 def _along_lines(mask: Mask) -> NDArray[np.int64]:
-    """Pixels and runs, by label."""
+    """Counts each label's pixels on a few rows and columns, and the runs that those form."""
     counts = np.zeros((2, 256), np.int64)
     gap = -(-max(mask.shape) // LINES)  # the same both ways, so that both count alike
     for plane in (mask, mask.T):
@@ -154,16 +166,3 @@ def _along_lines(mask: Mask) -> NDArray[np.int64]:
         starts = np.concatenate([lines[:, 0], lines[:, 1:][lines[:, 1:] != lines[:, :-1]]])
         counts += [histogram(lines), histogram(starts[None])]
     return counts
-
-
-def levels_of(image: Image) -> tuple[float, float] | None:
-    """How large an image's values are: its brightest, without hot pixels, and its mean.
-
-    Zeros do not count, since they are the same in every unit. None if there is nothing else.
-    """
-    step = math.ceil(max(image.shape[:2]) / SAMPLED_SIDE)
-    sizes = np.abs(image[::step, ::step].astype(np.float32))
-    sizes = sizes[sizes > 0]
-    return (
-        (float(np.quantile(sizes, 0.999)), float(sizes.mean(dtype=float))) if sizes.size else None
-    )

@@ -1,7 +1,8 @@
-"""Measures what the tests of a reading need to know about one pair."""
+"""Measures the signs, in one pair, that its mask is no label or its image has a fill value."""
 
 import math
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 import cv2
@@ -14,30 +15,37 @@ SIDE = 64  # points along the longer side, at which the image is looked at
 LAYOUT = 16  # the side of a mask's thumbnail
 
 
-def traits_of(image: Image, mask: Mask, absent: Absent) -> dict[str, Any]:
-    """Measures a pair, in facts that survive JSON. A large one comes with only every nth line."""
+@dataclass
+class Traits:
+    """The measures of one pair that `judge` compares across a data set."""
+
+    layout: NDArray[Any]  # a thumbnail of the mask
+    pieces: int  # its connected patches, outside class 0
+    fill: float | None  # a value of the image that seems to stand for no data
+    grey: tuple[float, float] = (0, 1)  # the mean and deviation of the labelled pixels
+    tones: dict[int, float] = field(default_factory=dict)  # each label's mean grey, standardised
+    is_thresholded: bool = False  # the labels divide the image's greys into ranges
+    is_edges: bool = False  # the mask marks only the image's edges
+
+
+def traits_of(image: Image, mask: Mask, absent: Absent) -> Traits:
     step = math.ceil(max(mask.shape) / SIDE)
     points = np.s_[::step, ::step]
     layout = cv2.resize(mask[points], (LAYOUT, LAYOUT), interpolation=cv2.INTER_NEAREST_EXACT)
-    traits: dict[str, Any] = {"layout": layout.tobytes().hex(), "pieces": _pieces(mask)}
-    if image.dtype != np.uint8:
-        traits["fill"] = _fill(image, mask, absent)
+    fill = None if image.dtype == np.uint8 else _fill(image, mask, absent)
+    traits = Traits(layout, _pieces(mask), fill)
     if not (known := mask[points] != IGNORE).any():
         return traits
     labels, grey = mask[points][known], _grey(image[points])[known]
-    order = np.argsort(labels, kind="stable")
-    traits["grey"] = mean, deviation = [float(grey.mean()), float(grey.std()) or 1]
-    labels, grey = labels[order], (grey[order] - mean) / deviation
-    starts = np.flatnonzero(np.concatenate(([True], labels[1:] != labels[:-1])))
-    counts = np.diff(starts, append=len(grey))
-    tones = np.add.reduceat(grey, starts) / counts
-    # A label's tone is its mean grey, in deviations from the image's.
-    traits["tones"] = dict(zip(map(str, labels[starts]), tones.round(2).tolist(), strict=True))
-    ends = (extreme.reduceat(grey, starts)[counts >= 30] for extreme in (np.minimum, np.maximum))
-    traits["bands"] = _are_bands(*ends)
+    traits.grey = mean, deviation = float(grey.mean()), float(grey.std()) or 1
+    greys = {int(label): (grey[labels == label] - mean) / deviation for label in np.unique(labels)}
+    traits.tones = {label: round(float(own.mean()), 2) for label, own in greys.items()}
+    ranges = [(own.min(), own.max()) for own in greys.values() if len(own) >= 30]
+    traits.is_thresholded = _ranges_meet(*np.reshape(ranges, (-1, 2)).T)
     # Cracks and vessels lie on edges too, but are darker or brighter than their ground.
-    if len(tones) == 2 and traits["pieces"] > 8 and np.ptp(tones) < 1 and min(mask.shape) > 2:
-        traits["edges"] = _on_edges(image, mask, step)
+    is_faint = len(greys) == 2 and np.ptp([*traits.tones.values()]) < 1
+    if is_faint and traits.pieces > 8 and min(mask.shape) > 2:
+        traits.is_edges = _on_edges(image, mask, step)
     return traits
 
 
@@ -48,7 +56,6 @@ def _grey(pixels: Image) -> NDArray[np.float64]:
 
 
 def _pieces(mask: Mask) -> int:
-    """Counts the patches of one label, outside class 0."""
     step = math.ceil(max(mask.shape) / (2 * SIDE))
     small = np.ascontiguousarray(mask[::step, ::step])
     marked = np.where(small == IGNORE, np.uint8(0), small)
@@ -57,7 +64,7 @@ def _pieces(mask: Mask) -> int:
     return int(cv2.connectedComponents(apart.view(np.uint8))[0]) - 1
 
 
-def _are_bands(lows: NDArray[Any], highs: NDArray[Any]) -> bool:
+def _ranges_meet(lows: NDArray[Any], highs: NDArray[Any]) -> bool:
     """Whether the greys of most labels end just where another's begin, as at a threshold."""
     widths = highs - lows
     meet = np.abs(highs[:, None] - lows) < np.minimum.outer(widths, widths) / 5

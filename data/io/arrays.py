@@ -8,7 +8,7 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from leanseg.data.io.images import Stored, held, refuse_if_huge, upright
+from leanseg.data.io.images import Stored, from_array, refuse_if_huge, upright
 from leanseg.data.io.pictures import stored_of
 from leanseg.data.io.rasters import as_raster
 from leanseg.data.source import IGNORE, Mask, Raster
@@ -25,7 +25,7 @@ def raster_of(
     tag: int = 1,
     no_data: float | None = None,
 ) -> Raster:
-    """An image as `open_raster` would give it from a file with the EXIF orientation `tag`.
+    """Converts an image as `open_raster` would from a file with the EXIF orientation `tag`.
 
     A pixel has no data if all its bands are NaN, masked or `no_data`. `value` is never written to.
     """
@@ -49,10 +49,11 @@ def _stored(
     if max(chosen) <= first <= FEW_BANDS < last if chosen else is_turned:
         raise UserError(f"{name}: {bands_first(pixels.shape)}")
     valid = np.atleast_3d(~np.ma.getmaskarray(pixels)) if np.ma.is_masked(pixels) else None
-    return held(np.ma.getdata(pixels), valid=valid)
+    return from_array(np.ma.getdata(pixels), valid=valid)
 
 
 def bands_first(shape: tuple[int, ...]) -> str:
+    """Words the refusal of an image whose bands are its first axis."""
     return (
         f"has the shape {shape}, with the bands first. Give height × width × bands, as "
         "image.permute(1, 2, 0) or np.moveaxis(image, 0, -1) does."
@@ -60,7 +61,7 @@ def bands_first(shape: tuple[int, ...]) -> str:
 
 
 def mask_of(value: object, name: str) -> Mask:
-    """Refuses any value that a byte would turn into another label."""
+    """Converts a mask to bytes, and refuses any value that would turn into another label."""
     labels = _numbers(value, f"{name}: the mask")
     if labels.ndim == 3 and 1 in (labels.shape[0], labels.shape[2]):
         labels = labels[..., 0] if labels.shape[2] == 1 else labels[0]

@@ -1,4 +1,4 @@
-"""Files kept between runs, and their keys. A missing, damaged or unwritable one costs only time."""
+"""Reads and writes the cache's files. A missing, damaged or unwritable one costs only time."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +22,7 @@ def digest(parts: Iterable[str]) -> str:
 
 
 def stamp(path: Path) -> str:
-    """Changes when the file does."""
+    """A key for caches, which changes when the file does."""
     try:
         status = path.stat()
     except OSError:
@@ -41,7 +41,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> bool:
-    """Whether it worked. Other processes see the whole file or none."""
+    """Writes a file so that others see all of it or none. Returns whether that worked."""
     try:
         with atomic_file(path, cached=True) as file:
             write(file)
@@ -51,7 +51,7 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> bool:
 
 
 def read_array(path: Path) -> NDArray[Any] | None:
-    """Mapped and read-only, so that only the parts in use come off the disk."""
+    """Memory-maps an array, so that only the parts in use are read. None if it is unreadable."""
     try:
         return np.asarray(np.load(path, mmap_mode="r"))
     except (OSError, ValueError, EOFError):

@@ -1,8 +1,6 @@
 """Opens files with GDAL, which says what a map's pixels, no-data and coordinates are."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +34,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def sidecars(path: Path) -> list[str]:
-    """The files beside an image from which GDAL takes its no-data or its coordinates."""
+    """Lists the files beside an image that give GDAL its no-data mask or its coordinates."""
     stem, suffix = os.path.splitext(name := str(path))
     ends = [f"{suffix[:2]}{suffix[-1:]}w".lower(), f"{suffix}w".lower(), ".wld"]
     ends += [end.upper() for end in ends]
@@ -45,22 +43,19 @@ def sidecars(path: Path) -> list[str]:
 
 
 def image_stamp(path: Path) -> str:
-    """Changes when an image or one of its sidecars does."""
+    """A key for caches, which changes when an image or one of its sidecars does."""
     return " ".join([stamp(path), *(stamp(Path(name)) for name in sidecars(path))])
 
 
 def is_map(path: Path) -> bool:
-    """Whether GDAL is asked about the file: a TIFF, a JPEG 2000, or a picture with a sidecar."""
+    """Whether the file is one for GDAL: a TIFF, a JPEG 2000, or a picture with a sidecar."""
     with reading(path):
         return first_bytes(path) in TIFF + JPEG_2000 or bool(sidecars(path))
 
 
-@contextmanager
-def gdal() -> Iterator[None]:
-    """GDAL's settings. Its messages go to rasterio's logger, and not to the terminal."""
-    # Without the setting, each opening would list the file's whole folder.
-    with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=True):
-        yield
+def gdal() -> Any:
+    """A context for using GDAL, which sends its messages to a logger and not to the terminal."""
+    return rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=True)  # or each opening lists the folder
 
 
 class _Reader(rasterio.io.DatasetReader):  # type: ignore[misc]
@@ -100,10 +95,8 @@ class MapReader:
         self._path = path
         self._open()
         # A file in strips decodes its whole width for any window, so a row of blocks is kept.
-        row = (
-            self.file.block_shapes[0][1] * self.file.count * np.dtype(self.file.dtypes[0]).itemsize
-        )
-        self._room = max(HELD_BYTES, BLOCK * row)
+        pixel = self.file.count * np.dtype(self.file.dtypes[0]).itemsize
+        self._room = max(HELD_BYTES, BLOCK * self.file.block_shapes[0][1] * pixel)
 
     def read(self, window: Window, bands: int, *, masks: bool = False) -> NDArray[Any]:
         size = [span.stop - span.start for span in window]

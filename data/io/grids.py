@@ -23,13 +23,13 @@ STRAIGHT = 16  # pixels over which a change of CRS is taken to be linear
 
 
 class Grid(NamedTuple):
-    """The pixels of a file, and where they lie."""
+    """A file's height and width in pixels, and its coordinates."""
 
     size: Sequence[int]
     place: Place
 
     def seen_in(self, other: "Grid", rows: Any, columns: Any) -> NDArray[np.float64]:
-        """Where a lattice of points lies in another grid: its rows there, and its columns."""
+        """Maps a lattice of this grid's rows and columns to the other's rows and columns."""
         xs, ys = _applied(self.place.transform, *np.meshgrid(columns, rows))
         if self.place.crs and other.place.crs and self.place.crs != other.place.crs:
             with gdal():
@@ -41,7 +41,7 @@ class Grid(NamedTuple):
         return [np.linspace(0, side, 9) for side in self.size]
 
     def share_in(self, other: "Grid") -> float:
-        """About how much of this grid the other one covers."""
+        """Estimates the share of this grid that the other one covers."""
         points = self.seen_in(other, *self.lattice()).reshape(2, -1).T
         low, high = points.min(axis=0), points.max(axis=0)
         inside = high.clip(0, other.size) - low.clip(0, other.size)
@@ -50,11 +50,8 @@ class Grid(NamedTuple):
 
 def other_grids(mask: Path, image: Path) -> tuple[Grid, Grid] | None:
     """The grids of a mask and its image, if both have coordinates and their pixels differ."""
-    if (
-        mask.suffix.lower() not in IMAGE_SUFFIXES
-        or not is_map(mask)
-        or _have_same_tags(mask, image)
-    ):
+    is_raster = mask.suffix.lower() in IMAGE_SUFFIXES
+    if not (is_raster and is_map(mask)) or _have_same_tags(mask, image):
         return None
     if not ((own := place_of(mask)) and (ground := place_of(image))):
         return None
@@ -78,7 +75,7 @@ def _is_placeholder(grid: Grid) -> bool:
 
 
 def _are_apart(labels: Grid, pixels: Grid) -> bool:
-    """Whether they do not overlap, or are of one size and yet of very different ground."""
+    """Whether two grids do not overlap, or have one size but cover very different areas."""
     span = np.ptp(pixels.seen_in(labels, *pixels.lattice()), axis=(1, 2))
     is_dwarfed = labels.size == pixels.size and span.prod() < np.prod(labels.size) / 1000
     return bool(is_dwarfed or pixels.share_in(labels) < 1e-9)
@@ -96,11 +93,8 @@ def on_grid(ids: Raster, mask: Path, image: Path) -> Raster:
     def read(window: Window) -> Mask:
         rows, columns = np.floor(_centres(pixels, labels, window)).astype(np.intp)
         inside = (rows >= 0) & (rows < labels.size[0]) & (columns >= 0) & (columns < labels.size[1])
-        result, rows, columns = (
-            np.full(inside.shape, IGNORE, np.uint8),
-            rows[inside],
-            columns[inside],
-        )
+        result = np.full(inside.shape, IGNORE, np.uint8)
+        rows, columns = rows[inside], columns[inside]
         if len(rows):
             top, left, bottom, right = rows.min(), columns.min(), rows.max() + 1, columns.max() + 1
             if (bottom - top) * (right - left) > 4 * LARGE_PIXELS:  # a far finer mask
@@ -112,23 +106,18 @@ def on_grid(ids: Raster, mask: Path, image: Path) -> Raster:
 
 
 def _centres(grid: Grid, other: Grid, window: Window) -> NDArray[np.float64]:
-    """Where a window's pixels lie in another grid. Only a coarse lattice goes through the CRSs."""
-    cells, rests = zip(
-        *(np.divmod(np.arange(s.start, s.stop), STRAIGHT) for s in window), strict=True
-    )
-    points = grid.seen_in(
-        other, *(np.arange(own[0], own[-1] + 2) * STRAIGHT + 0.5 for own in cells)
-    )
-    for axis, (own, rest) in enumerate(zip(cells, rests, strict=True), 1):
-        first, step = (
-            part.take(own - own[0], axis) for part in (points, np.diff(points, axis=axis))
-        )
-        points = first + step * np.expand_dims(rest / STRAIGHT, 2 - axis)
+    """Maps a window's pixel centres to another grid, by interpolating in a coarse lattice."""
+    lines = [np.divmod(np.arange(span.start, span.stop), STRAIGHT) for span in window]
+    lattice = (np.arange(cells[0], cells[-1] + 2) * STRAIGHT + 0.5 for cells, _ in lines)
+    points = grid.seen_in(other, *lattice)
+    for axis, (cells, rests) in enumerate(lines, 1):
+        first, step = (p.take(cells - cells[0], axis) for p in (points, np.diff(points, axis=axis)))
+        points = first + step * np.expand_dims(rests / STRAIGHT, 2 - axis)
     return points + 1e-6  # so that rounding does not decide for a centre that lies on an edge
 
 
 def uncovered(mask: Path, image: Path) -> str:
-    """A warning for a mask that leaves some of its image without labels, or else ""."""
+    """Words a warning if a mask covers only a part of its image, and otherwise returns ""."""
     grids = other_grids(mask, image)
     if not grids or (share := grids[1].share_in(grids[0])) > 0.99:
         return ""
@@ -148,7 +137,7 @@ def _fix(mask: Path, image: Path) -> str:
 
 
 def _have_same_tags(*paths: Path) -> bool:
-    """A quick test for the usual case: GDAL takes longer over a CRS than over a small tile."""
+    """Whether two TIFFs have the same coordinate tags: far quicker than asking GDAL for a CRS."""
     with reading(paths[0]):
         if not all(first_bytes(path) in TIFF and not sidecars(path) for path in paths):
             return False

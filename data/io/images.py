@@ -52,7 +52,7 @@ class Stored:
     stamp: str = ""  # of a large map, which training opens again for each crop
 
     def once(self, question: object, answer: Callable[[], T]) -> T:
-        """Remembers what only a pass over all of a large map can tell."""
+        """Caches an answer that needs a pass over a whole large map."""
         if not self.stamp:
             return answer()
         if (self.stamp, question) not in _FACTS:
@@ -60,8 +60,8 @@ class Stored:
         return cast(T, _FACTS[self.stamp, question])
 
 
-def held(pixels: NDArray[Any], alpha: bool = False, **facts: Any) -> Stored:
-    """An array of height × width, with or without bands, as a file that has been read."""
+def from_array(pixels: NDArray[Any], alpha: bool = False, **facts: Any) -> Stored:
+    """Wraps an array of height × width, with or without bands, as a `Stored`."""
     bits = depth_of(pixels.dtype)
     pixels = (pixels.view(np.uint8) != 0).view(np.uint8) if bits == 1 else pixels  # Pillow's is 255
     return Stored(np.atleast_3d(pixels), alpha, bits=bits, **facts)
@@ -78,7 +78,7 @@ def is_litter(name: str) -> bool:
 
 
 def upright(pixels: NDArray[Any], tag: int) -> NDArray[Any]:
-    """A view of stored pixels, turned as an EXIF orientation from 1 to 8 says."""
+    """Applies an EXIF orientation, from 1 to 8, to pixels. The result is a view."""
     if tag >= 5:
         pixels = pixels.swapaxes(0, 1)
     if tag in (2, 3, 6, 7):
@@ -125,7 +125,7 @@ def unreadable(path: Path, kind: str) -> UserError:
 
 @contextmanager
 def naming(name: Path | str) -> Iterator[None]:
-    """Puts the image's name before a refusal that lacks it."""
+    """Puts a file's name before the message of any UserError that lacks it."""
     try:
         yield
     except UserError as error:

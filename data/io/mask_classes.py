@@ -1,4 +1,4 @@
-"""The class names and colours that a mask of `leanseg predict` carries, to be read by them."""
+"""Writes and reads the class names and colours that a mask of `leanseg predict` carries."""
 
 import json
 from collections.abc import Sequence
@@ -21,24 +21,24 @@ _MOST_COLOURS = 224  # a longer palette may end in white by its own design, as a
 
 
 class MaskClasses(NamedTuple):
-    """Both are by the model's ids, and empty where the file no longer shows them."""
+    """A model's class names and colours, by id. Either is empty if the file has lost it."""
 
     names: Sequence[str]
     colours: Sequence[Colour]
 
 
 def png_palette(colours: Sequence[Colour]) -> bytes:
-    """A full one, or Pillow would pack several pixels into a byte."""
+    """Pads the colours to a full palette, or Pillow would pack several pixels into a byte."""
     return bytes(level for colour in colours for level in colour).ljust(768, b"\xff")
 
 
 def png_text(names: Sequence[str], colours: Sequence[Colour]) -> dict[str, str]:
-    """The colours are there too, since an editor may reorder the palette, or save RGB."""
+    """A mask's PNG text. It repeats the colours, since an editor may change the palette."""
     return {"classes": json.dumps(list(names)), "colours": json.dumps(list(colours))}
 
 
 def mask_classes(path: Path) -> MaskClasses | None:
-    """The classes of a predicted mask, if its text, palette or signature shows that it is one."""
+    """Reads a mask's classes, if its text, palette or signature shows that it was predicted."""
     if path.suffix.lower() == ".npy":
         return None
     with reading(path):
@@ -78,7 +78,7 @@ def _of_tiff(path: Path) -> tuple[MaskClasses, bool]:
 
 
 def _unpadded(palette: list[Colour], padding: Colour) -> list[Colour]:
-    """The colours before the padding, if the palette is full and shows 255 as white."""
+    """Strips a palette's padding. Empty unless it is full and shows 255 as white, as ours do."""
     if palette[255:] != [_WHITE]:
         return []
     return palette[: max((at + 1 for at in range(255) if palette[at] != padding), default=0)]

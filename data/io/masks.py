@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.io.gdal import place_of
-from leanseg.data.io.images import Stored, held, reading, refuse_if_huge
+from leanseg.data.io.images import Stored, from_array, reading, refuse_if_huge
 from leanseg.data.io.stored import open_stored
 from leanseg.data.io.windows import thinned
 from leanseg.data.source import EVERYTHING, Absent, Window, blocks
@@ -27,6 +27,8 @@ MULTI_LABEL = (
 
 @dataclass(frozen=True)
 class RawMask:
+    """A mask's values as its file holds them, before they are given classes."""
+
     values: NDArray[Any]  # height × width integers, or height × width × 3 uint8 colours
     palette: NDArray[np.uint8] | None = None  # entries × 3, when the values index one
     lossy: bool = False  # compression has added noise to the values
@@ -80,14 +82,8 @@ class MaskReader:
             values = values.astype(np.int32)
         values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
         palette = None if planes or values.ndim == 3 else _palette(stored, values)
-        return RawMask(
-            values,
-            palette,
-            stored.lossy,
-            planes,
-            None if planes else no_data,
-            hidden if is_hiding else None,
-        )
+        no_data, absent = None if planes else no_data, hidden if is_hiding else None
+        return RawMask(values, palette, stored.lossy, planes, no_data, absent)
 
     @cached_property
     def _alpha_hides(self) -> bool:
@@ -99,6 +95,7 @@ class MaskReader:
 
     @cached_property
     def _kinds(self) -> NDArray[Any]:
+        """The distinct pixels of the whole file, as pixels × bands."""
         return self._stored.once("kinds", self._distinct_pixels)
 
     def _distinct_pixels(self) -> NDArray[Any]:
@@ -111,7 +108,7 @@ class MaskReader:
         return found[0]
 
     def _merged(self, values: NDArray[Any]) -> tuple[NDArray[Any], int]:
-        """Makes one band or one colour of several bands. Also gives the number of planes."""
+        """Merges bands into one value or colour. Also returns the number of class planes."""
         if self._has_planes(values):
             return _from_planes(self.path, values), values.shape[2]
         values = _merge_bands(self.path, values)
@@ -158,8 +155,8 @@ def _open_array(path: Path) -> Stored:
     refuse_if_huge(path, *values.shape)
     is_rgb = values.shape[2] == 3 and not first and values.dtype.kind in "iu"
     if is_rgb and values.min() >= 0 and 1 < values.max() <= 255:
-        return held(values.astype(np.uint8))
-    return held(np.array(values), colours="unmarked")
+        return from_array(values.astype(np.uint8))
+    return from_array(np.array(values), colours="unmarked")
 
 
 def _palette(stored: Stored, values: NDArray[Any]) -> NDArray[np.uint8] | None:
@@ -185,7 +182,7 @@ def _is_grey(values: NDArray[Any]) -> bool:
 
 
 def _from_planes(path: Path, values: NDArray[Any]) -> NDArray[Any]:
-    """0 where no plane is set, and otherwise the plane's number from 1."""
+    """Turns one-hot planes into labels: the plane's number from 1, or 0 where none is set."""
     if not _is_binary(values) or (values.dtype.kind == "f" and values.max() % 1):
         raise UserError(
             f"{path}: has {values.shape[2]} planes that are not just on or off. Save one band of "
@@ -198,6 +195,7 @@ def _from_planes(path: Path, values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _merge_bands(path: Path, values: NDArray[Any]) -> NDArray[Any]:
+    """Applies and drops alpha. Returns one band if the mask is grey, and otherwise 8-bit RGB."""
     bands = values.shape[2]
     if bands in (2, 4):
         values, alpha = values[..., :-1], values[..., -1]

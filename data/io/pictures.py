@@ -11,7 +11,7 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from leanseg.data.io.images import Stored, held, refuse_if_huge, upright
+from leanseg.data.io.images import Stored, from_array, refuse_if_huge, upright
 
 ORIENTATION = 274  # the number of EXIF's and TIFF's tag
 _AS_STORED = ("1", "L", "LA", "P", "RGB", "RGBA", "F")  # Pillow's modes, with those of integers
@@ -20,7 +20,7 @@ _WITH_ALPHA = {"PA": "RGBA", "RGBa": "RGBA", "La": "LA"}
 
 @contextmanager
 def open_picture(path: Path) -> Iterator[PIL.Image.Image]:
-    """Pillow's view of a file, not yet decoded, under our size limit and not its lower one."""
+    """Opens a file without decoding it, under leanseg's size limit and not Pillow's lower one."""
     PIL.Image.MAX_IMAGE_PIXELS = None
     with PIL.Image.open(path) as picture:
         refuse_if_huge(path, picture.height, picture.width)
@@ -28,6 +28,7 @@ def open_picture(path: Path) -> Iterator[PIL.Image.Image]:
 
 
 def rotation_tag(picture: PIL.Image.Image) -> int:
+    """Reads the EXIF orientation, from 1 (upright) to 8."""
     # The PNG plugin's own getexif() decodes the whole file, to look behind the pixels.
     try:
         tag = PIL.Image.Image.getexif(picture).get(ORIENTATION, 1)
@@ -42,17 +43,17 @@ def read_picture(path: Path, picture: PIL.Image.Image) -> Stored:
     if picture.format == "WEBP":
         lossy = b"VP8L" not in path.read_bytes()[:4096]
     pixels = _deep_netpbm(path, picture) if picture.format == "PPM" else _direct_png(path, picture)
-    stored = stored_of(picture) if pixels is None else held(pixels, pixels.shape[2] in (2, 4))
+    stored = stored_of(picture) if pixels is None else from_array(pixels, pixels.shape[2] in (2, 4))
     return replace(stored, pixels=upright(np.asarray(stored.pixels), tag), lossy=lossy)
 
 
 def stored_of(picture: PIL.Image.Image) -> Stored:
-    """A PIL image's grey levels, colours or palette indices, without turning it."""
+    """Takes a PIL image's grey levels, colours or palette indices, without turning it."""
     if picture.mode not in _AS_STORED and picture.mode[0] != "I":
         picture = picture.convert(_WITH_ALPHA.get(picture.mode, "RGB"))
     pixels = np.array(picture)
     if picture.mode != "P":
-        return held(pixels, picture.mode in ("LA", "RGBA"))
+        return from_array(pixels, picture.mode in ("LA", "RGBA"))
     palette = np.full((256, 4), (0, 0, 0, 255), np.uint8)
     entries = np.array(picture.getpalette("RGB") or [], np.uint8).reshape(-1, 3)
     palette[: len(entries), :3] = entries
@@ -61,11 +62,11 @@ def stored_of(picture: PIL.Image.Image) -> Stored:
         palette[: len(clear), 3] = list(clear)
     elif isinstance(clear, int):
         palette[clear, 3] = 0
-    return held(pixels, palette=palette)
+    return from_array(pixels, palette=palette)
 
 
 def _direct_png(path: Path, picture: PIL.Image.Image) -> NDArray[Any] | None:
-    """The pixels of those PNGs that libpng reads better than Pillow does.
+    """Decodes a 16-bit or plain RGB PNG with libpng. None for any other file.
 
     Pillow cuts 16-bit colour to 8 bits, and takes longer over plain RGB.
     """
@@ -81,7 +82,7 @@ def _direct_png(path: Path, picture: PIL.Image.Image) -> NDArray[Any] | None:
 
 
 def _deep_netpbm(path: Path, picture: PIL.Image.Image) -> NDArray[Any] | None:
-    """A PGM or PPM of over 8 bits. Pillow would rescale grey to 16 bits, and colour to 8."""
+    """Decodes a PGM or PPM of over 8 bits, whose values Pillow would rescale."""
     decoder, _, offset, arguments = getattr(picture, "tile")[0]  # noqa: B009
     if decoder == "raw" or isinstance(arguments, str) or arguments[-1] < 256:
         return None

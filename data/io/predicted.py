@@ -7,7 +7,6 @@ ends with the digest of its pixels, so saving it again in another way corrects n
 import hashlib
 import re
 import struct
-import zlib
 from collections.abc import Iterable, Sequence
 from io import RawIOBase
 from pathlib import Path
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.io.gdal import TIFF, first_bytes
+from leanseg.data.io.gdal import TIFF
 from leanseg.data.io.images import reading
 from leanseg.data.io.masks import MaskReader
 from leanseg.data.io.text import read_ends
@@ -30,11 +29,12 @@ SIGNATURE = f"{_WORDS} {'0' * 32}"  # a mask has its digest in place of the zero
 _SIGNED = re.compile(_WORDS.encode() + rb"(?: [0-9a-f]{32})?")
 # In a TIFF's directory: the tag, its type and its length. The text itself may lie anywhere.
 _SOFTWARE_ENTRIES = [struct.pack("<HHH", 305, 2, len(s) + 1) for s in (SIGNATURE, _WORDS)]
-_SEALED = 0x2144DF1C  # the CRC-32 of anything that ends with its own CRC-32
 _ROWS = 256
 
 
 class Signed(NamedTuple):
+    """The signature that a file of `leanseg predict` carries."""
+
     text: str
     is_mask: bool  # and not an overlay or probabilities
 
@@ -44,7 +44,7 @@ class Signed(NamedTuple):
 
 
 def signature_of(path: Path) -> Signed | None:
-    """The signature of `leanseg predict`, if the file has it. Quick enough to ask of every file."""
+    """Reads a file's signature, if it has one. It is quick enough to ask of every file."""
     try:
         if path.suffix.lower() == ".npy":
             found, is_mask = _SIGNED.search(read_ends(path, 0, TAIL)), False
@@ -69,17 +69,14 @@ def is_predicted(path: Path) -> bool:
 
 
 def is_corrected(path: Path) -> bool:
-    """Whether a predicted mask is known to have changed. An older release's PNG cannot tell."""
+    """Whether a predicted mask is known to have changed. An older release's cannot tell."""
     with reading(path):
-        if not (signed := signature_of(path)):
-            return True
-        if signed.is_old:
-            return first_bytes(path) in TIFF and _checksum(path) != _SEALED
-        return stored_signature(path) != signed.text
+        signed = signature_of(path)
+        return not signed or not (signed.is_old or stored_signature(path) == signed.text)
 
 
 def mask_signature(shape: Sequence[int], rows: Iterable[NDArray[Any]]) -> str:
-    """The signature for a mask, whose rows come from the top, in any grouping."""
+    """Computes the signature of a mask, whose rows come from the top, in any grouping."""
     state = hashlib.sha256(f"{shape[0]} {shape[1]}".encode())
     for part in rows:
         state.update(np.ascontiguousarray(part).data)
@@ -87,14 +84,14 @@ def mask_signature(shape: Sequence[int], rows: Iterable[NDArray[Any]]) -> str:
 
 
 def stored_signature(path: Path) -> str:
-    """The signature for the pixels that a file holds now."""
+    """Computes the signature of the pixels that a file holds now."""
     reader = MaskReader(path)
     strips = ((slice(top, top + _ROWS), slice(None)) for top in range(0, reader.shape[0], _ROWS))
     return mask_signature(reader.shape, (reader.read(strip).values for strip in strips))
 
 
 def holds(path: Path, size: Sequence[int], parts: Iterable[tuple[Window, Mask]]) -> bool:
-    """Whether the file has just these pixels."""
+    """Whether a mask file has this size, and these ids in each of these windows."""
     reader = MaskReader(path)
     same = (np.array_equal(reader.read(at).values, ids) for at, ids in parts)
     return reader.shape == size and all(same)
@@ -106,11 +103,3 @@ def _may_be_signed(file: RawIOBase, head: bytes) -> bool:
     file.seek(int.from_bytes(head[8:16] if is_big else head[4:8], "little"))
     directory = file.read(1024) or b""
     return any(entry in directory for entry in _SOFTWARE_ENTRIES)
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            checksum = zlib.crc32(block, checksum)
-    return checksum

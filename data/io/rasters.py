@@ -1,4 +1,4 @@
-"""From stored pixels to the image that a network gets, with its pixels that have no data."""
+"""Turns a file's stored pixels into the image that a network gets, and finds its no-data."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ def open_raster(
     chosen: Sequence[int] | None = None,
     no_data: float | None = None,
 ) -> Raster:
-    """Opens an image file. See `as_raster`."""
+    """Opens an image file, as `as_raster` describes."""
     return as_raster(open_stored(Path(path)), path, bands, chosen, no_data)
 
 
@@ -36,14 +36,14 @@ def as_raster(
     chosen: Sequence[int] | None = None,
     no_data: float | None = None,
 ) -> Raster:
-    """The image as height × width × bands: uint8, or float32 in the file's own units if deeper.
+    """Converts stored pixels to height × width × bands: uint8, or float32 if they are deeper.
 
     8-bit grey, palette and CMYK become RGB, and alpha is dropped. `bands` is what the caller
     expects, if it knows: it settles whether grey is repeated and alpha is kept, and any other
     number is an error. `chosen` picks bands instead, counted from 1. `no_data` marks pixels without
     data, besides those that the file marks. In a deeper image they take their band's mean.
     """
-    raster = _Image(_shown(stored, name), name, bands, chosen, no_data)
+    raster = _Image(_as_grey_or_rgb(stored, name), name, bands, chosen, no_data)
     is_plain = isinstance(stored.pixels, np.ndarray) and raster.no_data is None
     return raster[EVERYTHING] if is_plain and raster.absent(EVERYTHING) is None else raster
 
@@ -57,11 +57,13 @@ def is_no_data(pixels: Any, mark: float) -> Any:
 
 
 def ignoring(mask: Mask, absent: Absent) -> Mask:
-    """The mask, with the pixels that have no data ignored."""
+    """Gives the label IGNORE to the pixels that have no data."""
     return mask if absent is None else np.where(absent, np.uint8(IGNORE), mask)
 
 
 class _Image:
+    """A raster that picks a file's bands, and finds and fills its pixels without data."""
+
     def __init__(
         self,
         stored: Stored,
@@ -96,7 +98,7 @@ class _Image:
         return self._read(window)[1] if may_lack or self._stored.bits > 8 else None
 
     def _read(self, window: Window) -> tuple[Image, Absent]:
-        """A window, with NaN for what a deep image lacks. Callers ask for each one twice."""
+        """Reads a window, with NaN in a deep image's gaps. Callers ask twice, so it is kept."""
         window = bounded(window, self.shape)
         if self._last and self._last[0] == window:
             return self._last[1:]
@@ -131,7 +133,7 @@ class _Image:
 def _picks(
     name: Path | str, count: int, is_8_bit: bool, bands: int | None, chosen: Sequence[int] | None
 ) -> list[int]:
-    """The stored band, from 0, for each band of the image."""
+    """Chooses the stored band, counted from 0, for each band of the image."""
     if chosen and count == 1 and is_8_bit and max(chosen) <= 3:
         return [0] * len(chosen)  # a grey photograph among colour ones
     if chosen and max(chosen) > count:
@@ -170,8 +172,8 @@ def _is_alpha(stored: Stored) -> bool:
     return 2 * full >= shown
 
 
-def _shown(stored: Stored, name: Path | str) -> Stored:
-    """Turns stored numbers into grey or RGB. Up to 8 bits become 0 to 255."""
+def _as_grey_or_rgb(stored: Stored, name: Path | str) -> Stored:
+    """Converts palette, CMYK and white-is-zero pixels. Depths under 8 bits become 0 to 255."""
     (height, width, count), source = stored.pixels.shape, stored.pixels
     has_palette = stored.palette is not None and stored.colours == "rgb"
     if not (has_palette or stored.colours in ("inverted", "cmyk") or stored.bits < 8):

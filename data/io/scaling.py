@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.io.windows import Windowed, by_blocks
-from leanseg.data.source import EVERYTHING, Absent, Image, Raster, Window, absent_in
+from leanseg.data.source import Absent, Image, Raster, Window, absent_in
 
 Size = tuple[int, int]  # height, width
 
@@ -22,9 +22,9 @@ BLOCK = 2048  # the side of what is read from the source at a time
 
 
 def fitted_size(height: int, width: int, longer_side: int | None, larger: Any = max) -> Size:
-    """The size with this longer side. It is in whole numbers, so that an ONNX graph rounds alike.
+    """Scales a size to this longer side.
 
-    A graph gives its own `larger`, which can be traced.
+    It uses only integers, so that an ONNX graph rounds alike. A graph gives a traceable `larger`.
     """
     if not longer_side:
         return height, width
@@ -34,7 +34,7 @@ def fitted_size(height: int, width: int, longer_side: int | None, larger: Any = 
 
 
 def scaled_size(height: int, width: int, factor: float | None, larger: Any = max) -> Size:
-    """The size times a factor, which counts to three decimals. See `fitted_size` for `larger`."""
+    """Scales a size by a factor, which counts to three decimals. `larger` is as above."""
     down, across = ((side * round(1000 * (factor or 1)) + 500) // 1000 for side in (height, width))
     return larger(1, down), larger(1, across)
 
@@ -55,61 +55,48 @@ def filter_weights(sources: Any, centres: Any, ratio: Any, length: int, antialia
 
 
 def scaled(image: Raster, size: Size, antialias: bool = False) -> Raster:
-    """The image at another size. Only the windows that are asked for are made."""
+    """Resizes an image lazily: only the windows that are asked for are computed."""
     if size == image.shape[:2]:
         return image
     ratios = [image.shape[axis] / size[axis] for axis in (0, 1)]
     side = math.ceil(BLOCK / max(ratios))  # a small window may stand for much of a map
 
+    def holes(window: Window) -> NDArray[np.bool_]:
+        found = absent_in(image, window)
+        return np.zeros([s.stop - s.start for s in window], bool) if found is None else found
+
     def absent(window: Window) -> Absent:
         if not hasattr(image, "absent"):
             return None
-        found = by_blocks(partial(_scaled_absent, image, size), side, window)
+        found = scaled_mask(Windowed(image.shape[:2], holes), size)[window]
         return found if found.any() else None
 
     pixels = partial(by_blocks, partial(_scaled_pixels, image, ratios, antialias), side)
     return Windowed((*size, image.shape[2]), pixels, absent, getattr(image, "no_data", None))
 
 
-def scaled_labels(labels: Raster, size: Size, window: Window = EVERYTHING) -> NDArray[Any]:
-    """A window of a mask at another size. Each pixel takes the label under its centre."""
-    if size == labels.shape[:2]:
-        return labels[window]
-    source, picks = _nearest(labels.shape, size, window)
-    return _picked(labels[source], picks)
-
-
 def scaled_mask(labels: Raster, size: Size) -> Raster:
-    """A whole mask at another size, made block by block as `scaled_labels` would."""
+    """Resizes a mask lazily. Each pixel takes the label under its centre."""
+
+    def read(window: Window) -> NDArray[Any]:
+        rows, columns = _nearest(labels.shape, size, window)
+        part = labels[source_window(labels.shape, size, window)]
+        return np.asarray(part.take(rows - rows[0], 0).take(columns - columns[0], 1))
+
     side = math.ceil(BLOCK / max(labels.shape[axis] / size[axis] for axis in (0, 1)))
-    read = partial(by_blocks, partial(scaled_labels, labels, size), side)
-    return labels if size == labels.shape[:2] else Windowed(size, read)
+    return labels if size == labels.shape else Windowed(size, partial(by_blocks, read, side))
 
 
 def source_window(shape: tuple[int, ...], size: Size, window: Window) -> Window:
-    """The part of an image that lies under a window of it at another size."""
-    return _nearest(shape, size, window)[0]
+    """Finds the part of an image that lies under a window of its resized copy."""
+    rows, columns = _nearest(shape, size, window)
+    return slice(int(rows[0]), int(rows[-1]) + 1), slice(int(columns[0]), int(columns[-1]) + 1)
 
 
-def _nearest(shape: tuple[int, ...], size: Size, window: Window) -> tuple[Window, list[Any]]:
-    """The source's window under this one, and the rows and columns to take from it."""
-    rows, columns = (
-        (2 * np.arange(*window[axis].indices(size[axis])) + 1) * shape[axis] // (2 * size[axis])
-        for axis in (0, 1)
-    )
-    source = slice(int(rows[0]), int(rows[-1]) + 1), slice(int(columns[0]), int(columns[-1]) + 1)
-    return source, [rows - rows[0], columns - columns[0]]
-
-
-def _picked(values: NDArray[Any], picks: list[Any]) -> NDArray[Any]:
-    return np.asarray(values.take(picks[0], 0).take(picks[1], 1))
-
-
-def _scaled_absent(image: Raster, size: Size, window: Window) -> NDArray[np.bool_]:
-    source, picks = _nearest(image.shape, size, window)
-    if (absent := absent_in(image, source)) is None:
-        return np.zeros([len(own) for own in picks], bool)
-    return _picked(absent, picks)
+def _nearest(shape: tuple[int, ...], size: Size, window: Window) -> list[NDArray[Any]]:
+    """The source's rows, and its columns, under the centres of a resized window's pixels."""
+    lines = (np.arange(span.start, span.stop) for span in window)
+    return [(2 * own + 1) * shape[axis] // (2 * size[axis]) for axis, own in enumerate(lines)]
 
 
 def _scaled_pixels(image: Raster, ratios: list[float], antialias: bool, window: Window) -> Image:
@@ -143,7 +130,7 @@ def _filtered_rows(pixels: Image, centres: NDArray[Any], ratio: float, antialias
 
 
 def _bilinear(pixels: Image, centres: list[NDArray[Any]], ratios: list[float]) -> Image:
-    """The same as `_filtered_rows` both ways, where that is bilinear, in a tenth of its time."""
+    """Interpolates with OpenCV: as `_filtered_rows` would both ways, in a tenth of its time."""
     matrix = np.array([[ratios[1], 0, centres[1][0]], [0, ratios[0], centres[0][0]]])
     size, flags = (len(centres[1]), len(centres[0])), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     # With other numbers of bands, OpenCV rounds positions to a 32nd of a pixel.

@@ -67,7 +67,7 @@ def open_stored(path: Path, *, is_mask: bool = False) -> Stored:
 
 
 def image_header(path: Path | str) -> tuple[int, int, int]:
-    """An image's height and width when upright, and its rotation tag (1: none)."""
+    """Reads an image's height and width when upright, and its EXIF orientation."""
     with reading(path := Path(path)):
         if (start := first_bytes(path)) in TIFF:
             (height, width, _), tag, *_ = tiffs.tiff_of(path)
@@ -153,6 +153,7 @@ def _with_validity(stored: Stored, reader: MapReader, tag: int) -> Stored:
 
 
 def _colours(path: Path, file: Any, tiff: tiffs.Tiff | None) -> str:
+    """Finds a file's `Stored.colours`, and refuses a colour space that cannot be converted."""
     if file.dtypes[0].startswith("complex"):
         raise unreadable(path, "complex numbers")
     if tiff is None:
@@ -167,7 +168,7 @@ def _colours(path: Path, file: Any, tiff: tiffs.Tiff | None) -> str:
 
 
 def _converted_by_libtiff(path: Path, tiff: tiffs.Tiff) -> NDArray[Any]:
-    """RGB in the stored order. GDAL's conversion would mirror each strip by itself."""
+    """Decodes a turned CMYK or YCbCr TIFF, unturned. GDAL would mirror each strip by itself."""
     import imagecodecs
 
     refuse_if_huge(path, *tiff.shape)
@@ -183,6 +184,6 @@ def _turned(raster: Raster, tag: int) -> Raster:
 
 
 def _whole(shape: tuple[int, ...], read: Callable[[], NDArray[Any]]) -> Raster:
-    """A raster that is read whole when its first window is asked for."""
+    """Makes a raster that is read whole when its first window is asked for."""
     held = cache(read)
     return Windowed(shape, lambda window: held()[window])

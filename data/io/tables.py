@@ -1,4 +1,4 @@
-"""CSV files in which names stay text when a spreadsheet opens them."""
+"""Reads CSV files as spreadsheets save them, and writes them so that names stay text."""
 
 import csv
 import io
@@ -27,7 +27,7 @@ def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
 def read_csv(
     path: Path, needed: Collection[str], encoding: str | None = None
 ) -> dict[int, dict[str, str]] | None:
-    """By line, each row's cells by their titles. None if no header has the `needed` titles."""
+    """Reads each row as a dict, by line number. None if no header has the `needed` titles."""
     lines = read_text(path, encoding=encoding).split("\n")
     try:
         for at, line in enumerate(lines[:10]):  # a title may stand above the header
@@ -63,7 +63,7 @@ def _reader(lines: Iterable[str], mark: str) -> Any:
 
 
 def _cells(row: list[str]) -> list[str]:
-    """Without padding, and without the apostrophe that kept a cell from being a formula."""
+    """Strips each cell's padding, and the apostrophe that kept it from being a formula."""
     return [re.sub(r"^'(?='*\s*[-=+@\d])", "", cell.replace("\u200b", "").strip()) for cell in row]
 
 

@@ -15,13 +15,13 @@ MAX_TABLE_BYTES = 2**20
 
 
 def read_text(path: Path, limit: int = MAX_ANNOTATION_BYTES, encoding: str | None = None) -> str:
-    """The text, with "\\n" for line ends and no byte-order mark."""
+    """Reads a text file in any encoding, with "\\n" for line ends and no byte-order mark."""
     text = decode(path, limit, encoding)[0]
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a\0")
 
 
 def decode(path: Path, limit: int, encoding: str | None) -> tuple[str, str]:
-    """The text and its encoding. The user's `encoding` is for files that are not Unicode."""
+    """Returns a file's text and its encoding. `encoding` applies only if it is not Unicode."""
     try:
         size = path.stat().st_size
         if size > limit:
@@ -44,7 +44,7 @@ def decode(path: Path, limit: int, encoding: str | None) -> tuple[str, str]:
 
 
 def read_ends(path: Path, head: int, tail: int = 0) -> bytes:
-    """A file's first and last bytes, to search for ASCII words. Empty if it cannot be read."""
+    """Reads a file's first and last bytes, to search for ASCII words. Empty if unreadable."""
     try:
         with path.open("rb") as file:
             start = file.read(head)
@@ -53,11 +53,6 @@ def read_ends(path: Path, head: int, tail: int = 0) -> bytes:
             return ends.replace(b"\r", b"\n")
     except OSError:
         return b""
-
-
-def read_lines(path: Path) -> list[str]:
-    """The lines that are not blank, without the spaces around them."""
-    return [line for raw in read_text(path).split("\n") if (line := raw.strip())]
 
 
 def read_json(path: Path, limit: int = MAX_ANNOTATION_BYTES, encoding: str | None = None) -> Any:
@@ -70,7 +65,7 @@ def read_json(path: Path, limit: int = MAX_ANNOTATION_BYTES, encoding: str | Non
 
 
 def read_yaml(path: Path, encoding: str | None = None) -> Any:
-    """Every scalar stays text, so that a class called `no` or `007` keeps its name."""
+    """Reads YAML with every scalar as text, so that a class called `no` keeps its name."""
     try:
         text = read_text(path, MAX_TABLE_BYTES, encoding).replace("\xa0", " ").expandtabs(2)
         return yaml.load(text, yaml.BaseLoader)
@@ -80,7 +75,7 @@ def read_yaml(path: Path, encoding: str | None = None) -> Any:
 
 
 def fold(name: str) -> str:
-    """What names are compared by: case, spacing and the way accents are stored do not count."""
+    """Normalises a name for comparing: case, spacing and the form of accents do not count."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 

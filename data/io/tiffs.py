@@ -1,4 +1,4 @@
-"""What GDAL cannot tell about a TIFF: its rotation, its colour space, and the axes of a stack."""
+"""Reads what GDAL cannot tell of a TIFF: its orientation, its colour space and a stack's axes."""
 
 import math
 from contextlib import ExitStack
@@ -20,6 +20,8 @@ _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737)
 
 
 class Tiff(NamedTuple):
+    """What a TIFF's tags say about its first image."""
+
     shape: tuple[int, int, int]  # height, width and bands, before it is turned
     rotation: int
     colours: str  # the name of its photometric interpretation
@@ -89,5 +91,5 @@ def _opened(path: Path) -> tifffile.TiffFile:
 
 
 def _has_page_for_each_row(series: tifffile.TiffPageSeries) -> bool:
-    """What tifffile makes of an array of height × width × bands, unless told about its axes."""
+    """Whether it is an array of height × width × bands that tifffile saved without its axes."""
     return series.axes == "QYX" and series.shape[2] < min(*series.shape[:2], 33)

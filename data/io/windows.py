@@ -34,13 +34,13 @@ class Windowed:
 
 
 def bounded(window: Window, shape: Sequence[int]) -> Window:
-    """The window with both ends of its slices set, and within the image."""
+    """Clips a window to the image, and sets both ends of its slices."""
     rows, columns = (slice(*window[axis].indices(shape[axis])[:2]) for axis in (0, 1))
     return rows, columns
 
 
 def widened(window: Window, shape: Sequence[int], margin: int) -> tuple[Window, Window]:
-    """A window with more of the image around it, and the first one's place in that."""
+    """Adds a margin to a window. Also returns the old window's place within the new one."""
     rows, columns = (slice(max(0, span.start - margin), span.stop + margin) for span in window)
     return bounded((rows, columns), shape), moved(window, -rows.start, -columns.start)
 
@@ -54,7 +54,7 @@ def moved(window: Window, down: int, across: int) -> Window:
 
 
 def by_blocks(read: Callable[[Window], NDArray[Any]], side: int, window: Window) -> NDArray[Any]:
-    """Joins a window from blocks of this side."""
+    """Reads a window in square blocks of this side, and joins them."""
     size = [span.stop - span.start for span in window]
     if max(size) <= side:
         return read(window)
@@ -97,7 +97,7 @@ def histogram(values: Raster) -> NDArray[np.int64]:
 
 
 class Thinned:
-    """Every `step`-th row and column of an array that arrives a window at a time."""
+    """Collects every `step`-th row and column of an array that arrives a window at a time."""
 
     def __init__(self, size: Sequence[int], step: int) -> None:
         self._size, self._step = [math.ceil(side / step) for side in size[:2]], step
@@ -113,7 +113,7 @@ class Thinned:
 
 
 def thinned(raster: Raster, step: int, bands: int | None = None) -> NDArray[Any]:
-    """Every `step`-th row and column. Of an image, only the first `bands` are kept."""
+    """Reads every `step`-th row and column, and at most the first `bands` bands."""
     kept = (..., slice(bands)) if bands else ...
     if is_held(raster):
         return raster[EVERYTHING][::step, ::step][kept]

@@ -36,7 +36,7 @@ def open_ade20k(root: Path) -> DataSet:
 
 
 def _names(listing: Path) -> tuple[str, ...]:
-    """Each class's first synonym, or all of them where two classes start with the same one."""
+    """Names each class by its first synonym, or by all if another class has the same first."""
     names = {entry.value: entry.name for entry in read_table(listing).entries}
     if names.keys() != set(range(1, COUNT + 1)):
         raise UserError(f"{listing} does not list the classes 1 to {COUNT}. Get it again.")

@@ -45,7 +45,7 @@ def open_cityscapes(root: Path, coarse: bool = False) -> DataSet:
 
 
 def to_label_ids(mask: Mask) -> Mask:
-    """Class ids as the label ids that the evaluation server reads. Ignored pixels become 0."""
+    """Turns class ids into the label ids that the evaluation server reads; ignored becomes 0."""
     table = np.zeros(256, np.uint8)
     table[: len(LABEL_IDS)] = LABEL_IDS
     return table[mask]

@@ -1,4 +1,4 @@
-"""What to do when a data set is not there: say where to get it, or fetch it."""
+"""Downloads a public data set that is missing, or says where to get it."""
 
 import shutil
 import sys
@@ -16,13 +16,15 @@ from leanseg.errors import UserError
 
 @dataclass(frozen=True)
 class Archive:
+    """A file to download and unpack."""
+
     url: str
     checksum: str | None  # "sha256:…" or "md5:…"
     folders: Mapping[str, str]  # a folder in the archive -> its place under the root
 
 
 class MissingData(UserError):
-    """Says where the files come from and where they go. `archives` are those open to all."""
+    """A data set's files are not there. `archives` are the downloads that need no account."""
 
     def __init__(
         self, what: str, root: Path, layout: str, archives: Sequence[Archive] = (), advice: str = ""
@@ -74,12 +76,13 @@ def with_downloads(read: Callable[[], DataSet], root: Path) -> DataSet:
 
 
 def fetch(archive: Archive, root: Path) -> None:
-    """Downloads and unpacks. A folder gets its name only once whole, and none is overwritten."""
+    """Downloads and unpacks an archive. A folder appears only once whole, and replaces none."""
     work = root / ".download"
     try:
         work.mkdir(parents=True, exist_ok=True)
         with FileLock(work / "lock"):  # every rank gets here; the first does the work
-            missing = {k: root / v for k, v in archive.folders.items() if not _filled(root / v)}
+            places = {inner: root / place for inner, place in archive.folders.items()}
+            missing = {inner: place for inner, place in places.items() if not any(place.glob("*"))}
             if missing:
                 file = _download(archive, work)
                 _unpack(file, work / "unpacked", missing)
@@ -88,10 +91,6 @@ def fetch(archive: Archive, root: Path) -> None:
         raise UserError(
             f"Cannot store the download in {root}: {error}. Set data.root to a folder with room."
         ) from error
-
-
-def _filled(folder: Path) -> bool:
-    return folder.is_dir() and any(folder.iterdir())
 
 
 def _download(archive: Archive, folder: Path) -> Path:

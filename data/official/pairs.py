@@ -12,7 +12,7 @@ from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import is_litter, reading
 from leanseg.data.io.pictures import open_picture
 from leanseg.data.io.rasters import read_image
-from leanseg.data.io.scaling import fitted_size, scaled, scaled_labels
+from leanseg.data.io.scaling import fitted_size, scaled, scaled_mask
 from leanseg.data.official.download import MissingData, MissingTrain
 from leanseg.data.palette import default_colours
 from leanseg.data.source import EVERYTHING, IGNORE, Colour, DataSet, Image, Mask, Source
@@ -45,7 +45,7 @@ def data_set_of(
 
 
 def label_table(values: Sequence[int], ignored: Sequence[int], last: Sequence[int] = ()) -> bytes:
-    """The class id of each mask value. Class i is `values[i]`, and one more has all of `last`."""
+    """Maps each mask value to a class id: `values[i]` to i, and all of `last` to one more."""
     ids = {value: i for i, value in enumerate(values)} | dict.fromkeys(last, len(values))
     return bytes(ids.get(value, IGNORE if value in ignored else UNKNOWN) for value in range(256))
 
@@ -53,7 +53,7 @@ def label_table(values: Sequence[int], ignored: Sequence[int], last: Sequence[in
 def find_pairs(
     images: Path, image_endings: Sequence[str], masks: Path, mask_ending: str
 ) -> list[Pair]:
-    """Files whose paths below the two folders differ only in their endings, sorted.
+    """Pairs the files whose paths below the two folders differ only in their endings.
 
     A file without a partner stays in the list, so that the check reports it. If either folder
     has no file at all, the data set is not there, and the list is empty.
@@ -72,7 +72,7 @@ def find_pairs(
 
 
 def _by_stem(folder: Path, endings: Sequence[str]) -> dict[str, Path]:
-    """The files in a folder and in its subfolders, such as Cityscapes' cities."""
+    """Finds the files in a folder and in its subfolders, such as Cityscapes' cities."""
     found: dict[str, Path] = {}
     for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):  # so a .png replaces a .jpg
         name = path.relative_to(folder).as_posix()
@@ -84,6 +84,8 @@ def _by_stem(folder: Path, endings: Sequence[str]) -> dict[str, Path]:
 
 @dataclass(frozen=True)
 class FilePairs(Source):
+    """A split of image and mask files, whose values a `label_table` turns into class ids."""
+
     pairs: Sequence[Pair]
     table: bytes
     longer_side: int | None = None  # both files are scaled to it, as the Vistas recipe has it
@@ -107,11 +109,12 @@ class FilePairs(Source):
                 f"{mask.shape[1]}×{mask.shape[0]}. Get both files again."
             )
         size = fitted_size(mask.shape[0], mask.shape[1], self.longer_side)
-        return scaled(image, size)[EVERYTHING], scaled_labels(mask, size)
+        return scaled(image, size)[EVERYTHING], scaled_mask(mask, size)[EVERYTHING]
 
     def load_mask(self, index: int) -> Mask:
         mask = self._read_mask(self.pairs[index][1])
-        return scaled_labels(mask, fitted_size(mask.shape[0], mask.shape[1], self.longer_side))
+        size = fitted_size(mask.shape[0], mask.shape[1], self.longer_side)
+        return scaled_mask(mask, size)[EVERYTHING]
 
     def _read_mask(self, path: Path) -> Mask:
         values = _read_values(path)
@@ -125,7 +128,7 @@ class FilePairs(Source):
 
 
 def _read_values(path: Path) -> Mask:
-    """A mask's bytes as stored: palette indices stay indices."""
+    """Reads a mask's bytes as stored: palette indices stay indices."""
     with reading(path):
         if path.suffix == ".mat":  # SBD
             from scipy.io import loadmat
@@ -144,5 +147,5 @@ def _read_values(path: Path) -> Mask:
 
 
 def first_folder(root: Path, *choices: str) -> Path:
-    """The first of these that exists under the root, or else the last. "." is the root."""
+    """Picks the first of these folders that exists, or else the last. "." is the root."""
     return root / next((name for name in choices if (root / name).is_dir()), choices[-1])

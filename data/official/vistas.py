@@ -1,13 +1,11 @@
 """Mapillary Vistas, with the 65 classes of version 1 that the paper uses."""
 
 from pathlib import Path
-from typing import Any
 
-from leanseg.data.custom.classes.cells import parse_colour, tidy_name
-from leanseg.data.io.text import fold, read_json
+from leanseg.data.io.text import read_json
 from leanseg.data.official.download import MissingData
 from leanseg.data.official.pairs import data_set_of, find_pairs, first_folder, label_table
-from leanseg.data.source import Colour, DataSet
+from leanseg.data.source import DataSet
 from leanseg.errors import UserError
 
 # The authors' statistics, which their Vistas model expects.
@@ -32,27 +30,14 @@ def open_vistas(root: Path, longer_side: int | None = None) -> DataSet:
 
     try:
         labels = read_json(listing)["labels"]
-        scored = {value: _scored(value, label) for value, label in enumerate(labels)}
-        kept = {value: label for value, label in scored.items() if label}
-        if not kept:
-            raise ValueError("no label is evaluated")
-    except (ValueError, KeyError, TypeError) as error:
-        fault = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(f"{listing} is not Vistas' label list: {fault}. Get it again.") from None
-    classes, colours = zip(*kept.values(), strict=True)
-    table = label_table(list(kept), range(len(labels)))
+        # A lookup, so that the text "false" is refused, and does not pass for true.
+        scored = [at for at, one in enumerate(labels) if {True: 1, False: 0}[one["evaluate"]]]
+        rows = [(labels[at]["readable"].strip(), bytes(labels[at]["color"])) for at in scored]
+        classes, colours = zip(*((name, (r, g, b)) for name, (r, g, b) in rows), strict=True)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{listing} is not Vistas' label list ({error!r}). Get it again.") from None
+    table = label_table(scored, range(len(labels)))
     missing = MissingData("Mapillary Vistas training split", root, LAYOUT, advice=ADVICE)
     return data_set_of(
         train or missing, val, table, classes, colours, longer_side, mean=MEAN, std=STD
     )
-
-
-def _scored(value: int, label: dict[str, Any]) -> tuple[str, Colour] | None:
-    """The name and colour of a label that the benchmark scores."""
-    evaluate = fold(str(label["evaluate"]))  # "false" as text must not pass for true
-    if evaluate in ("false", "0"):
-        return None
-    name, colour = tidy_name(label["readable"]), parse_colour(label["color"])
-    if evaluate not in ("true", "1") or not name or colour is None:
-        raise ValueError(f'label {value} has a bad "readable", "color" or "evaluate"')
-    return name, colour

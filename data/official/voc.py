@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from leanseg.data.check.problems import some
-from leanseg.data.io.text import printable, read_lines
+from leanseg.data.io.text import printable, read_text
 from leanseg.data.official.download import Archive, MissingData
 from leanseg.data.official.pairs import Pair, data_set_of, find_pairs, first_folder, label_table
 from leanseg.data.palette import default_colours
@@ -69,9 +69,11 @@ def open_voc(root: Path, sbd: bool | None = None) -> DataSet:
 
 
 def _listed(base: Path, split: str, notes: list[str]) -> dict[str, Pair]:
+    """Reads a split's list, and passes over any title or footer. Adds those to `notes`."""
     listing = base / "ImageSets" / "Segmentation" / f"{split}.txt"
     images, masks = base / "JPEGImages", base / "SegmentationClass"
-    rows = list(filter(None, map(_cells, read_lines(listing)))) if listing.is_file() else []
+    lines = read_text(listing).split("\n") if listing.is_file() else []
+    rows = list(filter(None, map(_cells, lines)))
     if not (rows and images.is_dir() and masks.is_dir()):
         return {}
     known = {file.stem for file in masks.iterdir()}
@@ -86,7 +88,7 @@ def _listed(base: Path, split: str, notes: list[str]) -> dict[str, Pair]:
 
 
 def _kinds_present(pairs: dict[str, Pair]) -> set[int]:
-    """The kinds of file of which any is there: 0 for images, and 1 for masks."""
+    """Says which kinds of file exist for any pair: 0 for images, and 1 for masks."""
     return {kind for kind in (0, 1) if any(pair[kind].is_file() for pair in pairs.values())}
 
 

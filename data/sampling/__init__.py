@@ -1,1 +1,1 @@
-"""From a split to the training samples of a run."""
+"""Cuts, scales and augments the training crops of a run."""

@@ -1,7 +1,4 @@
-"""albumentations pipelines, built from plain settings and seeded for each sample.
-
-No other module imports albumentations.
-"""
+"""Builds the albumentations pipeline of `data.augment`, and keeps it from inventing labels."""
 
 import difflib
 import inspect
@@ -36,14 +33,16 @@ class Augmentation:
     def __init__(
         self, steps: Sequence[TransformSpec], mean: Sequence[float], std: Sequence[float]
     ) -> None:
-        self.pipeline = None
+        self.pipeline: Any = None
         if steps:
             self.pipeline = _library().Compose([_transform(step) for step in steps], strict=True)
         self.low = (np.array(mean) - 3 * np.array(std)).astype(np.float32)
         self.high = (np.array(mean) + 3 * np.array(std)).astype(np.float32)
 
     def __call__(self, image: Image, mask: Mask, rng: np.random.Generator) -> tuple[Image, Mask]:
-        if image.dtype == np.uint8 or self.pipeline is None:
+        if self.pipeline is None:
+            return image, mask
+        if image.dtype == np.uint8:
             return self._apply(image, mask, rng)
         # albumentations clips floats to 0..1, so go there and back by a range that holds them all.
         low = np.minimum(self.low, image.min(axis=(0, 1)))
@@ -52,16 +51,14 @@ class Augmentation:
         image, mask = self._apply((image - low) / span, mask, rng)
         return image * span + low, mask
 
-    def rehearse(self, crop: tuple[int, int]) -> None:
-        """Raises now what the pipeline would probably raise in the middle of a run."""
+    def dry_run(self, crop: tuple[int, int]) -> None:
+        """Tries the pipeline on noise, so that a mistake shows before training starts."""
         rng = np.random.default_rng(0)
         image = rng.integers(0, 256, (*crop, len(self.low)), np.uint8)
         for _ in range(8):
             self(image.copy(), np.zeros(crop, np.uint8), rng)
 
     def _apply(self, image: Image, mask: Mask, rng: np.random.Generator) -> tuple[Image, Mask]:
-        if self.pipeline is None:
-            return image, mask
         # One shared stream: seeding the pipeline instead gives every transform the same coin flips.
         self.pipeline.set_random_state(rng, random.Random(int(rng.integers(2**63))))
         try:
@@ -131,7 +128,7 @@ def _transform(step: TransformSpec) -> Any:
 
 
 def _protect_labels(name: str, transform: Any) -> None:
-    """For the transforms that write false labels, and have no argument to prevent it."""
+    """Corrects the transforms that write false labels, and have no argument to prevent it."""
     if name in ("FrequencyMasking", "TimeMasking"):
         transform.fill_mask = IGNORE
     elif name == "GridElasticDeform":  # it draws its warped tiles on zeros

@@ -1,6 +1,8 @@
 """The run's training samples: which image comes when, which part of it, and how it is changed."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass
 from functools import lru_cache
 
 import cv2
@@ -8,17 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from leanseg.data.io.scaling import Size, scaled, scaled_labels, scaled_size, source_window
+from leanseg.data.check.sweep import sweep
+from leanseg.data.io.scaling import Size, scaled, scaled_mask, scaled_size, source_window
+from leanseg.data.io.windows import histogram
 from leanseg.data.sampling.augment import Augmentation, TransformSpec
-from leanseg.data.sampling.class_index import images_by_class
 from leanseg.data.sampling.large import OpenPair, open_pair
-from leanseg.data.sampling.window import Placement, draw_placement, padded
-from leanseg.data.source import EVERYTHING, IGNORE, DataSet, Image, Mask, Window
+from leanseg.data.source import EVERYTHING, IGNORE, DataSet, Image, Mask, Source, Window
+from leanseg.errors import UserError
 
 ORDER, SAMPLE = 0, 1  # keep the two kinds of random stream apart
 TRIES = 10  # for a crop that no class dominates
 
+Placement = tuple[Window, Window]  # a window of the image, and where it goes in the crop
 
+
+@dataclass(eq=False)
 class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
     """Item k is the run's k-th sample, over all steps and ranks: image, mask and source index.
 
@@ -30,30 +36,23 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
     label, as in a map's margin, is placed again to cover one.
     """
 
-    def __init__(
-        self,
-        data_set: DataSet,
-        crop: tuple[int, int],
-        seed: int,
-        *,
-        scale: tuple[float, float] = (1.0, 1.0),
-        augment: Sequence[TransformSpec] = (),
-        class_uniform: float = 0.0,
-        max_class_share: float = 1.0,
-        image_scale: float = 1.0,
-        antialias: bool = False,
-    ) -> None:
-        self.source = data_set.train
-        self.fill = data_set.mean  # zero once normalised
-        self.crop = crop
-        self.image_scale, self.antialias = image_scale, antialias
-        self.seed = seed % 2**64  # NumPy takes no negative seed
-        self.scale = scale
-        self.class_uniform = class_uniform
-        self.max_class_share = max_class_share
-        self.augmentation = Augmentation(augment, data_set.mean, data_set.std)
-        self.augmentation.rehearse(crop)
-        self.images_by_class = images_by_class(self.source) if class_uniform else {}
+    data_set: InitVar[DataSet]
+    crop: Size
+    seed: int
+    _: KW_ONLY
+    scale: tuple[float, float] = (1.0, 1.0)
+    augment: Sequence[TransformSpec] = ()
+    class_uniform: float = 0.0
+    max_class_share: float = 1.0
+    image_scale: float = 1.0
+    antialias: bool = False
+
+    def __post_init__(self, data_set: DataSet) -> None:
+        self.source, self.fill = data_set.train, data_set.mean  # the fill is zero once normalised
+        self.seed %= 2**64  # NumPy takes no negative seed
+        self.augmentation = Augmentation(self.augment, data_set.mean, data_set.std)
+        self.augmentation.dry_run(self.crop)
+        self.images_by_class = images_by_class(self.source) if self.class_uniform else {}
 
     def __getitem__(self, k: int) -> tuple[Image, Mask, int]:
         cv2.setNumThreads(0)  # the workers are the parallelism, and OpenCV's pool can hang a fork
@@ -64,14 +63,14 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         size = scaled_size(*size, rng.uniform(*self.scale))
         source, target = self._place(pair, size, label, rng)
         image = scaled(pair.image, size, self.antialias)[source]
-        mask = scaled_labels(pair.mask, size, source)[..., 0]
+        mask = scaled_mask(pair.mask, size)[source]
         image = padded(image, target, self.crop, self.fill)
         mask = padded(mask, target, self.crop, IGNORE)
         image, mask = self.augmentation(image, mask, rng)
         return image, mask, index
 
     def _choose(self, k: int, rng: np.random.Generator) -> tuple[int, int | None]:
-        """The image, and the class that the crop must show, if any."""
+        """Chooses the image, and the class that the crop must show, if any."""
         if self.images_by_class and rng.random() < self.class_uniform:
             label = int(rng.choice(list(self.images_by_class)))
             return int(rng.choice(self.images_by_class[label])), label
@@ -84,13 +83,61 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         pixel = None if label is None else draw_pixel(pair, size, label, rng)
         for _ in range(TRIES):
             placement = draw_placement(size, self.crop, rng, pixel)
-            labels = pair.mask[source_window(pair.mask.shape, size, placement.source)]
+            labels = pair.mask[source_window(pair.mask.shape, size, placement[0])]
             if labels.min() == IGNORE:
                 if not (pixel := draw_pixel(pair, size, None, rng)):
                     break
             elif self.max_class_share >= 1 or _top_share(labels) <= self.max_class_share:
                 break
         return placement
+
+
+def images_by_class(source: Source) -> dict[int, list[int]]:
+    """Lists the images that show each class. It is cached until a file changes."""
+
+    def labels_in(index: int) -> list[int]:
+        return [int(label) for label in np.flatnonzero(histogram(source.load_mask(index)))]
+
+    if not (found := getattr(source, "labels", None)):  # a data set from Python has the check's
+        keys = [source.name(index) + source.fingerprint(index) for index in range(len(source))]
+        found = sweep("Indexing classes", f"{source.name(0)} {len(keys)}", keys, labels_in)
+    images = defaultdict(list)
+    for index, labels in enumerate(found):
+        if isinstance(labels, UserError):
+            raise labels
+        for label in labels:
+            images[label].append(index)
+    return {label: images[label] for label in sorted(images) if label != IGNORE}
+
+
+def draw_placement(
+    size: Sequence[int], crop: Size, rng: np.random.Generator, pixel: Sequence[int] | None = None
+) -> Placement:
+    """Places a crop uniformly on an image, so that it covers `pixel` if there is one."""
+
+    def along(axis: int) -> tuple[slice, slice]:
+        length, side = size[axis], crop[axis]
+        if side > length:
+            start = int(rng.integers(side - length + 1))
+            return slice(0, length), slice(start, start + length)
+        first, last = 0, length - side
+        if pixel:
+            first, last = max(first, pixel[axis] - side + 1), min(last, pixel[axis])
+        start = int(rng.integers(first, last + 1))
+        return slice(start, start + side), slice(0, side)
+
+    rows, columns = along(0), along(1)
+    return (rows[0], columns[0]), (rows[1], columns[1])
+
+
+def padded(pixels: Image, target: Window, crop: Size, fill: Sequence[float] | float) -> Image:
+    """Makes an array of the crop's size, with `pixels` at `target` and `fill` around them."""
+    if pixels.shape[:2] == crop:
+        return np.array(pixels, order="C")
+    whole = np.empty((*crop, *pixels.shape[2:]), pixels.dtype)
+    whole[:] = np.round(fill) if pixels.dtype == np.uint8 else fill
+    whole[target] = pixels
+    return whole
 
 
 @lru_cache(maxsize=2)
@@ -101,13 +148,10 @@ def epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
 def draw_pixel(
     pair: OpenPair, size: Size, label: int | None, rng: np.random.Generator
 ) -> tuple[int, int] | None:
-    """A pixel of that class, or with None of any class, in the image scaled to `size`.
-
-    Drawing the row first avoids listing millions of them.
-    """
+    """Draws a pixel of the class `label`, or of any class, in the image scaled to `size`."""
 
     def has_label(window: Window) -> NDArray[np.bool_]:
-        values = pair.mask[window][..., 0]
+        values = pair.mask[window]
         return np.asarray(values != IGNORE if label is None else values == label)
 
     if pair.row_counts is None:
@@ -116,9 +160,10 @@ def draw_pixel(
         counts = pair.row_counts[:, slice(IGNORE) if label is None else [label]].sum(axis=1)
     if not counts.any():
         return None
+    # Drawing the row first avoids listing millions of pixels.
     row = int(rng.choice(len(counts), p=counts / counts.sum()))
     column = int(rng.choice(np.flatnonzero(has_label((slice(row, row + 1), slice(None))))))
-    height, width = pair.mask.shape[:2]
+    height, width = pair.mask.shape
     return int((row + 0.5) * size[0] / height), int((column + 0.5) * size[1] / width)
 
 

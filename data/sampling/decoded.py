@@ -7,41 +7,24 @@ import math
 import os
 import shutil
 import warnings
-from dataclasses import dataclass
 from pathlib import Path
 
 from leanseg.data.io.cache_files import digest, read_array, write_array
-from leanseg.data.source import Image, Mask, Raster, Source, first_pixel
+from leanseg.data.source import Image, Mask, Source, Subset, first_pixel
 
 RESERVE = 10 * 2**30  # bytes left free: checkpoints may share the disk
 SIZE_SAMPLES = 12
 
 
-@dataclass(frozen=True)
-class DecodedCache(Source):
-    """The same samples as `source`. Each is stored when it is first loaded."""
+class DecodedCache(Subset):
+    """The same samples as `source`. Each is stored when it is first loaded.
 
-    source: Source
-    folder: Path
+    Only `load` uses the cache, which does not keep which pixels have no data.
+    """
 
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def name(self, index: int) -> str:
-        return self.source.name(index)
-
-    def is_scaled(self) -> bool:
-        return self.source.is_scaled()
-
-    def fingerprint(self, index: int) -> str:
-        return self.source.fingerprint(index)
-
-    def load_mask(self, index: int) -> Raster:
-        return self.source.load_mask(index)
-
-    def open(self, index: int) -> tuple[Raster, Raster]:
-        """Reads the file itself, since the cache does not keep which pixels have no data."""
-        return self.source.open(index)
+    def __init__(self, source: Source, folder: Path) -> None:
+        super().__init__(source, range(len(source)))
+        self.folder = folder
 
     def load(self, index: int) -> tuple[Image, Mask]:
         image_file, mask_file = self._files(index)
@@ -59,7 +42,7 @@ class DecodedCache(Source):
         return image, mask
 
     def estimated_bytes(self) -> tuple[int, int]:
-        """Of the whole cache, and of the part that is not stored yet. From a few samples."""
+        """Estimates the size of the whole cache, and of the part that is not stored yet."""
         indices = range(0, len(self), math.ceil(len(self) / SIZE_SAMPLES))
         pixel = first_pixel(self.source).nbytes + 1
         sizes = {index: math.prod(self.load_mask(index).shape) * pixel for index in indices}

@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
@@ -21,11 +20,12 @@ TILE = 512
 DRAWN = 8 * TILE  # the width that is drawn at a time, since each window of polygons has its cost
 
 
-@dataclass(frozen=True)
-class OpenPair:
+class OpenPair(NamedTuple):
+    """An image and its mask, ready to give windows."""
+
     image: Raster
-    mask: Raster  # height × width × 1
-    row_counts: NDArray[Any] | None  # height × 256: the pixels of each label, for a large mask
+    mask: Raster
+    row_counts: NDArray[Any] | None = None  # height × 256: a large mask's pixels by label
 
 
 def is_large(source: Source, index: int) -> bool:
@@ -38,7 +38,7 @@ def open_pair(source: Source, index: int, *, tells_absent: bool = False) -> Open
     """Opens a pair. Without `tells_absent`, a small one may come from the decoded cache."""
     if not is_large(source, index):
         image, mask = source.open(index) if tells_absent else source.load(index)
-        return OpenPair(image, mask[EVERYTHING][..., None], None)
+        return OpenPair(image, mask[EVERYTHING])
     image, mask = source.open(index)
     path = cache_folder("masks") / f"{digest([source.name(index), source.fingerprint(index)])}.tif"
     rows = path.with_suffix(".npy")  # written last
@@ -47,12 +47,13 @@ def open_pair(source: Source, index: int, *, tells_absent: bool = False) -> Open
             if not (rows.exists() and path.exists()):
                 _store(mask, path, rows)
     if (counts := read_array(rows)) is None or not path.exists():  # the cache is full
-        return OpenPair(image, Windowed((*mask.shape, 1), lambda at: mask[at][..., None]), None)
-    return OpenPair(image, open_stored(path).pixels, counts)
+        return OpenPair(image, mask)
+    stored = open_stored(path).pixels
+    return OpenPair(image, Windowed(mask.shape, lambda at: stored[at][..., 0]), counts)
 
 
 def _store(mask: Raster, path: Path, rows: Path) -> None:
-    """Keeps labels of any format as class ids in compressed tiles, so that they are drawn once."""
+    """Caches a large mask as a tiled TIFF of class ids, so that polygons are drawn only once."""
     counts = np.zeros((mask.shape[0], 256), np.uint32)
 
     def tiles() -> Iterator[Mask]:

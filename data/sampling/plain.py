@@ -1,4 +1,4 @@
-"""Crops for measuring the norms' statistics: unchanged images, with data in every pixel."""
+"""Unaugmented crops with data in every pixel, for recalibrating batch norm's statistics."""
 
 import math
 from dataclasses import dataclass
@@ -8,11 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from leanseg.data.io.scaling import scaled, scaled_labels, scaled_size
+from leanseg.data.io.scaling import scaled, scaled_mask, scaled_size
 from leanseg.data.io.windows import widened
-from leanseg.data.sampling.crops import SAMPLE, TRIES, draw_pixel, epoch_order
+from leanseg.data.sampling.crops import (
+    SAMPLE,
+    TRIES,
+    draw_pixel,
+    draw_placement,
+    epoch_order,
+    padded,
+)
 from leanseg.data.sampling.large import open_pair
-from leanseg.data.sampling.window import draw_placement, padded
 from leanseg.data.source import IGNORE, Image, Source, absent_in
 from leanseg.errors import UserError
 
@@ -50,10 +56,8 @@ class PlainCrops(Dataset[tuple[Image, int]]):
         image, pixel, tried = scaled(pair.image, size, self.antialias), None, []
         for _ in range(TRIES):
             source, target = draw_placement(size, self.crop, rng, pixel)
-            wide, inner = widened(
-                source, size, FLAT_SIDE
-            )  # a flat area may only just enter the crop
-            pixels, labels = image[wide], scaled_labels(pair.mask, size, wide)[..., 0]
+            wide, inner = widened(source, size, FLAT_SIDE)  # a flat area may only just enter it
+            pixels, labels = image[wide], scaled_mask(pair.mask, size)[wide]
             pixels, holes = pixels[inner], _blank(pixels, labels == IGNORE)[inner]
             holes |= False if (absent := absent_in(image, source)) is None else absent
             tried.append((pixels, holes, target))
@@ -70,7 +74,7 @@ class PlainCrops(Dataset[tuple[Image, int]]):
 
 
 def _blank(pixels: Image, unlabelled: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """The unlabelled pixels that lie in a flat area."""
+    """Marks the unlabelled pixels that lie in an area of one colour."""
     if not unlabelled.any():
         return unlabelled
     band, square = np.ascontiguousarray(pixels[..., 0]), np.ones((FLAT_SIDE,) * 2, np.uint8)

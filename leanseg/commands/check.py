@@ -57,7 +57,7 @@ def run(cfg: Config) -> dict[str, Any]:
         _report_stop(out, stop, cfg)
         raise
     _make_room(out, [data_marks(data, report.data_set, out)], report.tables)
-    tables = report.tables.replace_all(out)
+    tables = report.tables.write(out)
     paths = dict(zip(report.tables.files, tables, strict=True))
     words = {p.confirm: shell_line(f"data.{p.confirm}={paths[p.confirm]}") for p in report.doubts}
     report = replace(report, problems=[_with_way_out(p, words) for p in report.problems])
@@ -102,17 +102,19 @@ def _with_way_out(problem: Problem, words: dict[str, str]) -> Problem:
 
 
 def _unrecorded(out: Path) -> list[Path]:
+    """Lists the files of a report that has no record of being unedited, as an older release's."""
     summary, *others = (out / name for name in FILES)
     return unrecorded_report(summary, ("pairs", "ignored_pixels", "problems"), others)
 
 
 def _make_room(out: Path, inputs: Inputs, tables: Tables) -> None:
+    """Removes the last report if it was of the same data, and otherwise moves it to earlier/."""
     set_aside(out, _unrecorded(out))
     clear_report(out / SUMMARY, inputs, [out / name for name in FILES], tables.earlier(out))
 
 
 def _report_stop(out: Path, stop: UserError, cfg: Config) -> None:
-    """Writes what a check found before it stopped. With nothing, a report on other data stays."""
+    """Writes what a check found before it stopped. If that is nothing, other reports stay."""
     data, inputs = cfg.data, [data_marks(cfg.data, None, out)]
     proposal = {"pairs": stop.proposal} if isinstance(stop, Unpaired) and stop.proposal else {}
     found = stop if isinstance(stop, Ambiguous) and stop.pairs else None
@@ -128,12 +130,12 @@ def _report_stop(out: Path, stop: UserError, cfg: Config) -> None:
         from leanseg.reports.pages.check import write_stopped_page
 
         _say_page(write_stopped_page(out, found, cfg))
-    for path in tables.replace_all(out) if isinstance(stop, Ambiguous) else ():
+    for path in tables.write(out) if isinstance(stop, Ambiguous) else ():
         print(f"A table to start from: {path}")
 
 
 def _passed_back(data: DataConfig, out: Path) -> list[Path]:
-    """The tables in `out` that a setting may name. A check that stops cannot say which it read."""
+    """Lists the tables in `out` that a key may name: a stopped check cannot say which it read."""
     named = [Path(value).name for value in vars(data).values() if isinstance(value, str)]
     return [path for path in out.glob("*.csv") if any(fnmatch(path.name, name) for name in named)]
 
@@ -141,7 +143,7 @@ def _passed_back(data: DataConfig, out: Path) -> list[Path]:
 def _draw_samples(
     cfg: Config, data_set: DataSet, crop: tuple[int, int], file: Path
 ) -> list[tuple[Image, Mask, int]]:
-    from leanseg.data.check.sheet import draw_sheet
+    from leanseg.data.sheets import contact_sheet
     from leanseg.engine.memory.planning.recipe import decide, say_decisions
     from leanseg.engine.training.loader_settings import training_crops
 
@@ -150,7 +152,9 @@ def _draw_samples(
     crops = training_crops(planned.data, data_set, crop, cfg.seed)
     with np.errstate(over="ignore", invalid="ignore"):  # the check has reported a fill of -3.4e38
         samples = [crops[k] for k in range(SHEET_SAMPLES)]
-        draw_sheet(samples, data_set, file)
+        sheet = contact_sheet(samples, data_set)
+    with REPORTS.file(file) as stream:
+        sheet.save(stream, "PNG")
     print(f"Augmented samples with their masks: {file}", flush=True)
     return samples
 
@@ -161,7 +165,7 @@ def _say_page(page: Path | None) -> None:
 
 
 def _shares(report: Report) -> str:
-    """A table of each class's share of each split's pixels, and the images that show it."""
+    """Tabulates each class's share of each split's pixels, and the images that show it."""
     names = {label: printable(name) for label, name in enumerate(report.data_set.classes)}
     names[IGNORE] = "(ignored)"
     # One long name must not make every row wrap.

@@ -26,9 +26,8 @@ from leanseg.config.load import load_config
 from leanseg.data.io.scaling import scaled_size
 from leanseg.data.official.cityscapes import open_cityscapes, to_label_ids
 from leanseg.data.official.pairs import FilePairs
-from leanseg.data.sampling.crops import TrainingCrops
+from leanseg.data.sampling.crops import TrainingCrops, draw_placement, padded
 from leanseg.data.sampling.decoded import DecodedCache
-from leanseg.data.sampling.window import draw_placement, padded
 from leanseg.data.source import IGNORE
 from leanseg.engine.training.loader import Loader
 from leanseg.engine.training.loader_settings import LoaderSettings, training_crops

@@ -1,9 +1,7 @@
 """The commands replace their own work, and nobody else's."""
 
-import hashlib
 import json
 import shutil
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -169,8 +167,6 @@ def test_an_older_releases_png_is_replaced_only_by_the_same_mask():
 def old_geotiff(path, mask):
     with rasterio.open(write_map(path, mask), "r+") as file:
         file.update_tags(TIFFTAG_SOFTWARE=OLD_SIGNATURE)
-    content = path.read_bytes()
-    path.write_bytes(content + zlib.crc32(content).to_bytes(4, "little"))
     return path
 
 
@@ -234,13 +230,10 @@ def test_an_older_releases_report_is_kept_beside_the_new():
 def test_check_takes_over_an_older_releases_folder_and_leaves_no_stale_table():
     out = Path("runs/check")
     exports.save(out / "check.json", {"pairs": 1, "ignored_pixels": 0, "problems": []})
-    for name in ("check.html", "pairs.csv", "classes.csv"):
-        exports.save(out / name, "old")
-    digest = hashlib.sha256(b"old").hexdigest()
-    exports.save(out / ".leanseg-tables.json", {"pairs.csv": digest, "classes.csv": digest})
+    exports.save(out / "check.html", "old")
     exports.save(out / "classes.csv", "edited")
     assert command(CHECK) == 0
-    assert names(out / "earlier", "*") == {"check.json", "check.html", "pairs.csv"}
+    assert names(out / "earlier", "*") == {"check.json", "check.html"}
     tables = {path.name for path in out.glob("*.csv")}
     assert tables == {"pairs.csv", "classes.csv", "classes.new.csv", "unused.csv"}
 
@@ -348,7 +341,6 @@ def test_a_corrected_map_is_a_label_and_one_with_overviews_is_not():
         write_map(Path(f"d/images/{seed}.tif"), land(48, 64, seed=seed))
     words = "predict.format=geotiff predict.probabilities=true"
     assert command("predict weights=run input=d/images out=d/masks", words) == 0
-    old_geotiff(Path("d/masks/3.tif"), exports.truth(3))
     old_geotiff(Path("d/masks/4.tif"), exports.truth(4))
     for name in ("0", "1", "3"):
         paint_map(f"d/masks/{name}.tif")

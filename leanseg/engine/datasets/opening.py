@@ -9,7 +9,6 @@ from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.given import Given
 from leanseg.data.check.problems import Problem, Unpaired, counted
 from leanseg.data.check.report import Report, check
-from leanseg.data.check.split import Subset
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
 from leanseg.data.demo import open_demo
@@ -17,7 +16,7 @@ from leanseg.data.io.text import printable
 from leanseg.data.items import check_items
 from leanseg.data.official.download import MissingTrain, with_downloads
 from leanseg.data.run_tables import NO_RUN, Earlier
-from leanseg.data.source import DataSet
+from leanseg.data.source import DataSet, Subset
 from leanseg.errors import UserError
 from leanseg.processes import shell_line
 

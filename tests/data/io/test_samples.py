@@ -103,6 +103,14 @@ def test_cmyk_tiffs(tmp_path, bits, alpha):
     np.testing.assert_allclose(image, light * max(top, 255), atol=1)
 
 
+@pytest.mark.parametrize("tag", range(1, 9))
+def test_cmyk_tiffs_with_any_rotation(tmp_path, tag):
+    inks = noise(255, 4)
+    rgb = (255 - inks[..., :3]) * (1 - inks[..., 3:] / 255)
+    image = read_image(tiff_of(tmp_path, inks, 8, 5, {274: [tag]}))
+    np.testing.assert_allclose(image, upright(rgb, tag), atol=1)
+
+
 def ycbcr(rgb, red=0.299, blue=0.114):
     luma = rgb @ [red, 1 - red - blue, blue]
     return luma, (rgb[..., 2] - luma) / (2 - 2 * blue), (rgb[..., 0] - luma) / (2 - 2 * red)

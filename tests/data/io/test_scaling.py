@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from leanseg.data.io import scaling
-from leanseg.data.io.scaling import scaled, scaled_labels
+from leanseg.data.io.scaling import scaled, scaled_mask
 from leanseg.data.source import EVERYTHING, blocks
 
 SIZES = [(9, 13), (37, 52), (50, 70), (70, 101), (250, 333)]
@@ -38,4 +38,4 @@ def test_a_pixel_takes_the_label_under_its_centre(size):
     mask = np.random.default_rng(0).integers(0, 9, (47, 61), np.uint8)
     whole = F.interpolate(torch.tensor(mask)[None, None].double(), size, mode="nearest-exact")[0, 0]
     for window in [EVERYTHING, *blocks(size, 40)]:
-        np.testing.assert_array_equal(scaled_labels(mask, size, window), whole[window])
+        np.testing.assert_array_equal(scaled_mask(mask, size)[window], whole[window])

@@ -95,20 +95,21 @@ def test_vistas_with_its_real_label_list(real_data, tmp_path):
     np.testing.assert_array_equal(vistas.val.load_mask(0), mask)
 
 
-def test_vistas_label_list_with_its_values_as_text_or_missing(tmp_path):
+@pytest.mark.parametrize("fault", [{"evaluate": "false"}, {"color": [None, 0, 0]}, {"color": [1]}])
+def test_a_changed_vistas_label_list_is_refused(tmp_path, fault):
     for split in ("training", "validation"):
         save_pair(tmp_path / split / "images/a.jpg", tmp_path / split / "labels/a.png", [[0, 1]])
     labels = [
-        {"readable": "Void", "color": [0, 0, 0], "evaluate": "false"},
-        {"readable": "Bird ", "color": ["165", 42.0, 42], "evaluate": "True"},
+        {"readable": "Void", "color": [0, 0, 0], "evaluate": False},
+        {"readable": "Bird ", "color": [165, 42, 42], "evaluate": True},
     ]
     (tmp_path / "config.json").write_text(json.dumps({"labels": labels}))
     vistas = open_vistas(tmp_path)
     assert named(vistas, vistas.val.load_mask(0)) == ["ignored", "Bird"]
     assert vistas.colours == ((165, 42, 42),)
-    labels[1]["color"][0] = None
+    labels[1] |= fault
     (tmp_path / "config.json").write_text(json.dumps({"labels": labels}))
-    with pytest.raises(UserError, match="label 1 has a bad"):
+    with pytest.raises(UserError, match="not Vistas' label list"):
         open_vistas(tmp_path)
 
 

@@ -1,9 +1,10 @@
 import pickle
+import sys
 
 import numpy as np
 import pytest
 
-from leanseg.data.sampling.augment import Augmentation, _library
+from leanseg.data.sampling.augment import Augmentation
 from leanseg.data.source import IGNORE, IMAGENET_MEAN, IMAGENET_STD
 from leanseg.errors import UserError
 from tests.data.sources import blocks
@@ -70,11 +71,12 @@ def test_deep_images_keep_their_units(bands):
 )
 def test_mistakes_are_named_before_training(step, message):
     with pytest.raises(UserError, match=message):
-        Augmentation([step], IMAGENET_MEAN, IMAGENET_STD).rehearse((32, 48))
+        Augmentation([step], IMAGENET_MEAN, IMAGENET_STD).dry_run((32, 48))
 
 
 def transforms_that_need_no_argument():
-    library = _library()
+    Augmentation([{"name": "NoOp"}], IMAGENET_MEAN, IMAGENET_STD)  # imports it, offline
+    library = sys.modules["albumentations"]
     for name, kind in vars(library).items():
         is_transform = isinstance(kind, type) and issubclass(kind, library.BasicTransform)
         if not is_transform or name.startswith(("Normalize", "ToTensor", "ToFloat", "FromFloat")):

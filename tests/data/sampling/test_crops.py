@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
-from leanseg.data.sampling.class_index import images_by_class
-from leanseg.data.sampling.crops import TrainingCrops
+from leanseg.data.sampling.crops import TrainingCrops, images_by_class
 from leanseg.data.source import IGNORE
 from tests.data.sources import blocks, in_memory
 
@@ -92,7 +91,7 @@ def test_the_class_index_is_cached_until_a_mask_changes(tmp_path, monkeypatch):
 
     assert index() == index() == {0: [0, 1, 2, 3, 5, 6, 7, 8, 9], 5: [3]}
     assert source.reads == 10
-    next(tmp_path.glob("*/*.npy")).write_bytes(b"damaged")
+    next(tmp_path.glob("*/*.pickle")).write_bytes(b"damaged")
     assert index()[5] == [3]
     source.samples[0][1][0, 0] = 254
     assert index()[254] == [0]

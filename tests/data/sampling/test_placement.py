@@ -1,7 +1,6 @@
 import numpy as np
 
-from leanseg.data.sampling.crops import TrainingCrops
-from leanseg.data.sampling.window import draw_placement
+from leanseg.data.sampling.crops import TrainingCrops, draw_placement
 from leanseg.data.source import IGNORE
 from tests.data.sources import blocks, in_memory
 
@@ -20,7 +19,7 @@ def test_a_placement_fits_the_image_and_the_crop_and_covers_the_pixel():
 
 def test_every_position_is_drawn():
     rng = np.random.default_rng(0)
-    starts = {draw_placement((20, 16), (16, 16), rng).source[0].start for _ in range(100)}
+    starts = {draw_placement((20, 16), (16, 16), rng)[0][0].start for _ in range(100)}
     assert starts == {0, 1, 2, 3, 4}
 
 
