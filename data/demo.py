@@ -20,6 +20,7 @@ VERSION = 1  # of the drawing, for caches
 
 
 def open_demo(size: tuple[int, int]) -> DataSet:
+    """Makes the data set of `data=demo`, with images of this height and width."""
     return DataSet(Scenes("train", 8192, size), Scenes("val", 96, size), CLASSES, COLOURS)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from leanseg.data.check.leaks import Plan
 from leanseg.data.check.problems import counted
 from leanseg.data.check.report import Report, check
-from leanseg.data.check.split import Split
+from leanseg.data.check.sample import Split
 from leanseg.data.io.arrays import bands_first, mask_of, raster_of
 from leanseg.data.io.rasters import ignoring
 from leanseg.data.palette import default_colours

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from leanseg.data.check.likeness import same_pictures
-from leanseg.data.check.split import Split
+from leanseg.data.check.sample import Split
 from leanseg.data.check.sweep import sweep
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.tables import read_csv, write_csv

@@ -28,6 +28,8 @@ CJK_FONTS = ("NotoSansCJK-Regular.ttc", "msyh.ttc", "Arial Unicode.ttf")  # if t
 
 
 class Swatch(NamedTuple):
+    """One entry of a legend."""
+
     text: str
     colour: Colour
 

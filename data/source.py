@@ -157,7 +157,7 @@ class DataSet:
     test: Source | None = None
     # The check finds out the rest.
     profile: Profile | None = None
-    levels: tuple[float, float] | None = None  # the least and the most; see `levels_of`
+    levels: tuple[float, float] | None = None  # the lowest peak and highest mean of any image
     deep: bool = False  # the images have more than 8 bits
     no_data: float | None = None  # the value that marks it, if all images have the same
     leaks: Mapping[str, int] = field(default_factory=dict)  # by split: images that were trained on

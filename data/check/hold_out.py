@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 from leanseg.data.check.related import MOST_LAG, Chosen, Relations
@@ -94,13 +95,11 @@ def _is_scene(relations: Relations, members: Chosen) -> bool:
 
 def _ends(relations: Relations, members: Chosen) -> Iterator[NDArray[Any]]:
     """Yields the members in orders that start at one end: of a scene, or of a chain of frames."""
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
-
     down, across = relations.centres.round(2).T
     for order in (
         np.lexsort([across, down, relations.scenes]),
         np.lexsort([down, across, relations.scenes]),
-        reverse_cuthill_mckee(relations.graph()),
+        scipy.sparse.csgraph.reverse_cuthill_mckee(relations.graph()),
     ):
         yield from (order[members[order]][::way] for way in (-1, 1))
 

@@ -8,8 +8,7 @@ import numpy as np
 from leanseg.data.check.hold_out import hold_out
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.related import Relations, relate
-from leanseg.data.check.sample import count_pixels
-from leanseg.data.check.split import Split
+from leanseg.data.check.sample import Split, count_pixels
 from leanseg.data.check.sweep import sweep
 from leanseg.data.io.cache_files import digest
 from leanseg.data.source import UNUSED
@@ -22,8 +21,8 @@ class Plan:
     """How to divide a source. Each sequence has an entry for each of its pairs."""
 
     splits: Sequence[str]  # "" for a pair that is free to go to train or to val
-    draws: Sequence[float]  # see `hold_out`
-    share: float
+    draws: Sequence[float]  # from 0 to 1: a free pair goes to val if its number is below `share`
+    share: float  # of the pairs, for val
     families: Sequence[str]  # pairs with the same one stay together; "" is none
     preferred: Sequence[str] = ()  # for free pairs: their splits in an earlier run, or ""
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 from leanseg.data.source import Absent, Image
@@ -71,7 +72,6 @@ def likeness_of(image: Image, absent: Absent) -> Likeness:
 
 def same_pictures(known: Sequence[str], asked: Sequence[str]) -> list[int | None]:
     """Finds, for each asked sketch, the index of a known one that shows the same picture."""
-    from scipy.spatial import KDTree
 
     def vectors(sketches: Sequence[str]) -> tuple[list[int], NDArray[Any]]:
         places = [at for at, text in enumerate(sketches) if _SKETCH_TEXT.fullmatch(text)]
@@ -81,7 +81,7 @@ def same_pictures(known: Sequence[str], asked: Sequence[str]) -> list[int | None
         return places, levels / np.linalg.norm(levels, axis=1, keepdims=True).clip(1)
 
     (old, stored), (new, wanted) = vectors(known), vectors(asked)
-    nearest = KDTree(stored).query(wanted, distance_upper_bound=SAME_SKETCH)[1].tolist()
+    _, nearest = scipy.spatial.KDTree(stored).query(wanted, distance_upper_bound=SAME_SKETCH)
     found = {at: old[match] for at, match in zip(new, nearest, strict=True) if match < len(old)}
     return [found.get(at) for at in range(len(asked))]
 

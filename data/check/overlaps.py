@@ -9,6 +9,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 from leanseg.data.check.likeness import MARGIN, THUMBNAIL, Likeness
@@ -57,14 +58,12 @@ def place_tiles(
 
 def _overlaps(looks: Sequence[Likeness]) -> Iterator[Overlap]:
     """Yields the overlaps. Two landmarks that agree propose a shift, and the pixels confirm it."""
-    from scipy.spatial import KDTree
-
     marks = [look.landmarks for look in looks]
     owners = np.repeat(np.arange(len(marks)), [len(own) for own in marks])
     if not len(owners):
         return
     every = np.concatenate(marks).astype(np.float32)
-    tree = KDTree(every[:, 2:], balanced_tree=False)
+    tree = scipy.spatial.KDTree(every[:, 2:], balanced_tree=False)
     asked = tree.indices  # in the tree's own order, which keeps its nodes in the processor's cache
     found = tree.query(
         every[asked, 2:], NEIGHBOURS + 1, eps=3, distance_upper_bound=4 * FARTHEST, workers=-1
@@ -102,12 +101,10 @@ def _mismatch(one: Likeness, other: Likeness, shift: NDArray[Any]) -> float:
 
 def _most_coincide(one: Likeness, other: Likeness, shift: NDArray[Any]) -> bool:
     """Whether the overlap's landmarks agree, and not only those of one object on a plain ground."""
-    from scipy.spatial.distance import cdist
-
     low, high = np.maximum(shift, 0) + MARGIN, np.minimum(one.size, shift + other.size) - MARGIN
     places = one.landmarks[:, :2].astype(np.float32), other.landmarks[:, :2] + shift
     ours, theirs = (own[((own >= low) & (own < high)).all(axis=1)] for own in places)
-    shared = (cdist(ours, theirs, "chebyshev") < 2).any(axis=1).sum()
+    shared = (scipy.spatial.distance.cdist(ours, theirs, "chebyshev") < 2).any(axis=1).sum()
     return bool(shared >= LEAST_SHARED * min(len(ours), len(theirs)))
 
 

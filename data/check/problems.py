@@ -67,6 +67,7 @@ def some(items: Iterable[object], most: int = 6) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Writes a number with its noun: "1 class", "1,200 images"."""
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 

@@ -10,6 +10,7 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 from leanseg.data.check.likeness import Likeness
@@ -44,13 +45,12 @@ class Relations:
 
     def near(self, chosen: Chosen) -> Chosen:
         """The chosen images, and each that is directly related to one of them."""
-        from scipy.spatial import KDTree
-
         chosen = self.with_units(chosen)
         near = chosen.copy()
         near[self.links[chosen[self.links].any(axis=1)]] = True
         places = np.column_stack([2 * self.scenes, self.centres])
-        gaps = KDTree(places[chosen]).query(places, p=np.inf, distance_upper_bound=1)[0]
+        tree = scipy.spatial.KDTree(places[chosen])
+        gaps = tree.query(places, p=np.inf, distance_upper_bound=1)[0]
         return self.with_units(near | (gaps < 0.98))  # tiles that only touch are 1 apart
 
     def graph(self) -> Any:
@@ -83,9 +83,7 @@ def relate(names: Sequence[str], looks: Sequence[Likeness], *keys: Sequence[str]
 
 def _look_alikes(small: NDArray[Any], limit: float) -> Iterator[tuple[bool, NDArray[Any]]]:
     """Yields pairs that look alike, for each of the eight ways to flip and turn the first."""
-    from scipy.spatial import KDTree
-
-    tree = KDTree(_pooled(small, 4).reshape(-1, 16))
+    tree = scipy.spatial.KDTree(_pooled(small, 4).reshape(-1, 16))
     for way in range(8):
         turned = np.rot90(small if way < 4 else small[:, ::-1], way, axes=(1, 2))
         coarse = _pooled(turned, 4).reshape(-1, 16)
@@ -136,12 +134,9 @@ def _to_first(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _graph(count: int, pairs: NDArray[Any]) -> Any:
-    from scipy.sparse import csr_array
-
-    return csr_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
+    return scipy.sparse.csr_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
 
 
 def _components(count: int, pairs: NDArray[Any]) -> NDArray[Any]:
-    from scipy.sparse.csgraph import connected_components
-
-    return np.asarray(connected_components(_graph(count, pairs), directed=False)[1])
+    _, numbers = scipy.sparse.csgraph.connected_components(_graph(count, pairs), directed=False)
+    return np.asarray(numbers)

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from leanseg.data.check.leaks import Plan, divided, find_leaks, relations_of
 from leanseg.data.check.problems import Problem, counted, some
-from leanseg.data.check.sample import Sample, class_widths, count_pixels, inspect, pooled
-from leanseg.data.check.split import Split
+from leanseg.data.check.sample import Sample, Split, class_widths, count_pixels, inspect, pooled
 from leanseg.data.check.sweep import sweep
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
 from leanseg.data.source import IGNORE, UNUSED, DataSet, Profile
@@ -89,6 +88,7 @@ def check(
     splits = {name: Split(one, {}) for name, one in sources.items() if one is not None}
     problems = [*found, *_read(list(splits.values()), root, len(classes), fresh, threads)]
     problems += _drop_odd_images(splits)
+
     good = [(name, split, index) for name, split in splits.items() for index in split.good]
     marks = {name: seen(split) for name, split in splits.items() if seen}
     earlier = [bool(seen and marks[name][index]) for name, _, index in good]
@@ -103,14 +103,18 @@ def check(
         splits = {name: whole.part(own) for name, own in parts.items() if own or name != "test"}
     names = [split.source.name(index) for _, split, index in good]
     leaks, warnings = find_leaks(relations, names, homes, earlier)
-    for name, one in () if rotation_settled else _good_samples(splits):
+
+    samples = _good_samples(splits)
+    for name, one in samples:
         # A quarter turn swaps height and width, so only a square image passes the size check.
-        if one.rotation in (2, 3, 4) or (one.rotation > 4 and one.height == one.width):
+        is_unsure = one.rotation in (2, 3, 4) or (one.rotation > 4 and one.height == one.width)
+        if is_unsure and not rotation_settled:
             problems.append(rotation_warning(name, one.rotation))
     problems += warnings
-    problems += [Problem(name, s.remark, False) for name, s in _good_samples(splits) if s.remark]
+    problems += [Problem(name, one.remark, error=False) for name, one in samples if one.remark]
     problems += _missing_classes(splits, classes, root)
     problems = sorted(dict.fromkeys(problems), key=lambda problem: not problem.error)
+
     every = [split.good[index] for _, split, index in good]
     usable = replace(
         data_set,

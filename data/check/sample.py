@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,17 @@ from leanseg.data.check.likeness import Likeness, likeness_of, reduced, shrink_f
 from leanseg.data.check.traits import Traits, fill_advice, traits_of
 from leanseg.data.io.stored import image_header
 from leanseg.data.io.windows import Thinned, histogram, is_held, windows_of
-from leanseg.data.source import BLOCK, IGNORE, Absent, Image, Mask, Source, Window, absent_in
+from leanseg.data.source import (
+    BLOCK,
+    IGNORE,
+    Absent,
+    Image,
+    Mask,
+    Source,
+    Subset,
+    Window,
+    absent_in,
+)
 from leanseg.errors import UserError
 
 LINES = 32  # rows, and as many columns, along which the widths of classes are measured
@@ -38,10 +49,38 @@ class Sample:
     known: int  # pixels that have data
     mean: list[float]  # of those, by band; empty for 8-bit RGB, which has its weights' figures
     variance: list[float]
-    levels: tuple[float, float] | None  # see `levels_of`; None for 8-bit RGB too
+    levels: tuple[float, float] | None  # its peak and its mean value; None for 8-bit RGB too
     likeness: Likeness
     traits: Traits
     remark: str  # a warning about the pair, or ""
+
+
+@dataclass(frozen=True)
+class Split:
+    """One split after the check: its source, and the facts of the pairs that could be read."""
+
+    source: Source
+    good: dict[int, Sample]  # by index
+
+    def pixels(self) -> NDArray[np.int64]:
+        """Counts each label's pixels in the good pairs."""
+        return count_pixels(self.good.values())
+
+    def images(self) -> Counter[int]:
+        """Counts the good pairs that show each label."""
+        return Counter(label for sample in self.good.values() for label in sample.labels)
+
+    def sketch(self, index: int) -> str:
+        """The pair's `Likeness.sketch`, or "" if it is bad."""
+        return self.good[index].likeness.sketch() if index in self.good else ""
+
+    def part(self, indices: Sequence[int]) -> "Split":
+        good = {at: self.good[index] for at, index in enumerate(indices) if index in self.good}
+        return Split(Subset(self.source, tuple(indices)), good)
+
+    def without_bad(self) -> Source:
+        is_whole = len(self.good) == len(self.source)
+        return self.source if is_whole else Subset(self.source, tuple(self.good))
 
 
 def inspect(source: Source, index: int, classes: int) -> Sample:

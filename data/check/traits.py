@@ -29,6 +29,7 @@ class Traits:
 
 
 def traits_of(image: Image, mask: Mask, absent: Absent) -> Traits:
+    """Measures a pair at a grid of points. `absent` marks the pixels without data."""
     step = math.ceil(max(mask.shape) / SIDE)
     points = np.s_[::step, ::step]
     layout = cv2.resize(mask[points], (LAYOUT, LAYOUT), interpolation=cv2.INTER_NEAREST_EXACT)

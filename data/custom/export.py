@@ -9,7 +9,7 @@ from leanseg.data.check.hold_out import held_out_area
 from leanseg.data.check.leaks import Plan
 from leanseg.data.check.problems import Unpaired, counted, some
 from leanseg.data.check.report import Report, check
-from leanseg.data.check.split import Split
+from leanseg.data.check.sample import Split
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
 from leanseg.data.custom.accounting import account, class_table, rows_of
 from leanseg.data.custom.doubts import judged

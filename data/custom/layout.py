@@ -19,8 +19,7 @@ from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Detected, Found, Survey
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import IMAGE_SUFFIXES
-from leanseg.data.io.mask_classes import mask_classes
-from leanseg.data.io.predicted import Signed, is_corrected, signature_of
+from leanseg.data.io.predicted import Signed, is_corrected, mask_classes, signature_of
 from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_ends, read_json
 from leanseg.errors import UserError
 

@@ -52,7 +52,7 @@ class Stored:
     stamp: str = ""  # of a large map, which training opens again for each crop
 
     def once(self, question: object, answer: Callable[[], T]) -> T:
-        """Caches an answer that needs a pass over a whole large map."""
+        """Returns `answer()`. For a large map, where that reads every pixel, it is cached."""
         if not self.stamp:
             return answer()
         if (self.stamp, question) not in _FACTS:
@@ -135,6 +135,7 @@ def naming(name: Path | str) -> Iterator[None]:
 
 
 def refuse_if_huge(path: Path | str, height: int, width: int, bands: int = 1) -> None:
+    """Raises a UserError if an image of this size is too large to hold in memory."""
     if height * width > MAX_PIXELS:
         excess = f"{width}×{height} is over the limit of {MAX_PIXELS // 10**6} megapixels"
     elif bands > MAX_BANDS:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
@@ -76,8 +77,6 @@ def _direct_png(path: Path, picture: PIL.Image.Image) -> NDArray[Any] | None:
     plain = picture.mode == "RGB" and not {"transparency", "interlace"} & picture.info.keys()
     if raw[24] != 16 and not (plain and raw[-8:-4] == b"IEND"):  # 24: the header's bit depth
         return None
-    import imagecodecs
-
     return np.asarray(imagecodecs.png_decode(raw))
 
 

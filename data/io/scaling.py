@@ -11,6 +11,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 from leanseg.data.io.windows import Windowed, by_blocks
@@ -118,14 +119,12 @@ def _scaled_pixels(image: Raster, ratios: list[float], antialias: bool, window: 
 
 
 def _filtered_rows(pixels: Image, centres: NDArray[Any], ratio: float, antialias: bool) -> Image:
-    from scipy.sparse import csr_array
-
     reach, length = math.ceil(ratio), len(pixels)
     sources = np.floor(centres).astype(int)[:, None] + np.arange(1 - reach, reach + 1)
     weights = filter_weights(sources, centres[:, None], ratio, length, antialias)
     rows, taps = np.nonzero(weights)
     entries = weights[rows, taps].astype(np.float32), (rows, sources[rows, taps])
-    product = csr_array(entries, (len(centres), length)) @ pixels.reshape(length, -1)
+    product = scipy.sparse.csr_array(entries, (len(centres), length)) @ pixels.reshape(length, -1)
     return np.asarray(product).reshape(-1, *pixels.shape[1:])
 
 

@@ -10,6 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
@@ -169,8 +170,6 @@ def _colours(path: Path, file: Any, tiff: tiffs.Tiff | None) -> str:
 
 def _converted_by_libtiff(path: Path, tiff: tiffs.Tiff) -> NDArray[Any]:
     """Decodes a turned CMYK or YCbCr TIFF, unturned. GDAL would mirror each strip by itself."""
-    import imagecodecs
-
     refuse_if_huge(path, *tiff.shape)
     with reading(path):
         pixels = imagecodecs.tiff_decode(path.read_bytes(), asrgb=True)[..., :3]

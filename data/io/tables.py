@@ -18,6 +18,7 @@ def write_csv(path: Path, rows: Iterable[Sequence[object]], opened: Opener = ato
 
 
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
+    """Formats rows as CSV, in which no text can run as a spreadsheet's formula."""
     text = io.StringIO()
     # Every name is quoted, since some spreadsheets split at semicolons too.
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row) for row in rows)

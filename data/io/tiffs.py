@@ -33,6 +33,7 @@ class Tiff(NamedTuple):
 
 
 def tiff_of(path: Path) -> Tiff:
+    """Reads a TIFF's tags. The answer is cached until the file changes."""
     return _tiff_of(path, stamp(path))
 
 

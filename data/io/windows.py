@@ -77,6 +77,7 @@ def windows_of(raster: Raster) -> Iterable[Window]:
 
 
 def cropped(whole: Raster, area: Area) -> Raster:
+    """Makes a raster of one area of another, without reading any pixels."""
     return Windowed(
         (area.bottom - area.top, area.right - area.left, *whole.shape[2:]),
         lambda window: np.ascontiguousarray(whole[moved(window, area.top, area.left)]),

@@ -7,6 +7,7 @@ from typing import Any
 
 import cv2
 import numpy as np
+import scipy
 
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.images import is_litter, reading
@@ -131,10 +132,8 @@ def _read_values(path: Path) -> Mask:
     """Reads a mask's bytes as stored: palette indices stay indices."""
     with reading(path):
         if path.suffix == ".mat":  # SBD
-            from scipy.io import loadmat
-
             with path.open("rb") as stream:
-                values = loadmat(stream, simplify_cells=True)["GTcls"]["Segmentation"]
+                values = scipy.io.loadmat(stream, simplify_cells=True)["GTcls"]["Segmentation"]
         else:
             with open_picture(path) as file:
                 values = np.asarray(file)

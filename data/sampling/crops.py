@@ -142,6 +142,7 @@ def padded(pixels: Image, target: Window, crop: Size, fill: Sequence[float] | fl
 
 @lru_cache(maxsize=2)
 def epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
+    """Shuffles the images' indices for one epoch, alike in every worker and rank."""
     return np.random.default_rng([ORDER, epoch, seed]).permutation(count)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
@@ -90,13 +91,12 @@ def _grown(pixels: NDArray[np.bool_], side: int) -> NDArray[np.bool_]:
 
 def _mirrored(pixels: Image, holes: NDArray[np.bool_]) -> Image:
     """Fills the holes in place, by reflecting the image in their nearest edge."""
-    from scipy.ndimage import distance_transform_edt
-
     last = np.array(holes.shape)[:, None] - 1
     while holes.any():
         places = np.array(np.nonzero(holes))
-        nearest = distance_transform_edt(holes, return_distances=False, return_indices=True)
-        nearest = nearest[:, *places]
+        nearest = scipy.ndimage.distance_transform_edt(
+            holes, return_distances=False, return_indices=True
+        )[:, *places]
         opposite = 2 * nearest - places - np.sign(nearest - places)
         is_known = ((opposite >= 0) & (opposite <= last)).all(axis=0)
         is_known &= ~holes[*opposite.clip(0, last)]  # the edge's own neighbours always are

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 
 from leanseg.cli import main
 from leanseg.config.load import load_config
-from leanseg.data.official.vistas import open_vistas
-from leanseg.data.official.vistas_classes import CLASSES, COLOURS
+from leanseg.data.official.vistas import CLASSES, COLOURS, open_vistas
 from leanseg.engine.inference import evaluation_report
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.records import published

@@ -14,8 +14,8 @@ from leanseg.data.check.problems import Ambiguous
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.masks.legend import GREY, distances, pack, packed, runs, unpack
 from leanseg.data.io.gdal import image_stamp
-from leanseg.data.io.mask_classes import mask_classes
 from leanseg.data.io.masks import NO_DATA, NOISE, MaskReader
+from leanseg.data.io.predicted import mask_classes
 from leanseg.data.io.windows import windows_of
 from leanseg.errors import UserError
 

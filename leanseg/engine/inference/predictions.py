@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngInfo
 
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
-from leanseg.data.io.mask_classes import png_palette, png_text
-from leanseg.data.io.predicted import SIGNATURE, is_predicted, mask_signature
+from leanseg.data.io.predicted import SIGNATURE, is_predicted, mask_signature, png_palette, png_text
 from leanseg.data.palette import overlay
 from leanseg.data.source import Colour, Image, Mask, Window
 from leanseg.errors import UserError

@@ -4,8 +4,7 @@ import sys
 from pathlib import Path
 
 from leanseg.data.io.text import printable
-from leanseg.data.official.vistas import MEAN, STD
-from leanseg.data.official.vistas_classes import CLASSES, COLOURS
+from leanseg.data.official.vistas import CLASSES, COLOURS, MEAN, STD
 from leanseg.engine.records.weights import FILE_NAME, ModelInfo, is_leanseg_model, read_info
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
