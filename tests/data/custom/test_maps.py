@@ -4,7 +4,7 @@ import shlex
 import subprocess
 import sys
 import tracemalloc
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -195,8 +195,8 @@ def test_the_check_finds_the_same_by_window(tmp_path, monkeypatch, encoding):
     assert sorted(one["pixels"] for one in parts.as_json()["classes"]) == sorted(expected)
     for one, other in zip(*(r.splits["train"].good.values() for r in (whole, parts)), strict=True):
         assert one.mean + one.variance == pytest.approx(other.mean + other.variance)
-        apart = dict.fromkeys(("mean", "variance", "digest", "line_pixels", "line_runs"))
-        assert replace(one, **apart) == replace(other, **apart)
+        apart = dict.fromkeys(("mean", "variance", "digest", "lines"))
+        np.testing.assert_equal(asdict(replace(one, **apart)), asdict(replace(other, **apart)))
 
 
 def test_the_check_never_holds_a_large_map_or_its_mask(tmp_path):
