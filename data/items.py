@@ -199,6 +199,7 @@ def _good(split: Split) -> Items:
     """The split's good items, with the labels that the check found in each."""
     source, indices = split.source, list(split.good)
     if isinstance(source, Subset):
-        source, indices = source.source, [source.indices[index] for index in indices]
+        indices = [source.indices[index] for index in indices]
+        source = source.source
     assert isinstance(source, Items)
     return replace(source, indices=indices, labels=[each.labels for each in split.good.values()])
