@@ -20,6 +20,7 @@ VERSION = 1  # of the drawing, for caches
 
 
 def open_demo(size: tuple[int, int]) -> DataSet:
+    """Makes the data set of `data=demo`, with images of this height and width."""
     return DataSet(Scenes("train", 8192, size), Scenes("val", 96, size), CLASSES, COLOURS)
 
 
@@ -39,9 +40,6 @@ class Scenes(Source):
 
     def fingerprint(self, index: int) -> str:
         return f"{self.name(index)} {self.size} {VERSION}"
-
-    def load_mask(self, index: int) -> Mask:
-        return self.load(index)[1]
 
     def load(self, index: int) -> tuple[Image, Mask]:
         rng = np.random.default_rng([self.split == "val", index])
@@ -81,7 +79,7 @@ def _outline(
 
 
 def _surface(label: int, inside: NDArray[np.bool_], rng: np.random.Generator) -> Image:
-    """The colours of the pixels inside: one for all, or one each."""
+    """Colours an object: with one colour for all its pixels, or with a texture."""
     if label in (DISC, RING):
         return rng.uniform((190, 50, 10), (250, 190, 70))
     shades = rng.uniform(((10, 40, 90), (70, 160, 170)), ((50, 100, 160), (130, 230, 250)))

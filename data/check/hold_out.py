@@ -1,10 +1,11 @@
-"""Chooses the validation images where the user has not, so that none shows what train shows."""
+"""Holds out validation images, or an area of one image, that show nothing that train shows."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
 from leanseg.data.check.related import MOST_LAG, Chosen, Relations
@@ -71,7 +72,7 @@ def _whole_groups(
 def _cut(
     relations: Relations, members: Chosen, pixels: NDArray[Any], share: float
 ) -> tuple[Chosen, Chosen] | None:
-    """One end of a video or a scene as val, and what is left out between it and train."""
+    """Chooses one end of a video or a scene as val. Also returns the gap between it and train."""
     cuts: list[tuple[float, int, Chosen, Chosen]] = []
     for order in _ends(relations, members):
         # By units, since an image's copies go with it.
@@ -94,13 +95,11 @@ def _is_scene(relations: Relations, members: Chosen) -> bool:
 
 def _ends(relations: Relations, members: Chosen) -> Iterator[NDArray[Any]]:
     """Yields the members in orders that start at one end: of a scene, or of a chain of frames."""
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
-
     down, across = relations.centres.round(2).T
     for order in (
         np.lexsort([across, down, relations.scenes]),
         np.lexsort([down, across, relations.scenes]),
-        reverse_cuthill_mckee(relations.graph()),
+        scipy.sparse.csgraph.reverse_cuthill_mckee(relations.graph()),
     ):
         yield from (order[members[order]][::way] for way in (-1, 1))
 
@@ -143,7 +142,7 @@ def _pixels_by_line(mask: Raster) -> list[NDArray[Any]]:
 
 
 def _imbalance(one: NDArray[Any], other: NDArray[Any]) -> float:
-    """How unlike two counts of pixels by class are: from 0 to 1, with each class counted alike."""
+    """Measures from 0 to 1 how two sets' class shares differ, with each class counted alike."""
     one, other = (counts / max(1, counts.sum()) for counts in (one, other))
     present = one + other > 0
     return float(np.abs(one - other)[present] @ (1 / (one + other)[present]) / max(1, sum(present)))

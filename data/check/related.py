@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
 
-from leanseg.data.check.likeness import Likeness, thumbnail
+from leanseg.data.check.likeness import Likeness
 from leanseg.data.check.overlaps import place_tiles
 
 Chosen = NDArray[np.bool_]  # one for each image
@@ -25,7 +26,7 @@ MOST_LAG = 16  # frames
 
 @dataclass(frozen=True)
 class Relations:
-    """Which images show the same thing. They are numbered by their place in each array."""
+    """The relations between a data set's images, which are numbered from 0."""
 
     units: NDArray[Any]  # the same number for copies, and for a group that the user named
     links: NDArray[Any]  # pairs × 2: images that look alike, or are frames of one shot
@@ -33,32 +34,27 @@ class Relations:
     centres: NDArray[Any]  # images × 2: in its scene, as a multiple of the tiles' size
     sizes: NDArray[Any]  # images × 2
 
-    @classmethod
-    def from_lists(cls, **lists: list[Any]) -> Self:
-        units, scenes, links = (np.array(lists[key], int) for key in ("units", "scenes", "links"))
-        centres, sizes = (np.reshape(lists[key], (-1, 2)) for key in ("centres", "sizes"))
-        return cls(units, links.reshape(-1, 2), scenes, centres, sizes)
-
     def groups(self) -> NDArray[Any]:
-        """The same number for all images that a chain of relations joins."""
+        """Numbers the images so that all those joined by a chain of relations share a number."""
         pairs = [self.links, _to_first(self.units), _to_first(self.scenes)]
         return _components(len(self.units), np.concatenate(pairs))
 
     def with_units(self, chosen: Chosen) -> Chosen:
+        """The chosen images, with their copies and the rest of their named groups."""
         return np.isin(self.units, self.units[chosen])
 
     def near(self, chosen: Chosen) -> Chosen:
         """The chosen images, and each that is directly related to one of them."""
-        from scipy.spatial import KDTree
-
         chosen = self.with_units(chosen)
         near = chosen.copy()
         near[self.links[chosen[self.links].any(axis=1)]] = True
         places = np.column_stack([2 * self.scenes, self.centres])
-        gaps = KDTree(places[chosen]).query(places, p=np.inf, distance_upper_bound=1)[0]
+        tree = scipy.spatial.KDTree(places[chosen])
+        gaps = tree.query(places, p=np.inf, distance_upper_bound=1)[0]
         return self.with_units(near | (gaps < 0.98))  # tiles that only touch are 1 apart
 
     def graph(self) -> Any:
+        """The links and the copies, as a sparse matrix."""
         return _graph(len(self.units), np.concatenate([self.links, _to_first(self.units)]))
 
 
@@ -68,9 +64,9 @@ def relate(names: Sequence[str], looks: Sequence[Likeness], *keys: Sequence[str]
     for values in keys:
         own = [value or f"\0{number}" for number, value in enumerate(values)]
         copies.append(_to_first(np.array(own, object)))
-    textured = np.flatnonzero([bool(look.thumbnail) for look in looks])
+    textured = np.flatnonzero([look.levels.size for look in looks])
     if len(textured) > 1:
-        small = np.array([_pooled(thumbnail(looks[number]), 16) for number in textured.tolist()])
+        small = np.array([_pooled(looks[number].thumbnail(), 16) for number in textured.tolist()])
         small -= small.mean(axis=(1, 2), keepdims=True)
         small /= np.linalg.norm(small, axis=(1, 2), keepdims=True) + 1e-30
         others = np.random.default_rng(0).integers(len(small), size=(2, 2000))
@@ -87,9 +83,7 @@ def relate(names: Sequence[str], looks: Sequence[Likeness], *keys: Sequence[str]
 
 def _look_alikes(small: NDArray[Any], limit: float) -> Iterator[tuple[bool, NDArray[Any]]]:
     """Yields pairs that look alike, for each of the eight ways to flip and turn the first."""
-    from scipy.spatial import KDTree
-
-    tree = KDTree(_pooled(small, 4).reshape(-1, 16))
+    tree = scipy.spatial.KDTree(_pooled(small, 4).reshape(-1, 16))
     for way in range(8):
         turned = np.rot90(small if way < 4 else small[:, ::-1], way, axes=(1, 2))
         coarse = _pooled(turned, 4).reshape(-1, 16)
@@ -140,12 +134,9 @@ def _to_first(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _graph(count: int, pairs: NDArray[Any]) -> Any:
-    from scipy.sparse import csr_array
-
-    return csr_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
+    return scipy.sparse.csr_array((np.ones(len(pairs), bool), tuple(pairs.T)), (count, count))
 
 
 def _components(count: int, pairs: NDArray[Any]) -> NDArray[Any]:
-    from scipy.sparse.csgraph import connected_components
-
-    return np.asarray(connected_components(_graph(count, pairs), directed=False)[1])
+    _, numbers = scipy.sparse.csgraph.connected_components(_graph(count, pairs), directed=False)
+    return np.asarray(numbers)

@@ -13,8 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 from tqdm import tqdm
 
 from leanseg.config.commands import PredictConfig
-from leanseg.data.io.mask_classes import png_palette, png_text
-from leanseg.data.io.predicted import SIGNATURE, mask_signature
+from leanseg.data.io.predicted import SIGNATURE, mask_signature, png_palette, png_text
 from leanseg.data.io.windows import Thinned, thinned
 from leanseg.data.official.cityscapes import to_label_ids
 from leanseg.data.palette import overlay
