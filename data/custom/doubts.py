@@ -1,4 +1,4 @@
-"""Puts an export's reading before the judge, and drops the doubts that the user has settled."""
+"""Asks whether the way that an export was read is believable, and raises doubts if not."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -10,8 +10,7 @@ from leanseg.data.check.report import Report, rotation_warning
 from leanseg.data.check.sample import Sample
 from leanseg.data.check.tables import CLASS_COLUMNS
 from leanseg.data.custom.classes.table import OTHER
-from leanseg.data.custom.files.tree import Tree
-from leanseg.data.custom.formats.mask_files import SUFFIXES
+from leanseg.data.custom.files.tree import MASK_SUFFIXES, Tree
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.io.tables import read_csv
@@ -25,12 +24,12 @@ _Checked = Sequence[tuple[Pair, Sample]]
 
 
 def judged(tree: Tree, found: Found, report: Report, options: Options, earlier: Earlier) -> Report:
-    """Adds the judge's problems to the report. No doubt outlasts the table that settles it."""
+    """Adds the doubts to the report, and drops those that a table of the user's has settled."""
     pair_of = {str(pair.image.path): pair for pair in found.pairs}
     checked = [(pair_of[name], sample) for name, sample in report.samples()]
     problems = list(report.problems)
     if checked:
-        problems += _tests(str(tree.root), found, checked, options)
+        problems += _doubts(str(tree.root), found, checked, options)
         problems += _idle_keys(found, checked, options)
         problems += () if options.rotate_masks else _unconfirmed_turns(checked)
     tables = (path for path in tree.read if path.suffix.lower() == ".csv")
@@ -50,7 +49,7 @@ def judged(tree: Tree, found: Found, report: Report, options: Options, earlier: 
     return replace(report, problems=sorted(left, key=lambda p: (not p.error, bool(p.confirm))))
 
 
-def _tests(root: str, found: Found, checked: _Checked, options: Options) -> Iterator[Problem]:
+def _doubts(root: str, found: Found, checked: _Checked, options: Options) -> Iterator[Problem]:
     by_image = {str(pair.image.path): sample for pair, sample in checked}
     masks = {str(pair.labels.file): sample for pair, sample in checked if _is_mask(pair)}
     merge = "To merge classes, give them one name in classes.csv."
@@ -90,13 +89,11 @@ def _idle_keys(found: Found, checked: _Checked, options: Options) -> Iterator[Pr
     """Doubts each key that was given, but had nothing to act on."""
     files = {pair.labels.file for pair in found.pairs if pair.rows}
     suffixes = {file.suffix.lower() for file in files}
-    has_vectors = bool(suffixes - {*SUFFIXES, ".txt", ".json"}) or any(
+    has_vectors = bool(suffixes - {*MASK_SUFFIXES, ".txt", ".json"}) or any(
         b'"Feature' in read_ends(file, 2**16, 2**16) for file in files if options.label_field
     )
-    has_masks = bool(suffixes & SUFFIXES)
-    left_out = {
-        source.rpartition(": ")[2] for source, label in found.ids.items() if label == IGNORE
-    }
+    has_masks = bool(suffixes & MASK_SUFFIXES)
+    left_out = {text.rpartition(": ")[2] for text, label in found.ids.items() if label == IGNORE}
     of_masks = has_masks, "the labels are not mask images"
     needs = {  # the reader of masks knows more, and adds its own
         **dict.fromkeys(("mask_values", "soft_edges", "tolerance"), of_masks),
@@ -120,7 +117,7 @@ def _idle_keys(found: Found, checked: _Checked, options: Options) -> Iterator[Pr
 
 
 def _unconfirmed_turns(checked: _Checked) -> Iterator[Problem]:
-    """Warns of a quarter turn where the labels take whatever size they are given."""
+    """Warns of an EXIF quarter turn that the labels cannot confirm, since they record no size."""
     has_size: dict[object, bool] = {}  # one file speaks for those like it, since drawing is slow
     for pair, sample in checked:
         if sample.rotation > 4 and sample.height != sample.width and pair.rows:
@@ -138,4 +135,4 @@ def _has_size(pair: Pair) -> bool:
 
 
 def _is_mask(pair: Pair) -> bool:
-    return bool(pair.rows) and pair.labels.file.suffix.lower() in SUFFIXES
+    return bool(pair.rows) and pair.labels.file.suffix.lower() in MASK_SUFFIXES

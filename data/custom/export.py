@@ -1,4 +1,4 @@
-"""Opens an export: its layout, then its pairs and classes, then its splits."""
+"""Opens and checks an export: its layout, its pairs and classes, its splits, and the doubts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,11 +13,11 @@ from leanseg.data.check.split import Split
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
 from leanseg.data.custom.accounting import account, class_table, rows_of
 from leanseg.data.custom.doubts import judged
-from leanseg.data.custom.files.pair_table import as_table, parse_area
+from leanseg.data.custom.files.pair_table import as_table, parse_area, read_pairs
 from leanseg.data.custom.files.splits import divide, draw, family
 from leanseg.data.custom.files.tree import Tree
 from leanseg.data.custom.layout import detect_pairs
-from leanseg.data.custom.listed import listed_pairs
+from leanseg.data.custom.listed import read_rows
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair, PairSource
 from leanseg.data.custom.recall import entries_of, recall
@@ -41,7 +41,8 @@ def check_export(
     if earlier.binding:
         recalled = recall(tree, options, earlier, lambda: open_export(tree, options))
     if recalled is None:
-        tree.read, tree.unused, earlier = {}, {}, replace(earlier, binding=False)
+        tree.forget()
+        earlier = replace(earlier, binding=False)
     found, gone = recalled or (open_export(tree, options), [])
     pairs = found.pairs
     if all_val:
@@ -49,7 +50,7 @@ def check_export(
     options = replace(options, val_share=share_of_new(options.val_share, gone))
     report, pairs = _checked(tree, found, pairs, options, earlier, fresh, all_val)
     if not len(report.data_set.val) and len(report.data_set.train) == 1 and not recalled:
-        pairs = _by_area(tree, report, pairs, options, earlier, found.notes)
+        pairs = _by_area(tree, report, pairs, options, earlier)
         report, pairs = _checked(tree, found, pairs, options, earlier, fresh=False)
     report = judged(tree, found, report, options, earlier)
     sizes = ", ".join(f"{k} {len(s.source):,}" for k, s in report.splits.items() if len(s.source))
@@ -70,23 +71,24 @@ def check_export(
 
 
 def open_export(tree: Tree, options: Options) -> Found:
-    """The pairs in the order of their paths. Those that leanseg is to divide have no split."""
+    """Finds an export's pairs and classes. Pairs that may still be held out have no split."""
     if options.layout not in ("auto", *FORMATS):
         raise UserError(f"data.layout={options.layout} is unknown. Use auto, {', '.join(FORMATS)}.")
-    given = options.pairs
-    found = listed_pairs(tree, given, options) if given else detect_pairs(tree, options)
+    if options.pairs:
+        table = tree.select("data.pairs", options.pairs)[0].path
+        tree.notes.append(f"The pairs are those of {table}.")
+        found = read_rows(tree, read_pairs(tree, table), table, options)
+    else:
+        found = detect_pairs(tree, options)
     if not found.pairs:
         lone = [f"{file.path}: has no image." for file in found.lone_labels]
-        faults = [f"{problem.file}: {problem.message}" for problem in found.problems] + lone
-        raise Unpaired(
-            tree.root,
-            "no annotation has its image. Put the images in this folder, or name theirs with "
-            f"data.images. {some(faults, 2)}",
-        )
-    found.notes.append(f"{counted(len(found.classes), 'class')}: {some(found.classes, 12)}.")
-    division = divide(tree, found, options)
-    found.unused = account(tree, found, division, options)
-    found.pairs = division.in_order()
+        faults = some([f"{one.file}: {one.message}" for one in tree.problems] + lone, 2)
+        fix = "Put the images in this folder, or name theirs with data.images."
+        raise Unpaired(tree.root, f"no annotation has its image. {fix} {faults}")
+    tree.notes.append(f"{counted(len(found.classes), 'class')}: {some(found.classes, 12)}.")
+    pairs, spare = divide(tree, found, options)
+    account(tree, found, pairs, spare, options)
+    found.pairs = pairs
     return found
 
 
@@ -99,19 +101,15 @@ def _checked(
     fresh: bool,
     all_val: bool = False,
 ) -> tuple[Report, list[Pair]]:
-    """The report, and the pairs with the splits that they have got."""
+    """Loads every pair and holds out val. Returns the report, and the pairs with their splits."""
     sums = preferred = [""] * len(pairs)
     if earlier.entries or earlier.behind_weights:
         stored = entries_of(tree, [rows_of([pair])[0] for pair in pairs])
         sums = [entry.image_checksum for entry in stored]
         if not earlier.binding:
             preferred = list(map(split_in, earlier.match([e.image for e in stored], sums)))
-    names = list(map(family, pairs))
     # Two splits may hold images of one name. Only a group or a mark of Roboflow's relates them.
-    families = [
-        name if pair.group or ".rf." in pair.image.stem else ""
-        for pair, name in zip(pairs, names, strict=True)
-    ]
+    families = [family(pair) if pair.group or ".rf." in pair.image.stem else "" for pair in pairs]
 
     def plan(whole: Split) -> Plan:
         splits = [pair.split or "" for pair in pairs]
@@ -119,7 +117,7 @@ def _checked(
         if earlier.binding and not all_val:
             splits = [was or split for was, split in zip(former, splits, strict=True)]
         liked = [own or was for own, was in zip(preferred, former, strict=True)]
-        return Plan(splits, list(map(draw, names)), options.val_share, families, liked)
+        return Plan(splits, [draw(family(p)) for p in pairs], options.val_share, families, liked)
 
     def seen(whole: Split) -> list[bool]:
         areas = [str(pair.area or "") for pair in pairs]
@@ -127,11 +125,11 @@ def _checked(
 
     source, nothing = PairSource(tuple(pairs), options), PairSource((), options)
     report = check(
-        DataSet(source, nothing, found.classes, found.colours, notes=tuple(found.notes)),
+        DataSet(source, nothing, found.classes, found.colours, notes=tuple(tree.notes)),
         str(tree.root),
         plan=plan,
         seen=seen,
-        found=found.problems,
+        found=tree.problems,
         rotation_settled=options.rotate_masks,
         fresh=fresh,
     )
@@ -139,31 +137,20 @@ def _checked(
 
 
 def _by_area(
-    tree: Tree,
-    report: Report,
-    pairs: list[Pair],
-    options: Options,
-    earlier: Earlier,
-    notes: list[str],
+    tree: Tree, report: Report, pairs: list[Pair], options: Options, earlier: Earlier
 ) -> list[Pair]:
     """Divides the only good image between train and val."""
     name = report.data_set.train.name(0)
     pair = next(pair for pair in pairs if str(pair.image.path) == name and pair.split == "train")
     mask = PairSource((pair,), replace(options, longer_side=None)).load_mask(0)
     checksum = entries_of(tree, rows_of([pair]))[0].image_checksum
-    former = {
-        e.split: parse_area(e.area, name) for e in earlier.entries if e.image_checksum == checksum
-    }
-    train, val = former.get("train"), former.get("val")
+    former = {e.split: e.area for e in earlier.entries if e.image_checksum == checksum}
+    train, val = (parse_area(former.get(split, ""), name) for split in ("train", "val"))
     areas = (train, val) if train and val else held_out_area(mask, options.val_share)
     if pair.area or not areas:
-        raise UserError(
-            f"{name} is the only image, and cannot be divided between train and val. Label more "
-            "of it, or add another image."
-        )
-    notes.append(
-        f"There is one image, so a strip with {options.val_share:.0%} of its labels is held out "
-        f"(data.val_share): {areas[1]}."
-    )
+        fault = f"{name} is the only image, and cannot be divided between train and val."
+        raise UserError(f"{fault} Label more of it, or add another image.")
+    note = f"There is one image, so a strip with {options.val_share:.0%} of its labels is held out"
+    tree.notes.append(f"{note} (data.val_share): {areas[1]}.")
     parts = [replace(pair, area=areas[0]), replace(pair, area=areas[1], split="val")]
     return [part for each in pairs for part in (parts if each is pair else [each])]

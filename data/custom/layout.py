@@ -1,6 +1,5 @@
 """Works out an export's format, and has that format's reader find the pairs."""
 
-import re
 import shlex
 from collections import Counter
 from contextlib import suppress
@@ -8,27 +7,21 @@ from itertools import chain, compress
 
 from leanseg.choices import FORMATS
 from leanseg.data.check.problems import Unpaired, some
-from leanseg.data.check.sweep import sweep
+from leanseg.data.check.sweep import Answer, sweep
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.pair_table import Row, as_table, pair_tables
+from leanseg.data.custom.files.pair_table import as_table, pair_tables
 from leanseg.data.custom.files.pairing import Matches, match, match_rasters
-from leanseg.data.custom.files.tree import File, Tree, rasters
+from leanseg.data.custom.files.tree import MASK_SUFFIXES, File, Row, Tree, rasters
+from leanseg.data.custom.formats.reading import Detected, Survey, json_formats
 from leanseg.data.custom.masks.predictions import predicted_folder
-from leanseg.data.custom.mixed import proposed_rows, read_formats
+from leanseg.data.custom.mixed import NOT_READ, detect_formats, read_formats
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Detected, Found, Survey
+from leanseg.data.custom.pairs import Found
 from leanseg.data.io.cache_files import stamp
-from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.mask_classes import mask_classes
 from leanseg.data.io.predicted import Signed, is_corrected, signature_of
-from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_ends, read_json
+from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_json
 from leanseg.errors import UserError
-
-SNIFF = 2**16  # bytes from each end of a JSON file
-NOT_READ = (
-    "VIA, CVAT's XML, Supervisely, MATLAB, .npz and Label Studio's PNGs are not read: export as "
-    "COCO, or save each mask as a PNG. Save NIfTI, DICOM and video as slices or frames."
-)
 
 
 def detect_pairs(tree: Tree, options: Options) -> Found:
@@ -52,21 +45,14 @@ def detect_pairs(tree: Tree, options: Options) -> Found:
         _refuse_broken_json(survey)
     if not chosen:
         blank = as_table(tree, (Row(image, None) for image in survey.images), no_mask="")
-        raise Unpaired(
-            tree.root, _nothing_found(survey, list(detected)), 0, blank if survey.images else ()
-        )
+        fault = _nothing_found(survey, list(detected))
+        raise Unpaired(tree.root, fault, 0, blank if survey.images else ())
     found = read_formats(survey, chosen)
     found.lone_images = [i for i in found.lone_images if not survey.masks.candidates.get(i)]
     if options.layout == "auto" and (others := sorted(detected.keys() - chosen.keys())):
-        found.notes.append(
-            f"Files in another format are not used: {some(others)}. data.layout chooses one "
-            "format, and data.pairs may list several."
-        )
+        fix = "data.layout chooses one format, and data.pairs may list several."
+        tree.notes.append(f"Files in another format are not used: {some(others)}. {fix}")
     return found
-
-
-def detect_formats(survey: Survey) -> dict[str, Detected]:
-    return {name: one for name, detect in FORMATS.items() if (one := detect(survey)).images}
 
 
 def _together(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detected]:
@@ -74,7 +60,7 @@ def _together(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detect
     rows: dict[str, list[Row]] = {name: [] for name in detected}
     for name, one in detected.items():
         with suppress(UserError):  # once that format is chosen, its reader will say why
-            rows[name] = proposed_rows(survey, one)
+            rows[name] = one.rows()
     images = {
         name: {row.image for row in own} or set(survey.images if detected[name].estimated else ())
         for name, own in rows.items()
@@ -99,25 +85,17 @@ def _together(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detect
     return {name: detected[name] for name in images}
 
 
-def json_keys(files: list[File]) -> dict[File, set[bytes]]:
-    """Each JSON file's keys, from its two ends only, so that no large file is parsed twice."""
-    return {
-        file: set(re.findall(rb'"(\w+)"\s*:', read_ends(file.path, SNIFF, SNIFF)))
-        for file in files
-        if file.suffix == ".json"
-    }
-
-
 def _survey(tree: Tree, options: Options) -> Survey:
+    """Sorts the files into images, masks and others, and sets untouched predictions aside."""
     files = tree.select("data.masks", options.masks) if options.masks else tree.files
     images = rasters(tree.select("data.images", options.images)) if options.images else None
     if images == []:
         raise UserError(f"data.images={options.images} holds no image. Name the images' folder.")
-    predicted = _predictions(tree, [*files, *(images or ())])
-    if options.masks:
-        labels = [file for file in files if file in predicted and predicted[file].is_mask]
-    else:
-        labels = _corrected(tree, predicted)
+    signable = {f for f in (*tree.files, *files, *(images or ())) if f.suffix in MASK_SUFFIXES}
+    predicted = {file: signed for file in signable if (signed := signature_of(file.path))}
+    labels = [file for file in files if file in predicted and predicted[file].is_mask]
+    if labels and not options.masks:
+        labels = _corrected(tree, labels)
     unused = predicted.keys() - labels
     for file in unused:
         tree.leave(file.path, "was written by leanseg predict")
@@ -142,36 +120,24 @@ def _survey(tree: Tree, options: Options) -> Survey:
         if not (own := masks.candidates.get(file))
         or (file.folders == own[0].folders and file.stem != own[0].stem)
     ]
-    return Survey(tree, options, files, images, masks, json_keys(files))
+    return Survey(tree, options, files, images, masks, json_formats(files))
 
 
-def _predictions(tree: Tree, files: list[File]) -> dict[File, Signed]:
-    """The files that `leanseg predict` wrote, whether or not they were edited since."""
-    kinds = {".npy", *IMAGE_SUFFIXES}
-    candidates = (file for file in dict.fromkeys([*tree.files, *files]) if file.suffix in kinds)
-    return {file: signed for file in candidates if (signed := signature_of(file.path))}
+def _corrected(tree: Tree, masks: list[File]) -> list[File]:
+    """The predicted masks that somebody has changed since `leanseg predict` wrote them."""
 
+    def compare(index: int) -> Answer:
+        return {"corrected": is_corrected(masks[index].path)}
 
-def _corrected(tree: Tree, predictions: dict[File, Signed]) -> list[File]:
-    """The predicted masks that have changed. Each is decoded once, until its file changes again."""
-    if not (masks := [file for file, signed in predictions.items() if signed.is_mask]):
-        return []
-    answers = sweep(
-        "Reading predictions",
-        str(tree.root),
-        [stamp(file.path) for file in masks],
-        lambda i: {"corrected": is_corrected(masks[i].path)},
-    )
+    answers = sweep("Reading predictions", str(tree.root), [stamp(f.path) for f in masks], compare)
     # One that cannot be read has changed too, and the check will say what is wrong with it.
     changed = (isinstance(answer, UserError) or answer["corrected"] for answer in answers)
     return list(compress(masks, changed))
 
 
 def _unsigned(files: list[File], predictions: dict[File, Signed]) -> list[File]:
-    """The files that may be predicted masks, saved by an editor that drops the signature.
-
-    Their folder has signed masks or overlays, or its first file still has our palette.
-    """
+    """The files that may be predicted masks, saved by an editor that drops the signature."""
+    # Their folder has signed masks or overlays, or its first file still has our palette.
     files = [file for file in files if file.suffix in (".png", ".tif")]
     homes = set(map(predicted_folder, predictions))
     for folders, first in {file.folders: file for file in reversed(files)}.items():
@@ -197,8 +163,8 @@ def _match_masks(
 
 def _refuse_broken_json(survey: Survey) -> None:
     """Stops at damaged JSON, since what is left of it may lack the keys that show its format."""
-    for file, keys in survey.json_keys.items():
-        if not keys or file.path.stat().st_size <= MAX_TABLE_BYTES:
+    for file, name in survey.json.items():
+        if name == "empty" or file.path.stat().st_size <= MAX_TABLE_BYTES:
             try:
                 read_json(file.path, encoding=survey.tree.encoding)
             except UserError as error:
@@ -212,16 +178,12 @@ def _nothing_found(survey: Survey, present: list[str]) -> str:
         return f"has no {options.layout} labels. Try data.layout={present[0]}."
     if tables := pair_tables(tree):
         given = shlex.quote(tree.relative(tables[0].path))
-        return (
-            f"no mask is named as its image is, but a table lists pairs: pass data.pairs={given}."
-        )
+        return f"no mask has its image's name, but a table lists pairs: pass data.pairs={given}."
     kinds = Counter(("/".join(file.folders) or ".", file.suffix or "other") for file in tree.files)
     held = some(f"{count} {kind} in {folder}/" for (folder, kind), count in kinds.most_common())
     suffix = f" with a mask ending in {options.mask_suffix}" if options.mask_suffix else ""
-    predicted = (
-        " Masks from leanseg predict count once corrected, or if data.masks names them."
-        * bool(tree.unused)
-    )
+    predicted = " Masks from leanseg predict count once corrected, or if data.masks names them."
+    predicted *= bool(tree.unused)
     return (
         f"no labelled image was found{suffix}. It holds {held or 'no files'}.{predicted} data.root "
         "must hold both the images and their masks, or COCO, GeoJSON, Label Studio, LabelMe or "

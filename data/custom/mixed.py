@@ -8,19 +8,23 @@ import numpy as np
 
 from leanseg.choices import FORMATS
 from leanseg.data.check.problems import Ambiguous, Problem, some
-from leanseg.data.custom.classes.cells import parse_colour, parse_value
-from leanseg.data.custom.classes.entry import Entry
-from leanseg.data.custom.classes.finding import find_table
+from leanseg.data.custom.classes.cells import Entry, parse_colour, parse_value
 from leanseg.data.custom.classes.numbering import Numbering, is_background
-from leanseg.data.custom.classes.table import OTHER, Table
-from leanseg.data.custom.files.pair_table import Row
-from leanseg.data.custom.pairs import Detected, Found, Labels, Survey
+from leanseg.data.custom.classes.table import OTHER, Table, find_table
+from leanseg.data.custom.files.tree import Row
+from leanseg.data.custom.formats.reading import Detected, Survey
+from leanseg.data.custom.pairs import Found, Labels
 from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold
 from leanseg.data.io.windows import Windowed
 from leanseg.data.source import IGNORE, Raster
 from leanseg.errors import UserError
 
+NOT_READ = (
+    "VIA, CVAT's XML, Supervisely, MATLAB, .npz and Label Studio's PNGs are not read: export as "
+    "COCO, or save each mask as a PNG. Save NIfTI, DICOM and video as slices or frames."
+)
+_NEW_RUN = "or, if it is a run's table, start a new run."
 # In a mixed export's classes.csv, in_export starts with these. The rows of masks have none.
 _PREFIXES = {name: f"{name}: " for name in FORMATS if name != "masks"}
 _NUMBERED = ("masks", "yolo")  # the formats whose files hold numbers, and no names
@@ -29,6 +33,8 @@ _YOLO_TABLES = (".yaml", ".yml", ".names")
 
 @dataclass(frozen=True)
 class Renumbered:
+    """One format's labels, with the class ids of the whole export."""
+
     labels: Labels
     ids: bytes  # the merged id for each of the format's own
 
@@ -44,36 +50,34 @@ class Renumbered:
         return f"{self.labels.key()} {self.ids.hex()}"
 
 
-def proposed_rows(survey: Survey, detected: Detected) -> list[Row]:
-    """The images that a format labels, with their files."""
-    if detected.rows:
-        return detected.rows()
-    named = (Row(image, mask) for mask, own in survey.masks.candidates.items() for image in own)
-    return survey.masks.rows or list(named)
+def detect_formats(survey: Survey) -> dict[str, Detected]:
+    """The formats that label at least one image, by name."""
+    return {name: one for name, detect in FORMATS.items() if (one := detect(survey)).images}
 
 
 def read_formats(survey: Survey, detected: dict[str, Detected]) -> Found:
-    tree, options = survey.tree, survey.options
-    table = find_table(tree, options, (), []) if isinstance(options.classes, str) else None
+    tree, given = survey.tree, survey.options.classes
+    table = find_table(tree, given, ()) if isinstance(given, str) else None
     table = table if table and table.exact else None
     if len(detected) == 1 and not (table and any(map(_is_prefixed, table.entries))):
         return _read(survey, *detected.values())
-    rows = {name: proposed_rows(survey, one) for name, one in detected.items()}
-    founds = {}
-    read: dict[Path, None] = {}
-    for name in rows:
-        part = _part(survey, name, rows, table)
-        founds[name] = _read(part, FORMATS[name](part))
-        read |= part.tree.read
-    tree.read |= read
+    rows = {name: one.rows() for name, one in detected.items()}
+    parts = {name: _part(survey, name, rows, table) for name in rows}
+    founds = {name: _read(part, FORMATS[name](part)) for name, part in parts.items()}
+    tree.read |= {path: None for part in parts.values() for path in part.tree.read}
+    tree.notes[:], tree.problems[:] = dict.fromkeys(tree.notes), dict.fromkeys(tree.problems)
     return _merged(survey, founds, table)
 
 
 def _read(survey: Survey, chosen: Detected) -> Found:
+    """Runs a format's reader. If it stops, its error says how many pairs there are."""
     try:
         return chosen.read()
+    except Ambiguous as stop:
+        stop.pairs = stop.pairs or chosen.images * (not chosen.estimated)
+        raise
     except UserError as error:
-        if isinstance(error, Ambiguous) or chosen.estimated:
+        if chosen.estimated:
             raise
         problem = Problem.from_error(error, str(survey.tree.root))
         raise Ambiguous(problem.file, problem.message, chosen.images) from None
@@ -102,19 +106,15 @@ def _part(survey: Survey, name: str, rows: dict[str, list[Row]], table: Table | 
     tree = copy(survey.tree)
     tree.files = [file for file in tree.files if file not in hidden]
     tree.read = {} if table else dict(tree.read)  # a table that is in use is not found again
-    return survey._replace(
-        tree=tree,
-        options=options,
-        images=[image for image in survey.images if image not in hidden],
-        rows=survey.rows and rows[name],
-        mixed=True,
-    )
+    images, own_rows = [i for i in survey.images if i not in hidden], survey.rows and rows[name]
+    return survey._replace(tree=tree, options=options, images=images, rows=own_rows, mixed=True)
 
 
 def _table_for(name: str, table: Table, survey: Survey, formats: set[str]) -> Table | None:
-    """A format's rows of an exact table, which may have been written before that format was added.
+    """The rows of an exact table that are about one format.
 
-    Labels then stand for the classes of their names. Numbers get None, and need their own table.
+    If the table is older than that format's files, labels take the classes of their names.
+    Numbers then get None, and need a table of their own.
     """
     prefix = _PREFIXES.get(name, "\0")
     sources = {entry.source or "": entry for entry in table.entries}
@@ -131,10 +131,8 @@ def _table_for(name: str, table: Table, survey: Survey, formats: set[str]) -> Ta
             rows[OTHER] = background[0]
         rows |= ({} if owner else bare) | own
     if rows and name != "masks" and OTHER not in rows:
-        raise UserError(
-            f"{table.origin}: has no class for the pixels outside the shapes of {name}. Add a row "
-            f'"{prefix}{OTHER},CLASS" or, if it is a run\'s table, start a new run.'
-        )
+        fault = f"{table.origin}: has no class for the pixels outside the shapes of {name}."
+        raise UserError(f'{fault} Add a row "{prefix}{OTHER},CLASS" {_NEW_RUN}')
     entries = tuple(replace(entry, source=source) for source, entry in rows.items())
     return replace(table, entries=entries) if entries else None
 
@@ -147,10 +145,8 @@ def _owner(table: Table, formats: set[str]) -> str | None:
     if not all(_is_value(source) for source in sources - {OTHER} if "predicted" not in source):
         return None
     if formats >= set(_NUMBERED):
-        raise UserError(
-            f"{table.origin}: its numbers may be the masks' or YOLO's. Start YOLO's rows with "
-            '"yolo: " or, if it is a run\'s table, start a new run.'
-        )
+        fault = f"{table.origin}: its numbers may be the masks' or YOLO's."
+        raise UserError(f"""{fault} Start YOLO's rows with "yolo: " {_NEW_RUN}""")
     return "yolo" if "yolo" in formats else "masks"
 
 
@@ -163,9 +159,8 @@ def _is_value(text: str) -> bool:
 
 
 def _merged(survey: Survey, founds: dict[str, Found], table: Table | None) -> Found:
-    numbering, root = Numbering(survey.options, table), survey.tree.root
-    first = next(iter(founds.values()))
-    merged = replace(first, pairs=[], notes=[], problems=[], lone_labels=[], ids={})
+    """Joins what the formats have found, and gives classes of one name one id."""
+    numbering, merged, tree = Numbering(survey.options, table), Found(), survey.tree
     has_masks = table is not None and _owner(table, set(founds)) == "masks"
     for entry in table.entries if table else ():
         label = numbering.add(entry.name, entry.colour)
@@ -177,10 +172,8 @@ def _merged(survey: Survey, founds: dict[str, Found], table: Table | None) -> Fo
             if is_background(own) and fold(own) not in numbering.ids:
                 own = next(filter(is_background, numbering.names), own)
             if table and fold(own) not in {*numbering.ids, *numbering.ignored}:
-                raise UserError(
-                    f'{table.origin}: has no rows for {name}, and lacks its class "{own}". Use the '
-                    "classes.csv of a new check or, if it is a run's table, start a new run."
-                )
+                fault = f'{table.origin}: has no rows for {name}, and lacks its class "{own}".'
+                raise UserError(f"{fault} Use the classes.csv of a new check {_NEW_RUN}")
             ids[at] = min(numbering.add(own, found.colours[at]), IGNORE)
         for source, label in found.ids.items():
             merged.ids[_PREFIXES.get(name, "") + source] = ids[label]
@@ -190,20 +183,16 @@ def _merged(survey: Survey, founds: dict[str, Found], table: Table | None) -> Fo
         for pair in found.pairs:
             labels = pair.labels if same else Renumbered(pair.labels, bytes(ids))
             merged.pairs.append(replace(pair, labels=labels))
-        merged.notes += [note for note in found.notes if note not in merged.notes]
-        merged.problems += [one for one in found.problems if one not in merged.problems]
         merged.lone_labels += found.lone_labels
         merged.outside = ids[found.outside]
-    merged.classes, merged.colours = numbering.finish(root, len(merged.pairs))
+    merged.classes, merged.colours = numbering.finish(tree.root)
     paired = {pair.image for pair in merged.pairs}
     merged.lone_images = [image for image in survey.images if image not in paired]
     if table is None and not _names_settle(list(founds.values())):
         listed = "; ".join(f"{name} has {some(found.classes)}" for name, found in founds.items())
-        message = (
-            f"names do not show which classes of its formats are the same: {listed}. Give those "
-            "that are the same one name in classes.csv, or read one format with data.layout."
-        )
-        merged.problems.append(Problem(str(root), message, confirm="classes"))
+        fault = f"names do not show which classes of its formats are the same: {listed}."
+        fix = "Give those one name in classes.csv, or read one format with data.layout."
+        tree.error(tree.root, f"{fault} {fix}", confirm="classes")
     return merged
 
 

@@ -1,4 +1,4 @@
-"""What the user has settled about an export. The defaults leave everything to be worked out."""
+"""The user's settings for reading an export."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from leanseg.data.custom.classes.table import Table
 
 @dataclass(frozen=True)
 class Options:
-    """Named as the keys of data=custom are, which docs/keys.md explains."""
+    """The keys of data=custom, which docs/keys.md explains. The defaults leave all to be found."""
 
     layout: str = "auto"
     images: str | None = None

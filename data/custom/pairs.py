@@ -1,17 +1,14 @@
-"""Pairs of an image and its labels, and what a format is given to find them."""
+"""Pairs of an image and its labels, and the source that loads them for training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from leanseg.data.check.problems import Problem
-from leanseg.data.custom.files.pair_table import Row
-from leanseg.data.custom.files.pairing import Matches
-from leanseg.data.custom.files.tree import File, Tree
+from leanseg.data.custom.files.tree import File, Row
 from leanseg.data.custom.options import Options
 from leanseg.data.io.gdal import image_stamp, is_map
 from leanseg.data.io.grids import uncovered
@@ -27,22 +24,23 @@ LOADING_VERSION = 5  # raise it when the same files give other pixels, so that c
 
 
 class Labels(Protocol):
+    """The labels of one image, in any format."""
+
     @property
     def file(self) -> Path:
         """The mask or annotation file."""
 
     def draw(self, height: int, width: int, image: Path) -> Raster:
-        """Class ids, as height × width. An array will do, but a map's are made by window.
-
-        The size is the image's, for formats that record none of their own.
-        """
+        """Makes the mask of class ids: at the labels' own size, or else at this one."""
 
     def key(self) -> str:
-        """Changes whenever `draw` might."""
+        """A cache key that changes whenever the mask might."""
 
 
 @dataclass(frozen=True)
 class NoObject:
+    """The labels of an image that is all background."""
+
     file: Path
     outside: int
 
@@ -66,43 +64,23 @@ class Pair:
 
 @dataclass
 class Found:
-    """What a format's reader finds in an export."""
+    """The pairs and classes of an export, and the files that are left over."""
 
-    pairs: list[Pair]
-    classes: tuple[str, ...]
-    colours: tuple[Colour, ...]
-    notes: list[str]
-    problems: list[Problem] = field(default_factory=list)
-    lone_images: list[File] = field(default_factory=list)  # without labels
-    lone_labels: list[File] = field(default_factory=list)  # without an image
+    pairs: list[Pair] = field(default_factory=list)
+    classes: tuple[str, ...] = ()
+    colours: tuple[Colour, ...] = ()
     ids: dict[str, int] = field(default_factory=dict)  # by each value, colour or label in the files
     outside: int = 0  # the id of an image that shows no object
+    lone_images: list[File] = field(default_factory=list)  # without labels
+    lone_labels: list[File] = field(default_factory=list)  # without an image
     splits_listed: bool = False  # by data.pairs, so that folders and lists do not count
     unused: list[tuple[str, ...]] = field(default_factory=list)  # file, part and reason
 
 
-class Survey(NamedTuple):
-    """The argument of each `detect` function in `choices.FORMATS`."""
-
-    tree: Tree
-    options: Options
-    files: list[File]  # those that may hold labels
-    images: list[File]
-    masks: Matches  # the image files that are named like masks
-    json_keys: dict[File, set[bytes]]  # near the start and the end of each JSON file
-    rows: list[Row] | None = None  # of data.pairs
-    mixed: bool = False  # other formats label other images, and may have other classes
-
-
-class Detected(NamedTuple):
-    images: int  # how many the format labels; 0 if the export does not use it
-    read: Callable[[], Found]
-    estimated: bool = False  # then errors do not report `images` as the number of pairs
-    rows: Callable[[], list[Row]] | None = None  # what it would pair; masks have `Survey.masks`
-
-
 @dataclass(frozen=True)
 class PairSource(Source):
+    """Loads pairs as images and masks of one size."""
+
     pairs: tuple[Pair, ...]
     options: Options
 
@@ -146,7 +124,7 @@ class PairSource(Source):
         return mask[EVERYTHING] if is_held(mask) else mask
 
     def _mask(self, pair: Pair, image: Raster) -> Raster:
-        """The labels as training gets them. They are drawn only once a window is asked for."""
+        """A pair's mask, scaled and cropped. It is drawn only once a window is asked for."""
         drawn = cache(lambda: self._drawn(pair, image.shape[0], image.shape[1]))
         labels = Windowed(image.shape[:2], lambda at: ignoring(drawn()[at], absent_in(image, at)))
         size, area = self._extent(pair, image.shape)
@@ -159,13 +137,12 @@ class PairSource(Source):
             return size, None
         area = Area(*(edge * size[at % 2] // shape[at % 2] for at, edge in enumerate(pair.area)))
         if not (area.top < area.bottom <= size[0] and area.left < area.right <= size[1]):
-            raise UserError(
-                f"{pair.image.path}: is {shape[1]}×{shape[0]}, so it has no area {pair.area}. "
-                "Restore the image, or correct its row in the table of pairs."
-            )
+            fault = f"{pair.image.path}: is {shape[1]}×{shape[0]}, so it has no area {pair.area}."
+            raise UserError(f"{fault} Restore the image, or correct its row in the table of pairs.")
         return size, area
 
     def _drawn(self, pair: Pair, height: int, width: int) -> Raster:
+        """Draws the labels upright and at the image's size, or says why their size differs."""
         image, labels = pair.image.path, pair.labels
         tag = image_header(image)[2] if self.options.rotate_masks else 1
         # A mask's own rotation is applied on reading.

@@ -5,18 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.check.problems import counted, some
 from leanseg.data.custom.accounting import rows_of
 from leanseg.data.custom.classes.table import read_table
-from leanseg.data.custom.files.pair_table import (
-    NO_OBJECT,
-    Row,
-    file_named,
-    files_by_name,
-    parse_area,
-    row_cells,
-)
-from leanseg.data.custom.files.tree import File, Tree, rasters
+from leanseg.data.custom.files.pair_table import NO_OBJECT, parse_area, row_cells
+from leanseg.data.custom.files.tree import File, Row, Tree, rasters
 from leanseg.data.custom.listed import read_rows
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found
@@ -28,12 +21,9 @@ Labels = list[tuple[File | None, str]]  # an image's masks, each with the class 
 
 
 def entries_of(tree: Tree, rows: Sequence[Row]) -> list[Entry]:
-    """The rows as a run stores them."""
+    """The rows of pairs.csv with their files' checksums, as a run stores them."""
     sums = _checksums(tree, (file for row in rows for file in row[:2] if file), "pairs")
-    return [
-        Entry(*row_cells(tree, row), sums[row.image], sums[row.mask] if row.mask else "")
-        for row in rows
-    ]
+    return [Entry(*row_cells(tree, r), sums[r.image], sums[r.mask] if r.mask else "") for r in rows]
 
 
 def recall(
@@ -46,18 +36,18 @@ def recall(
     An export in another folder that lacks most of the run's images is other data, and gives None.
     """
     assert earlier.run is not None
-    table, known = earlier.run / PAIRS, files_by_name(tree)
-    problems: list[Problem] = []
+    table = earlier.run / PAIRS
     try:
         present, failure = detect(), None
     except UserError as error:
-        present, failure = Found([], (), (), []), error
+        present, failure = Found(), error
+    tree.notes, tree.problems = [], []
     proposed: dict[File, list[Row]] = defaultdict(list)
     for row in rows_of(present.pairs):
-        known[_name(tree, row.image)] = row.image  # also one from outside the root
+        tree.by_name[_name(tree, row.image)] = row.image  # also one from outside the root
         proposed[row.image].append(row)
     stored = {name for entry in earlier.entries for name in entry[:2]}
-    named = [file for name in sorted(stored) if (file := file_named(tree, known, name))]
+    named = [file for name in sorted(stored) if (file := tree.named(name))]
     suffixes = {os.path.splitext(name)[1].lower() for name in stored}
     sums = _checksums(tree, [*named, *proposed, *(f for f in tree.files if f.suffix in suffixes)])
     labels = {row.mask for rows in proposed.values() for row in rows}
@@ -74,51 +64,44 @@ def recall(
     rows: list[Row] = []
     gone = earlier.gone(matched)
     for image, own in sorted(images.items(), key=lambda item: places[item[1][0]]):
-        masks = _labels(tree, known, by_content, image, own, proposed.get(image, []))
+        masks = _labels(tree, by_content, image, own, proposed.get(image, []))
         if masks is None:
-            message = f"its labels, {own[0].mask}, are gone. Restore them, or remove this image."
-            problems.append(Problem(str(image.path), message))
+            tree.error(image.path, f"its labels, {own[0].mask}, are gone. Restore them.")
             gone += own
             continue
         for split, group, area in dict.fromkeys((e.split, e.group, e.area) for e in own):
             part = parse_area(area, f"{table}: {own[0].image}")
             rows += [Row(image, mask, split, label, group, part) for mask, label in masks]
     if not rows:
-        raise UserError(
-            f"{tree.root} holds none of the run's images with their labels, such as "
-            f"{earlier.entries[0].image}. Name the folder that they are in now with data.root."
-        )
+        example = earlier.entries[0].image
+        fault = f"holds none of the run's images with their labels, such as {example}."
+        raise UserError(f"{tree.root} {fault} Name the folder that they are in with data.root.")
     new = [image for image in proposed if image not in images]
     rows += [row for image in new for row in proposed[image]]
     old_labels = {entry.mask_checksum for entry in earlier.entries}
     if changed := [row.mask for row in rows if row.mask and sums.get(row.mask) not in old_labels]:
         _require_same_meaning(present, earlier, changed[0])
     exact = replace(options, classes=str((earlier.run / CLASSES).absolute()), ignore=())
-    found = read_rows(tree, rows, table, exact, problems)
+    found = read_rows(tree, rows, table, exact)
     moved = sum(_name(tree, file) != own[0].image for file, own in images.items())
     counts = {"moved": moved, "new": len(new), "gone": len({entry.image for entry in gone})}
     changes = ", ".join(f"{counted(n, 'image')} {what}" for what, n in counts.items() if n)
-    found.notes = [f"The pairs, splits and classes are the run's own{changes and ': '}{changes}."]
+    tree.notes = [f"The pairs, splits and classes are the run's own{changes and ': '}{changes}."]
     used = {file for row in rows for file in row[:2]}
     strangers = rasters(tree.files) if failure else present.lone_images
     if strangers := [file for file in strangers if file not in used]:
         why = f"no new pair could be looked for: {failure}" if failure else "they have no labels."
         names = some((file.path.name for file in strangers), 3)
-        found.problems.append(Problem(str(tree.root), f"not used: {names}, since {why}", False))
+        tree.warn(tree.root, f"not used: {names}, since {why}")
     return found, gone
 
 
 def _labels(
-    tree: Tree,
-    known: dict[str, File],
-    by_content: dict[str, list[File]],
-    image: File,
-    stored: list[Entry],
-    proposed: list[Row],
+    tree: Tree, by_content: dict[str, list[File]], image: File, stored: list[Entry], rows: list[Row]
 ) -> Labels | None:
-    """An image's labels as they are now, which may have been edited. None if they are gone."""
+    """Finds an image's labels by their stored paths, its new `rows`, or their content."""
     own = list({(entry.mask, entry.label): entry for entry in stored}.values())
-    paired: Labels = list(dict.fromkeys((row.mask, row.label) for row in proposed))
+    paired: Labels = list(dict.fromkeys((row.mask, row.label) for row in rows))
 
     def found_by(find: Callable[[Entry], File | None]) -> Labels | None:
         masks = [(None if e.mask == NO_OBJECT else find(e), e.label) for e in own]
@@ -129,7 +112,7 @@ def _labels(
         name, files = os.path.basename(entry.mask), by_content.get(entry.mask_checksum, [])
         return max(files, key=lambda file: file.path.name == name, default=None)
 
-    in_place = found_by(lambda entry: file_named(tree, known, entry.mask))
+    in_place = found_by(lambda entry: tree.named(entry.mask))
     if in_place and _name(tree, image) == own[0].image:  # it may have gained a class's mask
         is_kept = {mask for mask, _ in in_place if mask} <= {mask for mask, _ in paired}
         return paired if paired and is_kept else in_place
@@ -137,7 +120,7 @@ def _labels(
 
 
 def _require_same_meaning(present: Found, earlier: Earlier, changed: File) -> None:
-    """Labels that were exported again may have given the run's classes other values."""
+    """Stops if labels that were exported again give the run's classes other values."""
     assert earlier.run is not None
     stored = read_table(earlier.run / CLASSES)
     was = {entry.source: entry.name for entry in stored.entries}

@@ -1,4 +1,4 @@
-"""Numbers the classes, and doubts a table that might give them the wrong names."""
+"""Gives the classes their ids, and stops at a table that might give them the wrong names."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -30,17 +30,17 @@ def is_void(name: str) -> bool:
 
 
 def may_have_title(table: Table) -> bool:
-    """Whether it is a file of bare names, of which the first might be no class."""
+    """Whether a table is a file of bare names, of which the first might be a title."""
     first = table.entries[0].name
     if not table.plain_text or table.has_values or table.has_colours or len(table.entries) < 2:
         return False
     return not (is_background(first) or is_void(first) or first == "__ignore__")
 
 
-def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
-    """Doubts a first row that may be a title, which gives every value the wrong name.
+def check_title(table: Table, used: Collection[int]) -> list[str]:
+    """Looks for a title in a list's first row, which would shift every class's name.
 
-    A title leaves the last row unused. One unlike the other rows is an error, and any other a note.
+    A title leaves the last row unused. A first row unlike the others then stops; any gives a note.
     """
     last = len(table.entries) - 1
     if not may_have_title(table) or not used or max(used) >= last:
@@ -53,12 +53,12 @@ def check_title(table: Table, used: Collection[int], pairs: int) -> list[str]:
     wordy = len(first.split()) > max(len(name.split()) for name in others)
     unlike = any(trait(first) and not any(map(trait, others)) for trait in _TITLE_TRAITS)
     if wordy or unlike or is_background(others[0]):
-        raise Ambiguous(table.origin, doubt, pairs)
+        raise Ambiguous(table.origin, doubt)
     special = is_void(others[-1]) or is_background(others[-1])  # 255, or what no shape covers
     return [f"{table.origin}: {doubt}"] if set(used) == set(range(last)) and not special else []
 
 
-def check_columns(table: Table, listed: Sequence[int], used: Collection[int], pairs: int) -> None:
+def check_columns(table: Table, listed: Sequence[int], used: Collection[int]) -> None:
     """Stops if another column of numbers fits the `used` values as well as `listed` does."""
     names = [entry.name for entry in table.entries]
     taken = dict(zip(listed, names, strict=True))
@@ -73,7 +73,6 @@ def check_columns(table: Table, listed: Sequence[int], used: Collection[int], pa
                 f'its {ours} and its column "{title}" give the labels different names. Title the '
                 'right column "value", remove the other, or list the classes with their values, '
                 f"as in data.classes=[{names[0]}:{column[0]},...].",
-                pairs,
             )
 
 
@@ -81,9 +80,8 @@ class Numbering:
     """Gives each name a class id, in order of arrival. Equal names share one."""
 
     def __init__(self, options: Options, table: Table | None = None) -> None:
-        self._has_ignored = bool(
-            table and table.exact and len(class_rows(table)) < len(table.entries)
-        )
+        # The check's own table keeps no name for what it ignores, so any name may be right.
+        self._any_name = bool(table and table.exact and class_rows(table) != list(table.entries))
         self.names: list[str] = []
         self.ids: dict[str, int] = {}  # by folded name
         self._colours: list[Colour | None] = []
@@ -102,21 +100,17 @@ class Numbering:
             self._colours.append(colour)
         return self.ids[key]
 
-    def finish(self, where: object, pairs: int) -> tuple[tuple[str, ...], tuple[Colour, ...]]:
-        """The names and the colours."""
+    def finish(self, where: object) -> tuple[tuple[str, ...], tuple[Colour, ...]]:
+        """Checks the classes and `data.ignore`, and returns the names and the colours."""
         if len(self.names) > MAX_CLASSES:
-            raise Ambiguous(
-                where,
-                f"has {len(self.names):,} classes, over the limit of {MAX_CLASSES}. "
-                "Give several the same name to merge them, or drop some with data.ignore.",
-                pairs,
-            )
-        # The check's own table keeps no name for what it ignores.
-        for item in () if self._has_ignored else sorted(self.ignored - self._met):
+            fault = f"has {len(self.names):,} classes, over the limit of {MAX_CLASSES}."
+            fix = "Give several the same name to merge them, or drop some with data.ignore."
+            raise Ambiguous(where, f"{fault} {fix}")
+        for item in () if self._any_name else sorted(self.ignored - self._met):
             if parse_value(item) is None and not re.match(r"[#\[(]|\d+\D\d+\D\d+", item):
                 raise UserError(f'data.ignore: "{item}" is no class. Use: {some(self.names, 30)}.')
         if not self.names:
-            raise Ambiguous(where, "no class is left. Check the labels and data.ignore.", pairs)
+            raise Ambiguous(where, "no class is left. Check the labels and data.ignore.")
         given = [colour for colour in self._colours if colour]
         own = len(set(given)) == len(self.names)
         return tuple(self.names), tuple(given) if own else default_colours(len(self.names))
@@ -125,12 +119,10 @@ class Numbering:
 def number_shapes(
     labels: Sequence[str], options: Options, table: Table | None = None
 ) -> tuple[Numbering, int, str]:
-    """Numbers shapes' labels. Also gives the id outside all shapes, and a note that says so."""
+    """Numbers the labels of shapes. Also returns the id outside all shapes, and a note on it."""
     numbering = Numbering(options, table)
     if table and table.exact:
-        ids = {
-            entry.source or "": numbering.add(entry.name, entry.colour) for entry in table.entries
-        }
+        ids = {row.source or "": numbering.add(row.name, row.colour) for row in table.entries}
         if OTHER not in ids:
             raise UserError(f"{table.origin}: add a row {OTHER}, for pixels outside every shape.")
         numbering.ids = ids

@@ -1,38 +1,34 @@
-"""What the names of folders and files say: image or mask, and which split."""
+"""Reads from the names of folders and files whether they are images or masks, and their split."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 
-
-def _set(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-MASK_WORDS = _set(
-    "mask masks label labels lbl lab annotation annotations annot anno annos ann anns gt gts "
-    "groundtruth truth seg segs segm segmap segmaps segmentation segmentations semantic trimap "
-    "trimaps target targets manual"
-)
-WEAK_MASK_WORDS = _set("labeled labelled segmented")  # "labelled images" are images
-IMAGE_WORDS = _set(
-    "image images img imgs im photo photos picture pictures frames stills rgb raw original "
-    "originals input inputs"
-)
-# Masks of single objects, and pictures for the eye: what tools write beside the class masks.
-DECOY_WORDS = _set(
-    "instance instances inst panoptic visualization visualisation vis viz overlay overlays "
-    "preview previews"
-)
-_FILLERS = _set("class jpeg jpg png fine ground dir")
+MASK_WORDS = {
+    *("mask", "masks", "label", "labels", "lbl", "lab", "annotation", "annotations", "annot"),
+    *("anno", "annos", "ann", "anns", "gt", "gts", "groundtruth", "truth", "seg", "segs", "segm"),
+    *("segmap", "segmaps", "segmentation", "segmentations", "semantic", "trimap", "trimaps"),
+    *("target", "targets", "manual"),
+}
+WEAK_MASK_WORDS = {"labeled", "labelled", "segmented"}  # "labelled images" are images
+IMAGE_WORDS = {
+    *("image", "images", "img", "imgs", "im", "photo", "photos", "picture", "pictures", "frames"),
+    *("stills", "rgb", "raw", "original", "originals", "input", "inputs"),
+}
+# Tools write instance masks and previews beside the class masks.
+PREVIEW_WORDS = {
+    *("instance", "instances", "inst", "panoptic", "visualization", "visualisation", "vis", "viz"),
+    *("overlay", "overlays", "preview", "previews"),
+}
+_FILLERS = {"class", "jpeg", "jpg", "png", "fine", "ground", "dir"}
 _ROLES = MASK_WORDS | WEAK_MASK_WORDS | IMAGE_WORDS
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_KNOWN = _ROLES | DECOY_WORDS | _FILLERS | _SPLITS.keys()
+_KNOWN = _ROLES | PREVIEW_WORDS | _FILLERS | _SPLITS.keys()
 _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 
 
@@ -59,6 +55,7 @@ def path_words(parts: Iterable[str]) -> set[str]:
 
 
 def role(name: str) -> str | None:
+    """Whether a name has a word for "mask" or for "image"."""
     found = set(words(name))
     if found & MASK_WORDS:
         return "mask"
@@ -68,7 +65,7 @@ def role(name: str) -> str | None:
 
 
 def context(folders: Iterable[str]) -> tuple[str, ...]:
-    """What an image's folders and its mask's have in common: "val/masks" gives ("val",)."""
+    """The words that an image's folders share with its mask's: "val/masks" gives ("val",)."""
     found = (word for folder in folders for word in words(folder))
     return tuple(_SPLITS.get(w, w) for w in found if w not in _ROLES and w not in _FILLERS)
 
@@ -79,7 +76,7 @@ def core(stem: str) -> str:
 
 
 def split_of(names: Iterable[str]) -> str | None:
-    """The split that the last such name gives: "train", "val" or "test"."""
+    """The split ("train", "val" or "test") that the last name with such a word stands for."""
     for name in reversed(list(names)):
         found = {_SPLITS[word] for word in words(name) if word in _SPLITS}
         if len(found) == 1:

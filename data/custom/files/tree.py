@@ -1,4 +1,4 @@
-"""The files of an export, listed once, what became of each, and ways to find one by name."""
+"""Lists the files of an export, finds them by name, and records what was found out about them."""
 
 import os
 import re
@@ -6,14 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
+from leanseg.data.check.problems import Problem
 from leanseg.data.check.tables import written_tables
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
-from leanseg.data.io.text import fold
+from leanseg.data.io.text import fold, printable
+from leanseg.data.source import Area
 from leanseg.errors import UserError
 
+MASK_SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}
 MAX_FILES = 2_000_000
 _OUR_OUTPUT = {"check.json", "metrics.jsonl", "model.safetensors"}
 
@@ -32,7 +37,20 @@ class File:
         return *self.folders, self.path.name
 
 
+class Row(NamedTuple):
+    """An image with one file of its labels: a row of pairs.csv."""
+
+    image: File
+    mask: File | None  # or annotation file; None if the image shows no object
+    split: str = ""
+    label: str = ""  # the class of all that the mask marks
+    group: str = ""
+    area: Area | None = None  # of the image, if the row is not about all of it
+
+
 class Tree:
+    """The files below `data.root`, with the notes and problems that reading them brings up."""
+
     def __init__(self, root: Path, encoding: str | None = None) -> None:
         if not root.is_dir():
             fix = "Unpack it, or name its folder" if root.exists() else "Correct the path"
@@ -40,8 +58,21 @@ class Tree:
         self.root = root.resolve() if ".." in root.parts else root  # `select` compares paths
         self.files = list(_walk(self.root, ()))
         self.encoding = encoding  # of text that is not Unicode
+        self.forget()
+
+    def forget(self) -> None:
+        """Starts the record of findings afresh."""
         self.read: dict[Path, None] = {}  # the tables, lists and documents in use
         self.unused: dict[tuple[Path, str], str] = {}  # reasons, by file and part
+        self.notes: list[str] = []
+        self.problems: list[Problem] = []
+
+    def error(self, file: object, message: str, confirm: str = "") -> None:
+        """Records an error. With `confirm`, it is a doubt that the table of that name settles."""
+        self.problems.append(Problem(str(file), message, confirm=confirm))
+
+    def warn(self, file: object, message: str) -> None:
+        self.problems.append(Problem(str(file), message, error=False))
 
     def leave(self, path: Path, reason: str, part: str = "") -> None:
         """Records that a file, or a column, row or shape in it, is not used."""
@@ -49,6 +80,19 @@ class Tree:
 
     def relative(self, path: Path) -> str:
         return str(path).removeprefix(os.path.join(self.root, "")).replace(os.sep, "/")
+
+    @cached_property
+    def by_name(self) -> dict[str, File]:
+        """The files, by their paths as leanseg's tables write them."""
+        return {printable(self.relative(file.path)): file for file in self.files}
+
+    def named(self, written: str) -> File | None:
+        """The file at exactly this path, since a near miss might be another image's file."""
+        path = Path(os.path.normpath(self.root / os.path.expanduser(written.replace("\\", "/"))))
+        name = written if written in self.by_name else self.relative(path)
+        if name not in self.by_name and os.path.isfile(path):  # outside the root, or hidden
+            self.by_name[name] = _file(path, Path(name).parts[:-1] if name != str(path) else ())
+        return self.by_name.get(name)
 
     def select(self, key: str, text: str) -> list[File]:
         """The files that a folder, a file or a pattern names. `key` is the option, for errors."""
@@ -58,7 +102,7 @@ class Tree:
         if os.path.exists(path):
             chosen = [file for file in self.files if file.path.is_relative_to(path)]
             if not chosen:  # outside the root
-                chosen = list(_walk(path, (path.name,))) if path.is_dir() else [file_at(path, ())]
+                chosen = list(_walk(path, (path.name,))) if path.is_dir() else [_file(path, ())]
         else:
             pattern = fold(text.replace("\\", "/").strip("/"))
             paths = {file: fold(f"/{'/'.join(file.parts)}/") for file in self.files}
@@ -95,6 +139,7 @@ class Finder:
 
 
 def rasters(files: Iterable[File]) -> list[File]:
+    """The files in an image format, be they images or masks."""
     return [file for file in files if file.suffix in IMAGE_SUFFIXES]
 
 
@@ -104,7 +149,7 @@ def shared_depth(one: Sequence[str], other: Sequence[str]) -> int:
     return next((depth for depth, (a, b) in pairs if a != b), min(len(one), len(other)))
 
 
-def file_at(path: Path, folders: tuple[str, ...]) -> File:
+def _file(path: Path, folders: tuple[str, ...]) -> File:
     return File(path, folders, path.stem, path.suffix.lower())
 
 
@@ -127,9 +172,7 @@ def _walk(top: Path, prefix: tuple[str, ...]) -> Iterator[File]:
         children[:] = sorted(c for c in children if not is_litter(c) and c != "lost+found")
         count += len(names)
         if count > MAX_FILES:
-            raise UserError(
-                f"{top}: holds over {MAX_FILES:,} files. Point data.root at the export itself."
-            )
+            raise UserError(f"{top}: holds over {MAX_FILES:,} files. Name the export's own folder.")
         folders = (*prefix, *path.relative_to(top).parts)
         own = sorted(set(names) - tables)
-        yield from (file_at(path / name, folders) for name in own if not is_litter(name))
+        yield from (_file(path / name, folders) for name in own if not is_litter(name))

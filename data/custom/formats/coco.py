@@ -1,4 +1,4 @@
-"""COCO JSON, with polygons and both kinds of run-length mask."""
+"""Reads COCO JSON: the categories, the images that it lists, and their outlines."""
 
 import json
 import math
@@ -7,116 +7,47 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from functools import cache, cached_property
 from typing import Any
 
-import numpy as np
-
 from leanseg.data.check.problems import Ambiguous, counted, some
-from leanseg.data.custom.classes.cells import parse_value
+from leanseg.data.custom.classes.cells import parse_value, tidy_name
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.pair_table import Row
-from leanseg.data.custom.files.tree import File, Finder, Tree, shared_depth
-from leanseg.data.custom.formats.coco_document import Document, is_box, read_document
-from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Reading, json_files, rows_for
-from leanseg.data.custom.formats.shapes import (
-    Runs,
-    bitmask_runs,
-    brush_runs,
-    encoded_runs,
-    paint,
-    polygon_runs,
-)
-from leanseg.data.custom.pairs import Detected, Found, Survey
-from leanseg.data.io.cache_files import digest
-from leanseg.data.io.images import refuse_if_huge
-from leanseg.data.io.text import fold
-from leanseg.data.source import IGNORE, Mask
+from leanseg.data.custom.files.tree import File, Finder, Row, Tree, shared_depth
+from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Detected, Reading, Survey
+from leanseg.data.custom.formats.shapes import CocoShapes, is_box
+from leanseg.data.custom.pairs import Found
+from leanseg.data.io.text import fold, read_json
 from leanseg.errors import UserError
 
-_ONLY_BOX = "an object has a key point or a box but no outline, and is not in data.ignore"
 _SPLIT_WORD = re.compile(r"(?i)(train|val|test)[a-z]*\d*")
-Listing = tuple[Document, str, list[File]]  # an image's id in a file, and the images that fit it
 
 
 @dataclass(frozen=True)
-class CocoShapes:
-    file: Path
-    size: tuple[int, int] | None  # height and width, as the file records them
-    shapes: str  # [class id, segmentation] as JSON, which takes less memory
-    outside: int
-    prompts: bool  # a box around an outline of its class only told a model where to draw that
+class Document:
+    """The content of a COCO file, or of a Label Studio file in COCO's terms."""
 
-    def draw(self, height: int, width: int, image: Path) -> Mask:
-        height, width = self.size or (height, width)
-        refuse_if_huge(self.file, height, width)
-        try:
-            shapes: tuple[list[Any], list[Any]] = [], []
-            boxes = []
-            for label, shape in json.loads(self.shapes):
-                if self.prompts and is_box(shape) and label != IGNORE:
-                    boxes.append((label, shape["bbox"]))
-                else:
-                    shapes[is_box(shape)].append((label, _runs(label, shape, height, width)))
-            mask = paint(shapes[0], height, width, self.outside, beneath=shapes[1])
-            for label, (x, y, across, down) in boxes:
-                top, bottom, left, right = (max(0, round(v)) for v in (y, y + down, x, x + across))
-                if label not in mask[top:bottom, left:right]:
-                    raise ValueError(_ONLY_BOX)
-        except (ValueError, TypeError, KeyError, OverflowError, OSError) as error:
-            message = f"in the annotations of {image.name}, {error}. Correct them."
-            raise UserError(f"{self.file}: {message}") from None
-        return mask
+    file: File
+    categories: dict[str, str]  # names by id, in order of id
+    images: dict[str, dict[str, Any]]  # by id
+    shapes: dict[str, list[tuple[str, Any]]]  # by image id: category id, and outline or box
+    prompts: bool = False  # a box may be the prompt for an outline
 
-    def key(self) -> str:
-        return f"{self.size} {self.outside} {self.prompts} {digest([self.shapes])}"
+    @cached_property
+    def split(self) -> str | None:
+        return names.split_of((*self.file.folders, self.file.stem))
+
+    @property
+    def outlined(self) -> bool:
+        return any(not is_box(shape) for own in self.shapes.values() for _, shape in own)
 
 
-def _runs(label: int, shape: Any, height: int, width: int) -> Runs:
-    if is_box(shape):
-        if label != IGNORE:  # an ignored object lies somewhere in its box
-            raise ValueError(_ONLY_BOX)
-        x, y, across, down = shape["bbox"] or (0, 0, 0, 0)
-        shape = [x, y, x + across, y, x + across, y + down, x, y + down]
-    if isinstance(shape, dict):
-        if "fault" in shape:
-            raise ValueError(shape["fault"])
-        if "brush" in shape:
-            return brush_runs(shape["brush"], height, width)
-        if "bitmask" in shape:
-            return bitmask_runs(shape["bitmask"], height, width)
-        if [parse_value(side) for side in shape["size"]] != [height, width]:
-            raise ValueError(f"a run-length mask has the size {shape['size']}, not the image's")
-        return encoded_runs(shape["counts"], height, width)
-    several = isinstance(shape[0], list) and any(len(part) != 2 for part in shape)  # or x, y pairs
-    polygons = shape if several else [shape]
-    runs = polygon_runs(polygons, height, width)
-    if runs[1::2].sum() <= 1 and all(np.ptp(p) > 0 and np.max(p) <= 1 for p in polygons if p):
-        raise ValueError("a polygon is in fractions of the image, not in pixels")
-    return runs
-
-
-def _is_lost(shape: Any, size: tuple[int, int] | None) -> bool:
-    """Whether plain polygons cover nothing: they are lines, or lie beside the image."""
-    height, width = size or (math.inf, math.inf)
-    try:
-        return all(
-            len(p) < 6
-            or min(p[::2]) >= width
-            or min(p[1::2]) >= height
-            or min(max(p[::2]), max(p[1::2])) <= 0
-            for p in shape
-        ) and any(isinstance(p, list) and len(p) != 2 for p in shape)
-    except TypeError:  # another kind of shape
-        return False
+Listing = tuple[Document, str, list[File]]  # an image's id in a file, and the images that fit it
 
 
 def detect(survey: Survey) -> Detected:
-    files = json_files(survey, "coco")
-    return detect_documents(
-        survey, files, lambda: _choose_documents(survey.tree, files), "COCO JSON"
-    )
+    files = survey.json_files("coco")
+    return detect_documents(survey, files, lambda: _documents(survey.tree, files), "COCO JSON")
 
 
 def detect_documents(
@@ -131,21 +62,55 @@ def detect_documents(
     return Detected(
         max(1, len(survey.images)) if files else 0,
         lambda: _read(survey, documents(), title),
+        lambda: survey.rows_for(files, propose),
         estimated=True,
-        rows=lambda: rows_for(survey, files, propose),
     )
 
 
-def _choose_documents(tree: Tree, files: list[File]) -> list[Document]:
-    documents = [document for file in files if (document := read_document(file, tree.encoding))]
-    outlined = [document for document in documents if document.outlined]
-    if not outlined:
-        raise UserError(
-            f"{files[0].path}: has no outlines, only boxes, captions or panoptic ids. "
-            "Export the project as COCO instance segmentation, or as masks."
-        )
+def _parse(file: File, encoding: str | None) -> Document | None:
+    """Parses a COCO file, or returns None if it only lists images."""
+    document = read_json(file.path, encoding=encoding)
+    if not isinstance(document, dict) or "annotations" not in document:
+        return None
+    try:
+        shapes = defaultdict(list)
+        for one in document["annotations"]:
+            shape = one.get("segmentation")
+            shape = shape if shape and shape != [[]] else {"bbox": one.get("bbox")}
+            shapes[_id(one["image_id"])].append((_id(one["category_id"]), shape))
+        listed = sorted(document["categories"], key=lambda one: parse_value(one["id"]) or 0)
+        categories: dict[str, str] = {}
+        for key, name in ((_id(one["id"]), tidy_name(one["name"])) for one in listed):
+            if categories.setdefault(key, name or key) != (name or key):
+                fault = f'"{categories[key]}" and "{name}" both have the category id {key}'
+                raise UserError(f"{file.path}: {fault}. Give each its own.")
+        # Roboflow lists the project itself, as an empty category above the others.
+        parents = {tidy_name(one.get("supercategory")) for one in listed if _id(one["id"]) != "0"}
+        used = {category for own in shapes.values() for category, _ in own}
+        if categories.get("0") in parents and "0" not in used:
+            del categories["0"]
+        images = {_id(one["id"]): one for one in document["images"]}
+        if len(images) < len(document["images"]):
+            raise UserError(f"{file.path}: two images have one id. Give each its own.")
+    except (KeyError, TypeError, AttributeError) as error:
+        fault = f"{error} is missing" if isinstance(error, KeyError) else "a list is malformed"
+        fix = "Export it again, or name the other files with data.masks."
+        raise UserError(f"{file.path}: is not complete COCO JSON: {fault}. {fix}") from None
+    return Document(file, categories, images, shapes)
+
+
+def _id(given: object) -> str:
+    """An id as text, so that 7, 7.0 and "7" are one."""
+    return str(int(given) if isinstance(given, float) and given.is_integer() else given).strip()
+
+
+def _documents(tree: Tree, files: list[File]) -> list[Document]:
+    """Parses the files, and keeps those that have outlines and repeat no others."""
+    documents = [document for file in files if (document := _parse(file, tree.encoding))]
+    if not (covered := {document.split for document in documents if document.outlined}):
+        fault = f"{files[0].path}: has no outlines, only boxes, captions or panoptic ids."
+        raise UserError(f"{fault} Export the project as COCO instance segmentation, or as masks.")
     # A split's only file stays even without outlines, so that the check reports its objects.
-    covered = {document.split for document in outlined}
     documents = [d for d in documents if d.outlined or (d.shapes and d.split not in covered)]
     in_splits = {image for document in documents if document.split for image in _listed(document)}
     # A file of the whole set may lie beside its parts.
@@ -157,7 +122,7 @@ def _choose_documents(tree: Tree, files: list[File]) -> list[Document]:
 
 
 def _listed(document: Document) -> set[tuple[tuple[str, ...], str]]:
-    """A file's images. Files in different folders may use one name for different images."""
+    """The images that a file lists, with its folder, since names may repeat in other folders."""
     return {(document.file.folders, str(one.get("file_name"))) for one in document.images.values()}
 
 
@@ -214,36 +179,34 @@ def _refuse_rivals(listings: list[Listing]) -> None:
 
 def _read(survey: Survey, documents: list[Document], title: str) -> Found:
     files, listings = [document.file for document in documents], _locate(survey, documents)
-    survey.tree.read |= dict.fromkeys(file.path for file in files)
+    tree = survey.tree
+    tree.read |= dict.fromkeys(file.path for file in files)
     if survey.rows is None and survey.options.masks is None:
         _refuse_rivals(listings)
-    reading = Reading(survey, files, beside=False)
+    reading = Reading(survey, files, table_beside=False)
     # Names, since each file may number its categories in its own way.
     labels = [name for document in documents for name in document.categories.values()]
     reading.number(reading.listed or labels, labels)
-    reading.found.notes.append(SMALLER_ON_TOP)
+    tree.notes.append(SMALLER_ON_TOP)
     for document in documents:
         if lost := document.shapes.keys() - document.images.keys():
             message = f"annotates image ids that it does not list: {some(sorted(lost))}. Add them."
-            reading.problem(document.file.path, message)
+            tree.error(document.file.path, message)
     gathered = defaultdict(list)
     for document, key, found in listings:
         if len(found) == 1:
-            gathered[found[0], document.split if survey.rows is None else None].append(
-                (document, key)
-            )
+            split = document.split if survey.rows is None else None
+            gathered[found[0], split].append((document, key))
         else:
             fault = "fits several files" if found else "is missing, or is another file's"
-            message = (
-                f"is listed in {document.file.path}, but {fault}. Correct the folders, or choose "
-                "with data.masks or data.pairs."
-            )
-            reading.problem(document.images[key].get("file_name"), message)
+            fix = "Correct the folders, or choose with data.masks or data.pairs."
+            name = document.images[key].get("file_name")
+            tree.error(name, f"is listed in {document.file.path}, but {fault}. {fix}")
     for (image, split), own in gathered.items():
-        rows = dict.fromkeys(Row(image, document.file) for document, _ in own)
+        rows = list(dict.fromkeys(Row(image, document.file) for document, _ in own))
         reading.pair(image, _shapes(reading, image, own), rows, split)
     if blank := sum(not any(d.shapes.get(key) for d, key in own) for own in gathered.values()):
-        reading.found.notes.append(f"Without any annotation: {counted(blank, 'image')}.")
+        tree.notes.append(f"Without any annotation: {counted(blank, 'image')}.")
     return reading.finish(f"{title} in {some('/'.join(file.parts) for file in files)}")
 
 
@@ -263,6 +226,21 @@ def _shapes(reading: Reading, image: File, places: list[tuple[Document, str]]) -
     size = (height, width) if height and width and min(height, width) > 0 else None
     if count := sum(isinstance(shape, list) and _is_lost(shape, size) for _, shape in shapes):
         message = f"{counted(count, 'object')} left out: a mere line, or outside the image."
-        reading.problem(image.path, message, error=False)
+        reading.tree.warn(image.path, message)
     outside = reading.found.outside
     return CocoShapes(first.file.path, size, json.dumps(shapes), outside, first.prompts)
+
+
+def _is_lost(shape: Any, size: tuple[int, int] | None) -> bool:
+    """Whether plain polygons cover nothing: they are lines, or lie beside the image."""
+    height, width = size or (math.inf, math.inf)
+    try:
+        return all(
+            len(p) < 6
+            or min(p[::2]) >= width
+            or min(p[1::2]) >= height
+            or min(max(p[::2]), max(p[1::2])) <= 0
+            for p in shape
+        ) and any(isinstance(p, list) and len(p) != 2 for p in shape)
+    except TypeError:  # another kind of shape
+        return False

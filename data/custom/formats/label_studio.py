@@ -1,4 +1,4 @@
-"""Label Studio's JSON and JSON-MIN, with polygons, strokes and bitmasks, as COCO documents."""
+"""Reads Label Studio's JSON and JSON-MIN: polygons, brush strokes and bitmasks."""
 
 import re
 from collections import defaultdict
@@ -8,12 +8,9 @@ from urllib.parse import unquote
 
 from leanseg.data.check.problems import some
 from leanseg.data.custom.classes.cells import tidy_name
-from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Finder, Tree
-from leanseg.data.custom.formats.coco import detect_documents
-from leanseg.data.custom.formats.coco_document import Document
-from leanseg.data.custom.formats.reading import json_files
-from leanseg.data.custom.pairs import Detected, Survey
+from leanseg.data.custom.formats.coco import Document, detect_documents
+from leanseg.data.custom.formats.reading import Detected, Survey
 from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold, read_json
 from leanseg.errors import UserError
@@ -27,7 +24,7 @@ Region = dict[str, Any]  # a result's `value`, with the image's size beside it
 
 
 def detect(survey: Survey) -> Detected:
-    files = json_files(survey, "label_studio")
+    files = survey.json_files("label_studio")
 
     def parse() -> list[Document]:
         image_named = _upload_finder(survey.images)
@@ -66,7 +63,7 @@ def _read_document(tree: Tree, file: File, image_named: Callable[[str], str]) ->
             if not opinions:
                 tree.leave(file.path, "has no submitted annotation", f"task of {name}")
                 continue
-            regions = _without_prompt_points(opinions[0])
+            regions = opinions[0]
             first = next(iter(regions), {})
             size = {"height": first.get("original_height"), "width": first.get("original_width")}
             shapes[name] = list(map(_shape, regions))
@@ -75,12 +72,10 @@ def _read_document(tree: Tree, file: File, image_named: Callable[[str], str]) ->
                 shapes[name] = [("", {"fault": fault})]
             images[name] = {"file_name": name, **size}
     except (KeyError, TypeError, AttributeError, ValueError, StopIteration):
-        raise UserError(
-            f"{file.path}: is not Label Studio's JSON for images. Export it as JSON again."
-        ) from None
+        fault = "is not Label Studio's JSON for images. Export it as JSON again."
+        raise UserError(f"{file.path}: {fault}") from None
     labels = sorted({label for own in shapes.values() for label, _ in own} - {""}, key=str.casefold)
-    split = names.split_of((*file.folders, file.stem))
-    return Document(file, split, {label: label for label in labels}, images, shapes, prompts=True)
+    return Document(file, {label: label for label in labels}, images, shapes, prompts=True)
 
 
 def _image_path(file: File, task: dict[str, Any]) -> str:
@@ -88,10 +83,8 @@ def _image_path(file: File, task: dict[str, Any]) -> str:
     urls = {key: re.sub(r"^.*[?&](d|filepath)=|(\?|&\w+=).*", "", str(data[key])) for key in data}
     paths = {key: url for key, url in urls.items() if url.lower().endswith(tuple(IMAGE_SUFFIXES))}
     if len(set(paths.values())) > 1:
-        raise UserError(
-            f"{file.path}: a task has several images ({some(paths)}). Keep only the field of the "
-            "one that was drawn on, or export as COCO."
-        )
+        fix = "Keep only the field of the one that was drawn on, or export as COCO."
+        raise UserError(f"{file.path}: a task has several images ({some(paths)}). {fix}")
     return unquote(next(iter(paths.values())))
 
 
@@ -100,16 +93,16 @@ def _annotations(task: dict[str, Any]) -> list[list[Region]]:
     if "data" not in task:  # JSON-MIN has a record for each annotation
         items = [item for own in task.values() if isinstance(own, list) for item in own]
         regions = [item for item in items if isinstance(item, dict) and _PLACED & set(item)]
-        return [_merged(regions)] if regions or task.get("annotation_id") else []
+        return [_regions(regions)] if regions or task.get("annotation_id") else []
     done = [one for one in task.get("annotations", ()) if not one.get("was_cancelled")]
     opinions = []
     for annotation in [one for one in done if one.get("ground_truth")] or done:
         regions = [result | result.get("value", {}) for result in annotation["result"]]
-        opinions.append(_merged([region for region in regions if _PLACED & region.keys()]))
+        opinions.append(_regions([region for region in regions if _PLACED & region.keys()]))
     return opinions
 
 
-def _merged(results: list[Region]) -> list[Region]:
+def _regions(results: list[Region]) -> list[Region]:
     """Joins the results of each region: its tool gives one, and its label may give another."""
     merged: dict[str, Region] = {}
     for result in results:
@@ -117,27 +110,20 @@ def _merged(results: list[Region]) -> list[Region]:
         region = merged.setdefault(key, {"labels": set()})
         labels = {tidy_name(name) for k in result if k.endswith("labels") for name in result[k]}
         region |= result | {"labels": region["labels"] | labels}
-    return list(merged.values())
+    # A key point beside an outline of its label only told a model what to draw.
+    every = list(merged.values())
+    outlined = [region["labels"] for region in every if _OUTLINES & region.keys()]
+    return [r for r in every if not (_is_point(r) and any(r["labels"] <= own for own in outlined))]
 
 
 def _is_point(region: Region) -> bool:
     return "x" in region and not {"height", "radiusX"} & region.keys()
 
 
-def _without_prompt_points(regions: list[Region]) -> list[Region]:
-    """Leaves out key points beside an outline of their label. They told a model what to draw."""
-    outlined = [region["labels"] for region in regions if _OUTLINES & region.keys()]
-    return [
-        r for r in regions if not (_is_point(r) and any(r["labels"] <= own for own in outlined))
-    ]
-
-
 def _shape(region: Region) -> tuple[str, Any]:
-    """The label and the shape, as `CocoShapes` draws it.
-
-    Coordinates are percentages of the image as it is stored: `image_rotation` is only the view's.
-    """
+    """A region's label, and its shape in COCO's form or else what is wrong with it."""
     labels = region["labels"]
+    # Coordinates are percentages of the stored image: `image_rotation` is only the view's.
     across, down = (region.get(f"original_{side}", 0) / 100 for side in ("width", "height"))
     shape: Any = {"fault": "a region is neither a polygon, a brush stroke nor a bitmask"}
     if len(labels) != 1:

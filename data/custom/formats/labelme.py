@@ -1,4 +1,4 @@
-"""LabelMe: one JSON file of shapes for each image."""
+"""Reads LabelMe's format: one JSON file of shapes for each image."""
 
 import base64
 import io
@@ -6,8 +6,9 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,10 @@ from leanseg.data.check.problems import counted, some
 from leanseg.data.check.sweep import Answer, sweep
 from leanseg.data.custom.classes.cells import counts_up, parse_value, tidy_name
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.pair_table import Row
 from leanseg.data.custom.files.pairing import match
-from leanseg.data.custom.files.tree import File
-from leanseg.data.custom.formats.reading import Reading, json_files, rows_for
-from leanseg.data.custom.pairs import Detected, Found, Survey
+from leanseg.data.custom.files.tree import File, Row
+from leanseg.data.custom.formats.reading import UNKNOWN_LABEL, Detected, Reading, Survey
+from leanseg.data.custom.pairs import Found
 from leanseg.data.io.cache_files import digest, stamp, write_whole
 from leanseg.data.io.images import refuse_if_huge
 from leanseg.data.io.text import fold, read_json
@@ -39,6 +39,8 @@ _KINDS = {"class", "label", "category", "type", "grade", "level", "stage", "zone
 
 @dataclass(frozen=True)
 class LabelMeShapes:
+    """The labels in one LabelMe file."""
+
     file: Path
     ids: dict[str, int]  # by folded name
     outside: int
@@ -54,16 +56,12 @@ class LabelMeShapes:
         for number, shape in enumerate(document["shapes"], 1):
             label = tidy_name(shape["label"])
             if fold(label) not in self.ids:
-                raise UserError(
-                    f'{self.file}: unknown label "{label}". Correct it, add it to the classes, '
-                    "or list it in data.ignore."
-                )
+                raise UserError(f'{self.file}: unknown label "{label}". {UNKNOWN_LABEL}')
             try:
                 _draw(canvas, shape, self.ids[fold(label)])
             except (ValueError, TypeError, KeyError, OSError) as error:
-                raise UserError(
-                    f'{self.file}: shape {number} ("{label}") cannot be drawn: {error}. Redraw it.'
-                ) from None
+                fault = f'shape {number} ("{label}") cannot be drawn: {error}'
+                raise UserError(f"{self.file}: {fault}. Redraw it.") from None
         return np.array(canvas)
 
     def key(self) -> str:
@@ -106,59 +104,45 @@ def _read(path: Path, encoding: str | None = None) -> dict[str, Any]:
     return dict(document)
 
 
-def _summary(path: Path, encoding: str | None) -> Answer:
-    document = _read(path, encoding)
-    return {
-        "labels": sorted({tidy_name(shape["label"]) for shape in document["shapes"]}),
-        "embedded": bool(document.get("imageData")),
-    }
-
-
 def detect(survey: Survey) -> Detected:
-    files = json_files(survey, "labelme")
-    tree = survey.tree
+    files, tree = survey.json_files("labelme"), survey.tree
+
+    def summary(index: int) -> Answer:
+        document = _read(files[index].path, tree.encoding)
+        labels = sorted({tidy_name(shape["label"]) for shape in document["shapes"]})
+        return {"labels": labels, "embedded": bool(document.get("imageData"))}
 
     @cache
     def summaries() -> dict[File, Answer]:
         keys = [f"{stamp(file.path)} {tree.encoding}" for file in files]
-        answers = sweep(
-            "Reading shapes", str(tree.root), keys, lambda n: _summary(files[n].path, tree.encoding)
-        )
-        return {f: one for f, one in zip(files, answers, strict=True) if isinstance(one, dict)}
+        answers = zip(files, sweep("Reading shapes", str(tree.root), keys, summary), strict=True)
+        return {file: answer for file, answer in answers if isinstance(answer, dict)}
 
-    def rows() -> list[Row]:
-        return rows_for(survey, files, lambda: _find_images(files, summaries(), survey.images))
+    def propose() -> list[Row]:
+        # By the files' own names, since renaming them leaves imagePath out of date.
+        return [
+            Row(images[0] if len(images) == 1 else file, file)
+            for file, images in match(survey.images, files, exact=True).candidates.items()
+            if len(images) == 1 or summaries().get(file, {}).get("embedded")
+        ]
 
-    return Detected(
-        len(files), lambda: _pair(Reading(survey, files), summaries(), rows()), rows=rows
-    )
+    rows = partial(survey.rows_for, files, propose)
+    return Detected(len(files), lambda: _pair(Reading(survey, files), summaries(), rows()), rows)
 
 
 def _pair(reading: Reading, summaries: dict[File, Answer], rows: list[Row]) -> Found:
-    tree, found = reading.survey.tree, reading.found
+    tree, found = reading.tree, reading.found
     _number(reading, [set(one["labels"]) for one in summaries.values()])
     spelt = {label: file.path for file, one in summaries.items() for label in one["labels"]}
     tree.read |= {path: None for label, path in spelt.items() if not label.isascii()}
-    for image, file, *_ in rows:
-        assert file is not None
+    for image, file in ((row.image, row.mask) for row in rows if row.mask):
         shapes = LabelMeShapes(file.path, found.ids, found.outside, tree.encoding)
-        # A file that holds its own image may be listed as both.
-        for shown in _unpack(file) if image is file else [image]:
+        # A file that holds its own image is listed as both.
+        if shown := _unpack(file) if image is file else image:
             split = names.split_of((*file.folders, *image.folders))
             reading.pair(shown, shapes, [Row(image, file)], split)
     used = {pair.labels.file for pair in found.pairs}
     return reading.finish("LabelMe", (file for file in reading.files if file.path not in used))
-
-
-def _find_images(files: list[File], summaries: dict[File, Answer], images: list[File]) -> list[Row]:
-    """Pairs by the files' own names, since renaming them leaves imagePath out of date."""
-    rows = []
-    for file, found in match(images, files, exact=True).candidates.items():
-        if len(found) == 1:
-            rows.append(Row(found[0], file))
-        elif summaries.get(file, {}).get("embedded"):
-            rows.append(Row(file, file))
-    return rows
 
 
 def _number(reading: Reading, files: list[set[str]]) -> None:
@@ -184,10 +168,8 @@ def _number(reading: Reading, files: list[set[str]]) -> None:
     if "_background_" in used:  # LabelMe's name for a hole, whatever the table calls it
         ids.setdefault("_background_", found.outside)
     if merged:
-        found.notes.append(
-            f"The numbers in {some(sorted(merged))} count objects, and are dropped. To make each "
-            "a class, list them with their numbers in data.classes."
-        )
+        note = f"The numbers in {some(sorted(merged))} count objects, and are dropped."
+        survey.tree.notes.append(f"{note} To make each a class, list them in data.classes.")
 
 
 def _counted_objects(reading: Reading, files: list[set[str]], dashed: set[str]) -> dict[str, str]:
@@ -204,22 +186,17 @@ def _counted_objects(reading: Reading, files: list[set[str]], dashed: set[str]) 
             numbers[index, fold(name_of[label])].add(int(label.rpartition("-")[2]))
     if all(name not in _KINDS and counts_up([*seen]) for (_, name), seen in numbers.items()):
         return {label: name_of[label] for label in related}
-    message = (
-        f"has labels such as {some(sorted(related), 3)}, which are a class each. If they number "
-        "the objects of one class, list the classes without numbers in data.classes."
-    )
-    reading.problem(reading.survey.tree.root, message, confirm="classes")
+    fault = f"has labels such as {some(sorted(related), 3)}, which are a class each."
+    fix = "If they count the objects of a class, list the classes without numbers in data.classes."
+    reading.tree.error(reading.tree.root, f"{fault} {fix}", confirm="classes")
     return {}
 
 
-def _unpack(file: File) -> list[File]:
-    """Gives an image that exists only inside its JSON file a file in the cache."""
+def _unpack(file: File) -> File | None:
+    """Saves an image that exists only inside its JSON file in the cache. None if that fails."""
     path = cache_folder("labelme") / digest([stamp(file.path)]) / file.stem
     if not os.path.exists(path):
-        try:
+        with suppress(ValueError, TypeError):
             pixels = base64.b64decode(_read(file.path)["imageData"])
-        except (ValueError, TypeError):
-            return []
-        if not write_whole(path, lambda stream: stream.write(pixels)):
-            return []
-    return [File(path, file.folders, file.stem, "")]
+            write_whole(path, lambda stream: stream.write(pixels))
+    return File(path, file.folders, file.stem, "") if os.path.exists(path) else None

@@ -1,57 +1,86 @@
-"""What the formats of shapes share: telling their files apart, the classes, and the pairs."""
+"""What the formats' readers share: the files that they are given, and how they number and pair."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
-from leanseg.data.check.problems import Problem, counted
-from leanseg.data.custom.classes.finding import find_table
+from leanseg.data.check.problems import counted
 from leanseg.data.custom.classes.numbering import number_shapes
+from leanseg.data.custom.classes.table import find_table
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.pair_table import Row
-from leanseg.data.custom.files.tree import File
-from leanseg.data.custom.pairs import Found, Labels, Pair, Survey
-from leanseg.data.io.text import fold
+from leanseg.data.custom.files.pairing import Matches
+from leanseg.data.custom.files.tree import File, Row, Tree
+from leanseg.data.custom.options import Options
+from leanseg.data.custom.pairs import Found, Labels, Pair
+from leanseg.data.io.text import fold, read_ends
 
 SMALLER_ON_TOP = "Where shapes overlap, the smaller one is on top."
+UNKNOWN_LABEL = "Correct it, add it to the classes, or list it in data.ignore."
 _STUDIO = {b"polygonlabels", b"brushlabels", b"original_width", b"lead_time", b"file_upload"}
 _COCO = {b"images", b"annotations", b"categories", b"file_name", b"category_id"}
 
 
-def json_format(keys: set[bytes]) -> str | None:
-    """The format of a JSON file that has these keys."""
-    if keys & {b"shapes", b"imagePath", b"imageData"}:
-        return "labelme"
-    if keys & _STUDIO and b"categories" not in keys:  # which its COCO export has
-        return "label_studio"
-    if len(keys & _COCO) >= 2:
-        return None if keys & {b"segments_info", b"caption", b"from_name"} else "coco"
-    # An item of a STAC catalogue is a feature too, but only an image's footprint.
-    is_vector = b"type" in keys and keys & {b"features", b"coordinates"}
-    return "vector" if is_vector and b"stac_version" not in keys else None
+class Survey(NamedTuple):
+    """An export's files, sorted by what they may be. Each format's `detect` is given this."""
+
+    tree: Tree
+    options: Options
+    files: list[File]  # those that may hold labels
+    images: list[File]
+    masks: Matches  # the image files that are named like masks
+    json: dict[File, str]  # each JSON file's format
+    rows: list[Row] | None = None  # of data.pairs
+    mixed: bool = False  # other formats label other images, and may have other classes
+
+    def json_files(self, name: str) -> list[File]:
+        return [file for file, own in self.json.items() if own == name]
+
+    def rows_for(self, files: Iterable[File], propose: Callable[[], list[Row]]) -> list[Row]:
+        """The rows that data.pairs gives these files or, without that table, those proposed."""
+        own = set(files)
+        return propose() if self.rows is None else [row for row in self.rows if row.mask in own]
 
 
-def json_files(survey: Survey, name: str | None) -> list[File]:
-    return [file for file, keys in survey.json_keys.items() if json_format(keys) == name]
+class Detected(NamedTuple):
+    """What a format's `detect` answers. The costly work waits until it is asked for."""
+
+    images: int  # how many the format labels; 0 if the export does not use it
+    read: Callable[[], Found]
+    rows: Callable[[], list[Row]]  # the images that it would pair, with their files
+    estimated: bool = False  # then errors do not report `images` as the number of pairs
 
 
-def rows_for(survey: Survey, files: list[File], propose: Callable[[], list[Row]]) -> list[Row]:
-    """The rows that data.pairs gives these files or, without that table, those proposed."""
-    own = set(files)
-    return propose() if survey.rows is None else [row for row in survey.rows if row.mask in own]
+def json_formats(files: list[File]) -> dict[File, str]:
+    """Each JSON file's format, by the keys near its two ends, so that none is parsed twice."""
+
+    def format_of(file: File) -> str:
+        keys = set(re.findall(rb'"(\w+)"\s*:', read_ends(file.path, 2**16, 2**16)))
+        if keys & {b"shapes", b"imagePath", b"imageData"}:
+            return "labelme"
+        if keys & _STUDIO and b"categories" not in keys:  # which its COCO export has
+            return "label_studio"
+        if len(keys & _COCO) >= 2:
+            return "other" if keys & {b"segments_info", b"caption", b"from_name"} else "coco"
+        # An item of a STAC catalogue is a feature too, but only an image's footprint.
+        if b"type" in keys and keys & {b"features", b"coordinates"} and b"stac_version" not in keys:
+            return "vector"
+        return "other" if keys else "empty"
+
+    return {file: format_of(file) for file in files if file.suffix == ".json"}
 
 
 class Reading:
-    """Gathers what a format finds. `beside` says that a class table may lie beside its files."""
+    """Gathers the classes and pairs of a format of shapes."""
 
-    def __init__(self, survey: Survey, files: list[File], beside: bool = True) -> None:
-        self.survey, self.files = survey, files
-        self.found = Found([], (), (), [])
-        self.table = None
-        if beside or survey.options.classes is not None:
-            self.table = find_table(survey.tree, survey.options, files, self.found.problems)
+    def __init__(self, survey: Survey, files: list[File], table_beside: bool = True) -> None:
+        self.survey, self.tree, self.files, self.found = survey, survey.tree, files, Found()
+        self._top = len(self.tree.notes)  # where the notes on the layout go
+        given = survey.options.classes
+        self.table = find_table(self.tree, given, files) if table_beside or given else None
         self.listed = [entry.name for entry in self.table.entries] if self.table else []
 
     def number(self, classes: Sequence[str], used: Iterable[str] = ()) -> dict[str, int]:
-        """The ids by folded label. A `used` label that is no class may be in data.ignore."""
+        """Returns the ids by folded label. A `used` label that is no class may be ignored."""
         found, table = self.found, self.table
         numbering, found.outside, note = number_shapes(classes, self.survey.options, table)
         for label in used:
@@ -59,28 +88,21 @@ class Reading:
                 numbering.add(label)
         if self.survey.mixed:  # the rest may be another format's classes
             numbering.ignored &= numbering.ids.keys()
-        where = table.origin if table else self.survey.tree.root
-        found.classes, found.colours = numbering.finish(where, len(self.files))
-        found.notes.insert(0, note)
+        found.classes, found.colours = numbering.finish(table.origin if table else self.tree.root)
+        self.tree.notes.insert(self._top, note)
         found.ids = numbering.ids
         return found.ids
 
-    def pair(
-        self, image: File, labels: Labels, rows: Iterable[Row], split: str | None = None
-    ) -> None:
+    def pair(self, image: File, labels: Labels, rows: list[Row], split: str | None = None) -> None:
         split = split or names.split_of(image.folders)
         self.found.pairs.append(Pair(image, labels, split, rows=tuple(rows)))
 
-    def problem(self, file: object, message: str, error: bool = True, confirm: str = "") -> None:
-        self.found.problems.append(Problem(str(file), message, error, confirm))
-
     def finish(self, title: str, lone_labels: Iterable[File] = ()) -> Found:
-        found = self.found
+        found, count = self.found, counted(len(self.found.pairs), "image")
         source = f", with classes named by {self.table.origin}" if self.table else ""
-        found.notes.insert(0, f"Layout: {title}, {counted(len(found.pairs), 'image')}{source}.")
-        told = {problem.file for problem in found.problems if problem.error}
-        paired = {pair.image for pair in found.pairs}
-        unpaired = (image for image in self.survey.images if image not in paired)
-        found.lone_images = [image for image in unpaired if str(image.path) not in told]
+        self.tree.notes.insert(self._top, f"Layout: {title}, {count}{source}.")
+        told = {problem.file for problem in self.tree.problems if problem.error}
+        told |= {str(pair.image.path) for pair in found.pairs}
+        found.lone_images = [image for image in self.survey.images if str(image.path) not in told]
         found.lone_labels = list(lone_labels)
         return found

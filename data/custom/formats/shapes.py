@@ -1,8 +1,11 @@
-"""Paints polygons and run-length masks by COCO's rules."""
+"""Paints polygons, run-length masks and brush strokes into a mask, by COCO's rules."""
 
 import base64
 import io
+import json
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,9 +13,75 @@ import PIL.Image
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
-from leanseg.data.source import Mask
+from leanseg.data.custom.classes.cells import parse_value
+from leanseg.data.io.cache_files import digest
+from leanseg.data.io.images import refuse_if_huge
+from leanseg.data.source import IGNORE, Mask
+from leanseg.errors import UserError
 
 Runs = NDArray[np.int64]  # lengths of off and on runs in turn, down each column
+_ONLY_BOX = "an object has a key point or a box but no outline, and is not in data.ignore"
+
+
+@dataclass(frozen=True)
+class CocoShapes:
+    """The labels of an image in a COCO or Label Studio file."""
+
+    file: Path
+    size: tuple[int, int] | None  # height and width, as the file records them
+    shapes: str  # [class id, segmentation] as JSON, which takes less memory
+    outside: int
+    prompts: bool  # a box around an outline of its class only told a model where to draw that
+
+    def draw(self, height: int, width: int, image: Path) -> Mask:
+        height, width = self.size or (height, width)
+        refuse_if_huge(self.file, height, width)
+        try:
+            outlines, ignored, boxes = [], [], []
+            for label, shape in json.loads(self.shapes):
+                if not is_box(shape):
+                    outlines.append((label, _runs(shape, height, width)))
+                elif label == IGNORE:  # an ignored object lies somewhere in its box
+                    x, y, across, down = shape["bbox"] or (0, 0, 0, 0)
+                    corners = [x, y, x + across, y, x + across, y + down, x, y + down]
+                    ignored.append((label, _runs(corners, height, width)))
+                else:
+                    boxes.append((label, shape["bbox"] if self.prompts else (0, 0, 0, 0)))
+            mask = paint(outlines, height, width, self.outside, beneath=ignored)
+            for label, (x, y, across, down) in boxes:
+                top, bottom, left, right = (max(0, round(v)) for v in (y, y + down, x, x + across))
+                if label not in mask[top:bottom, left:right]:
+                    raise ValueError(_ONLY_BOX)
+        except (ValueError, TypeError, KeyError, OverflowError, OSError) as error:
+            message = f"in the annotations of {image.name}, {error}. Correct them."
+            raise UserError(f"{self.file}: {message}") from None
+        return mask
+
+    def key(self) -> str:
+        return f"{self.size} {self.outside} {self.prompts} {digest([self.shapes])}"
+
+
+def _runs(shape: Any, height: int, width: int) -> Runs:
+    if isinstance(shape, dict):
+        if "fault" in shape:
+            raise ValueError(shape["fault"])
+        if "brush" in shape:
+            return brush_runs(shape["brush"], height, width)
+        if "bitmask" in shape:
+            return bitmask_runs(shape["bitmask"], height, width)
+        if [parse_value(side) for side in shape["size"]] != [height, width]:
+            raise ValueError(f"a run-length mask has the size {shape['size']}, not the image's")
+        return encoded_runs(shape["counts"], height, width)
+    several = isinstance(shape[0], list) and any(len(part) != 2 for part in shape)  # or x, y pairs
+    polygons = shape if several else [shape]
+    runs = polygon_runs(polygons, height, width)
+    if runs[1::2].sum() <= 1 and all(np.ptp(p) > 0 and np.max(p) <= 1 for p in polygons if p):
+        raise ValueError("a polygon is in fractions of the image, not in pixels")
+    return runs
+
+
+def is_box(shape: Any) -> bool:
+    return isinstance(shape, dict) and shape.keys() == {"bbox"}
 
 
 def polygon_runs(polygons: Sequence[Any], height: int, width: int) -> Runs:
@@ -35,8 +104,7 @@ def polygon_runs(polygons: Sequence[Any], height: int, width: int) -> Runs:
 
 
 def encoded_runs(counts: str | bytes | list[int], height: int, width: int) -> Runs:
-    """Decodes either kind of RLE. pycocotools makes a whole image of each, and does not notice
-    one that is too short."""
+    """Decodes COCO's two kinds of RLE. pycocotools would not notice one that is too short."""
     if isinstance(counts, list):
         runs = np.array(counts, np.int64)
     else:
@@ -58,7 +126,7 @@ def encoded_runs(counts: str | bytes | list[int], height: int, width: int) -> Ru
 
 
 def brush_runs(encoded: list[int], height: int, width: int) -> Runs:
-    """Label Studio's brush: the bytes of an RGBA picture, run-length coded in a stream of bits.
+    """Decodes Label Studio's brush: the bytes of an RGBA picture, run-length coded in bits.
 
     The head gives the count of bytes, their width, and four widths for run lengths. Each run has a
     flag for "one value repeats", which of those widths, its length, and then its values.
@@ -77,15 +145,13 @@ def brush_runs(encoded: list[int], height: int, width: int) -> Runs:
     values, done = np.zeros(total, np.uint8), 0
     while done < total:
         repeats, length = take(1), take(widths[take(2)]) + 1
-        values[done : done + length] = (
-            take(word) if repeats else [take(word) for _ in range(length)]
-        )
+        values[done : done + length] = [take(word) for _ in range(1 if repeats else length)]
         done += length
     return _opaque_runs(values[3::4].reshape(height, width))
 
 
 def bitmask_runs(url: str, height: int, width: int) -> Runs:
-    """Label Studio's bitmask: a PNG in a data URL, which is clear where nothing is painted."""
+    """Decodes Label Studio's bitmask: a PNG in a data URL, clear where nothing is painted."""
     data = io.BytesIO(base64.b64decode(url.rpartition(",")[2]))
     with PIL.Image.open(data, formats=["PNG"]) as picture:
         if picture.size != (width, height):

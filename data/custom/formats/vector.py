@@ -1,24 +1,21 @@
-"""Vector labels: GeoJSON, GeoPackage or shapefiles, one for each image or one for many."""
+"""Pairs images with GeoJSON, GeoPackage or shapefiles, and finds the classes in those."""
 
 import shlex
 from collections import Counter, defaultdict
 
 from leanseg.data.check.problems import Ambiguous, counted, some
 from leanseg.data.check.sweep import Answer, sweep
-from leanseg.data.custom.classes.cells import parse_value
-from leanseg.data.custom.classes.entry import as_title
+from leanseg.data.custom.classes.cells import as_title, parse_value
 from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import by_value, class_rows
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.competing_masks import one_to_one
-from leanseg.data.custom.files.pair_table import Row
-from leanseg.data.custom.files.pairing import Matches, match
-from leanseg.data.custom.files.tree import File
+from leanseg.data.custom.files.pairing import Matches, match, one_to_one
+from leanseg.data.custom.files.tree import File, Row
 from leanseg.data.custom.formats import vector_files
-from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Reading, json_files, rows_for
+from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Detected, Reading, Survey
 from leanseg.data.custom.formats.vector_files import Properties, read_features, stamps
 from leanseg.data.custom.formats.vector_shapes import UNCLASSIFIED, VectorShapes, label_of, place
-from leanseg.data.custom.pairs import Detected, Found, Survey
+from leanseg.data.custom.pairs import Found
 from leanseg.data.io.cache_files import digest
 from leanseg.data.io.gdal import gdal, image_stamp, place_of
 from leanseg.data.io.stored import image_header
@@ -32,14 +29,13 @@ _MOST_VALUES = 1000  # that are kept of a property; far more than there may be c
 
 
 def detect(survey: Survey) -> Detected:
-    files = json_files(survey, "vector")
+    files = survey.json_files("vector")
     if files:  # QuPath writes [] for an image without objects
-        blank = [file for file, keys in survey.json_keys.items() if not keys]
-        files += [row.mask for row in _by_name(survey, blank) if row.mask]
+        files += [row.mask for row in _by_name(survey, survey.json_files("empty")) if row.mask]
     files += [f for f in survey.files if f.suffix in (".geojson", *vector_files.SIGNATURES)]
-    rows = rows_for(survey, files, lambda: _by_name(survey, files))
+    rows = survey.rows_for(files, lambda: _by_name(survey, files))
     count = len({row.image for row in rows}) or len(survey.images) * bool(files)
-    return Detected(count, lambda: _read(survey, files, rows), not rows, lambda: rows)
+    return Detected(count, lambda: _read(survey, files, rows), lambda: rows, estimated=not rows)
 
 
 def _by_name(survey: Survey, files: list[File]) -> list[Row]:
@@ -58,7 +54,7 @@ def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
     times = Counter(row.mask for row in rows)
     if survey.rows is None and (shared := next((f for f in files if times[f] > 1), None)):
         rivals = [row.image for row in rows if row.mask is shared]
-        one_to_one(Matches([], {shared: rivals}))  # which stops, and offers each
+        one_to_one(tree, Matches([], {shared: rivals}))  # which stops, and offers each
     rows = rows or _by_extent(reading)
     rows_of: dict[File, list[Row]] = defaultdict(list)
     for row in rows:
@@ -70,24 +66,16 @@ def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
         splits = {names.split_of((*r.mask.folders, r.mask.stem * for_all)) for r in own if r.mask}
         reading.pair(image, shapes, own, names.split_of(image.folders) or min(splits, key=str))
     crowded = next((own for own in rows_of.values() if len(own) > 1), None)
-    if (
-        for_all
-        and not (crowded or field)
-        and len(files) > len({names.split_of(f.parts) for f in files})
-    ):
-        message = (
-            f"{some(file.path.name for file in files)} name no classes, and are read as one. If "
-            "each is a class, fill in the class column of pairs.csv."
-        )
-        reading.problem(tree.root, message, confirm="pairs")
+    fix = "If each is a class, fill in the class column of pairs.csv."
+    one_a_split = len(files) == len({names.split_of(file.parts) for file in files})
+    if for_all and not (crowded or field or one_a_split):
+        listed = some(file.path.name for file in files)
+        tree.error(tree.root, f"{listed} name no classes, and are read as one. {fix}", "pairs")
     if crowded and survey.rows is None:
-        reading.problem(
-            crowded[0].image.path,
-            f"is labelled by {some(row.mask.path.name for row in crowded if row.mask)}, which are "
-            "painted together. If one is a copy or no labels, name the others with data.masks. If "
-            "each is a class, fill in the class column of pairs.csv.",
-            confirm="pairs",
-        )
+        listed = some(row.mask.path.name for row in crowded if row.mask)
+        fault = f"is labelled by {listed}, which are painted together."
+        fix = f"If one is a copy or no labels, name the others with data.masks. {fix}"
+        tree.error(crowded[0].image.path, f"{fault} {fix}", confirm="pairs")
     used = {row.mask for row in rows}
     return reading.finish("vector labels", (file for file in files if file not in used))
 
@@ -97,7 +85,6 @@ def _by_extent(reading: Reading) -> list[Row]:
     survey, files = reading.survey, reading.files
     images = [image for image in survey.images if not survey.masks.candidates.get(image)]
     splits = [names.split_of((*file.folders, file.stem)) for file in files]
-
     advice = "If a file labels one image, give it that image's name, or list them in data.pairs."
     if len(files) > vector_files.HELD_FILES:
         fault = f"is one of {len(files):,} vector files that are named after no image"
@@ -128,30 +115,23 @@ def _by_extent(reading: Reading) -> list[Row]:
         if isinstance(answer, UserError):
             raise answer
         rows += [Row(image, files[at]) for at in answer["files"]]
-    if not rows:
-        raise Ambiguous(
-            files[0].path,
-            f"is named after no image, and overlaps none. {advice} If it labels many, they need "
-            "coordinates, and it needs its true CRS.",
-        )
+    if not (labelled := len({row.image for row in rows})):
+        advice += " If it labels many, they need coordinates, and it needs its true CRS."
+        raise Ambiguous(files[0].path, f"is named after no image, and overlaps none. {advice}")
     empty = sum(answer.get("empty", 0) for answer in answers if isinstance(answer, dict))
-    if 2 * empty > len({row.image for row in rows}):
-        message = (
-            f"has no polygon on {empty:,} of the images within its extent, so these are read as "
-            "background. Remove from pairs.csv those that nobody has labelled."
-        )
-        reading.problem(files[0].path, message, confirm="pairs")
-    if count := len(images) - len({row.image for row in rows}):
-        reading.found.notes.append(
-            f"Outside the labels' extent, and so not labelled: {counted(count, 'image')}. If one "
-            "shows no object, give it the mask none in pairs.csv."
-        )
+    if 2 * empty > labelled:
+        fault = f"has no polygon on {empty:,} of the images in its extent, which become background."
+        fix = "Remove from pairs.csv those that nobody has labelled."
+        survey.tree.error(files[0].path, f"{fault} {fix}", confirm="pairs")
+    if count := len(images) - labelled:
+        note = f"Outside the labels' extent, and so not labelled: {counted(count, 'image')}."
+        survey.tree.notes.append(f"{note} If one shows no object, its mask in pairs.csv is none.")
     return rows
 
 
 def _number(reading: Reading, files: list[tuple[File, str]]) -> str | None:
-    """Numbers the classes of the files, some of which have one given. Returns their property."""
-    tree, table = reading.survey.tree, reading.table
+    """Numbers the classes, and returns the property that holds them. A file may have one given."""
+    tree, table = reading.tree, reading.table
 
     def summary(index: int) -> Answer:
         features = read_features(files[index][0].path, tree.encoding)
@@ -185,15 +165,15 @@ def _number(reading: Reading, files: list[tuple[File, str]]) -> str | None:
         if fold(label) not in ids:
             ids[fold(label)] = IGNORE
             message = f"its {label} areas are ignored. classes.csv can give them a class."
-            reading.problem(areas[label].path, message, error=False)
+            tree.warn(areas[label].path, message)
     for label, file in flat.items():
         message = f'the points or lines of "{label}" cover no area'
         if not areas or (label not in (*areas, UNCLASSIFIED) and ids.get(fold(label)) != IGNORE):
             way_out = f", or pass {shlex.quote(f'data.ignore=[{label!r}]')}" * bool(areas)
             raise Ambiguous(file.path, f"{message}. Buffer them into polygons{way_out}.")
-        reading.problem(file.path, f"{message}, and are left out.", error=False)
+        tree.warn(file.path, f"{message}, and are left out.")
     source = f'The property "{field}" gives the classes. ' if field else ""
-    reading.found.notes.append(source + SMALLER_ON_TOP)
+    tree.notes.append(source + SMALLER_ON_TOP)
     return field
 
 
@@ -226,5 +206,4 @@ def _class_field(reading: Reading, files: list[dict[str, list[str]]]) -> str | N
         reading.files[0].path,
         f"{fault}. Name one with data.label_field=NAME, or pass data.label_field=none if all "
         f"features are of one class. The properties are: {listed or 'none'}.",
-        len(files),
     )

@@ -60,6 +60,7 @@ class Features:
 
 
 def meets(one: Any, other: Box) -> Any:
+    """Whether two boxes overlap. The first may be an array of boxes."""
     return (one[0] < other[2]) & (one[1] < other[3]) & (one[2] > other[0]) & (one[3] > other[1])
 
 
@@ -69,7 +70,7 @@ def sidecars(path: Path) -> list[Path]:
 
 
 def stamps(path: Path) -> str:
-    """Changes when the file or one of its sidecars does."""
+    """A cache key that changes when the file or one of its sidecars does."""
     return " ".join(map(stamp, (path, *sidecars(path))))
 
 
@@ -84,7 +85,7 @@ def read_features(path: Path, encoding: str | None) -> Features:
 
 @lru_cache(maxsize=HELD_FILES)
 def _parse(path: Path, encoding: str | None, version: str) -> Features | str:
-    """Gives an error as its text, so that a bad file is not parsed again for each image."""
+    """Parses a file. An error is returned as text, so that it is cached too."""
     read = _with_pyogrio if path.suffix.lower() in SIGNATURES else _geojson
     try:
         with gdal():
@@ -111,7 +112,7 @@ def _geojson(path: Path, encoding: str | None) -> Features:
 
 
 def _named_crs(member: Any) -> Any:
-    """Takes only a code from the `crs` member, since GDAL would follow a link or a path in it."""
+    """Reads GeoJSON's `crs` member: only a code, since GDAL would follow a link or a path."""
     if not member:
         return None
     if "CRS84" in (text := str(member).upper()):

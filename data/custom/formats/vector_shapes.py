@@ -13,16 +13,9 @@ from rasterio import Affine, warp
 from rasterio._err import CPLE_BaseError
 from rasterio.features import rasterize
 
-from leanseg.data.custom.formats.vector_files import (
-    WGS84,
-    Box,
-    Features,
-    Properties,
-    Rings,
-    meets,
-    read_features,
-    stamps,
-)
+from leanseg.data.custom.formats import vector_files
+from leanseg.data.custom.formats.reading import UNKNOWN_LABEL
+from leanseg.data.custom.formats.vector_files import WGS84, Box, Features, Properties, Rings
 from leanseg.data.io.gdal import Place, gdal, place_of
 from leanseg.data.io.text import fold
 from leanseg.data.io.windows import Windowed
@@ -72,7 +65,7 @@ def _moved(transform: Any, points: NDArray[Any]) -> NDArray[Any]:
 
 
 def place(features: Features, where: Place | None, whole: Area, own: bool) -> Placed | None:
-    """The reading of the coordinates by which their extent meets the image, if any does.
+    """Places features on an image: by their CRS, WGS 84, its CRS or pixels, whichever meets it.
 
     `own` says that the file is about this image alone, so that it may be in pixels.
     """
@@ -105,7 +98,7 @@ def _size(box: Box) -> float:
 def _overlaps(placed: Placed, whole: Area) -> bool:
     try:
         with gdal():
-            return bool(meets(placed.features.extent, placed.box(whole)))
+            return bool(vector_files.meets(placed.features.extent, placed.box(whole)))
     except CPLE_BaseError:  # no way leads from the one CRS to the other
         return False
 
@@ -116,6 +109,8 @@ def label_of(properties: Properties, field: str | None) -> str:
 
 @dataclass(frozen=True)
 class VectorShapes:
+    """The labels of an image in vector files."""
+
     files: tuple[tuple[Path, str], ...]  # each with the class of all its features, if it has one
     field: str | None
     ids: dict[str, int]  # by folded label
@@ -129,21 +124,19 @@ class VectorShapes:
     def draw(self, height: int, width: int, image: Path) -> Raster:
         where, layers = place_of(image), []
         for path, label in self.files:
-            features = read_features(path, self.encoding)
+            features = vector_files.read_features(path, self.encoding)
             if placed := place(features, where, Area(0, 0, height, width), own=True):
                 layers.append((path, label, placed))
             elif features.polygons:
                 span = "({:.8g}, {:.8g}) to ({:.8g}, {:.8g})".format(*features.extent)
                 fix = "Give it its true CRS, or pair it with its own image"
                 if where is None:
-                    fix = (
-                        "That image has no coordinates. Give it some, or give the labels in pixels"
-                    )
+                    fix = "That image has no coordinates. Add some, or give the labels in pixels"
                 raise UserError(f"{path}: spans {span}, and does not overlap {image.name}. {fix}.")
         return Windowed((height, width), partial(self._rasterise, layers))
 
     def key(self) -> str:
-        files = [(stamps(path), label) for path, label in self.files]
+        files = [(vector_files.stamps(path), label) for path, label in self.files]
         return f"{files} {self.field} {self.ids} {self.outside} {self.encoding}"
 
     def _rasterise(self, layers: _Layers, window: Window) -> Mask:
@@ -152,28 +145,23 @@ class VectorShapes:
         area = Area(rows.start - 1, columns.start - 1, rows.stop + 1, columns.stop + 1)
         with gdal():
             try:
-                shapes = [
-                    shape for _, shape in sorted(self._shapes(layers, area), key=lambda one: one[0])
-                ]
+                shapes = sorted(self._shapes(layers, area), key=lambda one: one[0])
             except CPLE_BaseError as error:
                 fix = "Clip the labels to the images' region"
                 raise UserError(f"{self.file}: cannot be reprojected ({error}). {fix}.") from None
             if shapes and mask.size:
                 with _ONE_AT_A_TIME:
                     corner = Affine.translation(columns.start, rows.start)
-                    rasterize(shapes, out=mask, transform=corner)
+                    rasterize([shape for _, shape in shapes], out=mask, transform=corner)
         return mask
 
     def _shapes(self, layers: _Layers, area: Area) -> Iterator[tuple[Any, Any]]:
-        """Each shape with its id, after its rank: those without a class first, then by size."""
+        """Yields each polygon and its id, with a key that paints unclassified and large first."""
         for path, given, placed in layers:
             for rings, properties in placed.polygons(area):
                 label = given or label_of(properties, self.field)
                 if (value := self.ids.get(fold(label))) is None:
-                    raise UserError(
-                        f'{path}: unknown label "{label}". Correct it, add it to the classes, or '
-                        "list it in data.ignore."
-                    )
+                    raise UserError(f'{path}: unknown label "{label}". {UNKNOWN_LABEL}')
                 closed = [np.concatenate([ring, ring[:1]]) for ring in rings]
                 sizes = [abs(r[:-1, 0] @ r[1:, 1] - r[1:, 0] @ r[:-1, 1]) for r in closed]
                 shape = {"type": "Polygon", "coordinates": [ring.tolist() for ring in closed]}

@@ -1,4 +1,4 @@
-"""YOLO: one text file for each image, with a class and a polygon in fractions on each line."""
+"""Reads YOLO's format: a text file for each image, with a class and a polygon on each line."""
 
 import os
 import re
@@ -9,32 +9,28 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.problems import Problem
 from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.classes import numbering
 from leanseg.data.custom.classes.cells import parse_value
-from leanseg.data.custom.classes.table import OTHER, Table, by_value
-from leanseg.data.custom.files.competing_masks import one_to_one
-from leanseg.data.custom.files.pair_table import Row
-from leanseg.data.custom.files.pairing import Matches, match
-from leanseg.data.custom.files.tree import File, Tree
-from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Reading, rows_for
+from leanseg.data.custom.classes.table import OTHER, by_value
+from leanseg.data.custom.files.pairing import Matches, match, one_to_one
+from leanseg.data.custom.files.tree import File, Row
+from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Detected, Reading, Survey
 from leanseg.data.custom.formats.shapes import paint, polygon_runs
-from leanseg.data.custom.pairs import Detected, Found, Survey
+from leanseg.data.custom.pairs import Found
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.text import fold, read_ends, read_text
 from leanseg.data.source import Mask
 from leanseg.errors import UserError
 
 _OTHER_LABELS = (".json", ".geojson", ".xml", ".mat")
-_BOX_FIRST = (
-    "has a box before its polygon. Remove those four numbers, or export again for segmentation "
-    "alone."
-)
+_BOX_FIRST = "has a box before its polygon. Remove those four numbers, or export polygons alone."
 
 
 @dataclass(frozen=True)
 class YoloShapes:
+    """The labels in one YOLO file."""
+
     file: Path  # it may not exist: YOLO needs none for an image without objects
     ids: dict[int, int]
     outside: int
@@ -43,9 +39,7 @@ class YoloShapes:
         shapes = []
         for label, points in _read(self.file) if os.path.lexists(self.file) else ():
             if label not in self.ids:
-                raise UserError(
-                    f"{self.file}: unknown class {label}. Correct it, or add it to the names."
-                )
+                raise UserError(f"{self.file}: unknown class {label}. Correct it, or name it.")
             runs = polygon_runs([points * (width, height)], height, width)
             shapes.append((self.ids[label], runs))
         return paint(shapes, height, width, self.outside)
@@ -99,18 +93,15 @@ def _refuse_loose_boxes(files: list[File]) -> None:
 
 def detect(survey: Survey) -> Detected:
     files = [file for file in survey.files if file.suffix == ".txt"]
-    if survey.rows is not None:
-        texts = Matches.listed(rows_for(survey, files, list))
-    else:
-        texts = match(survey.images, files, exact=True)
-    rows = texts.rows or [Row(i, file) for file, own in texts.candidates.items() for i in own]
-    is_yolo = texts.rows or looks_like_yolo([row.mask for row in rows if row.mask])
-    return Detected(
-        texts.count() if is_yolo else 0, lambda: _pair(survey, texts), rows=lambda: rows
-    )
+    rows = survey.rows_for(files, list)
+    texts = Matches([], {}) if survey.rows else match(survey.images, files, exact=True)
+    rows = rows or texts.rows()
+    is_yolo = survey.rows or _looks_like_yolo([row.mask for row in rows if row.mask])
+    count = len({row.image for row in rows}) if is_yolo else 0
+    return Detected(count, lambda: _pair(survey, texts, rows), lambda: rows)
 
 
-def looks_like_yolo(files: list[File]) -> bool:
+def _looks_like_yolo(files: list[File]) -> bool:
     """Whether most of the files start with numbers, as captions and other text do not."""
     votes = []
     # Most files may be empty, or hold only a byte-order mark or a line end.
@@ -124,72 +115,59 @@ def looks_like_yolo(files: list[File]) -> bool:
     return 2 * sum(votes) >= len(votes) > 0
 
 
-def _pair(survey: Survey, matches: Matches) -> Found:
-    tree, first = survey.tree, survey.options.first_value
-    problems: list[Problem] = []
-    file_of = {row.image: row.mask for row in matches.rows or () if row.mask}
-    if matches.rows is None:
-        file_of, problems, _ = one_to_one(matches)
-    files = list(file_of.values())
-    reading = Reading(survey, files)
-    table, found = reading.table, reading.found
-    found.problems += problems
+def _pair(survey: Survey, matches: Matches, rows: list[Row]) -> Found:
+    tree, listed = survey.tree, {row.image: row.mask for row in rows if row.mask}
+    file_of = listed if survey.rows else one_to_one(tree, matches)
+    reading = Reading(survey, list(file_of.values()))
     for path in tree.read:
         if re.search(rb"(?m)^kpt_shape\s*:", read_ends(path, 2**14)):
             raise UserError(f"{path}: is for key points, not polygons. Export for segmentation.")
-    _refuse_loose_boxes(files)
-    found.notes.append(
-        SMALLER_ON_TOP + " Classes are named by number (data.classes gives names)." * (not table)
-    )
-    if table and first is None and numbering.may_have_title(table):
-        found.notes += numbering.check_title(table, _used_labels(tree, files), len(files))
-    listed = _class_names(tree, files, table, first)
-    by_name = reading.number(list(listed.values()))
-    ids = {key: by_name[fold(name)] for key, name in listed.items()}
-    found.ids = {OTHER: found.outside} | {str(key): label for key, label in ids.items()}
+    _refuse_loose_boxes(reading.files)
+    unnamed = " Classes are named by number (data.classes gives names)." * (not reading.table)
+    tree.notes.append(SMALLER_ON_TOP + unnamed)
+    classes, found = _class_names(reading), reading.found
+    by_name = reading.number(list(classes.values()))
+    ids = {number: by_name[fold(name)] for number, name in classes.items()}
+    found.ids = {OTHER: found.outside} | {str(number): label for number, label in ids.items()}
     for image, file in file_of.items():
         reading.pair(image, YoloShapes(file.path, ids, found.outside), [Row(image, file)])
 
     label_folders = {image.folders: file.path.parent for image, file in file_of.items()}
     others = {(f.path.parent, fold(f.stem)): f for f in tree.files if f.suffix in _OTHER_LABELS}
-    for image in matches.lone_images():
-        if not (folder := label_folders.get(image.folders)):
-            continue
-        places = ((home, fold(image.stem)) for home in (folder, image.path.parent))
-        if other := next(filter(None, map(others.get, places)), None):
-            message = f"has no YOLO file, but {other.path.name}. Convert that, or remove the image."
+    for image in (image for image in matches.lone_images() if image.folders in label_folders):
+        folder, stem = label_folders[image.folders], fold(image.stem)
+        if other := others.get((folder, stem)) or others.get((image.path.parent, stem)):
+            tree.error(image.path, f"has no YOLO file, but {other.path.name}. Convert that.")
         else:
-            reading.pair(image, YoloShapes(folder / f"{image.stem}.txt", ids, found.outside), ())
-            message = (
-                "has no label file, which in YOLO's format means that it shows no object. "
-                "If it does, label it or remove it."
-            )
-        reading.problem(image.path, message, error=bool(other))
-    homes = {file.folders for file in files}
+            reading.pair(image, YoloShapes(folder / f"{image.stem}.txt", ids, found.outside), [])
+            fault = "has no label file, which in YOLO's format means that it shows no object."
+            tree.warn(image.path, f"{fault} If it does, label it or remove it.")
+    homes = {file.folders for file in reading.files}
     strays = (f for f, images in matches.candidates.items() if not images and f.folders in homes)
-    return reading.finish("YOLO polygons", (file for file in strays if looks_like_yolo([file])))
+    return reading.finish("YOLO polygons", (file for file in strays if _looks_like_yolo([file])))
 
 
-def _class_names(
-    tree: Tree, files: list[File], table: Table | None, first: int | None
-) -> dict[int, str]:
+def _class_names(reading: Reading) -> dict[int, str]:
     """The names in order, by the number that the label files give each class."""
-    if table is None:
-        return {label: str(label) for label in sorted(_used_labels(tree, files))}
-    if table.exact:
-        return {
-            v: e.source or "" for e in table.entries if (v := parse_value(e.source)) is not None
-        }
-    listed = by_value(table.entries)
-    if first is None and table.entries[0].spare and len(listed) == len(table.entries):
-        numbering.check_columns(table, list(listed), _used_labels(tree, files), len(files))
-    shift = 0 if first is None else first - min(listed)
-    return {label + shift: listed[label].name for label in sorted(listed) if label + shift >= 0}
+    tree, files, table = reading.tree, reading.files, reading.table
 
-
-def _used_labels(tree: Tree, files: list[File]) -> set[int]:
     def labels_in(index: int) -> dict[str, list[int]]:
         return {"labels": sorted({label for label, _ in _read(files[index].path)})}
 
-    answers = sweep("Reading polygons", str(tree.root), [stamp(f.path) for f in files], labels_in)
-    return {label for one in answers if isinstance(one, dict) for label in one["labels"]}
+    def used() -> set[int]:
+        keys = [stamp(file.path) for file in files]
+        answers = sweep("Reading polygons", str(tree.root), keys, labels_in)
+        return {label for one in answers if isinstance(one, dict) for label in one["labels"]}
+
+    if table is None:
+        return {label: str(label) for label in sorted(used())}
+    if table.exact:
+        sources = (entry.source or "" for entry in table.entries)
+        return {value: text for text in sources if (value := parse_value(text)) is not None}
+    listed, first = by_value(table.entries), reading.survey.options.first_value
+    if first is None and numbering.may_have_title(table):
+        tree.notes += numbering.check_title(table, used())
+    if first is None and table.entries[0].spare and len(listed) == len(table.entries):
+        numbering.check_columns(table, list(listed), used())
+    shift = 0 if first is None else first - min(listed)
+    return {label + shift: listed[label].name for label in sorted(listed) if label + shift >= 0}

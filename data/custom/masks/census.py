@@ -1,6 +1,6 @@
-"""Counts the values and colours in every mask, for meaning.py to decide what they are."""
+"""Counts the values and colours in every mask, so that their meaning can be worked out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,20 +10,24 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.problems import Ambiguous
+from leanseg.data.check.problems import Problem
 from leanseg.data.check.sweep import sweep
+from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.masks.legend import GREY, distances, pack, packed, runs, unpack
+from leanseg.data.custom.options import Options
 from leanseg.data.io.gdal import image_stamp
 from leanseg.data.io.mask_classes import mask_classes
 from leanseg.data.io.masks import NO_DATA, NOISE, MaskReader
 from leanseg.data.io.windows import windows_of
-from leanseg.errors import UserError
+from leanseg.data.source import Colour
 
 MOST_CODES = 600  # kept for a file: over twice the class limit
 
 
 @dataclass(frozen=True)
 class Census:
+    """The values or colours that one mask file holds."""
+
     path: Path
     kind: str  # "grey", "palette" or "colour"
     lossy: bool
@@ -31,32 +35,32 @@ class Census:
     codes: list[int]  # values or packed colours; in soft masks, only those of flat areas
     counts: list[int]
     colours: list[int]  # the packed colour that each code shows as
-    planes: int = 0  # as `RawMask` has them
+    planes: int = 0  # of a file with a plane for each class
     no_data: int | None = None
     predicted: bool = False  # by leanseg, so that it holds a model's ids
-    names: Sequence[str] = ()  # that model's classes and packed colours, as `MaskClasses` has them
-    palette: Sequence[int] = ()
+    names: Sequence[str] = ()  # that model's classes, where the file still has them
+    palette: Sequence[int] = ()  # and their packed colours
 
     def viewed(self, view: str) -> list[int]:
-        """Its codes as a `Legend` of that view reads them."""
+        """Its codes as "stored" values, "grey" levels or packed colours."""
         if view == "grey" and self.kind != "grey":  # the brightest channel
             return [max(unpack(colour)) for colour in self.colours]
         return self.colours if view == "colour" else self.codes
 
 
 def take_census(paths: Sequence[Path], root: Path, soft: bool) -> list[Census]:
-    """Files that cannot be read are left out. The check reports them."""
+    """Counts each file's values. Files that cannot be read are left for the check to report."""
     keys = [f"{image_stamp(path)} {soft}" for path in paths]
     answers = sweep("Reading masks", str(root), keys, lambda index: _count(paths[index], soft))
     return [
-        Census(path, **answer)
-        for path, answer in zip(paths, answers, strict=True)
-        if not isinstance(answer, UserError)
+        Census(p, **one) for p, one in zip(paths, answers, strict=True) if isinstance(one, dict)
     ]
 
 
-def shown_colours(census: Sequence[Census]) -> set[int]:
-    return {colour for one in census for colour in one.colours}
+def shared_palette(census: Sequence[Census]) -> dict[int, Colour]:
+    """The colour of each index that the files with a palette use."""
+    indexed = (zip(one.codes, one.colours, strict=True) for one in census if one.kind == "palette")
+    return {index: unpack(colour) for entries in indexed for index, colour in entries}
 
 
 def _count(path: Path, soft: bool) -> dict[str, Any]:
@@ -106,29 +110,38 @@ def _tally(counts: Counter[int], values: NDArray[Any]) -> None:
         counts.update(dict(zip(codes[kept].tolist(), pixels[kept].tolist(), strict=True)))
 
 
-@dataclass(frozen=True)
-class Seen:
-    """The census, with every file read in the same way."""
+class MaskSet:
+    """An export's masks and class table, with the notes and doubts that reading them brings up."""
 
-    view: str  # as `Legend.view`
-    files: dict[Path, Counter[int]]  # pixels by code
+    def __init__(self, census: Sequence[Census], table: Table | None, options: Options) -> None:
+        self.census, self.table, self.options = census, table, options
+        rows = table.entries if table else ()
+        self.table_colours = np.array([pack(row.colour) for row in rows if row.colour])
+        self.notes: list[str] = []
+        self.doubts: list[Problem] = []
 
-    @classmethod
-    def of(cls, census: Sequence[Census], view: str) -> "Seen":
-        files: dict[Path, Counter[int]] = {one.path: Counter() for one in census}
-        for one in census:
-            for code, count in zip(one.viewed(view), one.counts, strict=True):
-                files[one.path][code] += count
-        return cls(view, files)
+    @property
+    def is_guessed(self) -> bool:
+        """Whether the user has left open what the masks hold."""
+        return self.options.mask_values == "auto"
 
-    def pixels(self) -> Counter[int]:
-        total: Counter[int] = Counter()
-        for counts in self.files.values():
-            total.update(counts)
-        return total
+    def of_kind(self, kind: str) -> list[Census]:
+        return [one for one in self.census if one.kind == kind]
 
-    def ambiguous(self, file: object, message: str) -> Ambiguous:
-        return Ambiguous(file, message, len(self.files))
+    def gap_to_table(self, colour: int) -> int:
+        return int(distances(self.table_colours, colour, colours=True).min())
+
+    def count(self, view: str) -> None:
+        """Sets the view, and counts each code's pixels in it: by file, and in all."""
+        self.view = view
+        self.files: dict[Path, Counter[int]] = defaultdict(Counter)
+        self.pixels: Counter[int] = Counter()
+        for one in self.census:
+            if view != "stored" or one.kind != "colour":
+                own = self.files[one.path]
+                for code, count in zip(one.viewed(view), one.counts, strict=True):
+                    own[code] += count
+                self.pixels.update(own)
 
     def holders(self, code: int) -> list[Path]:
         return [path for path, counts in self.files.items() if code in counts]
@@ -139,11 +152,8 @@ class Seen:
         return 2 * holders > len(self.files) or holders > max(2, len(self.files) / 10)
 
     def peaks(self, radius: int, least: int = 1) -> list[int]:
-        """The commonest codes, each standing for the rarer ones within `radius` of it.
-
-        A group of under `least` pixels gives none.
-        """
-        left = np.array(self.pixels().most_common(), np.int64).reshape(-1, 2)  # code, pixels
+        """The commonest code of each cluster of that radius that has `least` pixels."""
+        left = np.array(self.pixels.most_common(), np.int64).reshape(-1, 2)  # code, pixels
         peaks: list[int] = []
         while len(left) and len(peaks) < MOST_CODES:
             near = distances(left[:, 0], left[0, 0], self.view == "colour") <= radius

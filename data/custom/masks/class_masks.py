@@ -1,20 +1,31 @@
-"""What the folders and endings of two-class masks say: classes, objects, or rival versions."""
+"""Reads the folders and endings of two-class masks: as classes, objects, or rival versions."""
 
 import re
 import shlex
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from leanseg.data.check.problems import Unpaired, some
+import numpy as np
+
+from leanseg.data.check.problems import Ambiguous, Unpaired, counted, some
 from leanseg.data.custom.classes.cells import counts_up
 from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.tree import File
-from leanseg.data.custom.masks.census import Census, shown_colours
+from leanseg.data.custom.files.pair_table import as_table
+from leanseg.data.custom.files.pairing import Matches, is_preview, one_to_one
+from leanseg.data.custom.files.tree import File, Row
+from leanseg.data.custom.formats.reading import Survey
+from leanseg.data.custom.masks.census import Census
 from leanseg.data.custom.masks.legend import Legend
+from leanseg.data.custom.masks.meaning import on_or_off
 from leanseg.data.io.images import IMAGE_SUFFIXES
+from leanseg.data.io.masks import read_mask
 from leanseg.data.io.text import fold
+from leanseg.errors import UserError
 
+SAMPLE = 20  # images on which the overlap is measured
+MOST_OVERLAP = 0.25  # of the marked pixels; masks that share more may be two opinions
 Words = tuple[str, ...]
 MasksOf = dict[File, list[File]]  # by image
 
@@ -22,8 +33,61 @@ _NOT_CLASSES = {"train", "val", "test", *(suffix.lstrip(".") for suffix in IMAGE
 _OBJECT_WORDS = {"obj", "object", "objects", "inst", "instance", "instances"}
 
 
-def are_binary(census: Sequence[Census], legend: Legend) -> bool:
-    return len(shown_colours(census) - {0}) == 1 or (len(legend.ids) == 2 and 0 in legend.ids)
+def propose_rows(survey: Survey, census: Sequence[Census], table: Table | None) -> list[Row]:
+    """Gives each image its mask, or its masks with the class that each one marks."""
+    tree, options, matches = survey.tree, survey.options, survey.masks
+    masks_of = matches.masks_of()
+    owners = {mask: own[0] for mask, own in matches.candidates.items() if len(own) == 1}
+    if previews := [mask for mask, image in owners.items() if mask not in masks_of[image]]:
+        tree.unused |= {(mask.path, ""): "is an instance mask or a preview" for mask in previews}
+        count = counted(len(previews), "file")
+        tree.notes.append(f"Instance masks and previews are passed over: {count}.")
+    crowded = {image: masks for image, masks in masks_of.items() if len(masks) > 1}
+    # A predicted mask holds all of the classes, so its path names none.
+    whole = {one.path for one in census if one.names and crowded}
+    parted = {i: own for i, own in masks_of.items() if i in crowded or own[0].path not in whole}
+    labels = _named_by_table(parted, table)
+    sure = listed = bool(labels)
+    if crowded and not listed:
+        labels, sure = _named_by_paths(parted, options.mask_values == "binary")
+    rows = [Row(image, m, label=labels.get(m, "")) for image, own in masks_of.items() for m in own]
+    # With one mask an image, a value of its own may show a dog's mask in the folder "cat".
+    any_value = bool(crowded) and any(labels.values())
+    marks, hint = [one for one in census if one.path not in whole], ""
+    if labels and marks and (legend := on_or_off(marks, options, any_value)):
+        if not listed and (overlap := _overlap(crowded, legend)) > MOST_OVERLAP:
+            hint = f" They share {overlap:.0%} of what they mark. If they are classes, list those"
+            hint += " in data.classes."
+        elif not sure:
+            hint = " If each is an object, pass data.mask_values=binary. If each is a class, fill"
+            hint += " the class column of data.pairs."
+        else:  # all that is left to report is a mask that fits several images
+            spare = {mask for masks in crowded.values() for mask in masks[1:]}
+            single = {mask: own for mask, own in matches.candidates.items() if mask not in spare}
+            one_to_one(tree, Matches(matches.images, single))
+            return rows
+    mask_of = one_to_one(tree, matches, hint, as_table(tree, rows))
+    only_previews = all(is_preview(mask, image) for image, mask in mask_of.items())
+    if only_previews and options.mask_values == "auto" and options.masks is None:
+        raise Ambiguous(
+            next(iter(mask_of.values())).path,
+            "is named as an instance mask or a preview, and no class mask was found. To segment "
+            "objects against the background, pass data.mask_values=binary. If it holds classes, "
+            "pass data.mask_values=indices or data.mask_values=colours.",
+        )
+    return [Row(*pair) for pair in mask_of.items()]
+
+
+def _overlap(masks_of: MasksOf, legend: Legend) -> float:
+    """The share of the marked pixels that are marked twice, in a sample of the images."""
+    once = twice = 0
+    for masks in list(masks_of.values())[:: max(1, len(masks_of) // SAMPLE)]:
+        with suppress(UserError):  # damaged, or of two sizes: the check will say so
+            marks = [legend.apply(read_mask(m.path, 2048), m.path) == 1 for m in masks]
+            if len({one.shape for one in marks}) == 1:
+                covers = sum(marks, np.uint16(0))
+                once, twice = once + int(np.sum(covers > 0)), twice + int(np.sum(covers > 1))
+    return twice / max(1, once)
 
 
 def refuse_merged_classes(masks_of: MasksOf, table: Table | None) -> None:
@@ -42,11 +106,10 @@ def refuse_merged_classes(masks_of: MasksOf, table: Table | None) -> None:
             f"the masks are black and white, and their folders or endings ({some(groups)}) may "
             f"name classes. If they do, pass {listed}. To train them all as one foreground, pass "
             f"data.mask_values=binary{' data.classes=none' * bool(classes)}.",
-            len(own),
         )
 
 
-def named_by_table(masks_of: MasksOf, table: Table | None) -> dict[File, str]:
+def _named_by_table(masks_of: MasksOf, table: Table | None) -> dict[File, str]:
     """Each mask's class, if every mask's ending or folder is a class of the table."""
     known = {names.words(entry.name): entry.name for entry in table.entries} if table else {}
     known |= {names.words(e.source): e.source for e in table.entries if e.source} if table else {}
@@ -61,19 +124,19 @@ def named_by_table(masks_of: MasksOf, table: Table | None) -> dict[File, str]:
     return labels if len(set(labels.values())) > 1 else {}
 
 
-def named_by_paths(masks_of: MasksOf, binary: bool) -> tuple[dict[File, str], bool]:
-    """Each mask's class, or "" for an object, and whether the names leave no other reading."""
+def _named_by_paths(masks_of: MasksOf, binary: bool) -> tuple[dict[File, str], bool]:
+    """Each mask's class by its path, or "" for an object. Also says if that reading is sure."""
     own = _own_words(masks_of)
     common = set.intersection(*map(set, own.values()))
     texts = {m: tuple(w for w in own[m] if w not in common and not w.isdigit()) for m in own}
-    kinds, counted = set(texts.values()), _count_objects(masks_of, own, texts)
+    kinds, in_order = set(texts.values()), _count_objects(masks_of, own, texts)
     are_classes = len(kinds) > 1 and all(kinds) and 2 * len(kinds) <= len(own)
     # Unless their numbers count objects, L1 and L2 may be two classes.
-    if are_classes and not binary and (counted or len(set(own.values())) == len(kinds)):
+    if are_classes and not binary and (in_order or len(set(own.values())) == len(kinds)):
         return {mask: _spelt(mask, texts[mask]) for mask in own}, True
     # a_1 and at most an a_2 may as well be a class that is always there, and one that is not.
     plain = len(set(map(len, masks_of.values()))) > 2 or not all(own.values())
-    are_objects = common & _OBJECT_WORDS or (plain and counted and not common)
+    are_objects = common & _OBJECT_WORDS or (plain and in_order and not common)
     unique = len(set(own.values())) == len(own) > 3 and all(map(_number, own.values()))
     together = all(len({m.folders for m in masks}) == 1 for masks in masks_of.values())
     if binary or (together and not are_classes and (unique or (are_objects and len(kinds) == 1))):
@@ -89,13 +152,13 @@ def _count_objects(masks_of: MasksOf, own: dict[File, Words], texts: dict[File, 
     if len({frozenset(own[mask] for mask in masks) for masks in masks_of.values()}) == 1:
         return False
 
-    def in_order(masks: list[File]) -> bool:
+    def count_up(masks: list[File]) -> bool:
         numbers = [int(number) for mask in masks if (number := _number(own[mask]))]
         return counts_up(numbers) or counts_up([1, *numbers])
 
     kinds = set(texts.values())
     return len(set(own.values())) == len(own) or all(
-        in_order(masks) or all(in_order([m for m in masks if texts[m] == kind]) for kind in kinds)
+        count_up(masks) or all(count_up([m for m in masks if texts[m] == kind]) for kind in kinds)
         for masks in masks_of.values()
     )
 
@@ -138,14 +201,14 @@ def _own_words(masks_of: MasksOf) -> dict[File, Words]:
 
 
 def _plain(parts: Iterable[str]) -> Words:
-    """The words, without those for roles, splits and the image's extension, as in a.tif.png."""
+    """A path's words, without those for image, mask, a split, or a format as in a.tif.png."""
     words = (word for part in parts for word in names.words(part))
     # Pairing passes over "class", but a_class_1.png is no object.
     return tuple(w for w in words if w == "class" or set(names.context([w])) - _NOT_CLASSES)
 
 
 def _groups(labels: list[Words]) -> list[str]:
-    """Names the groups, without shared words. Empty for one group, or for one group a file."""
+    """Names each distinct group of words. Empty if there is one group, or one for each file."""
     distinct = set(filter(None, labels))
     if len(distinct) < 2 or len(distinct) == len(labels) > 3:
         return []

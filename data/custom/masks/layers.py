@@ -1,24 +1,27 @@
-"""Several masks for one image, painted into one."""
+"""Paints several masks of one image into one, and warns where their classes overlap."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from leanseg.data.check.problems import Problem, counted
+from leanseg.data.check.problems import counted
 from leanseg.data.check.sweep import Answer, sweep
+from leanseg.data.custom.files.tree import Tree
 from leanseg.data.custom.masks.legend import MaskFile
 from leanseg.data.io.windows import Windowed, histogram
 from leanseg.data.source import IGNORE, Mask, Raster, Window
 from leanseg.errors import UserError
 
-Clashes = Counter[tuple[int, int]]  # the pixels that each two ids both claim
+_UNMARKED = 2**62  # more than any mask's area
 
 
 @dataclass(frozen=True)
 class Layers:
+    """The labels of an image that has a mask for each class or object."""
+
     parts: tuple[tuple[MaskFile, int | None], ...]  # with the id of all that it marks, or its own
     outside: int
 
@@ -29,23 +32,24 @@ class Layers:
     def key(self) -> str:
         return f"{[(part.key(), label) for part, label in self.parts]} {self.outside}"
 
-    def draw(self, height: int, width: int, image: Path, clashes: Clashes | None = None) -> Raster:
-        """Paints the smaller mask on top. Adds to `clashes` as windows are read."""
+    def draw(
+        self, height: int, width: int, image: Path, clashes: Counter[int] | None = None
+    ) -> Raster:
+        """Paints the smaller mask on top. `clashes` counts overlaps, by 256 × id + other id."""
         opened = {0: self.parts[0][0].draw(height, width, image)}
         shape = opened[0].shape
         sizes: dict[int, int] = {}
 
         def paint(window: Window) -> Mask:
             mask = np.full([span.stop - span.start for span in window], self.outside, np.uint8)
-            areas = np.zeros(mask.shape, np.int64)  # of the mask that is on top
+            areas = np.full(mask.shape, _UNMARKED)  # of the mask that is on top
             for at, (part, label) in enumerate(self.parts):
                 whole = opened[at] if at in opened else part.draw(height, width, image)
                 if mask.shape != shape:  # more windows follow; if not, hundreds need not be held
                     opened[at] = whole
-                blank = self.outside if label is None else 0
                 if whole.shape != shape:
-                    message = f"has another size than {self.file}. Export both at one."
-                    raise UserError(f"{part.file}: {message}")
+                    raise UserError(f"{part.file}: has another size than {self.file}. Resize it.")
+                blank = self.outside if label is None else 0
                 marked = (ids := whole[window]) != blank
                 if at not in sizes:
                     counts = histogram(ids if ids.shape == shape else whole)
@@ -54,39 +58,31 @@ class Layers:
                 if label is not None:
                     ids[ids != IGNORE] = label
                 if clashes is not None:
-                    clash = (below > 0) & (under != ids) & (under != IGNORE) & (ids != IGNORE)
-                    pairs = np.sort([under[clash], ids[clash]], 0)
-                    both, pixels = np.unique(pairs, return_counts=True, axis=1)
-                    clashes.update(
-                        dict(zip(map(tuple, both.T.tolist()), pixels.tolist(), strict=True))
-                    )
-                wins = (below == 0) | (area < below) | ((area == below) & (ids > under))
-                mask[marked], areas[marked] = (
-                    np.where(wins, ids, under),
-                    np.where(wins, area, below),
-                )
+                    low, high = np.minimum(under, ids).astype(int), np.maximum(under, ids)
+                    both = (256 * low + high)[(below < _UNMARKED) & (low < high) & (high < IGNORE)]
+                    clashes.update(dict(zip(*np.unique(both, return_counts=True), strict=True)))
+                wins = (area < below) | ((area == below) & (ids > under))
+                mask[marked], areas[marked] = np.where(wins, ids, under), np.minimum(area, below)
             return mask
 
         return Windowed(shape, paint)
 
 
-def overlaps(layers: Sequence[Layers], classes: Sequence[str], root: Path) -> Iterator[Problem]:
+def warn_of_overlaps(tree: Tree, layers: Sequence[Layers], classes: Sequence[str]) -> None:
     """Warns of each two classes whose masks mark the same pixels."""
 
     def count(index: int) -> Answer:
-        clashes: Clashes = Counter()
+        clashes: Counter[int] = Counter()
         histogram(layers[index].draw(0, 0, layers[index].file, clashes))  # on the first one's grid
-        return {"clashes": [[*ids, pixels] for ids, pixels in clashes.items()]}
+        return {"clashes": [[*divmod(int(ids), 256), int(n)] for ids, n in clashes.items()]}
 
-    found: dict[tuple[int, int], dict[Path, int]] = defaultdict(dict)
-    answers = sweep("Comparing masks", str(root), [one.key() for one in layers], count)
+    found: dict[str, dict[Path, int]] = defaultdict(dict)
+    answers = sweep("Comparing masks", str(tree.root), [one.key() for one in layers], count)
     for one, answer in zip(layers, answers, strict=True):
         for first, second, pixels in answer["clashes"] if isinstance(answer, dict) else ():
-            found[first, second][one.file] = pixels
-    for (first, second), files in found.items():
-        message = (
-            f'"{classes[first]}" and "{classes[second]}" overlap in '
-            f"{counted(sum(files.values()), 'pixel')} of {counted(len(files), 'image')}, most in "
-            "this one. The smaller mask is on top. If that is wrong, give each pixel one class."
-        )
-        yield Problem(str(max(files, key=files.__getitem__)), message, error=False)
+            found[f'"{classes[first]}" and "{classes[second]}"'][one.file] = pixels
+    for both, files in found.items():
+        size = f"{counted(sum(files.values()), 'pixel')} of {counted(len(files), 'image')}"
+        fix = "The smaller mask is on top. If that is wrong, give each pixel one class."
+        worst = max(files, key=files.__getitem__)
+        tree.warn(worst, f"{both} overlap in {size}, most in this one. {fix}")

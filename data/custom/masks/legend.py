@@ -1,4 +1,7 @@
-"""Turns a mask file's values or colours into class ids, and refuses those it does not know."""
+"""Turns a mask file's values or colours into class ids, and refuses those that have no class.
+
+A "code" is a stored value, a grey level, or a colour packed into one number as 0xRRGGBB.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +25,7 @@ from leanseg.errors import UserError
 
 BLEND = 5  # pixels that no blend between two classes is as wide as
 GREY = 0x010101  # times a level, its packed colour
+WHITE = 255 * GREY
 _UNKNOWN = -1
 _FORMS = {"stored": "{}", "grey": "grey {}", "colour": "#{:06x}"}
 
@@ -35,7 +39,7 @@ def unpack(code: int) -> Colour:
 
 
 def distances(codes: NDArray[Any], to: int, colours: bool) -> NDArray[Any]:
-    """In levels; between colours, in the channel that differs most."""
+    """How many levels each code is from another. For colours, the largest gap in any channel."""
     codes = codes.astype(np.int64)
     if not colours:
         return np.asarray(np.abs(codes - to))
@@ -49,10 +53,8 @@ def packed(colours: NDArray[Any]) -> NDArray[Any]:
 
 
 def runs(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    """The distinct values, and each run's place among them and its length.
-
-    Masks are long runs of one value, so this sorts thousands of numbers and not millions.
-    """
+    """Run-length codes a mask: its distinct values, each run's place among them, and its length."""
+    # Masks are long runs of one value, so this sorts thousands of numbers and not millions.
     flat = values.reshape(-1)
     starts = np.flatnonzero(np.concatenate(([True], flat[1:] != flat[:-1])))
     codes, places = np.unique(flat[starts], return_inverse=True)
@@ -61,6 +63,8 @@ def runs(values: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]
 
 @dataclass(frozen=True)
 class Legend:
+    """The class id of each code in a set of mask files."""
+
     view: str  # what is read: "stored" values, "grey" levels or "colour", through any palette
     ids: dict[int, int]  # by value or packed colour
     tolerance: int = 0
@@ -77,18 +81,8 @@ class Legend:
         ids = {_FORMS[self.view].format(code): label for code, label in self.ids.items()}
         return ids if self.rest == _UNKNOWN else ids | {OTHER: self.rest}
 
-    def open(self, path: Path) -> Raster:
-        """Opens a mask file, whose windows are then read as class ids."""
-        reader = MaskReader(path)
-
-        def read(window: Window) -> Mask:
-            wide, inner = widened(window, reader.shape, BLEND * (self.soft or reader.lossy))
-            return self.apply(reader.read(wide), path)[inner]
-
-        return Windowed(reader.shape, read)
-
     def apply(self, raw: RawMask, path: Path) -> Mask:
-        """The class ids of what was read from a file."""
+        """Turns the pixels of a mask file into class ids."""
         if raw.hidden is not None and raw.hidden.all():
             return np.full(raw.hidden.shape, IGNORE, np.uint8)
         values = packed(raw.values) if raw.values.ndim == 3 else raw.values
@@ -126,9 +120,7 @@ class Legend:
             if self.view == "stored" or (raw.palette is None and self.view == "grey"):
                 return codes
             if raw.palette is None and not 0 <= codes[0] <= codes[-1] <= 255:
-                raise UserError(
-                    f"{path}: holds values, but the other masks colours. Save it alike."
-                )
+                raise UserError(f"{path}: holds values, and the other masks colours. Convert it.")
             codes = codes * GREY if raw.palette is None else packed(raw.palette)[codes]
         if self.view == "colour":
             return codes
@@ -168,11 +160,19 @@ def _erode(values: Mask, side: int, outside: int) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class MaskFile:
+    """The labels of an image that has one mask."""
+
     file: Path
     legend: Legend
 
     def draw(self, height: int, width: int, image: Path) -> Raster:
-        return on_grid(self.legend.open(self.file), self.file, image)
+        reader = MaskReader(self.file)
+
+        def read(window: Window) -> Mask:
+            wide, inner = widened(window, reader.shape, BLEND * (self.legend.soft or reader.lossy))
+            return self.legend.apply(reader.read(wide), self.file)[inner]
+
+        return on_grid(Windowed(reader.shape, read), self.file, image)
 
     def key(self) -> str:
         return f"{image_stamp(self.file)} {self.legend.key}"

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from leanseg.data.check.problems import some
-from leanseg.data.custom.classes.entry import Entry
+from leanseg.data.custom.classes.cells import Entry
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.masks.census import Census
-from leanseg.data.custom.masks.legend import Legend, unpack
-from leanseg.data.custom.masks.meaning import Meaning, map_values_to_classes
-from leanseg.data.custom.masks.view import WHITE
+from leanseg.data.custom.masks.legend import WHITE, Legend, unpack
+from leanseg.data.custom.masks.meaning import Meaning, interpret
 from leanseg.data.custom.options import Options
 from leanseg.data.io.predicted import is_predicted
 from leanseg.data.io.text import fold
@@ -29,7 +28,7 @@ def without_predicted(table: Table | None) -> Table | None:
 
 
 def with_overlaid(tree: Tree, masks: Sequence[File], census: Sequence[Census]) -> list[Census]:
-    """The census of `masks`, in which one is also predicted if only its overlay shows that."""
+    """Keeps the census of `masks`, and marks as predicted those that have a signed overlay."""
     overlays = {(predicted_folder(f), f.stem): f for f in tree.files if "overlays" in f.folders}
     twins = {mask.path: overlays.get((mask.folders, mask.stem)) for mask in masks}
     paths = {path for path, twin in twins.items() if twin and is_predicted(twin.path)}
@@ -52,36 +51,34 @@ def own_masks(census: Sequence[Census]) -> list[Census]:
     return plain or [one for one in census if not (one.names or tuple(one.palette) in models)]
 
 
-def meaning_without_masks(
-    predicted: Sequence[Census], table: Table | None, options: Options
-) -> Meaning:
-    """The table's classes, or else the models', where no mask holds the export's values."""
+def meaning_of_models(predicted: list[Census], table: Table | None, options: Options) -> Meaning:
+    """The classes of an export whose masks are all predicted: the table's, or else the models'."""
     first = max(predicted, key=lambda one: len(one.names))
     colours = dict(zip(first.names, map(unpack, first.palette), strict=False))
     names = dict.fromkeys(name for one in (first, *predicted) for name in one.names)
     entries = tuple(Entry(name, at, colours.get(name)) for at, name in enumerate(names))
     blank = Census(first.path, "grey", False, 0, [], [], [])
-    return map_values_to_classes([blank], table or Table(str(first.path), entries), options)
+    return interpret([blank], table or Table(str(first.path), entries), options)
 
 
 class Predictions:
     """Gives a model's classes the export's ids. `ids` has those by what the export's files hold."""
 
     def __init__(self, meaning: Meaning, ids: dict[str, int], table: Table | None) -> None:
-        self._meaning, self._ids, self._table = meaning, ids, table
+        self._meaning, self._ids = meaning, ids
+        new_table = "the classes.csv of leanseg check, and pass that as data.classes"
+        self._where = table.origin if table and table.exact else new_table
         self._known = dict.fromkeys(("__ignore__", *meaning.ignored), IGNORE)
         self._known |= {fold(name): label for label, name in enumerate(meaning.classes)}
         self.rows: dict[str, int] = {}  # what the table of classes needs, to read them alike
         for entry in filter(_is_for_predictions, table.entries if table else ()):
             if fold(entry.name) not in self._known:
-                raise UserError(
-                    f'{table and table.origin}: "{entry.source}" has the class "{entry.name}", '
-                    f"which no value has. Add one, or use __ignore__ or a class of the table."
-                )
+                fault = f'"{entry.source}" has the class "{entry.name}", which no value has.'
+                raise UserError(f"{table and table.origin}: {fault} Use another, or __ignore__.")
             self.rows[entry.source or ""] = self._known[fold(entry.name)]
 
     def legend(self, one: Census, is_own: bool) -> Legend:
-        """How to read a predicted mask. `is_own` says that it is among `own_masks`."""
+        """The legend for a predicted mask. `is_own` says that it may hold the export's values."""
         export, count = self._meaning.legend, len(self._meaning.classes)
         if is_own and (export.view == "colour" or len(one.palette) not in (0, count)):
             return export  # nothing shows that its palette is that of a model of these classes
@@ -119,6 +116,7 @@ class Predictions:
         return ids | {at: label for at, label in rows if label is not None}
 
     def _label(self, name: str) -> int | None:
+        """The export's id for a model's class name."""
         key, ids = fold(name), self._ids
         if (label := self.rows.get(_BY_NAME + key, self._known.get(key))) is not None:
             if label == IGNORE:  # the table of classes keeps no name for what it ignores
@@ -134,17 +132,14 @@ class Predictions:
         """What to tell the user about the model's ids that have no class."""
         if not unknown:
             return "It is from leanseg predict: paint it only in the colours that its classes had."
-        table, classes = self._table, some(self._meaning.classes, 12)
         if names := [one.names[at] for at in sorted(unknown) if 0 <= at < len(one.names)]:
             cause, source = f"its classes include {some(names)}", _BY_NAME + names[0]
         else:
             cause, source = "these are a model's ids, without names", f"{_BY_ID}{min(unknown)}"
-        is_exact = table and table.exact
-        where = table.origin if table and is_exact else "the classes.csv of leanseg check"
         return (
-            f"It is from leanseg predict, and {cause}. The export's classes are {classes}. For "
-            f'each, add a row such as "{source},CLASS" to {where}'
-            f"{'' if is_exact else ', and pass that as data.classes'}. CLASS may be __ignore__."
+            f"It is from leanseg predict, and {cause}. The export's classes are "
+            f'{some(self._meaning.classes, 12)}. For each, add a row such as "{source},CLASS" to '
+            f"{self._where}. CLASS may be __ignore__."
         )
 
 

@@ -2,70 +2,82 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.classes.numbering import is_background
-from leanseg.data.custom.classes.table import Table
-from leanseg.data.custom.masks.census import Census, shown_colours
-from leanseg.data.custom.masks.declared import black_is_foreground
-from leanseg.data.custom.masks.legend import GREY, distances, pack, unpack
-from leanseg.data.custom.options import Options
+from leanseg.data.custom.masks.census import Census, MaskSet, shared_palette
+from leanseg.data.custom.masks.legend import GREY, WHITE
 from leanseg.data.io.masks import NOISE
-from leanseg.data.source import IGNORE, Colour
-
-WHITE = 255 * GREY
-_Masks = Sequence[Census]
+from leanseg.data.source import IGNORE
 
 
-def choose_view(census: _Masks, table: Table | None, options: Options, notes: list[str]) -> str:
-    """Chooses what is read from each pixel: see `Legend.view`."""
-    coloured = sum(one.kind == "colour" for one in census)
-    indexed = [one for one in census if one.kind == "palette"]
-    grey = [one for one in census if one.kind == "grey" and one.top > 0]
-    if options.mask_values == "colours":
-        return "colour"
-    if options.mask_values == "indices":
-        if coloured == len(census):
-            message = "holds colours, not indices. Pass data.mask_values=colours."
-            raise Ambiguous(census[0].path, message, len(census))
-        return "stored"
-    binary = options.mask_values == "binary"
-    if coloured and coloured >= len(grey):
+def choose_view(masks: MaskSet) -> str:
+    """Returns "stored", "grey" or "colour"."""
+    table, chosen = masks.table, masks.options.mask_values
+    coloured, indexed = masks.of_kind("colour"), masks.of_kind("palette")
+    grey, binary = [one for one in masks.of_kind("grey") if one.top > 0], chosen == "binary"
+    if chosen == "indices" and len(coloured) == len(masks.census):
+        fault = "holds colours, not indices. Pass data.mask_values=colours."
+        raise Ambiguous(coloured[0].path, fault)
+    if chosen in ("colours", "indices"):
+        return "colour" if chosen == "colours" else "stored"
+    if coloured and len(coloured) >= len(grey):
         return "grey" if binary else "colour"
     if shuffled := _palettes_differ(indexed):
-        notes.append("The masks' palettes differ from file to file, so their colours are read.")
-    shown = shown_colours([*indexed, *grey])
+        masks.notes.append("The masks' palettes differ, so their colours are read.")
+    shown = {colour for one in (*indexed, *grey) for colour in one.colours}
     all_grey = all(colour == (colour & 255) * GREY for colour in shown)
     if table and table.has_colours:
-        may_be_ids = all_grey and not any(one.lossy for one in census)
-        if not binary and (shuffled or _shows_table(shown, table, options.tolerance, may_be_ids)):
+        if not binary and (shuffled or _shows_table(masks, shown, all_grey)):
             return "colour"
-    elif not grey and black_is_foreground(indexed, options, notes):
+    elif not grey and black_is_foreground(masks):
         return "stored"
-    black = _misplaced_black(indexed)
-    if all_grey and _greys_renumbered(indexed, grey, table):
+    if all_grey and _greys_renumbered(masks, {colour & 255 for colour in shown}, grey):
         return "grey"
+    # A program may put the black background at any index of its palette.
+    palette = shared_palette(indexed)
+    blacks = {index for index, colour in palette.items() if not any(colour)} - {IGNORE}
+    black = min(blacks, default=0) if 0 in palette else 0
     if shuffled or (black and (binary or (table is None and len(shown) == 2))):
         return "grey" if all_grey or binary else "colour"
     if black and table and (len(table.entries) == 1 or is_background(table.entries[0].name)):
         raise Ambiguous(
             indexed[0].path,
-            f"has black as index {black} of its palette, where the classes start with the "
-            "background. If the indices are the classes, pass data.mask_values=indices. If black "
-            "is the background, pass data.mask_values=colours, with each class's colour in the "
-            "table.",
-            len(census),
+            f"has black as index {black}, but the classes start with the background. If the "
+            "indices are the classes, pass data.mask_values=indices. If black is the background, "
+            "pass data.mask_values=colours, with each class's colour in the table.",
         )
     return "stored"
 
 
-def _greys_renumbered(indexed: _Masks, grey: _Masks, table: Table | None) -> bool:
-    """Whether a GIF writer or a PNG optimiser has turned grey levels into indices of its own."""
-    levels = {colour & 255 for colour in shown_colours([*indexed, *grey])}
-    if not indexed or len(levels) < 2:
+def black_is_foreground(masks: MaskSet) -> bool:
+    """Decides on a palette of two colours whose second is black. Stops if either may be it."""
+    # Optimisers put the background at any index, and tifffile marks booleans as white-is-zero.
+    indexed = masks.of_kind("palette")
+    entries = {entry for one in indexed for entry in zip(one.codes, one.colours, strict=True)}
+    if sorted((index > 0, colour == 0) for index, colour in entries) != [(0, 0), (1, 1)]:
         return False
-    known = {entry.value for entry in table.entries} if table else set()
+    suffixes = {one.path.suffix.lower() for one in indexed}
+    tiff = suffixes <= {".tif", ".tiff"}
+    black = sum(one.counts[-1] for one in indexed if not one.colours[-1])
+    share = black / sum(sum(one.counts) for one in indexed)
+    if tiff and share < 0.5:
+        masks.notes.append("Masks show black on white. Their stored values are read: black is 1.")
+        return True
+    if share > (0.7 if tiff else 0.5) or ".gif" in suffixes or not masks.is_guessed:
+        masks.notes.append("Masks store black as their second value, and are read as they show.")
+        return False
+    raise Ambiguous(
+        indexed[0].path,
+        f"shows {share:.0%} black, but black is not its value 0. If black is the foreground, pass "
+        "data.mask_values=indices. If it is the background, pass data.mask_values=colours.",
+    )
+
+
+def _greys_renumbered(masks: MaskSet, levels: set[int], grey: Sequence[Census]) -> bool:
+    """Whether a GIF writer or a PNG optimiser has turned grey levels into indices of its own."""
+    if not (indexed := masks.of_kind("palette")) or len(levels) < 2:
+        return False
+    known = {entry.value for entry in masks.table.entries} if masks.table else set()
     # An optimiser converts only the files that become smaller.
     palette, plain = shared_palette(indexed), {code for one in grey for code in one.codes}
     mixed = not palette.keys() <= plain and any(c[0] in plain - {0} for c in palette.values())
@@ -73,37 +85,21 @@ def _greys_renumbered(indexed: _Masks, grey: _Masks, table: Table | None) -> boo
     return levels <= {0, 255} or levels <= known or mixed or gifs
 
 
-def _misplaced_black(indexed: _Masks) -> int | None:
-    """Black's index, if 0 is another colour: a program may put the background anywhere."""
-    palette = shared_palette(indexed)
-    blacks = {index for index, colour in palette.items() if not any(colour)} - {IGNORE}
-    return min(blacks, default=None) if 0 in palette.keys() - blacks else None
-
-
-def _shows_table(shown: set[int], table: Table, tolerance: int, may_be_ids: bool) -> bool:
+def _shows_table(masks: MaskSet, shown: set[int], all_grey: bool) -> bool:
     """Whether most colours in the masks are the table's."""
-    listed = np.array([pack(entry.colour) for entry in table.entries if entry.colour])
-    gaps = {colour: distances(listed, colour, colours=True).min() for colour in shown - {0}}
+    gaps = {colour: masks.gap_to_table(colour) for colour in shown - {0}}
+    tolerance = masks.options.tolerance
     # Small class ids look almost black, so they need an exact match. 255 may be their "ignore".
-    is_class = len(listed) == 2 and gaps.get(WHITE, 255) <= tolerance
-    others = gaps.keys() if is_class else gaps.keys() - {WHITE}
-    if may_be_ids and others and max(others) <= NOISE * GREY:
+    white_is_class = len(masks.table_colours) == 2 and gaps.get(WHITE, 255) <= tolerance
+    highest = max(gaps.keys() if white_is_class else gaps.keys() - {WHITE}, default=WHITE)
+    if all_grey and highest <= NOISE * GREY and not any(one.lossy for one in masks.census):
         tolerance = 0
     return 2 * sum(gap <= tolerance for gap in gaps.values()) > len(gaps)
 
 
-def _palettes_differ(census: _Masks) -> bool:
+def _palettes_differ(indexed: Sequence[Census]) -> bool:
     """Whether an index has several colours, or a colour several indices."""
-    if any(len(set(one.colours)) < len(one.colours) for one in census):
+    if any(len(set(one.colours)) < len(one.colours) for one in indexed):
         return False  # one colour for two indices: then only the indices tell classes apart
-    entries = {entry for one in census for entry in zip(one.codes, one.colours, strict=True)}
+    entries = {entry for one in indexed for entry in zip(one.codes, one.colours, strict=True)}
     return any(len(set(column)) < len(entries) for column in zip(*entries, strict=True))
-
-
-def shared_palette(census: _Masks) -> dict[int, Colour]:
-    return {
-        index: unpack(colour)
-        for one in census
-        if one.kind == "palette"
-        for index, colour in zip(one.codes, one.colours, strict=True)
-    }

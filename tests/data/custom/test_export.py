@@ -3,7 +3,6 @@
 import pytest
 
 from leanseg.choices import FORMATS
-from leanseg.data.custom.pairs import Detected
 from leanseg.errors import UserError
 from tests.data.custom.exports import assert_masks, read, write_pairs
 
@@ -16,7 +15,7 @@ def test_an_unknown_layout_is_an_error_that_lists_the_formats(tmp_path):
 
 def test_a_new_format_is_one_entry_in_the_dict(tmp_path, monkeypatch):
     def detect(survey):
-        return Detected(len(survey.images), FORMATS["masks"](survey).read)
+        return FORMATS["masks"](survey)
 
     monkeypatch.setitem(FORMATS, "new", detect)
     with pytest.raises(UserError, match=r"data\.layout=masks or data\.layout=new"):

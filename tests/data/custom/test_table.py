@@ -1,6 +1,6 @@
 import pytest
 
-from leanseg.data.custom.classes.entry import Entry
+from leanseg.data.custom.classes.cells import Entry
 from leanseg.data.custom.classes.table import read_table
 from leanseg.errors import UserError
 
