@@ -16,8 +16,7 @@ from leanseg.data.custom.doubts import judged
 from leanseg.data.custom.files.pair_table import as_table, parse_area, read_pairs
 from leanseg.data.custom.files.splits import divide, draw, family
 from leanseg.data.custom.files.tree import Tree
-from leanseg.data.custom.layout import detect_pairs
-from leanseg.data.custom.listed import read_rows
+from leanseg.data.custom.layout import detect_pairs, read_rows
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Pair, PairSource
 from leanseg.data.custom.recall import entries_of, recall

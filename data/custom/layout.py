@@ -1,33 +1,41 @@
-"""Works out an export's format, and has that format's reader find the pairs."""
+"""Finds an export's formats and pairs: from the files' names, or from a table of pairs."""
 
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, compress
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
 
 from leanseg.choices import FORMATS
-from leanseg.data.check.problems import Unpaired, some
-from leanseg.data.check.sweep import Answer, sweep
+from leanseg.data.check.problems import Ambiguous, Unpaired, some
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pair_table import as_table, pair_tables
 from leanseg.data.custom.files.pairing import Matches, match, match_rasters
 from leanseg.data.custom.files.tree import MASK_SUFFIXES, File, Row, Tree, rasters
 from leanseg.data.custom.formats.reading import Detected, Survey, json_formats
 from leanseg.data.custom.masks.predictions import predicted_folder
-from leanseg.data.custom.mixed import NOT_READ, detect_formats, read_formats
+from leanseg.data.custom.mixed import read_formats
 from leanseg.data.custom.options import Options
-from leanseg.data.custom.pairs import Found
+from leanseg.data.custom.pairs import Found, NoObject, Pair
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.mask_classes import mask_classes
 from leanseg.data.io.predicted import Signed, is_corrected, signature_of
 from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_json
+from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
+
+_NOT_READ = (
+    "VIA, CVAT's XML, Supervisely, MATLAB, .npz and Label Studio's PNGs are not read: export as "
+    "COCO, or save each mask as a PNG. Save NIfTI, DICOM and video as slices or frames."
+)
 
 
 def detect_pairs(tree: Tree, options: Options) -> Found:
     """Reads the format that the user chose, or else all that label images of their own."""
     survey = _survey(tree, options)
-    detected = detect_formats(survey)
+    detected = _detect_formats(survey)
     arrays = [file for file in survey.files if file.suffix == ".npy"]
     wanted = {options.layout} & FORMATS.keys() or FORMATS.keys() - {"vector"}
     if arrays and not detected.keys() & wanted:
@@ -37,7 +45,7 @@ def detect_pairs(tree: Tree, options: Options) -> Found:
         homes = {image.folders for image in images}
         named = named or [file for file in arrays if options.masks or file.folders in homes]
         survey = survey._replace(masks=match(images, named, options.mask_suffix))
-        detected = detect_formats(survey)
+        detected = _detect_formats(survey)
     chosen = {name: one for name, one in detected.items() if options.layout in ("auto", name)}
     if len(chosen) > 1:
         chosen = _together(survey, chosen)
@@ -53,6 +61,67 @@ def detect_pairs(tree: Tree, options: Options) -> Found:
         fix = "data.layout chooses one format, and data.pairs may list several."
         tree.notes.append(f"Files in another format are not used: {some(others)}. {fix}")
     return found
+
+
+def read_rows(tree: Tree, rows: list[Row], table: Path, options: Options) -> Found:
+    """Has the formats' readers open the labels of a table's rows."""
+    image_of = {row.mask: row.image for row in rows if row.mask}
+    if not (files := list(image_of)):
+        first = f"{tree.problems[0].message} " if tree.problems else ""
+        raise UserError(f"{table}: {first}No row has both an image and its labels.")
+    images = [*(row.image for row in rows), *(f for f in rasters(tree.files) if f not in image_of)]
+    images = list(dict.fromkeys(images))
+    masks = Matches([], {file: [image_of[file]] for file in files if file.suffix in MASK_SUFFIXES})
+    survey = Survey(tree, options, files, images, masks, json_formats(files), rows)
+    detected = _detect_formats(survey)
+    if options.layout in detected:
+        detected = {options.layout: detected[options.layout]}
+    if not detected:
+        message = f"lists {files[0].path.name}, which is no mask or annotation file. {_NOT_READ}"
+        raise Ambiguous(table, message, len(rows))
+    named = (one for name, one in detected.items() if name not in ("masks", "vector"))
+    if any(row.label for one in named for row in one.rows()):
+        message = "has classes for annotation files, which name their own. Empty that column."
+        raise Ambiguous(table, message, len(rows))
+    found = read_formats(survey, detected)
+    found.splits_listed = any(row.split for row in rows)
+    found.pairs = list(_as_listed(tree, table, rows, found))
+    paired = {pair.image for pair in found.pairs}
+    found.lone_images, found.lone_labels = [image for image in images if image not in paired], []
+    return found
+
+
+def _as_listed(tree: Tree, table: Path, rows: list[Row], found: Found) -> Iterator[Pair]:
+    """Gives each pair its rows' split, group and area, and checks that it has their labels."""
+    pair_of = {pair.rows[0].image: pair for pair in found.pairs}
+    rows_of: dict[File, list[Row]] = defaultdict(list)
+    for row in rows:
+        rows_of[row.image].append(row)
+    split_of = {row.group: row.split for row in rows if row.group and row.split}
+    for image, own in rows_of.items():
+        groups, labels = {row.group for row in own} - {""}, {(row.mask, row.label) for row in own}
+        places = dict.fromkeys((row.split, row.area) for row in own if row.split or row.area)
+        if len(groups) > 1 or (len(places) > 1 and len(own) != len(places) * len(labels)):
+            fault = f"the rows of {image.path.name} differ in their split or group. Give them one."
+            raise Ambiguous(table, fault, len(rows_of))
+        files = {row.mask.path for row in own if row.mask}
+        blank = NoObject(image.path, found.outside)
+        pair = pair_of.get(image) if files else Pair(image, blank, names.split_of(image.folders))
+        if pair is None or files != {row.mask.path for row in pair.rows if row.mask}:
+            fault = f"its labels cannot be read from {some(sorted(file.name for file in files))}."
+            tree.error(image.path, f"{fault} Correct its rows in {table}.")
+            continue
+        if not files and found.outside == IGNORE:
+            tree.warn(image.path, "shows no object, and is ignored, as no class is the background.")
+        group = min(groups, default="")
+        for split, area in places or [("", None)]:
+            own_split = (split or split_of.get(group)) if found.splits_listed else pair.split
+            yield replace(pair, split=own_split, group=group, area=area)
+
+
+def _detect_formats(survey: Survey) -> dict[str, Detected]:
+    """The formats that label at least one image, by name."""
+    return {name: one for name, detect in FORMATS.items() if (one := detect(survey)).images}
 
 
 def _together(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detected]:
@@ -94,8 +163,10 @@ def _survey(tree: Tree, options: Options) -> Survey:
     signable = {f for f in (*tree.files, *files, *(images or ())) if f.suffix in MASK_SUFFIXES}
     predicted = {file: signed for file in signable if (signed := signature_of(file.path))}
     labels = [file for file in files if file in predicted and predicted[file].is_mask]
-    if labels and not options.masks:
-        labels = _corrected(tree, labels)
+    if labels and not options.masks:  # only those that somebody has corrected, or damaged
+        keys = {file: stamp(file.path) for file in labels}
+        seen = tree.ask("Reading predictions", keys, lambda f: {"corrected": is_corrected(f.path)})
+        labels = [file for file in labels if file not in seen or seen[file]["corrected"]]
     unused = predicted.keys() - labels
     for file in unused:
         tree.leave(file.path, "was written by leanseg predict")
@@ -121,18 +192,6 @@ def _survey(tree: Tree, options: Options) -> Survey:
         or (file.folders == own[0].folders and file.stem != own[0].stem)
     ]
     return Survey(tree, options, files, images, masks, json_formats(files))
-
-
-def _corrected(tree: Tree, masks: list[File]) -> list[File]:
-    """The predicted masks that somebody has changed since `leanseg predict` wrote them."""
-
-    def compare(index: int) -> Answer:
-        return {"corrected": is_corrected(masks[index].path)}
-
-    answers = sweep("Reading predictions", str(tree.root), [stamp(f.path) for f in masks], compare)
-    # One that cannot be read has changed too, and the check will say what is wrong with it.
-    changed = (isinstance(answer, UserError) or answer["corrected"] for answer in answers)
-    return list(compress(masks, changed))
 
 
 def _unsigned(files: list[File], predictions: dict[File, Signed]) -> list[File]:
@@ -189,5 +248,5 @@ def _nothing_found(survey: Survey, present: list[str]) -> str:
         "must hold both the images and their masks, or COCO, GeoJSON, Label Studio, LabelMe or "
         "YOLO files, unpacked. If it does, name the folders with data.images and data.masks; a "
         "mask must be named as its image is, with or without an ending (data.mask_suffix). "
-        f"{NOT_READ}"
+        f"{_NOT_READ}"
     )

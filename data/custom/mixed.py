@@ -20,10 +20,6 @@ from leanseg.data.io.windows import Windowed
 from leanseg.data.source import IGNORE, Raster
 from leanseg.errors import UserError
 
-NOT_READ = (
-    "VIA, CVAT's XML, Supervisely, MATLAB, .npz and Label Studio's PNGs are not read: export as "
-    "COCO, or save each mask as a PNG. Save NIfTI, DICOM and video as slices or frames."
-)
 _NEW_RUN = "or, if it is a run's table, start a new run."
 # In a mixed export's classes.csv, in_export starts with these. The rows of masks have none.
 _PREFIXES = {name: f"{name}: " for name in FORMATS if name != "masks"}
@@ -50,12 +46,8 @@ class Renumbered:
         return f"{self.labels.key()} {self.ids.hex()}"
 
 
-def detect_formats(survey: Survey) -> dict[str, Detected]:
-    """The formats that label at least one image, by name."""
-    return {name: one for name, detect in FORMATS.items() if (one := detect(survey)).images}
-
-
 def read_formats(survey: Survey, detected: dict[str, Detected]) -> Found:
+    """Runs the reader of each detected format, and joins what they find."""
     tree, given = survey.tree, survey.options.classes
     table = find_table(tree, given, ()) if isinstance(given, str) else None
     table = table if table and table.exact else None

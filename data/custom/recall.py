@@ -10,7 +10,7 @@ from leanseg.data.custom.accounting import rows_of
 from leanseg.data.custom.classes.table import read_table
 from leanseg.data.custom.files.pair_table import NO_OBJECT, parse_area, row_cells
 from leanseg.data.custom.files.tree import File, Row, Tree, rasters
-from leanseg.data.custom.listed import read_rows
+from leanseg.data.custom.layout import read_rows
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found
 from leanseg.data.io.text import fold, printable

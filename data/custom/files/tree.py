@@ -3,21 +3,23 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from leanseg.data.check.problems import Problem
+from leanseg.data.check.sweep import Answer, sweep
 from leanseg.data.check.tables import written_tables
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
 from leanseg.data.io.text import fold, printable
 from leanseg.data.source import Area
 from leanseg.errors import UserError
 
+T = TypeVar("T")
 MASK_SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}
 MAX_FILES = 2_000_000
 _OUR_OUTPUT = {"check.json", "metrics.jsonl", "model.safetensors"}
@@ -77,6 +79,15 @@ class Tree:
     def leave(self, path: Path, reason: str, part: str = "") -> None:
         """Records that a file, or a column, row or shape in it, is not used."""
         self.unused.setdefault((path, part), reason)
+
+    def ask(self, title: str, keys: Mapping[T, str], job: Callable[[T], Answer]) -> dict[T, Answer]:
+        """Runs a job on each item, or reuses its answer while the item's cache key stays the same.
+
+        Items that cannot be read are left out, since the check will report them.
+        """
+        items = list(keys)
+        answers = sweep(title, str(self.root), list(keys.values()), lambda at: job(items[at]))
+        return {i: one for i, one in zip(items, answers, strict=True) if isinstance(one, dict)}
 
     def relative(self, path: Path) -> str:
         return str(path).removeprefix(os.path.join(self.root, "")).replace(os.sep, "/")

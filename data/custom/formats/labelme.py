@@ -18,7 +18,7 @@ from PIL import ImageDraw
 
 from leanseg.cache import cache_folder
 from leanseg.data.check.problems import counted, some
-from leanseg.data.check.sweep import Answer, sweep
+from leanseg.data.check.sweep import Answer
 from leanseg.data.custom.classes.cells import counts_up, parse_value, tidy_name
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pairing import match
@@ -107,16 +107,13 @@ def _read(path: Path, encoding: str | None = None) -> dict[str, Any]:
 def detect(survey: Survey) -> Detected:
     files, tree = survey.json_files("labelme"), survey.tree
 
-    def summary(index: int) -> Answer:
-        document = _read(files[index].path, tree.encoding)
+    def summary(file: File) -> Answer:
+        document = _read(file.path, tree.encoding)
         labels = sorted({tidy_name(shape["label"]) for shape in document["shapes"]})
         return {"labels": labels, "embedded": bool(document.get("imageData"))}
 
-    @cache
-    def summaries() -> dict[File, Answer]:
-        keys = [f"{stamp(file.path)} {tree.encoding}" for file in files]
-        answers = zip(files, sweep("Reading shapes", str(tree.root), keys, summary), strict=True)
-        return {file: answer for file, answer in answers if isinstance(answer, dict)}
+    keys = {file: f"{stamp(file.path)} {tree.encoding}" for file in files}
+    summaries = cache(lambda: tree.ask("Reading shapes", keys, summary))
 
     def propose() -> list[Row]:
         # By the files' own names, since renaming them leaves imagePath out of date.

@@ -31,7 +31,7 @@ def detect(survey: Survey) -> Detected:
 def _read(survey: Survey, rows: list[Row]) -> Found:
     tree, options, matches, top = survey.tree, survey.options, survey.masks, len(survey.tree.notes)
     paired = [mask for masks in matches.masks_of().values() for mask in masks]
-    census = take_census([mask.path for mask in paired], tree.root, options.soft_edges)
+    census = take_census(tree, paired, options.soft_edges)
     try:
         table = find_table(tree, options.classes, paired)
     except Ambiguous:

@@ -59,7 +59,7 @@ def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
     rows_of: dict[File, list[Row]] = defaultdict(list)
     for row in rows:
         rows_of[row.image].append(Row(row.image, row.mask, label=row.label))
-    field = _number(reading, list(dict.fromkeys((r.mask, r.label) for r in rows if r.mask)))
+    field = _number(reading, [(row.mask, row.label) for row in rows if row.mask])
     for image, own in rows_of.items():
         parts = tuple((row.mask.path, row.label) for row in own if row.mask)
         shapes = VectorShapes(parts, field, reading.found.ids, reading.found.outside, tree.encoding)
@@ -133,14 +133,13 @@ def _number(reading: Reading, files: list[tuple[File, str]]) -> str | None:
     """Numbers the classes, and returns the property that holds them. A file may have one given."""
     tree, table = reading.tree, reading.table
 
-    def summary(index: int) -> Answer:
-        features = read_features(files[index][0].path, tree.encoding)
+    def summary(part: tuple[File, str]) -> Answer:
+        features = read_features(part[0].path, tree.encoding)
         areas = _values([own for _, own in features.polygons])
         return {"areas": areas, "flat": _values(features.flat)}
 
-    keys = [f"{stamps(file.path)} {tree.encoding}" for file, _ in files]
-    answers = zip(files, sweep("Reading features", str(tree.root), keys, summary), strict=True)
-    readable = [(*file, one) for file, one in answers if isinstance(one, dict)]
+    keys = {part: f"{stamps(part[0].path)} {tree.encoding}" for part in files}
+    readable = [(*part, one) for part, one in tree.ask("Reading features", keys, summary).items()]
     unsettled = [one["areas"] or one["flat"] for _, given, one in readable if not given]
     field = _class_field(reading, unsettled)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.classes import numbering
 from leanseg.data.custom.classes.cells import parse_value
 from leanseg.data.custom.classes.table import OTHER, by_value
@@ -17,7 +16,7 @@ from leanseg.data.custom.files.pairing import Matches, match, one_to_one
 from leanseg.data.custom.files.tree import File, Row
 from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Detected, Reading, Survey
 from leanseg.data.custom.formats.shapes import paint, polygon_runs
-from leanseg.data.custom.pairs import Found
+from leanseg.data.custom.pairs import Found, NoObject
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.text import fold, read_ends, read_text
 from leanseg.data.source import Mask
@@ -31,15 +30,16 @@ _BOX_FIRST = "has a box before its polygon. Remove those four numbers, or export
 class YoloShapes:
     """The labels in one YOLO file."""
 
-    file: Path  # it may not exist: YOLO needs none for an image without objects
+    file: Path
     ids: dict[int, int]
     outside: int
 
     def draw(self, height: int, width: int, image: Path) -> Mask:
         shapes = []
-        for label, points in _read(self.file) if os.path.lexists(self.file) else ():
+        for label, points in _read(self.file):
             if label not in self.ids:
-                raise UserError(f"{self.file}: unknown class {label}. Correct it, or name it.")
+                fix = "Correct it, or add it to the class table."
+                raise UserError(f"{self.file}: unknown class {label}. {fix}")
             runs = polygon_runs([points * (width, height)], height, width)
             shapes.append((self.ids[label], runs))
         return paint(shapes, height, width, self.outside)
@@ -139,7 +139,7 @@ def _pair(survey: Survey, matches: Matches, rows: list[Row]) -> Found:
         if other := others.get((folder, stem)) or others.get((image.path.parent, stem)):
             tree.error(image.path, f"has no YOLO file, but {other.path.name}. Convert that.")
         else:
-            reading.pair(image, YoloShapes(folder / f"{image.stem}.txt", ids, found.outside), [])
+            reading.pair(image, NoObject(folder / f"{image.stem}.txt", found.outside), [])
             fault = "has no label file, which in YOLO's format means that it shows no object."
             tree.warn(image.path, f"{fault} If it does, label it or remove it.")
     homes = {file.folders for file in reading.files}
@@ -149,15 +149,12 @@ def _pair(survey: Survey, matches: Matches, rows: list[Row]) -> Found:
 
 def _class_names(reading: Reading) -> dict[int, str]:
     """The names in order, by the number that the label files give each class."""
-    tree, files, table = reading.tree, reading.files, reading.table
-
-    def labels_in(index: int) -> dict[str, list[int]]:
-        return {"labels": sorted({label for label, _ in _read(files[index].path)})}
+    tree, table = reading.tree, reading.table
 
     def used() -> set[int]:
-        keys = [stamp(file.path) for file in files]
-        answers = sweep("Reading polygons", str(tree.root), keys, labels_in)
-        return {label for one in answers if isinstance(one, dict) for label in one["labels"]}
+        keys = {file.path: stamp(file.path) for file in reading.files}
+        answers = tree.ask("Reading polygons", keys, lambda p: {"labels": sorted(dict(_read(p)))})
+        return {label for answer in answers.values() for label in answer["labels"]}
 
     if table is None:
         return {label: str(label) for label in sorted(used())}

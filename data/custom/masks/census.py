@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.problems import Problem
-from leanseg.data.check.sweep import sweep
 from leanseg.data.custom.classes.table import Table
+from leanseg.data.custom.files.tree import File, Tree
 from leanseg.data.custom.masks.legend import GREY, distances, pack, packed, runs, unpack
 from leanseg.data.custom.options import Options
 from leanseg.data.io.gdal import image_stamp
@@ -48,13 +48,11 @@ class Census:
         return self.colours if view == "colour" else self.codes
 
 
-def take_census(paths: Sequence[Path], root: Path, soft: bool) -> list[Census]:
-    """Counts each file's values. Files that cannot be read are left for the check to report."""
-    keys = [f"{image_stamp(path)} {soft}" for path in paths]
-    answers = sweep("Reading masks", str(root), keys, lambda index: _count(paths[index], soft))
-    return [
-        Census(p, **one) for p, one in zip(paths, answers, strict=True) if isinstance(one, dict)
-    ]
+def take_census(tree: Tree, files: Sequence[File], soft: bool) -> list[Census]:
+    """Counts the values in each mask that can be read. `soft` says that its edges are blends."""
+    keys = {file.path: f"{image_stamp(file.path)} {soft}" for file in files}
+    answers = tree.ask("Reading masks", keys, lambda path: _count(path, soft))
+    return [Census(path, **answer) for path, answer in answers.items()]
 
 
 def shared_palette(census: Sequence[Census]) -> dict[int, Colour]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from leanseg.data.check.problems import counted
-from leanseg.data.check.sweep import Answer, sweep
+from leanseg.data.check.sweep import Answer
 from leanseg.data.custom.files.tree import Tree
 from leanseg.data.custom.masks.legend import MaskFile
 from leanseg.data.io.windows import Windowed, histogram
@@ -71,16 +71,16 @@ class Layers:
 def warn_of_overlaps(tree: Tree, layers: Sequence[Layers], classes: Sequence[str]) -> None:
     """Warns of each two classes whose masks mark the same pixels."""
 
-    def count(index: int) -> Answer:
+    def count(at: int) -> Answer:
         clashes: Counter[int] = Counter()
-        histogram(layers[index].draw(0, 0, layers[index].file, clashes))  # on the first one's grid
+        histogram(layers[at].draw(0, 0, layers[at].file, clashes))  # on the first mask's grid
         return {"clashes": [[*divmod(int(ids), 256), int(n)] for ids, n in clashes.items()]}
 
     found: dict[str, dict[Path, int]] = defaultdict(dict)
-    answers = sweep("Comparing masks", str(tree.root), [one.key() for one in layers], count)
-    for one, answer in zip(layers, answers, strict=True):
-        for first, second, pixels in answer["clashes"] if isinstance(answer, dict) else ():
-            found[f'"{classes[first]}" and "{classes[second]}"'][one.file] = pixels
+    keys = {at: one.key() for at, one in enumerate(layers)}
+    for at, answer in tree.ask("Comparing masks", keys, count).items():
+        for first, second, pixels in answer["clashes"]:
+            found[f'"{classes[first]}" and "{classes[second]}"'][layers[at].file] = pixels
     for both, files in found.items():
         size = f"{counted(sum(files.values()), 'pixel')} of {counted(len(files), 'image')}"
         fix = "The smaller mask is on top. If that is wrong, give each pixel one class."
