@@ -50,6 +50,7 @@ def judged(tree: Tree, found: Found, report: Report, options: Options, earlier: 
 
 
 def _doubts(root: str, found: Found, checked: _Checked, options: Options) -> Iterator[Problem]:
+    """Tests the loaded pairs for signs that the masks or the classes were misread."""
     by_image = {str(pair.image.path): sample for pair, sample in checked}
     masks = {str(pair.labels.file): sample for pair, sample in checked if _is_mask(pair)}
     merge = "To merge classes, give them one name in classes.csv."
@@ -57,8 +58,8 @@ def _doubts(root: str, found: Found, checked: _Checked, options: Options) -> Ite
     number = r"\d+|#[0-9a-f]{6}" if masks or options.classes else r"[^#]*\d"
     unnamed = {at: name for at, name in enumerate(found.classes) if re.fullmatch(number, name)}
     if masks and (why := judge.doubt_of_likeness(masks, unnamed)):
-        message = f"the masks resemble their images: {why}. If the labels are elsewhere, name "
-        yield Problem(root, f"{message}them with data.masks. {merge}", confirm="classes")
+        fix = f"If the labels are elsewhere, name them with data.masks. {merge}"
+        yield Problem(root, f"the masks resemble their images: {why}. {fix}", confirm="classes")
     elif options.mask_values == "auto" and (why := judge.doubt_of_classes(by_image, unnamed)):
         choice = "colours" if "#" in "".join(unnamed.values()) else "indices"
         fixes = "For objects against a background, pass data.mask_values=binary. "
@@ -86,7 +87,7 @@ def _blended_share(checked: _Checked) -> float:
 
 
 def _idle_keys(found: Found, checked: _Checked, options: Options) -> Iterator[Problem]:
-    """Doubts each key that was given, but had nothing to act on."""
+    """Doubts each key that the user gave, but that had nothing to act on."""
     files = {pair.labels.file for pair in found.pairs if pair.rows}
     suffixes = {file.suffix.lower() for file in files}
     has_vectors = bool(suffixes - {*MASK_SUFFIXES, ".txt", ".json"}) or any(

@@ -35,7 +35,11 @@ def check_export(
     *,
     all_val: bool = False,
 ) -> Report:
-    """Reads, checks and divides an export. With `all_val`, every pair is in val."""
+    """Reads an export, loads every pair, and reports its splits, classes and problems.
+
+    `fresh` ignores cached results, `earlier` holds the tables of a run that this one builds on,
+    and `all_val` puts every pair in val.
+    """
     tree, recalled = Tree(root, options.encoding), None
     if earlier.binding:
         recalled = recall(tree, options, earlier, lambda: open_export(tree, options))
@@ -138,7 +142,7 @@ def _checked(
 def _by_area(
     tree: Tree, report: Report, pairs: list[Pair], options: Options, earlier: Earlier
 ) -> list[Pair]:
-    """Divides the only good image between train and val."""
+    """Divides the only good image into an area for train and an area for val."""
     name = report.data_set.train.name(0)
     pair = next(pair for pair in pairs if str(pair.image.path) == name and pair.split == "train")
     mask = PairSource((pair,), replace(options, longer_side=None)).load_mask(0)
@@ -149,7 +153,7 @@ def _by_area(
     if pair.area or not areas:
         fault = f"{name} is the only image, and cannot be divided between train and val."
         raise UserError(f"{fault} Label more of it, or add another image.")
-    note = f"There is one image, so a strip with {options.val_share:.0%} of its labels is held out"
-    tree.notes.append(f"{note} (data.val_share): {areas[1]}.")
+    strip = f"a strip with {options.val_share:.0%} of its labels"
+    tree.notes.append(f"There is one image, so {strip} is held out (data.val_share): {areas[1]}.")
     parts = [replace(pair, area=areas[0]), replace(pair, area=areas[1], split="val")]
     return [part for each in pairs for part in (parts if each is pair else [each])]

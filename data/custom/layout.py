@@ -125,7 +125,7 @@ def _detect_formats(survey: Survey) -> dict[str, Detected]:
 
 
 def _together(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detected]:
-    """The formats to read together. Stops if two of them label images of one name."""
+    """Chooses the formats to read together. Stops if two of them label images of one name."""
     rows: dict[str, list[Row]] = {name: [] for name in detected}
     for name, one in detected.items():
         with suppress(UserError):  # once that format is chosen, its reader will say why
@@ -195,7 +195,7 @@ def _survey(tree: Tree, options: Options) -> Survey:
 
 
 def _unsigned(files: list[File], predictions: dict[File, Signed]) -> list[File]:
-    """The files that may be predicted masks, saved by an editor that drops the signature."""
+    """Finds the masks of `leanseg predict` whose signature an editor may have dropped."""
     # Their folder has signed masks or overlays, or its first file still has our palette.
     files = [file for file in files if file.suffix in (".png", ".tif")]
     homes = set(map(predicted_folder, predictions))
@@ -209,6 +209,7 @@ def _unsigned(files: list[File], predictions: dict[File, Signed]) -> list[File]:
 def _match_masks(
     files: list[File], images: list[File] | None, masks: list[File] | None, options: Options
 ) -> Matches:
+    """Pairs images with masks. data.mask_suffix=none keeps only masks of their image's name."""
     if masks == []:  # data.masks names files of another format
         return Matches(files, {})
     if options.mask_suffix != "none":
@@ -232,6 +233,7 @@ def _refuse_broken_json(survey: Survey) -> None:
 
 
 def _nothing_found(survey: Survey, present: list[str]) -> str:
+    """Explains why no pair was found, and what to try."""
     tree, options = survey.tree, survey.options
     if present:
         return f"has no {options.layout} labels. Try data.layout={present[0]}."

@@ -76,7 +76,7 @@ def _read(survey: Survey, chosen: Detected) -> Found:
 
 
 def _part(survey: Survey, name: str, rows: dict[str, list[Row]], table: Table | None) -> Survey:
-    """The export as one format is to see it: without the other formats' files."""
+    """Narrows the survey to one format, so that its reader sees no other format's files."""
     others = [row for other in rows.keys() - {name} for row in rows[other]]
     hidden = {file for row in others for file in row[:2]}
     hidden -= {file for row in rows[name] for file in row[:2]}
@@ -130,7 +130,7 @@ def _table_for(name: str, table: Table, survey: Survey, formats: set[str]) -> Ta
 
 
 def _owner(table: Table, formats: set[str]) -> str | None:
-    """The format whose numbers the rows without a prefix hold. None if they hold labels."""
+    """Names the format that a table's rows without a prefix are about. None if they hold labels."""
     sources = {entry.source or "" for entry in table.entries}
     if any(map(_is_prefixed, table.entries)) or OTHER not in sources:
         return "masks"

@@ -31,7 +31,10 @@ class Labels(Protocol):
         """The mask or annotation file."""
 
     def draw(self, height: int, width: int, image: Path) -> Raster:
-        """Makes the mask of class ids: at the labels' own size, or else at this one."""
+        """Makes the mask of class ids: at the labels' own size, or else at this one.
+
+        An array will do, but a large map's mask should be made by window.
+        """
 
     def key(self) -> str:
         """A cache key that changes whenever the mask might."""
@@ -54,6 +57,8 @@ class NoObject:
 
 @dataclass(frozen=True)
 class Pair:
+    """An image with its labels."""
+
     image: File
     labels: Labels
     split: str | None  # from the name of its folder or its annotation file

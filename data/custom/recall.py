@@ -66,7 +66,8 @@ def recall(
     for image, own in sorted(images.items(), key=lambda item: places[item[1][0]]):
         masks = _labels(tree, by_content, image, own, proposed.get(image, []))
         if masks is None:
-            tree.error(image.path, f"its labels, {own[0].mask}, are gone. Restore them.")
+            fix = "Restore them, or remove this image."
+            tree.error(image.path, f"its labels, {own[0].mask}, are gone. {fix}")
             gone += own
             continue
         for split, group, area in dict.fromkeys((e.split, e.group, e.area) for e in own):

@@ -1,1 +1,1 @@
-"""Finding and reading class tables."""
+"""Finds and parses class tables, and gives the classes their ids."""

@@ -79,12 +79,13 @@ def parse_value(given: object) -> int | None:
 
 
 def tidy_name(name: object) -> str:
+    """Normalises a name's Unicode form and white space."""
     text = "" if name is None else unicodedata.normalize("NFC", str(name))
     return " ".join(text.replace("\u200b", "").split())
 
 
 def counts_up(numbers: Sequence[float | None]) -> bool:
-    """Whether they are 0, 1, 2, ... or 1, 2, 3, ... in any order, as ids and row numbers are."""
+    """Whether the numbers are 0, 1, 2, ... or 1, 2, 3, ... in any order, as ids are."""
     return any(set(numbers) == set(range(first, first + len(numbers))) for first in (0, 1))
 
 

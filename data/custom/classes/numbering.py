@@ -26,6 +26,7 @@ def is_background(name: str) -> bool:
 
 
 def is_void(name: str) -> bool:
+    """Whether a name, such as "void" or "unlabelled", stands for pixels without a class."""
     return fold(name).strip("_") in _VOID
 
 
@@ -38,9 +39,9 @@ def may_have_title(table: Table) -> bool:
 
 
 def check_title(table: Table, used: Collection[int]) -> list[str]:
-    """Looks for a title in a list's first row, which would shift every class's name.
+    """Stops, or returns a note, if a list's first row may be a title that shifts every name.
 
-    A title leaves the last row unused. A first row unlike the others then stops; any gives a note.
+    The sign of a title is that no label has the last row's id. `used` are the labels' ids.
     """
     last = len(table.entries) - 1
     if not may_have_title(table) or not used or max(used) >= last:
@@ -59,7 +60,7 @@ def check_title(table: Table, used: Collection[int]) -> list[str]:
 
 
 def check_columns(table: Table, listed: Sequence[int], used: Collection[int]) -> None:
-    """Stops if another column of numbers fits the `used` values as well as `listed` does."""
+    """Stops if another column of numbers could be the table's values, with other names."""
     names = [entry.name for entry in table.entries]
     taken = dict(zip(listed, names, strict=True))
     for title in () if table.entries[0].sure else table.entries[0].spare:

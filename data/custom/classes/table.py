@@ -65,7 +65,7 @@ def by_value(entries: Iterable[Entry]) -> dict[int, Entry]:
 def find_table(
     tree: Tree, given: str | Sequence[object] | Table | None, labels: Iterable[File]
 ) -> Table | None:
-    """The table that `data.classes` gives, or else the one that lies beside the label files."""
+    """Reads the table that `data.classes` gives, or else the one beside the label files."""
     if given is None:
         return _table_beside(tree, set(labels))
     if isinstance(given, Table):
@@ -80,6 +80,7 @@ def find_table(
 
 
 def _table_beside(tree: Tree, labels: set[File]) -> Table | None:
+    """Looks for class tables in the folders at or above the label files."""
     above = {file.folders[:depth] for file in labels for depth in range(len(file.folders) + 1)}
     files = [f for f in tree.files if f not in labels and _is_table(f) and f.path not in tree.read]
     near = [file for file in files if file.folders in above] or (files if len(files) < 5 else [])
@@ -91,9 +92,8 @@ def _table_beside(tree: Tree, labels: set[File]) -> Table | None:
             table = _use(tree, file)
         except UserError as error:
             way_out = "Or pass data.classes=FILE, or data.classes=none."
-            raise Ambiguous(
-                file.path, f"{error} {way_out}".removeprefix(f"{file.path}: ")
-            ) from None
+            fault = str(error).removeprefix(f"{file.path}: ")
+            raise Ambiguous(file.path, f"{fault} {way_out}") from None
         if any(re.search(r"\.(png|jpe?g|tiff?)\b", fold(entry.name)) for entry in table.entries):
             del tree.read[file.path]
             tree.warn(file.path, "lists files, so it is not used.")
@@ -129,7 +129,7 @@ def _use(tree: Tree, file: File) -> Table:
 
 
 def _fullest(tree: Tree, tables: list[Table]) -> Table | None:
-    """The table that holds every row of the others. Stops if they disagree."""
+    """Picks the table that holds every row of the others. Stops if they disagree."""
 
     def meanings(table: Table, by_colour: bool) -> set[tuple[object, str]]:
         if table.exact:
@@ -173,6 +173,7 @@ def read_table(path: Path, encoding: str | None = None) -> Table:
 
 
 def _exact(rows: list[dict[str, str]], origin: str) -> Table:
+    """Makes an exact table from the rows of a classes.csv."""
     sources = [fold(row["in_export"]) for row in rows]
     if twice := [source for source, count in Counter(sources).items() if count > 1 or not source]:
         raise UserError(f'{origin}: in_export is empty or repeated ("{twice[0]}"). Keep one row.')
@@ -184,6 +185,7 @@ def _exact(rows: list[dict[str, str]], origin: str) -> Table:
 
 
 def _from_document(document: Any, origin: str) -> list[Entry]:
+    """Reads the classes in parsed JSON or YAML."""
     if isinstance(document, dict):
         parts = {as_title(key): part for key, part in document.items()}
         for key in _LISTS:
@@ -218,6 +220,8 @@ def _from_item(key: Any, item: Any) -> Entry | None:
 
 
 def _checked(entries: list[Entry], origin: str) -> Table:
+    """Makes a table with tidy names. Stops at a missing name or a repeated value."""
+
     def tidy(name: str) -> str:
         name = tidy_name(name)
         return name[1:-1].strip() if len(name) > 2 and name[0] == name[-1] in "\"'" else name

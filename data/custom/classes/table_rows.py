@@ -27,6 +27,7 @@ _CVAT = re.compile(r"(?P<name>[^:]+):\s*(?P<colour>\d+\s*,\s*\d+\s*,\s*\d+)?\s*:
 
 
 def parse_rows(text: str, origin: str) -> list[Entry]:
+    """Parses a table's text. `origin` names its file or key, for errors."""
     lines = [" ".join(re.split(r"[^\S\t]+", line)).strip(" ") for line in text.split("\n")]
     if any(len(line) > 2000 for line in lines):
         raise UserError(f"{origin}: has a line too long for a class. Write one class a line.")
@@ -74,6 +75,7 @@ def _cells(row: str, mark: str, most: int = 0) -> list[str]:
 
 
 def _columns(titles: list[str], body: dict[int, list[str]], mark: str, origin: str) -> list[Entry]:
+    """Reads the rows below a header. `mark` separates their cells."""
     entries: dict[int, Entry | None] = {}
     colour_at = next((at for at, title in enumerate(titles) if title in cell.COLOUR_TITLES), None)
     for number, cells in body.items():
@@ -110,7 +112,7 @@ def _by_form(rows: dict[int, str], origin: str) -> list[Entry] | None:
 
 
 def _in_form(rows: dict[int, str], before: int, after: int, origin: str) -> dict[int, Entry]:
-    """The rows that have so many numbers before and after their name."""
+    """Parses the rows that have so many numbers before and after their name, if most have."""
     parts = f"(?: *= *|{GAP}+)".join([_CELL] * before + [_NAME] + [_CELL] * after)
     form = re.compile(f"{GAP}*{parts}{GAP}*", re.IGNORECASE)
     found = ((number, form.fullmatch(row)) for number, row in rows.items())
@@ -144,7 +146,7 @@ def _in_form(rows: dict[int, str], before: int, after: int, origin: str) -> dict
 
 
 def _ends_with_alpha(fours: list[list[float]], set_apart: bool) -> tuple[bool, bool]:
-    """Whether rows of four numbers are r, g, b, alpha and not value, r, g, b; and if in doubt."""
+    """Says if rows of four numbers are r, g, b, alpha (not value, r, g, b), and if in doubt."""
     firsts = [four[0] for four in fours]
     # The background may be transparent.
     alphas = [a for place, (*rgb, a) in enumerate(fours) if a or (place and any(rgb))]

@@ -1,1 +1,1 @@
-"""Finding and pairing the files of an export, and dividing them into splits."""
+"""Lists and pairs the files of an export, and divides them into train, val and test."""

@@ -86,7 +86,7 @@ def _nearness(mask: File, image: File) -> tuple[bool, int]:
 
 
 def _named_after(rows: list[Row], left: list[File]) -> dict[File, Row]:
-    """The pair that each file is named after, as a_1.png, dog_a.png and a/1.png are after a.jpg."""
+    """Finds the pair that each file is named after: a_1.png, dog_a.png or a/1.png, after a.jpg."""
     known: dict[tuple[tuple[str, ...], str], Row] = {}  # by name, and any folder or ""
     for row in rows:
         words = _core(row.image.stem)
@@ -105,7 +105,7 @@ def _named_after(rows: list[Row], left: list[File]) -> dict[File, Row]:
 
 
 def _other_labels(named: dict[File, Row]) -> list[File]:
-    """The files of the commonest kind that looks like labels, and is no copy of those in use."""
+    """Finds a group of like-named files that look like labels, and copy none of those in use."""
     kinds = defaultdict(list)
     for file, row in named.items():
         own = names.path_words(file.parts) - names.path_words(row.image.parts)
@@ -145,7 +145,7 @@ def _are_labels(files: list[File]) -> bool:
 
 
 def _sample(files: list[File]) -> list[File]:
-    """A few of the larger files, since the masks of a rare class are mostly empty."""
+    """Picks a few of the larger files, since the masks of a rare class are mostly empty."""
     spread = [file for file in files[:: 1 + len(files) // 200] if file.path.exists()]
     return sorted(spread, key=lambda file: -file.path.stat().st_size)[:3]
 

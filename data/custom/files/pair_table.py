@@ -30,6 +30,7 @@ def row_cells(tree: Tree, row: Row, no_mask: str = NO_OBJECT) -> tuple[str, ...]
 
 
 def parse_area(text: str, where: str) -> Area | None:
+    """Parses a cell of the column `area`. `where` names its row, for errors."""
     if not text:
         return None
     if not (numbers := re.fullmatch(r"(\d+)[x×](\d+)\+(\d+)\+(\d+)", text.replace(" ", ""))):

@@ -61,7 +61,10 @@ def is_preview(mask: File, other: File) -> bool:
 def one_to_one(
     tree: Tree, matches: Matches, hint: str = "", proposal: Sequence[Sequence[str]] = ()
 ) -> dict[File, File]:
-    """Each image's only mask. A rare conflict is that file's error, and a common one stops."""
+    """Gives each image its only mask, and reports each file that has several partners.
+
+    If many have, it stops: with `hint` in the message, and `proposal` as a pairs.csv to correct.
+    """
     masks_of, pairs = matches.masks_of(), matches.count()
     for partners, kind in ((matches.candidates, "image"), (masks_of, "mask")):
         conflicts = {file: rivals for file, rivals in partners.items() if len(rivals) > 1}
@@ -165,7 +168,7 @@ def match(
 
 
 def _guesses(files: list[File], suffix: str | None) -> Iterator[frozenset[File]]:
-    """Sets of files that may be the masks."""
+    """Yields the sets of files that may be the masks, by their folders or their names."""
     # Folders above all the files, such as "segmentation_export", say nothing about any one.
     top = min((shared_depth(files[0].folders, file.folders) for file in files), default=0)
     roles = {
@@ -224,7 +227,7 @@ def grey_levels(file: File) -> NDArray[Any]:
 
 
 def _image_keys(images: list[File], exact: bool) -> Iterator[tuple[File, set[tuple[int, str]]]]:
-    """The keys that find each image: (0, name), (1, core of name), (2, name less a shared end)."""
+    """Yields each image's look-up keys: (0, name), (1, its core), (2, it less a shared ending)."""
     sizes = Counter(image.folders for image in images)
     ends = Counter((image.folders, _last_part(image.stem)) for image in images)
     for image in images:

@@ -30,7 +30,7 @@ _PADDING = "\"' \t\xa0\u200b"
 
 
 def divide(tree: Tree, found: Found, options: Options) -> tuple[list[Pair], set[File]]:
-    """The pairs with their splits, by path, and the unlabelled images that no list asks for.
+    """Gives the pairs their splits. Also returns the unlabelled images that no list asks for.
 
     If nothing names val, the pairs of train get no split, so that some can be held out.
     """
@@ -55,7 +55,7 @@ def divide(tree: Tree, found: Found, options: Options) -> tuple[list[Pair], set[
 
 
 def family(pair: Pair) -> str:
-    """The name that a pair shares with all that must stay in its split."""
+    """The name that keeps a pair in one split with its copies, or with the rest of its group."""
     # Roboflow's augmented copies of one picture share what precedes ".rf.".
     return pair.group or fold("/".join((*pair.image.folders, pair.image.stem))).partition(".rf.")[0]
 
@@ -157,7 +157,7 @@ def _by_lists(tree: Tree, lists: dict[File, str], found: Found) -> dict[str, set
 
 
 def _read_list(tree: Tree, file: File, found: Found, strict: bool = True) -> set[File]:
-    """The images that a list names, one a line. If `strict`, each line must name one."""
+    """Finds the images that a list names. If `strict`, a line that names none is a problem."""
     tree.read[file.path] = None
     paired = {pair.image for pair in found.pairs}
     images = dict.fromkeys([*paired, *found.lone_images])
@@ -230,7 +230,7 @@ def _cells(line: str, finder: Finder) -> list[str]:
 
 
 def _by_yaml(tree: Tree, found: Found, options: Options) -> dict[str, set[File]]:
-    """The images that YOLO's data.yaml gives as `val` and `test`, in any folders or lists."""
+    """Finds the images that YOLO's data.yaml gives as `val` and `test`, in folders or lists."""
     above = {pair.image.folders[:1] for pair in found.pairs}
     in_val = {pair.image for pair in found.pairs if pair.split == "val"}
     if found.splits_listed or (in_val and {p.split for p in found.pairs} <= {"train", "val"}):
@@ -256,7 +256,7 @@ def _by_yaml(tree: Tree, found: Found, options: Options) -> dict[str, set[File]]
 
 
 def _images_at(tree: Tree, settings: File, given: object, found: Found) -> set[File]:
-    """The images at paths from another machine, of which the longest matching end counts."""
+    """Finds the images at data.yaml's paths. Those are another machine's, so only ends match."""
     images: set[File] = set()
     for text in given if isinstance(given, list) else [given] if given else []:
         end = tuple(part for part in re.split(r"[\\/]", str(text)) if part.strip("."))

@@ -1,1 +1,1 @@
-"""The readers of the annotation formats."""
+"""Reads each annotation format. Its `detect` is given a `Survey` and returns a `Detected`."""

@@ -158,6 +158,7 @@ def _nearest(images: list[File], document: Document) -> list[File]:
 
 
 def _closeness(image: File, document: Document) -> tuple[bool, int, int]:
+    """Ranks an image of the right name by its split, then by how near to the COCO file it is."""
     same_split = names.split_of(image.folders) == document.split
     return same_split, shared_depth(image.folders, document.file.folders), -len(image.folders)
 
@@ -178,6 +179,7 @@ def _refuse_rivals(listings: list[Listing]) -> None:
 
 
 def _read(survey: Survey, documents: list[Document], title: str) -> Found:
+    """Numbers the categories, and pairs each listed image with its shapes."""
     files, listings = [document.file for document in documents], _locate(survey, documents)
     tree = survey.tree
     tree.read |= dict.fromkeys(file.path for file in files)

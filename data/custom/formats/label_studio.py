@@ -34,7 +34,7 @@ def detect(survey: Survey) -> Detected:
 
 
 def _upload_finder(images: list[File]) -> Callable[[str], str]:
-    """A function that undoes what the server did to an uploaded file's name."""
+    """Makes a function that undoes what the server did to an uploaded file's name."""
     finder, originals = Finder(images), defaultdict(set)
     for image in images:  # Django turns spaces into _, and drops other signs
         for name in (image.path.name, tidy_name(image.path.name)):
@@ -53,6 +53,7 @@ def _upload_finder(images: list[File]) -> Callable[[str], str]:
 
 
 def _read_document(tree: Tree, file: File, image_named: Callable[[str], str]) -> Document:
+    """Converts a file's tasks to COCO's terms. `image_named` gives an upload's own name."""
     tasks = read_json(file.path, encoding=tree.encoding)
     images: dict[str, dict[str, Any]] = {}
     shapes: dict[str, list[tuple[str, Any]]] = {}

@@ -69,6 +69,7 @@ class LabelMeShapes:
 
 
 def _draw(canvas: PIL.Image.Image, shape: dict[str, Any], label: int) -> None:
+    """Paints one shape with its class id. Raises ValueError if it covers no area."""
     draw = ImageDraw.Draw(canvas)
     kind = fold(str(shape.get("shape_type") or "polygon"))
     points = [(float(x), float(y)) for x, y in shape["points"]]
@@ -170,7 +171,7 @@ def _number(reading: Reading, files: list[set[str]]) -> None:
 
 
 def _counted_objects(reading: Reading, files: list[set[str]], dashed: set[str]) -> dict[str, str]:
-    """The class of each label such as car-2, if the numbers start again in each file."""
+    """Maps labels such as car-2 to their class, if the numbers start again in each file."""
     name_of = {label: label.rpartition("-")[0] for label in dashed}
     family = Counter(fold(name_of.get(label, label)) for label in set().union(*files))
     if not (related := {label for label in dashed if family[fold(name_of[label])] > 1}):

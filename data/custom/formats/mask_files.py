@@ -29,6 +29,7 @@ def detect(survey: Survey) -> Detected:
 
 
 def _read(survey: Survey, rows: list[Row]) -> Found:
+    """Works out what the masks' values mean, and pairs each image with its masks."""
     tree, options, matches, top = survey.tree, survey.options, survey.masks, len(survey.tree.notes)
     paired = [mask for masks in matches.masks_of().values() for mask in masks]
     census = take_census(tree, paired, options.soft_edges)
@@ -101,7 +102,7 @@ def _read(survey: Survey, rows: list[Row]) -> Found:
 def _by_class(
     rows: list[Row], census: list[Census], table: Table | None, options: Options
 ) -> tuple[Meaning, dict[str, int], int]:
-    """Reads masks of one class each. Also returns the ids by folded label, and that outside all."""
+    """Reads masks of one class each. Also returns the ids by label, and the id of the rest."""
     files = {row.label: row.mask.path for row in rows if row.mask}
     legend = on_or_off(census, options, any_value=True) if census else Legend("stored", {})
     if legend is None:

@@ -62,6 +62,7 @@ class CocoShapes:
 
 
 def _runs(shape: Any, height: int, width: int) -> Runs:
+    """Converts a polygon, an RLE, a brush stroke or a bitmask to run lengths."""
     if isinstance(shape, dict):
         if "fault" in shape:
             raise ValueError(shape["fault"])

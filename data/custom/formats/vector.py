@@ -39,6 +39,7 @@ def detect(survey: Survey) -> Detected:
 
 
 def _by_name(survey: Survey, files: list[File]) -> list[Row]:
+    """Pairs the vector files with the images that they are named after."""
     found = match(survey.images, files, survey.options.mask_suffix).candidates if files else {}
     if len(files) > 1 and not any(found.values()):  # SpaceNet's names share only their ends
         ending = defaultdict(list)
@@ -50,6 +51,7 @@ def _by_name(survey: Survey, files: list[File]) -> list[Row]:
 
 
 def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
+    """Pairs the images with their vector files: as `rows` say, or else by their extents."""
     tree, reading, for_all = survey.tree, Reading(survey, files), not rows
     times = Counter(row.mask for row in rows)
     if survey.rows is None and (shared := next((f for f in files if times[f] > 1), None)):
@@ -130,7 +132,10 @@ def _by_extent(reading: Reading) -> list[Row]:
 
 
 def _number(reading: Reading, files: list[tuple[File, str]]) -> str | None:
-    """Numbers the classes, and returns the property that holds them. A file may have one given."""
+    """Numbers the classes, and returns the property that holds them.
+
+    Each file comes with the class that pairs.csv gives all its features, if it gives one.
+    """
     tree, table = reading.tree, reading.table
 
     def summary(part: tuple[File, str]) -> Answer:

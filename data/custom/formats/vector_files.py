@@ -136,6 +136,7 @@ def _texts(properties: dict[str, Any], prefix: str = "") -> Properties:
 
 
 def _parts(shape: Any) -> Iterator[Rings]:
+    """Yields the rings of each part of a GeoJSON geometry."""
     kind = shape and shape["type"]
     if kind == "GeometryCollection":
         yield from (rings for part in shape["geometries"] for rings in _parts(part))
@@ -150,6 +151,7 @@ def _parts(shape: Any) -> Iterator[Rings]:
 
 
 def _with_pyogrio(path: Path, encoding: str | None) -> Features:
+    """Reads a GeoPackage or a shapefile."""
     try:
         import pyogrio
     except ImportError:

@@ -49,6 +49,7 @@ class YoloShapes:
 
 
 def _read(path: Path) -> list[tuple[int, NDArray[np.float64]]]:
+    """Parses a label file into class numbers and points, in fractions of the image."""
     shapes = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if not (cells := line.partition("#")[0].split()):
@@ -116,6 +117,7 @@ def _looks_like_yolo(files: list[File]) -> bool:
 
 
 def _pair(survey: Survey, matches: Matches, rows: list[Row]) -> Found:
+    """Numbers the classes and pairs the files. An image without a file is all background."""
     tree, listed = survey.tree, {row.image: row.mask for row in rows if row.mask}
     file_of = listed if survey.rows else one_to_one(tree, matches)
     reading = Reading(survey, list(file_of.values()))
@@ -137,7 +139,8 @@ def _pair(survey: Survey, matches: Matches, rows: list[Row]) -> Found:
     for image in (image for image in matches.lone_images() if image.folders in label_folders):
         folder, stem = label_folders[image.folders], fold(image.stem)
         if other := others.get((folder, stem)) or others.get((image.path.parent, stem)):
-            tree.error(image.path, f"has no YOLO file, but {other.path.name}. Convert that.")
+            fix = "Convert that, or remove the image."
+            tree.error(image.path, f"has no YOLO file, but {other.path.name}. {fix}")
         else:
             reading.pair(image, NoObject(folder / f"{image.stem}.txt", found.outside), [])
             fault = "has no label file, which in YOLO's format means that it shows no object."

@@ -1,1 +1,1 @@
-"""From the values stored in mask files to class ids."""
+"""Turns the values and colours that are stored in mask files into class ids."""

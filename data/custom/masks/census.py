@@ -42,7 +42,7 @@ class Census:
     palette: Sequence[int] = ()  # and their packed colours
 
     def viewed(self, view: str) -> list[int]:
-        """Its codes as "stored" values, "grey" levels or packed colours."""
+        """The file's codes in a view: as "stored" values, "grey" levels or packed colours."""
         if view == "grey" and self.kind != "grey":  # the brightest channel
             return [max(unpack(colour)) for colour in self.colours]
         return self.colours if view == "colour" else self.codes
@@ -62,6 +62,7 @@ def shared_palette(census: Sequence[Census]) -> dict[int, Colour]:
 
 
 def _count(path: Path, soft: bool) -> dict[str, Any]:
+    """Reads a mask by window, and returns the fields of its `Census`."""
     reader = MaskReader(path)
     every: Counter[int] = Counter()
     flat: Counter[int] = Counter()
@@ -130,7 +131,7 @@ class MaskSet:
         return int(distances(self.table_colours, colour, colours=True).min())
 
     def count(self, view: str) -> None:
-        """Sets the view, and counts each code's pixels in it: by file, and in all."""
+        """Chooses what is read from a pixel (`Legend.view`), and counts each code's pixels."""
         self.view = view
         self.files: dict[Path, Counter[int]] = defaultdict(Counter)
         self.pixels: Counter[int] = Counter()
@@ -150,7 +151,7 @@ class MaskSet:
         return 2 * holders > len(self.files) or holders > max(2, len(self.files) / 10)
 
     def peaks(self, radius: int, least: int = 1) -> list[int]:
-        """The commonest code of each cluster of that radius that has `least` pixels."""
+        """Clusters codes within `radius`, and gives the commonest of each with `least` pixels."""
         left = np.array(self.pixels.most_common(), np.int64).reshape(-1, 2)  # code, pixels
         peaks: list[int] = []
         while len(left) and len(peaks) < MOST_CODES:

@@ -56,11 +56,11 @@ def propose_rows(survey: Survey, census: Sequence[Census], table: Table | None) 
     marks, hint = [one for one in census if one.path not in whole], ""
     if labels and marks and (legend := on_or_off(marks, options, any_value)):
         if not listed and (overlap := _overlap(crowded, legend)) > MOST_OVERLAP:
-            hint = f" They share {overlap:.0%} of what they mark. If they are classes, list those"
-            hint += " in data.classes."
+            hint = f" They share {overlap:.0%} of what they mark."
+            hint += " If they are classes, list those in data.classes."
         elif not sure:
-            hint = " If each is an object, pass data.mask_values=binary. If each is a class, fill"
-            hint += " the class column of data.pairs."
+            hint = " If each is an object, pass data.mask_values=binary."
+            hint += " If each is a class, fill the class column of data.pairs."
         else:  # all that is left to report is a mask that fits several images
             spare = {mask for masks in crowded.values() for mask in masks[1:]}
             single = {mask: own for mask, own in matches.candidates.items() if mask not in spare}
@@ -145,7 +145,7 @@ def _named_by_paths(masks_of: MasksOf, binary: bool) -> tuple[dict[File, str], b
 
 
 def _count_objects(masks_of: MasksOf, own: dict[File, Words], texts: dict[File, Words]) -> bool:
-    """Whether the numbers end the files' names, and count each image's masks or never repeat."""
+    """Whether the numbers that end the masks' names count objects, and do not name classes."""
     for mask, words in own.items():
         if (number := _number(words)) and number not in re.split(r"[_\-. ()]+", mask.stem):
             return False
@@ -208,7 +208,7 @@ def _plain(parts: Iterable[str]) -> Words:
 
 
 def _groups(labels: list[Words]) -> list[str]:
-    """Names each distinct group of words. Empty if there is one group, or one for each file."""
+    """Lists the distinct labels as class names. Empty if there is one, or one for each file."""
     distinct = set(filter(None, labels))
     if len(distinct) < 2 or len(distinct) == len(labels) > 3:
         return []

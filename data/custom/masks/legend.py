@@ -48,6 +48,7 @@ def distances(codes: NDArray[Any], to: int, colours: bool) -> NDArray[Any]:
 
 
 def packed(colours: NDArray[Any]) -> NDArray[Any]:
+    """Packs an array of RGB colours into one number each."""
     red, green, blue = (colours[..., band].astype(np.int32) for band in range(3))
     return np.asarray(red << 16 | green << 8 | blue)
 

@@ -201,7 +201,7 @@ def _no_data_codes(masks: MaskSet, ignored: set[int]) -> set[int]:
 
 
 def _without_class(masks: MaskSet, tagged: set[int]) -> set[int]:
-    """The tagged codes that are no class. GIS tools also tag a background, or a mask's white."""
+    """Picks the no-data codes that are no class. GIS tools also tag a background, or white."""
     if len(masks.pixels.keys() - tagged) < 2:
         return tagged - {0, 1, 255}
     if 0 in tagged and masks.table is None and masks.options.unlabelled == "auto":
@@ -211,7 +211,7 @@ def _without_class(masks: MaskSet, tagged: set[int]) -> set[int]:
 
 
 def _edges(masks: MaskSet) -> tuple[bool, bool]:
-    """Whether the masks have noise or blended edges, and whether they are else black and white."""
+    """Says if the masks have noise or blended edges, and if they are black and white but for it."""
     pixels, table, options = masks.pixels, masks.table, masks.options
     smoothed, are_ids = False, options.mask_values == "indices"
     may_be_two = pixels[0] and pixels[255] and not (table and len(table.entries) > 2)
@@ -231,7 +231,7 @@ def _edges(masks: MaskSet) -> tuple[bool, bool]:
 
 
 def _name(masks: MaskSet, codes: list[int], soft: bool, smoothed: bool) -> naming.Named:
-    """Gives the codes their classes. Without a table, stops at more than classes can be."""
+    """Gives the codes their classes. Without a table, stops if they are too many for classes."""
     by_colour = masks.view == "colour"
     if smoothed or (soft and not by_colour and set(codes) <= {0, 255}):
         named = naming.two_classes(255, masks.table)  # thin lines leave no flat area to count

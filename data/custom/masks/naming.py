@@ -55,6 +55,7 @@ def name_values(masks: MaskSet, values: list[int]) -> Named:
 
 
 def _values_alone(masks: MaskSet, values: list[int]) -> Named:
+    """Names the values by their own numbers, where there is no class table."""
     # Among values that lie far apart, as 0, 85, 170 and 255 do, white is a class too.
     ids = [value for value in values if value not in WHITES]
     far_apart = max(ids, default=0) >= 50 and all(b - a >= 10 for a, b in pairwise(values))
@@ -78,6 +79,7 @@ def _values_alone(masks: MaskSet, values: list[int]) -> Named:
 
 
 def _values_by_table(masks: MaskSet, values: list[int], table: Table) -> Named:
+    """Names the values by the rows of a class table."""
     entries = list(table.entries)
     listed = list(range(len(entries)))
     if table.has_values:
@@ -102,7 +104,7 @@ def _values_by_table(masks: MaskSet, values: list[int], table: Table) -> Named:
 def _fit_to_masks(
     masks: MaskSet, values: list[int], table: Table, listed: list[int], first: str
 ) -> list[int]:
-    """The mask value of each row: as `listed`, from 1, or a grey level. `first` names row 0."""
+    """Works out each row's value in the masks: as `listed`, counted from 1, or a grey level."""
     count, top = len(listed), max(set(values).difference(WHITES), default=-1)
     from_zero = listed == list(range(count))
     # Grey levels are far apart. Class ids with one stray value are not.
@@ -196,8 +198,8 @@ def name_colours(masks: MaskSet, codes: list[int], soft: bool) -> Named:
     if not soft and max((max(unpack(code)) for code in codes), default=0) >= NOISE:
         peaks = sorted(set(masks.peaks(tolerance)) & set(codes))
         if merged := len(codes) - len(peaks):
-            note = f"{counted(merged, 'colour')} within {tolerance} levels of a commoner one took"
-            masks.notes.append(f"{note} its class (data.tolerance=0 keeps them apart).")
+            near = f"{counted(merged, 'colour')} within {tolerance} levels of a commoner one"
+            masks.notes.append(f"{near} took its class (data.tolerance=0 keeps them apart).")
         codes = peaks
     if table is None:
         note = "No class table was found, so the masks' colours name the classes"
@@ -211,6 +213,7 @@ def name_colours(masks: MaskSet, codes: list[int], soft: bool) -> Named:
 
 
 def _colours_by_table(masks: MaskSet, codes: list[int], table: Table, reach: int) -> Named:
+    """Names the colours by a class table. A mask's colour may be `reach` levels off."""
     named: Named = {}
     for entry in sorted(table.entries, key=lambda entry: entry.value or 0):
         other = entry.colour and named.setdefault(pack(entry.colour), entry)

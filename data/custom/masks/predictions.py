@@ -28,7 +28,7 @@ def without_predicted(table: Table | None) -> Table | None:
 
 
 def with_overlaid(tree: Tree, masks: Sequence[File], census: Sequence[Census]) -> list[Census]:
-    """Keeps the census of `masks`, and marks as predicted those that have a signed overlay."""
+    """Keeps the census of `masks`, and marks as predicted those with an overlay of leanseg's."""
     overlays = {(predicted_folder(f), f.stem): f for f in tree.files if "overlays" in f.folders}
     twins = {mask.path: overlays.get((mask.folders, mask.stem)) for mask in masks}
     paths = {path for path, twin in twins.items() if twin and is_predicted(twin.path)}
@@ -97,7 +97,7 @@ class Predictions:
         return Legend("colour", colours, advice=self._advice(one, unknown))
 
     def _labels(self, one: Census) -> dict[int, int]:
-        """The export's id for each of the model's that can be told."""
+        """Maps the model's class ids to the export's, where names or counts show how."""
         classes, export = self._meaning.classes, self._meaning.legend
         named = ((at, self._label(name)) for at, name in enumerate(one.names))
         ids = {at: label for at, label in named if label is not None}

@@ -11,7 +11,7 @@ from leanseg.data.source import IGNORE
 
 
 def choose_view(masks: MaskSet) -> str:
-    """Returns "stored", "grey" or "colour"."""
+    """Chooses what is read from a pixel: its "stored" value, its "grey" level or its "colour"."""
     table, chosen = masks.table, masks.options.mask_values
     coloured, indexed = masks.of_kind("colour"), masks.of_kind("palette")
     grey, binary = [one for one in masks.of_kind("grey") if one.top > 0], chosen == "binary"
@@ -50,7 +50,7 @@ def choose_view(masks: MaskSet) -> str:
 
 
 def black_is_foreground(masks: MaskSet) -> bool:
-    """Decides on a palette of two colours whose second is black. Stops if either may be it."""
+    """Whether black is the foreground in masks of two colours that store it as 1. May stop."""
     # Optimisers put the background at any index, and tifffile marks booleans as white-is-zero.
     indexed = masks.of_kind("palette")
     entries = {entry for one in indexed for entry in zip(one.codes, one.colours, strict=True)}
