@@ -77,7 +77,8 @@ def _note_encodings(tree: Tree, found: Found) -> None:
         encoding = decode(path, MAX_ANNOTATION_BYTES, tree.encoding)[1]
         if not encoding.startswith(("utf-8", "ascii")):
             note = f"{tree.relative(path)} is not UTF-8, and was read as {encoding}."
-            fix = " If they are garbled, set data.encoding." * (not encoding.startswith("utf"))
+            fix = " If they are garbled, name the encoding in data.encoding."
+            fix *= not encoding.startswith("utf")
             tree.notes.append(f"{note} The classes are {some(found.classes, 40)}.{fix}")
 
 
@@ -97,7 +98,8 @@ def _compare_pair_tables(tree: Tree, rows: list[Row]) -> None:
             fix = f"To follow it, pass {key}. To follow the names, move it away."
             tree.error(file.path, f"{fault} {fix}", confirm="pairs")
         elif any(any(row[2:]) for row in listed):
-            tree.warn(file.path, f"its splits, classes and groups are not used. {key} uses them.")
+            fault = "its splits, classes and groups are not used."
+            tree.warn(file.path, f"{fault} {key} would use them.")
 
 
 def _report_unpaired(tree: Tree, found: Found, spare: set[File]) -> None:

@@ -183,7 +183,10 @@ def _merged(survey: Survey, founds: dict[str, Found], table: Table | None) -> Fo
     if table is None and not _names_settle(list(founds.values())):
         listed = "; ".join(f"{name} has {some(found.classes)}" for name, found in founds.items())
         fault = f"names do not show which classes of its formats are the same: {listed}."
-        fix = "Give those one name in classes.csv, or read one format with data.layout."
+        fix = (
+            "Give those that are the same one name in classes.csv, "
+            "or read one format with data.layout."
+        )
         tree.error(tree.root, f"{fault} {fix}", confirm="classes")
     return merged
 

@@ -162,12 +162,13 @@ def _number(reading: Reading, files: list[set[str]]) -> None:
         merged |= _counted_objects(reading, files, dashed)
     used = sorted({merged.get(label, label) for label in written})
     ids = reading.number(reading.listed or sorted(used, key=fold), used)
-    ids |= {fold(label): ids[fold(name)] for label, name in merged.items()}
+    ids |= {fold(label): ids[fold(name)] for label, name in sorted(merged.items())}
     if "_background_" in used:  # LabelMe's name for a hole, whatever the table calls it
         ids.setdefault("_background_", found.outside)
     if merged:
         note = f"The numbers in {some(sorted(merged))} count objects, and are dropped."
-        survey.tree.notes.append(f"{note} To make each a class, list them in data.classes.")
+        fix = "To make each a class, list them with their numbers in data.classes."
+        survey.tree.notes.append(f"{note} {fix}")
 
 
 def _counted_objects(reading: Reading, files: list[set[str]], dashed: set[str]) -> dict[str, str]:

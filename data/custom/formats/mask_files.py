@@ -66,13 +66,15 @@ def _read(survey: Survey, rows: list[Row]) -> Found:
         marks = {colour for one in census for colour in one.colours} - {0}
         are_binary = len(marks) == 1 or (len(codes) == 2 and 0 in codes)
         if survey.rows is None and len(masks) > len(labels_of):
-            tree.notes.append("Where an image has several masks, each is an object of one class.")
+            note = "Where an image has several masks, each is an object of the one class."
+            tree.notes.append(note)
         elif survey.rows is None and options.mask_values == "auto" and are_binary:
             refuse_merged_classes({r.image: [r.mask] for r in own_rows if r.mask}, own_table)
     models, own_paths = predictions.Predictions(meaning, ids, table), {one.path for one in census}
     legends = {path: models.legend(one, path in own_paths) for path, one in predicted.items()}
     if count := sum(legend is not meaning.legend for legend in legends.values()):
-        tree.notes.append(f"From leanseg predict, and read by class: {counted(count, 'mask')}.")
+        note = f"From leanseg predict, and read by its classes: {counted(count, 'mask')}."
+        tree.notes.append(note)
     found = Found([], meaning.classes, meaning.colours, ids | models.rows, outside)
     for image, own in labels_of.items():
         mask, label = next(iter(own.items()))

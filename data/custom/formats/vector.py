@@ -127,7 +127,8 @@ def _by_extent(reading: Reading) -> list[Row]:
         survey.tree.error(files[0].path, f"{fault} {fix}", confirm="pairs")
     if count := len(images) - labelled:
         note = f"Outside the labels' extent, and so not labelled: {counted(count, 'image')}."
-        survey.tree.notes.append(f"{note} If one shows no object, its mask in pairs.csv is none.")
+        fix = "If one shows no object, give it the mask none in pairs.csv."
+        survey.tree.notes.append(f"{note} {fix}")
     return rows
 
 

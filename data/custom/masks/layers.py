@@ -48,7 +48,8 @@ class Layers:
                 if mask.shape != shape:  # more windows follow; if not, hundreds need not be held
                     opened[at] = whole
                 if whole.shape != shape:
-                    raise UserError(f"{part.file}: has another size than {self.file}. Resize it.")
+                    fault = f"has another size than {self.file}. Export both at one."
+                    raise UserError(f"{part.file}: {fault}")
                 blank = self.outside if label is None else 0
                 marked = (ids := whole[window]) != blank
                 if at not in sizes:

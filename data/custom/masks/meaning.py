@@ -178,7 +178,8 @@ def _ignored_codes(masks: MaskSet) -> set[int]:
     may_lack_void = by_colour and void and table and table.has_colours and not table.exact
     if may_lack_void and masks.gap_to_table(void) > options.tolerance:
         codes.add(void)
-        masks.notes.append(f"The palettes' 255 (#{void:06x}) is not in the table, so is ignored.")
+        note = f"The palettes' entry 255 (#{void:06x}) is not in the table, so is ignored."
+        masks.notes.append(note)
     if options.unlabelled == "ignore" and table is None and masks.holders(0):
         codes.add(0)
         masks.notes.append(f"{'Black' if by_colour else 'The value 0'} is not labelled.")

@@ -23,7 +23,8 @@ def choose_view(masks: MaskSet) -> str:
     if coloured and len(coloured) >= len(grey):
         return "grey" if binary else "colour"
     if shuffled := _palettes_differ(indexed):
-        masks.notes.append("The masks' palettes differ, so their colours are read.")
+        note = "The masks' palettes differ from file to file, so their colours are read."
+        masks.notes.append(note)
     shown = {colour for one in (*indexed, *grey) for colour in one.colours}
     all_grey = all(colour == (colour & 255) * GREY for colour in shown)
     if table and table.has_colours:
@@ -61,7 +62,8 @@ def black_is_foreground(masks: MaskSet) -> bool:
     black = sum(one.counts[-1] for one in indexed if not one.colours[-1])
     share = black / sum(sum(one.counts) for one in indexed)
     if tiff and share < 0.5:
-        masks.notes.append("Masks show black on white. Their stored values are read: black is 1.")
+        note = "Masks show black on white, and their stored values are read: black is 1."
+        masks.notes.append(note)
         return True
     if share > (0.7 if tiff else 0.5) or ".gif" in suffixes or not masks.is_guessed:
         masks.notes.append("Masks store black as their second value, and are read as they show.")
