@@ -15,6 +15,7 @@ from leanseg.errors import UserError
 COLUMNS = ("image", "mask", "split", "class", "group", "area")
 RUN_COLUMNS = ("image_checksum", "mask_checksum", "sketch")  # which a run's own table adds
 NO_OBJECT = "none"  # in place of a mask
+Cells = tuple[str, str, str, str, str, str]  # one for each of COLUMNS
 
 
 def as_table(tree: Tree, rows: Iterable[Row], no_mask: str = NO_OBJECT) -> list[tuple[str, ...]]:
@@ -24,7 +25,7 @@ def as_table(tree: Tree, rows: Iterable[Row], no_mask: str = NO_OBJECT) -> list[
     return [cells[:width] for cells in (COLUMNS, *table)]
 
 
-def row_cells(tree: Tree, row: Row, no_mask: str = NO_OBJECT) -> tuple[str, ...]:
+def row_cells(tree: Tree, row: Row, no_mask: str = NO_OBJECT) -> Cells:
     mask = tree.relative(row.mask.path) if row.mask else no_mask
     return tree.relative(row.image.path), mask, row.split, row.label, row.group, str(row.area or "")
 

@@ -167,7 +167,9 @@ def _code_of(item: object, view: str) -> int | None:
     value, colour = parse_value(item), parse_colour(item)
     if view != "colour":
         return value
-    return pack(colour) if colour else value * GREY if value in range(256) else None
+    if colour:
+        return pack(colour)
+    return value * GREY if value is not None and 0 <= value <= 255 else None
 
 
 def _ignored_codes(masks: MaskSet) -> set[int]:

@@ -170,8 +170,9 @@ def doubt_values(masks: MaskSet, named: Named) -> None:
         fix = f'If it is the background, add the row "{low},background" to classes.csv.'
         doubt(low, f"{low} is taken for not labelled, which leaves one class. {fix}")
     is_listed = table and any(entry.value == white for entry in table.entries)
-    if white in WHITES and not (is_listed or named.get(white, 1)) and 50 * pixels[white] > marked:
-        holders = [masks.files[path].keys() for path in masks.holders(white)]
+    is_guessed = white in WHITES and white in named and not (is_listed or named[white])
+    if is_guessed and 50 * pixels[white] > marked:
+        holders = [set(masks.files[path]) for path in masks.holders(white)]
         plain, among = holders.count({0, white}), sum(not own.isdisjoint(ids) for own in holders)
         if are_levels or 100 * marked < min(pixels[white], pixels[0]) or plain >= max(1, 2 * among):
             greys = f" If each grey is a class, {each}." * (not table)
