@@ -24,6 +24,7 @@ SHORT = {"-c": "--cfg", "-i": "--info"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command line, and returns its exit status."""
     command, *words = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     with exit_status() as end:
         if text := _help_for(command, words):
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from leanseg.processes import end_with_launcher
 
             options = _options(command, words)
-            overrides = [*_primary(options), *options.overrides, *_search_path(options.config_dir)]
+            overrides = [*options.overrides, *_source_words(options)]
             end_with_launcher()
             is_sweep = options.multirun or asks_for_sweep(overrides)
             if options.cfg or options.info:
@@ -65,14 +66,14 @@ def _help_for(command: str, words: list[str]) -> str | None:
 
 
 def _options(command: str, words: list[str]) -> argparse.Namespace:
-    """Hydra's options. Its own parser fails on Python 3.14."""
+    """Parses Hydra's options. Its own parser fails on Python 3.14."""
     parser = _Parser(prog=f"leanseg {command}", add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     for option, choices in SHOWN.items():
         parser.add_argument(option, choices=choices)
     parser.add_argument("--package", "-p")
     parser.add_argument("--resolve", action="store_true")
-    parser.add_argument("--config-path", "-cp")
+    parser.add_argument("--config-path", "-cp", type=Path)
     parser.add_argument("--config-name", "-cn")
     parser.add_argument("--config-dir", "-cd", type=Path)
     parser.add_argument("--multirun", "-m", action="store_true")
@@ -86,26 +87,23 @@ def _options(command: str, words: list[str]) -> argparse.Namespace:
     return options
 
 
-def _primary(options: argparse.Namespace) -> list[str]:
-    place, name = options.config_path, options.config_name
-    if place and "://" not in place:
-        place = os.path.abspath(os.path.expanduser(place))
-        if not os.path.isdir(place):
+def _source_words(options: argparse.Namespace) -> list[str]:
+    """Spells --config-path, --config-name and --config-dir as words among the overrides."""
+    for folder in (options.config_path, options.config_dir):
+        if folder and not folder.expanduser().is_dir():
             raise UserError(
-                f"--config-path {options.config_path} is not a folder. Give the folder, and the "
+                f"{folder} is not a folder. Give --config-path and --config-dir a folder, and a "
                 "file's name as --config-name."
             )
-    words = [f"--config-path={place}"] if place else []
-    return words if name in (None, "config", "config.yaml") else [*words, f"--config-name={name}"]
-
-
-def _search_path(folder: Path | None) -> list[str]:
-    if folder is None:
-        return []
-    if not folder.is_dir():
-        raise UserError(f"--config-dir {folder} is not a folder.")
-    place = folder.resolve().as_posix().replace("'", r"\'")
-    return [f"hydra.searchpath=['file://{place}']"]
+    words = []
+    if options.config_path:
+        words.append(f"--config-path={os.path.abspath(options.config_path.expanduser())}")
+    if options.config_name not in (None, "config", "config.yaml"):
+        words.append(f"--config-name={options.config_name}")
+    if options.config_dir:
+        place = options.config_dir.expanduser().resolve().as_posix().replace("'", r"\'")
+        words.append(f"hydra.searchpath=['file://{place}']")
+    return words
 
 
 def _config(command: str, overrides: list[str]) -> "Config":
@@ -117,21 +115,20 @@ def _config(command: str, overrides: list[str]) -> "Config":
 
 
 def _show(command: str, words: list[str], options: argparse.Namespace, *, is_sweep: bool) -> None:
+    """Prints what --cfg and --info ask for. For a sweep, Hydra's part is that of the first job."""
     from leanseg.config import show
-    from leanseg.config.hydra_state import own_hydra
     from leanseg.config.sweep.plan import Plan
     from leanseg.config.words import texts_of
 
     # Only a run that starts needs a folder of its own, which a repeated one may not have yet.
     loader = "check" if command == "train" and "resume" not in texts_of(words) else command
     config_of = partial(_config, loader)
-    with own_hydra():
-        jobs = Plan(words).shown(config_of) if is_sweep else [(words, config_of(words))]
+    jobs = Plan(words).checked(config_of) if is_sweep else [(words, config_of(words))]
     of_hydra = (options.package or "").partition(".")[0] == "hydra"
     if options.info:
-        show.show_info(command, words, options.info)
+        show.show_info(jobs[0][0], options.info)
     if options.cfg == "hydra" or of_hydra or (options.cfg == "all" and not options.package):
-        show.show_hydra(command, words, options.package, resolve=options.resolve)
+        show.show_hydra(jobs[0][0], options.package, resolve=options.resolve)
     if options.cfg in ("job", "all") and not of_hydra:
         for number, (job, cfg) in enumerate(jobs):
             if is_sweep:

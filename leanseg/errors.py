@@ -125,7 +125,7 @@ def exit_status() -> Iterator[Exit]:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            cause = str(error).partition("\n")[0] or type(error).__name__
+            cause = first_line(error) or type(error).__name__
             print(
                 f"error: Out of memory ({cause}). End other programs that use the memory, or "
                 "choose a smaller size or backbone: `leanseg fit` lists what fits.",
@@ -143,3 +143,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

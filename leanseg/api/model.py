@@ -161,5 +161,4 @@ def _views(options: dict[str, Any]) -> ViewsConfig:
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     assert isinstance(views, ViewsConfig)
-    views.check()
     return views

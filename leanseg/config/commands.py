@@ -4,81 +4,67 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from leanseg.config.values import at_least, between, one_of
+from leanseg.config.values import Section, choice, count, no_sense, number
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
 
 
 @dataclass
-class ViewsConfig:
+class ViewsConfig(Section):
+    """How a model sees an image when it predicts: the keys that evaluate and predict share."""
+
     scales: list[float] = field(default_factory=lambda: [1.0])
     """The scales to predict at, such as `[0.75,1,1.25]`. The probabilities are averaged."""
     flip: bool = False
     """Adds the mirror image at each scale."""
-    longer_side: int | None = None
+    longer_side: int | None = count(None, 0, 65536)
     """Resizes to this first, in place of the size recorded in training; 0 does not resize."""
-    tile: int | None = None
+    tile: int | None = count(None, 64, 65536)
     """A tile's side, rounded up to a multiple of 32. By default 1024, above 4.2 megapixels."""
-    overlap: float = 0.2
+    overlap: float = number(0.2, 0, 0.75)
     """The least share of a tile that its neighbour covers too."""
     check_units: bool = True
     """Refuses an image whose values are far from those of the training images."""
 
-    def check(self, section: str = "") -> None:
-        prefix = section and f"{section}."
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if not self.scales or not all(
             isinstance(scale, float | int) and 0.01 <= scale <= 8 for scale in self.scales
         ):
-            raise UserError(
-                f"{prefix}scales={self.scales} makes no sense: give factors from 0.01 to 8, "
-                f"as in {prefix}scales=[0.75,1,1.25]."
-            )
-        if self.longer_side:
-            between(f"{prefix}longer_side", self.longer_side, 16, 65536)
-        if self.tile is not None:
-            between(f"{prefix}tile", self.tile, 64, 65536)
-        between(f"{prefix}overlap", self.overlap, 0, 0.75)
+            wanted = f"factors from 0.01 to 8, as in {self.prefix}scales=[0.75,1,1.25]"
+            raise no_sense(f"{self.prefix}scales", self.scales, wanted)
+        if self.longer_side and self.longer_side < 16:
+            raise no_sense(f"{self.prefix}longer_side", self.longer_side, "0, or 16 or more")
 
 
 @dataclass
 class EvaluateConfig(ViewsConfig):
-    split: str = "val"
+    prefix = "evaluate."
+    split: str = choice("val", ("val", "test", "train", "all"))
     """The split to score: `val`, `test`, `train`, or `all` for a held-out folder without splits."""
-    worst: int = 8
+    worst: int = count(8, 0, 999)
     """How many of the worst images to draw."""
-    match: str = "names"
+    match: str = choice("names", ("names", "ids"))
     """Pairs the data's classes with the model's by `names` or by `ids`."""
-
-    def __post_init__(self) -> None:
-        self.check("evaluate")
-        one_of("evaluate.split", self.split, ("val", "test", "train", "all"))
-        between("evaluate.worst", self.worst, 0, 999)
-        one_of("evaluate.match", self.match, ("names", "ids"))
 
 
 @dataclass
 class PredictConfig(ViewsConfig):
+    prefix = "predict."
     overlays: bool = True
     """Writes each mask over its image too. `false` writes the masks alone."""
-    ids: str = "classes"
+    ids: str = choice("classes", ("classes", "cityscapes"))
     """The values in the masks: `classes`, or `cityscapes` for the label ids that its server
     reads."""
     overwrite: bool = False
     """Replaces any file but an input, even a corrected mask. An unchanged prediction of the same
     image is always replaced."""
-    format: str = "png"
+    format: str = choice("png", ("png", "geotiff"))
     """The masks' format: `png`, or `geotiff` with the image's coordinates, for maps of any size."""
     probabilities: bool = False
     """Also writes each class's probability."""
-    threshold: float | None = None
+    threshold: float | None = number(None, 0, 1)
     """With two classes: the probability above which a pixel is of the second."""
-
-    def __post_init__(self) -> None:
-        self.check("predict")
-        one_of("predict.ids", self.ids, ("classes", "cityscapes"))
-        one_of("predict.format", self.format, ("png", "geotiff"))
-        if self.threshold is not None:
-            between("predict.threshold", self.threshold, 0, 1)
 
 
 @dataclass
@@ -106,8 +92,9 @@ class FitConfig:
 
 
 @dataclass
-class CompareConfig:
-    mode: str = "same_settings"
+class CompareConfig(Section):
+    prefix = "compare."
+    mode: str = choice("same_settings", ("same_settings", "same_memory"))
     """What the arms share: `same_settings`, or `same_memory`, which adds `NAME_batch` and
     `NAME_crop` for each arm but the first: the largest estimated to fit in the first arm's peak."""
     arms: dict[str, Any] = field(default_factory=dict)
@@ -116,25 +103,19 @@ class CompareConfig:
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
     """The seeds that each arm trains with. With one seed, batch size and crop, arms share their
     first weights and samples."""
-    ranks: int = 1
+    ranks: int = count(1, 1)
     """Processes of each run, one a GPU, on this machine."""
 
     def __post_init__(self) -> None:
-        one_of("compare.mode", self.mode, ("same_settings", "same_memory"))
-        at_least("compare.ranks", self.ranks, 1)
+        super().__post_init__()
         if not self.seeds or len(set(self.seeds)) < len(self.seeds):
-            raise UserError(
-                f"compare.seeds={self.seeds} makes no sense: list each seed once, "
-                "as in compare.seeds=[0,1,2]."
-            )
+            raise no_sense("compare.seeds", self.seeds, "each seed once, as in [0,1,2]")
         for name, overrides in self.arms.items():
             # The name becomes a folder's, also where the file system ignores case.
             if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name) or not isinstance(overrides, str):
-                raise UserError(
-                    f"compare.arms.{name}={overrides} makes no sense: use a name of small letters, "
-                    "digits and _, and its settings in one piece, as in "
-                    "compare.arms.stock='bn=standard loss.fused=false'."
-                )
+                wanted = "a name of small letters, digits and _, and its settings in one piece"
+                example = "compare.arms.stock='bn=standard loss.fused=false'"
+                raise no_sense(f"compare.arms.{name}", overrides, f"{wanted}, as in {example}")
         if len(self.arms) == 1:
             raise UserError(
                 "compare.arms has one arm, and nothing to compare it with. Put another before it, "

@@ -1,23 +1,24 @@
 """The `data` group: where the images are, and how they become training crops."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from leanseg.choices import DATA_SETS, FORMATS
-from leanseg.config.values import between, count_or_auto, number_or_auto, one_of
+from leanseg.config.values import Section, choice, count, no_sense, number
 from leanseg.errors import UserError
 
 NAMES = tuple(DATA_SETS)
 SMALLEST_CROP, LARGEST_CROP = 16, 16384  # the least is one cell at output stride 16
 CUSTOM_SCALE = (0.75, 1.5)  # data.scale in configs/data/custom.yaml
-# Keys that one data set alone reads. Elsewhere they are refused, so that none is silently idle.
-OWNERS = {entry.key: name for name, entry in DATA_SETS.items() if entry and entry.key}
+# Keys that only some data sets read. Elsewhere they are refused, so that none is silently idle.
+OWNERS = {entry.key: [name] for name, entry in DATA_SETS.items() if entry and entry.key}
+OWNERS |= {"longer_side": ["vistas", "custom"], "antialias": ["custom"]}
 
 
 @dataclass
-class DataConfig:
-    name: str = "demo"
+class DataConfig(Section):
+    prefix = "data."
+    name: str = choice("demo", DATA_SETS)
     """The data set: generated (`demo`), public, or your own (`custom`)."""
     root: str | None = None
     """The data's folder; `datasets/NAME` for a public one."""
@@ -28,9 +29,9 @@ class DataConfig:
 
     crop: Any = 512
     """The size of a training crop: a side, `[height,width]`, or `auto`."""
-    batch: Any = 8
+    batch: Any = count(8, 1, auto=True)
     """The batch size of each process, or `auto`."""
-    workers: Any = "auto"
+    workers: Any = count("auto", 0, auto=True)
     """Loader processes for each rank. `auto` is one a core on a GPU, up to 16, and one for four
     cores on a CPU, within quotas and shared memory."""
     cache: Any = "auto"
@@ -40,12 +41,12 @@ class DataConfig:
     """The range of each crop's random scale."""
     augment: list[Any] = field(default_factory=list)
     """A list of albumentations transforms."""
-    class_uniform: float = 0.0
+    class_uniform: float = number(0.0, 0, 1)
     """The share of crops that are placed to contain a randomly chosen class."""
-    max_class_share: float = 1.0
+    max_class_share: float = number(1.0, 0.1, 1)
     """A crop is placed again, up to ten times, while one class fills more of it."""
 
-    val_split: str = "val"
+    val_split: str = choice("val", ("val", "test"))
     """CamVid: `val` or `test`."""
     coarse: bool = False
     """Cityscapes: also trains on `train_extra`, with its coarse labels."""
@@ -53,55 +54,33 @@ class DataConfig:
     """VOC: also trains on SBD's labels. By default, if they are there."""
     things: bool = False
     """COCO-Stuff: 171 classes, in place of the stuff challenge's 92."""
-    longer_side: int | None = None
+    longer_side: int | None = count(None, SMALLEST_CROP, LARGEST_CROP)
     """`custom` and `vistas`: every pair is first scaled to this, and scored at that size."""
-    image_scale: Any = 1.0
+    image_scale: Any = number(1.0, 0.05, 4, auto=True)
     """The network sees every image scaled by this, from 0.05 to 4, in prediction too; or `auto`.
     Scores are against the full masks. It excludes `data.longer_side`."""
     antialias: bool = False
     """`custom`: scales images with Pillow's bilinear filter, which blurs more as it shrinks."""
 
     def __post_init__(self) -> None:
-        one_of("data", self.name, NAMES)
+        super().__post_init__()
         if self.crop != "auto":
             crop_size(self.crop)
-        count_or_auto("data.batch", self.batch)
-        self._convert_text()
-        count_or_auto("data.workers", self.workers, 0)
-        if self.cache not in ("auto", True, False):
-            raise UserError(f"data.cache={self.cache} makes no sense: use auto, true or false.")
+        self.cache = {"true": True, "false": False}.get(str(self.cache).lower(), self.cache)
+        if self.cache != "auto" and not isinstance(self.cache, bool):
+            raise no_sense("data.cache", self.cache, "auto, true or false")
         if len(self.scale) != 2 or not 0.01 <= self.scale[0] <= self.scale[1] <= 100:
-            raise UserError(
-                f"data.scale={self.scale} makes no sense: give the least and the greatest factor, "
-                "from 0.01 to 100, as in data.scale=[0.5,2]."
-            )
-        self.image_scale = number_or_auto("data.image_scale", self.image_scale, 0.05, 4)
-        between("data.class_uniform", self.class_uniform, 0, 1)
-        between("data.max_class_share", self.max_class_share, 0.1, 1)
-        if self.longer_side is not None:
-            between("data.longer_side", self.longer_side, SMALLEST_CROP, LARGEST_CROP)
-        one_of("data.val_split", self.val_split, ("val", "test"))
-        for key, owner in OWNERS.items():
-            owners = (owner, "custom") if key == "longer_side" else (owner,)
+            wanted = "the least and the greatest factor, from 0.01 to 100, as in data.scale=[0.5,2]"
+            raise no_sense("data.scale", self.scale, wanted)
+        for key, owners in OWNERS.items():
             if self.name not in owners and getattr(self, key) != getattr(DataConfig, key):
                 names = " or ".join(owners)
                 raise UserError(f"data.{key} is for data={names}, not data={self.name}: remove it.")
-        if self.antialias and self.name != "custom":
-            raise UserError(f"data.antialias is for data=custom, not data={self.name}: remove it.")
         if self.name == "demo" and self.root is not None:
             raise UserError(
                 "data.root is set, but data=demo is generated and reads no files. "
                 "Add data=custom, or the data set's name, such as data=camvid."
             )
-
-    def _convert_text(self) -> None:
-        """Converts text such as "4" from the environment, for the keys that also take `auto`."""
-        from omegaconf import BooleanNode, IntegerNode, ValidationError  # too slow for `--help`
-
-        with suppress(ValidationError):
-            self.workers = IntegerNode().validate_and_convert(self.workers)
-        with suppress(ValidationError):
-            self.cache = BooleanNode().validate_and_convert(self.cache)
 
 
 def crop_size(crop: Any) -> tuple[int, int]:
@@ -117,31 +96,19 @@ def crop_size(crop: Any) -> tuple[int, int]:
     return sides[0], sides[1]
 
 
-def _band_numbers(bands: Any) -> list[int]:
-    numbers = list(bands) if isinstance(bands, list | tuple) else [bands]
-    if not numbers or not all(type(number) is int and number >= 1 for number in numbers):
-        raise UserError(
-            f"data.bands={bands} makes no sense: list band numbers, counted from 1, "
-            "as in data.bands=[4,3,2]."
-        )
-    return numbers
-
-
 def _places(key: str, given: Any) -> str | list[str] | None:
     """Reads one place or a list of them as text, since a folder may be called 2024."""
     if given is None:
         return None
     items = given if isinstance(given, list) else [given]
     if not items or any(isinstance(item, list | dict) for item in items):
-        raise UserError(
-            f"{key}={given} makes no sense: use a folder, or several: {key}=[east,west]."
-        )
+        raise no_sense(key, given, f"a folder, or several: {key}=[east,west]")
     return list(map(str, items)) if isinstance(given, list) else str(given)
 
 
 @dataclass
 class CustomDataConfig(DataConfig):
-    layout: str = "auto"
+    layout: str = choice("auto", ("auto", *FORMATS))
     """The format of the labels."""
     images: str | None = None
     """The images: a folder, file or pattern, from `data.root`. A pattern matches at any depth."""
@@ -153,14 +120,14 @@ class CustomDataConfig(DataConfig):
     """The classes: a table's file, `[background,road]`, `[background:0,road:128]`, or `none`."""
     first_value: int | None = None
     """The mask value or YOLO class of the table's first row; -1 if it is a title."""
-    mask_values: str = "auto"
+    mask_values: str = choice("auto", ("auto", "indices", "colours", "binary"))
     """What masks hold: `indices`, `colours`, or `binary`, where all but 0 is the foreground."""
     ignore: Any = field(default_factory=list)
     """Class names, mask values or colours to leave out: `[Void,11,'#e0e0c0']`."""
-    unlabelled: str = "auto"
+    unlabelled: str = choice("auto", ("auto", "background", "ignore"))
     """What becomes of pixels outside every shape, or of a 0 that no table lists: `background` or
     `ignore`."""
-    tolerance: int = 8
+    tolerance: int = count(8, 0, 127)
     """Levels by which a colour may miss the table's."""
     soft_edges: bool = False
     """Treats lossless masks as JPEG ones, when resizing has blended their edges."""
@@ -170,7 +137,7 @@ class CustomDataConfig(DataConfig):
     """The training images: a split's name, a folder, a pattern or a list's file; or several."""
     val: Any = None
     """The validation images, given as for `data.train`."""
-    val_share: float = 0.2
+    val_share: float = number(0.2, 0.001, 0.9)
     """The share that is held out when there is no validation split."""
     splits_of: str | None = None
     """A run's folder. What is held out then follows its splits, as it does for `init` and for an
@@ -196,26 +163,20 @@ class CustomDataConfig(DataConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of("data.layout", self.layout, ("auto", *FORMATS))
-        one_of("data.mask_values", self.mask_values, ("auto", "indices", "colours", "binary"))
-        one_of("data.unlabelled", self.unlabelled, ("auto", "background", "ignore"))
-        between("data.tolerance", self.tolerance, 0, 127)
-        between("data.val_share", self.val_share, 0.001, 0.9)
         if not isinstance(self.ignore, list):
             self.ignore = [] if self.ignore is None else [self.ignore]
         if not isinstance(self.classes, str | list | None) or self.classes == []:
-            raise UserError(
-                f"data.classes={self.classes} makes no sense: use a table's file, "
-                "or a list of names such as data.classes=[background,road]."
-            )
+            wanted = "a table's file, or a list of names such as data.classes=[background,road]"
+            raise no_sense("data.classes", self.classes, wanted)
         self.train, self.val = _places("data.train", self.train), _places("data.val", self.val)
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
-            raise UserError(
-                f"data.encoding={self.encoding} is unknown. Use a name such as cp1252 or gbk."
-            ) from None
+            raise no_sense("data.encoding", self.encoding, "a name such as cp1252 or gbk") from None
         if self.bands is not None:
-            self.bands = _band_numbers(self.bands)
+            self.bands = list(self.bands) if isinstance(self.bands, list | tuple) else [self.bands]
+            if not self.bands or not all(type(band) is int and band >= 1 for band in self.bands):
+                wanted = "band numbers, counted from 1, as in data.bands=[4,3,2]"
+                raise no_sense("data.bands", self.bands, wanted)
         if self.std is not None and not all(value > 0 for value in self.std):
-            raise UserError(f"data.std={self.std} makes no sense: use numbers above 0.")
+            raise no_sense("data.std", self.std, "numbers above 0")

@@ -3,18 +3,20 @@
 import copy
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from hydra import version
-from hydra._internal.sources_registry import SourcesRegistry
+import hydra
 from hydra.conf import HydraConf
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobRuntime, setup_globals
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 from omegaconf.basecontainer import BaseContainer
 
@@ -23,6 +25,7 @@ from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.schema import Config
 
 BASE = "base_config"  # configs/config.yaml, under a name that a user's config.yaml does not hide
+BASE_FILE = Path(leanseg.configs.__file__).with_name("config.yaml")
 HYDRAS_GROUPS = {"output": "leanseg", "hydra_logging": "leanseg", "job_logging": "none"}
 # Every score is better when higher, and a study should outlive its failed trials.
 OPTUNA = {"direction": "maximize", "max_failure_rate": 1.0}
@@ -31,17 +34,16 @@ OPTUNA = {"direction": "maximize", "max_failure_rate": 1.0}
 @contextmanager
 def own_hydra() -> Iterator[None]:
     """Swaps in leanseg's Hydra state. A caller's resolvers and plugins work; its configs don't."""
-    plugins, root = Plugins.instance(), logging.getLogger()
+    own = {Plugins: copy.deepcopy(Plugins.instance()), ConfigStore: _store()}
+    fresh = (GlobalHydra, HydraConfig, JobRuntime, hydra.version.VersionBase)
+    # Hydra's own Singleton.set_state would import every plugin again.
     instances, resolvers = Singleton._instances, BaseContainer._resolvers
+    root = logging.getLogger()
     handlers, level = list(root.handlers), root.level
-    if ConfigStore.instance() is _store():  # nested
-        yield
-        return
-    own: list[Any] = [plugins, SourcesRegistry.instance(), _store()]
-    Singleton._instances = {type(instance): instance for instance in own}
+    Singleton._instances = {k: v for k, v in (instances | own).items() if k not in fresh}  # type: ignore[misc]
     BaseContainer._resolvers = dict(resolvers)
     try:
-        version.setbase("1.3")
+        hydra.version.setbase("1.3")
         setup_globals()
         JobRuntime().set("name", "leanseg")
         yield
@@ -51,15 +53,29 @@ def own_hydra() -> Iterator[None]:
         root.setLevel(level)
 
 
+@contextmanager
+def searching(places: Sequence[str]) -> Iterator[None]:
+    """Starts Hydra for this block, with these folders and packages as its search path."""
+
+    class Places(SearchPathPlugin):
+        def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+            for place in places:
+                search_path.append("leanseg", place)
+
+    with own_hydra():
+        Plugins.instance().register(Places)
+        hydra.initialize(version_base="1.3", config_path=None, job_name="leanseg")
+        yield
+
+
 @functools.cache
 def _store() -> ConfigStore:
+    """A config store with Hydra's own entries, the schema, and leanseg's settings for Hydra."""
     store = copy.copy(ConfigStore.instance())
     hydras = ("hydra", "_dummy_empty_config_.yaml")
     store.repo = {name: copy.deepcopy(store.repo[name]) for name in hydras}
     store.store(name="schema", node=Config)
-    store.store(
-        name=BASE, node=OmegaConf.load(Path(leanseg.configs.__file__).with_name("config.yaml"))
-    )
+    store.store(name=BASE, node=OmegaConf.load(BASE_FILE))
     store.store(group="data", name="base_data", node=DataConfig)
     store.store(group="data", name="base_custom", node=CustomDataConfig)
 

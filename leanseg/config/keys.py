@@ -1,19 +1,55 @@
 """Looks keys up in the schema, and sets them one at a time so that an error names its override."""
 
 import copy
+import difflib
 import functools
 import re
-from dataclasses import is_dataclass
 from typing import Any
 
-from omegaconf import AnyNode, DictConfig, ListConfig, OmegaConf, StringNode, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from leanseg.config.data import CustomDataConfig, DataConfig
-from leanseg.config.guesses import meant_key, unknown_key
 from leanseg.config.schema import Config
+from leanseg.config.values import nearest
 from leanseg.config.words import GROUPS, RUN_DIR, SWEEP_DIR, leaves, parse_value
-from leanseg.errors import UserError
+from leanseg.errors import UserError, first_line
+
+# The names that Ultralytics, Lightning, MMSegmentation, timm and Transformers have for our keys.
+# Without them, +batch_size=4 would pass for a key of the user's own, and do nothing.
+USUAL_NAMES = {
+    "backbone": "encoder encoder_name",
+    "data": "dataset",
+    "data.batch": "batch_size batchsize bs train_batch_size per_device_train_batch_size",
+    "data.classes": "names class_names",
+    "data.crop": "imgsz img_size image_size input_size crop_size size resolution",
+    "data.root": "data_dir data_root data_path dataset_path path",
+    "data.workers": "num_workers n_workers",
+    "init": "load_from finetune initial_checkpoint",
+    "loss.smoothing": "label_smoothing",
+    "model.pretrained": "encoder_weights",
+    "optim": "optimizer optimiser opt",
+    "optim.clip": "clip_grad grad_clip gradient_clip_val max_grad_norm",
+    "optim.lr": "learning_rate lr0 base_lr",
+    "optim.schedule": "scheduler sched lr_scheduler lr_scheduler_type cos_lr",
+    "optim.warmup_steps": "warmup warmup_iters warmup_epochs",
+    "optim.weight_decay": "wd",
+    "out": "output output_dir out_dir save_dir work_dir log_dir project default_root_dir",
+    "resume": "resume_from resume_from_checkpoint ckpt_path",
+    "seed": "random_seed",
+    "train.accumulate": "accumulate_grad_batches gradient_accumulation_steps grad_accum_steps",
+    "train.checkpoint_every": "save_period save_steps",
+    "train.device": "accelerator devices gpus",
+    "train.ema": "ema_decay model_ema",
+    "train.epochs": "max_epochs num_epochs n_epochs num_train_epochs",
+    "train.patience": "early_stopping early_stopping_patience",
+    "train.precision": "amp half fp16 bf16 mixed_precision",
+    "train.steps": "max_steps max_iters iters iterations",
+    "train.validate_every": "val_interval val_check_interval eval_steps",
+}
+# A word in OmegaConf's message about a wrong type, and what the user should give instead.
+KINDS = {"bool": "true or false", "Integer": "a whole number", "Float": "a number"}
+KINDS["ListConfig"] = "a list, in square brackets"
 
 
 def schema_for(data: object) -> DictConfig:
@@ -29,100 +65,74 @@ def _schema(*, is_custom: bool) -> DictConfig:
 
 
 @functools.cache
-def _widest_schema() -> DictConfig:
-    return schema_for("custom")
+def defaults() -> dict[str, Any]:
+    """The default of every dotted key, and of every section as a dict."""
+    sections: Any = OmegaConf.to_container(_schema(is_custom=True))
+    return dict(leaves(sections)) | dict(sections)
 
 
 def is_text(key: str) -> bool:
-    of_hydra = key in (RUN_DIR, SWEEP_DIR, "hydra.sweep.subdir")
-    return of_hydra or isinstance(_node(_widest_schema(), key), StringNode)
+    """Whether the key takes text, so that a value such as 2024_01 must not become a number."""
+    if key not in defaults():
+        return key in (RUN_DIR, SWEEP_DIR, "hydra.sweep.subdir")
+    section, _, name = key.rpartition(".")
+    owner: Any = OmegaConf.get_type(_schema(is_custom=True), section or None)
+    return owner.__dataclass_fields__[name].type in (str, str | None)
 
 
-def is_setting(key: str) -> bool:
-    """Whether a top-level key is a plain setting, even if a folder of configs has its name."""
-    return key not in GROUPS and key in _widest_schema().keys()  # noqa: SIM118  also if missing
+def meant_key(key: str) -> str:
+    """Finds the known key that was probably meant, or returns an empty string.
+
+    Only the last names are compared: a shared section would make any two of its keys look alike.
+    """
+    hidden = {"overrides", "from_python", *(f"{group}.name" for group in GROUPS)}
+    known = [k for k in defaults() if k not in hidden and not _is_section(k)] + list(GROUPS)
+    last = {ours: ours.rpartition(".")[2] for ours in known}
+    name = key.rpartition(".")[2].lower().replace("-", "_")
+    close = nearest(name, set(last.values()))
+    found = [ours for ours in known if name in USUAL_NAMES.get(ours, "").split()]
+    found = found or [ours for ours in known if last[ours] == close]
+    return "".join(difflib.get_close_matches(key, found, n=1, cutoff=0))
 
 
 def no_such_key(key: str) -> UserError:
-    if key.startswith("data.") and _node(_widest_schema(), key) is not None:
+    if key.startswith("data.") and key in defaults():
         return UserError(f"{key} is for data=custom: add that, or remove the key.")
-    return unknown_key(key, _known_keys())
+    if key.startswith(("hydra.", "hydra/")):
+        return UserError(f"There is no key {key}. `--cfg hydra` lists Hydra's keys.")
+    advice = f"Did you mean {meant}?" if (meant := meant_key(key)) else "`--cfg` lists the keys."
+    return UserError(f"There is no key {key}. {advice}")
 
 
 def set_value(tree: DictConfig, key: str, text: str) -> None:
-    """Applies one override to the tree. Only a key of the user's own needs a `+`."""
+    """Applies one override. `+` adds a key of the user's own, and `~` restores a default."""
     path = key.lstrip("+~")
-    node = _node(tree, path)
-    is_own = key[0] == "+" and _node(tree, path.partition(".")[0]) is None
-    if path == "overrides" or (node is None and (not is_own or meant_key(path, _known_keys()))):
+    top, name, *_ = *re.split(r"[.\[]", path), ""
+    if top in list(tree):
+        is_known = not (name and _is_section(top)) or name in list(tree[top])
+    else:
+        is_known = key[0] == "+" and not meant_key(path)
+    if not is_known or path == "overrides":
         raise no_such_key(path)
     try:
-        if key[0] == "~":
-            _delete(tree, path)
+        if key[0] == "~" and path not in defaults():  # a list's item, or a free-form entry
+            parent, _, name = path.rpartition(".")
+            with open_dict(holder := OmegaConf.select(tree, parent)):
+                del holder[int(name) if OmegaConf.is_list(holder) else name]
             return
-        value = parse_value(path, text, is_text=isinstance(node, StringNode))
-        is_section = _is_section(node)
-        if is_section and not isinstance(value, dict):
-            first = next(iter(node))
+        value = defaults()[path] if key[0] == "~" else parse_value(path, text, is_text(path))
+        if (is_section := _is_section(path)) and not isinstance(value, dict):
+            first = next(iter(defaults()[path]))
             raise UserError(f"{path} is a section: set one of its keys, such as {path}.{first}.")
         # A section takes only the keys that are given. Any other value is replaced as a whole.
         OmegaConf.update(tree, path, value, merge=is_section, force_add=not is_section)
     except (ConfigAttributeError, ConfigKeyError) as error:
         raise no_such_key(error.full_key or path) from None
-    except (OmegaConfBaseException, IndexError, ValueError, TypeError) as error:
+    except (OmegaConfBaseException, AttributeError, IndexError, ValueError, TypeError) as error:
+        fixes = (f"use {kind}." for word, kind in KINDS.items() if word in first_line(error))
         word = f"{key}={text}" if text else key
-        raise UserError(f"{word} is refused: {_wanted(path, error)}") from None
+        raise UserError(f"{word} is refused: {next(fixes, first_line(error))}") from None
 
 
-def first_line(error: BaseException) -> str:
-    return str(error).partition("\n")[0]
-
-
-def _delete(tree: DictConfig, path: str) -> None:
-    """Removes a list item or a free-form entry. A key of the schema goes back to its default."""
-    parent, _, name = path.rpartition(".")
-    holder = OmegaConf.select(tree, parent)
-    if OmegaConf.is_list(holder):
-        del holder[int(name)]
-    elif (default := _node(_widest_schema(), path)) is not None and _is_section(holder):
-        holder[name] = default
-    elif OmegaConf.is_dict(holder) and name in holder:
-        with open_dict(holder):
-            del holder[name]
-    else:
-        raise ValueError("there is no such entry to remove.")
-
-
-def _is_section(node: Any) -> bool:
-    return isinstance(node, DictConfig) and is_dataclass(OmegaConf.get_type(node))
-
-
-def _node(tree: DictConfig, path: str) -> Any:
-    """Finds the key's node, or that of the list or free-form value that holds it; else None."""
-    node: Any = tree
-    for name in re.split(r"[.\[]", path):
-        if node is None or isinstance(node, ListConfig | AnyNode):
-            break
-        if not isinstance(node, DictConfig):
-            return None
-        if node is not tree and not _is_section(node):
-            break
-        node = node._get_node(name, validate_access=False)
-    return node
-
-
-def _known_keys() -> list[str]:
-    keys = [key for key, _ in leaves(OmegaConf.to_container(_widest_schema()))]
-    hidden = {"overrides", "from_python", *(f"{group}.name" for group in GROUPS)}
-    return [*(key for key in keys if key not in hidden), *GROUPS]
-
-
-def _wanted(key: str, error: BaseException) -> str:
-    kinds = {"bool": "true or false", "Integer": "a whole number", "Float": "a number"}
-    kinds["not a ListConfig"] = "a list"
-    for word, kind in kinds.items():
-        if word in first_line(error):
-            default = OmegaConf.select(_widest_schema(), key, throw_on_missing=False)
-            example = str(default).lower().replace("none", "1").replace(" ", "")
-            return f"use {kind}, such as {key}={example}."
-    return first_line(error)
+def _is_section(key: str) -> bool:
+    return "." not in key and isinstance(defaults().get(key), dict)

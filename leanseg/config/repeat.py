@@ -1,7 +1,7 @@
-"""A run's saved config as the primary one: `--config-path RUN` repeats the run.
+"""Makes a run's saved config the primary one, so that `--config-path RUN` repeats the run.
 
 Hydra never sees the file or its folder. It gets our own defaults list, with the run's choices, and
-the run's values where a data set's preset would be.
+the run's values just before `experiment`.
 """
 
 import re
@@ -10,39 +10,29 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
 from leanseg.choices import CUSTOM, TIMM
-from leanseg.config.hydra_state import BASE
-from leanseg.config.run_file import CONFIG_FILE, escaped
+from leanseg.config.hydra_state import BASE_FILE
+from leanseg.config.run_file import CONFIG_FILE, read_config
 from leanseg.config.schema import Config
 from leanseg.config.words import (
     CONFIG_NAME,
     CONFIG_PATH,
-    SEARCH_PATH,
+    GROUPS,
     key_of,
     leaves,
-    parse_value,
-    split_override,
+    literal,
+    search_path,
     texts_of,
 )
 from leanseg.errors import UserError
 
+REPEATED = "repeated_run"  # the primary config's name in Hydra's store
 BESIDE_A_RUNS_CONFIG = ("metrics.jsonl", "summary.json", "model.safetensors")
-
-
-def sources(overrides: Sequence[str]) -> list[str]:
-    """Lists the places that --config-dir and hydra.searchpath add to the search path."""
-    found: list[str] = []
-    for text in (split_override(word)[1] for word in overrides if key_of(word) == SEARCH_PATH):
-        places = parse_value(SEARCH_PATH, text or "[]", is_text=False)
-        if not isinstance(places, list):
-            raise UserError(
-                f"{SEARCH_PATH}={text} must be a list. For one folder use --config-dir."
-            )
-        found += map(str, places)
-    return found
 
 
 def repeated_file(overrides: Sequence[str]) -> Path | None:
@@ -50,42 +40,37 @@ def repeated_file(overrides: Sequence[str]) -> Path | None:
     texts = texts_of(overrides)
     name = texts.get(CONFIG_NAME, "config").removesuffix(".yaml") + ".yaml"
     places = [texts[CONFIG_PATH]] if CONFIG_PATH in texts else []
-    places += sources(overrides) if name != CONFIG_FILE else []  # ours comes before theirs
-    paths = (Path(place.removeprefix("file://"), name) for place in places)
-    path = next((path for path in paths if path.is_file()), None)
-    if path is None:
-        return None
-    in_a_run = any(path.with_name(other).exists() for other in BESIDE_A_RUNS_CONFIG)
-    is_ours = re.search(rb"^overrides:", path.read_bytes(), re.MULTILINE)
-    return path if is_ours or (in_a_run and path.name == CONFIG_FILE) else None
+    places += search_path(overrides) if name != CONFIG_FILE else []  # ours comes before theirs
+    for path in filter(Path.is_file, (Path(one.removeprefix("file://"), name) for one in places)):
+        in_a_run = any(path.with_name(other).exists() for other in BESIDE_A_RUNS_CONFIG)
+        is_saved = re.search(rb"^overrides:", path.read_bytes(), re.MULTILINE)
+        return path if is_saved or (in_a_run and name == CONFIG_FILE) else None
+    return None
 
 
-def defaults_of(saved: Config) -> list[Any]:
+def store_groups(saved: Config, **values: Any) -> str:
+    """Stores a primary config with the run's groups and these values, and returns its name."""
     chosen = {group: getattr(saved, group).name for group in ("model", "bn", "optim", "data")}
     chosen["backbone"] = TIMM if saved.backbone.source == TIMM else saved.backbone.name
-    ours: Any = OmegaConf.to_container(ConfigStore.instance().load(f"{BASE}.yaml").node)
-    *groups, experiment = (
-        {key: chosen.get(key, name) for key, name in entry.items()}
-        if isinstance(entry, dict)
-        else entry
-        for entry in ours["defaults"]
-        if entry != "_self_"
-    )
-    return [*groups, "_self_", experiment]
+    schema, _self, *entries, experiment = yaml.safe_load(BASE_FILE.read_bytes())["defaults"]
+    groups = [{key: chosen.get(key, name) for key, name in entry.items()} for entry in entries]
+    primary = {"defaults": [schema, *groups, "_self_", experiment], **literal(values)}
+    ConfigStore.instance().store(name=REPEATED, node=primary)
+    return REPEATED
 
 
-def kept_values(
-    saved: Config, moved: Collection[str], regrouped: Collection[str], typed: Collection[str]
-) -> dict[str, Any]:
-    """Returns the saved values that a repeat keeps: all but those that its groups change.
-
-    `moved` are the keys whose defaults the new command's groups change, and `regrouped` the groups
-    with another choice.
-    """
+def store_values(saved: Config, groups: list[str], typed: Collection[str]) -> None:
+    """Adds the run's values to that config, but for those that the command's `groups` change."""
     first_typed = set(map(key_of, saved.overrides))
     dropped = {"out", "resume", "overrides", "model.network"}
-    dropped |= {key for key in moved if key not in first_typed or key.split(".")[0] in regrouped}
-    dropped |= {group if group == "data" else f"{group}.name" for group in regrouped}
+    if groups:
+        trees = [hydra.compose(REPEATED, words, return_hydra_config=True) for words in ([], groups)]
+        old, new = (dict(leaves(OmegaConf.to_container(tree))) for tree in trees)
+        moved = {key for key in old if old[key] != new.get(key)}
+        regrouped = [group for group in GROUPS if f"hydra.runtime.choices.{group}" in moved]
+        # What the first command typed stays, unless its own group is now another.
+        dropped |= {k for k in moved if k not in first_typed or k.split(".")[0] in regrouped}
+        dropped |= {group if group == "data" else f"{group}.name" for group in regrouped}
     if saved.memory.lean == saved.loss.fused and "memory.lean" not in first_typed:
         dropped.add("memory.lean")  # so that it still follows loss.fused
     values = {key: value for key, value in asdict(saved).items() if key not in dropped}
@@ -93,22 +78,20 @@ def kept_values(
         values.get(section, {}).pop(name, None)
     if "train.epochs" in typed:
         values["train"]["steps"] = "auto"
-    return dict(escaped(values))
+    store_groups(saved, **values)
 
 
-def require_network(tree: DictConfig, saved: Config, path: Path, *, takes_objects: bool) -> None:
+def require_network(tree: DictConfig, path: Path, *, takes_objects: bool) -> None:
     """Refuses to repeat a run of a user's own network unless the command names it again.
 
     The saved network is left out of the tree, so what is there came from the command.
     """
-    if tree.model.name != CUSTOM or not saved.model.network:
+    if tree.model.name != CUSTOM or not (network := read_config(path).model.network):
         return
     if takes_objects and "network" in tree.from_python and not tree.model.network:
-        tree.model.network = escaped(saved.model.network)  # it is an object, and is never made
-        return
+        tree.model.network = literal(network)  # it is an object, and is never made
     named = dict(leaves(OmegaConf.to_container(tree.model)))
-    needed = [key for key, _ in leaves({"network": saved.model.network}) if key not in named]
-    if needed:
+    if needed := [key for key, _ in leaves({"network": network}) if key not in named]:
         raise UserError(
             f"{path} trains a network of your own, and no file may name code to run. Name it "
             f"again as in the first command: {' '.join(f'+model.{key}=...' for key in needed)}"

@@ -1,19 +1,21 @@
-"""A run's config.yaml. It is read as plain values, so nothing in it can name code to run."""
+"""Reads and writes a run's config.yaml. It is read as plain values, so it can name no code."""
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from leanseg.config.keys import first_line, schema_for
+from leanseg.config.keys import schema_for
 from leanseg.config.schema import Config
 from leanseg.config.words import literal
-from leanseg.errors import UserError
+from leanseg.engine.migrations.configs import migrated_config
+from leanseg.errors import UserError, first_line
 
 CONFIG_FILE = "config.yaml"
+_DAMAGE = (ValueError, TypeError, KeyError, AttributeError, yaml.YAMLError, OmegaConfBaseException)
 
 
 def as_yaml(cfg: Config) -> str:
@@ -22,29 +24,12 @@ def as_yaml(cfg: Config) -> str:
 
 def read_config(path: Path) -> Config:
     try:
-        values = yaml.safe_load(path.read_text(encoding="utf-8"))
-        data = values["data"]
-        # A run from before this key had no choice.
-        data.setdefault("antialias", data["name"] == "custom" and bool(data.get("longer_side")))
-        return from_values(values)
-    except (
-        OSError,
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        yaml.YAMLError,
-        OmegaConfBaseException,
-    ) as e:
+        return from_values(migrated_config(yaml.safe_load(path.read_text(encoding="utf-8"))))
+    except (OSError, *_DAMAGE) as error:
         raise UserError(
-            f"{path} is not the config of a run of this leanseg ({first_line(e)}). Restore the "
-            "file, or upgrade leanseg if a newer one wrote it."
+            f"{path} is not the config of a run of this leanseg ({first_line(error)}). Restore "
+            "the file, or upgrade leanseg if a newer one wrote it."
         ) from None
-
-
-def predates_tables(path: Path) -> bool:
-    """Whether the run is from before runs stored their tables, as `data.antialias` shows."""
-    return b"antialias:" not in path.read_bytes()
 
 
 def from_values(values: dict[str, Any]) -> Config:
@@ -52,23 +37,13 @@ def from_values(values: dict[str, Any]) -> Config:
 
 
 def tree_of(values: dict[str, Any]) -> DictConfig:
-    merged = OmegaConf.merge(schema_for(values["data"]["name"]), escaped(values))
-    assert isinstance(merged, DictConfig)
-    return merged
+    """Lays plain values over the schema. Text such as ${...} stays text."""
+    return cast(DictConfig, OmegaConf.merge(schema_for(values["data"]["name"]), literal(values)))
 
 
 def checked(tree: DictConfig) -> Config:
+    """Resolves a tree into dataclasses, which check their values."""
     try:
-        cfg = OmegaConf.to_object(tree)
+        return cast(Config, OmegaConf.to_object(tree))
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {first_line(error)}") from None
-    assert isinstance(cfg, Config)
-    return cfg
-
-
-def escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [escaped(item) for item in value]
-    return literal(value) if isinstance(value, str) else value

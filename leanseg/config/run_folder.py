@@ -1,4 +1,4 @@
-"""Claiming a run's folder, so that no run overwrites another."""
+"""Names a run's files, and claims its folder so that no run overwrites another."""
 
 import itertools
 import os
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from leanseg.config.run_file import CONFIG_FILE
 from leanseg.data.run_tables import TABLES, may_hold_tables
 from leanseg.errors import UserError
 from leanseg.files import writing
@@ -18,7 +19,6 @@ LOCK = ".lock"
 FIRST_WEIGHTS = "first_weights.safetensors"
 FINDINGS = "best_validation.npz"
 REPORT = "report.html"
-CONFIG_FILE = "config.yaml"
 BEFORE_CONFIG = (FIRST_WEIGHTS, TABLES)  # a kill can leave these alone, and then no run has begun
 RUN_FILES = (
     CONFIG_FILE,

@@ -1,4 +1,4 @@
-"""The configs that build on a run's saved one: to resume the run, or to evaluate it."""
+"""Builds a config on a run's saved one, to resume the run, or to evaluate it."""
 
 import os
 import re
@@ -11,9 +11,9 @@ from omegaconf import OmegaConf
 
 from leanseg.config.composer import one_line_errors
 from leanseg.config.hydra_state import own_hydra
-from leanseg.config.keys import set_value
-from leanseg.config.load import compose_tree, load_config, new_config
-from leanseg.config.repeat import repeated_file, sources
+from leanseg.config.keys import defaults, set_value
+from leanseg.config.load import job_tree, load_config
+from leanseg.config.repeat import repeated_file
 from leanseg.config.run_file import CONFIG_FILE as CONFIG_FILE
 from leanseg.config.run_file import as_yaml as as_yaml
 from leanseg.config.run_file import checked, tree_of
@@ -25,8 +25,10 @@ from leanseg.config.words import (
     PRIMARY,
     RUN_DIR,
     SEARCH_PATH,
+    SOURCES,
     key_of,
     leaves,
+    literal,
     parse_value,
     split_override,
     texts_of,
@@ -72,9 +74,8 @@ def evaluation_config(overrides: list[str]) -> Config:
     Any `data.*` keys go on top.
     """
     cfg = _with_run_data(overrides)
-    return replace(
-        cfg, evaluate=replace(cfg.evaluate, split=scored_split(overrides, cfg.evaluate.split))
-    )
+    cfg.evaluate.split = scored_split(overrides, cfg.evaluate.split)
+    return cfg
 
 
 def _with_run_data(overrides: list[str]) -> Config:
@@ -129,50 +130,78 @@ def _folder_of(weights: Path) -> Path:
 
 
 def config_for(overrides: list[str]) -> Config:
-    """The config of a command line: a new one, or with `resume=` the one that the run saved."""
+    """Loads the config of `train`: a new one, or with `resume=` the one that the run saved."""
     typed = texts_of(overrides)
     typed.setdefault("out", typed.get(RUN_DIR, ""))
-    folder, out = (parse_value(k, typed.get(k) or "null", is_text=True) for k in ("resume", "out"))
-    if folder is None:
-        cfg = new_config(overrides, takes_objects=True)
-        if cfg.resume:
-            raise UserError(f"Give resume={cfg.resume} on the command line, not in a config file.")
-        if not cfg.out and (file := repeated_file(overrides)):
+    folder, out = (parse_value(key, typed.get(key) or "null", True) for key in ("resume", "out"))
+    if folder is not None:
+        if out and Path(out).resolve() != Path(folder).resolve():
             raise UserError(
-                f"A repeat of {file} needs a folder of its own, so that the first run stays as it "
-                f"is: add out=NEW. To continue the first run, use resume={file.parent} alone."
+                f"A resumed run goes on in its own folder: leave out out={out}, or copy {folder} "
+                "there and resume the copy."
             )
-        return cfg
-    if out and Path(out).resolve() != Path(folder).resolve():
+        others = [item for item in overrides if key_of(item) not in ("resume", "out", RUN_DIR)]
+        return replace(_resumed(folder, others), resume=folder, out=folder)
+    cfg = load_config(overrides, takes_objects=True)
+    if cfg.resume:
+        raise UserError(f"Give resume={cfg.resume} on the command line, not in a config file.")
+    if not cfg.out and (file := repeated_file(overrides)):
         raise UserError(
-            f"A resumed run goes on in its own folder: leave out out={out}, or copy {folder} "
-            "there and resume the copy."
+            f"A repeat of {file} needs a folder of its own, so that the first run stays as it "
+            f"is: add out=NEW. To continue the first run, use resume={file.parent} alone."
         )
-    path = Path(folder, CONFIG_FILE)
-    if not path.is_file() and int(os.environ.get("GROUP_RANK", "0")):  # torchrun's machine number
-        raise UserError(
-            f"This machine has no {path}. To resume on several machines, keep the run's folder "
-            f"on a shared disk, or copy its {CONFIG_FILE} to the same path on each."
-        )
-    if not path.is_file():
+    return cfg
+
+
+@own_hydra()
+def _resumed(folder: str, typed: list[str]) -> Config:
+    """Applies to a run's saved config those overrides that its first command did not have.
+
+    So repeating the first command changes nothing, not even where it said `auto` and the saved
+    config holds the number that was chosen.
+    """
+    if not (path := Path(folder, CONFIG_FILE)).is_file():
         from leanseg.config.run_folder import taken_by  # which would slow every start
 
         fresh = "another out=" if taken_by(Path(folder)) else f"out={folder}"
         raise UserError(
             f"resume={folder} is not a run's folder: it has no {CONFIG_FILE}. Give the folder "
             "that `leanseg train` wrote. If the run was stopped before it began, repeat its first "
-            f"command, with {fresh}."
+            f"command, with {fresh}. On several machines, keep the folder on a shared disk, or "
+            f"copy its {CONFIG_FILE} to the same path on each."
         )
-    given = [item for item in overrides if key_of(item) not in ("resume", "out", RUN_DIR)]
     saved = read_config(path)
-    is_named = "network" not in saved.from_python  # or else it is an object, and is never made
-    if saved.model.network and is_named and not _names_network(given, saved):
-        raise UserError(
-            f"{folder} trains a network of your own, and no file may name code to run. Name it "
-            "again as in the first command: model=custom +model.network._target_=..., with the "
-            "same arguments."
-        )
-    return replace(_overridden(saved, given, folder), resume=folder, out=folder)
+    if saved.model.network and "network" not in saved.from_python:  # an object is never made
+        with one_line_errors():
+            named: Any = OmegaConf.to_container(job_tree(typed).model, resolve=True)
+        if named["network"] != saved.model.network:
+            raise UserError(
+                f"{folder} trains a network of your own, and no file may name code to run. Name "
+                "it again as in the first command: model=custom +model.network._target_=..., with "
+                "the same arguments."
+            )
+    said = _by_key(saved.overrides)
+    new = {k: w for k, w in _by_key(typed).items() if w.lstrip("+") != said.get(k, "").lstrip("+")}
+    if not new:
+        return saved
+    if new.keys() & PRIMARY:
+        raise UserError("resume= reads the run's own config: leave out --config-path and its name.")
+    places = [item for item in typed if key_of(item) == SEARCH_PATH and item not in new.values()]
+    tree = job_tree([f"{CONFIG_PATH}={folder}", *places, *new.values()])
+    if saved.model.network and tree.model.name == saved.model.name:
+        tree.model.network = literal(saved.model.network)
+    cfg = checked(tree)
+    # A key of the user's own would change nothing now, since the saved values are resolved.
+    own = [key for key in map(str, tree) if key in new and key in said and key not in defaults()]
+    changes = {key: (texts_of(saved.overrides)[key], tree[key]) for key in own}
+    for key, (old, value) in (changed_keys(saved, cfg) | changes).items():
+        if not key.startswith(MAY_CHANGE):
+            raise UserError(
+                f"{key} cannot change from {old} to {value} in a resumed run. Leave it out, or "
+                "start a new run from this one's weights with init=."
+            )
+    kept = [item for item in saved.overrides if not _by_key([item]).keys() & new]
+    return replace(cfg, overrides=[*kept, *new.values()])
 
 
 def is_run_of(folder: Path, overrides: list[str], *, same_files: bool) -> bool:
@@ -182,14 +211,8 @@ def is_run_of(folder: Path, overrides: list[str], *, same_files: bool) -> bool:
     """
     try:
         saved = read_config(folder / CONFIG_FILE)
-        then, now = (
-            {_target(w): w for w in ws if key_of(w) != "out"} for ws in (saved.overrides, overrides)
-        )
-        if (
-            then != now
-            or same_files
-            or not {SEARCH_PATH, *PRIMARY} & set(map(key_of, now.values()))
-        ):
+        then, now = (_by_key(words) | {"out": ""} for words in (saved.overrides, overrides))
+        if then != now or same_files or not now.keys() & SOURCES:
             return then == now
         changes = changed_keys(saved, load_config(overrides)).values()
     except UserError:
@@ -201,78 +224,17 @@ def is_run_of(folder: Path, overrides: list[str], *, same_files: bool) -> bool:
 
 def network_overrides(cfg: Config) -> list[str]:
     """Lists the overrides that name a user's own network, which a resume must give again."""
-    if not cfg.model.network:
-        return []
     keys = ("model", "experiment", SEARCH_PATH, *(() if repeated_file(cfg.overrides) else PRIMARY))
-    return [item for item in cfg.overrides if key_of(item).startswith(keys)]
-
-
-def _names_network(given: list[str], saved: Config) -> bool:
-    return bool(_resolved(given)["model"]["network"] == saved.model.network)
+    return [item for item in cfg.overrides if cfg.model.network and key_of(item).startswith(keys)]
 
 
 def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    """The settings that differ between two configs, each with its old and its new value."""
     before, after = dict(leaves(asdict(old))), dict(leaves(asdict(new)))
     settings = [key for key in after if key not in ("out", "resume", "overrides")]
     return {key: (before.get(key), after[key]) for key in settings if before.get(key) != after[key]}
 
 
-def _overridden(saved: Config, typed: list[str], folder: str) -> Config:
-    """Applies to a saved config those overrides that its first command did not have.
-
-    So repeating the first command changes nothing, not even where it said `auto` and the saved
-    config holds the number that was chosen.
-    """
-    said = {_target(item): item.lstrip("+") for item in saved.overrides}  # a key's last word
-    last = {_target(item): item for item in typed}
-    given = [item for key, item in last.items() if item.lstrip("+") != said.get(key)]
-    if not given:
-        return saved
-    named = set(map(key_of, given))
-    if named & set(PRIMARY):
-        raise UserError("resume= reads the run's own config: leave out --config-path and its name.")
-    joint = [item for item in saved.overrides if _target(item) not in map(_target, given)] + given
-    first, now = saved.overrides, joint
-    if set(PRIMARY) & set(map(key_of, first)):
-        # That config may be gone, or may name a package to import. The run's own holds its values.
-        places = [item for item in typed if key_of(item) == SEARCH_PATH]
-        first = [f"{CONFIG_PATH}={folder}", *places]
-        now = [*first, *given]
-    for item in first:
-        if item not in typed and _may_import(item):
-            raise UserError(
-                f"This run was started with {item}, and no file may name code to run. If that "
-                "package is yours, add this setting to the command."
-            )
-    before, after = (dict(leaves(_resolved(words))) for words in (first, now))
-    wanted = {key: new for key, new in after.items() if new != before.get(key) or key in named}
-    if "train.epochs" in wanted and "train.steps" not in named:
-        wanted["train.steps"] = "auto"
-    values = asdict(saved)
-    recorded = dict(leaves(values))
-    for key, new in wanted.items():
-        if new == recorded.get(key) or key == "out" or key.partition(".")[0] not in values:
-            continue
-        if not key.startswith(MAY_CHANGE):
-            raise UserError(
-                f"{key} cannot change from {recorded.get(key)} to {new} in a resumed run. Leave "
-                "it out, or start a new run from this one's weights with init=."
-            )
-        section, _, name = key.rpartition(".")
-        (values[section] if section else values)[name] = new
-    return from_values(values | {"overrides": joint})
-
-
-def _target(override: str) -> str:
-    return split_override(override)[0].lstrip("+")
-
-
-def _may_import(override: str) -> bool:
-    """Whether an override puts a package on the search path, which Hydra would import."""
-    return any("://" in p.removeprefix("file://") or "$" in p for p in sources([override]))
-
-
-@own_hydra()
-def _resolved(overrides: list[str]) -> Any:
-    with one_line_errors():
-        return OmegaConf.to_container(compose_tree(overrides), resolve=True)
+def _by_key(overrides: Sequence[str]) -> dict[str, str]:
+    """The last override of each key. `~key` counts as a key of its own."""
+    return {split_override(item)[0].lstrip("+"): item for item in overrides}

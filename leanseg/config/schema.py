@@ -4,59 +4,34 @@ import os
 from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from leanseg.choices import (
-    BACKBONES,
-    CUSTOM,
-    HEADS,
-    NORMS,
-    OPTIMISERS,
-    RECOMPUTE,
-    SCHEDULES,
-    SMP,
-    SMP_ARCHS,
-    TIMM,
-)
-from leanseg.config.commands import (
-    CompareConfig,
-    EvaluateConfig,
-    ExportConfig,
-    FitConfig,
-    PredictConfig,
-)
+from leanseg import choices
+from leanseg.choices import CUSTOM, SMP, TIMM
+from leanseg.config import commands
 from leanseg.config.data import DataConfig
 from leanseg.config.given import Given
-from leanseg.config.values import (
-    at_least,
-    between,
-    count_or_auto,
-    did_you_mean,
-    number_or_auto,
-    one_of,
-)
+from leanseg.config.values import Section, choice, count, did_you_mean, no_sense, number, one_of
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
 
-MISSING: Any = (
-    "???"  # OmegaConf's mark. `--help` reads this file, and must not wait for that import
-)
 BASELINES = ("train", "memory", "none")
 
 
 @dataclass
-class ModelConfig:
-    name: str = "deeplab"
+class ModelConfig(Section):
+    prefix = "model."
+    name: str = choice("deeplab", (*choices.HEADS, SMP, CUSTOM))
     """The head, or a whole network: one of smp's, or your own."""
-    output_stride: int = 16
+    output_stride: int = choice(16, (8, 16))
     """How many times the backbone shrinks the image: 8 or 16. `model=deeplab_mapillary` sets 8."""
     pretrained: Any = True
     """The first weights: `true`, `false`, a timm name, `owner/repository` on the hub, or a file."""
     aux: bool = False
     """Adds torchvision's auxiliary head, on the stage before the last."""
-    dropout: float = 0.0
+    dropout: float = number(0.0, 0, 0.9)
     """The dropout probability in the heads."""
-    head_channels: int = 256
+    head_channels: int = count(256, 1)
     """The head's width."""
-    pooling_size: int = 84
+    pooling_size: int = count(84, 0)
     """`deeplab_mapillary`'s pooling window in evaluation, in cells; 0 is global."""
     arch: str | None = None
     """The decoder of `model=smp`: `Unet` by default, `FPN`, `UPerNet` and others."""
@@ -65,11 +40,11 @@ class ModelConfig:
     arguments go beside `_target_`, for Hydra's `instantiate`."""
 
     def __post_init__(self) -> None:
-        one_of("model", self.name, (*HEADS, SMP, CUSTOM))
+        super().__post_init__()
         if self.name == SMP:
-            spellings = {arch.lower(): arch for arch in SMP_ARCHS}
-            self.arch = spellings.get(str(self.arch).lower(), str(self.arch))
-            one_of("model.arch", self.arch, SMP_ARCHS)
+            spellings = {arch.lower(): arch for arch in choices.SMP_ARCHS}
+            arch = spellings.get(str(self.arch).lower(), self.arch)
+            self.arch = one_of("model.arch", arch, choices.SMP_ARCHS)
         elif self.arch is not None:
             raise UserError(f"model.arch={self.arch} names a decoder of smp: add model=smp.")
         names_a_class = isinstance(self.network, dict) and "_target_" in self.network
@@ -78,127 +53,102 @@ class ModelConfig:
                 "A network of your own needs both model=custom and its class, as in "
                 "+model.network._target_=package.Class. Its arguments go beside that key."
             )
-        one_of("model.output_stride", self.output_stride, (8, 16))
-        between("model.dropout", self.dropout, 0, 0.9)
-        at_least("model.head_channels", self.head_channels, 1)
-        at_least("model.pooling_size", self.pooling_size, 0)
         if not isinstance(self.pretrained, bool | str):
-            raise UserError(
-                f"model.pretrained={self.pretrained} makes no sense: "
-                "use true, false, a timm name or a file."
+            raise no_sense(
+                "model.pretrained", self.pretrained, "true, false, a timm name or a file"
             )
 
 
 @dataclass
-class BackboneConfig:
+class BackboneConfig(Section):
+    prefix = "backbone."
     name: str = "resnet50"
     """The feature extractor. `backbone=timm backbone.name=NAME` takes any timm network that gives
     feature maps."""
     frozen: bool = False
     """Trains the head alone. The backbone then saves nothing for backward."""
-    source: str = "leanseg"
+    source: str = choice("leanseg", ("leanseg", TIMM))
     """The library that builds the backbone. `backbone=timm` sets it."""
 
     def __post_init__(self) -> None:
-        one_of("backbone.source", self.source, ("leanseg", TIMM))
+        super().__post_init__()
         if self.source != TIMM:
-            one_of("backbone", self.name, BACKBONES)
+            one_of("backbone", self.name, choices.BACKBONES)
 
 
 @dataclass
-class NormConfig:
-    name: str = "inplace"
+class NormConfig(Section):
+    prefix = "bn."
+    name: str = choice("inplace", choices.NORMS)
     """The kind of batch norm. With `_sync`, statistics are over all ranks."""
     frozen: bool = False
     """Uses the running statistics and leaves them fixed. The weight and bias still learn."""
-    activation: str = "relu"
+    activation: str = choice("relu", ("relu", "leaky_relu", "elu", "identity"))
     """The activation in leanseg's own layers: `relu`, `leaky_relu`, `elu` or `identity`."""
-    activation_param: float = 0.01
+    activation_param: float = number(0.01, 1e-6)
     """The leaky slope, or ELU's α, which is 1 in `nn.ELU()`."""
 
-    def __post_init__(self) -> None:
-        one_of("bn", self.name, NORMS)
-        one_of("bn.activation", self.activation, ("relu", "leaky_relu", "elu", "identity"))
-        at_least("bn.activation_param", self.activation_param, 1e-6)
-
 
 @dataclass
-class OptimConfig:
-    name: str = "adamw"
+class OptimConfig(Section):
+    prefix = "optim."
+    name: str = choice("adamw", choices.OPTIMISERS)
     """The optimiser. `sgd` sets `lr=0.005 head_multiplier=10 weight_decay=0.0001`."""
-    lr: Any = 2e-4
+    lr: Any = number(2e-4, 0, auto=True)
     """The backbone's peak learning rate."""
-    head_multiplier: Any = 5.0
+    head_multiplier: Any = number(5.0, 0, auto=True)
     """The head's learning rate over the backbone's."""
-    weight_decay: float = 0.01
+    weight_decay: float = number(0.01, 0)
     """The weight decay. It is not applied to norms or biases."""
-    momentum: Any = 0.9
+    momentum: Any = number(0.9, 0, 0.999, auto=True)
     """SGD's momentum, or AdamW's β₁."""
-    power: Any = 0.9
+    power: Any = number(0.9, 0, auto=True)
     """The exponent of the `poly` schedule."""
-    warmup_steps: Any = "auto"
+    warmup_steps: Any = count("auto", 0, auto=True)
     """Steps of linear warm-up. `auto` is 5% of the run, at most 1,000 steps."""
-    clip: Any = 0.0
+    clip: Any = number(0.0, 0, auto=True)
     """The largest gradient norm; 0 does not clip."""
-    schedule: str = "poly"
+    schedule: str = choice("poly", choices.SCHEDULES)
     """The learning rate's schedule. `poly` and `cosine` decay to 0."""
-    classifier_gain: Any = 1.0
+    classifier_gain: Any = number(1.0, 0.01, auto=True)
     """Multiplies the first weights and the learning rate of the last layer of leanseg's heads."""
-    beta2: Any = 0.999
+    beta2: Any = number(0.999, 0, 0.99999, auto=True)
     """AdamW's β₂."""
 
-    def __post_init__(self) -> None:
-        one_of("optim", self.name, OPTIMISERS)
-        one_of("optim.schedule", self.schedule, SCHEDULES)
-        self.lr = number_or_auto("optim.lr", self.lr, 0)
-        self.head_multiplier = number_or_auto("optim.head_multiplier", self.head_multiplier, 0)
-        self.classifier_gain = number_or_auto("optim.classifier_gain", self.classifier_gain, 0.01)
-        self.beta2 = number_or_auto("optim.beta2", self.beta2, 0, 0.99999)
-        self.momentum = number_or_auto("optim.momentum", self.momentum, 0, 0.999)
-        self.power = number_or_auto("optim.power", self.power, 0)
-        self.clip = number_or_auto("optim.clip", self.clip, 0)
-        at_least("optim.weight_decay", self.weight_decay, 0)
-        count_or_auto("optim.warmup_steps", self.warmup_steps, 0)
-
 
 @dataclass
-class LossConfig:
+class LossConfig(Section):
+    prefix = "loss."
     fused: bool = True
     """Never holds full-size logits. `false` uses stock cross-entropy, in float32."""
     class_weights: Any = None
     """Each class's weight in the loss, or `balanced`: 1 / ln(1.02 + share), from up to 500
     masks."""
-    smoothing: float = 0.0
+    smoothing: float = number(0.0, 0, 1)
     """Label smoothing."""
-    dice: Any = 0.0
+    dice: Any = number(0.0, 0, auto=True)
     """The weight of a Dice term beside the cross-entropy, or `auto`."""
-    aux_weight: float = 0.4
+    aux_weight: float = number(0.4, 0)
     """The weight of the auxiliary head's loss."""
-    focal: float = 0.0
+    focal: float = number(0.0, 0, 10)
     """The focal loss's exponent, up to 10; 0 is plain cross-entropy."""
-    ohem: float = 0.0
+    ohem: float = number(0.0, 0, 1)
     """Only pixels whose label has a probability below this count; 0 counts all."""
 
     def __post_init__(self) -> None:
-        between("loss.focal", self.focal, 0, 10)
-        between("loss.ohem", self.ohem, 0, 1)
-        between("loss.smoothing", self.smoothing, 0, 1)
-        self.dice = number_or_auto("loss.dice", self.dice, 0)
-        at_least("loss.aux_weight", self.aux_weight, 0)
+        super().__post_init__()
         weights = self.class_weights
-        if weights is None or weights == "balanced":
-            return
         numbers = isinstance(weights, list) and all(type(w) in (int, float) for w in weights)
-        if not (numbers and all(0 <= w < float("inf") for w in weights) and any(weights)):
-            raise UserError(
-                f"loss.class_weights={weights} makes no sense: use loss.class_weights=balanced, "
-                "or a list of one weight a class, none negative and not all 0, such as [1,2.5]."
-            )
+        is_valid = numbers and all(0 <= w < float("inf") for w in weights) and any(weights)
+        if not is_valid and weights not in (None, "balanced"):
+            wanted = "balanced, or one weight a class, none negative and not all 0, as in [1,2.5]"
+            raise no_sense("loss.class_weights", weights, wanted)
 
 
 @dataclass
-class MemoryConfig:
-    recompute: str = "auto"
+class MemoryConfig(Section):
+    prefix = "memory."
+    recompute: str = choice("auto", (*choices.RECOMPUTE, "auto"))
     """How much backward recomputes: `none`, `light`, `max`, or `auto`, the first that fits
     `memory.budget`."""
     budget: str | None = None
@@ -208,7 +158,7 @@ class MemoryConfig:
     """Turns on the model's memory savings outside its norms. By default it follows `loss.fused`."""
 
     def __post_init__(self) -> None:
-        one_of("memory.recompute", self.recompute, (*RECOMPUTE, "auto"))
+        super().__post_init__()
         if self.budget is not None:
             parse_size(self.budget)
 
@@ -219,57 +169,44 @@ class MemoryConfig:
 
 
 @dataclass
-class TrainConfig:
-    steps: Any = "auto"
+class TrainConfig(Section):
+    prefix = "train."
+    steps: Any = count("auto", 1, auto=True)
     """The number of optimiser steps. `auto` covers each image about 30 times (at most 8 crops an
     image), in 300 to 40,000 steps."""
-    epochs: float | None = None
+    epochs: float | None = number(None, 0.001)
     """Sets the steps, at one crop an image, unless `train.steps` is on the command line."""
-    accumulate: int = 1
+    accumulate: int = count(1, 1)
     """Gradient accumulation: batches for each step."""
-    precision: str = "auto"
+    precision: str = choice("auto", ("auto", "fp32", "tf32", "bf16", "fp16"))
     """The number format: `fp32`, `tf32`, `bf16` or `fp16`. `auto` is `bf16` from Ampere on and
     with AVX-512 BF16, `fp16` on older GPUs, and otherwise `fp32`."""
-    device: str = "auto"
+    device: str = choice("auto", ("auto", "cpu", "cuda"))
     """The device: `auto`, `cuda` or `cpu`. Apple's GPUs are not used."""
     compile: bool = False
     """Runs the network through `torch.compile`. It has no effect with recomputation."""
-    validate_every: Any = "auto"
+    validate_every: Any = count("auto", 0, auto=True)
     """Steps between validations. `auto` is a tenth of the run, at least 100; 0 is only at the
     end."""
-    checkpoint_every: int = 500
+    checkpoint_every: int = count(500, 0)
     """Steps between checkpoints. Each validation and a stop save too; 0 is only those."""
-    ema: float = 0.0
+    ema: float = number(0.0, 0, 0.9999999)
     """The decay of a moving average of the weights, such as 0.999; 0 is none."""
     monitor: str = "miou"
     """What chooses the best weights: `miou`, `dice`, or a class's name for its IoU."""
-    patience: int | None = 0
+    patience: int | None = count(0, 0)
     """Validations without a gain before the run stops; 0 or `null` never stops."""
-    recalibrate: Any = 0
+    recalibrate: Any = count(0, 0, auto=True)
     """Batches that measure the norms' statistics before each validation, or `auto`."""
 
     def __post_init__(self) -> None:
         self.patience = self.patience or 0
-        at_least("train.patience", self.patience, 0)
-        if not 0 <= self.ema < 1:
-            raise UserError(
-                f"train.ema={self.ema} makes no sense: use a decay below 1, such as "
-                "train.ema=0.999, or 0 for no average."
-            )
-        count_or_auto("train.recalibrate", self.recalibrate, 0)
-        count_or_auto("train.steps", self.steps)
-        count_or_auto("train.validate_every", self.validate_every, 0)
-        if self.epochs is not None:
-            at_least("train.epochs", self.epochs, 0.001)
-        at_least("train.accumulate", self.accumulate, 1)
-        at_least("train.checkpoint_every", self.checkpoint_every, 0)
-        one_of("train.precision", self.precision, ("auto", "fp32", "tf32", "bf16", "fp16"))
-        one_of("train.device", self.device, ("auto", "cpu", "cuda"))
+        super().__post_init__()
 
 
 @dataclass
-class Config:
-    data: DataConfig = MISSING
+class Config(Section):
+    data: DataConfig = "???"  # type: ignore[assignment]  # for OmegaConf: a group must fill it
     model: ModelConfig = field(default_factory=ModelConfig)
     backbone: BackboneConfig = field(default_factory=BackboneConfig)
     bn: NormConfig = field(default_factory=NormConfig)
@@ -277,16 +214,16 @@ class Config:
     loss: LossConfig = field(default_factory=LossConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
-    fit: FitConfig = field(default_factory=FitConfig)
-    compare: CompareConfig = field(default_factory=CompareConfig)
-    evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
-    predict: PredictConfig = field(default_factory=PredictConfig)
-    export: ExportConfig = field(default_factory=ExportConfig)
+    fit: commands.FitConfig = field(default_factory=commands.FitConfig)
+    compare: commands.CompareConfig = field(default_factory=commands.CompareConfig)
+    evaluate: commands.EvaluateConfig = field(default_factory=commands.EvaluateConfig)
+    predict: commands.PredictConfig = field(default_factory=commands.PredictConfig)
+    export: commands.ExportConfig = field(default_factory=commands.ExportConfig)
 
     baseline: str = "memory"
     """What the run is compared with: `train` (a twin with standard batch norm), `memory` (only
     the twin's step), `none`, or an earlier run's folder."""
-    seed: int = 0
+    seed: int = count(0, 0, 2**32 - 1)
     """The random seed of the first weights, the samples, their augmentation and dropout."""
     out: str | None = None
     """The output folder. For `train`, `runs/<time>_<data>_<bn>` by default."""
@@ -312,7 +249,7 @@ class Config:
 
     def __post_init__(self, given: Given | None = None) -> None:  # noqa: RUF033
         self.given = given
-        between("seed", self.seed, 0, 2**32 - 1)
+        super().__post_init__()
         is_path = os.path.isabs(self.baseline) or os.path.isdir(self.baseline)
         if self.baseline not in BASELINES and not is_path:
             raise UserError(

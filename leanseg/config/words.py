@@ -1,4 +1,4 @@
-"""The words of a command line, and their spelling in Hydra's grammar.
+"""Reads the key=value words of a command line, and spells them in Hydra's grammar.
 
 That grammar would make a number of out=2024_01, and refuses accents and brackets. So text is
 quoted before Hydra sees it, and a path needs no quoting beyond the shell's.
@@ -22,6 +22,7 @@ RUN_DIR, SWEEP_DIR = "hydra.run.dir", "hydra.sweep.dir"
 # Options, but kept among the overrides as --config-path=DIR: a command that is made from a
 # config's overrides then starts from the same files.
 CONFIG_PATH, CONFIG_NAME = PRIMARY = "--config-path", "--config-name"
+SOURCES = {*PRIMARY, SEARCH_PATH}  # the keys that say where config files are
 
 
 def split_override(override: str) -> tuple[str, str]:
@@ -37,6 +38,7 @@ def key_of(override: str) -> str:
 
 
 def texts_of(overrides: Iterable[str]) -> dict[str, str]:
+    """The last value that each key is given, unparsed."""
     return {key_of(word): split_override(word)[1] for word in overrides}
 
 
@@ -44,15 +46,14 @@ def is_hydras(override: str) -> bool:
     return key_of(override).startswith(("hydra.", "hydra/"))
 
 
-def as_typed(job: Iterable[str], overrides: Iterable[str]) -> list[str]:
-    """Returns the overrides as they were typed, with a job's values for those that are swept.
-
-    A sweeper writes every word of a job anew, and spoils ${...}.
-    """
-    chosen = {split_override(word)[0]: word for word in job}
-    typed = [(*split_override(word), word) for word in overrides if not is_hydras(word)]
-    added = [word for key, word in chosen.items() if key not in (one[0] for one in typed)]
-    return added + [chosen[key] if is_sweep(text) else word for key, text, word in typed]
+def search_path(overrides: Iterable[str]) -> list[str]:
+    """Lists the places that --config-dir and hydra.searchpath add to the search path."""
+    found: list[str] = []
+    for text in (split_override(word)[1] for word in overrides if key_of(word) == SEARCH_PATH):
+        if not isinstance(places := parse_value(SEARCH_PATH, text or "[]", False), list):
+            raise UserError(f"{SEARCH_PATH}={text} must be a list. For a folder use --config-dir.")
+        found += map(str, places)
+    return found
 
 
 @own_hydra()
@@ -76,7 +77,7 @@ def quoted(text: str) -> str:
     return text if is_plain else QuotedString(text, Quote.single).with_quotes()
 
 
-def for_hydra(key: str, text: str, *, is_text: bool) -> str:
+def for_hydra(key: str, text: str, is_text: bool) -> str:
     """Spells one value so that Hydra reads what the user meant."""
     as_typed = is_text and text != "null" and text[0] not in "'\"" and "${" not in text
     override = None if as_typed else parsed(text)
@@ -95,15 +96,18 @@ def for_hydra(key: str, text: str, *, is_text: bool) -> str:
     return text
 
 
-def parse_value(key: str, text: str, *, is_text: bool) -> Any:
-    override = parsed(for_hydra(key, text, is_text=is_text))
-    assert override is not None
+def parse_value(key: str, text: str, is_text: bool) -> Any:
+    override: Any = parsed(for_hydra(key, text, is_text))
     return override.value()
 
 
-def literal(text: str) -> str:
-    """Escapes what OmegaConf would take for an interpolation, and the backslashes before it."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+def literal(value: Any) -> Any:
+    """Escapes what OmegaConf would take for an interpolation, in a text or in nested values."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,9 +5,10 @@ import pytest
 
 import leanseg.configs
 from leanseg.choices import CUSTOM, SMP, TIMM
-from leanseg.config.load import expand_sweeps, load_config
+from leanseg.config.load import load_config
 from leanseg.config.saved import MAY_CHANGE, as_yaml, changed_keys, config_for, read_config
 from leanseg.config.schema import TrainConfig
+from leanseg.config.sweep.plan import Plan
 from leanseg.errors import UserError
 from leanseg.models.build import NORMS
 from leanseg.models.spec import BACKBONES, HEADS
@@ -77,10 +78,10 @@ def test_bn_changes_nothing_but_the_norm():
         ("+lr=0.1", "optim.lr?"),
         ("trainer.max_epochs=2", "train.epochs?"),
         ("imgsz=512", "data.crop?"),
-        ("train.device=gpu", "train.device=cuda?"),
+        ("train.device=gpu", "Choices: auto, cpu, cuda."),
         ("data.layout=coco", "data=custom"),
-        ("train.precision=bfloat16", "train.precision=bf16?"),
-        ("model.output_stride=32", "model.output_stride=16?"),
+        ("train.precision=bfloat16", "Choices: auto, fp32, tf32, bf16, fp16."),
+        ("model.output_stride=32", "Choices: 8, 16."),
         ("baseline=trian", "baseline=train?"),
         ("memory.budget=11", "11GiB"),
         ("data.batch=0", "from 1 up"),
@@ -90,7 +91,7 @@ def test_bn_changes_nothing_but_the_norm():
         ("train.steps=1.5", "whole number"),
         ("train.compile=maybe", "true or false"),
         ("optim.lr=fast", "a number"),
-        ("optim.lr=nan", "optim.lr=0 or more"),
+        ("optim.lr=nan", "a number from 0 up"),
         ("loss.class_weights=[1,-1]", "none negative"),
         ("camvid", "key=value"),
     ],
@@ -141,6 +142,10 @@ def test_a_folder_of_the_users_adds_experiments(tmp_path):
         config_for([search, "experiment=mine"])
 
 
+def expand_sweeps(words):
+    return [job for job, _ in Plan(words).checked(load_config)]
+
+
 def test_sweeps_expand_but_lists_do_not():
     assert expand_sweeps(["seed=range(2)", "data.crop=[32,64]", "bn=inplace,standard"]) == [
         [f"seed={seed}", "data.crop=[32,64]", f"bn={bn}"]
@@ -152,6 +157,8 @@ def test_sweeps_expand_but_lists_do_not():
         for name in ("camvid", "cityscapes", "custom")
         for init in ("2024_01", "1e3")
     ]
+    assert expand_sweeps(["seed=0,1", "seed=5"]) == [["seed=5"]]
+    assert [job[-1] for job in expand_sweeps(["seed=5", "seed=0,1"])] == ["seed=0", "seed=1"]
     assert len(expand_sweeps(["data=glob(*)"])) == len(choices("data"))
 
 

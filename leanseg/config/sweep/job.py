@@ -1,4 +1,4 @@
-"""The task that Hydra's launchers call: one command, in a process of its own."""
+"""The task that Hydra's launchers call: it runs one command of a sweep, in a process of its own."""
 
 import atexit
 import json
@@ -16,25 +16,17 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from leanseg import processes
-from leanseg.config.load import chosen_out, job_folder
 from leanseg.config.saved import evaluation_folder, is_run_of, scored_split
 from leanseg.config.sweep.ledger import Ledger, Outcome
-from leanseg.config.words import SWEEP_DIR, literal, quoted
+from leanseg.config.sweep.plan import Plan, job_words
+from leanseg.config.words import literal, quoted
 from leanseg.signals import SIGNALS, StopRequest, ignore_ctrl_c
 
 RESULT_FILES = {"train": "summary.json", "evaluate": "evaluation.json"}
-STOPPED = tuple(128 + number for number in SIGNALS)
-
-
-class JobFailed(Exception):
-    """Tells a sweeper that learns from the scores that this job has none."""
 
 
 class SweepEnded(BaseException):
-    """Ends the whole sweep. Hydra would take an Exception for one job's failure, and go on."""
-
-    def __init__(self, status: int) -> None:
-        self.status = status
+    """Ends the sweep with an exit status. Hydra would take an Exception for one job's failure."""
 
 
 class _Stop(StopRequest):
@@ -51,44 +43,39 @@ class _Stop(StopRequest):
 @dataclass
 class Job:
     command: str
-    typed: list[str]  # the sweep's own command line
-    shared: list[str]  # what a job needs beside the words that the sweeper gives it
+    plan: Plan
     ledger: Ledger
-    gives_folders: bool  # or else, without out=, the command writes where it would alone
-    raises: bool  # Hydra's basic sweeper would end at a job that does
+    # A process each, so that no job's memory counts another's. But torchrun's ranks can meet only
+    # once, so there this function runs the jobs.
     in_process: Callable[[list[str]], int] | None
-    is_submitted: bool  # by submitit
     sweep_process: int = field(default_factory=os.getpid)
 
     def __call__(self, cfg: DictConfig) -> float | None:
+        """Runs the job, and returns its score for the sweeper."""
         hydra: Any = HydraConfig.get()
-        is_local = os.getpid() == self.sweep_process
+        is_local, is_submitted = os.getpid() == self.sweep_process, self.plan.is_submitted
         if not is_local:
             ignore_ctrl_c()  # joblib kills the jobs that are saving if an idle worker dies of it
-            if self.ledger.owner and not self.is_submitted:  # nor would that worker end by itself
+            if self.ledger.owner and not is_submitted:  # nor would that worker end by itself
                 processes.end_with(self.ledger.owner)
         with suppress(OSError):
             os.rmdir(hydra.runtime.output_dir)  # Hydra has made it, and the command may not use it
-        words: Any = OmegaConf.to_container(hydra.overrides.task)
-        outcome = Outcome(hydra.job.num, words, cfg.resume or self._folder(cfg, hydra))
-        words = [*self.shared, *words]
-        if "${hydra:" in OmegaConf.to_yaml(cfg):
-            words += [f"hydra.job.num={hydra.job.num}", f"hydra.job.id={hydra.job.id}"]
-        if outcome.folder and not cfg.resume:
-            words.append(f"out={quoted(literal(outcome.folder))}")
-        heard = self._attempt(words, outcome)
+        task: Any = OmegaConf.to_container(hydra.overrides.task)
+        outcome = Outcome(hydra.job.num, task, cfg.resume or self._folder(cfg, hydra, task))
+        words = job_words(cfg, hydra, outcome.folder)
         # SLURM sends SIGTERM ahead of the notice that requeues a pre-empted job. So submitit's
         # jobs go on after it: one that ended here would count as finished.
-        while self.is_submitted and heard == signal.SIGTERM:
-            heard = self._attempt(words, outcome)
+        while (heard := self._attempt(words, outcome)) == signal.SIGTERM and is_submitted:
+            pass
         # Under torchrun one rank can fail alone, and the others would wait for it for ever.
         if outcome.status and is_local and (heard or self.in_process):
             raise SweepEnded(outcome.status)
-        if outcome.status and self.is_submitted:
+        if outcome.status and is_submitted:
             atexit.register(os._exit, outcome.status)  # for the scheduler; submitit would say 0
         score: float | None = outcome.figures.get("score")
-        if self.raises and (score is None or math.isnan(score)):
-            raise JobFailed(f"job {outcome.number} has no score")
+        # A search needs the error, to count the trial as failed. A grid would end at it.
+        if not self.plan.is_grid and (score is None or math.isnan(score)):
+            raise RuntimeError(f"job {outcome.number} has no score")
         return score
 
     @property
@@ -96,12 +83,14 @@ class Job:
         """Whether a job goes on with the run that it began. torchrun's ranks could not agree."""
         return self.command == "train" and not self.in_process
 
-    def _folder(self, cfg: DictConfig, hydra: Any) -> str | None:
-        if self.gives_folders or chosen_out(cfg, self.typed, SWEEP_DIR):
-            return job_folder(cfg, hydra, self.typed)
+    def _folder(self, cfg: DictConfig, hydra: Any, task: list[str]) -> str | None:
+        """The job's folder, or None to let the command write where it would alone."""
+        # A launcher's jobs may run at once, and would overwrite the report beside shared weights.
+        is_shared = self.command == "evaluate" and not self.plan.is_local
+        if self.command == "train" or is_shared or self.plan.folder:
+            return self.plan.job_folder(cfg, hydra)
         if self.command == "evaluate" and cfg.weights:  # the table needs the score from there
-            split = scored_split(list(hydra.overrides.task), cfg.evaluate.split)
-            return str(evaluation_folder(Path(cfg.weights), split))
+            return str(evaluation_folder(Path(cfg.weights), scored_split(task, cfg.evaluate.split)))
         return None
 
     def _attempt(self, words: list[str], outcome: Outcome) -> int:
@@ -115,9 +104,9 @@ class Job:
         try:
             with stop.listening(() if self.in_process else SIGNALS), self.ledger.running(outcome):
                 outcome.status = self._run([self.command, *words], stop)
-                outcome.figures = {} if outcome.status else self._figures(outcome.folder)
+                outcome.figures = {} if outcome.status else self._figures(folder)
         except Exception as refusal:
-            if not (self.is_submitted and stop.signal):
+            if not (self.plan.is_submitted and stop.signal):
                 raise
             print(refusal, file=sys.stderr)  # to requeue the job, which must not end the sweep
             return 0
@@ -131,12 +120,11 @@ class Job:
             return 128 + (stop.signal or signal.SIGTERM)
         return status if status >= 0 else 128 - status
 
-    def _figures(self, folder: str | None) -> dict[str, Any]:
-        if not (folder and self.command in RESULT_FILES):
-            return {}
+    def _figures(self, folder: str) -> dict[str, Any]:
+        """Reads the figures for the closing table from the job's result."""
         try:
             result = json.loads(Path(folder, RESULT_FILES[self.command]).read_bytes())
-        except (OSError, ValueError):  # only rank 0 has it
+        except (KeyError, OSError, ValueError):  # only some commands have one, and only on rank 0
             return {}
         figures = {key: result.get(key) for key in ("miou", "peak_bytes", "step_seconds")}
         return {"score": result.get("score", result["miou"]), **figures}

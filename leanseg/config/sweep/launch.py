@@ -4,23 +4,26 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from hydra._internal.callbacks import Callbacks  # a sweeper needs one, and it has no public name
+from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus, env_override
+from hydra.types import HydraContext
 
 from leanseg.config.hydra_state import own_hydra
-from leanseg.config.keys import first_line
+from leanseg.config.load import expose_hydra
 from leanseg.config.run_folder import new_folder
 from leanseg.config.schema import Config
-from leanseg.config.sweep.job import STOPPED, Job, SweepEnded
+from leanseg.config.sweep.job import Job, SweepEnded
 from leanseg.config.sweep.ledger import Ledger
 from leanseg.config.sweep.plan import Plan
-from leanseg.config.sweep.table import report
-from leanseg.config.words import SWEEP_DIR, literal, quoted
-from leanseg.errors import UserError
+from leanseg.config.sweep.table import STOPPED, report
+from leanseg.config.words import literal
+from leanseg.errors import UserError, first_line
 from leanseg.processes import python_environment
 from leanseg.signals import ORDERS, SIGNALS, StopRequest
 
@@ -48,39 +51,30 @@ def sweep(
     config_of: Callable[[list[str]], Config],
     in_process: Callable[[list[str]], int],
 ) -> int:
-    plan = Plan(words)
-    configs = [cfg for _, cfg in plan.checked(config_of)]
+    """Runs every job of a multirun, and returns the exit status."""
     is_first = os.environ.get("RANK", "0") == "0"
+    plan = Plan(words if is_first else [*words, "hydra/hydra_logging=none"])
+    configs = [cfg for _, cfg in plan.checked(config_of)]
+    hydra = plan.tree.hydra
+    if plan.is_joblib:  # a worker without a job would die of Ctrl-C, and kill the rest
+        batch = len(configs) if plan.is_grid else hydra.sweeper.get("n_jobs")
+        asked = import_module("joblib").effective_n_jobs(hydra.launcher.n_jobs)
+        hydra.launcher.n_jobs = min(asked, batch or asked)
     with ExitStack() as stack:
         if is_first:
             folder = Path(plan.folder) if plan.folder else _new_folder(configs)
         else:  # rank 0 tells the others each run's folder
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        if plan.out or not (plan.folder and is_first):
+            hydra.sweep.dir = plan.sweep_dir = literal(str(folder))
         ledger = Ledger(folder, on_cluster=plan.on_cluster)
         stack.callback(ledger.remove)
-        # A launcher's jobs may run at once, and would overwrite the report beside shared weights.
-        needs_folders = command == "train" or (command == "evaluate" and not plan.is_local)
-        job = Job(
-            command,
-            typed=words,
-            shared=plan.shared,
-            ledger=ledger,
-            gives_folders=needs_folders or bool(plan.folder),
-            raises=not plan.is_grid,
-            # A process each, so that no job's memory counts another's. But torchrun's ranks can
-            # meet only once, so there the jobs share theirs.
-            in_process=in_process if "RANK" in os.environ else None,
-            is_submitted=plan.is_submitted,
-        )
-        overrides = plan.words + plan.worker_limit(len(configs))
-        overrides += [] if is_first else ["hydra/hydra_logging=none"]
-        if plan.out or not (plan.folder and is_first):
-            overrides.append(f"{SWEEP_DIR}={quoted(literal(str(folder)))}")
+        job = Job(command, plan, ledger, in_process if "RANK" in os.environ else None)
         try:
-            status = _launch(plan, job, overrides)
+            status = _launch(plan, job)
         finally:
             if (outcomes := ledger.outcomes()) and is_first:
-                report(outcomes, plan.swept, folder)
+                report(outcomes, [key.lstrip("+") for key in plan.axes], folder)
     failed = [outcome.status or 1 for outcome in outcomes if outcome.status != 0]
     if is_first and (status or failed):
         ending = "The sweep ended early" if status else f"{len(failed)} of {len(outcomes)} failed"
@@ -90,21 +84,27 @@ def sweep(
     return status or next(iter(failed), 0)
 
 
-def _launch(plan: Plan, job: Job, overrides: list[str]) -> int:
-    hydra = plan.composer.hydra(job.command)
-    lost: list[str] = []
+def _launch(plan: Plan, job: Job) -> int:
+    """Hands the swept keys to Hydra's sweeper, which has its launcher call `job`."""
+    tree, name = plan.tree, plan.tree.hydra.job.config_name
+    expose_hydra(tree)
     try:
         with (
             env_override(python_environment()),  # a launcher's processes must find this leanseg too
             # Logging out of a cluster must not end its jobs.
             _EndOfSweep(job.ledger).listening(ORDERS if plan.on_cluster else SIGNALS),
-            ExitStack() as stack,
+            _outliving_lost_jobs() if plan.is_submitted else nullcontext([]) as lost,
         ):
-            if plan.is_submitted:
-                lost = stack.enter_context(_outliving_lost_jobs())
-            hydra.multirun(plan.composer.name, job, overrides)
+            callbacks = Callbacks(tree)
+            callbacks.on_multirun_start(config=tree, config_name=name)
+            context = HydraContext(plan, callbacks)  # type: ignore[arg-type]
+            sweeper = Plugins.instance().instantiate_sweeper(
+                hydra_context=context, task_function=job, config=tree
+            )
+            sweeper.sweep([f"{key}={text}" for key, text in plan.axes.items()])
+            callbacks.on_multirun_end(config=tree, config_name=name)
     except SweepEnded as end:
-        return end.status
+        return int(end.args[0])
     except Exception as error:
         if isinstance(error, UserError) or job.in_process:
             raise

@@ -1,144 +1,168 @@
-"""A sweep's command line, read and checked before any job starts."""
+"""Reads a sweep's command line, and composes the config of each of its jobs."""
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from importlib import import_module
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import IntervalSweep
 from hydra.types import RunMode
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
-from leanseg.config.composer import Composer, one_line_errors
+from leanseg.config.composer import compose, group_choices, hydra_for, one_line_errors
 from leanseg.config.hydra_state import own_hydra
-from leanseg.config.load import chosen_out, expand_sweeps, for_sweeper, job_folder
+from leanseg.config.keys import is_text
+from leanseg.config.load import chosen_out, expose_hydra
 from leanseg.config.schema import Config
 from leanseg.config.words import (
-    PRIMARY,
-    SEARCH_PATH,
+    GROUPS,
+    SOURCES,
     SWEEP_DIR,
+    for_hydra,
     is_hydras,
     is_sweep,
     key_of,
+    literal,
     parsed,
+    quoted,
+    split_override,
     texts_of,
 )
 from leanseg.errors import UserError
 
-MODE = "hydra.mode"
-HYDRAS_OWN = "hydra._internal.core_plugins."
 
-
-@own_hydra()
 def asks_for_sweep(words: Sequence[str]) -> bool:
     """Whether `hydra.mode` asks for a sweep. None of leanseg's own files sets it."""
-    if not texts_of(words).keys() & {MODE, SEARCH_PATH, *PRIMARY}:
+    if not texts_of(words).keys() & {"hydra.mode", *SOURCES}:
         return False
-    composer = Composer(words, strict=False)
-    tree = composer.load_configuration(composer.name, composer.overrides, RunMode.MULTIRUN)
-    return bool(tree.hydra.mode == RunMode.MULTIRUN)
+    fixed = [word for word in words if not is_sweep(split_override(word)[1])]
+    return bool(compose(fixed, strict=False).hydra.mode == RunMode.MULTIRUN)
 
 
 class Plan:
-    """A sweep's jobs, folder, launcher and sweeper. Use it inside `own_hydra`."""
+    """A sweep's swept keys, folder, launcher and sweeper.
 
+    Hydra's plugins take it as their config loader, of which they need only `load_sweep_config`.
+    """
+
+    @own_hydra()
     def __init__(self, words: Sequence[str]) -> None:
-        self.composer = composer = Composer(words, strict=False)
+        self.words, self.sweep_dir = list(words), ""
+        self.axes = self._axes()
+        self.tree = compose(self.first_job(), strict=False)
+        hydra = self.tree.hydra
         with one_line_errors():
-            self.words = for_sweeper(composer)
-            tree = composer.load_configuration(composer.name, self.words, RunMode.MULTIRUN)
-            HydraConfig.instance().set_config(tree)
-            self.hydra = hydra = tree.hydra
-            self.out = chosen_out(tree, words, SWEEP_DIR)
+            expose_hydra(self.tree)
+            if params := hydra.sweeper.get("params"):  # a config file's sweeps
+                more = [f"{key}={text}" for key, text in params.items()]
+                self.words[:0] = [word for word in more if key_of(word) not in texts_of(words)]
+                self.axes, hydra.sweeper.params = self._axes(), None
+            self.out = chosen_out(self.tree, words, SWEEP_DIR)
             self.folder: str = self.out or hydra.sweep.dir
-            composer.resolved = OmegaConf.get_cache(tree)
-            self.is_grid: bool = hydra.sweeper._target_.startswith(HYDRAS_OWN)
-            self.is_local: bool = hydra.launcher._target_.startswith(HYDRAS_OWN)
-            self.is_submitted: bool = "submitit" in hydra.launcher._target_
-            is_here = "joblib" in hydra.launcher._target_ or "Local" in hydra.launcher._target_
-            self.on_cluster = not (self.is_local or is_here)
-            params = (hydra.sweeper.get("params") or {}).items()
-        task = [word for word in self.words if not is_hydras(word)]
-        ranges = [
-            f"{key}={text}" for key, text in params if key_of(f"{key}=_") not in texts_of(task)
-        ]
-        self.task = [*ranges, *task]
-        self.swept = [key for key, text in texts_of(self.task).items() if is_sweep(text)]
-        self.shared = [*composer.sources, *([f"{MODE}=RUN"] if hydra.mode else [])]
+        launcher: str = hydra.launcher._target_
+        self.is_grid: bool = hydra.sweeper._target_.startswith("hydra.")  # not a plugin
+        self.is_local = launcher.startswith("hydra.")
+        self.is_joblib, self.is_submitted = "joblib" in launcher, "submitit" in launcher
+        self.on_cluster = not (self.is_local or self.is_joblib or "Local" in launcher)
         if "RANK" in os.environ and not (self.is_local and self.is_grid):
             raise UserError(
                 "Under torchrun every rank runs the sweep, so it takes no launcher or sweeper "
                 "plugin. Leave out the plugin, or torchrun."
             )
 
-    def jobs(self) -> list[list[str]]:
-        """Lists every job of a grid, or for a search enough to try each key and named choice."""
-        if not self.is_grid:
-            axes = [list(_samples(word)) for word in self.task]
-            first = [axis[0] for axis in axes]
-            others = ((at, word) for at, axis in enumerate(axes) for word in axis[1:])
-            jobs = [first, *([*first[:at], word, *first[at + 1 :]] for at, word in others)]
-            return [[*self.composer.sources, *job] for job in jobs]
-        for key, text in texts_of(self.task).items():
-            if (override := parsed(text)) and override.is_interval_sweep():
-                raise UserError(
-                    f"{key}={text} has no end of values: list some, or add hydra/sweeper=optuna."
-                )
-        jobs = expand_sweeps([*self.composer.sources, *self.task])
-        if not jobs:
-            raise UserError(f"The sweep has no job: a range of {', '.join(self.swept)} is empty.")
-        return jobs
+    def _axes(self) -> dict[str, str]:
+        """Finds the swept keys, and spells their values in Hydra's grammar."""
+        last = dict(split_override(word) for word in self.words if not is_hydras(word))
+        axes = {}
+        for key, text in last.items():
+            path, override = key.lstrip("+"), parsed(text)
+            if override is None or not override.is_sweep_override():
+                continue
+            if text.startswith("glob("):  # not every sweeper can list a group
+                with hydra_for(self.words):
+                    names = override.value().filter(group_choices(path))  # type: ignore[union-attr]
+                if not names:
+                    raise UserError(f"{key}={text} matches no file of the group {path}.")
+                text = f"choice({','.join(map(quoted, names))})"
+            elif (is_text(path) or path in GROUPS) and not set(text) & set("([{'\"\\"):
+                text = ",".join(for_hydra(path, part.strip(), True) for part in text.split(","))
+            axes[key] = text
+        return axes
 
-    def worker_limit(self, jobs: int) -> list[str]:
-        """Limits joblib's workers to the jobs: an idle one dies of Ctrl-C, and kills the rest."""
-        if "joblib" not in self.hydra.launcher._target_:
-            return []
-        batch = jobs if self.is_grid else self.hydra.sweeper.get("n_jobs")
-        asked = import_module("joblib").effective_n_jobs(self.hydra.launcher.n_jobs)
-        return [f"hydra.launcher.n_jobs={batch}"] if batch and asked > batch else []
+    def job(self, chosen: Sequence[str]) -> list[str]:
+        """Returns the command line with the `chosen` overrides in place of the swept ones."""
+        words = [*self.words, *chosen]
+        # As in Hydra, a key's last word wins. Only the places of config files add up.
+        last = {w if key_of(w) in SOURCES else split_override(w)[0]: w for w in words}
+        return list(last.values())
 
+    def first_job(self) -> list[str]:
+        return self.job([_values(key, text)[0] for key, text in self.axes.items()])
+
+    def load_sweep_config(self, master_config: Any, sweep_overrides: Sequence[str]) -> DictConfig:
+        """Composes one job's config. Hydra's plugins call it, by these names."""
+        tree = compose(self.job(sweep_overrides), strict=False)
+        OmegaConf.copy_cache(master_config, tree)  # so that ${now:...} is one time in all jobs
+        if self.sweep_dir:
+            tree.hydra.sweep.dir = self.sweep_dir
+        return tree
+
+    def job_folder(self, cfg: DictConfig, hydra: Any) -> str | None:
+        """The folder of one job, or None if the sweep has no folder yet."""
+        sweep = chosen_out(cfg, self.words, SWEEP_DIR) or hydra.sweep.dir
+        return str(Path(sweep, str(hydra.sweep.subdir))) if sweep else None
+
+    @own_hydra()
     def checked(self, config_of: Callable[[list[str]], Config]) -> list[tuple[list[str], Config]]:
-        """Loads every job's config, so that a typo in the last job stops the first."""
+        """Loads the jobs' configs, so that a typo in the last job stops the first.
+
+        For a search, which has no list of jobs, it tries each key and each named choice.
+        """
+        axes = [_values(key, text, whole=self.is_grid) for key, text in self.axes.items()]
+        first = [axis[0] for axis in axes]
+        others = [[*first, word] for axis in axes for word in axis[1:]]
         configs = []
-        for number, job in enumerate(self.jobs()):
-            words = [*job, *_numbered(number)]
-            folder = f"hydra.run.dir={Path('sweep', str(number))}"  # it stands in for the job's
+        for number, job in enumerate(
+            itertools.product(*axes) if self.is_grid else [first, *others]
+        ):
             try:
-                cfg = config_of(words if "resume" in texts_of(job) else [*words, folder])
+                tree = self.load_sweep_config(self.tree, job)
+                tree.hydra.job.num = tree.hydra.job.id = number
+                with one_line_errors():
+                    expose_hydra(tree)
+                    folder = tree.resume or self.job_folder(tree, tree.hydra)
+                cfg = config_of(
+                    job_words(tree, tree.hydra, folder or "sweep")
+                )  # a repeat needs one
             except UserError as error:
-                own = " ".join(word for word in job if key_of(word) in self.swept)
+                own = " ".join(word for word in self.job(job) if word in job)
                 raise UserError(f"In the job {own}: {error}" if own else str(error)) from None
-            configs.append((job, cfg))
-        return configs
-
-    def shown(self, config_of: Callable[[list[str]], Config]) -> list[tuple[list[str], Config]]:
-        """Returns each job's config for `--cfg`, with the folder that the job would get."""
-        composer, configs = self.composer, self.checked(config_of)
-        for number, (job, cfg) in enumerate(configs):
-            words = [*filter(is_hydras, self.words), *job, *_numbered(number)]
-            words = [word for word in words if word not in composer.sources]
-            with one_line_errors():
-                tree = composer.load_configuration(composer.name, words, RunMode.RUN)
-                HydraConfig.instance().set_config(tree)
-                cfg.out = cfg.resume or job_folder(tree, tree.hydra, composer.overrides)
+            cfg.out = folder
+            configs.append((self.job(job), cfg))
         return configs
 
 
-def _numbered(number: int) -> list[str]:
-    return [f"hydra.job.num={number}", f"hydra.job.id={number}"]
+def job_words(cfg: DictConfig, hydra: Any, folder: str | None) -> list[str]:
+    """The overrides with which one job runs as a command of its own."""
+    words: Any = OmegaConf.to_container(hydra.overrides.task)
+    if hydra.mode:
+        words.append("hydra.mode=RUN")  # or else it would sweep again
+    if "${hydra:" in OmegaConf.to_yaml(cfg):
+        words += [f"hydra.job.num={hydra.job.num}", f"hydra.job.id={hydra.job.id}"]
+    return [*words, *([f"out={quoted(literal(folder))}"] if folder and not cfg.resume else [])]
 
 
-def _samples(word: str) -> Iterator[str]:
-    key, _, text = word.partition("=")
-    override = parsed(text)
-    if override is None or not override.is_sweep_override():
-        yield word
-    elif isinstance(span := override.value(), IntervalSweep):
-        assert span.start is not None and span.end is not None
-        middle = (span.start + span.end) / 2
-        yield f"{key}={int(middle) if isinstance(span.start + span.end, int) else middle}"
-    else:
-        most = 1 if override.is_range_sweep() else None
-        yield from (f"{key}={v}" for v in itertools.islice(override.sweep_string_iterator(), most))
+def _values(key: str, text: str, *, whole: bool = False) -> list[str]:
+    """Lists a swept key's overrides. Unless `whole`, one value stands for a range or interval."""
+    override: Any = parsed(text)
+    if override.is_interval_sweep():
+        if whole:
+            raise UserError(
+                f"{key}={text} has no end of values: list some, or add hydra/sweeper=optuna."
+            )
+        total = override.value().start + override.value().end
+        return [f"{key}={total // 2 if isinstance(total, int) else total / 2}"]
+    most = 1 if override.is_range_sweep() and not whole else None
+    if values := list(itertools.islice(override.sweep_string_iterator(), most)):
+        return [f"{key}={value}" for value in values]
+    raise UserError(f"The sweep has no job: {key}={text} is empty.")

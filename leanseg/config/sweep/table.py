@@ -1,17 +1,18 @@
-"""The table that ends a sweep, on the screen and as CSV."""
+"""Prints the table that ends a sweep, and saves it as CSV."""
 
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from leanseg.config.sweep.job import STOPPED
 from leanseg.config.sweep.ledger import Outcome
 from leanseg.config.words import parsed, texts_of
 from leanseg.data.io.tables import write_csv
+from leanseg.signals import SIGNALS
 from leanseg.sizes import format_size
 from leanseg.tables import text_table
 
+STOPPED = tuple(128 + number for number in SIGNALS)  # exit statuses
 FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "score": ("score", "{:.4f}".format),
     "miou": ("mIoU", "{:.4f}".format),
@@ -21,6 +22,7 @@ FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 def report(outcomes: Sequence[Outcome], swept: Sequence[str], folder: Path) -> None:
+    """Makes a row for each job: the settings that vary, its status and its figures."""
     settings = [texts_of(outcome.overrides) for outcome in outcomes]
     keys = dict.fromkeys(key for one in settings for key in one)
     varied = [k for k in keys if k in swept or len({one.get(k) for one in settings}) > 1]

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from leanseg.cache import cache_folder
 from leanseg.config.data import CustomDataConfig
-from leanseg.config.run_file import CONFIG_FILE, predates_tables, read_config
+from leanseg.config.run_file import CONFIG_FILE, read_config
 from leanseg.config.schema import BASELINES, Config
 from leanseg.data.custom.options import Options
 from leanseg.data.io.cache_files import digest
 from leanseg.data.run_tables import NO_RUN, Earlier, Entry, RunTables, may_hold_tables
 from leanseg.data.source import DataSet
 from leanseg.engine.datasets.opening import checked_data
+from leanseg.engine.migrations.configs import predates_tables
 from leanseg.engine.migrations.tables import migrated_tables
 from leanseg.engine.records.weights import weights_file
 from leanseg.errors import UserError

@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
 from leanseg.engine.datasets.opening import checked_data
 from leanseg.engine.memory.planning.planner import Planner, asked_plan, crop_value
 from leanseg.engine.memory.planning.resolve import follow_initial_model
+from leanseg.engine.migrations.comparisons import PLANNED, earlier_defaults
 from leanseg.errors import UserError
 from leanseg.files import write_json
 from leanseg.processes import end_with
@@ -26,24 +26,6 @@ OURS = ("seed", "out", "baseline", "resume")  # the comparison sets them for eac
 # Keys that may differ when a comparison is picked up: none changes a run's results.
 FREE = (*OURS, "overrides", "data.root", "data.download", "data.workers", "data.cache")
 FREE_SECTIONS = ("compare.", "fit.", "evaluate.", "predict.", "export.")
-PLANNED = "planned_defaults"  # among an arm's recorded settings; a record without it is older
-UNPLANNED = {  # data=custom's defaults: today's, and those of such a record
-    "data.image_scale": ("auto", 1),
-    "data.scale": (list(CUSTOM_SCALE), "[0.6,1.5]"),
-    "loss.dice": ("auto", 0),
-    "optim.lr": ("auto", 2e-4),
-    "optim.head_multiplier": ("auto", 5),
-}
-# Keys that may now be `auto` on any data, with the values that an older record's runs had.
-FIXED = {
-    "train.recalibrate": 0,
-    "optim.classifier_gain": 1,
-    "optim.momentum": 0.9,
-    "optim.beta2": 0.999,
-    "optim.power": 0.9,
-    "optim.clip": 0,
-    "memory.recompute": "none",
-}
 
 
 @dataclass(frozen=True)
@@ -89,7 +71,8 @@ def settled_arms(arms: list[Arm], ranks: int, folder: Path) -> list[Arm]:
     """With their sizes. An arm that the folder knows keeps its size, and may not have changed."""
     record = _read_record(folder / PLAN_FILE)
     begun = [entry["settings"] for name, entry in record.items() if (folder / name).exists()]
-    arms = [_with_defaults_of(begun, a, record.get(a.name, {}).get("settings")) for a in arms]
+    kept = (earlier_defaults(a.overrides, record.get(a.name), begun) for a in arms)
+    arms = [replace(a, shared=(*a.shared, *old)) for a, old in zip(arms, kept, strict=True)]
     asked = {arm.name: _settings(arm, arms[0], ranks) for arm in arms}
     known = {name: record[name] for name in asked if name in record and (folder / name).exists()}
     for name, entry in known.items():
@@ -115,23 +98,6 @@ def settled_arms(arms: list[Arm], ranks: int, folder: Path) -> list[Arm]:
 def _serve(parent: int) -> None:
     ignore_ctrl_c()
     end_with(parent)  # or it would wait for more work for ever, with its GPU memory
-
-
-def _with_defaults_of(
-    begun: list[dict[str, Any]], arm: Arm, recorded: dict[str, Any] | None
-) -> Arm:
-    """A comparison from before the recipe was planned goes on with the defaults that it had."""
-    if not begun:
-        return arm
-    cfg = load_config(arm.overrides)
-    values = dict(leaves(asdict(cfg))) | dict.fromkeys(typed_keys(cfg))
-    is_planned = all(one.get(PLANNED, False) for one in begun)
-    own = recorded or (values if is_planned else {})  # a new arm follows the record's age
-    had = {key: own.get(key, old) for key, old in FIXED.items()}
-    kept = [f"{key}={old}" for key, old in had.items() if values[key] == "auto" != old]
-    if cfg.data.name == "custom" and not is_planned:
-        kept += [f"{key}={old}" for key, (new, old) in UNPLANNED.items() if values[key] == new]
-    return replace(arm, shared=(*arm.shared, *kept))
 
 
 def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
