@@ -1,4 +1,4 @@
-"""Where leanseg keeps what it can make again: built kernels, checks, indices, decoded images."""
+"""Finds the cache, which holds built kernels, checks, indices and decoded images."""
 
 import os
 from pathlib import Path

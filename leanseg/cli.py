@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from leanseg.config.help import COMMANDS, OVERVIEW, command_help
+from leanseg.config.help import COMMANDS, command_help, overview
 from leanseg.config.values import nearest
 from leanseg.errors import UserError, exit_status
 from leanseg.startup import import_quickly
@@ -57,7 +57,7 @@ class _Parser(argparse.ArgumentParser):
 def _help_for(command: str, words: list[str]) -> str | None:
     """Returns the help or the version, if one is asked for. Refuses an unknown command."""
     if command in ("-h", "--help", "help", "--version"):
-        return f"leanseg {__version__}" if command == "--version" else OVERVIEW
+        return f"leanseg {__version__}" if command == "--version" else overview()
     if command not in COMMANDS:
         meant = f"train {command}" if "=" in command else nearest(command, COMMANDS)
         advice = f"Did you mean `leanseg {meant}`?" if meant else f"Use {', '.join(COMMANDS)}."

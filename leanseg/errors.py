@@ -32,10 +32,7 @@ _READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EINVAL, errno.EIO)
 
 
 class UserError(Exception):
-    """The commands print the message, without a traceback, and exit with status 2.
-
-    The message names the cause and the fix.
-    """
+    """A mistake in the input. Its message names the cause and the fix; the exit status is 2."""
 
 
 class Stopped(Exception):
@@ -101,7 +98,7 @@ class Exit:
 
 @contextmanager
 def exit_status() -> Iterator[Exit]:
-    """Runs the block as a command: its errors become a message and the status that is yielded.
+    """Runs the block as a command: its errors become a message and the yielded `status`.
 
     The command goes on to its end, whether or not anyone still reads what it prints.
     """

@@ -1,11 +1,11 @@
-"""Writing files so that a crash or a full disk leaves either the old one or the new one."""
+"""Writes files so that a crash or a full disk leaves either the old one or the new one."""
 
 import io
 import json
 import os
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -19,7 +19,7 @@ Opener = Callable[[Path], AbstractContextManager[BinaryIO]]
 
 
 class WriteFailed(UserError):
-    """Unlike a bad input, it would meet the next file too."""
+    """A file could not be written. Unlike a bad input, that would stop the next file too."""
 
 
 class CheckedFile(io.BufferedWriter):
@@ -38,7 +38,7 @@ class CheckedFile(io.BufferedWriter):
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns the failure of a write into advice."""
+    """Turns a failed write to `path` into a `WriteFailed` that says what to do."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -54,7 +54,10 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_file(path: Path, *, cached: bool = False) -> Iterator[BinaryIO]:
-    """Several processes may write a `cached` file at once, and a power cut may lose it."""
+    """Opens a file for writing, which gets its name only once it is whole.
+
+    Several processes may write a `cached` file at once, and a power cut may lose it.
+    """
     name = uuid.uuid4().hex if cached else None
     with atomic_path(path, name=name, lasting=not cached) as partial, CheckedFile(partial) as file:
         yield file
@@ -68,7 +71,7 @@ def atomic_path(
     rename: Callable[[Path, Path], None] | None = None,
     lasting: bool = True,
 ) -> Iterator[Path]:
-    """A path to write to, whose file becomes `path` at the end, by `rename` if that is given.
+    """Yields a temporary path. At the end its file becomes `path`, by `rename` if that is given.
 
     Writers that may run at once must each give the unfinished file a `name` of their own.
     """
@@ -86,12 +89,10 @@ def atomic_path(
     if not lasting:
         return
     # The new name lasts only once the folder is synced. Windows and some mounts cannot do that.
-    with suppress(OSError):
+    with suppress(OSError), ExitStack() as stack:
         folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        stack.callback(os.close, folder)
+        os.fsync(folder)
 
 
 def write_text(path: Path, text: str, opened: Opener = atomic_file) -> None:

@@ -1,11 +1,10 @@
-"""Writes the commands' results, and replaces only a file that leanseg wrote, from the same input,
-and that nobody has changed since.
+"""Writes the commands' results without ever overwriting a user's work.
 
-Each file has a record: one line with the digest of its bytes, and those of its sources. A picture
-or an array ends with its record, where readers ignore it, and so takes it along wherever it goes.
-Other formats allow no such line, and have theirs under their own name in a hidden folder beside
-them. A record is written before its file gets its name, and is never removed. So neither a kill
-nor a second command can leave a file of ours without one.
+A file is replaced only if leanseg wrote it, from the same input, and nobody has changed it since.
+To show that, each file has a record: one line with the digests of its bytes and of its sources. A
+picture or an array ends with its record, where readers ignore it. Other formats allow no such
+line, and have theirs in a hidden folder beside them. A record is written before its file gets its
+name, and is never removed, so neither a kill nor a second command can leave a file without one.
 """
 
 import hashlib
@@ -37,15 +36,15 @@ _RECORD = re.compile(rb"\nleanseg ([0-9a-f]{32})((?: [0-9a-f]{32})+)\n")
 _GDAL_FILES = (".ovr", ".OVR", ".aux.xml", ".ovr.aux.xml", ".msk", ".MSK", ".msk.ovr")
 _SIDECAR = ".aux.xml"  # GDAL may write one beside a new map, for its CRS
 
-Inputs = Sequence[Sequence[str]]  # of a report: for each, its marks, of which one must match
+Inputs = Sequence[Sequence[str]]  # each input of a report, by names of which one must match
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """The files that are made from one input."""
+    """Writes and removes the files that are made from one input, such as an image's masks."""
 
     sources: Sequence[str] = ()
-    """What the input is known by. One match is enough. With none, a file's own name stands in."""
+    """Names or digests of the input. One match is enough. With none, the file's name stands in."""
     overwrite: Collection[Path] = ()
     """The files to replace whoever wrote them."""
     fix: str = "Move it away, or name another out=."
@@ -83,13 +82,13 @@ class Outputs:
 
     @contextmanager
     def file(self, path: Path) -> Iterator[BinaryIO]:
-        """A file to write, which gets its name and its record once it is whole."""
+        """Opens a file to write, which gets its name and its record once it is whole."""
         with self.path(path) as partial, CheckedFile(partial) as file:
             yield file
 
     @contextmanager
     def path(self, path: Path) -> Iterator[Path]:
-        """As `file`, for a library that opens the file itself."""
+        """Yields a temporary path that becomes `path`, for a library that opens files itself."""
         name = f"{_host()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
         try:
             with atomic_path(path, name=name, rename=self._rename) as partial:
@@ -132,7 +131,7 @@ class Outputs:
         os.replace(partial, path)
 
     def _fault(self, path: Path) -> str | None:
-        """Why the file of this name must stay, if there is one and it must."""
+        """Says why the file of this name may not be replaced, or returns None if it may."""
         if os.path.exists(path) and not os.path.isfile(path):
             return "is not a file"
         try:
@@ -193,9 +192,9 @@ def set_aside(folder: Path, paths: Iterable[Path], why: str = _UNRECORDED) -> No
 
 
 def unrecorded_report(summary: Path, keys: Collection[str], others: Iterable[Path]) -> list[Path]:
-    """The files of a report without records, such as an older release's, which may hold edits.
+    """Lists the files of a report without records, such as an older release's. It may hold edits.
 
-    It is known by the `keys` of its JSON file, `summary`.
+    The report is recognised by the `keys` of its JSON file, `summary`.
     """
     try:
         held = dict(json.loads(summary.read_bytes()))
@@ -241,7 +240,7 @@ def _records_file(path: Path) -> Path:
 
 
 def _records(path: Path) -> list[re.Match[bytes]]:
-    """The records in the hidden folder, one for each content that this name has had."""
+    """Reads the records in the hidden folder, one for each content that this name has had."""
     try:
         return list(_RECORD.finditer(_records_file(path).read_bytes()))
     except OSError:
@@ -249,7 +248,7 @@ def _records(path: Path) -> list[re.Match[bytes]]:
 
 
 def _carried(file: BinaryIO) -> tuple[list[re.Match[bytes]], int]:
-    """The record that the file ends with, if any, and the size of what comes before it."""
+    """Returns the record that the file ends with, if any, and the size of what precedes it."""
     size = file.seek(0, os.SEEK_END)
     file.seek(max(0, size - TAIL))
     tail = file.read()
@@ -258,7 +257,7 @@ def _carried(file: BinaryIO) -> tuple[list[re.Match[bytes]], int]:
 
 
 def _digest(file: BinaryIO, size: int | None = None) -> str:
-    """The digest of the file's first `size` bytes, or of all."""
+    """Hashes the file's first `size` bytes, or all of them."""
     state, size = hashlib.sha256(), file.seek(0, os.SEEK_END) if size is None else size
     file.seek(0)
     while block := file.read(min(2**20, size - file.tell())):
@@ -271,7 +270,7 @@ def _hashed(text: str) -> str:
 
 
 def _host() -> str:
-    """A process's number means nothing on another machine that shares the folder."""
+    """Names this machine, since a process id means nothing on another that shares the folder."""
     return _hashed(socket.gethostname())[:8]
 
 

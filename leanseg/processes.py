@@ -1,4 +1,4 @@
-"""Starting this same leanseg again: in another process, or by a command for the user to paste."""
+"""Starts and watches child processes of leanseg, and spells commands for the user to paste."""
 
 import os
 import shlex
@@ -26,6 +26,7 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 
 def python_environment() -> dict[str, str]:
+    """Returns an environment in which a child imports this same leanseg."""
     environment = dict(os.environ)
     root = Path(__file__).parent.parent
     if (root / "train.py").is_file():  # a checkout
@@ -73,9 +74,9 @@ def end_with(*processes: int) -> None:
 
 @cache  # under torchrun, a sweep's commands share their process
 def end_with_launcher() -> None:
-    """Ties a command to the sweep, comparison or torchrun that started it.
+    """Makes a command end when the sweep, comparison or torchrun that started it dies.
 
-    One that is killed cannot pass that on, and its command would train on unseen.
+    A launcher that is killed cannot stop its commands, and they would train on unseen.
     """
     torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else 0
     end_with(*filter(None, (int(os.environ.pop(PARENT, "0")), torchrun)))
@@ -92,7 +93,7 @@ def program(name: str) -> str:
 
 
 def train_line(*overrides: str) -> str:
-    """`leanseg train`, written the way that this process was started."""
+    """Spells a `leanseg train` command, in the way that this process was started."""
     started = Path(sys.argv[0])
     is_script = started.name == "train.py"
     words = [sys.argv[0]] if is_script else ["-m", "leanseg", "train"]

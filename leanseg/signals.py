@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and their like become a request that the loop answers between two steps."""
+"""Turns Ctrl-C, SIGTERM and their like into a request to stop, which waits for the step's end."""
 
 import signal
 import threading
@@ -14,11 +14,13 @@ SIGNALS = (*ORDERS, *NOTICES)
 
 
 def audible_signals() -> list[signal.Signals]:
-    """The signals that stop a run. A notice that is being ignored, as under nohup, stays so."""
+    """Lists the signals that stop a run. A notice that is ignored, as under nohup, stays so."""
     return [*ORDERS, *(s for s in NOTICES if signal.getsignal(s) not in (signal.SIG_IGN, None))]
 
 
 class StopRequest:
+    """A flag that a signal sets. `signal` is the number of the first one, or 0."""
+
     def __init__(self) -> None:
         self.signal = 0
         self._since = 0.0
@@ -59,7 +61,7 @@ class StopRequest:
 
 @contextmanager
 def deaf_children() -> Iterator[None]:
-    """Processes started in this block never hear the signals that stop a run.
+    """Blocks the signals that stop a run, in every process that this block starts.
 
     Terminals and schedulers signal a whole process group, but workers and the twin must last
     until their parent has saved and ends them itself.
@@ -75,5 +77,5 @@ def deaf_children() -> Iterator[None]:
 
 
 def ignore_ctrl_c(_worker: int = 0) -> None:
-    """For the child itself to call, since Windows has no signal masks to inherit."""
+    """Ignores Ctrl-C. A child calls it itself, since Windows has no signal masks to inherit."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Amounts of memory, as people write them."""
+"""Reads and writes amounts of memory, such as 11GiB."""
 
 import re
 
@@ -10,7 +10,7 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+) ?(?:([kmgt])(ib|b|i|)|b)", re.IGNORECASE)
 
 
 def parse_size(text: str, key: str = "memory.budget") -> int:
-    """GB is 10⁹ bytes; GiB, Gi and G are 2³⁰. A bare number is refused, as 11 is no 11 bytes."""
+    """Converts a size to bytes. GB is 10⁹; GiB, Gi and G are 2³⁰. A bare 11 is refused."""
     size = 0
     if match := _SIZE.fullmatch(text.strip()):
         number, prefix, rest = match.groups("")

@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 def import_quickly(name: str) -> ModuleType:
-    """In a new process, what the import makes lives for good, so no later collection visits it."""
+    """Imports a module. In a new process, it also hides what that makes from later collections."""
     if "torch" in sys.modules or not gc.isenabled():  # a caller's own objects must stay collectable
         return importlib.import_module(name)
     gc.disable()

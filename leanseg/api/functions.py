@@ -1,7 +1,11 @@
-"""The commands as functions. Each makes the command's config, and runs the command."""
+"""`leanseg.train`, `check` and `evaluate`: each makes its command's config, and runs the command.
+
+They import the commands inside `as_it_was`, since those imports change process-wide settings.
+"""
 
 import signal
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from leanseg.api.arguments import Classes, Overrides, configured
@@ -9,7 +13,7 @@ from leanseg.api.state import as_it_was
 from leanseg.config.given import Callback, Given
 from leanseg.config.load import load_config
 from leanseg.config.saved import config_for, evaluation_config
-from leanseg.errors import Stopped
+from leanseg.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -37,16 +41,24 @@ def train(
     loss: loss(logits, masks), given full-size float32 logits and int64 masks.
     callbacks: functions that get each line of metrics.jsonl as a dict, on rank 0.
     """
-    with as_it_was() as use_device:
-        from leanseg.api.objects import checked_objects, left_untrained
+    if train_set is None and val_set is not None:
+        raise UserError("val_set= needs a train_set=. To score a model, use leanseg.evaluate.")
+    with as_it_was(), ExitStack() as stack:
+        import torch
+
+        from leanseg.api import objects
         from leanseg.commands import train as command
         from leanseg.engine.device import pick_device
 
-        given = checked_objects(network, train_set, val_set, loss, callbacks)
+        objects.require_module(network)
+        objects.require_loss(loss)
+        given = Given(network, train_set, val_set, loss, objects.checked_callbacks(callbacks))
         cfg = configured(config_for, overrides, given, classes)
-        use_device(pick_device(cfg))
+        if (device := pick_device(cfg)).type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.random.fork_rng([device]))
         try:
-            with left_untrained(network):
+            with objects.left_untrained(network):
                 run = command.run(cfg)
         except Stopped as stop:
             if stop.status == 128 + signal.SIGINT:  # which must also end a loop over runs

@@ -1,11 +1,11 @@
-"""A trained model, for prediction from Python."""
+"""`leanseg.load`, and the trained model that it returns for prediction from Python."""
 
 import os
 from collections.abc import Callable
 from dataclasses import fields
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import PIL.Image
@@ -28,17 +28,21 @@ from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.inference.trained import make_predictor, open_input, read_model, within_memory
 from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info, weights_file
-from leanseg.errors import UserError
+from leanseg.errors import UserError, first_line
 from leanseg.models.external.copies import copy_of
 from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.segmenter import Model
 
 OPTIONS = tuple(field.name for field in fields(ViewsConfig))
+Array = NDArray[Any]
 UNDOING = {6: 8, 8: 6}  # of EXIF's orientations; each of the others undoes itself
 
 
 class TrainedModel:
-    """`classes` are the names, by id. `network` takes images less `mean` and over `std`."""
+    """A trained model that predicts masks for paths, PIL images and arrays.
+
+    `classes` has the names by id. `network` is the torch module, and takes (pixels − mean) / std.
+    """
 
     def __init__(self, model: Model, info: ModelInfo) -> None:
         self._model, self._info = model, info
@@ -53,7 +57,7 @@ class TrainedModel:
         return f"<TrainedModel: {self._info.spec.title}, {len(self.classes)} classes>"
 
     def predict(self, image: Any, **options: Any) -> Mask:
-        """The class ids of a path, a PIL image or an array, as height × width uint8.
+        """Predicts the class ids of a path, a PIL image or an array, as height × width uint8.
 
         The options are those of `leanseg predict`: scales, flip, longer_side, tile, overlap
         and check_units.
@@ -61,15 +65,10 @@ class TrainedModel:
         return self._apply(Predictor.__call__, image, options)
 
     def probabilities(self, image: Any, **options: Any) -> NDArray[np.float32]:
-        """As `predict`, but classes × height × width."""
+        """Predicts classes × height × width probabilities, with the options of `predict`."""
         return self._apply(Predictor.probabilities, image, options)
 
-    def _apply(
-        self,
-        method: Callable[[Predictor, Raster], NDArray[Any]],
-        image: Any,
-        options: dict[str, Any],
-    ) -> NDArray[Any]:
+    def _apply(self, method: Callable[..., Any], image: Any, options: dict[str, Any]) -> Array:
         views = _views(options)
         with inference_settings():
             pixels, tag = self._pixels(image, views)
@@ -81,7 +80,7 @@ class TrainedModel:
         return np.ascontiguousarray(np.moveaxis(turned, (0, 1), (-2, -1)))
 
     def _pixels(self, image: Any, views: ViewsConfig) -> tuple[Raster, int]:
-        """Upright, and the EXIF orientation that a PIL image was turned by."""
+        """Reads the image upright. Also returns the EXIF orientation of a PIL image."""
         bands, name, tag = self._info.spec.bands, "the image", 1
         if isinstance(image, str | os.PathLike):
             name = os.path.expanduser(image)
@@ -112,7 +111,7 @@ def load(
     device: str | torch.device = "auto",
     network: nn.Module | None = None,
 ) -> TrainedModel:
-    """From a run's folder or a weights file.
+    """Loads a trained model from a run's folder or a weights file.
 
     A model that was trained with a network of your own needs that `network` again, with any
     weights. The trained ones go into a copy of it.
@@ -126,13 +125,10 @@ def load(
             "training, and give it: leanseg.load(path, network=...)."
         )
     with as_it_was():
-        model, info = read_model(
-            file, copy_of(network) if is_custom and network is not None else None
-        )
+        own = copy_of(network) if is_custom and network is not None else None
+        model, info = read_model(file, own)
         if network is not None and not is_custom:
-            raise UserError(
-                f"{file} is {info.spec.title}, which leanseg builds. Leave out network=."
-            )
+            raise UserError(f"{file} is leanseg's own {info.spec.title}. Leave out network=.")
         return TrainedModel(model.to(_device(device)), info)
 
 
@@ -159,6 +155,5 @@ def _views(options: dict[str, Any]) -> ViewsConfig:
     try:
         views = OmegaConf.to_object(OmegaConf.merge(ViewsConfig, plain)) if plain else ViewsConfig()
     except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
-    assert isinstance(views, ViewsConfig)
-    return views
+        raise UserError(f"{error.full_key}: {first_line(error)}") from None
+    return cast(ViewsConfig, views)

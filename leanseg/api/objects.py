@@ -1,4 +1,4 @@
-"""Checks of the objects that `leanseg.train` is given, before any work."""
+"""Checks the network, loss and callbacks that a user passes to `leanseg.train`."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,25 +6,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from leanseg.config.given import Given
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
-
-
-def checked_objects(network: Any, train_set: Any, val_set: Any, loss: Any, callbacks: Any) -> Given:
-    require_module(network)
-    if train_set is None and val_set is not None:
-        raise UserError(
-            "val_set= needs a train_set=. To score a model on it, use leanseg.evaluate."
-        )
-    if loss is not None:
-        _check_loss(loss)
-    functions = tuple(callbacks) if isinstance(callbacks, Iterable) else None
-    if functions is None or not all(map(callable, functions)):
-        raise UserError("callbacks must be a list of functions, such as callbacks=[print].")
-    return Given(
-        network=network, train_set=train_set, val_set=val_set, loss=loss, callbacks=functions
-    )
 
 
 def require_module(network: object) -> None:
@@ -35,8 +18,8 @@ def require_module(network: object) -> None:
         )
 
 
-def _check_loss(loss: Any) -> None:
-    if isinstance(loss, type) or not callable(loss):
+def require_loss(loss: Any) -> None:
+    if isinstance(loss, type) or not (loss is None or callable(loss)):
         raise UserError(
             f"loss= is a {type(loss).__name__}. Give a function of logits and masks, such as "
             f"torch.nn.CrossEntropyLoss(ignore_index={IGNORE})."
@@ -54,9 +37,16 @@ def _check_loss(loss: Any) -> None:
         )
 
 
+def checked_callbacks(callbacks: Any) -> tuple[Any, ...]:
+    functions = tuple(callbacks) if isinstance(callbacks, Iterable) else None
+    if functions is None or not all(map(callable, functions)):
+        raise UserError("callbacks must be a list of functions, such as callbacks=[print].")
+    return functions
+
+
 @contextmanager
 def left_untrained(network: nn.Module | None) -> Iterator[None]:
-    """A gradient that reaches the user's own module is one that its copy never gets."""
+    """Raises if a gradient reaches the user's own module, since the trained copy would miss it."""
 
     def refuse(_gradient: object) -> NoReturn:
         raise UserError(

@@ -1,4 +1,4 @@
-"""Gives the process back as it was. A command owns its process, but a function is a guest."""
+"""Restores the process-wide settings that a command changes, after a call from a user's program."""
 
 import multiprocessing
 import os
@@ -6,25 +6,26 @@ import random
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 from leanseg.errors import lasting_output, quiet_readers
 
-if TYPE_CHECKING:
-    import torch
-
 
 @contextmanager
-def as_it_was() -> Iterator[Callable[["torch.device"], None]]:
-    """Yields a function to call with the device whose random generator the work will seed."""
-    environment, path = dict(os.environ), list(sys.path)
+def as_it_was() -> Iterator[None]:
+    """Restores the environment, random generators and library settings after this block."""
     with ExitStack() as stack:
-        stack.callback(_restore, environment, path)  # first, since imports change these too
+        # First, since imports change these too.
+        stack.callback(_restore, dict(os.environ), list(sys.path))
         stack.enter_context(lasting_output())
         stack.enter_context(quiet_readers())  # it also restores the filters, which imports change
-        stack.enter_context(_loader_settings())
+        # A loader's first worker fixes the start method, and sets a handler that loaders can lack.
+        method = multiprocessing.get_start_method(allow_none=True)
+        stack.callback(multiprocessing.set_start_method, method, force=True)
+        may_set = os.name != "nt" and threading.current_thread() is threading.main_thread()
+        if may_set and (handler := signal.getsignal(signal.SIGCHLD)) is not None:
+            stack.callback(signal.signal, signal.SIGCHLD, handler)
         import cv2
         import numpy as np
         import torch
@@ -35,25 +36,18 @@ def as_it_was() -> Iterator[Callable[["torch.device"], None]]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(cv2.setNumThreads, cv2.getNumThreads())
-
-        def use_device(device: torch.device) -> None:
-            if device.type == "cuda":
-                stack.enter_context(torch.cuda.device(device))
-                stack.enter_context(torch.random.fork_rng([device]))
-
-        yield use_device
+        yield
 
 
 @contextmanager
 def inference_settings() -> Iterator[None]:
-    """The few that a prediction touches, or that would change its result."""
+    """Makes float32 the default for this block, and restores the settings that predicting sets."""
     import PIL.Image
     import torch
 
     from leanseg.engine.gpu import precision_restored
 
-    with ExitStack() as stack:
-        stack.enter_context(precision_restored())
+    with precision_restored(), ExitStack() as stack:
         for owner, name in ((torch.backends.cudnn, "benchmark"), (PIL.Image, "MAX_IMAGE_PIXELS")):
             stack.callback(setattr, owner, name, getattr(owner, name))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -61,22 +55,8 @@ def inference_settings() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _loader_settings() -> Iterator[None]:
-    """A first worker fixes the start method, and sets a handler. Loaders poll without it."""
-    method = multiprocessing.get_start_method(allow_none=True)
-    may_set = hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGCHLD) if may_set else None
-    try:
-        yield
-    finally:
-        multiprocessing.set_start_method(method, force=True)
-        if handler is not None:
-            signal.signal(signal.SIGCHLD, handler)
-
-
 def _restore(environment: dict[str, str], path: list[str]) -> None:
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
-    os.environ.update({k: v for k, v in environment.items() if os.environ.get(k) != v})
+    os.environ.update(environment.items() - os.environ.items())
     sys.path[:] = path

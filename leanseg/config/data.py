@@ -7,7 +7,6 @@ from leanseg.choices import DATA_SETS, FORMATS
 from leanseg.config.values import Section, choice, count, no_sense, number
 from leanseg.errors import UserError
 
-NAMES = tuple(DATA_SETS)
 SMALLEST_CROP, LARGEST_CROP = 16, 16384  # the least is one cell at output stride 16
 CUSTOM_SCALE = (0.75, 1.5)  # data.scale in configs/data/custom.yaml
 # Keys that only some data sets read. Elsewhere they are refused, so that none is silently idle.

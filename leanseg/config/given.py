@@ -8,10 +8,9 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 Callback = Callable[[dict[str, Any]], object]
-RECORDED = ("network", "train_set", "val_set", "loss")  # a run's results depend on these
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Given:
     network: "nn.Module | None" = None
     train_set: Any = None
@@ -24,7 +23,8 @@ class Given:
         return self.train_set is not None or self.val_set is not None
 
     def names(self) -> list[str]:
-        return [name for name in RECORDED if getattr(self, name) is not None]
+        """Lists the given objects that a run's results depend on, which a resume needs again."""
+        return [k for k, value in vars(self).items() if value is not None and k != "callbacks"]
 
     def __deepcopy__(self, _memo: object) -> Self:
         return self  # a config is copied often, and a data set may be large

@@ -17,14 +17,7 @@ usage: leanseg COMMAND [key=value ...]
 DeepLab training in a fraction of the memory, with in-place activated batch norm.
 
 commands:
-  train      train a model, and report it against standard batch norm
-  check      read a whole data set, and list its problems
-  fit        find the largest batch and crop that fit in memory
-  compare    train several arms over several seeds, and write a report
-  evaluate   score a trained model on a validation set
-  predict    write masks and overlays for a file or a folder
-  export     write an ONNX file and a plain BatchNorm state dict
-  sample     write a small generated data set, to try the other commands on
+{commands}
 
 `leanseg train` alone runs a demo that needs no download.
 `leanseg COMMAND --help` lists a command's keys. `leanseg --version` prints the version."""
@@ -40,7 +33,7 @@ options:
                          also with hydra/launcher=joblib or hydra/sweeper=optuna, if installed
   -h, --help             show this text"""
 
-COMMANDS = {
+COMMANDS = {  # the overview lists the first line of each
     "train": """\
 Train a model, and report its memory, time and mIoU against standard batch norm.
 The run's report.html has those, its curves, and its best and worst predictions.
@@ -53,10 +46,10 @@ examples:
   leanseg train --config-path runs/my_run out=runs/2   repeat it
   torchrun --nproc-per-node 4 train.py data=cityscapes data.root=DIR bn=inplace_sync""",
     "check": """\
-Read every image and mask. Lists each problem with its fix, and writes check.html, check.json
-and a contact sheet of augmented samples, to runs/check by default. The exit status is 2 if
-there are errors. For data=custom it also writes pairs.csv and classes.csv, to edit and pass
-back, and unused.csv. It works out the keys from data.pairs on, and says what it found.
+Read every image and mask, and list each problem with its fix.
+It writes check.html, check.json and a sheet of augmented samples, to runs/check by default. The
+exit status is 2 if there are errors. For data=custom it also writes pairs.csv and classes.csv, to
+edit and pass back, and unused.csv. It works out the keys from data.pairs on, and prints them.
 
 examples:
   leanseg check data=custom data.root=my_export
@@ -101,8 +94,8 @@ ONNX needs: pip install onnx onnxruntime onnxscript
 example:
   leanseg export weights=runs/my_run/model.safetensors""",
     "sample": """\
-Write the demo's generated scenes as files: export/ with images, masks and a class table,
-and photos/ with images to predict. It downloads nothing.
+Write a small generated data set, to try the other commands on.
+export/ has images, masks and a class table, and photos/ has images to predict.
 `out` is a new or empty folder, or an earlier sample's; sample/ by default.
 
 example:
@@ -142,6 +135,11 @@ CHOICES = {
     "optim": [*choices.OPTIMISERS],
     "optim.schedule": [*choices.SCHEDULES],
 }
+
+
+def overview() -> str:
+    lines = (f"  {name:<10} {text.splitlines()[0]}" for name, text in COMMANDS.items())
+    return OVERVIEW.format(commands="\n".join(lines))
 
 
 def command_help(command: str) -> str:

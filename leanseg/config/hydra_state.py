@@ -70,7 +70,7 @@ def searching(places: Sequence[str]) -> Iterator[None]:
 
 @functools.cache
 def _store() -> ConfigStore:
-    """A config store with Hydra's own entries, the schema, and leanseg's settings for Hydra."""
+    """Makes a config store with Hydra's own entries, the schema, and our settings for Hydra."""
     store = copy.copy(ConfigStore.instance())
     hydras = ("hydra", "_dummy_empty_config_.yaml")
     store.repo = {name: copy.deepcopy(store.repo[name]) for name in hydras}

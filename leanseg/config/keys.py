@@ -66,7 +66,7 @@ def _schema(*, is_custom: bool) -> DictConfig:
 
 @functools.cache
 def defaults() -> dict[str, Any]:
-    """The default of every dotted key, and of every section as a dict."""
+    """Maps every dotted key to its default, and every section to a dict of those."""
     sections: Any = OmegaConf.to_container(_schema(is_custom=True))
     return dict(leaves(sections)) | dict(sections)
 

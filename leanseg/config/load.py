@@ -60,7 +60,7 @@ def chosen_out(tree: DictConfig, overrides: Sequence[str], rival: str) -> str | 
 
 
 def typed_keys(cfg: Config) -> set[str]:
-    """The keys that the user set on the command line. A repeated run has all of its sections'."""
+    """Lists the keys that the user set. In a repeated run, that is every key of a section."""
     typed = set(map(key_of, cfg.overrides))
     if repeated_file(cfg.overrides):
         typed |= {key for key, _ in leaves(asdict(cfg)) if "." in key}

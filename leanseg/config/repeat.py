@@ -4,7 +4,6 @@ Hydra never sees the file or its folder. It gets our own defaults list, with the
 the run's values just before `experiment`.
 """
 
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -17,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from leanseg.choices import CUSTOM, TIMM
 from leanseg.config.hydra_state import BASE_FILE
-from leanseg.config.run_file import CONFIG_FILE, read_config
+from leanseg.config.run_file import CONFIG_FILE, is_saved_config, read_config
 from leanseg.config.schema import Config
 from leanseg.config.words import (
     CONFIG_NAME,
@@ -43,8 +42,7 @@ def repeated_file(overrides: Sequence[str]) -> Path | None:
     places += search_path(overrides) if name != CONFIG_FILE else []  # ours comes before theirs
     for path in filter(Path.is_file, (Path(one.removeprefix("file://"), name) for one in places)):
         in_a_run = any(path.with_name(other).exists() for other in BESIDE_A_RUNS_CONFIG)
-        is_saved = re.search(rb"^overrides:", path.read_bytes(), re.MULTILINE)
-        return path if is_saved or (in_a_run and name == CONFIG_FILE) else None
+        return path if is_saved_config(path) or (in_a_run and name == CONFIG_FILE) else None
     return None
 
 

@@ -1,5 +1,6 @@
 """Reads and writes a run's config.yaml. It is read as plain values, so it can name no code."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
@@ -30,6 +31,13 @@ def read_config(path: Path) -> Config:
             f"{path} is not the config of a run of this leanseg ({first_line(error)}). Restore "
             "the file, or upgrade leanseg if a newer one wrote it."
         ) from None
+
+
+def is_saved_config(path: Path) -> bool:
+    """Tells a run's config from a user's own file of that name, by a key that only runs write."""
+    with suppress(OSError):
+        return b"\noverrides:" in path.read_bytes()
+    return False
 
 
 def from_values(values: dict[str, Any]) -> Config:

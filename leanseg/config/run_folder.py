@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from leanseg.config.run_file import CONFIG_FILE
+from leanseg.config.run_file import CONFIG_FILE, is_saved_config
 from leanseg.data.run_tables import TABLES, may_hold_tables
 from leanseg.errors import UserError
 from leanseg.files import writing
@@ -49,14 +49,14 @@ def new_folder(label: str) -> Path:
 
 
 def taken_by(run: Path) -> str | None:
-    """The name of a file that keeps a new run out of this folder, if there is one."""
+    """Names a file that a new run in this folder would overwrite, if there is one."""
     names = (name for name in RUN_FILES if name not in BEFORE_CONFIG)
     other = None if may_hold_tables(run) else TABLES
     return next((name for name in names if os.path.exists(run / name)), other)
 
 
 def make_room(run: Path) -> None:
-    """Renames what has the name of a new run's first files. It may be the user's own."""
+    """Renames any file in the way of a new run's first ones, since it may be the user's own."""
     for path in filter(os.path.lexists, (run / name for name in BEFORE_CONFIG)):
         others = (path.with_stem(f"{path.stem}_old{number}") for number in itertools.count(1))
         aside = next(other for other in others if not os.path.lexists(other))
@@ -98,7 +98,7 @@ def claimed(run: Path, *, resuming: bool) -> Iterator[None]:
             raise UserError(
                 f"{run} already holds a run. Continue it with `leanseg train resume={run}`, or "
                 "choose another folder with out=."
-                if name == CONFIG_FILE and _is_a_runs(run / name)
+                if name == CONFIG_FILE and is_saved_config(run / name)
                 else f"{run} already holds {name}, which a run would replace, and no run to "
                 "resume. Choose another folder with out=."
             )
@@ -109,10 +109,3 @@ def claimed(run: Path, *, resuming: bool) -> Iterator[None]:
             if {path.name for path in run.iterdir()} <= {LOCK}:
                 (run / LOCK).unlink(missing_ok=True)
                 run.rmdir()
-
-
-def _is_a_runs(config: Path) -> bool:
-    """Tells a saved config from a user's own file of that name, by a key that only runs write."""
-    with suppress(OSError):
-        return b"\noverrides:" in config.read_bytes()
-    return False

@@ -107,7 +107,7 @@ def _with_run_data(overrides: list[str]) -> Config:
 
 
 def scored_split(overrides: Sequence[str], split: str) -> str:
-    """The split that `evaluate` scores. Putting test in val's place asks for test too."""
+    """Names the split that `evaluate` scores. With data.val=test or its like, that is test."""
     typed = texts_of(overrides)
     is_test = any(names_test(typed.get(key)) for key in ("data.val", "data.val_split"))
     return "test" if split == "val" and is_test else split
@@ -119,7 +119,7 @@ def names_test(place: object) -> bool:
 
 
 def evaluation_folder(weights: Path, split: str) -> Path:
-    """The default folder of `evaluate`. Other splits' scores never replace those on val."""
+    """Names the default folder of `evaluate`. Other splits' scores never replace those on val."""
     folder = _folder_of(weights)
     is_apart = split != "val" and (split != "all" or (folder / CONFIG_FILE).exists())
     return folder / "evaluation" / (split if is_apart else "")
@@ -229,12 +229,12 @@ def network_overrides(cfg: Config) -> list[str]:
 
 
 def changed_keys(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
-    """The settings that differ between two configs, each with its old and its new value."""
+    """Finds the keys that differ between two configs, each with its old and its new value."""
     before, after = dict(leaves(asdict(old))), dict(leaves(asdict(new)))
     settings = [key for key in after if key not in ("out", "resume", "overrides")]
     return {key: (before.get(key), after[key]) for key in settings if before.get(key) != after[key]}
 
 
 def _by_key(overrides: Sequence[str]) -> dict[str, str]:
-    """The last override of each key. `~key` counts as a key of its own."""
+    """Maps each key to its last override. `~key` counts as a key of its own."""
     return {split_override(item)[0].lstrip("+"): item for item in overrides}

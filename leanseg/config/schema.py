@@ -54,9 +54,8 @@ class ModelConfig(Section):
                 "+model.network._target_=package.Class. Its arguments go beside that key."
             )
         if not isinstance(self.pretrained, bool | str):
-            raise no_sense(
-                "model.pretrained", self.pretrained, "true, false, a timm name or a file"
-            )
+            wanted = "true, false, a timm name or a file"
+            raise no_sense("model.pretrained", self.pretrained, wanted)
 
 
 @dataclass
@@ -241,7 +240,7 @@ class Config(Section):
     overrides: list[str] = field(default_factory=list)  # as typed; filled in by the loader
     from_python: list[str] = field(default_factory=list)  # the objects that the run was given
 
-    # Those objects; None in a command. It is no field, so `replace` keeps it and no file gets it.
+    # The objects themselves, or None. It is no field, so `replace` keeps it and no file gets it.
     if TYPE_CHECKING:
         given: Given | None = None
     else:

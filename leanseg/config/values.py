@@ -37,7 +37,7 @@ def number(
     auto: bool = False,
     kind: Callable[[str], float] = float,
 ) -> Any:
-    """A field for a number in a range, or with `auto` for that word too."""
+    """Makes a field for a number in a range. With `auto`, it also takes the word auto."""
 
     def check(key: str, value: object) -> object:
         if auto and value == "auto":
@@ -76,5 +76,5 @@ def did_you_mean(key: str, value: object, choices: Collection[str]) -> str:
 
 
 def nearest(word: str, choices: Collection[str]) -> str:
-    """The choice that differs from the word by at most one letter in four, or an empty string."""
+    """Finds a choice that differs by at most one letter in four, or returns an empty string."""
     return "".join(difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.75))

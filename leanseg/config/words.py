@@ -33,12 +33,12 @@ def split_override(override: str) -> tuple[str, str]:
 
 
 def key_of(override: str) -> str:
-    """The key of an override, without Hydra's marks for adding and deleting."""
+    """Returns the key of an override, without Hydra's marks for adding and deleting."""
     return split_override(override)[0].lstrip("+~")
 
 
 def texts_of(overrides: Iterable[str]) -> dict[str, str]:
-    """The last value that each key is given, unparsed."""
+    """Maps each key to the last value that it is given, unparsed."""
     return {key_of(word): split_override(word)[1] for word in overrides}
 
 

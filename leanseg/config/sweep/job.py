@@ -42,6 +42,8 @@ class _Stop(StopRequest):
 
 @dataclass
 class Job:
+    """Runs a command with the overrides that the sweeper chose, and records how it ended."""
+
     command: str
     plan: Plan
     ledger: Ledger
@@ -84,7 +86,7 @@ class Job:
         return self.command == "train" and not self.in_process
 
     def _folder(self, cfg: DictConfig, hydra: Any, task: list[str]) -> str | None:
-        """The job's folder, or None to let the command write where it would alone."""
+        """Names the job's folder, or returns None to let the command write where it would alone."""
         # A launcher's jobs may run at once, and would overwrite the report beside shared weights.
         is_shared = self.command == "evaluate" and not self.plan.is_local
         if self.command == "train" or is_shared or self.plan.folder:

@@ -26,6 +26,8 @@ class Outcome:
 
 
 class Ledger:
+    """A hidden folder in the sweep's, through which the sweep and its jobs see each other."""
+
     def __init__(self, sweep: Path, *, on_cluster: bool) -> None:
         # A cluster's jobs go on without the process that submitted them. Any others end with it.
         self.owner = None if on_cluster else os.getpid()
@@ -70,5 +72,5 @@ class Ledger:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _lock(self, number: int) -> BaseFileLock:
-        """The lock that a job holds while it runs. It is re-entrant, and a kill releases it."""
+        """Returns the lock that a running job holds. It is re-entrant, and a kill releases it."""
         return FileLock(self.folder / f"{number}.lock", is_singleton=True)

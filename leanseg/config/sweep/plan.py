@@ -49,7 +49,8 @@ class Plan:
     def __init__(self, words: Sequence[str]) -> None:
         self.words, self.sweep_dir = list(words), ""
         self.axes = self._axes()
-        self.tree = compose(self.first_job(), strict=False)
+        first = [_values(key, text)[0] for key, text in self.axes.items()]
+        self.tree = compose(self.job(first), strict=False)
         hydra = self.tree.hydra
         with one_line_errors():
             expose_hydra(self.tree)
@@ -96,9 +97,6 @@ class Plan:
         last = {w if key_of(w) in SOURCES else split_override(w)[0]: w for w in words}
         return list(last.values())
 
-    def first_job(self) -> list[str]:
-        return self.job([_values(key, text)[0] for key, text in self.axes.items()])
-
     def load_sweep_config(self, master_config: Any, sweep_overrides: Sequence[str]) -> DictConfig:
         """Composes one job's config. Hydra's plugins call it, by these names."""
         tree = compose(self.job(sweep_overrides), strict=False)
@@ -108,7 +106,7 @@ class Plan:
         return tree
 
     def job_folder(self, cfg: DictConfig, hydra: Any) -> str | None:
-        """The folder of one job, or None if the sweep has no folder yet."""
+        """Names the folder of one job, or returns None if the sweep has no folder yet."""
         sweep = chosen_out(cfg, self.words, SWEEP_DIR) or hydra.sweep.dir
         return str(Path(sweep, str(hydra.sweep.subdir))) if sweep else None
 
@@ -121,19 +119,17 @@ class Plan:
         axes = [_values(key, text, whole=self.is_grid) for key, text in self.axes.items()]
         first = [axis[0] for axis in axes]
         others = [[*first, word] for axis in axes for word in axis[1:]]
+        jobs = itertools.product(*axes) if self.is_grid else [first, *others]
         configs = []
-        for number, job in enumerate(
-            itertools.product(*axes) if self.is_grid else [first, *others]
-        ):
+        for number, job in enumerate(jobs):
             try:
                 tree = self.load_sweep_config(self.tree, job)
                 tree.hydra.job.num = tree.hydra.job.id = number
                 with one_line_errors():
                     expose_hydra(tree)
                     folder = tree.resume or self.job_folder(tree, tree.hydra)
-                cfg = config_of(
-                    job_words(tree, tree.hydra, folder or "sweep")
-                )  # a repeat needs one
+                # A repeated run is refused without a folder, so "sweep" stands in for a new one.
+                cfg = config_of(job_words(tree, tree.hydra, folder or "sweep"))
             except UserError as error:
                 own = " ".join(word for word in self.job(job) if word in job)
                 raise UserError(f"In the job {own}: {error}" if own else str(error)) from None
@@ -143,7 +139,7 @@ class Plan:
 
 
 def job_words(cfg: DictConfig, hydra: Any, folder: str | None) -> list[str]:
-    """The overrides with which one job runs as a command of its own."""
+    """Lists the overrides with which one job runs as a command of its own."""
     words: Any = OmegaConf.to_container(hydra.overrides.task)
     if hydra.mode:
         words.append("hydra.mode=RUN")  # or else it would sweep again

@@ -42,10 +42,8 @@ def completed_checkpoint(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def completed_info(info: "ModelInfo") -> "ModelInfo":
     """Fills in what formats 1 and 2 do not record, from how their runs read images."""
-    name, usual = (
-        info.spec.timm_name,
-        max(abs(m) + s for m, s in zip(info.mean, info.std, strict=True)),
-    )
+    name = info.spec.timm_name
+    usual = max(abs(mean) + std for mean, std in zip(info.mean, info.std, strict=True))
     is_8_bit = info.mean in (IMAGENET_MEAN, vistas.MEAN, name and normalisation(name)[0])
     return replace(
         info,

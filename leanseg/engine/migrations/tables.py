@@ -54,7 +54,10 @@ def migrated_tables(run: Path, cfg: Config) -> RunTables | None:
 
 
 def _with_old_splits(pairs: list[Pair], run: Path, share: float, ended: float) -> list[Pair]:
-    """Holds out by a hash of each path. The run's pictures of val show if the files have moved."""
+    """Splits as older runs did, by a hash of each path, and refuses if the files have moved.
+
+    The images of val that the run's report shows are the evidence of where the files were.
+    """
     free, shown = [pair for pair in pairs if pair.split is None], _shown_of_val(run)
     namings: list[Callable[[Pair], str]] = [family]
     root = read_config(run / CONFIG_FILE).data.root or ""
@@ -113,7 +116,7 @@ def _shown_of_val(run: Path) -> list[PurePath]:
 
 
 def _encoding_of(classes: Sequence[str], tree: Tree) -> str | None:
-    """The encoding in which the export's files hold the run's names. A guess may now differ."""
+    """Finds the encoding in which the data's files spell the run's class names."""
     names = [name for name in classes if not name.isascii()]
     paths = [file.path for file in tree.files if names and file.suffix in TEXT_SUFFIXES]
     small = (path.read_bytes() for path in paths if path.stat().st_size <= MAX_TABLE_BYTES)

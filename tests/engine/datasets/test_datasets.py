@@ -3,7 +3,8 @@ import re
 
 import pytest
 
-from leanseg.config.data import NAMES, crop_size
+from leanseg.choices import DATA_SETS
+from leanseg.config.data import crop_size
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.data.sampling import decoded
@@ -13,7 +14,7 @@ from leanseg.errors import UserError
 from scripts.benchmarks import loader as benchmark_loader
 from tests.data.sources import save_camvid
 
-PUBLIC = [name for name in NAMES if name not in ("demo", "custom")]
+PUBLIC = [name for name in DATA_SETS if name not in ("demo", "custom")]
 
 
 @pytest.mark.parametrize("name", PUBLIC)
