@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -93,8 +93,9 @@ def _launch(plan: Plan, job: Job) -> int:
             env_override(python_environment()),  # a launcher's processes must find this leanseg too
             # Logging out of a cluster must not end its jobs.
             _EndOfSweep(job.ledger).listening(ORDERS if plan.on_cluster else SIGNALS),
-            _outliving_lost_jobs() if plan.is_submitted else nullcontext([]) as lost,
+            ExitStack() as stack,
         ):
+            lost = stack.enter_context(_outliving_lost_jobs()) if plan.is_submitted else []
             callbacks = Callbacks(tree)
             callbacks.on_multirun_start(config=tree, config_name=name)
             context = HydraContext(plan, callbacks)  # type: ignore[arg-type]
