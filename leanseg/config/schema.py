@@ -19,7 +19,7 @@ BASELINES = ("train", "memory", "none")
 @dataclass
 class ModelConfig(Section):
     prefix = "model."
-    name: str = choice("deeplab", (*choices.HEADS, SMP, CUSTOM))
+    name: str = "deeplab"
     """The head, or a whole network: one of smp's, or your own."""
     output_stride: int = choice(16, (8, 16))
     """How many times the backbone shrinks the image: 8 or 16. `model=deeplab_mapillary` sets 8."""
@@ -41,6 +41,7 @@ class ModelConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        one_of("model", self.name, (*choices.HEADS, SMP, CUSTOM))
         if self.name == SMP:
             spellings = {arch.lower(): arch for arch in choices.SMP_ARCHS}
             arch = spellings.get(str(self.arch).lower(), self.arch)
