@@ -32,10 +32,7 @@ _READER_IS_GONE = (errno.EPIPE, errno.ECONNRESET, errno.EINVAL, errno.EIO)
 
 
 class UserError(Exception):
-    """The commands print the message, without a traceback, and exit with status 2.
-
-    The message names the cause and the fix.
-    """
+    """A mistake in the input. Its message names the cause and the fix; the exit status is 2."""
 
 
 class Stopped(Exception):
@@ -101,7 +98,7 @@ class Exit:
 
 @contextmanager
 def exit_status() -> Iterator[Exit]:
-    """Runs the block as a command: its errors become a message and the status that is yielded.
+    """Runs the block as a command: its errors become a message and the yielded `status`.
 
     The command goes on to its end, whether or not anyone still reads what it prints.
     """
@@ -125,7 +122,7 @@ def exit_status() -> Iterator[Exit]:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            cause = str(error).partition("\n")[0] or type(error).__name__
+            cause = first_line(error) or type(error).__name__
             print(
                 f"error: Out of memory ({cause}). End other programs that use the memory, or "
                 "choose a smaller size or backbone: `leanseg fit` lists what fits.",
@@ -143,3 +140,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
