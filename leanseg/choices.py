@@ -69,7 +69,7 @@ NORMS = {
     "standard_sync": Choice("ops.modules:ABNSync"),
 }
 RECOMPUTE = ("none", "light", "max")  # each saves more than the one before
-OPTIMISERS = {  # (parameter groups, lr, momentum) -> a fused optimiser with its state
+OPTIMISERS = {  # (parameter groups, the optim config) -> a fused optimiser with its state
     "adamw": Choice("engine.training.optimiser:adamw"),
     "sgd": Choice("engine.training.optimiser:sgd"),
 }

@@ -1,6 +1,7 @@
 """Each kind of choice has one dict, and a line in it is all that a new choice needs."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from leanseg.config.saved import as_yaml, read_config
 from leanseg.data.demo import open_demo
 from leanseg.engine.memory.estimate.estimator import noise_batch
 from leanseg.engine.training.model import make_model, model_spec
-from leanseg.engine.training.optimiser import LrSchedule, build_optimiser
+from leanseg.engine.training.optimiser import lr_scale
 from leanseg.engine.training.step import make_step
 from leanseg.errors import UserError
 from leanseg.models.backbones.base import Backbone, Channels, Features
@@ -41,11 +42,6 @@ def test_the_schema_the_help_and_the_errors_follow_the_dict(key):
         load_config([*first, f"{key}={name}"])
         assert name in words and name in str(refusal.value)
         assert entry is None or callable(getattr(entry, "open", entry).load())
-
-
-def test_an_unknown_optimiser_is_an_error_in_python_too():
-    with pytest.raises(ValueError, match="adamw, sgd"):
-        build_optimiser("adam", torch.nn.Linear(2, 2), lr=0.1)
 
 
 class Plain(Backbone):
@@ -88,4 +84,4 @@ def test_a_new_backbone_head_and_schedule_are_one_line_each(tmp_path, monkeypatc
     assert load_initial(model, tmp_path / "weights.pt", same_classes=True).startswith("backbone")
     step = make_step(cfg, model, data_set, torch.device("cpu"))
     assert not step([noise_batch(2, (32, 32), len(data_set.classes))]).skipped
-    assert LrSchedule(10, 0, 0.9, cfg.optim.schedule).scale(3) == 0.5
+    assert lr_scale(replace(cfg.optim, warmup_steps=0), 10, 3) == 0.5

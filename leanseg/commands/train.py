@@ -3,12 +3,13 @@
 import gc
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from leanseg.config.data import crop_size
+from leanseg.config.given import Given
 from leanseg.config.load import key_of
 from leanseg.config.run_folder import discard_if_unsaved
 from leanseg.config.saved import CONFIG_FILE
@@ -23,9 +24,8 @@ from leanseg.engine.memory.planning.real_size import is_the_demo, real_size
 from leanseg.engine.memory.planning.resolve import anchor_paths, settled
 from leanseg.engine.records.summary import SUMMARY, Summary, report
 from leanseg.engine.records.weights import FILE_NAME
-from leanseg.engine.training.given import checked_items, given_as_at_first, require_same_objects
-from leanseg.engine.training.resume import saying_how_to_resume
-from leanseg.engine.training.start import claimed_run, describe_run, save_config
+from leanseg.engine.training import start
+from leanseg.engine.training.stopping import saying_how_to_resume
 from leanseg.engine.training.trainer import Trainer
 from leanseg.engine.training.world import RunContext, World
 from leanseg.errors import UserError
@@ -47,11 +47,12 @@ class Run:
 
 
 def run(cfg: Config) -> Run:
+    """Trains or resumes a run, compares it with its baseline, and writes its report."""
     if cfg.weights:
         raise UserError(f"Training does not read weights=. Did you mean init={cfg.weights}?")
-    require_same_objects(cfg)
+    start.require_same_objects(cfg)
     anchor_paths(cfg)
-    with claimed_run(cfg) as context:
+    with start.claimed_run(cfg) as context:
         with saying_how_to_resume(cfg, context):
             summary = context.world.on_rank_zero(lambda: finished_summary(cfg, context.folder))
             if summary is None:
@@ -70,7 +71,8 @@ def _prepare(cfg: Config, context: RunContext) -> tuple[Config, DataSet]:
     data_set = _open_data(cfg, world)
     for note in data_set.notes:
         print(note)
-    first_crop, given = cfg.data.crop, given_as_at_first(cfg, folder, world)
+    world.on_rank_zero(lambda: start.check_monitor(cfg.train.monitor, data_set))
+    first_crop, given = cfg.data.crop, start.given_as_at_first(cfg, folder, world)
     cfg = world.on_rank_zero(lambda: settled(cfg, data_set, pick_device(cfg), world.size))
     cfg = replace(cfg, given=given)
     if cfg.data.name == "demo" and cfg.data.crop != first_crop:  # its scenes have the crop's size
@@ -83,11 +85,11 @@ def _train(cfg: Config, data_set: DataSet, context: RunContext) -> Summary:
     folder, world, stop = context
     summary = trainer = None
     if not world.on_rank_zero(lambda: surely_too_large(cfg, data_set)):
-        print(describe_run(cfg, data_set, folder, world))
+        start.describe_run(cfg, data_set, folder, world)
         with suppress_out_of_memory():
             trainer = Trainer.build(cfg, data_set, context)  # a resume loads its checkpoint here
             with stop.listening():  # a signal now saves the run, and ends it between two steps
-                world.on_rank_zero(lambda: save_config(cfg, data_set, folder))  # after any refusal
+                world.on_rank_zero(lambda: start.save_config(cfg, data_set, folder))
                 trainer.fit()  # for each step: load, forward, backward, update, validate, save
             summary = trainer.summary() | leak_count(data_set)
     del trainer  # the twin needs the room
@@ -162,7 +164,15 @@ def _memory_advice(cfg: Config, data_set: DataSet, folder: Path) -> str:
 def _open_data(cfg: Config, world: World) -> DataSet:
     """Opens the data. Rank 0 downloads and checks it, and the others get its list of files."""
     crop = UNSETTLED_CROP if cfg.data.crop == "auto" else crop_size(cfg.data.crop)
-    check = partial(training_data, cfg, crop, Path(cfg.resume) if cfg.resume else None)
-    if cfg.given and cfg.given.has_data:
-        return checked_items(check, cfg.given, world)
-    return world.on_rank_zero(check)
+    own, given = Path(cfg.resume) if cfg.resume else None, cfg.given
+    if not (given and given.has_data):
+        return world.on_rank_zero(lambda: training_data(cfg, crop, own))
+
+    def holding(data_set: Any, objects: Given) -> DataSet:
+        splits = {"train": data_set.train, "val": data_set.val}
+        held = {name: replace(s, items=getattr(objects, s.title)) for name, s in splits.items()}
+        return replace(data_set, **held)
+
+    # The user's own data sets do not travel: each rank joins the check's findings to its own.
+    findings = world.on_rank_zero(lambda: holding(training_data(cfg, crop, own), Given()))
+    return holding(findings, given)

@@ -1,1 +1,1 @@
-"""The loop, checkpoints, metrics, memory and reports. Takes plain typed arguments."""
+"""Training, prediction and memory planning, and the files that a run stores."""

@@ -19,6 +19,7 @@ DTYPES = {
 
 
 def pick_device(cfg: Config) -> torch.device:
+    """Settles train.device. Under torchrun, each rank of a machine gets its own GPU."""
     if cfg.train.device == "cpu" or (cfg.train.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -26,8 +27,7 @@ def pick_device(cfg: Config) -> torch.device:
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
         raise UserError(f"There are more ranks than GPUs here: use --nproc-per-node {count}.")
-    device = torch.device("cuda", index)
-    require_usable(device)
+    require_usable(device := torch.device("cuda", index))
     return device
 
 

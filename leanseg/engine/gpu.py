@@ -1,9 +1,9 @@
-"""Whether a GPU can be used, and the settings that keep its results and its limits honest."""
+"""Checks that a GPU can be used, and sets its float32 precision and its memory limit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -26,7 +26,7 @@ class GpuBusy(UserError):
 
 @cache
 def require_usable(device: torch.device) -> None:
-    """torch.cuda.is_available() is true also for a card on which no kernel can run."""
+    """Refuses a card on which no kernel can run, which torch.cuda.is_available() accepts."""
     try:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
@@ -81,43 +81,34 @@ def allow_tf32(allowed: bool) -> None:
 @contextmanager
 def precision_restored() -> Iterator[None]:
     """Puts all of torch's settings for float32 back after this block."""
-    in_effect, before = [each.fp32_precision for each in _OPERATORS], _read_precision()
+    in_effect = [each.fp32_precision for each in _OPERATORS]
+    levels = _swap_levels("none", "none", "none")
+    operators = [each.fp32_precision for each in _OPERATORS]  # as set, now that none can follow
+    cudnn_flag, matmul_flag = _older_flags()
+    _set_operators(operators)
+    _swap_levels(*levels)
     try:
         yield
     finally:
-        if _read_precision().cudnn_flag != before.cudnn_flag:
-            _backends.cudnn.allow_tf32 = before.cudnn_flag
-        torch.set_float32_matmul_precision(before.matmul_flag)
         _swap_levels("none", "none", "none")
-        _set_operators(before.operators)
-        _swap_levels(*before.levels)
+        if _older_flags()[0] != cudnn_flag:
+            _backends.cudnn.allow_tf32 = cudnn_flag
+        torch.set_float32_matmul_precision(matmul_flag)
+        _set_operators(operators)
+        _swap_levels(*levels)
         for each, value in zip(_OPERATORS, in_effect, strict=True):
             if each.fp32_precision != value:  # cuDNN's default, which reads as "tf32" but follows
                 each.fp32_precision = "none"
 
 
-class _Precision(NamedTuple):
-    """What was set, which is not what torch reports for a setting that follows another."""
-
-    levels: tuple[str, str, str]
-    operators: list[str]
-    cudnn_flag: bool
-    matmul_flag: str
-
-
-def _read_precision() -> _Precision:
-    levels = _swap_levels("none", "none", "none")
-    operators = [each.fp32_precision for each in _OPERATORS]
+def _older_flags() -> tuple[bool, str]:
+    """Reads cuDNN's allow_tf32 and the matmul precision. It overwrites the operators' settings."""
     # With the operators set so, the matmul flag can be read, and cuDNN's raises only if false.
     _set_operators(["tf32"] * len(_CUDNN) + ["ieee"] * (len(_OPERATORS) - len(_CUDNN)))
     try:
-        cudnn_flag = _backends.cudnn.allow_tf32
+        return _backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
     except RuntimeError:
-        cudnn_flag = False
-    matmul_flag = torch.get_float32_matmul_precision()
-    _set_operators(operators)
-    _swap_levels(*levels)
-    return _Precision(levels, operators, cudnn_flag, matmul_flag)
+        return False, torch.get_float32_matmul_precision()
 
 
 def _set_operators(values: list[str]) -> None:

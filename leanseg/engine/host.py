@@ -1,4 +1,4 @@
-"""What this process may use of its machine. psutil reports the whole of it, limits or not."""
+"""Finds the cores and shared memory that this process may use. psutil ignores such limits."""
 
 import math
 import os
@@ -16,7 +16,7 @@ SHARED_MEMORY = Path("/dev/shm")
 
 
 def control_groups(root: Path, controller: str) -> list[Path]:
-    """The folders of this process's groups and of all above them, since each can set a limit.
+    """Lists the folders of this process's cgroups and of all above them. Each can set a limit.
 
     SLURM and systemd limit a group deep in the tree, and a container's is the root that it sees.
     Some of the folders may not exist.
@@ -41,7 +41,7 @@ def allowed_cores() -> set[int]:
 
 
 def cores_of_rank(gather: Callable[[Any], list[Any]]) -> int:
-    """A core that several ranks may run on counts in equal parts. `gather` is the World's."""
+    """Counts a rank's cores, with shared ones in equal parts. `gather` is the World's."""
     machine, own = socket.gethostname(), allowed_cores()
     here = [cores for name, cores in gather((machine, own)) if name == machine]
     users = Counter(core for cores in here for core in cores)

@@ -1,4 +1,4 @@
-"""From pixels as they are loaded to a model's input, on the model's device."""
+"""Turns pixels as they are loaded into a model's input, on the model's device."""
 
 from collections.abc import Sequence
 

@@ -125,10 +125,10 @@ def measure_defaults(root: Path, crop: tuple[int, int], count: int) -> None:
     batches = math.ceil(count / cfg.data.batch) * max(1, loading.loader.workers)
     workers = f"through {loading.loader.workers} workers"
     rates = {f"first epoch, {workers}": rate(loading.loader, batches)}
-    limited = loading.is_limited_by_decoding(GPU_STEP)
-    if limited and (cached := loading.cached_loader(10 * batches, lambda _: None)):
-        rates[f"later epochs, {workers}"] = rate(cached, 10 * batches)
-        rates["later epochs, in one process"] = rate(replace(cached, workers=0), 5 * batches)
+    for _ in range(2):  # the steps after which it decides on the cache
+        loading.observe(GPU_STEP, 0, steps_left=10 * batches)
+    rates[f"later epochs, {workers}"] = rate(loading.loader, 10 * batches)
+    rates["later epochs, in one process"] = rate(replace(loading.loader, workers=0), 5 * batches)
     for name, value in rates.items():
         print_row(f"the defaults in batches: {name}", f"{value:.1f}")
 

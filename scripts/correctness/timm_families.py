@@ -21,6 +21,7 @@ import torch
 from timm.layers.drop import DropPath
 from torch import Tensor, nn
 
+from leanseg.config.schema import LossConfig
 from leanseg.engine.training.objective import Objective
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
@@ -74,7 +75,7 @@ def step(model: Model, fused: bool, size: tuple[int, int]) -> dict[str, Tensor]:
     torch.manual_seed(1)
     images = torch.randn(2, 3, *size, dtype=torch.float64)
     masks = torch.randint(CLASSES, (2, *size), dtype=torch.uint8)
-    objective = Objective(fused=fused)
+    objective = Objective(LossConfig(fused=fused), CLASSES)
     loss = objective(*model(images), masks, objective.labelled_weight(masks), 1)
     loss.backward()
     gradients = {key: w.grad for key, w in model.named_parameters() if w.grad is not None}

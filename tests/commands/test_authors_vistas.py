@@ -18,8 +18,7 @@ from leanseg.data.official.vistas_classes import CLASSES, COLOURS
 from leanseg.engine.inference import evaluation_report
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.records import published
-from leanseg.engine.training.first_weights import load_first_weights
-from leanseg.engine.training.model import make_model, model_spec
+from leanseg.engine.training.model import load_first_weights, make_model, model_spec
 from leanseg.models.layers import Conv, Norms
 from tests.models.authors import Checkpoint, vistas_logits
 

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 
 from leanseg.cli import main
 from leanseg.config.load import load_config
+from leanseg.config.schema import LossConfig
 from leanseg.data.demo import open_demo
 from leanseg.engine.memory.estimate.shapes import ShapeCounter
 from leanseg.engine.memory.measure import PeakMemory
-from leanseg.engine.training.objective import Objective, make_objective
+from leanseg.engine.training.objective import Objective
 from tests.commands.training import losses, posix_only, small, train_on_two_ranks, write_export
 
 
@@ -26,7 +27,7 @@ def test_a_batch_counts_by_its_labelled_weight_however_few_of_its_pixels_are_har
     weights = torch.arange(1.0, classes + 1)
     words = f"loss.fused={fused} loss.focal={focal} loss.ohem={ohem} loss.aux_weight=0.5".split()
     cfg = load_config([*words, f"loss.class_weights={weights.tolist()}"])
-    objective = make_objective(cfg, data_set, torch.device("cpu"))
+    objective = Objective(cfg.loss, classes)
     heads = (4 * torch.randn(2, 2, classes, 3, 3)).requires_grad_()
     masks = torch.randint(classes, (2, 8, 8), dtype=torch.uint8)
     masks[0, :5] = 255
@@ -48,7 +49,7 @@ def test_a_batch_counts_by_its_labelled_weight_however_few_of_its_pixels_are_har
 @pytest.mark.parametrize("focal", [0.0, 2.0])
 def test_shapes_alone_tell_the_memory(fused, focal):
     def run(logits, masks):
-        loss = Objective(fused=fused, focal=focal, ohem=0.7)
+        loss = Objective(LossConfig(fused=fused, focal=focal, ohem=0.7), 19)
         torch.autograd.grad(loss(logits, None, masks, logits.new_ones(()), 1), logits)
 
     logits = torch.randn(2, 19, 32, 32).contiguous(memory_format=torch.channels_last)

@@ -14,6 +14,7 @@ from leanseg.cli import main
 from leanseg.config.data import CUSTOM_SCALE
 from leanseg.config.load import load_config
 from leanseg.config.saved import as_yaml, read_config
+from leanseg.config.schema import OptimConfig
 from leanseg.data.check.report import check
 from leanseg.data.demo import open_demo
 from leanseg.data.source import Profile
@@ -176,7 +177,7 @@ def test_the_classifiers_alone_take_the_higher_rate():
     spec = ModelSpec(backbone="resnet18", classes=3, head_channels=8, aux=True)
     model = build_model(spec)
     rates = {"lr": 0.001, "head_multiplier": 2, "classifier_gain": 10}
-    optimiser = build_optimiser("adamw", model, **rates, beta2=0.95)
+    optimiser = build_optimiser(OptimConfig(**rates, beta2=0.95, weight_decay=0), model)
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     for group in optimiser.param_groups:
         group["lr"] = group["full_lr"]

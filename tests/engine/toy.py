@@ -7,14 +7,13 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from leanseg.config.schema import Config, OptimConfig, TrainConfig
+from leanseg.config.schema import Config, LossConfig, OptimConfig, TrainConfig
 from leanseg.engine.inference.evaluation import evaluate
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.loader import Loader
 from leanseg.engine.training.objective import Objective
-from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.trainer import Trainer
 from leanseg.engine.training.world import RunContext, World
@@ -103,12 +102,20 @@ def saved_miou(folder, val):
     return evaluate(predict.parts, [val], np.arange(256, dtype=np.uint8), 3, 0).confusion.miou()
 
 
-def toy_step(model=None, optimiser="adamw", objective=None, **options):
+def toy_loss(**keys):
+    return Objective(LossConfig(**keys), classes=3)
+
+
+def toy_step(model=None, optimiser="adamw", objective=None, *, clip=0.0, ranks=1, **train):
     torch.manual_seed(0)
-    model = model or Toy()
-    rates = {"lr": 0.02, "head_multiplier": 3, "weight_decay": 0.01}
-    built = build_optimiser(optimiser, model, **rates)
-    return TrainStep(model, built, objective or Objective(), Normalise(MEAN, STD), **options)
+    return TrainStep(
+        TrainConfig(**{"precision": "fp32"} | train),
+        OptimConfig(optimiser, lr=0.02, head_multiplier=3, weight_decay=0.01, clip=clip),
+        model or Toy(),
+        objective or toy_loss(),
+        Normalise(MEAN, STD),
+        ranks,
+    )
 
 
 def toy_trainer(
@@ -135,7 +142,7 @@ def toy_trainer(
     return Trainer(
         cfg,
         RunContext(folder, world, StopRequest()),
-        toy_step(model or Toy(dropout=0.2), distributed=world.size > 1, ema=ema),
+        toy_step(model or Toy(dropout=0.2), ranks=world.size, ema=ema),
         Loader(samples, samples.name, batch, accumulate, workers, world.rank, world.size),
         val or Samples(),
         INFO,

@@ -1,4 +1,4 @@
-"""Finds the earlier runs whose tables a command has to follow."""
+"""Finds the earlier runs whose splits and classes a command has to keep, and their tables."""
 
 import os
 from contextlib import suppress
@@ -37,7 +37,7 @@ def _for_training(cfg: Config, own: Path | None) -> Earlier:
     named, baseline = (Path(run).expanduser() if run else None for run in others)
     if named and not cfg.resume and not (named / CONFIG_FILE).is_file():
         raise UserError(f"data.splits_of={named} is not a run's folder. Name one, or leave it out.")
-    return Earlier(_of(named).entries or first or _of(baseline).entries, first)
+    return Earlier(_if_readable(named).entries or first or _if_readable(baseline).entries, first)
 
 
 def for_scoring(cfg: Config, run: Path) -> Earlier:
@@ -54,11 +54,11 @@ def _for_scoring(cfg: Config, run: Path, saved: Config) -> Earlier:
     is_same = "val_set" not in cfg.from_python and isinstance(saved.data, CustomDataConfig)
     is_same = is_same and all(getattr(cfg.data, key) == getattr(saved.data, key) for key in keys)
     if not (is_same and cfg.data.root and saved.data.root):
-        return replace(_of(run), binding=False)
+        return replace(_if_readable(run), binding=False)
     here, there = (Path(root).expanduser().resolve() for root in (cfg.data.root, saved.data.root))
     if here == there:
         return _stored(run, saved)
-    if (earlier := _of(run)).entries:
+    if (earlier := _if_readable(run)).entries:
         return replace(earlier, elsewhere=True)
     with suppress(UserError):  # an older run's data may have moved here, or this may be other data
         moved = replace(saved, data=replace(saved.data, root=str(here)))
@@ -67,7 +67,7 @@ def _for_scoring(cfg: Config, run: Path, saved: Config) -> Earlier:
 
 
 def _ancestors(cfg: Config) -> list[Entry]:
-    """The rows of the run that gave this one its first weights, and of the runs before that."""
+    """Collects the pairs of the run that gave this one its first weights, and of those before."""
     runs: list[Path] = []
     while cfg.init and ((run := weights_file(cfg.init).parent) / CONFIG_FILE).is_file():
         if run in runs:  # a folder's name may have been used again
@@ -75,7 +75,7 @@ def _ancestors(cfg: Config) -> list[Entry]:
         runs.append(run)
         with suppress(UserError):
             cfg = read_config(run / CONFIG_FILE)
-    return [entry for run in runs for entry in _of(run).entries]
+    return [entry for run in runs for entry in _if_readable(run).entries]
 
 
 def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:
@@ -90,7 +90,7 @@ def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:
     return Earlier(tables.pairs, tables.pairs, home, binding=True) if tables else NO_RUN
 
 
-def _of(run: Path | None) -> Earlier:
+def _if_readable(run: Path | None) -> Earlier:
     """Reads the tables of a run that the command can do without, and whose data may be gone."""
     if run and (run / CONFIG_FILE).is_file():
         with suppress(UserError):

@@ -27,7 +27,7 @@ def data_marks(data: DataConfig, data_set: DataSet | None, out: Path) -> list[st
 
 
 def _places(path: Path, out: Path) -> list[str]:
-    """The path from the root, and from `out`, which stays when both move together."""
+    """Gives a path in full, and relative to `out`, which still holds if both move together."""
     places = [os.path.realpath(path)]
     with suppress(ValueError):  # they are on two drives
         places.append(os.path.relpath(places[0], os.path.realpath(out)))

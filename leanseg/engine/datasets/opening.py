@@ -29,8 +29,8 @@ def open_data(data: DataConfig, crop: tuple[int, int], needs_train: bool = True)
     """Opens a built-in data set. `crop` is the size of the demo's scenes."""
     if data.name == "demo":
         return open_demo(crop)
-    if not (entry := DATA_SETS[data.name]):
-        raise ValueError(f"data={data.name} is not built in")
+    entry = DATA_SETS[data.name]
+    assert entry, f"data={data.name} is not built in"
     root = Path(data.root or f"datasets/{data.name}").expanduser()
     if data.name == "voc" and data.download and data.sbd is None:
         data = replace(data, sbd=True)
@@ -55,29 +55,23 @@ def checked_data(
     earlier: Earlier = NO_RUN,
     all_val: bool = False,
 ) -> DataSet:
-    """The data set without surprises: every pair in it has been loaded once.
-
-    With `all_val`, every pair of an export is in val.
-    """
+    """Opens a data set, and refuses it if the check fails. `all_val` puts every pair in val."""
     if data.name == "demo":  # generated, so there is nothing to get wrong
         return open_data(data, crop)
     report = check_data(data, crop, False, given, needs_train, earlier, all_val)
-    errors = report.errors
     if faults := stopping(report, data):
-        lines = [errors_message(faults), *problem_lines(faults, LISTED, "leanseg check")]
+        lines = [errors_message(faults), *problem_lines(faults)]
         if report.doubts and isinstance(data, CustomDataConfig):
             lines.append("This shows the reading, and writes the table that confirms it:")
             lines.append(f"  {_check_line(data)}")
         raise UserError("\n".join(lines))
     require_pairs(report)
     notes = [printable(note) for note in report.data_set.notes]
-    if errors:
+    if errors := report.errors:
         notes.append(f"data.skip_bad=true passes over {counted(len(errors), 'fault')} in the data:")
-        notes += problem_lines(errors, LISTED, "leanseg check", label="left out")
-    warnings = [problem for problem in report.problems if not problem.error]
-    return replace(
-        report.data_set, notes=(*notes, *problem_lines(warnings, LISTED, "leanseg check"))
-    )
+        notes += problem_lines(errors, label="left out")
+    notes += problem_lines([problem for problem in report.problems if not problem.error])
+    return replace(report.data_set, notes=tuple(notes))
 
 
 def check_data(
@@ -130,13 +124,12 @@ def _check_export(data: CustomDataConfig, fresh: bool, earlier: Earlier, all_val
 
 
 def require_pairs(report: Report) -> None:
+    """Refuses data that has no good pair left to train on, or none to validate on."""
+    first = problem_lines(report.errors, 3)
     for name in ("train", "val"):
-        split = report.splits[name]
-        if len(split.source) and not split.good:
-            first = problem_lines(report.errors, 3, "leanseg check")
+        if len(report.splits[name].source) and not report.splits[name].good:
             raise UserError("\n".join([f"Every pair in {name} is bad. Fix some:", *first]))
     if not len(report.splits["val"].source):
-        first = problem_lines(report.errors, 3, "leanseg check")
         fix = "Restore the run's validation images, or add more pairs."
         raise UserError("\n".join([f"No pair is left for val. {fix}", *first]))
 
@@ -148,6 +141,7 @@ def stopping(report: Report, data: DataConfig) -> list[Problem]:
 
 
 def errors_message(errors: list[Problem]) -> str:
+    """Counts the errors and the doubts for the user, and says how to get past them."""
     doubts = sum(bool(error.confirm) for error in errors)
     doubtful = f"The reading of the data has {counted(doubts, 'doubt')}, to settle or confirm."
     bad = (
@@ -168,15 +162,14 @@ def _check_line(data: CustomDataConfig) -> str:
 
 
 def problem_lines(
-    problems: list[Problem], most: int, where: str, label: str = "error"
+    problems: list[Problem], most: int = LISTED, where: str = "leanseg check", label: str = "error"
 ) -> list[str]:
+    """Words the first problems, one a line, and says `where` the others are listed."""
+
     def kind(problem: Problem) -> str:
         return "error (doubt)" if problem.confirm else label if problem.error else "warning"
 
-    lines = [
-        printable(f"{kind(problem)}: {problem.file}: {problem.message}")
-        for problem in problems[:most]
-    ]
+    lines = [printable(f"{kind(each)}: {each.file}: {each.message}") for each in problems[:most]]
     if len(problems) > most:
         lines.append(f"... and {len(problems) - most:,} more, which {where} lists.")
     return lines

@@ -1,4 +1,4 @@
-"""The checkpoints of a run: the newest and the one before, each whole or absent."""
+"""Saves and reads a run's checkpoints. It keeps the newest two, each whole or absent."""
 
 import re
 import zipfile
@@ -52,16 +52,14 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
         if is_out_of_memory(error):
             raise
         return None
-    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
         return None
-    if content["format_version"] > FORMAT_VERSION:
+    if (version := content["format_version"]) > FORMAT_VERSION:
         raise UserError(
-            f"{path} has format version {content['format_version']}, and this leanseg reads up "
-            f"to {FORMAT_VERSION}. Upgrade leanseg to resume this run."
+            f"{path} has format version {version}, and this leanseg reads up to "
+            f"{FORMAT_VERSION}. Upgrade leanseg to resume this run."
         )
-    if content.get("format") != FORMAT:
-        return None
-    return completed_checkpoint(content) if content["format_version"] == 1 else content
+    return completed_checkpoint(content) if version == 1 else content
 
 
 def newest_checkpoint(run: Path, say: Callable[[str], None]) -> dict[str, Any] | None:

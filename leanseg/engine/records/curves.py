@@ -1,4 +1,4 @@
-"""A run's log as curves: for each key, its values by step."""
+"""Reads a run's log as curves for charts: each maps steps to values."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from leanseg.engine.records.log import each_record
+from leanseg.engine.records.log import read_records
 from leanseg.engine.records.scores import MIOU, Monitor
 
 Curve = dict[int, float]
@@ -21,7 +21,7 @@ class Curves(NamedTuple):
 
 def read_curves(run: Path, monitor: Monitor = MIOU) -> Curves:
     curves = Curves({}, {}, {}, {})
-    for record in each_record(run):
+    for record in read_records(run):
         if "val_step" in record:
             curves.miou[record["val_step"]] = record["val_miou"]
             with suppress(KeyError):  # an earlier run may have other classes, or no Dice
@@ -33,7 +33,7 @@ def read_curves(run: Path, monitor: Monitor = MIOU) -> Curves:
 
 
 def windowed(values: Mapping[int, float], steps: int, points: int) -> Curve:
-    """Means over equal windows, each at its window's last step."""
+    """Thins a curve to `points` means over equal windows, each at its window's last step."""
     width = math.ceil(steps / points)
     windows: dict[int, list[float]] = {}
     for step, value in values.items():

@@ -1,6 +1,5 @@
 """What a run prints at its end: its scores by class, then its results beside the baseline's."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,21 +16,23 @@ ROWS: tuple[Row, ...] = (
     ("mIoU", "miou", "{:.4f}".format),
     ("mean Dice", "dice", "{:.4f}".format),
 )
-MOST_ROWS = 30  # more classes than this go side by side
-BLOCKS = 3
 
 
 def final_table(ours: dict[str, Any], other: dict[str, Any] | None) -> str:
-    """Of a summary and its baseline's. The results come last, so that they stay on the screen."""
-    parts = [
-        _class_lines(ours, other or {}),
-        [text_table(result_rows(ours, other), right=(1, 2, 3)), *result_notes(ours, other)],
-    ]
-    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+    """Lays out a run's summary beside its baseline's. The results come last, to stay in sight."""
+    columns = {title: ours.get(key) or {} for key, title in BY_CLASS.items()}
+    if other and other.get("class_iou"):
+        columns["baseline IoU"] = other["class_iou"]
+    rows = [["class, in %", *columns]]
+    for name in ours["class_iou"] or ():
+        shares = (scores.get(name) for scores in columns.values())
+        rows.append([short_name(name), *("-" if x is None else f"{100 * x:.1f}" for x in shares)])
+    tables = (text_table(t, right=range(1, len(t[0]))) for t in (rows, result_rows(ours, other)))
+    return "\n".join(["\n\n".join(tables), *result_notes(ours, other)])
 
 
 def monitor_of(summary: dict[str, Any]) -> Monitor:
-    """Of a run that has scores."""
+    """The score that chose a run's best weights. The run must have been validated."""
     return Monitor.among(summary["class_iou"], summary.get("monitor", Monitor.name))
 
 
@@ -43,7 +44,7 @@ def why_stopped(label: str, done: int, steps: int, monitor: Monitor, validations
 
 
 def result_rows(ours: dict[str, Any], other: dict[str, Any] | None) -> list[list[str]]:
-    """The first row has the titles."""
+    """The table of memory, time and scores, as rows of text below a row of titles."""
     runs = [ours, other] if other else [ours]
     rows = [(title, [run.get(key) for run in runs], show) for title, key, show in ROWS]
     if ours["class_iou"] and (name := (monitor := monitor_of(ours)).of_class) is not None:
@@ -65,6 +66,7 @@ def result_rows(ours: dict[str, Any], other: dict[str, Any] | None) -> list[list
 
 
 def result_notes(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str]:
+    """The sentences that a reader needs to judge the table of results."""
     other = other or {}
     notes = [
         why_stopped(label, run["steps"], run["planned_steps"], monitor_of(run), run["without_gain"])
@@ -76,33 +78,3 @@ def result_notes(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str
     if leaked := ours.get("leaked_images"):
         notes.append(leak_note(leaked, "val"))
     return notes + ([other["note"]] if other.get("note") else [])
-
-
-def _class_lines(ours: dict[str, Any], other: dict[str, Any]) -> list[str]:
-    names = list(ours["class_iou"] or ())
-    columns = [(title, ours.get(key) or {}) for key, title in BY_CLASS.items()]
-    if not names:
-        return []
-    if len(names) <= MOST_ROWS:
-        columns += [("baseline IoU", other["class_iou"])] if other.get("class_iou") else []
-        return _block(names, columns, longest=40, decimals=1)
-    columns = [(title if len(title) <= 4 else title[0].upper(), c) for title, c in columns]
-    height = math.ceil(len(names) / BLOCKS)
-    blocks = [
-        _block(names[first : first + height], columns, longest=14, decimals=0)
-        for first in range(0, len(names), height)
-    ]
-    lines = [" | ".join(b[row] for b in blocks if row < len(b)) for row in range(height + 1)]
-    return [*lines, "P is precision, and R recall. summary.json has the full names and figures."]
-
-
-def _block(
-    names: list[str], columns: list[tuple[str, dict[str, Any]]], *, longest: int, decimals: int
-) -> list[str]:
-    """Lays out the scores of some classes, as lines of one length."""
-    rows = [["class, in %", *(title for title, _ in columns)]]
-    for name in names:
-        shares = (scores.get(name) for _, scores in columns)
-        cells = ("-" if x is None else f"{100 * x:.{decimals}f}" for x in shares)
-        rows.append([short_name(name, longest), *cells])
-    return text_table(rows, right=range(1, len(rows[0])), tight=not decimals).split("\n")

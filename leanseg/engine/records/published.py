@@ -1,4 +1,4 @@
-"""The authors' Vistas file as a whole model. It holds only tensors, so the rest is stated here."""
+"""Loads the paper's Vistas model. Its file holds only tensors, so the rest is stated here."""
 
 import sys
 from pathlib import Path
@@ -12,13 +12,7 @@ from leanseg.models.build import build_model
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.files import is_torch_file, read_state_dict
-from leanseg.models.weights.foreign import (
-    AUTHORS_REPOSITORY,
-    AUTHORS_VISTAS_MD5,
-    State,
-    md5_of,
-    translate,
-)
+from leanseg.models.weights.foreign import AUTHORS_VISTAS_MD5, State, md5_of, translate
 
 _COUNTER = "num_batches_tracked"
 VISTAS = ModelInfo(
@@ -47,7 +41,7 @@ def load_published(path: Path) -> tuple[Model, ModelInfo] | None:
     state = read_state_dict(path)
     if not _has_authors_layout(state):
         raise UserError(
-            f"{path} is not a leanseg model, nor the Vistas model of {AUTHORS_REPOSITORY}. Give "
+            f"{path} is not a leanseg model, nor the Vistas model of mapillary/inplace_abn. Give "
             f"the {FILE_NAME} that `leanseg train` wrote in its run's folder. Other weights can "
             "start a training run, through init= or model.pretrained=."
         )
@@ -55,8 +49,7 @@ def load_published(path: Path) -> tuple[Model, ModelInfo] | None:
     imported = translate({k: v for k, v in state.items() if not k.endswith(_COUNTER)}, path)
     model = build_model(VISTAS.spec, norm="standard")
     own = model.state_dict()
-    counters = {key: value for key, value in own.items() if key.endswith(_COUNTER)}
-    given = counters | imported.state
+    given = {key: value for key, value in own.items() if key.endswith(_COUNTER)} | imported.state
     if fault := _first_difference(given, own):
         raise UserError(
             f"{path} has the layout of the authors' Vistas model, but is another network: {fault}. "

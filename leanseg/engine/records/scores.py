@@ -23,12 +23,14 @@ BY_CLASS = {
 
 @dataclass(frozen=True)
 class Monitor:
+    """The score that chooses the best weights: a mean over the classes, or one class's IoU."""
+
     name: str = "miou"  # as a summary records it; `among` makes the same monitor of it
     of_class: str | None = None
 
     @classmethod
     def among(cls, classes: Iterable[str], name: str) -> Self:
-        """An exact name wins. Failing that, capitals and spacing do not count."""
+        """Reads train.monitor. An exact name wins; failing that, case and spacing do not count."""
         if name in MEANS:
             return cls(name)
         classes = list(classes)
@@ -40,19 +42,15 @@ class Monitor:
         known = {fold(choice): choice for choice in (*MEANS, *classes)}
         close = found or [known[key] for key in difflib.get_close_matches(fold(name), known, 1)]
         hint = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
-        raise UserError(
-            printable(
-                f"train.monitor={name} is not miou, dice or the name of one class.{hint} "
-                f"The classes are {some(classes, 24)}."
-            )
-        )
+        fault = f"train.monitor={name} is not miou, dice or the name of one class.{hint}"
+        raise UserError(printable(f"{fault} The classes are {some(classes, 24)}."))
 
     @property
     def title(self) -> str:
         return MEANS[self.name] if self.of_class is None else f"IoU of {short_name(self.of_class)}"
 
     def of(self, scores: Mapping[str, Any], prefix: str = "") -> float:
-        """0 for a class that is neither labelled nor predicted."""
+        """Picks this score. It is 0 for a class that is neither labelled nor predicted."""
         if self.of_class is None:
             return float(scores[prefix + self.name])
         return float(scores[f"{prefix}class_iou"][self.of_class] or 0)

@@ -1,17 +1,18 @@
-"""What a run has measured so far, and summary.json."""
+"""A run's history of scores and costs, and the summary.json that is made from it."""
 
 import json
-import statistics
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean, median
 from typing import Any
 
 from leanseg.config.run_folder import REPORT
 from leanseg.config.schema import TrainConfig
 from leanseg.engine.migrations.stored import completed
 from leanseg.engine.records.final_table import final_table
-from leanseg.engine.records.scores import BY_CLASS, MEANS, MIOU, Monitor
+from leanseg.engine.records.scores import BY_CLASS, MEANS, Monitor
 from leanseg.errors import UserError
 from leanseg.files import writing
 
@@ -19,6 +20,7 @@ SUMMARY = "summary.json"
 SHARED_KEYS = ("miou", "class_iou", "peak_bytes", "activation_bytes", "step_seconds", "backend")
 
 Summary = dict[str, Any]
+Best = tuple[float, int]  # the monitored score of the best weights, and their step
 TIMES_KEPT = 1000
 SAME_IOU = 5e-5  # other batches, threads or norms round differently, which turns a few pixels
 
@@ -48,6 +50,9 @@ class History:
     def is_validated(self) -> bool:
         return self.latest is not None and self.latest["val_step"] == self.done
 
+    def has_ended(self, train: TrainConfig) -> bool:
+        return self.done >= train.steps or self.stops_early(train)
+
     def stops_early(self, train: TrainConfig) -> bool:
         """Whether train.patience has run out. All ranks agree, since each has every score."""
         has_run_out = 0 < (train.patience or 0) <= self.without_gain
@@ -62,46 +67,34 @@ class History:
         self.wait_seconds.append(wait_seconds)
         del self.step_seconds[:-TIMES_KEPT], self.wait_seconds[:-TIMES_KEPT]
 
-    def forget_costs(self) -> None:
-        self.peak_bytes = self.activation_bytes = None
-        self.step_seconds, self.wait_seconds = [], []
-
-
-def summarise(history: History, monitor: Monitor = MIOU, **setting: Any) -> Summary:
-    """Makes summary.json's content. Its scores are those of the saved, best weights."""
-    best, latest = history.best or {}, history.latest or {}
-    waits = history.wait_seconds  # they come in bursts, which a median would hide
-    return {
-        "monitor": monitor.name,
-        "score": monitor.of_record(best) if best else None,
-        **{key: best.get(f"val_{key}") for key in (*MEANS, *BY_CLASS)},
-        "best_step": best.get("val_step"),
-        "final_miou": latest.get("val_miou"),
-        "peak_bytes": history.peak_bytes,
-        "activation_bytes": history.activation_bytes,
-        "step_seconds": _median(history.step_seconds),
-        "data_wait_seconds": statistics.fmean(waits) if waits else None,
-        "steps": history.done,
-        "skipped_steps": history.skipped,
-        "without_gain": history.without_gain,
-        **setting,
-    }
+    def summary(self, monitor: Monitor) -> Summary:
+        """The results for summary.json. Its scores are those of the saved, best weights."""
+        best, times, waits = self.best or {}, self.step_seconds, self.wait_seconds
+        return {
+            "monitor": monitor.name,
+            "score": monitor.of_record(best) if best else None,
+            **{key: best.get(f"val_{key}") for key in (*MEANS, *BY_CLASS)},
+            "best_step": best.get("val_step"),
+            "final_miou": self.latest and self.latest["val_miou"],
+            "peak_bytes": self.peak_bytes,
+            "activation_bytes": self.activation_bytes,
+            "step_seconds": median(times) if times else None,
+            "data_wait_seconds": fmean(waits) if waits else None,  # a median would hide bursts
+            "steps": self.done,
+            "skipped_steps": self.skipped,
+            "without_gain": self.without_gain,
+        }
 
 
 def same_scores(old: dict[str, float | None], new: dict[str, float | None]) -> bool:
     """Whether two sets of IoU by class agree, but for rounding."""
     pairs = ((iou, new[name]) for name, iou in old.items())
-    return old.keys() == new.keys() and all(
-        a is b if a is None or b is None else abs(a - b) <= SAME_IOU for a, b in pairs
-    )
+    close = (a is b if a is None or b is None else abs(a - b) <= SAME_IOU for a, b in pairs)
+    return old.keys() == new.keys() and all(close)
 
 
 def say_new_best(
-    say: Callable[[str], None],
-    label: str,
-    old: tuple[float, int],
-    new: tuple[float, int],
-    monitor: Monitor = MIOU,
+    say: Callable[[str], None], label: str, old: Best, new: Best, monitor: Monitor
 ) -> None:
     """Says that the best score or its step has changed, if the printed figures differ."""
     was, now = (f"{score:.4f} (step {step})" for score, step in (old, new))
@@ -110,12 +103,10 @@ def say_new_best(
 
 
 def read_summary(run: Path) -> Summary:
-    try:
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         summary: Summary = json.loads((run / SUMMARY).read_bytes())
         if isinstance(summary, dict) and all(key in summary for key in SHARED_KEYS):
             return completed(summary)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        pass
     raise UserError(
         f"{run} is not the folder of a finished run: it has no whole {SUMMARY}. If the run was "
         f"stopped, finish it with resume={run}."
@@ -130,6 +121,7 @@ def remove_summary(run: Path) -> None:
 
 
 def report(summary: Summary) -> str:
+    """The tables that a run prints at its end."""
     summary = completed(summary)
     return final_table(summary, summary.get("baseline"))
 
@@ -137,12 +129,6 @@ def report(summary: Summary) -> str:
 def how_to_go_on(summary: Summary) -> str:
     """Tells the user how to train a finished run further."""
     if summary.get("stopped_early"):
-        return (
-            f"It stopped early: to train it further, set train.patience above "
-            f"{summary['without_gain']}, or to 0."
-        )
+        count = summary["without_gain"]
+        return f"It stopped early: to train it further, set train.patience above {count}, or to 0."
     return "To train it for longer, raise train.steps."
-
-
-def _median(values: list[float]) -> float | None:
-    return statistics.median(values) if values else None

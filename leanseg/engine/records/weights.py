@@ -1,10 +1,12 @@
-"""model.safetensors: the weights, and in the metadata all else that prediction needs."""
+"""Writes and reads model.safetensors: the weights, and all else that prediction needs."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from operator import index
 from pathlib import Path
+from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import nn
@@ -21,10 +23,13 @@ from leanseg.models.spec import ModelSpec
 
 FORMAT_VERSION = 3
 FILE_NAME = "model.safetensors"
+_FIX = f"Give the {FILE_NAME} that `leanseg train` wrote in its run's folder."
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """The network's design, its classes, and how images have to be prepared for it."""
+
     spec: ModelSpec
     classes: tuple[str, ...]
     colours: tuple[Colour, ...]
@@ -40,24 +45,26 @@ class ModelInfo:
     no_data: float | None = None  # the value that marks it in all of them
 
 
+def state_on_cpu(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Copies a model's state. safetensors refuses channels_last, and two names for one tensor."""
+    layout, state = torch.contiguous_format, model.state_dict()
+    made = (key for key in state if not nn.parameter.is_lazy(state[key]))
+    return {key: state[key].to("cpu", memory_format=layout, copy=True) for key in made}
+
+
 def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None = None) -> None:
-    # safetensors refuses channels_last tensors, and two names for one tensor.
-    layout = torch.contiguous_format
-    tensors = {
-        k: v.to("cpu", memory_format=layout, copy=True) for k, v in model.state_dict().items()
-    }
     metadata = {key: json.dumps(value) for key, value in asdict(info).items() if value is not None}
     metadata |= {"format": "leanseg", "format_version": str(FORMAT_VERSION)}
     if step is not None:  # here, since a kill can come before any other file has it
         metadata["step"] = str(step)
     with atomic_file(path) as file:
-        file.write(safetensors.torch.save(tensors, metadata))
+        file.write(safetensors.torch.save(state_on_cpu(model), metadata))
 
 
 def load_weights(
     path: str | Path, *, norm: str = "inplace", network: nn.Module | None = None
 ) -> tuple[Model, ModelInfo]:
-    """The model, on the CPU and in eval mode. `path` is the file or its run's folder.
+    """Loads a model, on the CPU and in eval mode, from its file or its run's folder.
 
     `network` is the module of a custom model, since the file cannot name its class.
     """
@@ -67,90 +74,79 @@ def load_weights(
         model = build_model(info.spec, norm=norm, network=network)
         model.load_state_dict(safetensors.torch.load_file(path))
     except (RuntimeError, ValueError, TypeError):
+        what, fix = "the model that it describes", _FIX
         if info.spec.head == CUSTOM:
-            raise UserError(
-                f"The tensors in {path} do not fit {type(network).__name__}. Name the network with "
-                "the class and the arguments that it was trained with."
-            ) from None
-        raise UserError(
-            f"The tensors in {path} do not fit the model that it describes. Use the "
-            f"{FILE_NAME} that `leanseg train` wrote, unchanged."
-        ) from None
+            what, fix = type(network).__name__, "Make it with the class and arguments of training."
+        raise UserError(f"The tensors in {path} do not fit {what}. {fix}") from None
     trained_at(model, info.crop)
     return model.eval(), info
 
 
-def saved_step(path: Path) -> int | None:
-    """The training step of a whole file's weights. Older files do not have it."""
-    with safetensors.safe_open(path, "pt") as file:
-        step = (file.metadata() or {}).get("step", "")
-    return int(step) if step.isdecimal() else None
-
-
 def weights_file(path: str | Path) -> Path:
-    path = Path(path)
-    return path / FILE_NAME if path.is_dir() else path
+    return Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+
+
+def saved_step(path: Path) -> int | None:
+    """The training step of a file's weights. Older files do not have it."""
+    step = _metadata(path).get("step", "")
+    return int(step) if step.isdecimal() else None
 
 
 def is_leanseg_model(path: Path) -> bool:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            return bool((file.metadata() or {}).get("format") == "leanseg")
-    except (safetensors.SafetensorError, OSError):
+        return bool(_metadata(path))
+    except UserError:
         return False
 
 
-def _positive(number: object) -> int:
-    if type(number) is not int or not 1 <= number <= 2**16:
-        raise ValueError(f"{number!r} is no band or size")
-    return number
-
-
 def read_info(path: str | Path) -> ModelInfo:
-    path = weights_file(path)
-    fix = f"Give the {FILE_NAME} that `leanseg train` wrote in its run's folder."
-    if not path.is_file():
-        raise UserError(f"There is no file {path}. {fix}")
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-    except (safetensors.SafetensorError, OSError) as error:
-        raise UserError(f"{path} is cut off, or is no safetensors file ({error}). {fix}") from None
-    if metadata.get("format") != "leanseg":
-        raise UserError(f"{path} is not a leanseg model. {fix}")
+    """Reads what a model's file says of it, and refuses a file that is damaged or too new."""
+    metadata = _metadata(path := weights_file(path))
     try:
         if (version := int(metadata["format_version"])) > FORMAT_VERSION:
             raise UserError(
                 f"{path} has format version {version}, and this leanseg reads up to "
                 f"{FORMAT_VERSION}. Upgrade leanseg."
             )
-        height, width = json.loads(metadata["crop"])
-        optional = "bands", "longer_side", "image_scale", "antialias", "levels", "no_data"
-        bands, side, scale, antialias, levels, no_data = (
-            json.loads(metadata.get(key, "null")) for key in optional
-        )
-        if scale is not None and not 0.01 <= scale <= 100:
-            raise ValueError(f"{scale!r} is no scale")
-        info = ModelInfo(
-            spec=ModelSpec(**json.loads(metadata["spec"])),
-            classes=tuple(map(str, json.loads(metadata["classes"]))),
-            colours=tuple((int(r), int(g), int(b)) for r, g, b in json.loads(metadata["colours"])),
-            mean=tuple(map(float, json.loads(metadata["mean"]))),
-            std=tuple(map(float, json.loads(metadata["std"]))),
-            crop=(int(height), int(width)),
-            bands=None if bands is None else tuple(map(_positive, bands)),
-            longer_side=None if side is None else _positive(side),
-            image_scale=scale,
-            antialias=bool(antialias),
-            levels=None if levels is None else (float(levels[0]), float(levels[1])),
-            deep=metadata.get("deep") == "true",
-            no_data=None if no_data is None else float(no_data),
-        )
-        if not len(info.classes) == len(info.colours) == info.spec.classes:
-            raise ValueError("the counts of classes differ")
-        taken = info.spec.bands if info.bands is None else len(info.bands)
-        if not len(info.mean) == len(info.std) == info.spec.bands == taken:
-            raise ValueError("the counts of bands differ")
+        values = {key: json.loads(metadata.get(key, "null")) for key in _READERS}
+        info = ModelInfo(**{k: _READERS[k](v) for k, v in values.items() if v is not None})
+        bands = {len(info.mean), len(info.std), info.spec.bands, len(info.bands or info.mean)}
+        if len(bands) > 1 or not len(info.classes) == len(info.colours) == info.spec.classes:
+            raise ValueError("the counts of bands or classes differ")
     except (LookupError, TypeError, ValueError) as error:
-        raise UserError(f"The metadata in {path} is damaged ({error}). {fix}") from None
+        raise UserError(f"The metadata in {path} is damaged ({error}). {_FIX}") from None
     return info if version >= 3 else completed_info(info)
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    if not path.is_file():
+        raise UserError(f"There is no file {path}. {_FIX}")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata: dict[str, str] = file.metadata() or {}
+    except (safetensors.SafetensorError, OSError) as error:
+        raise UserError(f"{path} is cut off, or is no safetensors file ({error}). {_FIX}") from None
+    if metadata.get("format") != "leanseg":
+        raise UserError(f"{path} is not a leanseg model. {_FIX}")
+    return metadata
+
+
+def _within(number: Any, least: float = 1, most: float = 2**16) -> Any:
+    if not least <= number <= most:
+        raise ValueError(f"{number!r} is out of range")
+    return number
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {  # from JSON to each field of ModelInfo
+    "spec": lambda values: ModelSpec(**values),
+    "classes": lambda names: tuple(map(str, names)),
+    "colours": lambda colours: tuple((int(r), int(g), int(b)) for r, g, b in colours),
+    "crop": lambda sides: (int(sides[0]), int(sides[1])),
+    "levels": lambda ends: (float(ends[0]), float(ends[1])),
+    "bands": lambda numbers: tuple(_within(index(number)) for number in numbers),
+    "longer_side": lambda side: _within(index(side)),
+    "image_scale": lambda scale: _within(scale, 0.01, 100),
+    "no_data": float,
+    **dict.fromkeys(("mean", "std"), lambda numbers: tuple(map(float, numbers))),
+    **dict.fromkeys(("antialias", "deep"), bool),
+}

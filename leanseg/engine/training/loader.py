@@ -1,4 +1,4 @@
-"""Batches for the loop. Which samples a step gets follows from its number and nothing else."""
+"""Loads batches in worker processes. A step's samples follow from its number and nothing else."""
 
 import multiprocessing
 import sys
@@ -15,7 +15,6 @@ from leanseg.ops.runtime.torch_private import stop_workers
 from leanseg.signals import deaf_children, ignore_ctrl_c
 
 PREFETCH = 2  # items that each worker has ready or in the making
-Samples = Dataset[Any]  # the run's k-th sample: its image first, and its source index last
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Loader:
     it is split between ranks and accumulation.
     """
 
-    samples: Samples
+    samples: Dataset[Any]  # the run's k-th sample: its image first, and its source index last
     name: Callable[[int], str]  # of a source index
     batch: int
     accumulate: int = 1
@@ -38,8 +37,8 @@ class Loader:
     def images_per_step(self) -> int:
         return self.batch * self.accumulate * self.ranks
 
-    def batches(self, done: int, steps: int, *, pinned: bool) -> Generator[Any]:
-        """Images, masks and source indices for the steps after `done`, `accumulate` to a step."""
+    def batches(self, done: int, steps: int, *, pinned: bool = False) -> Generator[Any]:
+        """Yields images, masks and source indices, for the steps after `done` up to `steps`."""
         per_step = self.accumulate * self.ranks
         numbers = range(done * per_step + self.rank, steps * per_step, self.ranks)
         return load_ahead(self._read_batch, numbers, workers=self.workers, pinned=pinned)
@@ -49,30 +48,17 @@ class Loader:
         return default_collate([self.samples[k] for k in range(first, first + self.batch)])
 
 
+@dataclass
 class _Reader(Dataset[Any]):
-    def __init__(self, read: Callable[[int], Any]) -> None:
-        self.read = read
+    read: Callable[[int], Any]
 
     def __getitem__(self, number: int) -> Any:
         try:
             items = default_convert(self.read(number))
         except UserError as error:  # raised, it would arrive wrapped in the worker's traceback
             return UserError(f"{error}\nMend the file, or leave it out with data.skip_bad=true.")
-        if get_worker_info() is not None:
-            # Left to the queue's own thread, a failure would be lost, and the run would wait on.
-            for tensor in items:
-                tensor.share_memory_()
-        return items
-
-
-def _start_method() -> str | None:
-    """Chooses how loader workers are started.
-
-    Python 3.14's default on Linux, a fork server, would import torch again for every validation,
-    and would keep its workers alive after the run is killed.
-    """
-    chosen = multiprocessing.get_start_method(allow_none=True)
-    return "fork" if sys.platform == "linux" and chosen != "spawn" else chosen
+        # Left to the queue's own thread, a failure to share would be lost, and the run would hang.
+        return [tensor.share_memory_() for tensor in items] if get_worker_info() else items
 
 
 def load_ahead(
@@ -80,6 +66,10 @@ def load_ahead(
 ) -> Generator[Any]:
     """Yields each `read(number)` in order, as tensors. Closing it ends the workers."""
     workers = min(workers, len(allowed_cores()), len(numbers))
+    # Python 3.14's default on Linux, a fork server, would import torch again for every validation,
+    # and would keep its workers alive after the run is killed.
+    method = multiprocessing.get_start_method(allow_none=True)
+    method = "fork" if sys.platform == "linux" and method != "spawn" else method
     reader = DataLoader(
         _Reader(read),
         batch_size=None,
@@ -88,7 +78,7 @@ def load_ahead(
         prefetch_factor=PREFETCH if workers else None,
         pin_memory=pinned,
         worker_init_fn=ignore_ctrl_c,
-        multiprocessing_context=_start_method() if workers else None,
+        multiprocessing_context=method if workers else None,
         generator=torch.Generator(),  # or it would draw from the one that dropout uses
     )
     others = set(multiprocessing.active_children())

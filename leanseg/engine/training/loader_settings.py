@@ -1,13 +1,17 @@
-"""Chooses the loader's workers and cache, where data.workers and data.cache are `auto`."""
+"""Builds a run's loaders from the `data` config, and chooses their workers and their cache."""
 
 import math
-import time
-from collections.abc import Callable
+from collections import deque
+from contextlib import suppress
 from copy import copy
+from ctypes import c_bool
 from dataclasses import replace
-from functools import cached_property
+from multiprocessing.sharedctypes import RawValue
+from time import perf_counter
+from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
 from leanseg.cache import cache_folder
 from leanseg.config.data import DataConfig, crop_size
@@ -26,140 +30,10 @@ from leanseg.errors import UserError
 from leanseg.sizes import format_size
 
 MOST_WORKERS = 16  # from the cache, they give several times what the fastest GPU takes
-CORES_A_CPU_WORKER = 4  # on a CPU the network needs the cores
-SHARED_MEMORY_SHARE = 0.8  # of what is free
-PAYING = 1.5  # epochs that must be left, since the first one only fills the cache
 LEAST_SIDE = 32  # of plain images, unless the crop is smaller: some networks take nothing tiny
 PROBES = 4  # samples that are timed
-# The most of a step's time that the loader may need. Workers slow each other and the trainer
-# down, and without them every second of loading is a second of waiting.
-WITH_WORKERS, WITHOUT_WORKERS = 0.5, 0.1
-
-
-class LoaderSettings:
-    """Makes a rank's `loader`, and the faster or plainer ones. All ranks must make it together."""
-
-    def __init__(self, cfg: Config, data_set: DataSet, device: torch.device, world: World) -> None:
-        self._data, self._data_set, self._source = cfg.data, data_set, data_set.train
-        self._crops = training_crops(cfg.data, data_set, crop_size(cfg.data.crop), cfg.seed)
-        self._cached, self._no_room = cfg.data.cache is True, ""
-        self._is_cachable = not isinstance(self._source, Items)
-        self._cache = DecodedCache(self._source, cache_folder("decoded"))
-        self._cores = cores_of_rank(world.gather)
-        self._fitting = _workers_that_fit(cfg, data_set)
-        workers = cfg.data.workers
-        if workers == "auto":
-            wanted = self._cores // (CORES_A_CPU_WORKER if device.type == "cpu" else 1)
-            workers = min(max(1, wanted), MOST_WORKERS, self._fitting)
-        self.loader = Loader(
-            self._crops,
-            data_set.train.name,
-            batch=cfg.data.batch,
-            accumulate=cfg.train.accumulate,
-            workers=workers,
-            rank=world.rank,
-            ranks=world.size,
-        )
-
-    def plain_loader(self, seed: int) -> Loader:
-        """Makes a loader of unaugmented images, as whole as two can be within a batch's pixels."""
-        data, profile = self._data, self._data_set.profile
-        crop = crop_size(data.crop)
-        pixels = data.batch * math.prod(crop)
-        whole = scaled_size(*profile.small_size, scale_of(data)) if profile else crop
-        share = min(1, math.sqrt(pixels / min(2, data.batch) / math.prod(whole)))
-        height, width = (max(int(whole[i] * share), min(crop[i], LEAST_SIDE)) for i in (0, 1))
-        size = height, width
-        samples = PlainCrops(self._source, size, seed, scale_of(data), data.antialias)
-        batch = min(data.batch, max(2, pixels // math.prod(size)))
-        return replace(self.loader, samples=samples, batch=batch, accumulate=1)
-
-    def is_limited_by_decoding(self, step_seconds: float) -> bool:
-        if self._data.cache != "auto" or not self._is_cachable:
-            return False
-        indices: list[int] = []
-        try:
-            whole = _seconds(lambda: indices.extend(self._crops[k][2] for k in range(PROBES)))
-            small = [index for index in indices if not is_large(self._source, index)]
-            decoding = _seconds(lambda: [self._source.load(index) for index in small])
-        except UserError:  # the loader reports a bad file when its turn comes
-            return False
-        loader, workers = self.loader, min(self.loader.workers, self._cores)
-        needed = whole / PROBES * loader.batch * loader.accumulate / max(1, workers)
-        allowed = step_seconds * (WITH_WORKERS if workers else WITHOUT_WORKERS)
-        return needed > allowed and decoding > whole / 2
-
-    def cached_loader(self, steps_left: int, say: Callable[[str], None]) -> Loader | None:
-        """Makes a loader that caches decoded images. None if that would not pay, or not fit."""
-        if not self._cache_bytes or steps_left < PAYING * self._steps_to_fill():
-            return None
-        cache, (size, missing) = self._cache, self._cache_bytes
-        room = max(0, min(cache.room(), cache.free_bytes() // 2))
-        if missing > room:
-            self._no_room = (
-                f"Decoded images would need {format_size(size)} in {cache.folder}, which can "
-                f"spare {format_size(room)}: set LEANSEG_CACHE to a folder with room"
-            )
-            return None
-        say(
-            f"Decoding limits this run, so decoded images are kept in {cache.folder}: about "
-            f"{format_size(size)}. Delete that folder to clear it; data.cache=false keeps none."
-        )
-        crops = copy(self._crops)
-        crops.source, self._cached = cache, True
-        return replace(self.loader, samples=crops)
-
-    def filling_steps(self) -> int:
-        """Counts the steps that still decode their images, although the cache is on."""
-        return self._steps_to_fill() if self._cached else 0
-
-    def _steps_to_fill(self) -> int:
-        """Counts the steps that fill the cache: an epoch, or 0 if earlier runs have filled it."""
-        filled = self._cache_bytes and not self._cache_bytes[1]
-        return 0 if filled else math.ceil(len(self._source) / self.loader.images_per_step)
-
-    @cached_property
-    def _cache_bytes(self) -> tuple[int, int] | None:
-        """The size of the whole cache and of what it lacks, or None if a file has gone bad."""
-        try:
-            return self._cache.estimated_bytes()
-        except UserError:  # the loader reports it when its turn comes
-            return None
-
-    def advice(self) -> str:
-        """Says what to change when steps wait for their data."""
-        workers, useful = self.loader.workers, min(self._cores, self._fitting)
-        if workers < useful:
-            return f"Raise data.workers from {workers} to {useful}."
-        if workers < self._cores:
-            return (
-                f"Shared memory has room for {self._fitting} loader workers, on {self._cores} "
-                "cores. Raise it, as with Docker's --shm-size=8g."
-            )
-        if self._no_room:
-            return f"{self._no_room}."
-        if self._data.cache is False and self._is_cachable:
-            return "Use data.cache=auto, which keeps decoded images on disk."
-        return (
-            f"Give the run more than its {self._cores} cores a rank, take the slowest steps out "
-            "of data.augment, or move the data and LEANSEG_CACHE to a faster disk."
-        )
-
-
-def _workers_that_fit(cfg: Config, data_set: DataSet) -> int:
-    """Counts the workers that fit in shared memory, with batches and whole validation images."""
-    val = data_set.val
-    pixel = first_pixel(val).nbytes + 1
-    whole = 0 if is_large(val, 0) else math.prod(val.load_mask(0).shape)
-    batch = cfg.data.batch * math.prod(crop_size(cfg.data.crop)) * pixel
-    room = shared_memory_of_rank() * SHARED_MEMORY_SHARE - (cfg.train.accumulate + 1) * batch
-    return int(min(max(0, room / (PREFETCH * (batch + whole * pixel))), 2**16))
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+MOST_WAIT = 0.1  # for data, as a share of the steps' own time
+WINDOW = 32  # steps. Workers deliver in bursts, so a single step's wait says little
 
 
 def scale_of(data: DataConfig) -> float:
@@ -169,16 +43,110 @@ def scale_of(data: DataConfig) -> float:
 def training_crops(
     data: DataConfig, data_set: DataSet, crop: tuple[int, int], seed: int
 ) -> TrainingCrops:
-    if data.cache is True:  # with auto, the trainer decides once it has timed a step
-        data_set = replace(data_set, train=DecodedCache(data_set.train, cache_folder("decoded")))
-    return TrainingCrops(
-        data_set,
-        crop,
-        seed,
-        scale=(data.scale[0], data.scale[1]),
-        augment=data.augment,
-        class_uniform=data.class_uniform,
-        max_class_share=data.max_class_share,
-        image_scale=scale_of(data),
-        antialias=data.antialias,
-    )
+    keys = "augment", "class_uniform", "max_class_share", "antialias"
+    options = {key: getattr(data, key) for key in keys} | {"image_scale": scale_of(data)}
+    return TrainingCrops(data_set, crop, seed, scale=(data.scale[0], data.scale[1]), **options)
+
+
+class _CachableCrops(Dataset[Any]):
+    """Training crops, cut from the files or from the cache of decoded images."""
+
+    def __init__(self, crops: TrainingCrops, cache: DecodedCache, use_cache: bool) -> None:
+        self.plain, self.cached = crops, copy(crops)
+        self.cached.source = cache
+        self.use_cache = RawValue(c_bool, use_cache)  # shared, so that running workers see it
+
+    def __getitem__(self, k: int) -> Any:
+        return (self.cached if self.use_cache.value else self.plain)[k]
+
+
+class LoaderSettings:
+    """Builds a rank's `loader`, and watches that it keeps up. All ranks must use it together."""
+
+    def __init__(self, cfg: Config, data_set: DataSet, device: torch.device, world: World) -> None:
+        data, train, val, crop = cfg.data, data_set.train, data_set.val, crop_size(cfg.data.crop)
+        self._data, self._world, self._cores = data, world, cores_of_rank(world.gather)
+        self._cache = DecodedCache(train, cache_folder("decoded"))
+        crops = training_crops(data, data_set, crop, cfg.seed)
+        self._crops = _CachableCrops(crops, self._cache, data.cache is True)
+
+        # Shared memory holds the step's batches, and each worker's batches and validation images.
+        pixel, pixels = first_pixel(val).nbytes + 1, data.batch * math.prod(crop)
+        val_pixels = 0 if is_large(val, 0) else math.prod(val.load_mask(0).shape)
+        room = 0.8 * shared_memory_of_rank() / pixel - (cfg.train.accumulate + 1) * pixels
+        self._most_workers = int(min(self._cores, max(0, room / PREFETCH / (pixels + val_pixels))))
+        wanted = max(1, self._cores // 4) if device.type == "cpu" else self._cores
+        workers = min(wanted, MOST_WORKERS, self._most_workers)
+        workers = workers if data.workers == "auto" else data.workers
+        accumulate, ranks = cfg.train.accumulate, (world.rank, world.size)
+        self.loader = Loader(self._crops, train.name, data.batch, accumulate, workers, *ranks)
+
+        # For recalibration: unaugmented images, as whole as two can be within a batch's pixels.
+        profile, scale = data_set.profile, scale_of(data)
+        whole = scaled_size(*profile.small_size, scale) if profile else crop
+        share = min(1, math.sqrt(pixels / min(2, data.batch) / math.prod(whole)))
+        height, width = (max(int(whole[i] * share), min(crop[i], LEAST_SIDE)) for i in (0, 1))
+        plain = PlainCrops(train, (height, width), cfg.seed, scale, data.antialias)
+        batch = min(data.batch, max(2, pixels // (height * width)))
+        self.plain_loader = replace(self.loader, samples=plain, batch=batch, accumulate=1)
+
+        self._times: deque[tuple[float, float]] = deque(maxlen=WINDOW)
+        self._timed, self._epoch = 0, math.ceil(len(train) / self.loader.images_per_step)
+        self.advises = True
+
+    def observe(self, step_seconds: float, wait_seconds: float, steps_left: int) -> None:
+        """Takes a step's times. It may turn the cache on, or warn that the loader is too slow."""
+        self._timed += 1
+        self._times.append((step_seconds, wait_seconds))
+        may_cache = self._data.cache == "auto" and not isinstance(self._cache.source, Items)
+        if may_cache and self._timed == 2:  # early, so that the first epoch fills the cache
+            size = 0
+            with suppress(UserError):  # the loader reports a bad file when its turn comes
+                if self._is_limited_by_decoding(min(self._times)[0]):
+                    size = self._cache_size(steps_left)
+            if size := max(self._world.gather(size)):
+                self._crops.use_cache.value = True
+                self._world.say(
+                    f"Decoding limits this run, so about {format_size(size)} of decoded images are "
+                    f"kept in {self._cache.folder}. You may delete it; data.cache=false keeps none."
+                )
+        if self._crops.use_cache.value and self._timed <= self._epoch + 2:
+            self._times.clear()  # the epoch that fills the cache says nothing about later ones
+        elif len(self._times) == WINDOW:
+            self.advise()
+
+    def advise(self) -> None:
+        """Warns once if the loader is too slow, and says what to change."""
+        work, wait = (sum(times[column] for times in self._times) for column in (0, 1))
+        if not (self.advises and len(self._times) > 2 and wait > MOST_WAIT * work):
+            return
+        self.advises = False
+        if self.loader.workers < self._most_workers:
+            fix = f"Raise data.workers from {self.loader.workers} to {self._most_workers}."
+        elif self.loader.workers < self._cores:
+            fix = "Give more workers room in shared memory, as with Docker's --shm-size=8g."
+        else:
+            fix = (
+                f"Give the run more than its {self._cores} cores a rank, take slow transforms out "
+                "of data.augment, or use data.cache=auto with LEANSEG_CACHE on a fast, roomy disk."
+            )
+        self._world.say(f"Steps wait for data, for {wait / work:.0%} of their own time. {fix}")
+
+    def _is_limited_by_decoding(self, step_seconds: float) -> bool:
+        source, workers = self._cache.source, min(self.loader.workers, self._cores)
+        start = perf_counter()
+        indices = [self._crops[k][2] for k in range(PROBES)]
+        middle = perf_counter()
+        for index in indices:
+            if not is_large(source, index):
+                source.load(index)
+        whole, decoding = middle - start, perf_counter() - middle
+        needed = whole / PROBES * self.loader.batch * self.loader.accumulate / max(1, workers)
+        # Workers slow each other and the trainer down. Without them, all loading is waiting.
+        return needed > step_seconds * (0.5 if workers else MOST_WAIT) and decoding > whole / 2
+
+    def _cache_size(self, steps_left: int) -> int:
+        """The bytes that the cache would take, or 0 if it would not pay or not fit."""
+        cache, (size, missing) = self._cache, self._cache.estimated_bytes()
+        pays = not missing or steps_left >= 1.5 * self._epoch  # the first epoch only fills it
+        return size if pays and missing <= max(0, min(cache.room(), cache.free_bytes() // 2)) else 0

@@ -1,52 +1,50 @@
-"""Builds the model that a run trains, and describes it."""
+"""Builds the model that a run trains, loads its first weights, and describes it."""
 
 import os
+from collections.abc import Callable
+from pathlib import Path
 
 from leanseg.choices import CUSTOM, SMP, TIMM
-from leanseg.config.data import CustomDataConfig, crop_size
+from leanseg.config.data import crop_size
 from leanseg.config.network import custom_network
 from leanseg.config.schema import Config
+from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet
-from leanseg.engine.records.weights import ModelInfo
+from leanseg.engine.records.published import trained_as
+from leanseg.engine.records.weights import FILE_NAME, ModelInfo, is_leanseg_model, read_info
 from leanseg.engine.training.loader_settings import scale_of
 from leanseg.engine.training.optimiser import optim_number
 from leanseg.models.build import build_model
 from leanseg.models.external.margins import margins_in
 from leanseg.models.external.timm_backbone import TimmBackbone
+from leanseg.models.external.timm_models import normalisation
 from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.heads.base import classifiers
+from leanseg.models.pretrained import file_of, load_initial, load_pretrained, record_of, source_of
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 
 
 def model_spec(cfg: Config, data_set: DataSet) -> ModelSpec:
-    head, backbone = names_in_spec(cfg)
+    """Describes the network by the names and numbers that its weights file will store."""
+    model, backbone = cfg.model, cfg.backbone.name
+    if model.name == CUSTOM:
+        backbone = CUSTOM
+    elif cfg.backbone.source == TIMM:
+        # The tag in the name of timm's weights decides the size that the network is built for.
+        tagged = str(model.pretrained).removeprefix("timm/")
+        is_tag = tagged.startswith(f"{backbone.partition('.')[0]}.") and not os.path.exists(tagged)
+        backbone = f"{TIMM}:{tagged if is_tag else backbone}"
+    keys = "output_stride", "aux", "dropout", "head_channels", "pooling_size"
     return ModelSpec(
-        head=head,
+        head=f"{SMP}:{model.arch}" if model.name == SMP else model.name,
         backbone=backbone,
         classes=len(data_set.classes),
-        output_stride=cfg.model.output_stride,
-        aux=cfg.model.aux,
         bands=len(data_set.mean),
         activation=cfg.bn.activation,
         activation_param=cfg.bn.activation_param,
-        dropout=cfg.model.dropout,
-        head_channels=cfg.model.head_channels,
-        pooling_size=cfg.model.pooling_size,
+        **{key: getattr(model, key) for key in keys},
     )
-
-
-def names_in_spec(cfg: Config) -> tuple[str, str]:
-    """Returns the names of the head and the backbone, as a weights file stores them."""
-    if cfg.model.name == CUSTOM:
-        return CUSTOM, CUSTOM
-    head = f"{SMP}:{cfg.model.arch}" if cfg.model.name == SMP else cfg.model.name
-    if cfg.backbone.source != TIMM:
-        return head, cfg.backbone.name
-    name, weights = cfg.backbone.name, str(cfg.model.pretrained).removeprefix("timm/")
-    if weights.startswith(f"{name.partition('.')[0]}.") and not os.path.exists(weights):
-        name = weights  # its tag decides the size that it is built for
-    return head, f"{TIMM}:{name}"
 
 
 def make_model(cfg: Config, spec: ModelSpec) -> Model:
@@ -65,10 +63,56 @@ def make_model(cfg: Config, spec: ModelSpec) -> Model:
     return model
 
 
+def load_first_weights(
+    cfg: Config,
+    model: Model,
+    data_set: DataSet,
+    twin_of: Path | None = None,
+    say: Callable[[str], None] = print,
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Loads a new run's first weights, and returns the mean and deviation to train them with."""
+    spec, source, first = model.spec, "", None
+    if cfg.init:
+        source, first = cfg.init, trained_as(Path(cfg.init))
+        # torchvision's models have VOC's classes.
+        same = first.classes == data_set.classes if first else cfg.data.name == "voc"
+        say(f"Start:   {load_initial(model, source, same_classes=same)}")
+    elif cfg.model.pretrained:
+        say(f"Start:   {load_pretrained(model, cfg.model.pretrained)}")
+        if spec.head != CUSTOM:
+            source = source_of(spec, cfg.model.pretrained)
+            first = trained_as(file_of(source))
+    else:
+        say("Start:   random weights, since model.pretrained=false")
+    if notes := _conversion_notes(model):
+        say(f"Note:    {spec.timm_name or 'Your network'}: {notes}.")
+    if twin_of and is_leanseg_model(twin_of / FILE_NAME):
+        run = read_info(twin_of)
+        return run.mean, run.std
+
+    expected = normalisation(spec.timm_name) if spec.timm_name else None
+    if first:
+        expected = (first.mean, first.std) if first.levels is None else expected
+    elif record := source and record_of(spec, source):
+        expected, licence = (record.mean, record.std), printable(record.licence)
+        if record.is_non_commercial:
+            say(f"Note:    The licence of these weights, {licence}, is non-commercial.")
+    elif source and not cfg.init:
+        say("Note:    No config.json of timm's was found to give these weights' normalisation.")
+    # The weights' own numbers suit 8-bit colour alone, and the user's numbers win over them.
+    mean, std = own = data_set.mean, data_set.std
+    if expected and len(expected[0]) == len(mean) and not data_set.levels:
+        mean = mean if getattr(cfg.data, "mean", None) else expected[0]
+        std = std if getattr(cfg.data, "std", None) else expected[1]
+    if (mean, std) != own:
+        numbers = [", ".join(f"{value:.4g}" for value in each) for each in (mean, std)]
+        say("Note:    To suit the network, the mean is {} and the deviation {}.".format(*numbers))
+    return mean, std
+
+
 def model_info(cfg: Config, model: Model, data_set: DataSet) -> ModelInfo:
     """Collects what is saved beside the weights, for prediction."""
-    data = cfg.data
-    bands = data.bands if isinstance(data, CustomDataConfig) else None
+    data, bands = cfg.data, getattr(cfg.data, "bands", None)
     return ModelInfo(
         *(model.spec, data_set.classes, data_set.colours, data_set.mean, data_set.std),
         crop=crop_size(data.crop),
@@ -82,7 +126,7 @@ def model_info(cfg: Config, model: Model, data_set: DataSet) -> ModelInfo:
     )
 
 
-def conversion_notes(model: Model) -> str:
+def _conversion_notes(model: Model) -> str:
     """Says where another library's network does not run as asked. Empty if it does."""
     spec, notes = model.spec, []
     if isinstance(model.backbone, TimmBackbone):
@@ -96,5 +140,4 @@ def conversion_notes(model: Model) -> str:
     for margin in margins_in(model).values():
         if (border := max(*margin.down.borders, *margin.across.borders)) > 1:
             notes.append(f"it loses a border, so images get a margin of {border // 2} pixels")
-    text = "; ".join(filter(None, notes))
-    return text and f"{spec.timm_name or 'Your network'}: {text}."
+    return "; ".join(filter(None, notes))

@@ -1,7 +1,6 @@
-"""The fused optimisers, and the schedule of their rates."""
+"""The fused optimisers, and the schedules of their learning rate."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,19 +12,10 @@ from leanseg.config.schema import OptimConfig
 from leanseg.models.heads.base import classifiers
 
 
-@dataclass(frozen=True)
-class LrSchedule:
-    """A linear warm-up, times the decay that `name` has in SCHEDULES."""
-
-    steps: int
-    warmup: int
-    power: float
-    name: str = "poly"
-
-    def scale(self, done: int) -> float:
-        """The share of the full rate for the step that follows `done` steps."""
-        decay: float = SCHEDULES[self.name](min(1.0, done / self.steps), self.power)
-        return decay * min(1.0, (done + 1) / (self.warmup + 1))
+def lr_scale(optim: OptimConfig, steps: int, done: int) -> float:
+    """The share of the peak learning rate after `done` steps: a linear warm-up times the decay."""
+    decay: float = SCHEDULES[optim.schedule](min(1.0, done / steps), optim.power)
+    return decay * min(1.0, (done + 1) / (optim.warmup_steps + 1))
 
 
 def polynomial(progress: float, power: float) -> float:
@@ -45,66 +35,37 @@ def optim_number(optim: OptimConfig, key: str) -> float:
     return float(getattr(OptimConfig if getattr(optim, key) == "auto" else optim, key))
 
 
-def make_optimiser(optim: OptimConfig, model: nn.Module) -> Optimizer:
-    keys = "lr", "head_multiplier", "weight_decay", "momentum", "classifier_gain", "beta2"
-    return build_optimiser(optim.name, model, **{key: optim_number(optim, key) for key in keys})
-
-
-def build_optimiser(
-    name: str,
-    model: nn.Module,
-    *,
-    lr: float,
-    head_multiplier: float = 1.0,
-    weight_decay: float = 0.0,
-    momentum: float = 0.9,
-    classifier_gain: float = 1.0,
-    beta2: float = 0.999,
-) -> Optimizer:
-    """Builds a fused optimiser, with one learning rate for `model.backbone` and one for the rest.
-
-    Norms and biases get no weight decay.
-    """
+def build_optimiser(optim: OptimConfig, model: nn.Module) -> Optimizer:
+    """Builds a fused optimiser. Each group's `full_lr` is the peak of its learning rate."""
+    lr, gain = optim_number(optim, "lr"), optim_number(optim, "classifier_gain")
+    head_lr = lr * optim_number(optim, "head_multiplier")
+    rates = {"backbone": lr, "head": head_lr, "classifier": head_lr * gain}
     parts = dict.fromkeys(getattr(model, "backbone", nn.Module()).parameters(), "backbone")
-    # Checkpoints number the state group by group, so a rate like the head's adds no group.
-    if classifier_gain != 1:
+    if gain != 1:  # checkpoints number the state group by group, so an idle group must not appear
         parts |= {each: "classifier" for layer in classifiers(model) for each in layer.parameters()}
-    rates = {"backbone": lr, "head": lr * head_multiplier}
-    rates["classifier"] = rates["head"] * classifier_gain
-    members: dict[tuple[str, bool], list[nn.Parameter]] = {}
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            kind = (parts.get(parameter, "head"), parameter.ndim > 1)
-            members.setdefault(kind, []).append(parameter)
-    groups = [
-        {
-            "params": parameters,
-            "full_lr": rates[part],
-            "weight_decay": weight_decay if decays else 0.0,
-            "beta2": beta2,
-        }
-        for (part, decays), parameters in members.items()
-    ]
-    if name not in OPTIMISERS:
-        raise ValueError(f"unknown optimiser {name!r}: choose one of {', '.join(OPTIMISERS)}")
-    optimiser: Optimizer = OPTIMISERS[name](groups, lr, momentum)
+    groups: dict[tuple[str, bool], dict[str, Any]] = {}
+    for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+        part, decays = parts.get(weight, "head"), weight.ndim > 1  # norms and biases do not decay
+        empty = {"params": [], "full_lr": rates[part], "weight_decay": optim.weight_decay * decays}
+        groups.setdefault((part, decays), empty)["params"].append(weight)
+    optimiser: Optimizer = OPTIMISERS[optim.name](list(groups.values()), optim)
     return optimiser
 
 
-def sgd(groups: list[dict[str, Any]], lr: float, momentum: float) -> Optimizer:
-    return _with_state(SGD(groups, lr, momentum=momentum, fused=True), "momentum_buffer")
+def sgd(groups: list[dict[str, Any]], optim: OptimConfig) -> Optimizer:
+    momentum = optim_number(optim, "momentum")
+    return _with_state(SGD(groups, momentum=momentum, fused=True), "momentum_buffer")
 
 
-def adamw(groups: list[dict[str, Any]], lr: float, momentum: float) -> Optimizer:
-    groups = [group | {"betas": (momentum, group.get("beta2", 0.999))} for group in groups]
-    optimiser = AdamW(groups, lr, fused=True)
-    return _with_state(optimiser, "step", "exp_avg", "exp_avg_sq")
+def adamw(groups: list[dict[str, Any]], optim: OptimConfig) -> Optimizer:
+    betas = optim_number(optim, "momentum"), optim_number(optim, "beta2")
+    return _with_state(AdamW(groups, betas=betas, fused=True), "step", "exp_avg", "exp_avg_sq")
 
 
 def _with_state(optimiser: Optimizer, *names: str) -> Optimizer:
     """Allocates the state now: every step then needs the same memory, and any can be skipped."""
-    for parameter in (each for group in optimiser.param_groups for each in group["params"]):
-        count = torch.zeros((), dtype=torch.float32, device=parameter.device)
-        state = {name: count if name == "step" else torch.zeros_like(parameter) for name in names}
-        optimiser.state[parameter] = state
+    for weight in (each for group in optimiser.param_groups for each in group["params"]):
+        count = torch.zeros((), dtype=torch.float32, device=weight.device)
+        state = {name: count if name == "step" else torch.zeros_like(weight) for name in names}
+        optimiser.state[weight] = state
     return optimiser

@@ -2,41 +2,26 @@
 
 import sys
 import time
-from typing import Self
 
 from tqdm import tqdm
 
-from leanseg.sizes import format_size
+from leanseg.engine.training.world import World
 
 LAYOUT = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
 LINE_EVERY = 30.0  # seconds
 
 
 class ProgressBar:
-    def __init__(self, label: str, done: int, steps: int, *, visible: bool) -> None:
-        self.label, self.steps, self.visible = label, steps, visible
+    def __init__(self, label: str, done: int, steps: int, world: World) -> None:
+        self.label, self.steps, self.world = label, steps, world
         self.first: tuple[int, float] | None = None  # a step, and the time at its end
         self.next_line = time.monotonic() + LINE_EVERY / 10
-        self.bar = tqdm(
-            desc=label,
-            initial=done,
-            total=steps,
-            bar_format=LAYOUT,
-            smoothing=0.05,
-            dynamic_ncols=True,
-            disable=not (visible and sys.stderr.isatty() and done < steps),
-        )
+        hidden = not (world.is_first and sys.stderr.isatty() and done < steps)
+        style = {"bar_format": LAYOUT, "smoothing": 0.05, "dynamic_ncols": True}
+        self.bar = tqdm(desc=label, initial=done, total=steps, disable=hidden, **style)
+        self.close = self.bar.close
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.bar.close()
-
-    def show(self, done: int, loss: float, images_a_second: float, peak_bytes: int | None) -> None:
-        text = f"loss {loss:.3f}, {images_a_second:.1f} images/s"
-        if peak_bytes:
-            text += f", peak {format_size(peak_bytes)}"
+    def show(self, done: int, text: str) -> None:
         if not self.bar.disable:
             self.bar.set_postfix_str(text, refresh=False)
             self.bar.update(done - self.bar.n)
@@ -50,8 +35,4 @@ class ProgressBar:
         elif done < self.steps:
             return
         self.next_line = now + LINE_EVERY
-        self.say(f"{self.label} {done}/{self.steps}: {text}")
-
-    def say(self, line: str) -> None:
-        if self.visible:
-            self.bar.write(line)
+        self.world.say(f"{self.label} {done}/{self.steps}: {text}")

@@ -1,30 +1,34 @@
-"""Resuming a run: finding its checkpoint, checking what has changed, and saying how to go on."""
+"""Finds the checkpoint that a run resumes from, and checks what has changed since it was saved."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from leanseg.config.saved import CONFIG_FILE, network_overrides
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
 from leanseg.engine.records.checkpoints import newest_checkpoint
 from leanseg.engine.records.scores import Monitor
 from leanseg.engine.records.summary import SUMMARY
-from leanseg.engine.training.optimiser import LrSchedule
-from leanseg.engine.training.world import (
-    RunContext,
-    World,
-    failing_alone,
-    is_lost_rank,
-    spans_machines,
-)
-from leanseg.errors import Stopped, UserError
-from leanseg.processes import python_line, train_line
+from leanseg.engine.training.optimiser import lr_scale
+from leanseg.errors import UserError
 
-Setting = dict[str, Any]  # part of the checkpoint's format
+Checkpoint = Setting = dict[str, Any]
+Say = Callable[[str], None]
+START_ANEW = "start a new run from this one's weights with init="
+
+
+def starting_checkpoint(cfg: Config, folder: Path, say: Say) -> Checkpoint | None:
+    """Reads the checkpoint that the run goes on from. None if it starts at step 0."""
+    checkpoint = newest_checkpoint(folder, say)
+    if cfg.resume and not checkpoint:
+        if (folder / SUMMARY).exists():
+            fix = f"Restore them, or {START_ANEW}{folder}."
+            raise UserError(f"{folder} has finished, and its checkpoints are gone. {fix}")
+        say("The run had saved no checkpoint yet, so it starts again from step 0.")
+    return checkpoint
 
 
 def setting_of(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) -> Setting:
@@ -38,7 +42,6 @@ def setting_of(cfg: Config, data_set: DataSet, device: torch.device, ranks: int)
         "ranks": ranks,
         "threads": torch.get_num_threads(),
         "lr": cfg.optim.lr,
-        "decay": cfg.optim.schedule,  # which a resume cannot change
         "ema": cfg.train.ema,
         "monitor": Monitor.among(data_set.classes, cfg.train.monitor).name,
         "schedule": [cfg.train.steps, cfg.optim.warmup_steps, cfg.optim.power],
@@ -50,22 +53,15 @@ def setting_of(cfg: Config, data_set: DataSet, device: torch.device, ranks: int)
     }
 
 
-def require_same_classes(old: Sequence[str], new: Sequence[str]) -> None:
-    if old != new:
-        raise UserError(
-            "The data's classes are no longer those that this run was trained on. Restore the "
-            "data, or start a new run from this one's weights with init=."
-        )
-
-
-def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], None]) -> None:
+def check_changes(checkpoint: Checkpoint, new: Setting, cfg: Config, say: Say) -> None:
     """Refuses or reports what has changed since the checkpoint, in the config or around it."""
+    old, done, steps = checkpoint["setting"], checkpoint["history"]["done"], cfg.train.steps
     require_same_classes(old["classes"], new["classes"])
     for key in ("ema", "monitor"):
-        if (saved := old[key]) != new[key]:
+        if old[key] != new[key]:
             raise UserError(
-                f"The run's checkpoint has train.{key}={saved}, which cannot change to {new[key]}. "
-                "Set it back, or start a new run from this one's weights with init=."
+                f"The run's checkpoint has train.{key}={old[key]}, which cannot change to "
+                f"{new[key]}. Set it back, or {START_ANEW}."
             )
     if old["images_per_step"] != new["images_per_step"]:
         raise UserError(
@@ -73,79 +69,23 @@ def check_changes(old: Setting, new: Setting, done: int, say: Callable[[str], No
             f"and would now take {new['images_per_step']}. Keep the product of data.batch, "
             "train.accumulate and the number of ranks the same."
         )
-    if (steps := new["schedule"][0]) < done:
-        raise UserError(
-            f"train.steps={steps}, but {done} are done: use train.steps={done} or more."
-        )
+    if steps < done:
+        raise UserError(f"train.steps={steps}, but {done} are done: use {done} or more.")
     inexact = "so the losses will differ from those of a run left alone."
     for key, what in (("images", "training images"), ("ranks", "ranks"), ("threads", "threads")):
         if old[key] != new[key]:
             say(f"The number of {what} changes from {old[key]} to {new[key]}, {inexact}")
-    if (old["lr"], old["schedule"]) != (new["lr"], new["schedule"]):
-        decay = {"name": new["decay"]}
-        was, now = (s["lr"] * LrSchedule(*s["schedule"], **decay).scale(done) for s in (old, new))
-        if was != now:
-            say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")
+    length, warmup, power = old["schedule"]
+    was = old["lr"] * lr_scale(replace(cfg.optim, warmup_steps=warmup, power=power), length, done)
+    if was != (now := new["lr"] * lr_scale(cfg.optim, steps, done)):
+        say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")
 
 
-def starting_checkpoint(
-    cfg: Config, folder: Path, say: Callable[[str], None]
-) -> dict[str, Any] | None:
-    """Reads the checkpoint that the run goes on from. None if it starts at step 0."""
-    checkpoint = newest_checkpoint(folder, say)
-    if cfg.resume and not checkpoint:
-        if (folder / SUMMARY).exists():
-            raise UserError(
-                f"{folder} has finished, and its checkpoints are gone. Restore them, or start "
-                f"a new run from its weights with init={folder}."
-            )
-        say("The run had saved no checkpoint yet, so it starts again from step 0.")
-    return checkpoint
+def require_same_classes(old: Sequence[str], new: Sequence[str]) -> None:
+    if old != new:
+        raise UserError(f"The data's classes have changed. Restore the data, or {START_ANEW}.")
 
 
 def say_changes(changes: dict[str, tuple[Any, Any]]) -> None:
     for key, (old, new) in changes.items():
         print(f"{key} changes from {old} to {new}.")
-
-
-@contextmanager
-def saying_how_to_resume(cfg: Config, context: RunContext) -> Iterator[None]:
-    """Adds the command that continues the run to whatever ends this block early."""
-    folder, world, _ = context
-    try:
-        with failing_alone():
-            yield
-    except UserError as error:
-        raise UserError(f"{error}{_how_to_resume(cfg, folder)}") from None
-    except Stopped as stop:
-        message = f"{stop}{_how_to_resume(cfg, folder)}" if world.is_first else ""
-        raise Stopped(message, stop.status) from None
-    except KeyboardInterrupt:
-        raise Stopped(f"Interrupted.{_how_to_resume(cfg, folder)}", 130) from None
-    except RuntimeError as error:
-        if not (cause := _outside_cause(error, world)):
-            raise
-        raise Stopped(f"error: {cause}{_how_to_resume(cfg, folder)}", 1) from None
-
-
-def _outside_cause(error: RuntimeError, world: World) -> str | None:
-    """Explains an error that comes of another process's death, which a traceback would not."""
-    if world.size > 1 and is_lost_rank(error):
-        return f"Rank {world.rank} lost contact with another rank, which has died or frozen."
-    if str(error).startswith("DataLoader worker"):
-        return (
-            "A loader worker died, most likely for lack of memory or of shared memory "
-            "(Docker's --shm-size). Lower data.workers."
-        )
-    if "</torch_" in str(error):  # the name of a worker's batch in shared memory
-        return "Shared memory is full. Raise Docker's --shm-size, or lower data.workers."
-    return None
-
-
-def _how_to_resume(cfg: Config, folder: Path) -> str:
-    if not (folder / CONFIG_FILE).exists():
-        return ""
-    shared = f"\nEvery machine must see {folder / CONFIG_FILE}." if spans_machines() else ""
-    words = [f"resume={folder}", *([] if "network" in cfg.from_python else network_overrides(cfg))]
-    line = python_line(words, cfg.from_python) if cfg.given else train_line(*words)
-    return f"\nTo continue: {line}{shared}"

@@ -8,10 +8,10 @@ import psutil
 
 
 def interface_to_master(store: Any, rank: int, ranks: int, master: str) -> str | None:
-    """gloo would listen wherever the host's own name resolves to, which is often loopback.
+    """Names the interface that leads to the master, or None if all ranks know it as loopback.
 
-    The master's name may do so too on its own machine, whose ranks then take the address that
-    the others know it by. None if no rank knows it by any other.
+    gloo would listen wherever the host's own name resolves to, which is often loopback. So may the
+    master's name on its own machine, whose ranks then take the address that the others know.
     """
     address = str(socket.getaddrinfo(master, None, type=socket.SOCK_DGRAM)[0][4][0])
     store.set(f"leanseg/master/{rank}", address)
@@ -19,11 +19,8 @@ def interface_to_master(store: Any, rank: int, ranks: int, master: str) -> str |
     while ipaddress.ip_address(address).is_loopback:
         if not (address := next(others, "")):
             return None
-    own = _own_address_towards(address)
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == own for entry in entries):
-            return name
-    return None
+    names = {e.address: name for name, entries in psutil.net_if_addrs().items() for e in entries}
+    return names.get(_own_address_towards(address))
 
 
 def _own_address_towards(address: str) -> str:

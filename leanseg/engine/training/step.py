@@ -1,7 +1,8 @@
 """One optimisation step. Nothing in it waits for the device, not even the decision to skip it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from inspect import signature
 from typing import Any, NamedTuple
 
@@ -9,16 +10,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from leanseg.config.schema import Config
+from leanseg.config.schema import Config, LossConfig, OptimConfig, TrainConfig
 from leanseg.data.source import DataSet
 from leanseg.engine.device import DTYPES, pick_precision
 from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.normalise import Normalise
+from leanseg.engine.records.weights import state_on_cpu
 from leanseg.engine.training.average import Average
-from leanseg.engine.training.objective import Objective, make_objective
-from leanseg.engine.training.optimiser import make_optimiser, optim_number
+from leanseg.engine.training.objective import Objective, OwnLoss
+from leanseg.engine.training.optimiser import build_optimiser, optim_number
+from leanseg.errors import UserError
 from leanseg.ops.runtime.torch_private import copy_each
 
 Batch = tuple[Tensor, Tensor]  # images N×H×W×bands as loaded; masks N×H×W, uint8
@@ -28,7 +30,7 @@ LOSS_SCALE_PATIENCE = 2000  # good float16 steps before the scale doubles
 
 
 class StepResult(NamedTuple):
-    """Scalars on the device, the same on every rank."""
+    """What a step did, as scalars on the device that are the same on every rank."""
 
     loss: Tensor
     gradient_norm: Tensor
@@ -36,21 +38,17 @@ class StepResult(NamedTuple):
     failed: Tensor  # skipped, and not merely to lower float16's loss scale
 
 
-def _changing_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Finds the buffers that a step may change: stored ones that are not infinite on purpose."""
-    stored = model.state_dict().keys()
-    buffers = ((name, b) for name, b in model.named_buffers() if name in stored)
-    return {name: b for name, b in buffers if b.is_contiguous() and not _has_infinity(b)}
+class _Buffers:
+    """Several buffers that are read and written as one vector, which saves a launch for each."""
 
+    def __init__(self, buffers: Iterable[Tensor], device: torch.device) -> None:
+        self._parts = [buffer.view(-1) for buffer in buffers] or [torch.zeros(1, device=device)]
 
-def _has_infinity(tensor: Tensor) -> bool:
-    return not tensor.is_meta and bool(tensor.isinf().any())
+    def read(self) -> Tensor:
+        return torch.cat(self._parts)
 
-
-def _averaged_names(model: nn.Module) -> list[str]:
-    """Names the tensors to average. Frozen weights need no copy, and tied ones are named once."""
-    weights = [n for n, p in model.named_parameters() if p.requires_grad and not _has_infinity(p)]
-    return weights + [name for name, b in _changing_buffers(model).items() if b.is_floating_point()]
+    def write(self, values: Tensor) -> None:
+        copy_each(self._parts, values.split([len(part) for part in self._parts]))
 
 
 class TrainStep:
@@ -58,65 +56,55 @@ class TrainStep:
 
     def __init__(
         self,
+        train: TrainConfig,
+        optim: OptimConfig,
         model: nn.Module,
-        optimiser: Optimizer,
         objective: Objective,
         normalise: Normalise,
-        *,
-        precision: str = "fp32",
-        clip: float = 0.0,
-        compiled: bool = False,
-        distributed: bool = False,
-        ema: float = 0.0,
+        ranks: int = 1,
     ) -> None:
-        self.model, self.optimiser, self.clip = model, optimiser, clip
-        self.device = next(model.parameters()).device
-        self.dtype = DTYPES[precision]
-        self.objective, self.normalise = objective.to(self.device), normalise.to(self.device)
+        self.model, self.ranks, self.dtype = model, ranks, DTYPES[train.precision]
+        self.optimiser, self.clip = build_optimiser(optim, model), optim_number(optim, "clip")
+        self.device = device = next(model.parameters()).device
+        self.objective, self.normalise = objective.to(device), normalise.to(device)
         self.is_external = bool(getattr(model, "is_external", False))  # see Model
-        self.ranks = dist.get_world_size() if distributed else 1
 
-        buffers = [buffer.view(-1) for buffer in _changing_buffers(model).values()]
-        self.statistics = [buffer for buffer in buffers if buffer.is_floating_point()]
-        self.counters = [buffer for buffer in buffers if not buffer.is_floating_point()]
+        stored = model.state_dict().keys()
+        buffers = {n: b for n, b in model.named_buffers() if n in stored and b.is_contiguous()}
+        floats = {n: b for n, b in buffers.items() if b.is_floating_point() and _may_change(b)}
+        self.statistics = _Buffers(floats.values(), device)
+        self.counters = _Buffers((b for b in buffers.values() if not b.is_floating_point()), device)
 
         # torch.amp.GradScaler would do, but it cannot be told to skip for other reasons.
-        self.loss_scale = torch.full((), FIRST_LOSS_SCALE, device=self.device)
-        self.good_steps = torch.zeros((), dtype=torch.int32, device=self.device)
+        self.loss_scale = torch.full((), FIRST_LOSS_SCALE, device=device)
+        self.good_steps = torch.zeros((), dtype=torch.int32, device=device)
 
         self.ddp: DistributedDataParallel | None = None
-        if self.ranks > 1:
+        if ranks > 1:
             # Buffers are shared before validation and not at every step. The option was renamed.
             renamed = "forward_sync_buffers" in signature(DistributedDataParallel).parameters
-            off: dict[str, Any] = {
-                "forward_sync_buffers" if renamed else "broadcast_buffers": False
-            }
-            off["find_unused_parameters"] = self.is_external
-            self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **off)
-        network = self.ddp or model
-        self.network = torch.compile(network) if compiled else network
+            options: dict[str, Any] = {"find_unused_parameters": self.is_external}
+            options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
+            self.ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+        self.network = torch.compile(self.ddp or model) if train.compile else self.ddp or model
         # Only now, when DDP has given every rank the weights of rank 0.
-        self.average = Average(model, _averaged_names(model), ema) if ema else None
-
-    @property
-    def average_tensors(self) -> list[Tensor]:
-        return list(self.average.tensors.values()) if self.average else []
+        learning = [n for n, p in model.named_parameters() if p.requires_grad and _may_change(p)]
+        self.average = Average(model, [*learning, *floats], train.ema) if train.ema else None
+        self.average_tensors = list(self.average.tensors.values()) if self.average else []
 
     def __call__(
         self, batches: Sequence[Batch], lr_scale: float = 1.0, *, dry_run: bool = False
     ) -> StepResult:
         """Accumulates over `batches`. A dry run does all the work, and then skips the update."""
-        saved = [(group, torch.cat(group)) for group in (self.statistics, self.counters) if group]
+        saved = [(buffers, buffers.read()) for buffers in (self.statistics, self.counters)]
         loss = self.forward_backward(batches)
 
         # One rank's bad statistics must stop every rank, so they travel with the loss.
-        if self.statistics:
-            loss = torch.where(torch.cat(self.statistics).isfinite().all(), loss, torch.nan)
+        loss = torch.where(self.statistics.read().isfinite().all(), loss, torch.nan)
         if self.ranks > 1:
             dist.all_reduce(loss)
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        gradients = (p.grad for p in self.model.parameters() if p.grad is not None)
         norm = torch.nn.utils.get_total_norm(gradients).float()
-        del gradients
         skipped = ~(loss.isfinite() & norm.isfinite()) | dry_run
         failed, divisor = skipped, None
         if self.dtype == torch.float16:
@@ -125,7 +113,10 @@ class TrainStep:
             overflow = loss.isfinite() & ~norm.isfinite() & (divisor > 1)
             failed = skipped & ~overflow
             if not dry_run:
-                self._move_loss_scale(skipped, overflow)
+                streak = torch.where(skipped, 0, self.good_steps + 1)
+                grows = streak >= LOSS_SCALE_PATIENCE
+                self.loss_scale.mul_(torch.where(overflow, 0.5, torch.where(grows, 2.0, 1.0)))
+                self.good_steps.copy_(torch.where(grows, 0, streak))
         if self.clip:
             excess = (norm / self.clip).clamp(min=1)
             divisor = excess if divisor is None else divisor * excess
@@ -138,25 +129,24 @@ class TrainStep:
             self.optimiser.step()
         self.optimiser.zero_grad(set_to_none=self.ddp is None)  # DDP keeps its buckets anyway
         for buffers, before in saved:
-            chosen = torch.where(skipped, before, torch.cat(buffers))
-            copy_each(buffers, chosen.split([len(b) for b in buffers]))
+            buffers.write(torch.where(skipped, before, buffers.read()))
         if self.average:
             self.average.update(skipped)
         return StepResult(loss, norm, skipped, failed)
 
     def forward_backward(self, batches: Sequence[Batch]) -> Tensor:
         """Adds the step's gradients to the model's, and returns this rank's share of its loss."""
-        batches = [
-            (images.to(self.device, non_blocking=True), masks.to(self.device, non_blocking=True))
-            for images, masks in batches
-        ]
-        mass = torch.stack([self.objective.labelled_weight(masks) for _, masks in batches]).sum()
+        moved = [[t.to(self.device, non_blocking=True) for t in batch] for batch in batches]
+        mass = torch.stack([self.objective.labelled_weight(masks) for _, masks in moved]).sum()
         if self.ranks > 1:
             dist.all_reduce(mass)
         shares = []
-        for number, (images, masks) in enumerate(batches, 1):
-            with self.ddp.no_sync() if self.ddp and number < len(batches) else nullcontext():
-                share = self._loss(images, masks, mass, len(batches) * self.ranks)
+        for number, (images, masks) in enumerate(moved, 1):
+            with self.ddp.no_sync() if self.ddp and number < len(moved) else nullcontext():
+                # No name holds the logits, so that backward can free them.
+                share = self.objective(
+                    *self._forward(self.network, images), masks, mass, len(moved) * self.ranks
+                )
                 scaled = share * self.ranks  # DDP takes the mean of what should be summed
                 if self.dtype == torch.float16:
                     scaled = scaled * self.loss_scale
@@ -169,94 +159,103 @@ class TrainStep:
 
     def dry_forward(self, images: Tensor) -> None:
         """Runs a forward pass that changes nothing. The memory engine plans the next from it."""
-        buffers = [*self.statistics, *self.counters]
-        before = [buffer.clone() for buffer in buffers]
-        with self.autocast():
-            self.model(self.normalise(images.to(self.device)))
-        if buffers:
-            copy_each(buffers, before)
+        statistics, counts = self.statistics.read(), self.counters.read()
+        self._forward(self.model, images)
+        self.statistics.write(statistics)
+        self.counters.write(counts)
+
+    @torch.no_grad()
+    def recalibrate(self, batches: Iterable[Tensor]) -> None:
+        """Gives each norm that learns the mean statistics of these batches of images."""
+        tracking = (m for m in self.model.modules() if getattr(m, "track_running_stats", False))
+        momenta: dict[Any, float] = {norm: norm.momentum for norm in tracking if norm.training}
+        before, counts = self.statistics.read(), self.counters.read()
+        self.model.eval()  # no dropout
+        try:
+            for number, images in enumerate(batches if momenta else (), 1):
+                for norm in momenta:
+                    norm.training, norm.momentum = True, 1 / number
+                self._forward(self.model, images)
+        finally:
+            self.model.train()
+            for norm, momentum in momenta.items():
+                norm.momentum = momentum
+        after = self.statistics.read()
+        self.statistics.write(after if after.isfinite().all() else before)  # float16 can overflow
+        self.counters.write(counts)
+        self.share_statistics()
 
     def share_statistics(self) -> None:
         """Gives every rank the running statistics of rank 0, which are the ones that are saved."""
-        if self.ranks > 1 and self.statistics:
-            joint = torch.cat(self.statistics)
-            dist.broadcast(joint, 0)
-            copy_each(self.statistics, joint.split([len(b) for b in self.statistics]))
+        if self.ranks > 1:
+            dist.broadcast(values := self.statistics.read(), 0)
+            self.statistics.write(values)
 
     @contextmanager
     def scored_weights(self) -> Iterator[None]:
-        """In this block the model has the weights to score and save, the same on every rank.
+        """Gives every rank's model the weights to score, and undoes all changes after the block.
 
         Rank 0's average follows from its own model alone, so a checkpoint needs no other rank's.
         """
-        self.share_statistics()  # the model's own too, as in a run without an average
-        if self.average is None:
+        self.share_statistics()
+        own = state_on_cpu(self.model)  # the device may have no room for a copy
+        try:
+            if self.average:
+                self.average.copy_to_model()
+                self.share_statistics()
             yield
-            return
-        with self.average.in_model():
-            self.share_statistics()
-            yield
+        finally:
+            self.model.load_state_dict(own)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "model": self.model.state_dict(),
-            "optimiser": self.optimiser.state_dict()["state"],
-            "loss_scale": self.loss_scale,
-            "good_steps": self.good_steps,
-            **({"average": self.average.state_dict()} if self.average else {}),
-        }
+        """The step's own tensors. Learning rates and decay are left to the config."""
+        state: dict[str, Any] = {"loss_scale": self.loss_scale, "good_steps": self.good_steps}
+        state.update(model=self.model.state_dict(), optimiser=self.optimiser.state_dict()["state"])
+        if self.average:
+            state["average"] = {"tensors": self.average.tensors, "updates": self.average.updates}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Rates and decay are not part of the state: they stay as this step was built."""
         self.model.load_state_dict(state["model"])
         # Copied into place: fused optimisers walk memory in order, so strides have to stay the
         # parameters' own.
-        for index, entry in self.optimiser.state_dict()["state"].items():
-            for name, tensor in entry.items():
-                tensor.copy_(state["optimiser"][index][name])
-        self.loss_scale.copy_(state["loss_scale"])
-        self.good_steps.copy_(state["good_steps"])
-        if self.average:
-            self.average.load_state_dict(state["average"])
+        _copy_into({key: own for key, own in self.state_dict().items() if key != "model"}, state)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        mixed = self.dtype != torch.float32 and self.device.type != "meta"
+        if self.dtype == torch.float32 or self.device.type == "meta":
+            return nullcontext()
         # Each weight is used once a pass, so autocast's cache would only keep copies alive.
-        kind = self.device.type
-        return torch.autocast(kind, self.dtype, cache_enabled=False) if mixed else nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
-    def _loss(self, images: Tensor, masks: Tensor, mass: Tensor, batches: int) -> Tensor:
+    def _forward(self, network: Any, images: Tensor) -> Any:
         with self.autocast():
-            main, aux = self.network(self.normalise(images))
-        loss: Tensor = self.objective(main, aux, masks, mass, batches)
-        return loss
+            return network(self.normalise(images.to(self.device)))
 
-    def _move_loss_scale(self, skipped: Tensor, overflow: Tensor) -> None:
-        streak = torch.where(skipped, 0, self.good_steps + 1)
-        grows = streak >= LOSS_SCALE_PATIENCE
-        self.loss_scale.mul_(torch.where(overflow, 0.5, torch.where(grows, 2.0, 1.0)))
-        self.good_steps.copy_(torch.where(grows, 0, streak))
+
+def _may_change(tensor: Tensor) -> bool:
+    """Whether a tensor is finite. One that starts with an infinity is a constant, as a mask is."""
+    return tensor.is_meta or not tensor.isinf().any()
+
+
+def _copy_into(own: dict[Any, Any], saved: dict[Any, Any]) -> None:
+    for key, value in own.items():
+        _copy_into(value, saved[key]) if isinstance(value, dict) else value.copy_(saved[key])
 
 
 def make_step(
-    cfg: Config,
-    model: nn.Module,
-    data_set: DataSet,
-    device: torch.device,
-    *,
-    distributed: bool = False,
+    cfg: Config, model: nn.Module, data_set: DataSet, device: torch.device, ranks: int = 1
 ) -> TrainStep:
-    """Builds the step around a model, which it moves to the device and puts in training mode."""
+    """Builds a run's step around a model, which it moves to the device in training mode."""
     allow_tf32(cfg.train.precision == "tf32")
-    model.to(device).train()
-    return TrainStep(
-        model,
-        make_optimiser(cfg.optim, model),
-        make_objective(cfg, data_set, device, dist.get_world_size() if distributed else 1),
-        Normalise(data_set.mean, data_set.std),
-        precision=pick_precision(cfg, device),
-        clip=optim_number(cfg.optim, "clip"),
-        compiled=cfg.train.compile,
-        distributed=distributed,
-        ema=cfg.train.ema,
-    )
+    classes, joint_ranks = len(data_set.classes), ranks if cfg.bn.name.endswith("_sync") else 1
+    if "loss" not in cfg.from_python:
+        objective = Objective(cfg.loss, classes, joint_ranks)
+    elif device.type == "meta":  # the user's code may read values, so PyTorch's loss stands in
+        objective = Objective(LossConfig(fused=False), classes)
+    elif cfg.given and cfg.given.loss is not None:
+        objective = OwnLoss(cfg.loss, cfg.given.loss)
+    else:
+        raise UserError("This run's loss was a function in Python: give it again, as loss=.")
+    train = replace(cfg.train, precision=pick_precision(cfg, device))
+    normalise = Normalise(data_set.mean, data_set.std)
+    return TrainStep(train, cfg.optim, model.to(device).train(), objective, normalise, ranks)

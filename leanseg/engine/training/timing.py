@@ -1,61 +1,50 @@
-"""What a step did and what it cost, read from the device later and several steps at a time."""
+"""Reads the results and times of steps from the device, later and several steps at a time."""
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from leanseg.engine.training.step import StepResult
 
 
-class _CpuEvent:
-    """Stands in for torch.cuda.Event."""
+class CpuEvent(NamedTuple):
+    """A moment on the host's clock, with the interface of torch.cuda.Event."""
 
-    def record(self) -> None:
-        self.time = time.perf_counter()
+    seconds: float
 
-    def elapsed_time(self, end: "_CpuEvent") -> float:
-        return 1000 * (end.time - self.time)
+    def elapsed_time(self, end: "CpuEvent") -> float:
+        return 1000 * (end.seconds - self.seconds)
 
 
 def timing_event(device: torch.device) -> Any:
-    return torch.cuda.Event(enable_timing=True) if device.type == "cuda" else _CpuEvent()
+    """Marks the moment at which the device ends the work that it has been given so far."""
+    if device.type != "cuda":
+        return CpuEvent(time.perf_counter())
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
-@dataclass
-class LaunchedStep:
+class LaunchedStep(NamedTuple):
     """A step that has been launched. On a GPU it may not have run yet."""
 
     known: dict[str, Any]  # the part of its record that the host has already
     indices: list[int]  # of its samples in the source
-    asked: float  # perf_counter() when they were asked for
     result: StepResult
-    events: tuple[Any, Any]
+    events: tuple[Any, Any, Any]  # the end of the step before it, its start, and its end
 
 
-def read_back(pending: Sequence[LaunchedStep], last_end: Any = None) -> list[dict[str, Any]]:
-    """The steps' records for metrics.jsonl. This is the loop's one wait for the device.
-
-    `last_end` is the event that ended the step before them.
-    """
+def read_back(pending: Sequence[LaunchedStep]) -> Iterator[dict[str, Any]]:
+    """Yields the steps' records for metrics.jsonl. This is the loop's one wait for the device."""
     rows = torch.stack([torch.stack([v.double() for v in p.result]) for p in pending]).tolist()
-    records = []
-    for entry, (loss, norm, skipped, failed) in zip(pending, rows, strict=True):
-        start, end = entry.events
-        record = {
-            **entry.known,
+    for step, (loss, norm, skipped, failed) in zip(pending, rows, strict=True):
+        before, start, end = step.events
+        idle = before.elapsed_time(start) / 1000  # a wait costs nothing while a GPU still has work
+        yield step.known | {
+            "data_wait_seconds": min(step.known["data_wait_seconds"], idle),
             "loss": loss if math.isfinite(loss) else None,  # JSON has no NaN
             "gradient_norm": norm if math.isfinite(norm) else None,
             "step_seconds": start.elapsed_time(end) / 1000,
+            **({"skipped": "not finite" if failed else "loss scale"} if skipped else {}),
         }
-        if last_end is not None:  # a wait for data costs nothing while a GPU still has work
-            idle = last_end.elapsed_time(start) / 1000
-            record["data_wait_seconds"] = min(record["data_wait_seconds"], idle)
-        last_end = end
-        if skipped:
-            record["skipped"] = "not finite" if failed else "loss scale"
-        records.append(record)
-    return records

@@ -1,11 +1,11 @@
-"""The training loop: step, log, validate, save; and stop in good order when it has to."""
+"""The training loop: for each step it loads, updates, logs, validates and saves."""
 
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,35 +13,32 @@ import numpy as np
 import torch
 
 from leanseg.config.schema import Config
+from leanseg.data.check.problems import some
 from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet, Source
 from leanseg.engine.device import layer_backend, pick_device
 from leanseg.engine.memory.measure import StepMemory
 from leanseg.engine.memory.meters import can_measure
-from leanseg.engine.records.best import BestWeights, read_best
 from leanseg.engine.records.checkpoints import save_checkpoint
 from leanseg.engine.records.final_table import why_stopped
-from leanseg.engine.records.log import Listener, RunLog
-from leanseg.engine.records.scores import Monitor
-from leanseg.engine.records.summary import History, Summary, summarise
+from leanseg.engine.records.log import RunLog
+from leanseg.engine.records.summary import History, Summary
 from leanseg.engine.records.weights import ModelInfo
-from leanseg.engine.training.callbacks import calling
-from leanseg.engine.training.first_weights import load_first_weights
-from leanseg.engine.training.halt import Halt, halt_together
+from leanseg.engine.training import resume
 from leanseg.engine.training.loader import Loader
-from leanseg.engine.training.loader_monitor import LoaderMonitor
 from leanseg.engine.training.loader_settings import LoaderSettings
-from leanseg.engine.training.model import conversion_notes, make_model, model_info, model_spec
-from leanseg.engine.training.optimiser import LrSchedule
+from leanseg.engine.training.model import load_first_weights, make_model, model_info, model_spec
+from leanseg.engine.training.optimiser import lr_scale
 from leanseg.engine.training.progress import ProgressBar
-from leanseg.engine.training.resume import Setting, check_changes, setting_of, starting_checkpoint
-from leanseg.engine.training.scorer import Scorer, checked_monitor, idle_patience
-from leanseg.engine.training.step import Batch, TrainStep, make_step
+from leanseg.engine.training.scorer import Scorer
+from leanseg.engine.training.step import TrainStep, make_step
+from leanseg.engine.training.stopping import Halt, calling, halting_together
 from leanseg.engine.training.timing import LaunchedStep, read_back, timing_event
 from leanseg.engine.training.world import RunContext
 from leanseg.errors import UserError
 from leanseg.models.external.marks import trained_at
 from leanseg.models.external.stretch import require_in_place
+from leanseg.sizes import format_size
 
 READ_EVERY = {"cpu": 1, "cuda": 5}  # steps between two waits for the device
 MOST_FAILURES = 10  # steps in a row that may be skipped
@@ -57,20 +54,22 @@ class Trainer:
     loader: Loader
     val: Source
     info: ModelInfo
-    setting: Setting  # saved with each checkpoint, for a resume to compare
-    loader_settings: LoaderSettings | None = None  # what can be done about a slow loader
-    plain_loader: Loader | None = None  # see Scorer
+    setting: resume.Setting  # saved with each checkpoint, for a resume to compare
+    loader_settings: LoaderSettings | None = None  # watches the loader's speed
+    plain_loader: Loader | None = None  # of unaugmented images, for train.recalibrate
     is_twin: bool = False  # it has no report and no callbacks, and repeats no advice
 
     def __post_init__(self) -> None:
-        train, optim = self.cfg.train, self.cfg.optim
         self.folder, self.world, self.stop = self.context
-        self.label = self.cfg.bn.name
-        self.schedule = LrSchedule(train.steps, optim.warmup_steps, optim.power, optim.schedule)
-        self.monitor = Monitor.among(self.info.classes, train.monitor)
-        self.history = History()
+        self.label, self.history = self.cfg.bn.name, History()
+        parts = self.step, self.val, self.info, self.loader, self.plain_loader, self.label
+        reports = self.world.is_first and not self.is_twin
+        self.scorer = Scorer(self.cfg.train, self.context, *parts, keeps_findings=reports)
+        self._log: RunLog | None = None  # rank 0's alone
         self._log_lengths: dict[str, int] = {}
-        self._best_weights: BestWeights | None = None  # of a resumed run, until they are scored
+        self._pending: list[LaunchedStep] = []
+        self._failures: list[list[int]] = []  # the samples of the latest steps that failed in a row
+        self._last_times: tuple[float, float] | None = None  # a step and its wait, in seconds
         self._has_old_costs = False  # its memory and time were measured with other settings
 
     @classmethod
@@ -79,12 +78,11 @@ class Trainer:
         cfg: Config,
         data_set: DataSet,
         context: RunContext,
-        say: Callable[[str], None] = print,
+        say: resume.Say = print,
         twin_of: Path | None = None,  # the run whose normalisation it shares
     ) -> Self:
         """Makes a trainer with the run's first weights, or with those of its last checkpoint."""
-        device, world = pick_device(cfg), context.world
-        world.on_rank_zero(lambda: checked_monitor(cfg.train.monitor, data_set))
+        device, (folder, world, _) = pick_device(cfg), context
         torch.backends.cudnn.benchmark = True  # crops have one size
         _seed(cfg.seed, device)
         model = make_model(cfg, model_spec(cfg, data_set))
@@ -92,193 +90,135 @@ class Trainer:
             require_in_place(model)
 
         # Rank 0 alone reads the weights. The others need no files of it, and none can disagree.
-        checkpoint = world.on_rank_zero(lambda: starting_checkpoint(cfg, context.folder, say))
+        checkpoint = world.on_rank_zero(lambda: resume.starting_checkpoint(cfg, folder, say))
         if checkpoint:
             mean, std = (tuple(checkpoint["setting"][key]) for key in ("mean", "std"))
         else:
-            mean, std = world.on_rank_zero(
-                lambda: load_first_weights(cfg, model, data_set, twin_of, say)
-            )
+            load = partial(load_first_weights, cfg, model, data_set, twin_of, say)
+            mean, std = world.on_rank_zero(load)
         data_set = replace(data_set, mean=mean, std=std)
-        setting = setting_of(cfg, data_set, device, world.size)
+        setting = resume.setting_of(cfg, data_set, device, world.size)
         if checkpoint:
-            check_changes(checkpoint["setting"], setting, checkpoint["history"]["done"], say)
+            resume.check_changes(checkpoint, setting, cfg, say)
 
-        loader_settings = LoaderSettings(cfg, data_set, device, world)  # pads crops with that mean
-        step = make_step(cfg, model, data_set, device, distributed=world.size > 1)
+        loading = LoaderSettings(cfg, data_set, device, world)  # pads crops with that mean
+        loading.advises = twin_of is None
+        step = make_step(cfg, model, data_set, device, world.size)
         step.share_statistics()  # DDP has shared the weights
-        trainer = cls(
-            cfg,
-            context,
-            step,
-            loader_settings.loader,
-            data_set.val,
-            model_info(cfg, model, data_set),
-            setting,
-            loader_settings,
-            loader_settings.plain_loader(cfg.seed),
-            is_twin=twin_of is not None,
-        )
+        parts = step, loading.loader, data_set.val, model_info(cfg, model, data_set), setting
+        trainer = cls(cfg, context, *parts, loading, loading.plain_loader, twin_of is not None)
         if checkpoint:
             trainer.restore(checkpoint, say)
         trained_at(model, trainer.info.crop)
-        for note in filter(None, (conversion_notes(model), idle_patience(cfg.train))):
-            say(f"Note:    {note}")
         return trainer
 
-    def restore(self, checkpoint: dict[str, Any], say: Callable[[str], None] = print) -> None:
+    def restore(self, checkpoint: resume.Checkpoint, say: resume.Say = print) -> None:
         """Loads a checkpoint. All ranks must call it together."""
         self.step.load_state_dict(checkpoint["state"])
         self.history = history = History(**checkpoint["history"])
         self._log_lengths = checkpoint["log_lengths"]
-        if best := history.best:  # or else the first validation replaces whatever is there
-            self._best_weights = self.world.on_rank_zero(
-                lambda: read_best(self.folder, self.info, best, self.monitor)
-            )
+        if history.best:  # or else the first validation replaces whatever is there
+            self.scorer.read_saved(history.best)
         if checkpoint["setting"].get("costs") != self.setting.get("costs"):
-            if history.done < self.schedule.steps and not self.stops_early():
-                history.forget_costs()
-            else:
-                self._has_old_costs = True
+            self._has_old_costs = history.has_ended(self.cfg.train)
+            if self._has_old_costs:
                 say("No step is left, so the run's memory and time are those of its old settings.")
-        say(f"Resuming after step {history.done} of {self.schedule.steps}.")
-
-    def stops_early(self) -> bool:
-        return self.history.stops_early(self.cfg.train)
-
-    def summary(self) -> Summary:
-        """Returns the run's results and settings, as summary.json holds them."""
-        cfg, train = self.cfg, self.cfg.train
-        summary = summarise(
-            self.history,
-            # A twin that only measured its step has no scores, and so no classes to look among.
-            self.monitor if self.history.best else Monitor(train.monitor),
-            stopped_early=self.stops_early(),
-            planned_steps=train.steps,
-            ema=train.ema,
-            backend=layer_backend(cfg),
-            bn=cfg.bn.name,
-            device=self.step.device.type,
-            precision=train.precision,
-            recompute=cfg.memory.recompute,
-            batch=cfg.data.batch,
-            crop=list(self.info.crop),
-            ranks=self.world.size,
-            seed=cfg.seed,
-        )
-        return summary | {"old_costs": True} if self._has_old_costs else summary
+            else:
+                history.peak_bytes = history.activation_bytes = None
+                history.step_seconds, history.wait_seconds = [], []
+        say(f"Resuming after step {history.done} of {self.cfg.train.steps}.")
 
     def fit(self, trial: int | None = None) -> History:
         """Trains to the end, or until it stops early. A `trial` only measures that many steps."""
-        history, self._end = self.history, trial or self.schedule.steps
-        self._start = self._saved = history.done
-        self._pending: list[LaunchedStep] = []
-        self._failures: deque[list[int]] = deque(maxlen=MOST_FAILURES)
-        self._last_end: Any = None  # the timing event at the end of the latest step that was read
-        self._last_step: dict[str, Any] | None = None  # and that step's record
-        kind = self.step.device.type
-        with ExitStack() as stack:
-            self._open(stack)
-            batches = self._batches(stack)
+        cfg, history, device = self.cfg, self.history, self.step.device
+        self._start, self._saved, self._end = history.done, history.done, trial or cfg.train.steps
+        self._last_event = timing_event(device)
+        self._bar = ProgressBar(self.label, history.done, self._end, self.world)
+        batches = self.loader.batches(history.done, self._end, pinned=device.type == "cuda")
+        callbacks = cfg.given.callbacks if cfg.given and not self.is_twin else ()
+        with calling(callbacks, self.stop) as listener, closing(self._bar), ExitStack() as stack:
+
+            def open_log() -> None:
+                log = RunLog(self.folder, self.label, self._log_lengths, listener)
+                self._log = stack.enter_context(log)
+
+            self.world.on_rank_zero(open_log)
+            stack.callback(batches.close)
             try:
-                if not trial and self._scorer.score_again(self._best_weights):
+                if not trial and self.scorer.score_again(history, self._log):
                     self._save()
-                self._best_weights = None
                 while True:
-                    if not trial:
+                    if not trial:  # first, so that a resume makes up for one that was cut short
                         self._validate_and_save()
-                    if history.done == self._end or self.stops_early():
-                        self._finish()
-                        return history
-                    monitor, left = self._loader_monitor, self._end - history.done
-                    if monitor and (faster := monitor.faster_loader(left)):
-                        batches.close()
-                        self.loader = faster
-                        batches = self._batches(stack)
+                    if history.done == self._end or history.stops_early(cfg.train):
+                        break
                     self._train_step(batches)
-                    if history.done % READ_EVERY[kind] == 0 or history.done == self._end:
+                    if history.done % READ_EVERY[device.type] == 0 or history.done == self._end:
                         self._record()
             except Halt as halt:
                 self._record()
                 if not trial and history.done > self._saved:
                     self._save()
                 raise halt.reason(history.done) from None
-
-    def _open(self, stack: ExitStack) -> None:
-        """Opens the log and the progress bar, and makes the parts that write to them."""
-        callbacks = self.cfg.given.callbacks if self.cfg.given and not self.is_twin else ()
-        listener = stack.enter_context(calling(callbacks, self.stop))
-        self._log: RunLog | None = None  # rank 0's alone
-        self.world.on_rank_zero(lambda: self._open_log(stack, listener))
-        self._bar = stack.enter_context(
-            ProgressBar(self.label, self.history.done, self._end, visible=self.world.is_first)
-        )
-        self._loader_monitor = self.loader_settings and LoaderMonitor(
-            self.loader_settings, self.world, self._bar.say, advises=not self.is_twin
-        )
-        self._scorer = Scorer(
-            self.cfg.train,
-            self.context,
-            self.step,
-            self.val,
-            self.info,
-            self.history,
-            workers=self.loader.workers,
-            label=self.label,
-            log=self._log,
-            say=self._bar.say,
-            plain_loader=self.plain_loader,
-            keeps_findings=not self.is_twin,
-        )
-
-    def _finish(self) -> None:
-        if self._loader_monitor:
-            self._loader_monitor.advise()
-        if self.stops_early():
-            done, count = self.history.done, self.history.without_gain
-            self._bar.say(why_stopped(self.label, done, self._end, self.monitor, count))
+        if self.loader_settings:
+            self.loader_settings.advise()
+        if history.stops_early(cfg.train):
+            done, count = history.done, history.without_gain
+            self.world.say(why_stopped(self.label, done, self._end, self.scorer.monitor, count))
             if done == self._start:
-                self._bar.say(f"To train it further, set train.patience above {count}, or to 0.")
+                self.world.say(f"To train it further, set train.patience above {count}, or to 0.")
+        return history
 
-    def _batches(self, stack: ExitStack) -> Generator[Any]:
-        pinned = self.step.device.type == "cuda"
-        batches = self.loader.batches(self.history.done, self._end, pinned=pinned)
-        return stack.enter_context(closing(batches))
+    def summary(self) -> Summary:
+        """Returns the run's results and settings, as summary.json holds them."""
+        cfg, train = self.cfg, self.cfg.train
+        return self.history.summary(self.scorer.monitor) | {
+            "stopped_early": self.history.stops_early(train),
+            "planned_steps": train.steps,
+            "ema": train.ema,
+            "backend": layer_backend(cfg),
+            "bn": cfg.bn.name,
+            "device": self.step.device.type,
+            "precision": train.precision,
+            "recompute": cfg.memory.recompute,
+            "batch": cfg.data.batch,
+            "crop": list(self.info.crop),
+            "ranks": self.world.size,
+            "seed": cfg.seed,
+            **({"old_costs": True} if self._has_old_costs else {}),
+        }
 
     def _train_step(self, upcoming: Iterator[Any]) -> None:
         """Loads a step's batches and launches it. `_record` reads its results later."""
-        done, device, asked = self.history.done, self.step.device, time.perf_counter()
-        loaded, problem = [], None
-        try:
+        cfg, step, done, asked = self.cfg, self.step, self.history.done, time.perf_counter()
+        with halting_together(self.context):
             loaded = [next(upcoming) for _ in range(self.loader.accumulate)]
-        except UserError as error:
-            problem = str(error)
-        wait = time.perf_counter() - asked
-        halt_together(self.world, self.stop, problem)
-
+            wait = time.perf_counter() - asked
         batches = [(images, masks) for images, masks, _ in loaded]
-        scale = self.schedule.scale(done)
+        scale = lr_scale(cfg.optim, cfg.train.steps, done)
         if done == self._start and self.world.size > 2:
             # DDP regroups its buckets after one backward pass, which changes the order of sums
             # over three or more ranks. A resumed run has to add in the order of one left alone.
-            self.step(batches, scale, dry_run=True)
+            step(batches, scale, dry_run=True)
         # Dropout follows from the step's number, so that checkpoints hold no generator's state.
-        seeds = np.random.SeedSequence([self.cfg.seed, done, self.world.rank])
-        _seed(int(seeds.generate_state(1)[0]), device)
+        seeds = np.random.SeedSequence([cfg.seed, done, self.world.rank])
+        _seed(int(seeds.generate_state(1)[0]), step.device)
 
-        measures = self._measures(done + 1) and can_measure(device)
-        start, end = timing_event(device), timing_event(device)
-        with self._measured(batches) if measures else nullcontext() as memory:
-            start.record()
-            result = self.step(batches, scale)
-            end.record()
+        memory, held = None, [tensor for batch in batches for tensor in batch]
+        if self._measures(done + 1) and can_measure(step.device):
+            memory = StepMemory(step.model, step.optimiser, held, average=step.average_tensors)
+        with memory or nullcontext():
+            start = timing_event(step.device)
+            result = step(batches, scale)
+            events = self._last_event, start, timing_event(step.device)
 
-        known = {"step": done + 1, "lr": self.cfg.optim.lr * scale, "data_wait_seconds": wait}
-        if memory is not None:
+        known = {"step": done + 1, "lr": cfg.optim.lr * scale, "data_wait_seconds": wait}
+        if memory:
             known |= {"peak_bytes": memory.peak_bytes, "activation_bytes": memory.activation_bytes}
+            self.history.add_memory(memory.peak_bytes, memory.activation_bytes)
         indices = [index for *_, column in loaded for index in column.tolist()]
-        self._pending.append(LaunchedStep(known, indices, asked, result, (start, end)))
-        self.history.done += 1
+        self._pending.append(LaunchedStep(known, indices, result, events))
+        self.history.done, self._last_event = done + 1, events[-1]
 
     def _measures(self, number: int) -> bool:
         """Whether to measure this step's memory.
@@ -287,12 +227,11 @@ class Trainer:
         steps are measured too, in case the network's needs change.
         """
         first = min(self._start + (2 if self.world.size == 1 else 3), self._end)
-        last = number == self._end and number - self._start >= 10
-        if number < first:  # unless the run may stop here, with nothing measured
-            patience = self.cfg.train.patience or 0
-            may_stop = self._validates(number) and 0 < patience <= self.history.without_gain + 1
-            return may_stop and self.history.best is not None and not self.history.peak_bytes
-        return number == first or last or self._validates(number)
+        if number < first:  # unless train.patience may stop the run here, with nothing measured
+            may_stop = self.cfg.train.patience and self.history.best and self._validates(number)
+            return bool(may_stop) and not self.history.peak_bytes
+        is_last = number == self._end and number - self._start >= 10
+        return number == first or is_last or self._validates(number)
 
     def _validates(self, done: int) -> bool:
         every = self.cfg.train.validate_every
@@ -300,90 +239,69 @@ class Trainer:
 
     def _record(self) -> None:
         """Waits for the launched steps, and logs their results."""
-        if not self._pending:
-            return
         history, pending, self._pending = self.history, self._pending, []
-        records = read_back(pending, self._last_end)
-        self._last_end, self._last_step = pending[-1].events[1], records[-1]
-        for entry, record in zip(pending, records, strict=True):
-            if "peak_bytes" in record:
-                history.add_memory(record["peak_bytes"], record["activation_bytes"])
+        if not pending:
+            return
+        for launched, record in zip(pending, read_back(pending), strict=True):
+            times = self._last_times = record["step_seconds"], record["data_wait_seconds"]
             # Warming up and being measured slow a step. Such steps count only if no others will.
-            typical = record["step"] > self._start + 1 and "peak_bytes" not in record
-            if typical or (record["step"] == self._end and not history.step_seconds):
-                history.add_times(record["step_seconds"], record["data_wait_seconds"])
-            if typical and self._loader_monitor:
-                self._loader_monitor.add(record["step_seconds"], record["data_wait_seconds"])
+            is_typical = record["step"] > self._start + 1 and "peak_bytes" not in record
+            if is_typical or (record["step"] == self._end and not history.step_seconds):
+                history.add_times(*times)
+            if is_typical and self.loader_settings:
+                self.loader_settings.observe(*times, steps_left=self._end - history.done)
             if self._log:
                 self._log.write(record)
-            self._count_failure(record, entry.indices)
-        # By the clock: a GPU works while the host waits for data, so those two times overlap.
-        seconds = time.perf_counter() - pending[0].asked
-        rate = self.loader.images_per_step * len(records) / seconds
-        loss = records[-1]["loss"]
-        self._bar.show(history.done, math.nan if loss is None else loss, rate, history.peak_bytes)
+            if record.get("skipped") == "not finite":
+                self._count_failure(record["step"], launched.indices)
+            else:
+                self._failures.clear()
+        loss, rate = record["loss"], self.loader.images_per_step / sum(times)
+        text = f"loss {math.nan if loss is None else loss:.3f}, {rate:.1f} images/s"
+        peak = f", peak {format_size(history.peak_bytes)}" if history.peak_bytes else ""
+        self._bar.show(history.done, text + peak)
 
-    def _count_failure(self, record: dict[str, Any], indices: list[int]) -> None:
-        if record.get("skipped") != "not finite":
-            self._failures.clear()
-            return
+    def _count_failure(self, number: int, indices: list[int]) -> None:
+        def names(steps: list[list[int]]) -> str:
+            indices = dict.fromkeys(index for step in steps for index in step)
+            return printable(some([self.loader.name(index) for index in indices], 32))
+
         self.history.skipped += 1
         self._failures.append([index for part in self.world.gather(indices) for index in part])
-        self._bar.say(
-            f"Step {record['step']} is skipped: its loss or gradient is not finite. "
-            f"Samples: {self._names(self._failures[-1])}"
-        )
-        if len(self._failures) == min(MOST_FAILURES, self.schedule.steps):
+        why = "its loss or gradient is not finite"
+        self.world.say(f"Step {number} is skipped: {why}. Samples: {names(self._failures[-1:])}")
+        if len(self._failures) == min(MOST_FAILURES, self.cfg.train.steps):
             raise UserError(
                 f"The loss or its gradient was not finite in {len(self._failures)} steps in a row, "
-                f"up to step {record['step']}. Lower optim.lr, use train.precision=fp32, or look "
-                f"at these samples: {self._names([i for step in self._failures for i in step])}"
+                f"up to step {number}. Lower optim.lr, use train.precision=fp32, or look at these "
+                f"samples: {names(self._failures)}"
             )
 
-    def _names(self, indices: list[int], most: int = 32) -> str:
-        names = [printable(self.loader.name(index)) for index in dict.fromkeys(indices)]
-        return ", ".join(names[:most]) + (f" and {len(names) - most} more" * (len(names) > most))
-
     def _validate_and_save(self) -> None:
-        """Validates and saves a checkpoint, if either is due.
-
-        It comes before each step, so that a resume makes up for a validation that was cut short.
-        """
-        history, done, every = self.history, self.history.done, self.cfg.train.checkpoint_every
-        if (done == self._end or self._validates(done)) and not history.is_validated():
-            self._record()
-            self._scorer.validate()
-        elif every and done % every == 0 and done > self._saved:
-            self._record()
-        else:
+        """Validates and saves a checkpoint, if either is due."""
+        history, train, done = self.history, self.cfg.train, self.history.done
+        validates = (done == self._end or self._validates(done)) and not history.is_validated()
+        saves = train.checkpoint_every and done % train.checkpoint_every == 0 and done > self._saved
+        if not (validates or saves):
             return
-        if self.stops_early() and not history.step_seconds and (last := self._last_step):
-            history.add_times(last["step_seconds"], last["data_wait_seconds"])  # none was typical
+        self._record()
+        if validates:
+            self.scorer.validate(history, self._log)
+        if history.stops_early(train) and not history.step_seconds and self._last_times:
+            history.add_times(*self._last_times)  # no step was typical
         # One skipped step is chance. More may mean divergence: keep the checkpoints from before.
-        if len(self._failures) < 2 or done == self._end or self.stops_early():
+        if len(self._failures) < 2 or history.has_ended(train):
             self._save()
 
     def _save(self) -> None:
         def save() -> None:
             assert self._log is not None
-            content = {
-                "state": self.step.state_dict(),
-                "history": asdict(self.history),
-                "setting": self.setting,
-                "log_lengths": self._log.sync(),
-            }
+            content = {"state": self.step.state_dict(), "history": asdict(self.history)}
+            content |= {"setting": self.setting, "log_lengths": self._log.sync()}
             save_checkpoint(self.folder, self.history.done, content)
 
         self.world.on_rank_zero(save)
         self._saved = self.history.done
-
-    def _open_log(self, stack: ExitStack, listener: Listener) -> None:
-        log = RunLog(self.folder, self.label, self._log_lengths, listener)
-        self._log = stack.enter_context(log)
-
-    def _measured(self, batches: Sequence[Batch]) -> StepMemory:
-        step, held = self.step, [tensor for batch in batches for tensor in batch]
-        return StepMemory(step.model, step.optimiser, held, average=step.average_tensors)
 
 
 def _seed(seed: int, device: torch.device) -> None:

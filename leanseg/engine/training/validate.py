@@ -1,13 +1,12 @@
-"""Validation at full size. Each image is counted once, by one rank."""
+"""Validates a model at full size and in float32, as `leanseg evaluate` scores the saved one."""
 
-import io
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
-from itertools import takewhile
-from typing import NamedTuple
+from itertools import groupby, islice, takewhile
 
 import numpy as np
+import PIL.Image
 import torch
 from torch import Tensor
 
@@ -17,145 +16,100 @@ from leanseg.data.sheets import legend_of, titled_sheet
 from leanseg.data.source import EVERYTHING, Image, Mask, Source
 from leanseg.engine.inference.evaluation import score_image
 from leanseg.engine.inference.examples import Extremes, Pictures
+from leanseg.engine.inference.findings import Findings
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.inference.predictor import Predictor
-from leanseg.engine.memory.measure import PeakMemory
-from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.weights import ModelInfo
-from leanseg.engine.training.loader import load_ahead
+from leanseg.engine.training.loader import Loader, load_ahead
 from leanseg.engine.training.step import TrainStep
-from leanseg.engine.training.world import World
+from leanseg.engine.training.stopping import halting_together
+from leanseg.engine.training.world import RunContext
 from leanseg.signals import StopRequest
 
-Picture = tuple[bytes, int, int]  # a JPEG, its height and its width
-
-SHOWN = 4  # images in the picture
-MOST_IMAGES = 32  # in a batch
-FILL = 0.85  # of the room; the rest is for the images that wait, and for cuDNN's whims
-
-
-class _Sample(NamedTuple):
-    number: int  # in the split
-    image: Tensor
-    mask: Tensor
+SHOWN = 4  # images on the sheet
 
 
 def validate(
-    step: TrainStep,
-    val: Source,
-    info: ModelInfo,
-    world: World,
-    stop: StopRequest,
-    *,
-    workers: int,
-    room: int = 0,
-    extremes: Extremes | None = None,
-) -> tuple[Confusion, Picture | None]:
-    """Scores this rank's share of the images, in float32 as the saved model would be scored."""
+    step: TrainStep, val: Source, info: ModelInfo, context: RunContext, loader: Loader
+) -> tuple[Findings, PIL.Image.Image | None]:
+    """Scores the split, each image on one rank. Rank 0 also gets a sheet of a few predictions."""
+    _, world, stop = context
     indices = range(world.rank, len(val), world.size)
     shown = indices[:: max(1, len(indices) // SHOWN)][:SHOWN] if world.is_first else range(0)
-    confusion, rows = Confusion(len(info.classes), step.device), {}
+    confusion, extremes, samples = Confusion(len(info.classes)), Extremes(), {}
+    # Half of a training batch's pixels take no more memory in float32 than all did in 16 bits.
+    scale = info.image_scale
+    most_pixels = int(loader.batch * info.crop[0] * info.crop[1] / 2 / max(1, scale or 1) ** 2)
     tuning = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
-    step.model.eval()
     try:
-        predict = Predictor(
-            step.model, step.normalise, image_scale=info.image_scale, antialias=info.antialias
-        )
-        with closing(_scored(predict, val, indices, stop, workers, room)) as scored:
-            for index, own, pictures in scored:
-                confusion.counts += own.counts.to(step.device)
-                if extremes:
+        with halting_together(context):
+            model = step.model.eval()
+            predict = Predictor(model, step.normalise, image_scale=scale, antialias=info.antialias)
+            with closing(_scored(predict, val, indices, stop, loader.workers, most_pixels)) as each:
+                for index, own, pictures in each:
                     own.counts = own.counts.cpu()
-                    extremes.add(index, val.name(index), own, pictures)
-                if index in shown:
-                    rows[index] = pictures()
+                    confusion.counts += own.counts
+                    extremes.add(index, val.name(index), own, partial(_small, pictures))
+                    if index in shown:
+                        samples[index] = _small(pictures)
     finally:
         step.model.train()
         torch.backends.cudnn.benchmark = tuning
-    return confusion, _sheet([rows[index] for index in sorted(rows)], info) if rows else None
+    confusion.counts = torch.stack(world.gather(confusion.counts)).sum(0)
+    extremes.merge(world.gather(extremes))
+    findings = Findings(info.classes, info.colours, confusion, extremes.worst, extremes.best)
+    return findings, _sheet([samples[index] for index in shown], info) if shown else None
 
 
 def _scored(
-    predict: Predictor, val: Source, indices: range, stop: StopRequest, workers: int, room: int
+    predict: Predictor, val: Source, indices: range, stop: StopRequest, workers: int, pixels: int
 ) -> Generator[tuple[int, Confusion, Pictures]]:
-    """Yields each image's number, counts and pictures. Large maps come last, by window."""
-    classes = predict.classes
-    maps = {index for index in indices if is_large(val, index)}
-    others = [index for index in indices if index not in maps]
-    loader = load_ahead(val.load, others, workers=workers, pinned=predict.device.type == "cuda")
-    with closing(loader):
-        pairs = takewhile(lambda _: not stop, zip(others, loader, strict=True))
-        samples = (_Sample(index, *pair) for index, pair in pairs)
-        for batch, predicted in _predictions(predict, samples, room):
-            for (index, image, mask), guess in zip(batch, predicted, strict=True):
-                own = Confusion(classes, predict.device)
-                own.add(guess, mask)
-                yield index, own, partial(_small, image, mask, guess)
-    for index in sorted(maps):
+    """Yields each image's index, counts and pictures. Large maps come last, read by window."""
+    maps = [index for index in indices if is_large(val, index)]
+    others = sorted(set(indices) - set(maps))
+    with closing(load_ahead(val.load, others, workers=workers)) as loaded:
+        predicted = _predicted(predict, takewhile(lambda _: not stop, loaded), pixels)
+        for index, (image, mask, guess) in zip(others, predicted, strict=False):
+            own = Confusion(predict.classes, guess.device)
+            own.add(guess, mask.to(guess.device))
+            yield index, own, partial(_arrays, image, mask, guess)
+    for index in takewhile(lambda _: not stop, maps):
         raster, labels = val.open(index)
         parts = takewhile(lambda _: not stop, predict.parts(raster))
         ids = np.arange(256, dtype=np.uint8)
-        own, pictures = score_image(parts, raster, labels, ids, classes)
-        if not stop:
-            yield index, own, partial(_shrunk, pictures)
+        yield index, *score_image(parts, raster, labels, ids, predict.classes)
 
 
-def _predictions(
-    predict: Predictor, samples: Iterable[_Sample], room: int
-) -> Iterator[tuple[list[_Sample], Tensor]]:
-    """Batches, in any order. Their labels and their predicted masks are on the device."""
-    device = predict.device
-    waiting: dict[torch.Size, list[_Sample]] = {}
-    most_pixels = None if can_measure(device) else 0  # that may wait, of all sizes together
-
-    def on_device(tensor: Tensor) -> Tensor:  # a copy on the CPU too, to free the shared memory
-        return tensor.to(device, non_blocking=True, copy=True)
-
-    def pixels(batch: list[_Sample]) -> int:
-        return len(batch) * batch[0].mask.numel()
-
-    def run(size: torch.Size) -> tuple[list[_Sample], Tensor]:
-        batch = waiting.pop(size)
-        return batch, predict.whole(torch.stack([sample.image for sample in batch]), size)
-
-    for number, image, mask in samples:
-        (seen,) = predict.copies(image.numpy())
-        if not predict.takes_whole(image.numpy(), seen):
-            predicted = torch.from_numpy(predict(image.numpy()))
-            yield [_Sample(number, image, on_device(mask))], on_device(predicted)[None]
-            continue
-        while waiting and sum(map(pixels, waiting.values())) + mask.numel() > (most_pixels or 0):
-            yield run(max(waiting, key=lambda size: pixels(waiting[size])))
-        sample = _Sample(number, on_device(torch.from_numpy(seen[EVERYTHING])), on_device(mask))
-        waiting.setdefault(mask.shape, []).append(sample)
-        if most_pixels is None:  # the first image goes alone, to learn what a pixel takes
-            with PeakMemory(device) as memory:
-                first = run(mask.shape)
-            most_pixels = int(room * FILL / memory.added_bytes * mask.numel())
-            yield first
-        elif len(waiting[mask.shape]) == MOST_IMAGES:
-            yield run(mask.shape)
-    for size in list(waiting):
-        yield run(size)
+def _predicted(
+    predict: Predictor, pairs: Iterator[list[Tensor]], most_pixels: int
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Adds its prediction to each image and mask. Neighbours of one size share a batch."""
+    for size, group in groupby(pairs, lambda pair: pair[1].shape):
+        count = max(1, most_pixels // size.numel())
+        # Copies, so that the workers' shared memory is free while a batch fills.
+        while batch := [(image.clone(), mask.clone()) for image, mask in islice(group, count)]:
+            images = [image.numpy() for image, _ in batch]
+            seen = [predict.copies(image)[0] for image in images]
+            if predict.takes_whole(images[0], seen[0]):
+                pixels = torch.from_numpy(np.stack([each[EVERYTHING] for each in seen]))
+                guesses = list(predict.whole(pixels, size))
+            else:
+                guesses = [torch.from_numpy(predict(image)) for image in images]
+            yield from ((*pair, guess) for pair, guess in zip(batch, guesses, strict=True))
 
 
-def _small(image: Tensor, mask: Tensor, predicted: Tensor) -> tuple[Image, Mask, Mask]:
-    return _shrunk(lambda: (image.cpu().numpy(), mask.cpu().numpy(), predicted.cpu().numpy()))
+def _arrays(image: Tensor, mask: Tensor, guess: Tensor) -> tuple[Image, Mask, Mask]:
+    return image.numpy(), mask.numpy(), guess.cpu().numpy()
 
 
-def _shrunk(pictures: Pictures) -> tuple[Image, Mask, Mask]:
-    picture, truth, guess = shrunk(*pictures())
-    return picture, truth, guess
+def _small(pictures: Pictures) -> tuple[Image, Mask, Mask]:
+    image, truth, guess = shrunk(*pictures())
+    return image, truth, guess
 
 
-def _sheet(samples: list[tuple[Image, Mask, Mask]], info: ModelInfo) -> Picture:
-    rows = [
-        (image, colourise(truth, info.colours), overlay(image, guess, info.colours))
-        for image, truth, guess in samples
-    ]
-    masks = (mask for _, *pair in samples for mask in pair)
-    legend = legend_of(masks, info.classes, info.colours)
-    sheet, encoded = titled_sheet(("image", "label", "prediction"), rows, legend), io.BytesIO()
-    sheet.save(encoded, "JPEG", quality=95)
-    return encoded.getvalue(), sheet.height, sheet.width
+def _sheet(samples: list[tuple[Image, Mask, Mask]], info: ModelInfo) -> PIL.Image.Image:
+    colours, masks = info.colours, (mask for _, *pair in samples for mask in pair)
+    rows = [(x, colourise(truth, colours), overlay(x, y, colours)) for x, truth, y in samples]
+    titles = "image", "label", "prediction"
+    return titled_sheet(titles, rows, legend_of(masks, info.classes, colours))

@@ -13,6 +13,7 @@ from weakref import ref
 
 import torch
 import torch.distributed as dist
+from tqdm import tqdm
 
 from leanseg.engine.training.route import interface_to_master
 from leanseg.errors import Stopped, UserError
@@ -28,6 +29,8 @@ WAIT_TIMEOUT = timedelta(days=30)  # while one rank checks a data set, or the tw
 
 @dataclass(frozen=True)
 class World:
+    """This process's place among the ranks, and its ways to exchange values with the others."""
+
     rank: int = 0
     size: int = 1
     # Both are gloo groups: agreeing through them never waits for a GPU. The references are weak, so
@@ -40,8 +43,13 @@ class World:
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def say(self, line: str) -> None:
+        """Prints a line once for all ranks, above any progress bar."""
+        if self.is_first:
+            tqdm.write(line)
+
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Collects every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.patient())
@@ -58,18 +66,15 @@ class World:
         """Runs the job on rank 0, and gives every rank its result or its refusal."""
         if self.size == 1:
             return job()
-        outcome: list[Any] = [None]
-        if self.is_first:
-            try:
-                outcome[0] = job()
-            except UserError as error:
-                outcome[0] = error
-        shared = list(outcome)
-        dist.broadcast_object_list(shared, 0, group=self.patient())
-        (result,) = outcome if self.is_first else shared
-        if isinstance(result, UserError):
-            raise result
-        return cast(T, result)
+        try:
+            outcome: list[Any] = [job() if self.is_first else None]
+        except UserError as error:
+            outcome = [error]
+        # Rank 0 keeps its own object, and not the copy that went through pickle.
+        dist.broadcast_object_list(list(outcome) if self.is_first else outcome, 0, self.patient())
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return cast(T, outcome[0])
 
 
 class RunContext(NamedTuple):
@@ -86,6 +91,7 @@ def spans_machines() -> bool:
 
 @functools.cache  # ranks can meet only once, and a multirun asks once a job
 def join_world(device: torch.device) -> World:
+    """Connects to the other ranks that torchrun has started, if there are any."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
@@ -106,7 +112,7 @@ def join_world(device: torch.device) -> World:
 
 @contextmanager
 def failing_alone() -> Iterator[None]:
-    """After a failure in this block, the process ends without waiting for the other ranks.
+    """Lets the process end without waiting for the other ranks, if this block fails.
 
     NCCL's orderly end needs them all, and they may be in a collective, waiting for this one.
     """

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from leanseg.config.schema import LossConfig, OptimConfig, TrainConfig
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
 from leanseg.engine.device import DTYPES
 from leanseg.engine.memory.estimate.estimator import Estimator
 from leanseg.engine.memory.estimate.shapes import META
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.training.objective import Objective
-from leanseg.engine.training.optimiser import build_optimiser
 from leanseg.engine.training.step import TrainStep
 from leanseg.models.backbones.base import Features
 from leanseg.models.backbones.preactivation import WideResNet38
@@ -111,12 +111,11 @@ def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainSte
         getattr(features, "model", features).set_grad_checkpointing()
     model.to(device).train()
     step = TrainStep(
+        TrainConfig(precision=setting.precision, compile=rival.compiled),
+        OptimConfig("sgd", lr=1e-3, head_multiplier=1, weight_decay=0),
         model,
-        build_optimiser("sgd", model, lr=1e-3),
-        Objective(fused=rival.fused),
+        Objective(LossConfig(fused=rival.fused), setting.classes),
         Normalise(IMAGENET_MEAN, IMAGENET_STD),
-        precision=setting.precision,
-        compiled=rival.compiled,
     )
     if rival.checkpointed and not model.is_external:
         vars(model.backbone)["forward"] = partial(_checkpointed_forward, model.backbone, step)

@@ -58,9 +58,7 @@ def test_the_table_says_which_run_stopped_and_derives_an_old_baselines_dice():
     assert "steps trained 300 -" in only_timed and "different lengths" not in str(only_timed)
 
 
-@pytest.mark.parametrize("count", [31, 150])
-def test_many_classes_all_fit_side_by_side(count):
-    text = report(summary({f"{i}: a long name of a class": 1.0 for i in range(count)}))
-    lines = text.splitlines()
-    assert len(lines) < count / 3 + 10 and max(map(len, lines)) <= 100
-    assert all(f" {i}: a long" in " ".join(["", *lines]) for i in range(count))
+def test_many_classes_all_come_before_the_results():
+    lines = report(summary({f"class {i}": 1.0 for i in range(150)})).splitlines()
+    assert [line.split()[1] for line in lines[1:151]] == list(map(str, range(150)))
+    assert lines[-1].startswith("mean Dice")

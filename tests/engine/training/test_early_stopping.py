@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from leanseg.engine.inference.findings import Findings
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.checkpoints import read_checkpoint
 from leanseg.engine.records.weights import FILE_NAME, saved_step
 from leanseg.engine.training import scorer
-from tests.engine.toy import toy_trainer
+from tests.engine.toy import INFO, toy_trainer
 from tests.engine.training.test_resumed_scores import killed_runs, outcome, resumed
 from tests.engine.training.test_trainer import FIRST_VERSION
 
@@ -23,7 +24,7 @@ def script(monkeypatch):
             number = int(step.model.backbone[1].num_batches_tracked)  # travels with the weights
             confusion, hit = Confusion(3), hits[number - 1]
             confusion.counts = torch.tensor([[20 * number, 0, 0], [100 - hit, hit, 0], [0, 0, 0]])
-            return confusion, None
+            return Findings(INFO.classes, INFO.colours, confusion, [], []), None
 
         monkeypatch.setattr(scorer, "validate", validate)
 

@@ -24,13 +24,9 @@ def load(tmp_path, monkeypatch):
     monkeypatch.setenv("LEANSEG_CACHE", str(tmp_path / "cache"))
 
     def load(*more, device="cuda", cores=8, shared=math.inf, disk=100 * GIB, decoding=0.9):
-        shares = [decoding, 1]
-
-        def seconds(work):
-            work()
-            return 0.01 * loader_settings.PROBES * shares.pop()
-
-        monkeypatch.setattr(loader_settings, "_seconds", seconds)
+        crops = 0.01 * loader_settings.PROBES
+        clock = iter([0, crops, crops * (1 + decoding)])
+        monkeypatch.setattr(loader_settings, "perf_counter", lambda: next(clock))
         monkeypatch.setattr(loader_settings, "cores_of_rank", lambda _: cores)
         monkeypatch.setattr(loader_settings, "shared_memory_of_rank", lambda: shared)
         monkeypatch.setattr(decoded.shutil, "disk_usage", lambda _: SimpleNamespace(free=disk))
@@ -42,47 +38,63 @@ def load(tmp_path, monkeypatch):
     return load
 
 
-def test_workers_follow_the_cores_and_the_shared_memory(load):
+@pytest.fixture
+def said(capsys):
+    """What a run prints after steps of `seconds` that have waited so long for their data."""
+
+    def after(settings, waits, seconds=1.0, steps_left=99):
+        for wait in waits:
+            settings.observe(seconds, wait, steps_left)
+        settings.advise()
+        return capsys.readouterr().out
+
+    return after
+
+
+def test_workers_follow_the_cores_and_the_shared_memory(load, said):
     assert [load(cores=cores).loader.workers for cores in (1, 6, 64)] == [1, 6, 16]
     assert [load(device="cpu", cores=cores).loader.workers for cores in (2, 16)] == [1, 4]
     docker = load(shared=64 * 2**20)  # a batch is 8 MB: two for each worker, and two in use
-    assert docker.loader.workers == 2 and "--shm-size" in docker.advice()
+    assert docker.loader.workers == 2 and "--shm-size" in said(docker, [1] * 3)
     assert load(shared=0).loader.workers == 0
-    chosen = load("data.workers=3", shared=64 * 2**20)
-    assert chosen.loader.workers == 3
-    assert load("data.workers=3").advice() == "Raise data.workers from 3 to 8."
+    assert load("data.workers=3", shared=64 * 2**20).loader.workers == 3
 
 
-def test_the_cache_is_only_for_runs_that_decoding_limits(load):
-    assert load().is_limited_by_decoding(0.015)  # 8 workers give a batch in 10 ms
-    assert not load().is_limited_by_decoding(0.025)
-    assert load("data.workers=0").is_limited_by_decoding(0.5)
-    assert not load(decoding=0.3).is_limited_by_decoding(0.015)
-    assert not load("data.cache=false").is_limited_by_decoding(0.015)
-    assert "data.cache=auto" in load("data.cache=false").advice()
-
-
-def test_the_cache_says_where_it_is_and_changes_no_sample(load, tmp_path):
-    plain, said = load(), []
-    assert plain.cached_loader(1, pytest.fail) is None  # no image would be read twice
-    cached = plain.cached_loader(9, said.append)
-    assert str(tmp_path / "cache" / "decoded") in said[0] and "MiB" in said[0]
-    for _ in range(2):  # filling it, and from it
-        for loader_batch in zip(plain.loader._read_batch(1), cached._read_batch(1), strict=True):
-            assert torch.equal(*loader_batch)
-    source = cached.samples.source
-    pixels = sum(
-        array.nbytes for i in range(len(source)) for array in plain.loader.samples.source.load(i)
+def test_a_wait_above_a_tenth_is_said_once_even_if_it_comes_in_bursts(load, said):
+    assert not said(load(), [0.09] * 100)
+    assert said(load("data.workers=3"), [0, 0, 0, 0.8] * 32) == (
+        "Steps wait for data, for 20% of their own time. Raise data.workers from 3 to 8.\n"
     )
-    assert source.estimated_bytes() == (pixels, 0)
-    again = load(disk=0)  # a full cache needs no more room, and pays at once
-    assert again.cached_loader(1, said.append) and again.filling_steps() == 0
+    assert "data.cache=auto" in said(load("data.cache=false"), [0.2] * 4)
 
 
-def test_the_cache_leaves_room_on_the_disk(load, tmp_path):
-    short = load(disk=decoded.RESERVE + 100)
-    assert short.cached_loader(9, pytest.fail) is None
-    assert "LEANSEG_CACHE" in short.advice() and not list(tmp_path.glob("cache/decoded/*"))
+def test_the_epoch_that_fills_the_cache_may_wait(load, said):
+    assert not said(load("data.cache=true"), [5] * 3 + [0] * 20)
+    assert "Steps wait" in said(load("data.cache=true"), [5] * 20)
+
+
+def test_the_cache_is_only_for_runs_that_decoding_limits_and_that_it_pays_for(load, said):
+    assert said(load(), [0, 0], 0.015)  # 8 workers give a batch in 10 ms
+    assert not said(load(), [0, 0], 0.025)
+    assert said(load("data.workers=0"), [0, 0], 0.5)
+    assert not said(load(decoding=0.3), [0, 0], 0.015)
+    assert not said(load("data.cache=false"), [0, 0], 0.015)
+    assert not said(load(), [0, 0], 0.015, steps_left=1)  # no image would be read twice
+    assert not said(load(disk=decoded.RESERVE + 100), [0, 0], 0.015)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_cache_comes_on_in_mid_run_and_changes_no_sample(load, said, tmp_path, workers):
+    folder, words = tmp_path / "cache" / "decoded", ("data.batch=2", f"data.workers={workers}")
+    plain, settings = list(load(*words).loader.batches(0, 9)), load(*words)
+    batches = settings.loader.batches(0, 9)
+    first = next(batches)
+    assert not list(folder.glob("*"))
+    assert str(folder) in said(settings, [0, 0], 0.001)
+    torch.testing.assert_close([first, *batches], plain, atol=0, rtol=0)
+    assert list(folder.glob("*"))
+    # A full cache needs no more room, and pays at once.
+    assert str(folder) in said(load(disk=0), [0, 0], 0.001, steps_left=1)
 
 
 def test_the_keys_take_what_they_took_as_a_number_and_a_flag(monkeypatch):

@@ -6,11 +6,10 @@ import torch
 from leanseg.engine.gpu import within_the_card
 from leanseg.engine.memory.estimate.estimator import noise_batch
 from leanseg.engine.records.log import read_records
-from leanseg.engine.training.objective import Objective
 from leanseg.engine.training.trainer import Trainer
 from leanseg.errors import is_out_of_memory
 from scripts.benchmarks.shared.rivals import RIVALS, Setting, build_step
-from tests.engine.toy import Toy, batch, toy_step, toy_trainer
+from tests.engine.toy import Toy, batch, toy_loss, toy_step, toy_trainer
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -25,7 +24,7 @@ def no_waiting():
 
 @pytest.mark.parametrize(("optimiser", "precision"), [("adamw", "fp16"), ("sgd", "fp32")])
 def test_a_steady_step_with_every_option_never_waits(no_waiting, optimiser, precision):
-    objective = Objective(class_weights=[1, 2, 3], dice=1.0, smoothing=0.1)
+    objective = toy_loss(class_weights=[1, 2, 3], dice=1.0, smoothing=0.1)
     step = toy_step(
         Toy(aux=True).to(GPU), optimiser, objective, precision=precision, clip=1.0, ema=0.9
     )
@@ -67,7 +66,7 @@ def test_the_stock_loss_has_the_true_gradient_of_bfloat16_logits():
     masks = torch.randint(19, (2, 3, 3)).repeat_interleave(64, 1).repeat_interleave(64, 2).byte()
 
     def gradient(x, masks):
-        loss = Objective(fused=False)(x.requires_grad_(), None, masks, x.new_ones(()), 1)
+        loss = toy_loss(fused=False)(x.requires_grad_(), None, masks, x.new_ones(()), 1)
         return torch.autograd.grad(loss, x)[0].cpu().double()
 
     true = gradient(logits.double(), masks)

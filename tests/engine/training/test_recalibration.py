@@ -3,7 +3,6 @@ import safetensors.torch
 import torch
 
 from leanseg.engine.training.loader import Loader
-from leanseg.engine.training.recalibration import recalibrated
 from leanseg.errors import UserError
 from tests.commands.training import losses
 from tests.engine.toy import Samples, Toy, batch, saved_miou, toy_step, toy_trainer
@@ -19,7 +18,8 @@ def test_statistics_are_the_batches_mean_and_then_the_models_own_again():
     conv, norm, _ = step.model.backbone
     batches, before = [batch([k, k + 1])[0] for k in (2, 4, 6)], state_of(step.model)
     inputs = torch.stack([conv(step.normalise(images)).double() for images in batches])
-    with recalibrated(step, batches):
+    with step.scored_weights():
+        step.recalibrate(batches)
         torch.testing.assert_close(norm.running_mean, inputs.mean((0, 1, 3, 4)).float())
         torch.testing.assert_close(norm.running_var, inputs.var((1, 3, 4)).mean(0).float())
         assert norm.num_batches_tracked == 1
@@ -31,11 +31,11 @@ def test_statistics_are_the_batches_mean_and_then_the_models_own_again():
 def test_frozen_norms_and_overflow_change_nothing():
     step, images = toy_step(), batch([0, 1])[0]
     before = state_of(step.model)
-    with recalibrated(step, [images * torch.inf]):
-        torch.testing.assert_close(state_of(step.model), before, rtol=0, atol=0)
+    step.recalibrate([images * torch.inf])
+    torch.testing.assert_close(state_of(step.model), before, rtol=0, atol=0)
     step.model.backbone.eval()
-    with recalibrated(step, [images]):
-        torch.testing.assert_close(state_of(step.model), before, rtol=0, atol=0)
+    step.recalibrate([images])
+    torch.testing.assert_close(state_of(step.model), before, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("ema", [0.0, 0.9])

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from leanseg.config.schema import OptimConfig
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.training import step as step_module
-from leanseg.engine.training.objective import Objective
-from leanseg.engine.training.optimiser import LrSchedule
+from leanseg.engine.training.optimiser import lr_scale
 from leanseg.ops import ABN
-from tests.engine.toy import MEAN, STD, Toy, batch, toy_step
+from tests.engine.toy import MEAN, STD, Toy, batch, toy_loss, toy_step
 
 
 def snapshot(step):
@@ -34,7 +34,7 @@ def test_steps_equal_plain_pytorch_in_float64(name, fused):
     weights = [1.0, 3.0, 0.5]
     model, reference = Toy(aux=True), Toy(ABN, aux=True).double()
     reference.load_state_dict(model.state_dict())
-    objective = Objective(fused=fused, class_weights=weights, smoothing=0.1)
+    objective = toy_loss(fused=fused, class_weights=weights, smoothing=0.1)
     step = toy_step(model, name, objective, clip=0.2)
     groups = [
         {"params": [p], "rate": 0.02 if "backbone" in key else 0.06}
@@ -82,7 +82,7 @@ def test_accumulation_equals_the_joint_batch_though_ignored_counts_differ():
 
 def test_dice_is_added_with_its_weight():
     plain, some, more = (
-        toy_step(objective=Objective(dice=weight))([batch([0, 1])]).loss for weight in (0, 1, 3)
+        toy_step(objective=toy_loss(dice=weight))([batch([0, 1])]).loss for weight in (0, 1, 3)
     )
     assert 0 < some - plain < 1
     torch.testing.assert_close(more - plain, 3 * (some - plain))
@@ -91,7 +91,7 @@ def test_dice_is_added_with_its_weight():
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_batch_without_labels_gives_zero(fused):
     images, masks = batch([0, 1])
-    result = toy_step(objective=Objective(fused=fused))([(images, masks.fill_(255))])
+    result = toy_step(objective=toy_loss(fused=fused))([(images, masks.fill_(255))])
     assert result.loss == 0 and not result.skipped
 
 
@@ -145,7 +145,7 @@ def test_the_stock_loss_upsamples_in_float32():
     logits, masks = torch.randn(2, 3, 2, 2).bfloat16(), torch.randint(3, (2, 32, 32))
     full = torch.nn.functional.interpolate(logits.double(), (32, 32), mode="bilinear")
     expected = torch.nn.functional.cross_entropy(full, masks)
-    loss = Objective(fused=False)(logits, None, masks, torch.tensor(masks.numel()), 1)
+    loss = toy_loss(fused=False)(logits, None, masks, torch.tensor(masks.numel()), 1)
     assert float(loss) == pytest.approx(float(expected), rel=1e-6)
 
 
@@ -166,10 +166,10 @@ def test_the_step_reads_nothing_back_from_the_device():
             assert op is not torch.ops.aten._local_scalar_dense.default
             return op(*args, **(kwargs or {}))
 
-    objective = Objective(class_weights=[1, 2, 3], dice=1.0)
+    objective = toy_loss(class_weights=[1, 2, 3], dice=1.0)
     step = toy_step(Toy().to("meta"), objective=objective, precision="fp16", clip=1.0, ema=0.9)
     assert step([batch([0, 1]), batch([2, 3])]).skipped.is_meta
-    real = toy_step(Toy(ABN), objective=Objective(fused=False), ema=0.9)
+    real = toy_step(Toy(ABN), objective=toy_loss(fused=False), ema=0.9)
     with Reads():  # the optimiser too, which does not run on meta
         real([batch([0, 1])])
 
@@ -178,7 +178,7 @@ def test_a_compiled_step_equals_the_eager_one(monkeypatch):
     monkeypatch.setattr(
         torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True)
     )
-    compiled, eager = toy_step(compiled=True), toy_step()
+    compiled, eager = toy_step(compile=True), toy_step()
     for data in ([batch([0, 1])], [poisoned()], [batch([2, 3])]):
         torch.testing.assert_close(compiled(data).loss, eager(data).loss, equal_nan=True)
     torch.testing.assert_close(snapshot(compiled), snapshot(eager))
@@ -203,10 +203,8 @@ def test_normalise_is_channels_last_and_leaves_its_input_alone():
 )
 def test_a_schedule_warms_up_and_then_is_pytorchs(name, pytorchs):
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=1.0)
-    reference = pytorchs(optimiser)
+    reference, optim = pytorchs(optimiser), OptimConfig(schedule=name, warmup_steps=3, power=0.9)
     for done, ramp in enumerate([0.25, 0.5, 0.75] + [1] * 17):
-        assert LrSchedule(20, 3, 0.9, name).scale(done) == pytest.approx(
-            ramp * reference.get_last_lr()[0]
-        )
+        assert lr_scale(optim, 20, done) == pytest.approx(ramp * reference.get_last_lr()[0])
         optimiser.step()
         reference.step()

@@ -1,19 +1,19 @@
 """Validation in batches, against one image at a time counted with NumPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from leanseg.engine.inference import predictor
-from leanseg.engine.memory.measure import PeakMemory
-from leanseg.engine.memory.storages import StorageCounter
+from leanseg.engine.training.loader import Loader
 from leanseg.engine.training.validate import validate
-from leanseg.engine.training.world import World
+from leanseg.engine.training.world import RunContext, World
 from leanseg.signals import StopRequest
 from tests.engine.toy import INFO, Toy, toy_step
 
-SIZES = [(96, 128), (128, 96), (96, 128), (96, 128), (64, 64), (96, 128), (200, 160)] * 3
-CPU = torch.device("cpu")
+SIZES = [(96, 128), (128, 96), (96, 128), (96, 128), (96, 128), (64, 64), (200, 160)] * 3
 
 
 class MixedSizes:
@@ -29,11 +29,13 @@ class MixedSizes:
         return image, rng.choice(np.uint8([0, 1, 2, 255]), SIZES[index])
 
 
-def validated(step, room):
-    batches = []
+def validated(step, crop):
+    """With training batches of two crops of this side."""
+    batches, context = [], RunContext(None, World(), StopRequest())
+    info, loader = replace(INFO, crop=(crop, crop)), Loader(None, None, batch=2)
     with step.model.register_forward_pre_hook(lambda _, given: batches.append(len(given[0]))):
-        outcome = validate(step, MixedSizes(), INFO, World(), StopRequest(), workers=0, room=room)
-    return *outcome, batches
+        findings, sheet = validate(step, MixedSizes(), info, context, loader)
+    return findings.confusion, np.asarray(sheet), batches
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -45,16 +47,8 @@ def test_batches_give_the_score_and_the_picture_of_single_images(monkeypatch, de
     predict, counts = predictor.Predictor(step.model.eval(), step.normalise), np.zeros((256, 3))
     for image, mask in map(MixedSizes().load, range(len(SIZES))):
         np.add.at(counts, (mask, predict(image)), 1)
-    _, alone, singles = validated(step, room=0)
-    confusion, picture, batches = validated(step, room=2**30)
-    assert max(singles) == 1 and max(batches) == 11  # of 12: the first went alone
-    assert confusion.counts.device.type == device
-    assert np.abs(confusion.counts.cpu().numpy() - counts[:3]).sum() <= 2  # a tie may turn
-    assert picture[1:] == alone[1:] and abs(len(picture[0]) - len(alone[0])) < 50
-
-
-def test_batches_stay_within_the_room():
-    step, room = toy_step(), 2_000_000
-    with PeakMemory(CPU, meter=lambda held: StorageCounter(CPU, held)) as memory:
-        *_, batches = validated(step, room)
-    assert max(batches) > 2 and room / 2 < memory.added_bytes <= room
+    _, alone, singles = validated(step, crop=16)
+    confusion, sheet, batches = validated(step, crop=160)
+    assert max(singles) == 1 and max(batches) == 2  # three would outgrow half a training batch
+    assert np.abs(confusion.counts.numpy() - counts[:3]).sum() <= 2  # a tie may turn
+    assert (sheet != alone).any(2).sum() <= 2
