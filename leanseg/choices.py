@@ -3,12 +3,14 @@
 An entry names its code and does not import it, so that `--help` and `leanseg check` start quickly.
 """
 
+import math
 import pkgutil
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
 class Choice:
-    """Calling it calls `leanseg.<module>:<name>`, with `first` before the caller's arguments."""
+    """A function or class that is imported when it is called. It gets `first` before the rest."""
 
     def __init__(self, target: str, *first: Any) -> None:
         self.target, self.first = target, first
@@ -21,7 +23,7 @@ class Choice:
 
 
 class Design(NamedTuple):
-    """Of a ResNet."""
+    """The shape of one ResNet, and the name of its ImageNet weights."""
 
     depths: tuple[int, int, int, int]
     width: int | None  # inside the first stage's bottlenecks; None for basic blocks
@@ -73,10 +75,11 @@ OPTIMISERS = {  # (parameter groups, the optim config) -> a fused optimiser with
     "adamw": Choice("engine.training.optimiser:adamw"),
     "sgd": Choice("engine.training.optimiser:sgd"),
 }
-SCHEDULES = {  # (the share of the run that is done, power) -> the share of the full rate
-    "poly": Choice("engine.training.optimiser:polynomial"),
-    "cosine": Choice("engine.training.optimiser:cosine"),
-    "constant": Choice("engine.training.optimiser:constant"),
+# (the share of the run that is done, optim.power) -> the share of the peak learning rate
+SCHEDULES: dict[str, Callable[[float, float], float]] = {
+    "poly": lambda progress, power: (1 - progress) ** power,
+    "cosine": lambda progress, _: (1 + math.cos(math.pi * progress)) / 2,
+    "constant": lambda *_: 1.0,
 }
 FORMATS = {  # of an annotation tool's export; see data/custom/export.py
     "masks": Choice("data.custom.formats.mask_files:detect"),

@@ -2,19 +2,15 @@
 
 from collections.abc import Sequence
 
-from tabulate import simple_separated_format, tabulate
+from tabulate import tabulate
 
 
 def text_table(
-    rows: Sequence[Sequence[str]],
-    right: Sequence[int] = (),
-    widest: int | None = None,
-    tight: bool = False,
+    rows: Sequence[Sequence[str]], right: Sequence[int] = (), widest: int | None = None
 ) -> str:
     """Aligns the columns to the left, but for those in `right`. A cell wraps at `widest`."""
     sides = ["right" if column in right else "left" for column in range(len(rows[0]))]
-    style = simple_separated_format(" ") if tight else "plain"
     # A class may be called 007 or 1e3, which tabulate would rewrite as a number.
     return tabulate(
-        rows, tablefmt=style, colalign=sides, maxcolwidths=widest, disable_numparse=True
+        rows, tablefmt="plain", colalign=sides, maxcolwidths=widest, disable_numparse=True
     )

@@ -41,7 +41,8 @@ def test_the_schema_the_help_and_the_errors_follow_the_dict(key):
     for name, entry in KINDS[key].items():
         load_config([*first, f"{key}={name}"])
         assert name in words and name in str(refusal.value)
-        assert entry is None or callable(getattr(entry, "open", entry).load())
+        code = getattr(entry, "open", entry)
+        assert code is None or callable(code.load() if isinstance(code, choices.Choice) else code)
 
 
 class Plain(Backbone):

@@ -52,7 +52,7 @@ def run(cfg: Config) -> dict[str, Any]:
     old = _unrecorded(out)
     REPORTS.claim([out / name for name in FILES if out / name not in old])
     try:
-        report = check_data(data, crop, fresh=True, given=cfg.given)
+        report = check_data(data, crop, fresh=True, given=cfg.given, needs_train=data.download)
     except UserError as stop:
         _report_stop(out, stop, cfg)
         raise

@@ -22,7 +22,8 @@ from leanseg.engine.memory.budget import suppress_out_of_memory
 from leanseg.engine.memory.planning.out_of_memory import out_of_memory_advice, surely_too_large
 from leanseg.engine.memory.planning.real_size import is_the_demo, real_size
 from leanseg.engine.memory.planning.resolve import anchor_paths, settled
-from leanseg.engine.records.summary import SUMMARY, Summary, report
+from leanseg.engine.records.final_table import final_table
+from leanseg.engine.records.summary import SUMMARY, Summary
 from leanseg.engine.records.weights import FILE_NAME
 from leanseg.engine.training import start
 from leanseg.engine.training.stopping import saying_how_to_resume
@@ -89,6 +90,7 @@ def _train(cfg: Config, data_set: DataSet, context: RunContext) -> Summary:
         with suppress_out_of_memory():
             trainer = Trainer.build(cfg, data_set, context)  # a resume loads its checkpoint here
             with stop.listening():  # a signal now saves the run, and ends it between two steps
+                # Only now, so that a resume which is refused leaves the run as it was.
                 world.on_rank_zero(lambda: start.save_config(cfg, data_set, folder))
                 trainer.fit()  # for each step: load, forward, backward, update, validate, save
             summary = trainer.summary() | leak_count(data_set)
@@ -127,7 +129,7 @@ def _compare_with_baseline(
 def _write_report(summary: Summary, cfg: Config, context: RunContext) -> None:
     """Prints the closing table, and writes report.html."""
     folder, world, _ = context
-    print(f"\n{report(summary)}\n")
+    print(f"\n{final_table(summary)}\n")
     page = world.on_rank_zero(lambda: _report_page(cfg, folder, summary))
     print(f"Weights: {folder / FILE_NAME} (step {summary['best_step']})")
     print(f"Charts:  {shell_line(program('tensorboard'), '--logdir', str(folder))}")
@@ -135,6 +137,7 @@ def _write_report(summary: Summary, cfg: Config, context: RunContext) -> None:
 
 
 def _report_page(cfg: Config, folder: Path, summary: Summary) -> Path | None:
+    """Writes report.html. The demo's page also estimates the saving at a real size."""
     estimate = None
     if is_the_demo(cfg, summary):
         write_run_page(folder, summary)  # in case the estimate is interrupted

@@ -12,6 +12,7 @@ from leanseg.ops.upsample import upsample
 
 
 def _upsampled(logits: Tensor, size: Sequence[int]) -> Tensor:
+    # The backward of upsampling adds with atomics, which in 16 bits lose much of the gradient.
     wide = logits.to(working_dtype(logits))
     if size[0] == 0 or size[1] == 0:  # which interpolate refuses
         return wide[:, :, :1, :1].expand(-1, -1, *size)
@@ -34,10 +35,11 @@ def cross_entropy(
     reduction: str,
 ) -> Tensor:
     full, labels = _upsampled(logits, target.shape[1:]), target.long()
-    weight = full.new_ones(full.shape[1]) if weight is None else weight.to(full.dtype)
+    given = None if weight is None else weight.to(full.dtype)  # with smoothing, ones cost memory
+    weight = full.new_ones(full.shape[1]) if given is None else given
     if (focus := focus_of(focal, ohem, logits.shape[1])) is None:
         total = F.cross_entropy(
-            full, labels, weight, ignore_index=ignore, reduction="sum", label_smoothing=smoothing
+            full, labels, given, ignore_index=ignore, reduction="sum", label_smoothing=smoothing
         )
         if reduction != "mean":
             return total

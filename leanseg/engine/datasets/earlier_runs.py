@@ -1,4 +1,8 @@
-"""Finds the earlier runs whose splits and classes a command has to keep, and their tables."""
+"""Finds the earlier runs whose splits and classes a command has to keep.
+
+Each run stores them in `tables/`. Without those, an image that a model was trained on could move
+to the validation split when the data changes.
+"""
 
 import os
 from contextlib import suppress
@@ -41,7 +45,7 @@ def _for_training(cfg: Config, own: Path | None) -> Earlier:
 
 
 def for_scoring(cfg: Config, run: Path) -> Earlier:
-    """Finds the tables to score a run by. They bind, unless the command's keys read otherwise."""
+    """Finds the tables to score a run by. Its splits hold, unless the data's keys have changed."""
     if not (isinstance(cfg.data, CustomDataConfig) and (run / CONFIG_FILE).is_file()):
         return NO_RUN
     saved = read_config(run / CONFIG_FILE)
@@ -79,7 +83,7 @@ def _ancestors(cfg: Config) -> list[Entry]:
 
 
 def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:
-    """Reads a run's tables. An older run gets them now, and keeps them if its data `is_sure`."""
+    """Reads a run's tables. An older run gets them now, and stores them if its data is known."""
     tables, home = RunTables.read(run), run
     if tables is None and predates_tables(run / CONFIG_FILE):
         tables = migrated_tables(run, cfg)

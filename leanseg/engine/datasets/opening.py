@@ -79,13 +79,13 @@ def check_data(
     crop: tuple[int, int],
     fresh: bool,
     given: Given | None = None,
-    needs_train: bool | None = None,
+    needs_train: bool = True,
     earlier: Earlier = NO_RUN,
     all_val: bool = False,
 ) -> Report:
-    """Checks any data. By default, an official set needs its train split only to download it."""
+    """Opens any data set, and reports its problems. `fresh` ignores what earlier checks found."""
     if not isinstance(data, CustomDataConfig):
-        data_set = open_data(data, crop, data.download if needs_train is None else needs_train)
+        data_set = open_data(data, crop, needs_train)
         if data.name == "demo":
             few = Subset(data_set.train, tuple(range(DEMO_SAMPLES)))
             note = f"The demo is generated, so only {DEMO_SAMPLES} training scenes are checked."
@@ -107,6 +107,7 @@ def check_data(
 
 
 def export_options(data: CustomDataConfig) -> Options:
+    """Picks the keys that say how to read an export."""
     return Options(**{field.name: getattr(data, field.name) for field in fields(Options)})
 
 

@@ -55,10 +55,7 @@ def read_checkpoint(path: Path) -> dict[str, Any] | None:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         return None
     if (version := content["format_version"]) > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {version}, and this leanseg reads up to "
-            f"{FORMAT_VERSION}. Upgrade leanseg to resume this run."
-        )
+        raise UserError(f"{path} has the newer format version {version}. Upgrade leanseg.")
     return completed_checkpoint(content) if version == 1 else content
 
 

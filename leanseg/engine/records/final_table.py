@@ -1,10 +1,11 @@
 """What a run prints at its end: its scores by class, then its results beside the baseline's."""
 
 from collections.abc import Callable
-from typing import Any
 
 from leanseg.data.check.problems import counted, leak_note
+from leanseg.engine.migrations.stored import completed
 from leanseg.engine.records.scores import BY_CLASS, Monitor, short_name
+from leanseg.engine.records.summary import Summary
 from leanseg.sizes import format_size
 from leanseg.tables import text_table
 
@@ -18,8 +19,10 @@ ROWS: tuple[Row, ...] = (
 )
 
 
-def final_table(ours: dict[str, Any], other: dict[str, Any] | None) -> str:
+def final_table(summary: Summary) -> str:
     """Lays out a run's summary beside its baseline's. The results come last, to stay in sight."""
+    ours = completed(summary)
+    other = ours.get("baseline")
     columns = {title: ours.get(key) or {} for key, title in BY_CLASS.items()}
     if other and other.get("class_iou"):
         columns["baseline IoU"] = other["class_iou"]
@@ -31,7 +34,7 @@ def final_table(ours: dict[str, Any], other: dict[str, Any] | None) -> str:
     return "\n".join(["\n\n".join(tables), *result_notes(ours, other)])
 
 
-def monitor_of(summary: dict[str, Any]) -> Monitor:
+def monitor_of(summary: Summary) -> Monitor:
     """The score that chose a run's best weights. The run must have been validated."""
     return Monitor.among(summary["class_iou"], summary.get("monitor", Monitor.name))
 
@@ -43,7 +46,7 @@ def why_stopped(label: str, done: int, steps: int, monitor: Monitor, validations
     )
 
 
-def result_rows(ours: dict[str, Any], other: dict[str, Any] | None) -> list[list[str]]:
+def result_rows(ours: Summary, other: Summary | None) -> list[list[str]]:
     """The table of memory, time and scores, as rows of text below a row of titles."""
     runs = [ours, other] if other else [ours]
     rows = [(title, [run.get(key) for run in runs], show) for title, key, show in ROWS]
@@ -65,7 +68,7 @@ def result_rows(ours: dict[str, Any], other: dict[str, Any] | None) -> list[list
     return lines
 
 
-def result_notes(ours: dict[str, Any], other: dict[str, Any] | None) -> list[str]:
+def result_notes(ours: Summary, other: Summary | None) -> list[str]:
     """The sentences that a reader needs to judge the table of results."""
     other = other or {}
     notes = [

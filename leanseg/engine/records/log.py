@@ -68,7 +68,8 @@ class RunLog(AbstractContextManager["RunLog"]):
         with writing(self.run / METRICS):
             self._lines.write(json.dumps(record, allow_nan=False).encode() + b"\n")
             self._lines.flush()
-        scalars = {tag: (x := record.get(key)) and x / unit for key, (tag, unit) in CHARTS.items()}
+        known = (key for key in CHARTS if record.get(key) is not None)
+        scalars = {CHARTS[key][0]: record[key] / CHARTS[key][1] for key in known}
         for key, title in BY_CLASS.items():
             scalars |= {f"val_{title}/{c}": x for c, x in record.get(f"val_{key}", {}).items()}
         values = [Summary.Value(tag=t, simple_value=x) for t, x in scalars.items() if x is not None]

@@ -6,7 +6,8 @@ from pathlib import Path
 from leanseg.data.io.text import printable
 from leanseg.data.official.vistas import MEAN, STD
 from leanseg.data.official.vistas_classes import CLASSES, COLOURS
-from leanseg.engine.records.weights import FILE_NAME, ModelInfo, is_leanseg_model, read_info
+from leanseg.engine.records import weights
+from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.segmenter import Model
@@ -41,16 +42,15 @@ def load_published(path: Path) -> tuple[Model, ModelInfo] | None:
     state = read_state_dict(path)
     if not _has_authors_layout(state):
         raise UserError(
-            f"{path} is not a leanseg model, nor the Vistas model of mapillary/inplace_abn. Give "
-            f"the {FILE_NAME} that `leanseg train` wrote in its run's folder. Other weights can "
-            "start a training run, through init= or model.pretrained=."
+            f"{path} is not a leanseg model, nor the Vistas model of mapillary/inplace_abn. "
+            f"{weights.FIX} Other weights can start a run, through init= or model.pretrained=."
         )
     # Their script runs every such file through in-place layers, whether or not it counts batches.
     imported = translate({k: v for k, v in state.items() if not k.endswith(_COUNTER)}, path)
     model = build_model(VISTAS.spec, norm="standard")
     own = model.state_dict()
     given = {key: value for key, value in own.items() if key.endswith(_COUNTER)} | imported.state
-    if fault := _first_difference(given, own):
+    if fault := weights.first_difference(given, own):
         raise UserError(
             f"{path} has the layout of the authors' Vistas model, but is another network: {fault}. "
             f"Give their file (md5 {AUTHORS_VISTAS_MD5}), or fine-tune this one with init=."
@@ -64,8 +64,8 @@ def load_published(path: Path) -> tuple[Model, ModelInfo] | None:
 def trained_as(path: Path) -> ModelInfo | None:
     """The classes and normalisation of a leanseg model or the authors' Vistas model, or None."""
     path = path.expanduser()
-    if is_leanseg_model(path):
-        return read_info(path)
+    if weights.is_leanseg_model(path):
+        return weights.read_info(path)
     if not (is_torch_file(path) and _has_authors_layout(read_state_dict(path))):
         return None
     _warn_unless_published(path)
@@ -74,15 +74,6 @@ def trained_as(path: Path) -> ModelInfo | None:
 
 def _has_authors_layout(state: State) -> bool:
     return "body.mod1.conv1.weight" in state and "cls.weight" in state
-
-
-def _first_difference(given: State, own: State) -> str | None:
-    for key, value in own.items():
-        if key not in given:
-            return f"{key} is missing"
-        if given[key].shape != value.shape:
-            return f"{key} has shape {tuple(given[key].shape)}, not {tuple(value.shape)}"
-    return next((f"{key} is extra" for key in given if key not in own), None)
 
 
 def _warn_unless_published(path: Path) -> None:

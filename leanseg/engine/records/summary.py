@@ -11,7 +11,6 @@ from typing import Any
 from leanseg.config.run_folder import REPORT
 from leanseg.config.schema import TrainConfig
 from leanseg.engine.migrations.stored import completed
-from leanseg.engine.records.final_table import final_table
 from leanseg.engine.records.scores import BY_CLASS, MEANS, Monitor
 from leanseg.errors import UserError
 from leanseg.files import writing
@@ -120,15 +119,8 @@ def remove_summary(run: Path) -> None:
             path.unlink(missing_ok=True)
 
 
-def report(summary: Summary) -> str:
-    """The tables that a run prints at its end."""
-    summary = completed(summary)
-    return final_table(summary, summary.get("baseline"))
-
-
 def how_to_go_on(summary: Summary) -> str:
     """Tells the user how to train a finished run further."""
     if summary.get("stopped_early"):
-        count = summary["without_gain"]
-        return f"It stopped early: to train it further, set train.patience above {count}, or to 0."
+        return f"To train it further, set train.patience above {summary['without_gain']}, or to 0."
     return "To train it for longer, raise train.steps."

@@ -20,10 +20,11 @@ from leanseg.models.build import build_model
 from leanseg.models.external.marks import trained_at
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
+from leanseg.models.weights.foreign import State
 
 FORMAT_VERSION = 3
 FILE_NAME = "model.safetensors"
-_FIX = f"Give the {FILE_NAME} that `leanseg train` wrote in its run's folder."
+FIX = f"Give the {FILE_NAME} that `leanseg train` wrote in its run's folder."
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,16 @@ def state_on_cpu(model: nn.Module) -> dict[str, torch.Tensor]:
     return {key: state[key].to("cpu", memory_format=layout, copy=True) for key in made}
 
 
+def first_difference(given: State, wanted: State) -> str | None:
+    """Words the first difference in keys or shapes between two models' states, if there is one."""
+    for key, value in wanted.items():
+        if key not in given:
+            return f"{key} is missing"
+        if given[key].shape != value.shape:
+            return f"{key} has shape {tuple(given[key].shape)}, not {tuple(value.shape)}"
+    return next((f"{key} is extra" for key in given if key not in wanted), None)
+
+
 def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None = None) -> None:
     metadata = {key: json.dumps(value) for key, value in asdict(info).items() if value is not None}
     metadata |= {"format": "leanseg", "format_version": str(FORMAT_VERSION)}
@@ -74,7 +85,7 @@ def load_weights(
         model = build_model(info.spec, norm=norm, network=network)
         model.load_state_dict(safetensors.torch.load_file(path))
     except (RuntimeError, ValueError, TypeError):
-        what, fix = "the model that it describes", _FIX
+        what, fix = "the model that it describes", FIX
         if info.spec.head == CUSTOM:
             what, fix = type(network).__name__, "Make it with the class and arguments of training."
         raise UserError(f"The tensors in {path} do not fit {what}. {fix}") from None
@@ -104,30 +115,27 @@ def read_info(path: str | Path) -> ModelInfo:
     metadata = _metadata(path := weights_file(path))
     try:
         if (version := int(metadata["format_version"])) > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format version {version}, and this leanseg reads up to "
-                f"{FORMAT_VERSION}. Upgrade leanseg."
-            )
+            raise UserError(f"{path} has the newer format version {version}. Upgrade leanseg.")
         values = {key: json.loads(metadata.get(key, "null")) for key in _READERS}
         info = ModelInfo(**{k: _READERS[k](v) for k, v in values.items() if v is not None})
         bands = {len(info.mean), len(info.std), info.spec.bands, len(info.bands or info.mean)}
         if len(bands) > 1 or not len(info.classes) == len(info.colours) == info.spec.classes:
             raise ValueError("the counts of bands or classes differ")
     except (LookupError, TypeError, ValueError) as error:
-        raise UserError(f"The metadata in {path} is damaged ({error}). {_FIX}") from None
+        raise UserError(f"The metadata in {path} is damaged ({error}). {FIX}") from None
     return info if version >= 3 else completed_info(info)
 
 
 def _metadata(path: Path) -> dict[str, str]:
     if not path.is_file():
-        raise UserError(f"There is no file {path}. {_FIX}")
+        raise UserError(f"There is no file {path}. {FIX}")
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata: dict[str, str] = file.metadata() or {}
     except (safetensors.SafetensorError, OSError) as error:
-        raise UserError(f"{path} is cut off, or is no safetensors file ({error}). {_FIX}") from None
+        raise UserError(f"{path} is cut off, or is no safetensors file ({error}). {FIX}") from None
     if metadata.get("format") != "leanseg":
-        raise UserError(f"{path} is not a leanseg model. {_FIX}")
+        raise UserError(f"{path} is not a leanseg model. {FIX}")
     return metadata
 
 

@@ -50,6 +50,8 @@ class Loader:
 
 @dataclass
 class _Reader(Dataset[Any]):
+    """Runs `read` in a worker, and passes on a bad file's error as if it were an item."""
+
     read: Callable[[int], Any]
 
     def __getitem__(self, number: int) -> Any:

@@ -37,6 +37,7 @@ WINDOW = 32  # steps. Workers deliver in bursts, so a single step's wait says li
 
 
 def scale_of(data: DataConfig) -> float:
+    """Reads data.image_scale, which counts as 1 while it is still `auto`."""
     return 1.0 if data.image_scale == "auto" else float(data.image_scale)
 
 
@@ -75,6 +76,7 @@ class LoaderSettings:
         val_pixels = 0 if is_large(val, 0) else math.prod(val.load_mask(0).shape)
         room = 0.8 * shared_memory_of_rank() / pixel - (cfg.train.accumulate + 1) * pixels
         self._most_workers = int(min(self._cores, max(0, room / PREFETCH / (pixels + val_pixels))))
+        # On a CPU, the network itself needs most of the cores.
         wanted = max(1, self._cores // 4) if device.type == "cpu" else self._cores
         workers = min(wanted, MOST_WORKERS, self._most_workers)
         workers = workers if data.workers == "auto" else data.workers
@@ -92,7 +94,7 @@ class LoaderSettings:
 
         self._times: deque[tuple[float, float]] = deque(maxlen=WINDOW)
         self._timed, self._epoch = 0, math.ceil(len(train) / self.loader.images_per_step)
-        self.advises = True
+        self.advises = True  # until it has warned. A twin does not repeat its run's warning
 
     def observe(self, step_seconds: float, wait_seconds: float, steps_left: int) -> None:
         """Takes a step's times. It may turn the cache on, or warn that the loader is too slow."""
@@ -133,6 +135,7 @@ class LoaderSettings:
         self._world.say(f"Steps wait for data, for {wait / work:.0%} of their own time. {fix}")
 
     def _is_limited_by_decoding(self, step_seconds: float) -> bool:
+        """Times a few samples, to learn whether decoding makes the loader too slow."""
         source, workers = self._cache.source, min(self.loader.workers, self._cores)
         start = perf_counter()
         indices = [self._crops[k][2] for k in range(PROBES)]

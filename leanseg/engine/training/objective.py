@@ -72,16 +72,8 @@ class Objective(nn.Module):
             return upsample_cross_entropy(
                 logits, masks, IGNORE, weights, reduction="scaled_sum", **options
             )
-        if focal or ohem:
-            return stock.cross_entropy(
-                logits, masks, weights, IGNORE, smoothing, focal, ohem, "scaled_sum"
-            )
-        # In float32 from the start, as under CUDA's autocast: the backward of upsampling adds with
-        # atomics, which in 16 bits lose a good part of the gradient.
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        full, labels = upsample(wide, masks.shape[-2:]), masks.long()
-        return F.cross_entropy(
-            full, labels, weights, ignore_index=IGNORE, reduction="sum", label_smoothing=smoothing
+        return stock.cross_entropy(
+            logits, masks, weights, IGNORE, smoothing, focal, ohem, "scaled_sum"
         )
 
 

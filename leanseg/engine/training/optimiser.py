@@ -1,6 +1,5 @@
-"""The fused optimisers, and the schedules of their learning rate."""
+"""Builds a fused optimiser from the `optim` config, and schedules its learning rate."""
 
-import math
 from typing import Any
 
 import torch
@@ -14,20 +13,8 @@ from leanseg.models.heads.base import classifiers
 
 def lr_scale(optim: OptimConfig, steps: int, done: int) -> float:
     """The share of the peak learning rate after `done` steps: a linear warm-up times the decay."""
-    decay: float = SCHEDULES[optim.schedule](min(1.0, done / steps), optim.power)
+    decay = SCHEDULES[optim.schedule](min(1.0, done / steps), optim.power)
     return decay * min(1.0, (done + 1) / (optim.warmup_steps + 1))
-
-
-def polynomial(progress: float, power: float) -> float:
-    return float((1 - progress) ** power)
-
-
-def cosine(progress: float, _power: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2
-
-
-def constant(_progress: float, _power: float) -> float:
-    return 1.0
 
 
 def optim_number(optim: OptimConfig, key: str) -> float:

@@ -12,6 +12,8 @@ LINE_EVERY = 30.0  # seconds
 
 
 class ProgressBar:
+    """Shows on rank 0 how far a run has come, and how long it has left."""
+
     def __init__(self, label: str, done: int, steps: int, world: World) -> None:
         self.label, self.steps, self.world = label, steps, world
         self.first: tuple[int, float] | None = None  # a step, and the time at its end

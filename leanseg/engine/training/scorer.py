@@ -18,7 +18,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from leanseg.config.schema import TrainConfig
+from leanseg.config.schema import Config
 from leanseg.data.source import Source
 from leanseg.engine.inference.findings import Findings, save_findings
 from leanseg.engine.migrations.stored import logged_step
@@ -41,18 +41,18 @@ SavedWeights = tuple[dict[str, Tensor], int]  # and their step
 class Scorer:
     """Validates the model, and saves its best weights. All ranks must call it together."""
 
-    train: TrainConfig
+    cfg: Config
     context: RunContext
     step: TrainStep
     val: Source
     info: ModelInfo
     loader: Loader  # the training loader, whose workers and batch size validation follows
     plain_loader: Loader | None  # of unaugmented images, for train.recalibrate
-    label: str
     keeps_findings: bool  # of the best weights, for the report
 
     def __post_init__(self) -> None:
         self.folder, self.world, _ = self.context
+        self.train, self.label = self.cfg.train, self.cfg.bn.name
         self.monitor = Monitor.among(self.info.classes, self.train.monitor)
         self._saved: SavedWeights | None = None
 
@@ -64,7 +64,8 @@ class Scorer:
                     self.step.recalibrate(batches)
             findings, sheet = validate(self.step, self.val, self.info, self.context, self.loader)
             record, score = self._record(findings, history.done, earlier), self.monitor.of_record
-            if history.best is None or score(record) >= score(history.best):  # the later wins a tie
+            # The later wins a tie. A record that only repeats the best leaves the file alone.
+            if (best := history.best) is None or (score(record) >= score(best) and record != best):
                 history.best, path, model = record, self.folder / FILE_NAME, self.step.model
                 self.world.on_rank_zero(lambda: save_weights(path, model, self.info, history.done))
                 if self.keeps_findings:

@@ -20,7 +20,7 @@ from leanseg.data.source import DataSet
 from leanseg.engine.device import layer_backend, pick_device
 from leanseg.engine.records.scores import Monitor
 from leanseg.engine.records.summary import remove_summary
-from leanseg.engine.records.weights import state_on_cpu
+from leanseg.engine.records.weights import first_difference, state_on_cpu
 from leanseg.engine.training.model import model_spec
 from leanseg.engine.training.resume import START_ANEW, say_changes
 from leanseg.engine.training.world import RunContext, World, join_world
@@ -97,11 +97,9 @@ def given_as_at_first(cfg: Config, folder: Path, world: World) -> Given | None:
     if not (first := world.on_rank_zero(read)):
         return given
     network = copy_of(given.network)
-    was, now = ({k: list(v.shape) for k, v in s.items()} for s in (first, state_on_cpu(network)))
-    if key := next((key for key in now | was if was.get(key) != now.get(key)), None):
+    if fault := first_difference(state_on_cpu(network), first):
         raise UserError(
-            f"This {type(network).__name__} is not the run's network: its {key} is "
-            f"{now.get(key, 'missing')}, and the run's is {was.get(key, 'missing')}. Make it with "
+            f"This {type(network).__name__} is not the run's network: its {fault}. Make it with "
             "the same class and arguments."
         )
     network.load_state_dict(first, strict=False)

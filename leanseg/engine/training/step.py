@@ -166,7 +166,10 @@ class TrainStep:
 
     @torch.no_grad()
     def recalibrate(self, batches: Iterable[Tensor]) -> None:
-        """Gives each norm that learns the mean statistics of these batches of images."""
+        """Gives each norm that learns the mean statistics of these batches of images.
+
+        Training leaves those of its last few crops: rescaled, padded and aimed at rare classes.
+        """
         tracking = (m for m in self.model.modules() if getattr(m, "track_running_stats", False))
         momenta: dict[Any, float] = {norm: norm.momentum for norm in tracking if norm.training}
         before, counts = self.statistics.read(), self.counters.read()
@@ -208,7 +211,7 @@ class TrainStep:
             self.model.load_state_dict(own)
 
     def state_dict(self) -> dict[str, Any]:
-        """The step's own tensors. Learning rates and decay are left to the config."""
+        """Collects what a checkpoint saves. Learning rates and decay are left to the config."""
         state: dict[str, Any] = {"loss_scale": self.loss_scale, "good_steps": self.good_steps}
         state.update(model=self.model.state_dict(), optimiser=self.optimiser.state_dict()["state"])
         if self.average:
@@ -239,7 +242,10 @@ def _may_change(tensor: Tensor) -> bool:
 
 def _copy_into(own: dict[Any, Any], saved: dict[Any, Any]) -> None:
     for key, value in own.items():
-        _copy_into(value, saved[key]) if isinstance(value, dict) else value.copy_(saved[key])
+        if isinstance(value, dict):
+            _copy_into(value, saved[key])
+        else:
+            value.copy_(saved[key])
 
 
 def make_step(

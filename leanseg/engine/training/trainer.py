@@ -22,7 +22,7 @@ from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.checkpoints import save_checkpoint
 from leanseg.engine.records.final_table import why_stopped
 from leanseg.engine.records.log import RunLog
-from leanseg.engine.records.summary import History, Summary
+from leanseg.engine.records.summary import History, Summary, how_to_go_on
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training import resume
 from leanseg.engine.training.loader import Loader
@@ -62,9 +62,16 @@ class Trainer:
     def __post_init__(self) -> None:
         self.folder, self.world, self.stop = self.context
         self.label, self.history = self.cfg.bn.name, History()
-        parts = self.step, self.val, self.info, self.loader, self.plain_loader, self.label
-        reports = self.world.is_first and not self.is_twin
-        self.scorer = Scorer(self.cfg.train, self.context, *parts, keeps_findings=reports)
+        self.scorer = Scorer(
+            self.cfg,
+            self.context,
+            self.step,
+            self.val,
+            self.info,
+            self.loader,
+            self.plain_loader,
+            keeps_findings=self.world.is_first and not self.is_twin,
+        )
         self._log: RunLog | None = None  # rank 0's alone
         self._log_lengths: dict[str, int] = {}
         self._pending: list[LaunchedStep] = []
@@ -105,11 +112,12 @@ class Trainer:
         loading.advises = twin_of is None
         step = make_step(cfg, model, data_set, device, world.size)
         step.share_statistics()  # DDP has shared the weights
-        parts = step, loading.loader, data_set.val, model_info(cfg, model, data_set), setting
-        trainer = cls(cfg, context, *parts, loading, loading.plain_loader, twin_of is not None)
+        info, val, is_twin = model_info(cfg, model, data_set), data_set.val, twin_of is not None
+        loader, plain = loading.loader, loading.plain_loader
+        trainer = cls(cfg, context, step, loader, val, info, setting, loading, plain, is_twin)
         if checkpoint:
             trainer.restore(checkpoint, say)
-        trained_at(model, trainer.info.crop)
+        trained_at(model, info.crop)
         return trainer
 
     def restore(self, checkpoint: resume.Checkpoint, say: resume.Say = print) -> None:
@@ -166,7 +174,7 @@ class Trainer:
             done, count = history.done, history.without_gain
             self.world.say(why_stopped(self.label, done, self._end, self.scorer.monitor, count))
             if done == self._start:
-                self.world.say(f"To train it further, set train.patience above {count}, or to 0.")
+                self.world.say(how_to_go_on(self.summary()))
         return history
 
     def summary(self) -> Summary:
@@ -262,6 +270,8 @@ class Trainer:
         self._bar.show(history.done, text + peak)
 
     def _count_failure(self, number: int, indices: list[int]) -> None:
+        """Names the samples of a skipped step, and ends the run after too many in a row."""
+
         def names(steps: list[list[int]]) -> str:
             indices = dict.fromkeys(index for step in steps for index in step)
             return printable(some([self.loader.name(index) for index in indices], 32))

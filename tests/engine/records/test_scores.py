@@ -2,8 +2,8 @@
 
 import pytest
 
+from leanseg.engine.records.final_table import final_table
 from leanseg.engine.records.scores import Monitor
-from leanseg.engine.records.summary import report
 from leanseg.errors import UserError
 
 CLASSES = ("0", "12", "Traffic Light", "car", "Car", "dice")
@@ -44,7 +44,7 @@ def test_the_table_says_which_run_stopped_and_derives_an_old_baselines_dice():
     ours = summary({"a\n": 0.6, "b": None}, monitor="a\n", class_recall={"a\n": 0.9, "b": None})
     ours |= {"stopped_early": True, "steps": 300, "best_step": 100}
     ours |= {"planned_steps": 900, "without_gain": 2}
-    shown = rows(report(ours | {"baseline": summary({"a\n": 0.2})}))
+    shown = rows(final_table(ours | {"baseline": summary({"a\n": 0.2})}))
     assert shown > {
         r"a\n 60.0 75.0 - 90.0 20.0",
         "b - - - - -",
@@ -54,11 +54,11 @@ def test_the_table_says_which_run_stopped_and_derives_an_old_baselines_dice():
         r"The run stopped early, after step 300 of 900: no gain in IoU of a\n for 2 validations.",
         "So these scores come from runs of different lengths.",
     }
-    only_timed = rows(report(ours | {"baseline": summary(None, miou=None, steps=5)}))
+    only_timed = rows(final_table(ours | {"baseline": summary(None, miou=None, steps=5)}))
     assert "steps trained 300 -" in only_timed and "different lengths" not in str(only_timed)
 
 
 def test_many_classes_all_come_before_the_results():
-    lines = report(summary({f"class {i}": 1.0 for i in range(150)})).splitlines()
+    lines = final_table(summary({f"class {i}": 1.0 for i in range(150)})).splitlines()
     assert [line.split()[1] for line in lines[1:151]] == list(map(str, range(150)))
     assert lines[-1].startswith("mean Dice")
