@@ -171,8 +171,8 @@ def _open_data(cfg: Config, world: World) -> DataSet:
     if not (given and given.has_data):
         return world.on_rank_zero(lambda: training_data(cfg, crop, own))
 
-    def holding(data_set: Any, objects: Given) -> DataSet:
-        splits = {"train": data_set.train, "val": data_set.val}
+    def holding(data_set: DataSet, objects: Given) -> DataSet:
+        splits: dict[str, Any] = {"train": data_set.train, "val": data_set.val}
         held = {name: replace(s, items=getattr(objects, s.title)) for name, s in splits.items()}
         return replace(data_set, **held)
 

@@ -14,6 +14,7 @@ from leanseg.engine.normalise import Normalise
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.engine.training.loader import Loader
 from leanseg.engine.training.objective import Objective
+from leanseg.engine.training.scorer import Scorer
 from leanseg.engine.training.step import TrainStep
 from leanseg.engine.training.trainer import Trainer
 from leanseg.engine.training.world import RunContext, World
@@ -139,13 +140,8 @@ def toy_trainer(
         train=TrainConfig(steps=steps, **{"validate_every": 4, "checkpoint_every": 2} | train),
         optim=OptimConfig(lr=0.02, warmup_steps=2),
     )
-    return Trainer(
-        cfg,
-        RunContext(folder, world, StopRequest()),
-        toy_step(model or Toy(dropout=0.2), ranks=world.size, ema=ema),
-        Loader(samples, samples.name, batch, accumulate, workers, world.rank, world.size),
-        val or Samples(),
-        INFO,
-        setting={},
-        plain_loader=plain_loader,
-    )
+    context = RunContext(folder, world, StopRequest())
+    step = toy_step(model or Toy(dropout=0.2), ranks=world.size, ema=ema)
+    loader = Loader(samples, samples.name, batch, accumulate, workers, world.rank, world.size)
+    scorer = Scorer(cfg, context, step, val or Samples(), INFO, loader, plain_loader)
+    return Trainer(cfg, context, step, loader, scorer, setting={})

@@ -72,7 +72,7 @@ def start(data, tmp_path):
 
 def of(trainer):
     """The normalisation that is saved, which must be the one that the step applies."""
-    info, applied = trainer.info, trainer.step.normalise
+    info, applied = trainer.scorer.info, trainer.step.normalise
     np.testing.assert_allclose([applied.mean, applied.std], [info.mean, info.std], rtol=1e-6)
     return info.mean, info.std
 

@@ -122,5 +122,6 @@ def remove_summary(run: Path) -> None:
 def how_to_go_on(summary: Summary) -> str:
     """Tells the user how to train a finished run further."""
     if summary.get("stopped_early"):
-        return f"To train it further, set train.patience above {summary['without_gain']}, or to 0."
+        count = summary["without_gain"]
+        return f"It stopped early: to train it further, set train.patience above {count}, or to 0."
     return "To train it for longer, raise train.steps."

@@ -44,9 +44,17 @@ def scale_of(data: DataConfig) -> float:
 def training_crops(
     data: DataConfig, data_set: DataSet, crop: tuple[int, int], seed: int
 ) -> TrainingCrops:
-    keys = "augment", "class_uniform", "max_class_share", "antialias"
-    options = {key: getattr(data, key) for key in keys} | {"image_scale": scale_of(data)}
-    return TrainingCrops(data_set, crop, seed, scale=(data.scale[0], data.scale[1]), **options)
+    return TrainingCrops(
+        data_set,
+        crop,
+        seed,
+        scale=(data.scale[0], data.scale[1]),
+        augment=data.augment,
+        class_uniform=data.class_uniform,
+        max_class_share=data.max_class_share,
+        image_scale=scale_of(data),
+        antialias=data.antialias,
+    )
 
 
 class _CachableCrops(Dataset[Any]):
@@ -94,7 +102,7 @@ class LoaderSettings:
 
         self._times: deque[tuple[float, float]] = deque(maxlen=WINDOW)
         self._timed, self._epoch = 0, math.ceil(len(train) / self.loader.images_per_step)
-        self.advises = True  # until it has warned. A twin does not repeat its run's warning
+        self.advises = True  # until it has warned
 
     def observe(self, step_seconds: float, wait_seconds: float, steps_left: int) -> None:
         """Takes a step's times. It may turn the cache on, or warn that the loader is too slow."""

@@ -40,7 +40,8 @@ class Objective(nn.Module):
                 f"loss.class_weights has {len(weights)} numbers for {classes} classes. "
                 "Give one for each class, or use loss.class_weights=balanced."
             )
-        self.register_buffer("weights", weights and torch.tensor(weights, dtype=torch.float32))
+        tensor = torch.tensor(weights, dtype=torch.float32) if weights else None
+        self.register_buffer("weights", tensor)
 
     def labelled_weight(self, masks: Tensor) -> Tensor:
         """The number of labelled pixels, each counted with its class's weight."""
@@ -82,8 +83,9 @@ class OwnLoss(Objective):
 
     def __init__(self, loss: LossConfig, function: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__(LossConfig(aux_weight=loss.aux_weight), classes=0)
-        has_tensors = isinstance(function, nn.Module) and function.state_dict()
-        self.function = copy_of(function) if has_tensors else function  # they go to the device
+        if isinstance(function, nn.Module) and function.state_dict():
+            function = copy_of(function)  # its tensors go to the device
+        self.function = function
 
     def labelled_weight(self, masks: Tensor) -> Tensor:
         return masks.new_ones((), dtype=torch.float64)

@@ -19,8 +19,15 @@ class ProgressBar:
         self.first: tuple[int, float] | None = None  # a step, and the time at its end
         self.next_line = time.monotonic() + LINE_EVERY / 10
         hidden = not (world.is_first and sys.stderr.isatty() and done < steps)
-        style = {"bar_format": LAYOUT, "smoothing": 0.05, "dynamic_ncols": True}
-        self.bar = tqdm(desc=label, initial=done, total=steps, disable=hidden, **style)
+        self.bar = tqdm(
+            desc=label,
+            initial=done,
+            total=steps,
+            disable=hidden,
+            bar_format=LAYOUT,
+            smoothing=0.05,
+            dynamic_ncols=True,
+        )
         self.close = self.bar.close
 
     def show(self, done: int, text: str) -> None:

@@ -15,7 +15,8 @@ from leanseg.engine.records.summary import SUMMARY
 from leanseg.engine.training.optimiser import lr_scale
 from leanseg.errors import UserError
 
-Checkpoint = Setting = dict[str, Any]
+Checkpoint = dict[str, Any]
+Setting = dict[str, Any]  # see setting_of
 Say = Callable[[str], None]
 START_ANEW = "start a new run from this one's weights with init="
 

@@ -48,7 +48,7 @@ class Scorer:
     info: ModelInfo
     loader: Loader  # the training loader, whose workers and batch size validation follows
     plain_loader: Loader | None  # of unaugmented images, for train.recalibrate
-    keeps_findings: bool  # of the best weights, for the report
+    keeps_findings: bool = True  # of the best weights, for the report
 
     def __post_init__(self) -> None:
         self.folder, self.world, _ = self.context
@@ -68,7 +68,7 @@ class Scorer:
             if (best := history.best) is None or (score(record) >= score(best) and record != best):
                 history.best, path, model = record, self.folder / FILE_NAME, self.step.model
                 self.world.on_rank_zero(lambda: save_weights(path, model, self.info, history.done))
-                if self.keeps_findings:
+                if self.keeps_findings and self.world.is_first:
                     save_findings(self.folder, findings, history.done)
         if not earlier:
             history.add_score(score(record))
@@ -101,7 +101,7 @@ class Scorer:
                 self.step.model.load_state_dict(saved[0])
                 findings, _ = validate(self.step, self.val, self.info, self.context, self.loader)
             history.best = self._record(findings, saved[1], best)
-            if self.keeps_findings:
+            if self.keeps_findings and self.world.is_first:
                 save_findings(self.folder, findings, saved[1])
         else:
             self.world.say(f"{self.folder / FILE_NAME} was gone, so the best is chosen afresh.")

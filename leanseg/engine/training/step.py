@@ -170,8 +170,8 @@ class TrainStep:
 
         Training leaves those of its last few crops: rescaled, padded and aimed at rare classes.
         """
-        tracking = (m for m in self.model.modules() if getattr(m, "track_running_stats", False))
-        momenta: dict[Any, float] = {norm: norm.momentum for norm in tracking if norm.training}
+        modules: list[Any] = [module for module in self.model.modules() if module.training]
+        momenta = {m: m.momentum for m in modules if getattr(m, "track_running_stats", False)}
         before, counts = self.statistics.read(), self.counters.read()
         self.model.eval()  # no dropout
         try:

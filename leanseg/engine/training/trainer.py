@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,18 +12,18 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from leanseg.config.given import Callback
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import some
 from leanseg.data.io.text import printable
-from leanseg.data.source import DataSet, Source
+from leanseg.data.source import DataSet
 from leanseg.engine.device import layer_backend, pick_device
 from leanseg.engine.memory.measure import StepMemory
 from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.records.checkpoints import save_checkpoint
 from leanseg.engine.records.final_table import why_stopped
 from leanseg.engine.records.log import RunLog
-from leanseg.engine.records.summary import History, Summary, how_to_go_on
-from leanseg.engine.records.weights import ModelInfo
+from leanseg.engine.records.summary import History, Summary
 from leanseg.engine.training import resume
 from leanseg.engine.training.loader import Loader
 from leanseg.engine.training.loader_settings import LoaderSettings
@@ -52,26 +52,14 @@ class Trainer:
     context: RunContext
     step: TrainStep
     loader: Loader
-    val: Source
-    info: ModelInfo
+    scorer: Scorer
     setting: resume.Setting  # saved with each checkpoint, for a resume to compare
     loader_settings: LoaderSettings | None = None  # watches the loader's speed
-    plain_loader: Loader | None = None  # of unaugmented images, for train.recalibrate
-    is_twin: bool = False  # it has no report and no callbacks, and repeats no advice
+    callbacks: Sequence[Callback] = ()
 
     def __post_init__(self) -> None:
         self.folder, self.world, self.stop = self.context
         self.label, self.history = self.cfg.bn.name, History()
-        self.scorer = Scorer(
-            self.cfg,
-            self.context,
-            self.step,
-            self.val,
-            self.info,
-            self.loader,
-            self.plain_loader,
-            keeps_findings=self.world.is_first and not self.is_twin,
-        )
         self._log: RunLog | None = None  # rank 0's alone
         self._log_lengths: dict[str, int] = {}
         self._pending: list[LaunchedStep] = []
@@ -109,12 +97,13 @@ class Trainer:
             resume.check_changes(checkpoint, setting, cfg, say)
 
         loading = LoaderSettings(cfg, data_set, device, world)  # pads crops with that mean
-        loading.advises = twin_of is None
         step = make_step(cfg, model, data_set, device, world.size)
         step.share_statistics()  # DDP has shared the weights
-        info, val, is_twin = model_info(cfg, model, data_set), data_set.val, twin_of is not None
-        loader, plain = loading.loader, loading.plain_loader
-        trainer = cls(cfg, context, step, loader, val, info, setting, loading, plain, is_twin)
+        info, loader = model_info(cfg, model, data_set), loading.loader
+        scorer = Scorer(cfg, context, step, data_set.val, info, loader, loading.plain_loader)
+        scorer.keeps_findings = loading.advises = not twin_of  # its run reports and warns
+        callbacks = cfg.given.callbacks if cfg.given and not twin_of else ()
+        trainer = cls(cfg, context, step, loader, scorer, setting, loading, callbacks)
         if checkpoint:
             trainer.restore(checkpoint, say)
         trained_at(model, info.crop)
@@ -143,13 +132,13 @@ class Trainer:
         self._last_event = timing_event(device)
         self._bar = ProgressBar(self.label, history.done, self._end, self.world)
         batches = self.loader.batches(history.done, self._end, pinned=device.type == "cuda")
-        callbacks = cfg.given.callbacks if cfg.given and not self.is_twin else ()
-        with calling(callbacks, self.stop) as listener, closing(self._bar), ExitStack() as stack:
+        with calling(self.callbacks, self.stop) as listener, ExitStack() as stack:
 
             def open_log() -> None:
                 log = RunLog(self.folder, self.label, self._log_lengths, listener)
                 self._log = stack.enter_context(log)
 
+            stack.callback(self._bar.close)
             self.world.on_rank_zero(open_log)
             stack.callback(batches.close)
             try:
@@ -174,7 +163,7 @@ class Trainer:
             done, count = history.done, history.without_gain
             self.world.say(why_stopped(self.label, done, self._end, self.scorer.monitor, count))
             if done == self._start:
-                self.world.say(how_to_go_on(self.summary()))
+                self.world.say(f"To train it further, set train.patience above {count}, or to 0.")
         return history
 
     def summary(self) -> Summary:
@@ -190,7 +179,7 @@ class Trainer:
             "precision": train.precision,
             "recompute": cfg.memory.recompute,
             "batch": cfg.data.batch,
-            "crop": list(self.info.crop),
+            "crop": list(self.scorer.info.crop),
             "ranks": self.world.size,
             "seed": cfg.seed,
             **({"old_costs": True} if self._has_old_costs else {}),

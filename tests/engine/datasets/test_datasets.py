@@ -2,13 +2,15 @@ import pickle
 import re
 
 import pytest
+import torch
 
 from leanseg.config.data import NAMES, crop_size
 from leanseg.config.load import load_config
 from leanseg.data.demo import open_demo
 from leanseg.data.sampling import decoded
 from leanseg.engine.datasets.opening import open_data
-from leanseg.engine.training.loader_settings import training_crops
+from leanseg.engine.training.loader_settings import LoaderSettings, training_crops
+from leanseg.engine.training.world import World
 from leanseg.errors import UserError
 from scripts.benchmarks import loader as benchmark_loader
 from tests.data.sources import save_camvid
@@ -37,9 +39,9 @@ def test_overrides_reach_the_crops(tmp_path, monkeypatch):
     monkeypatch.setattr(decoded, "RESERVE", 0)
     save_camvid(tmp_path)
     overrides = ["data=camvid", f"data.root={tmp_path}", "data.cache=true", "data.scale=[1,1]"]
-    data = load_config([*overrides, "data.augment=[{name:InvertImg,p:1}]"]).data
-    data_set = open_data(data, (32, 48))
-    image, _, index = training_crops(data, data_set, (32, 48), seed=0)[0]
+    cfg = load_config([*overrides, "data.crop=[32,48]", "data.augment=[{name:InvertImg,p:1}]"])
+    data_set = open_data(cfg.data, (32, 48))
+    image, _, index = LoaderSettings(cfg, data_set, torch.device("cpu"), World()).loader.samples[0]
     assert (image == 255 - data_set.train.load(index)[0]).all()
     assert len(list(tmp_path.glob("cache/decoded/*.npy"))) == 2
 
