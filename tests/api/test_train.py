@@ -174,7 +174,7 @@ def test_resume_with_the_objects_again(tmp_path, capsys):
             leanseg.train(resume, **given | {name: None})
     assert main(["train", *resume]) == 2
     assert "leanseg.train([" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"body\.0\.weight is \[4, 3, 3, 3\]"):
+    with pytest.raises(UserError, match=r"body\.0\.weight has shape \(4, 3, 3, 3\)"):
         leanseg.train(resume, **given | {"network": Net(width=4)})
     with pytest.raises(UserError, match="classes are no longer"):
         leanseg.train(resume, **given | {"classes": CLASSES[::-1]})

@@ -84,7 +84,8 @@ def check_changes(checkpoint: Checkpoint, new: Setting, cfg: Config, say: Say) -
 
 def require_same_classes(old: Sequence[str], new: Sequence[str]) -> None:
     if old != new:
-        raise UserError(f"The data's classes have changed. Restore the data, or {START_ANEW}.")
+        fix = f"Restore the data, or {START_ANEW}."
+        raise UserError(f"The data's classes are no longer those that this run had. {fix}")
 
 
 def say_changes(changes: dict[str, tuple[Any, Any]]) -> None:
