@@ -55,12 +55,12 @@ def state_on_cpu(model: nn.Module) -> dict[str, torch.Tensor]:
 
 def first_difference(given: State, wanted: State) -> str | None:
     """Words the first difference in keys or shapes between two models' states, if there is one."""
-    for key, value in wanted.items():
-        if key not in given:
-            return f"{key} is missing"
-        if given[key].shape != value.shape:
-            return f"{key} has shape {tuple(given[key].shape)}, not {tuple(value.shape)}"
-    return next((f"{key} is extra" for key in given if key not in wanted), None)
+    for key, value in given.items():
+        if key not in wanted:
+            return f"{key} is extra"
+        if value.shape != wanted[key].shape:
+            return f"{key} has shape {tuple(value.shape)}, not {tuple(wanted[key].shape)}"
+    return next((f"{key} is missing" for key in wanted if key not in given), None)
 
 
 def save_weights(path: Path, model: nn.Module, info: ModelInfo, step: int | None = None) -> None:
