@@ -87,7 +87,8 @@ def load_weights(
     except (RuntimeError, ValueError, TypeError):
         what, fix = "the model that it describes", FIX
         if info.spec.head == CUSTOM:
-            what, fix = type(network).__name__, "Make it with the class and arguments of training."
+            what = type(network).__name__
+            fix = "Make it with the class and arguments that it was trained with."
         raise UserError(f"The tensors in {path} do not fit {what}. {fix}") from None
     trained_at(model, info.crop)
     return model.eval(), info
