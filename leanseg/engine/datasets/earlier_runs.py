@@ -1,4 +1,8 @@
-"""Finds the earlier runs whose tables a command has to follow."""
+"""Finds the earlier runs whose splits and classes a command has to keep.
+
+Each run stores them in `tables/`. Without those, an image that a model was trained on could move
+to the validation split when the data changes.
+"""
 
 import os
 from contextlib import suppress
@@ -38,11 +42,11 @@ def _for_training(cfg: Config, own: Path | None) -> Earlier:
     named, baseline = (Path(run).expanduser() if run else None for run in others)
     if named and not cfg.resume and not (named / CONFIG_FILE).is_file():
         raise UserError(f"data.splits_of={named} is not a run's folder. Name one, or leave it out.")
-    return Earlier(_of(named).entries or first or _of(baseline).entries, first)
+    return Earlier(_if_readable(named).entries or first or _if_readable(baseline).entries, first)
 
 
 def for_scoring(cfg: Config, run: Path) -> Earlier:
-    """Finds the tables to score a run by. They bind, unless the command's keys read otherwise."""
+    """Finds the tables to score a run by. Its splits hold, unless the data's keys have changed."""
     if not (isinstance(cfg.data, CustomDataConfig) and (run / CONFIG_FILE).is_file()):
         return NO_RUN
     saved = read_config(run / CONFIG_FILE)
@@ -55,11 +59,11 @@ def _for_scoring(cfg: Config, run: Path, saved: Config) -> Earlier:
     is_same = "val_set" not in cfg.from_python and isinstance(saved.data, CustomDataConfig)
     is_same = is_same and all(getattr(cfg.data, key) == getattr(saved.data, key) for key in keys)
     if not (is_same and cfg.data.root and saved.data.root):
-        return replace(_of(run), binding=False)
+        return replace(_if_readable(run), binding=False)
     here, there = (Path(root).expanduser().resolve() for root in (cfg.data.root, saved.data.root))
     if here == there:
         return _stored(run, saved)
-    if (earlier := _of(run)).entries:
+    if (earlier := _if_readable(run)).entries:
         return replace(earlier, elsewhere=True)
     with suppress(UserError):  # an older run's data may have moved here, or this may be other data
         moved = replace(saved, data=replace(saved.data, root=str(here)))
@@ -68,7 +72,7 @@ def _for_scoring(cfg: Config, run: Path, saved: Config) -> Earlier:
 
 
 def _ancestors(cfg: Config) -> list[Entry]:
-    """The rows of the run that gave this one its first weights, and of the runs before that."""
+    """Collects the pairs of the run that gave this one its first weights, and of those before."""
     runs: list[Path] = []
     while cfg.init and ((run := weights_file(cfg.init).parent) / CONFIG_FILE).is_file():
         if run in runs:  # a folder's name may have been used again
@@ -76,11 +80,11 @@ def _ancestors(cfg: Config) -> list[Entry]:
         runs.append(run)
         with suppress(UserError):
             cfg = read_config(run / CONFIG_FILE)
-    return [entry for run in runs for entry in _of(run).entries]
+    return [entry for run in runs for entry in _if_readable(run).entries]
 
 
 def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:
-    """Reads a run's tables. An older run gets them now, and keeps them if its data `is_sure`."""
+    """Reads a run's tables. An older run gets them now, and stores them if its data is known."""
     tables, home = RunTables.read(run), run
     if tables is None and predates_tables(run / CONFIG_FILE):
         tables = migrated_tables(run, cfg)
@@ -91,7 +95,7 @@ def _stored(run: Path, cfg: Config, is_sure: bool = True) -> Earlier:
     return Earlier(tables.pairs, tables.pairs, home, binding=True) if tables else NO_RUN
 
 
-def _of(run: Path | None) -> Earlier:
+def _if_readable(run: Path | None) -> Earlier:
     """Reads the tables of a run that the command can do without, and whose data may be gone."""
     if run and (run / CONFIG_FILE).is_file():
         with suppress(UserError):

@@ -1,23 +1,18 @@
-"""The authors' Vistas file as a whole model. It holds only tensors, so the rest is stated here."""
+"""Loads the paper's Vistas model. Its file holds only tensors, so the rest is stated here."""
 
 import sys
 from pathlib import Path
 
 from leanseg.data.io.text import printable
 from leanseg.data.official.vistas import CLASSES, COLOURS, MEAN, STD
-from leanseg.engine.records.weights import FILE_NAME, ModelInfo, is_leanseg_model, read_info
+from leanseg.engine.records import weights
+from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.files import is_torch_file, read_state_dict
-from leanseg.models.weights.foreign import (
-    AUTHORS_REPOSITORY,
-    AUTHORS_VISTAS_MD5,
-    State,
-    md5_of,
-    translate,
-)
+from leanseg.models.weights.foreign import AUTHORS_VISTAS_MD5, State, md5_of, translate
 
 _COUNTER = "num_batches_tracked"
 VISTAS = ModelInfo(
@@ -46,17 +41,15 @@ def load_published(path: Path) -> tuple[Model, ModelInfo] | None:
     state = read_state_dict(path)
     if not _has_authors_layout(state):
         raise UserError(
-            f"{path} is not a leanseg model, nor the Vistas model of {AUTHORS_REPOSITORY}. Give "
-            f"the {FILE_NAME} that `leanseg train` wrote in its run's folder. Other weights can "
-            "start a training run, through init= or model.pretrained=."
+            f"{path} is not a leanseg model, nor the Vistas model of mapillary/inplace_abn. "
+            f"{weights.FIX} Other weights can start a run, through init= or model.pretrained=."
         )
     # Their script runs every such file through in-place layers, whether or not it counts batches.
     imported = translate({k: v for k, v in state.items() if not k.endswith(_COUNTER)}, path)
     model = build_model(VISTAS.spec, norm="standard")
     own = model.state_dict()
-    counters = {key: value for key, value in own.items() if key.endswith(_COUNTER)}
-    given = counters | imported.state
-    if fault := _first_difference(given, own):
+    given = {key: value for key, value in own.items() if key.endswith(_COUNTER)} | imported.state
+    if fault := weights.first_difference(given, own):
         raise UserError(
             f"{path} has the layout of the authors' Vistas model, but is another network: {fault}. "
             f"Give their file (md5 {AUTHORS_VISTAS_MD5}), or fine-tune this one with init=."
@@ -70,8 +63,8 @@ def load_published(path: Path) -> tuple[Model, ModelInfo] | None:
 def trained_as(path: Path) -> ModelInfo | None:
     """The classes and normalisation of a leanseg model or the authors' Vistas model, or None."""
     path = path.expanduser()
-    if is_leanseg_model(path):
-        return read_info(path)
+    if weights.is_leanseg_model(path):
+        return weights.read_info(path)
     if not (is_torch_file(path) and _has_authors_layout(read_state_dict(path))):
         return None
     _warn_unless_published(path)
@@ -80,15 +73,6 @@ def trained_as(path: Path) -> ModelInfo | None:
 
 def _has_authors_layout(state: State) -> bool:
     return "body.mod1.conv1.weight" in state and "cls.weight" in state
-
-
-def _first_difference(given: State, own: State) -> str | None:
-    for key, value in own.items():
-        if key not in given:
-            return f"{key} is missing"
-        if given[key].shape != value.shape:
-            return f"{key} has shape {tuple(given[key].shape)}, not {tuple(value.shape)}"
-    return next((f"{key} is extra" for key in given if key not in own), None)
 
 
 def _warn_unless_published(path: Path) -> None:
