@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator
 from functools import wraps
 from typing import Any, Self, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from leanseg.ops.abn.activation import activation_name, check_activation
 from leanseg.ops.abn.backends.interface import Norm
 from leanseg.ops.abn.exchange import Group, copy_sharing_group, group_to_join
 from leanseg.ops.abn.function import activated_norm, check_input, standard_activated_norm
-from leanseg.ops.runtime.torch_private import NormBase, parameters_and_buffers
+from leanseg.ops.recompute.recorder import current_recorder
+from leanseg.ops.runtime.torch_private import NormBase, no_function_modes, parameters_and_buffers
 from leanseg.ops.stand_in import STAND_IN, StandIn, shows_stand_in
 
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -77,6 +79,13 @@ class ABN(NormBase):
         self.inplace = inplace
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        is_fused = isinstance(self, InPlaceABN) and type(x) is Tensor
+        if not is_fused or torch.compiler.is_compiling() or current_recorder() is None:
+            return self._checked(x, residual)
+        with no_function_modes():  # or the recorder would see every look at a shape or a dtype
+            return self._checked(x, residual)
+
+    def _checked(self, x: Tensor, residual: Tensor | None) -> Tensor:
         norm, group = self._norm(), self._group()
         check_input(x, self.num_features, norm, group)
         return self._compute(x, residual, norm, group)
