@@ -4,7 +4,7 @@ defaults:
   - schema
   - _self_
   - optional preset/base: ${data} # a data set's defaults that any group may change
-  - model: deeplab
+  - model: null # DeepLabV3, unless the preset names another
   - bn: inplace
   - optim: adamw
   - data: demo

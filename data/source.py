@@ -141,6 +141,7 @@ class Profile:
     small_size: tuple[int, int]  # the lower quartiles of the heights and of the widths
     shares: tuple[float, ...]  # of the labelled pixels, by class
     widths: tuple[float, ...]  # by class: its mean run of pixels along rows and columns, or 0
+    is_upright: bool = True  # the images' upper halves differ from the lower, as photos' do
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,7 @@
-name: dinov2_base
+# @package _global_
+backbone:
+  name: dinov2_base
+optim: # DINOv2 has rules of its own, on any data
+  lr: auto
+  head_multiplier: auto
+  layer_decay: auto

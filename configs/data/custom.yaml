@@ -4,11 +4,9 @@ defaults:
   - _self_
 
 name: custom
-crop: 512
+crop: null
 batch: 8
 image_scale: auto
 scale: [0.75, 1.5]
 class_uniform: 0.5 # half of the crops are aimed at a class, so the rare ones are seen
-augment:
-  - {name: HorizontalFlip, p: 0.5}
-  - {name: RandomBrightnessContrast, brightness_limit: 0.2, contrast_limit: 0.2, p: 0.5}
+augment: auto

@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 
 from leanseg.data.check.leaks import Plan, divided, find_leaks, relations_of
 from leanseg.data.check.problems import Problem, counted, some
-from leanseg.data.check.sample import Sample, Split, class_widths, count_pixels, inspect, pooled
+from leanseg.data.check.sample import (
+    Sample,
+    Split,
+    are_upright,
+    class_widths,
+    count_pixels,
+    inspect,
+    pooled,
+)
 from leanseg.data.check.sweep import sweep
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
 from leanseg.data.source import IGNORE, UNUSED, DataSet, Profile
@@ -203,7 +211,8 @@ def _with_statistics(data_set: DataSet, trained: list[Sample], every: list[Sampl
     if (pixels := count_pixels(trained)[:count]).any():
         height, width = np.quantile([(one.height, one.width) for one in trained], 0.25, axis=0)
         shares, widths = (pixels / pixels.sum()).tolist(), class_widths(trained)[:count].tolist()
-        profile = Profile((int(height), int(width)), tuple(shares), tuple(widths))
+        size = int(height), int(width)
+        profile = Profile(size, tuple(shares), tuple(widths), are_upright(trained))
         data_set = replace(data_set, profile=profile)
     if levels := [sample.levels for sample in every if sample.levels]:
         brightest, means = zip(*levels, strict=True)

@@ -29,7 +29,10 @@ from leanseg.data.source import (
 from leanseg.errors import UserError
 
 LINES = 32  # rows, and as many columns, along which the widths of classes are measured
-SAMPLED_SIDE = 256
+SAMPLED_SIDE, TILT_SIDE = 256, 64
+# The halves of street and indoor scenes differ in 0.75 of their labels or more. Those of aerial,
+# microscope and retinal images differ in 0.03 or less, and in light by at most 0.16 deviations.
+UPRIGHT_SHARE, UPRIGHT_LIGHT = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Sample:
     labels: list[int]  # those present, IGNORE included
     pixels: list[int]  # of each label
     lines: NDArray[np.int64]  # 2 × labels: its pixels on the measured lines, and their runs
+    tilt: NDArray[Any]  # by label and then for brightness: the upper half's, less the lower's
     digest: str  # of the image's pixels
     no_data: float | None  # the value that marks it in the file
     known: int  # pixels that have data
@@ -128,6 +132,7 @@ def inspect(source: Source, index: int, classes: int) -> Sample:
         labels=present.tolist(),
         pixels=counts[present].tolist(),
         lines=lines[:, present],
+        tilt=_tilt(image, mask, present),
         digest=f"pixels:{digest.hexdigest()[:24]}",
         no_data=no_data if no_data is not None and math.isfinite(no_data) else None,
         known=known,
@@ -182,6 +187,23 @@ def class_widths(samples: Iterable[Sample]) -> NDArray[Any]:
     for sample in samples:
         totals[:, sample.labels] += sample.lines
     return np.asarray(totals[0] / np.maximum(totals[1], 1))
+
+
+def are_upright(samples: Sequence[Sample]) -> bool:
+    """Whether the images have an "up": on the whole, their halves differ in classes or in light."""
+    total = np.zeros(257)
+    for sample in samples:
+        total[[*sample.labels, -1]] += sample.tilt / len(samples)
+    return bool(np.abs(total[:-1]).sum() / 2 > UPRIGHT_SHARE or abs(total[-1]) > UPRIGHT_LIGHT)
+
+
+def _tilt(image: Image, mask: Mask, labels: NDArray[np.intp]) -> NDArray[Any]:
+    """Compares the halves: in each label's share, and in brightness over its standard deviation."""
+    step = math.ceil(max(mask.shape) / TILT_SIDE)
+    grey, mask = image[::step, ::step].mean(2, dtype=np.float64), mask[::step, ::step]
+    half = max(1, len(mask) // 2)
+    shares = (histogram(mask[:half]) - histogram(mask[-half:])) / mask[:half].size
+    return np.append(shares[labels], (grey[:half] - grey[-half:]).mean() / (grey.std() or 1))
 
 
 def levels_of(image: Image) -> tuple[float, float] | None:

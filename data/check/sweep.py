@@ -13,7 +13,7 @@ from leanseg.cache import cache_folder
 from leanseg.data.io.cache_files import digest, locked, write_whole
 from leanseg.errors import UserError
 
-VERSION = 8  # raise it when a reader changes, or the fields of a cached answer do
+VERSION = 9  # raise it when a reader changes, or the fields of a cached answer do
 MAX_THREADS = 8  # each holds a decoded pair; the decoders release the interpreter lock
 
 Answer = dict[str, Any]  # the usual form of a job's answer; any that can be pickled will do

@@ -40,14 +40,13 @@ from leanseg.tables import text_table
 SUMMARY, SHEET = "check.json", "contact_sheet.png"
 FILES = (SUMMARY, "check.html", SHEET)
 SHEET_SAMPLES = 12
-SHEET_CROP = (512, 512)  # for data.crop=auto
 LISTED_BY_CHECK = 200
 
 
 def run(cfg: Config) -> dict[str, Any]:
     """Checks the data, writes the report, and returns what check.json holds."""
     data = cfg.data
-    crop = SHEET_CROP if data.crop == "auto" else crop_size(data.crop)
+    crop = crop_size(data.crop)
     out = _folder(cfg.out, data.root)
     old = _unrecorded(out)
     REPORTS.claim([out / name for name in FILES if out / name not in old])
@@ -81,7 +80,7 @@ def run(cfg: Config) -> dict[str, Any]:
     samples = []
     try:
         if len(report.data_set.train):
-            samples = _draw_samples(cfg, report.data_set, crop, out / SHEET)
+            samples = _draw_samples(cfg, report.data_set, out / SHEET)
     finally:
         _say_page(write_check_page(out, report, samples, cfg))
     if faults := stopping(report, data):
@@ -140,16 +139,14 @@ def _passed_back(data: DataConfig, out: Path) -> list[Path]:
     return [path for path in out.glob("*.csv") if any(fnmatch(path.name, name) for name in named)]
 
 
-def _draw_samples(
-    cfg: Config, data_set: DataSet, crop: tuple[int, int], file: Path
-) -> list[tuple[Image, Mask, int]]:
+def _draw_samples(cfg: Config, data_set: DataSet, file: Path) -> list[tuple[Image, Mask, int]]:
     from leanseg.data.sheets import contact_sheet
     from leanseg.engine.memory.planning.recipe import decide, say_decisions
     from leanseg.engine.training.loader_settings import training_crops
 
     planned = replace(cfg, data=replace(cfg.data))
-    say_decisions(decide(planned, data_set, "data.image_scale"))
-    crops = training_crops(planned.data, data_set, crop, cfg.seed)
+    say_decisions(decide(planned, data_set, "data.crop", "data.image_scale", "data.augment"))
+    crops = training_crops(planned.data, data_set, crop_size(planned.data.crop), cfg.seed)
     with np.errstate(over="ignore", invalid="ignore"):  # the check has reported a fill of -3.4e38
         samples = [crops[k] for k in range(SHEET_SAMPLES)]
         sheet = contact_sheet(samples, data_set)

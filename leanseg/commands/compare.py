@@ -31,8 +31,7 @@ def run(cfg: Config) -> None:
     arms, seeds, ranks = asked_arms(cfg), cfg.compare.seeds, cfg.compare.ranks
     first = load_config(arms[0].overrides)
     require_meter(pick_device(first))  # before hours of training, for a report of memory
-    if first.data.crop != "auto":  # bad data is reported once, and not by every arm
-        checked_data(first.data, crop_size(first.data.crop))
+    checked_data(first.data, crop_size(first.data.crop))  # so that bad data is reported only once
     folder = Path(cfg.out) if cfg.out else new_folder("compare")
     again = f"Run the same command with out={folder} to pick up from here."
     with claimed(folder, resuming=os.path.exists(folder / PLAN_FILE)):

@@ -13,8 +13,9 @@ from leanseg.engine.memory.budget import Budget, free_bytes
 from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.memory.planning.auto import prove
 from leanseg.engine.memory.planning.fit_table import Row, fit_table, why_nothing_fits
+from leanseg.engine.memory.planning.network import choose_network
 from leanseg.engine.memory.planning.planner import ARMS, FitPlan, Planner, asked_plan
-from leanseg.engine.memory.planning.resolve import follow_initial_model
+from leanseg.engine.memory.planning.recipe import say_decisions
 from leanseg.errors import UserError
 from leanseg.sizes import GIB, format_size
 
@@ -26,8 +27,8 @@ STAND_INS["coco_stuff_things"] = (171, STAND_INS["coco_stuff"][1])
 
 
 def run(cfg: Config) -> None:
-    follow_initial_model(cfg)
-    planner = Planner(cfg, _open_data(cfg))
+    say_decisions(choose_network(cfg, data_set := _open_data(cfg)))
+    planner = Planner(cfg, data_set)
     if cfg.data.image_scale == "auto" and planner.image_scale != 1:
         cfg.overrides.append(f"data.image_scale={planner.image_scale:g}")  # for the commands
     budget, spec, ours = planner.budget(), planner.spec, ARMS["in-place"]

@@ -36,8 +36,6 @@ from leanseg.reports.baseline import baseline_summary, check_baseline
 from leanseg.reports.finished import finished_summary
 from leanseg.reports.pages.run import write_run_page
 
-UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
-
 
 @dataclass(frozen=True)
 class Run:
@@ -166,7 +164,7 @@ def _memory_advice(cfg: Config, data_set: DataSet, folder: Path) -> str:
 
 def _open_data(cfg: Config, world: World) -> DataSet:
     """Opens the data. Rank 0 downloads and checks it, and the others get its list of files."""
-    crop = UNSETTLED_CROP if cfg.data.crop == "auto" else crop_size(cfg.data.crop)
+    crop = crop_size(cfg.data.crop)
     own, given = Path(cfg.resume) if cfg.resume else None, cfg.given
     if not (given and given.has_data):
         return world.on_rank_zero(lambda: training_data(cfg, crop, own))

@@ -27,7 +27,8 @@ class DataConfig(Section):
     """Leaves out the pairs that the check rejects."""
 
     crop: Any = 512
-    """The size of a training crop: a side, `[height,width]`, or `auto`."""
+    """The size of a training crop: a side, `[height,width]`, `auto` for the largest that fits, or
+    `null` for one that suits the images and the device."""
     batch: Any = count(8, 1, auto=True)
     """The batch size of each process, or `auto`."""
     workers: Any = count("auto", 0, auto=True)
@@ -38,8 +39,8 @@ class DataConfig(Section):
 
     scale: list[float] = field(default_factory=lambda: [0.5, 2.0])
     """The range of each crop's random scale."""
-    augment: list[Any] = field(default_factory=list)
-    """A list of albumentations transforms."""
+    augment: Any = field(default_factory=list)
+    """A list of albumentations transforms, or `auto`."""
     class_uniform: float = number(0.0, 0, 1)
     """The share of crops that are placed to contain a randomly chosen class."""
     max_class_share: float = number(1.0, 0.1, 1)
@@ -63,8 +64,9 @@ class DataConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.crop != "auto":
-            crop_size(self.crop)
+        crop_size(self.crop)
+        if self.augment != "auto" and not isinstance(self.augment, list):
+            raise no_sense("data.augment", self.augment, "auto, or a list in square brackets")
         self.cache = {"true": True, "false": False}.get(str(self.cache).lower(), self.cache)
         if self.cache != "auto" and not isinstance(self.cache, bool):
             raise no_sense("data.cache", self.cache, "auto, true or false")
@@ -83,7 +85,11 @@ class DataConfig(Section):
 
 
 def crop_size(crop: Any) -> tuple[int, int]:
-    """Returns the crop's height and width, from a side or from a pair."""
+    """Returns the crop's height and width, from a side or from a pair.
+
+    Until a crop has been chosen, a usual one stands in, so that the data can be opened.
+    """
+    crop = DataConfig.crop if crop in ("auto", None) else crop
     sides = list(crop) if isinstance(crop, list | tuple) else [crop, crop]
     if len(sides) != 2 or not all(
         type(side) is int and SMALLEST_CROP <= side <= LARGEST_CROP for side in sides

@@ -127,7 +127,7 @@ KEYS = {
     "sample": "out",
 }
 CHOICES = {
-    "model": [*choices.HEADS, choices.SMP, choices.CUSTOM],
+    "model": [*choices.HEADS, choices.SMP, choices.CUSTOM, "auto"],
     "backbone": [*choices.BACKBONES, choices.TIMM],
     "bn": [*choices.NORMS],
     "data": [*choices.DATA_SETS],

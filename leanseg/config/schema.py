@@ -20,7 +20,7 @@ BASELINES = ("train", "memory", "none")
 class ModelConfig(Section):
     prefix = "model."
     name: str = "deeplab"
-    """The head, or a whole network: one of smp's, or your own."""
+    """The head, or a whole network: one of smp's, or your own. `data=custom` sets `auto`."""
     output_stride: int = choice(16, (8, 16, 32))
     """How many times the backbone shrinks the image: 8, 16 or 32. The paper's head sets 8."""
     pretrained: Any = True
@@ -41,7 +41,7 @@ class ModelConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of("model", self.name, (*choices.HEADS, SMP, CUSTOM))
+        one_of("model", self.name, (*choices.HEADS, SMP, CUSTOM, "auto"))
         if self.name == SMP:
             spellings = {arch.lower(): arch for arch in choices.SMP_ARCHS}
             arch = spellings.get(str(self.arch).lower(), self.arch)
@@ -64,7 +64,7 @@ class BackboneConfig(Section):
     prefix = "backbone."
     name: str = "resnet50"
     """The feature extractor. `backbone=timm backbone.name=NAME` takes any timm network that gives
-    feature maps."""
+    feature maps. `data=custom` sets `auto`."""
     frozen: bool = False
     """Trains the head alone. The backbone then saves nothing for backward."""
     source: str = choice("leanseg", ("leanseg", TIMM))
@@ -73,7 +73,7 @@ class BackboneConfig(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.source != TIMM:
-            one_of("backbone", self.name, choices.BACKBONES)
+            one_of("backbone", self.name, (*choices.BACKBONES, "auto"))
 
 
 @dataclass
@@ -114,6 +114,8 @@ class OptimConfig(Section):
     """Multiplies the first weights and the learning rate of the last layer of leanseg's heads."""
     beta2: Any = number(0.999, 0, 0.99999, auto=True)
     """AdamW's β₂."""
+    layer_decay: Any = number(1.0, 0, 1, auto=True)
+    """Each earlier layer's learning rate over the next one's, in the backbone."""
 
 
 @dataclass

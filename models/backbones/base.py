@@ -26,6 +26,7 @@ class Backbone(nn.Module):
 
     channels: Channels
     stride: int | None = None  # of the last map, if that need not be the spec's output stride
+    crop: tuple[int, int] | None = None  # that it is trained on, once that is known
     first_conv = ""  # the key of the weight that reads the image, if other bands may adapt it
 
     def initialise(self) -> None:

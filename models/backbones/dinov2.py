@@ -49,6 +49,8 @@ class DINOv2(Backbone):
     """Gives the maps after blocks 4, 8 and 12, all at the output stride.
 
     The image is resized so that one patch covers one cell. So the cells cover any image exactly.
+    A larger image is cut into windows of about the training crop's size, which do not see each
+    other. Attention then works as it did in training, and its time grows only with the area.
     """
 
     first_conv = "patch_embed.proj.weight"
@@ -66,19 +68,27 @@ class DINOv2(Backbone):
         self.channels = Channels(width, width, width)
 
     def forward(self, images: Tensor) -> Features:
-        grid = [(side + self.cell - 1) // self.cell for side in images.shape[2:]]
-        images = F.interpolate(images, [PATCH * side for side in grid], mode="bilinear")
-        places = F.interpolate(_as_map(self.pos_embed, [GRID, GRID]), grid, mode="bicubic")
-        patches = (self.patch_embed["proj"](images) + places).flatten(2).transpose(1, 2)
-        first = (self.cls_token + self.pos_embed[:, :1]).expand(images.shape[0], -1, -1)
-        x, maps = torch.cat([first, patches], 1), []
+        height, width = images.shape[2:]
+        down, across = map(_windows_along, (height, width), self.crop) if self.crop else (1, 1)
+        rows = (height - 1) // (down * self.cell) + 1  # of patches, in one window
+        columns = (width - 1) // (across * self.cell) + 1
+        size = down * rows * PATCH, across * columns * PATCH
+        patches = self.patch_embed["proj"](F.interpolate(images, size, mode="bilinear"))
+        patches = patches.unflatten(3, (across, columns)).unflatten(2, (down, rows))
+        places = self.pos_embed[:, 1:].unflatten(1, (GRID, GRID)).permute(0, 3, 1, 2)
+        places = F.interpolate(places, (rows, columns), mode="bicubic").permute(0, 2, 3, 1)
+        x = (patches.permute(0, 2, 4, 3, 5, 1) + places).flatten(3, 4).flatten(0, 2)
+        whole = (self.cls_token + self.pos_embed[:, :1]).expand(x.shape[0], -1, -1)
+        x, maps = torch.cat([whole, x], 1), []
         for number, block in enumerate(self.blocks, 1):
             x = block(x)
             if number % (DEPTH // 3) == 0:
-                maps.append(_as_map(self.norm(x), grid))
+                cells = self.norm(x[:, 1:]).unflatten(1, (rows, columns))
+                cells = cells.unflatten(0, (-1, down, across)).transpose(2, 3)
+                maps.append(cells.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2))
         return Features(*maps)
 
 
-def _as_map(tokens: Tensor, grid: list[int]) -> Tensor:
-    """The patches' tokens as a channels_last map. The first token stands for the whole image."""
-    return tokens[:, 1:].reshape(tokens.shape[0], *grid, -1).permute(0, 3, 1, 2)
+def _windows_along(side: int, crop: int) -> int:
+    """The number of windows that brings their side nearest to the crop's."""
+    return torch.sym_max(1, (2 * side + crop) // (2 * crop))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from leanseg.models.backbones.base import Backbone
 from leanseg.models.external.margins import margins_in
 
 MARK = "trained_with_margin"
@@ -26,6 +27,8 @@ def trained_at(model: nn.Module, crop: tuple[int, int]) -> None:
 
     Padding changes nothing at a crop that is a multiple, so such weights have it with no mark.
     """
+    if isinstance(backbone := getattr(model, "backbone", None), Backbone):
+        backbone.crop = crop
     own = vars(model)
     if own.get("padding") and own["padding"].changes(*crop) and not own.setdefault(MARK, True):
         own["padding"] = None

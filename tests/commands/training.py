@@ -51,7 +51,8 @@ def evaluated(run, *overrides):
 def small(data, out, *more):
     return [
         *("data=custom", f"data.root={data}", "data.crop=32", "data.batch=2", "data.workers=0"),
-        *("backbone=resnet18", "model.pretrained=false", "model.head_channels=8", "optim=sgd"),
+        *("model=deeplab", "backbone=resnet18", "model.pretrained=false", "optim=sgd"),
+        "model.head_channels=8",
         *("train.steps=6", "train.precision=fp32", "train.device=cpu", "baseline=none"),
         *(f"out={out}", *more),
     ]

@@ -1,9 +1,14 @@
 # @package _global_
-# leanseg/engine/memory/planning/recipe.py chooses these.
+# network.py and recipe.py in leanseg/engine/memory/planning/ choose these.
+model:
+  name: auto
+backbone:
+  name: auto
 loss:
   dice: auto
 optim:
   lr: auto
+  layer_decay: auto
   head_multiplier: auto
   classifier_gain: auto
   momentum: auto

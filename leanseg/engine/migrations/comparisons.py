@@ -23,6 +23,15 @@ FIXED = {
     "optim.power": 0.9,
     "optim.clip": 0,
     "memory.recompute": "none",
+    "optim.layer_decay": 1,
+}
+# data=custom's network, crop and augmentation, in a record from before they were chosen.
+UNCHOSEN = {
+    "model.name": "deeplab",
+    "backbone.name": "resnet50",
+    "data.crop": 512,
+    "data.augment": "[{name:HorizontalFlip,p:0.5},"
+    "{name:RandomBrightnessContrast,brightness_limit:0.2,contrast_limit:0.2,p:0.5}]",
 }
 
 
@@ -36,7 +45,8 @@ def earlier_defaults(
     if not begun:
         return []
     cfg = load_config(overrides)
-    values = dict(leaves(asdict(cfg))) | dict.fromkeys(typed_keys(cfg))
+    typed = typed_keys(cfg)
+    values = dict(leaves(asdict(cfg))) | dict.fromkeys(typed)
     is_planned = all(one.get(PLANNED, False) for one in begun)
     unrecorded = values if is_planned else {}  # a new arm follows the record's age
     own = recorded["settings"] if recorded else unrecorded
@@ -44,4 +54,7 @@ def earlier_defaults(
     kept = [f"{key}={old}" for key, old in had.items() if values[key] == "auto" != old]
     if cfg.data.name == "custom" and not is_planned:
         kept += [f"{key}={old}" for key, (new, old) in UNPLANNED.items() if values[key] == new]
+    unset = {key: None if key == "data.crop" else "auto" for key in UNCHOSEN if key not in typed}
+    if not any(one.get(key, 0) == word for key, word in unset.items() for one in begun):
+        kept += [f"{key}={UNCHOSEN[key]}" for key, word in unset.items() if values[key] == word]
     return kept

@@ -27,9 +27,14 @@ def build_optimiser(optim: OptimConfig, model: nn.Module) -> Optimizer:
     lr, gain = optim_number(optim, "lr"), optim_number(optim, "classifier_gain")
     head_lr = lr * optim_number(optim, "head_multiplier")
     rates = {"backbone": lr, "head": head_lr, "classifier": head_lr * gain}
-    parts = dict.fromkeys(getattr(model, "backbone", nn.Module()).parameters(), "backbone")
-    if gain != 1:  # checkpoints number the state group by group, so an idle group must not appear
+    backbone, decay = getattr(model, "backbone", nn.Module()), optim_number(optim, "layer_decay")
+    parts = dict.fromkeys(backbone.parameters(), "backbone")
+    # Checkpoints number the state group by group, so an idle group must not appear.
+    if gain != 1:
         parts |= {each: "classifier" for layer in classifiers(model) for each in layer.parameters()}
+    for weight, count in _layers_after(backbone).items() if decay != 1 else ():
+        parts[weight] = f"layer -{count}"
+        rates[parts[weight]] = lr * decay**count
     groups: dict[tuple[str, bool], dict[str, Any]] = {}
     for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
         part, decays = parts.get(weight, "head"), weight.ndim > 1  # norms and biases do not decay
@@ -37,6 +42,21 @@ def build_optimiser(optim: OptimConfig, model: nn.Module) -> Optimizer:
         groups.setdefault((part, decays), empty)["params"].append(weight)
     optimiser: Optimizer = OPTIMISERS[optim.name](list(groups.values()), optim)
     return optimiser
+
+
+def _layers_after(backbone: nn.Module) -> dict[nn.Parameter, int]:
+    """Counts the layers that follow each weight. A layer is an item of an outermost sequence."""
+    starts: list[str] = []
+    for name, module in backbone.named_modules():
+        is_inner = f"{name}.".startswith(tuple(starts))
+        if isinstance(module, nn.Sequential | nn.ModuleList) and not is_inner:
+            starts += [f"{name}.{item}.".lstrip(".") for item, _ in module.named_children()]
+    begun, layer, depths = 0, None, {}
+    for name, weight in backbone.named_parameters():
+        own = next(filter(name.startswith, starts), layer)
+        begun, layer = begun + (own != layer), own
+        depths[weight] = begun
+    return {weight: begun - depth for weight, depth in depths.items()}
 
 
 def sgd(groups: list[dict[str, Any]], optim: OptimConfig) -> Optimizer:

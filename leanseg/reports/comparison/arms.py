@@ -12,8 +12,8 @@ from typing import Any
 from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
 from leanseg.engine.datasets.opening import checked_data
+from leanseg.engine.memory.planning.network import choose_network
 from leanseg.engine.memory.planning.planner import Planner, asked_plan
-from leanseg.engine.memory.planning.resolve import follow_initial_model
 from leanseg.engine.migrations.comparisons import PLANNED, earlier_defaults
 from leanseg.errors import UserError
 from leanseg.files import write_json
@@ -108,8 +108,8 @@ def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
     for arm in (first, *arms):
         if arm.own not in planners:
             cfg = load_config(arm.overrides)
-            follow_initial_model(cfg)
-            planners[arm.own] = Planner(cfg, checked_data(cfg.data, asked_plan(cfg).crop))
+            choose_network(cfg, data_set := checked_data(cfg.data, asked_plan(cfg).crop))
+            planners[arm.own] = Planner(cfg, data_set)
     budget = planners[first.own].peak(planners[first.own].asked)
     sizes = {}
     for arm in arms:

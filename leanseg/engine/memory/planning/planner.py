@@ -91,8 +91,7 @@ class FitPlan(NamedTuple):
 def asked_plan(cfg: Config) -> FitPlan:
     """Reads a config's own plan, with the defaults in place of `auto`."""
     batch = DataConfig.batch if cfg.data.batch == "auto" else cfg.data.batch
-    crop = DataConfig.crop if cfg.data.crop == "auto" else cfg.data.crop
-    return FitPlan(MemoryOptions.of(cfg), batch, crop_size(crop))
+    return FitPlan(MemoryOptions.of(cfg), batch, crop_size(cfg.data.crop))
 
 
 class Planner:
@@ -212,7 +211,7 @@ class Planner:
     def image_scale(self) -> float:
         """The data.image_scale that goes with the config's own crop. Other crops keep it."""
         scale = self.cfg.data.image_scale
-        return image_scale(self.cfg, self.data_set).value if scale == "auto" else float(scale)
+        return float(image_scale(self.cfg, self.data_set).value if scale == "auto" else scale)
 
     @cached_property
     def validation_size(self) -> Size | None:

@@ -3,20 +3,24 @@
 import math
 import textwrap
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import cuda
 
-from leanseg.choices import CUSTOM, DESIGNS, HEADS, SMP, TIMM
-from leanseg.config.data import CUSTOM_SCALE, crop_size
+from leanseg.choices import CUSTOM, DESIGNS, DINOV2, HEADS, SMP, TIMM
+from leanseg.config.data import CUSTOM_SCALE, DataConfig, crop_size
 from leanseg.config.load import typed_keys
 from leanseg.config.schema import Config, OptimConfig
+from leanseg.data.io.scaling import fitted_size, scaled_size
 from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet, Profile
 from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_file
+from leanseg.engine.training.loader_settings import scale_of
 from leanseg.errors import UserError
 from leanseg.tables import text_table
 
+CPU_CROP = 256
 IMAGE_TO_CROP = 1.2  # sides. The image is then larger than most crops, so few are padded
 # In cells of the logits, the least widths of the median class, the lower quartile and the thinnest.
 MEDIAN_CELLS, QUARTILE_CELLS, THINNEST_CELLS = 10, 5, 1
@@ -24,6 +28,7 @@ MAP_CROPS = 4  # an image that holds more than this many crops cannot be seen as
 SCALE_STEP, SMALLEST_SCALE = 0.05, 0.1
 FAST_RATE, FAST_STEPS = 1e-3, 1000
 HEAD_RATE = 2e-3  # the highest with AdamW
+DINOV2_RATE, LOWEST_DINOV2_RATE, DINOV2_DECAY, DINOV2_MULTIPLIER = 1e-4, 2e-5, 0.8, 20.0
 CLASSIFIER_RATE, CLASSIFIER_GAIN = 1e-2, 5  # the highest of each
 MEMORY_SHARE, LOWEST_BETA2 = 0.04, 0.95  # Adam's second moment spans this share of the run
 LONG_STEPS = 5000  # from here on, a run has the usual momentum and schedule
@@ -32,8 +37,33 @@ MOST_BATCHES, STEPS_A_BATCH = 32, 10  # of recalibration
 
 
 class Decision(NamedTuple):
-    value: float
+    """A key's value, and why it was chosen."""
+
+    value: Any
     reason: str
+
+
+def crop(cfg: Config, data_set: DataSet) -> Decision:
+    """Takes the device's usual crop, but no larger a one than the images fill."""
+    on_cpu = cfg.train.device == "cpu" or not (cfg.train.device == "cuda" or cuda.is_available())
+    most = CPU_CROP if on_cpu else DataConfig.crop
+    if data_set.profile:
+        size = fitted_size(*data_set.profile.small_size, cfg.data.longer_side)
+        height, width = scaled_size(*size, scale_of(cfg.data))
+        if (side := 32 * math.ceil(math.sqrt(height * width) / 32)) < most:
+            return Decision(side, f"a larger crop of a {width}×{height} image would add padding")
+    return Decision(most, "a CPU learns sooner from small crops" if on_cpu else "usual on a GPU")
+
+
+def augmentation(cfg: Config, data_set: DataSet) -> Decision:
+    """Mirrors and relights crops. Where the images have no "up", it turns them too."""
+    light = {"name": "RandomBrightnessContrast", "brightness_limit": 0.2, "contrast_limit": 0.2}
+    mirror, light = {"name": "HorizontalFlip", "p": 0.5}, light | {"p": 0.5}
+    if data_set.profile is None or data_set.profile.is_upright:
+        return Decision([mirror, light], "no turns: the images' tops and bottoms differ")
+    height, width = crop_size(cfg.data.crop)
+    turns = [{"name": "D4", "p": 1.0}] if height == width else [mirror, {"name": "VerticalFlip"}]
+    return Decision([*turns, light], "with turns: the images' tops are like their bottoms")
 
 
 def image_scale(cfg: Config, data_set: DataSet) -> Decision:
@@ -57,7 +87,8 @@ def image_scale(cfg: Config, data_set: DataSet) -> Decision:
     if fitting > 1 - 2 * SCALE_STEP:
         return Decision(1.0, f"a crop holds most of a {size} image as it is")
     # Networks from elsewhere are taken to have a decoder, as most do.
-    stride = 4 if cfg.model.name in ("deeplab_plus", SMP, CUSTOM) else cfg.model.output_stride
+    has_decoder = cfg.model.name in ("auto", "unet", "deeplab_plus", SMP, CUSTOM)
+    stride = 4 if has_decoder else cfg.model.output_stride
     least, thin = _least_scale(profile, stride)
     if fitting >= least:
         return Decision(_rounded(fitting), f"a crop then holds most of a {size} image")
@@ -99,6 +130,9 @@ def dice(cfg: Config, data_set: DataSet) -> Decision:
 def rate(cfg: Config, _: DataSet) -> Decision:
     """Raises the rate for timm's A1 weights, which are large beside Adam's steps of fixed size."""
     design, steps = DESIGNS.get(cfg.backbone.name), cfg.train.steps
+    if _is_dinov2(cfg):
+        value = max(LOWEST_DINOV2_RATE, DINOV2_RATE * min(1, math.sqrt(FAST_STEPS / steps)))
+        return Decision(float(f"{value:.2g}"), f"keeps DINOv2's features over {steps:,} steps")
     is_own = cfg.backbone.source != TIMM and cfg.model.name != CUSTOM
     weights = design.imagenet if design and is_own and cfg.model.pretrained is True else ""
     if cfg.init or not weights.endswith(".a1_in1k"):
@@ -107,7 +141,20 @@ def rate(cfg: Config, _: DataSet) -> Decision:
     return Decision(float(f"{value:.2g}"), f"for {steps:,} steps from {weights}")
 
 
+def _is_dinov2(cfg: Config) -> bool:
+    """Whether the backbone is a DINOv2 that has been trained."""
+    return cfg.backbone.name in DINOV2 and bool(cfg.model.pretrained or cfg.init)
+
+
+def layer_decay(cfg: Config, _: DataSet) -> Decision:
+    if _is_dinov2(cfg):
+        return Decision(DINOV2_DECAY, "DINOv2's early layers already suit any image")
+    return Decision(1.0, "only a pretrained DINOv2 needs it")
+
+
 def head_multiplier(cfg: Config, _: DataSet) -> Decision:
+    if _is_dinov2(cfg) and cfg.optim.lr * DINOV2_MULTIPLIER <= HEAD_RATE:
+        return Decision(DINOV2_MULTIPLIER, "a new head has far more to learn than DINOv2")
     if cfg.optim.lr * OptimConfig.head_multiplier <= HEAD_RATE:
         return Decision(OptimConfig.head_multiplier, "a new head learns faster than the backbone")
     value = max(1.0, round(HEAD_RATE / cfg.optim.lr, 1))
@@ -153,9 +200,12 @@ def recalibration(cfg: Config, _: DataSet) -> Decision:
 
 
 RULES: dict[str, Callable[[Config, DataSet], Decision]] = {
+    "data.crop": crop,
     "data.image_scale": image_scale,
+    "data.augment": augmentation,
     "loss.dice": dice,
     "optim.lr": rate,
+    "optim.layer_decay": layer_decay,
     "optim.head_multiplier": head_multiplier,
     "optim.classifier_gain": classifier_gain,
     "optim.momentum": momentum,
@@ -172,7 +222,8 @@ def decide(cfg: Config, data_set: DataSet, *keys: str) -> dict[str, Decision]:
     decisions = {}
     for key in keys:
         section, name = key.split(".")
-        if getattr(getattr(cfg, section), name) == "auto":
+        # data.crop=auto asks for the largest that fits, which is no matter for a rule.
+        if getattr(getattr(cfg, section), name) == (None if key == "data.crop" else "auto"):
             if section == "optim" and cfg.optim.name != "adamw":
                 decisions[key] = Decision(getattr(OptimConfig, name), "only AdamW has a rule")
             else:
@@ -184,6 +235,12 @@ def decide(cfg: Config, data_set: DataSet, *keys: str) -> dict[str, Decision]:
 
 
 def say_decisions(decisions: dict[str, Decision]) -> None:
-    if rows := [[f"{key}={one.value:g}", printable(one.reason)] for key, one in decisions.items()]:
+    """Prints each choice beside its reason."""
+
+    def shown(value: Any) -> str:
+        return "[...]" if isinstance(value, list) else value if type(value) is str else f"{value:g}"
+
+    rows = [[f"{key}={shown(one.value)}", printable(one.reason)] for key, one in decisions.items()]
+    if rows:
         print("Chosen for this data, unless you set them:")
         print(textwrap.indent(text_table(rows), "  "))

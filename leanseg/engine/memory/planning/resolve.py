@@ -7,17 +7,17 @@ from copy import deepcopy
 import numpy as np
 import torch
 
-from leanseg.choices import CUSTOM
 from leanseg.config.data import CustomDataConfig, crop_size
 from leanseg.config.load import typed_keys
-from leanseg.config.schema import BASELINES, BackboneConfig, Config
+from leanseg.config.schema import BASELINES, Config
 from leanseg.data.io.windows import histogram
 from leanseg.data.source import IGNORE, DataSet
 from leanseg.engine.device import pick_precision
 from leanseg.engine.memory.planning.auto import resolve_auto
+from leanseg.engine.memory.planning.network import choose_network
 from leanseg.engine.memory.planning.planner import image_sizes
 from leanseg.engine.memory.planning.recipe import RULES, Decision, decide, say_decisions
-from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_file
+from leanseg.engine.records.weights import weights_file
 from leanseg.engine.training.loader_settings import scale_of
 from leanseg.errors import UserError
 
@@ -31,9 +31,8 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
     """Returns a copy of the config with a value for every `auto`, and prints the choices."""
     cfg = deepcopy(cfg)
     cfg.train.precision = pick_precision(cfg, device)
-    if not cfg.resume:
-        follow_initial_model(cfg)
-    decisions = decide(cfg, data_set, "data.image_scale", "loss.dice")  # both cost memory
+    decisions = {} if cfg.resume else choose_network(cfg, data_set)
+    decisions |= decide(cfg, data_set, "data.image_scale", "loss.dice")  # both cost memory
     cfg = resolve_auto(cfg, data_set)
     _require_a_variance(cfg, ranks)
     train = cfg.train
@@ -100,37 +99,3 @@ def _require_a_variance(cfg: Config, ranks: int) -> None:
             f"data.crop={cfg.data.crop} with data.batch=1 leaves batch norm one value a channel. "
             f"Use data.crop={2 * stride} or more, data.batch=2, or bn.frozen=true."
         )
-
-
-def follow_initial_model(cfg: Config) -> None:
-    """Takes the network's keys from the leanseg model that init= names, unless they were typed."""
-    if not cfg.init:
-        return
-    given, path = typed_keys(cfg), weights_file(cfg.init)
-    cfg.init = str(path)
-    if "experiment" in given or not is_leanseg_model(path):
-        return
-    spec = read_info(path).spec
-    if CUSTOM in (spec.head, cfg.model.name):
-        if cfg.model.name != CUSTOM:
-            raise UserError(f"{path} is a network of your own: name it, with model=custom.")
-        return
-    source, _, backbone = spec.backbone.rpartition(":")
-    if not {"backbone", "backbone.name"} & given:
-        cfg.backbone.source = source or BackboneConfig.source
-    if not {"model", "model.name"} & given:
-        cfg.model.arch = spec.smp_arch
-    for key, value in {
-        "model.name": spec.head.partition(":")[0],
-        "backbone.name": backbone,
-        "model.output_stride": spec.output_stride,
-        "model.aux": spec.aux,
-        "model.head_channels": spec.head_channels,
-        "bn.activation": spec.activation,
-        "bn.activation_param": spec.activation_param,
-    }.items():
-        section, name = key.split(".")
-        typed = key.removesuffix(".name")
-        if not {key, typed} & given and getattr(getattr(cfg, section), name) != value:
-            setattr(getattr(cfg, section), name, value)
-            print(f"{typed}={value}, as in the model given by init=.")

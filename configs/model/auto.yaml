@@ -1,0 +1,2 @@
+# The U-Net, unless init= names another head
+name: auto
