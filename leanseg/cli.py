@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from leanseg import clock
 from leanseg.config.help import COMMANDS, command_help, overview
 from leanseg.config.values import nearest
 from leanseg.errors import UserError, exit_status
@@ -25,6 +26,7 @@ SHORT = {"-c": "--cfg", "-i": "--info"}
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command line, and returns its exit status."""
+    clock.restart()
     command, *words = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     with exit_status() as end:
         if text := _help_for(command, words):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from leanseg import clock
 from leanseg.api.arguments import Classes, Overrides, configured
 from leanseg.api.state import as_it_was
 from leanseg.config.given import Callback, Given
@@ -41,6 +42,7 @@ def train(
     loss: loss(logits, masks), given full-size float32 logits and int64 masks.
     callbacks: functions that get each line of metrics.jsonl as a dict, on rank 0.
     """
+    clock.restart()
     if train_set is None and val_set is not None:
         raise UserError("val_set= needs a train_set=. To score a model, use leanseg.evaluate.")
     with as_it_was(), ExitStack() as stack:

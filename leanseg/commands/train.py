@@ -26,6 +26,7 @@ from leanseg.engine.records.final_table import final_table
 from leanseg.engine.records.summary import SUMMARY, Summary
 from leanseg.engine.records.weights import FILE_NAME
 from leanseg.engine.training import start
+from leanseg.engine.training.deadline import Deadline
 from leanseg.engine.training.stopping import saying_how_to_resume
 from leanseg.engine.training.trainer import Trainer
 from leanseg.engine.training.world import RunContext, World
@@ -35,6 +36,7 @@ from leanseg.processes import program, shell_line
 from leanseg.reports.baseline import baseline_summary, check_baseline
 from leanseg.reports.finished import finished_summary
 from leanseg.reports.pages.run import write_run_page
+from leanseg.reports.twin import TRIAL_STEPS
 
 UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
 
@@ -57,8 +59,13 @@ def run(cfg: Config) -> Run:
         with saying_how_to_resume(cfg, context):
             summary = context.world.on_rank_zero(lambda: finished_summary(cfg, context.folder))
             if summary is None:
-                cfg, data_set = _prepare(cfg, context)
-                summary = _train(cfg, data_set, context)
+                asked, (cfg, data_set) = cfg, _prepare(cfg, context)
+                trial = TRIAL_STEPS[pick_device(cfg).type]
+                deadline = Deadline(asked, cfg, context.world, trial) if cfg.train.time else None
+                summary = _train(cfg, data_set, context, deadline)
+                if deadline and deadline.leaves_out_twin():
+                    print("To save time, the twin is left out. baseline=memory keeps time for it.")
+                    cfg = replace(cfg, baseline="none")
                 summary = _compare_with_baseline(summary, cfg, data_set, context)
         _write_report(summary, cfg, context)
     return Run(context.folder.absolute(), summary)
@@ -81,17 +88,20 @@ def _prepare(cfg: Config, context: RunContext) -> tuple[Config, DataSet]:
     return cfg, data_set
 
 
-def _train(cfg: Config, data_set: DataSet, context: RunContext) -> Summary:
+def _train(
+    cfg: Config, data_set: DataSet, context: RunContext, deadline: Deadline | None
+) -> Summary:
     """Trains to the last step, or says what would fit if memory runs out."""
     folder, world, stop = context
     summary = trainer = None
     if not world.on_rank_zero(lambda: surely_too_large(cfg, data_set)):
         start.describe_run(cfg, data_set, folder, world)
         with suppress_out_of_memory():
-            trainer = Trainer.build(cfg, data_set, context)  # a resume loads its checkpoint here
+            trainer = Trainer.build(cfg, data_set, context, deadline=deadline)  # or resumes
+            saved = deadline.to_save() if deadline else cfg
             with stop.listening():  # a signal now saves the run, and ends it between two steps
                 # Only now, so that a resume which is refused leaves the run as it was.
-                world.on_rank_zero(lambda: start.save_config(cfg, data_set, folder))
+                world.on_rank_zero(lambda: start.save_config(saved, data_set, folder))
                 trainer.fit()  # for each step: load, forward, backward, update, validate, save
             summary = trainer.summary() | leak_count(data_set)
     del trainer  # the twin needs the room
@@ -139,7 +149,7 @@ def _write_report(summary: Summary, cfg: Config, context: RunContext) -> None:
 def _report_page(cfg: Config, folder: Path, summary: Summary) -> Path | None:
     """Writes report.html. The demo's page also estimates the saving at a real size."""
     estimate = None
-    if is_the_demo(cfg, summary):
+    if is_the_demo(cfg, summary) and not cfg.train.time:
         write_run_page(folder, summary)  # in case the estimate is interrupted
         with suppress(UserError, RuntimeError, MemoryError):  # the run does not depend on it
             estimate = real_size()

@@ -110,7 +110,7 @@ KEYS = {
         data data.root data.crop data.batch data.image_scale
         optim optim.lr optim.schedule loss.dice loss.focal loss.ohem memory.recompute memory.budget
         train.steps train.epochs train.precision train.ema train.monitor train.patience
-        train.recalibrate baseline init out seed resume""",
+        train.time train.recalibrate baseline init out seed resume""",
     "check": """data data.root data.skip_bad out
         data.pairs data.layout data.images data.masks data.mask_suffix data.classes data.ignore
         data.mask_values data.train data.val data.label_field data.no_data data.bands""",

@@ -45,6 +45,7 @@ USUAL_NAMES = {
     "train.patience": "early_stopping early_stopping_patience",
     "train.precision": "amp half fp16 bf16 mixed_precision",
     "train.steps": "max_steps max_iters iters iterations",
+    "train.time": "max_time time_limit time_budget timeout",
     "train.validate_every": "val_interval val_check_interval eval_steps",
 }
 # A word in OmegaConf's message about a wrong type, and what the user should give instead.

@@ -63,6 +63,7 @@ MAY_CHANGE = (
     "train.patience",
     "train.precision",
     "train.steps",
+    "train.time",
     "train.validate_every",
 )
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from leanseg import choices
 from leanseg.choices import CUSTOM, SMP, TIMM
+from leanseg.clock import parse_time
 from leanseg.config import commands
 from leanseg.config.data import DataConfig
 from leanseg.config.given import Given
@@ -176,6 +177,8 @@ class TrainConfig(Section):
     image), in 300 to 40,000 steps."""
     epochs: float | None = number(None, 0.001)
     """Sets the steps, at one crop an image, unless `train.steps` is on the command line."""
+    time: str | None = None
+    """The time in which the command ends, such as `45m` or `1h30m`, with its schedule complete."""
     accumulate: int = count(1, 1)
     """Gradient accumulation: batches for each step."""
     precision: str = choice("auto", ("auto", "fp32", "tf32", "bf16", "fp16"))
@@ -200,8 +203,12 @@ class TrainConfig(Section):
     """Batches that measure the norms' statistics before each validation, or `auto`."""
 
     def __post_init__(self) -> None:
-        self.patience = self.patience or 0
+        self.patience, _ = self.patience or 0, self.seconds  # which refuses a wrong time
         super().__post_init__()
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.time is None else parse_time(self.time)
 
 
 @dataclass

@@ -37,9 +37,14 @@ NOT_SCORED = "The baseline's weights cannot be scored on this data, so its mIoU 
 
 
 def check_baseline(cfg: Config) -> None:
-    """Refuses a `baseline=` folder that holds no finished run, before training costs any time."""
+    """Refuses a `baseline=` that can give no result, before training costs any time."""
     if cfg.baseline not in BASELINES:
         read_summary(Path(cfg.baseline))
+    if cfg.baseline == "train" and cfg.train.time and "inplace" in cfg.bn.name:
+        raise UserError(
+            "With baseline=train the twin must make as many steps as the run, so train.time could "
+            "not be kept. Add baseline=none or baseline=memory, or use train.steps in its place."
+        )
 
 
 def baseline_summary(cfg: Config, data_set: DataSet, context: RunContext) -> Summary | None:

@@ -124,4 +124,4 @@ def how_to_go_on(summary: Summary) -> str:
     if summary.get("stopped_early"):
         count = summary["without_gain"]
         return f"It stopped early: to train it further, set train.patience above {count}, or to 0."
-    return "To train it for longer, raise train.steps."
+    return "To train it for longer, raise train.steps, or train.time if that ended it."

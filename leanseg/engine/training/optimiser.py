@@ -11,9 +11,9 @@ from leanseg.config.schema import OptimConfig
 from leanseg.models.heads.base import classifiers
 
 
-def lr_scale(optim: OptimConfig, steps: int, done: int) -> float:
+def lr_scale(optim: OptimConfig, steps: int, done: int, progress: float | None = None) -> float:
     """The share of the peak learning rate after `done` steps: a linear warm-up times the decay."""
-    decay = SCHEDULES[optim.schedule](min(1.0, done / steps), optim.power)
+    decay = SCHEDULES[optim.schedule](min(1.0, progress or done / steps), optim.power)
     return decay * min(1.0, (done + 1) / (optim.warmup_steps + 1))
 
 

@@ -30,6 +30,9 @@ class ProgressBar:
         )
         self.close = self.bar.close
 
+    def resize(self, steps: int) -> None:
+        self.steps = self.bar.total = steps
+
     def show(self, done: int, text: str) -> None:
         if not self.bar.disable:
             self.bar.set_postfix_str(text, refresh=False)

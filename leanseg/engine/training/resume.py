@@ -70,7 +70,7 @@ def check_changes(checkpoint: Checkpoint, new: Setting, cfg: Config, say: Say) -
             f"and would now take {new['images_per_step']}. Keep the product of data.batch, "
             "train.accumulate and the number of ranks the same."
         )
-    if steps < done:
+    if steps < done and not cfg.train.time:  # with it, the steps are yet to be counted
         raise UserError(f"train.steps={steps}, but {done} are done: use {done} or more.")
     inexact = "so the losses will differ from those of a run left alone."
     for key, what in (("images", "training images"), ("ranks", "ranks"), ("threads", "threads")):
@@ -78,7 +78,7 @@ def check_changes(checkpoint: Checkpoint, new: Setting, cfg: Config, say: Say) -
             say(f"The number of {what} changes from {old[key]} to {new[key]}, {inexact}")
     length, warmup, power = old["schedule"]
     was = old["lr"] * lr_scale(replace(cfg.optim, warmup_steps=warmup, power=power), length, done)
-    if was != (now := new["lr"] * lr_scale(cfg.optim, steps, done)):
+    if was != (now := new["lr"] * lr_scale(cfg.optim, steps, done)) and not cfg.train.time:
         say(f"The learning rate at step {done + 1} changes from {was:.3g} to {now:.3g}.")
 
 

@@ -12,14 +12,16 @@ A resume trusts no stored score, since the data may have changed, and validates 
 from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from math import ceil, isqrt
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
+from leanseg import clock
 from leanseg.config.schema import Config
-from leanseg.data.source import Source
+from leanseg.data.source import Source, Subset
 from leanseg.engine.inference.findings import Findings, save_findings
 from leanseg.engine.migrations.stored import logged_step
 from leanseg.engine.records.log import RunLog
@@ -55,13 +57,12 @@ class Scorer:
         self.train, self.label = self.cfg.train, self.cfg.bn.name
         self.monitor = Monitor.among(self.info.classes, self.train.monitor)
         self._saved: SavedWeights | None = None
+        self._batches = 0 if self.train.recalibrate == "auto" else self.train.recalibrate
 
     def validate(self, history: History, log: RunLog | None, earlier: Record | None = None) -> None:
         """Scores the present step. `earlier` is its score from before a resume, if it has one."""
         with self.step.scored_weights():
-            if self.plain_loader and self.train.recalibrate not in (0, "auto"):
-                with closing(self._plain_images(self.plain_loader)) as batches:
-                    self.step.recalibrate(batches)
+            self._recalibrate(self._batches)
             findings, sheet = validate(self.step, self.val, self.info, self.context, self.loader)
             record, score = self._record(findings, history.done, earlier), self.monitor.of_record
             # The later wins a tie. A record that only repeats the best leaves the file alone.
@@ -84,6 +85,18 @@ class Scorer:
         if self.train.patience and history.without_gain:
             parts.append(f"no gain ({history.without_gain} of {self.train.patience})")
         self.world.say(f"{self.label} {history.done}/{self.train.steps}: val {', '.join(parts)}")
+
+    def rehearse(self) -> float:
+        """Does a part of a validation's work, and estimates the seconds that the rest takes."""
+        turns, batches = ceil(len(self.val) / self.world.size), isqrt(self._batches)
+        part = Subset(self.val, range(0, len(self.val), isqrt(turns - 1) + 1))
+        with self.step.scored_weights():
+            began = clock.elapsed()
+            self._recalibrate(batches)
+            middle = clock.elapsed()
+            validate(self.step, part, self.info, self.context, self.loader)
+            rest = (clock.elapsed() - middle) * (turns / ceil(len(part) / self.world.size) - 1)
+        return rest + (middle - began) * (self._batches / batches - 1 if batches else 0)
 
     def read_saved(self, best: Record) -> None:
         """Reads the run's weights file for `score_again`. `best` is the checkpoint's record."""
@@ -130,9 +143,14 @@ class Scorer:
             return record | earlier  # an older release's record gains the scores that it lacks
         return record
 
-    def _plain_images(self, loader: Loader) -> Generator[Tensor]:
-        with closing(loader.batches(0, self.train.recalibrate)) as batches:
-            for _ in range(self.train.recalibrate):
+    def _recalibrate(self, count: int) -> None:
+        if self.plain_loader and count:
+            with closing(self._plain_images(self.plain_loader, count)) as batches:
+                self.step.recalibrate(batches)
+
+    def _plain_images(self, loader: Loader, count: int) -> Generator[Tensor]:
+        with closing(loader.batches(0, count)) as batches:
+            for _ in range(count):
                 with halting_together(self.context):  # or synchronised norms would wait
                     images = next(batches)[0]
                 yield images

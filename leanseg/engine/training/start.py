@@ -131,19 +131,20 @@ def describe_run(cfg: Config, data_set: DataSet, folder: Path, world: World) -> 
     where += f", {world.size} ranks" if world.size > 1 else ""
     name = "from Python" if "train_set" in cfg.from_python else cfg.data.name
     batches = f"{train.accumulate} batches of " if train.accumulate > 1 else ""
+    length = f"{train.time} at most, in" if train.time else f"{train.steps:,}"
     print(
         f"Run:     {folder}\n"
         f"Model:   {model_spec(cfg, data_set).title}, bn={cfg.bn.name}, "
         f"back end: {layer_backend(cfg)}\n"
         f"Data:    {name}, {len(data_set.classes)} classes, {len(data_set.train):,} "
         f"training and {len(data_set.val):,} validation images\n"
-        f"Plan:    {train.steps:,} steps of {batches}{cfg.data.batch}×{height}×{width}, "
+        f"Plan:    {length} steps of {batches}{cfg.data.batch}×{height}×{width}, "
         f"{cfg.optim.name}, {train.precision}, on {where}"
     )
     if train.compile and (level := cfg.memory.recompute) != "none":
         print(f"Note:    With memory.recompute={level}, the network runs without compiling.")
     # The first validation is always a gain, and the last comes too late to stop anything.
     every = train.validate_every or train.steps
-    if train.patience and (train.patience + 1) * every >= train.steps:
+    if train.patience and not train.time and (train.patience + 1) * every >= train.steps:
         fix = "Validate more often with train.validate_every."
         print(f"Note:    train.patience={train.patience} cannot stop so short a run. {fix}")

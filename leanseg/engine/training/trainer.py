@@ -25,6 +25,7 @@ from leanseg.engine.records.final_table import why_stopped
 from leanseg.engine.records.log import RunLog
 from leanseg.engine.records.summary import History, Summary
 from leanseg.engine.training import resume
+from leanseg.engine.training.deadline import FIRST_STEPS, Account, Deadline
 from leanseg.engine.training.loader import Loader
 from leanseg.engine.training.loader_settings import LoaderSettings
 from leanseg.engine.training.model import load_first_weights, make_model, model_info, model_spec
@@ -56,6 +57,7 @@ class Trainer:
     setting: resume.Setting  # saved with each checkpoint, for a resume to compare
     loader_settings: LoaderSettings | None = None  # watches the loader's speed
     callbacks: Sequence[Callback] = ()
+    deadline: Deadline | None = None  # for train.time. It changes cfg.train.steps on the way
 
     def __post_init__(self) -> None:
         self.folder, self.world, self.stop = self.context
@@ -75,6 +77,7 @@ class Trainer:
         context: RunContext,
         say: resume.Say = print,
         twin_of: Path | None = None,  # the run whose normalisation it shares
+        deadline: Deadline | None = None,
     ) -> Self:
         """Makes a trainer with the run's first weights, or with those of its last checkpoint."""
         device, (folder, world, _) = pick_device(cfg), context
@@ -103,7 +106,9 @@ class Trainer:
         scorer = Scorer(cfg, context, step, data_set.val, info, loader, loading.plain_loader)
         scorer.keeps_findings = loading.advises = not twin_of  # its run reports and warns
         callbacks = cfg.given.callbacks if cfg.given and not twin_of else ()
-        trainer = cls(cfg, context, step, loader, scorer, setting, loading, callbacks)
+        trainer = cls(cfg, context, step, loader, scorer, setting, loading, callbacks, deadline)
+        if deadline and checkpoint:
+            deadline.begin(checkpoint["history"]["done"], Account(**checkpoint.get("time", {})))
         if checkpoint:
             trainer.restore(checkpoint, say)
         trained_at(model, info.crop)
@@ -128,10 +133,11 @@ class Trainer:
     def fit(self, trial: int | None = None) -> History:
         """Trains to the end, or until it stops early. A `trial` only measures that many steps."""
         cfg, history, device = self.cfg, self.history, self.step.device
-        self._start, self._saved, self._end = history.done, history.done, trial or cfg.train.steps
+        self._start, self._saved, self._trial = history.done, history.done, trial
         self._last_event = timing_event(device)
         self._bar = ProgressBar(self.label, history.done, self._end, self.world)
-        batches = self.loader.batches(history.done, self._end, pinned=device.type == "cuda")
+        most = self.deadline.limit if self.deadline else self._end
+        batches = self.loader.batches(history.done, most, pinned=device.type == "cuda")
         with calling(self.callbacks, self.stop) as listener, ExitStack() as stack:
 
             def open_log() -> None:
@@ -152,6 +158,7 @@ class Trainer:
                     self._train_step(batches)
                     if history.done % READ_EVERY[device.type] == 0 or history.done == self._end:
                         self._record()
+                    self._keep_time()
             except Halt as halt:
                 self._record()
                 if not trial and history.done > self._saved:
@@ -185,6 +192,22 @@ class Trainer:
             **({"old_costs": True} if self._has_old_costs else {}),
         }
 
+    @property
+    def _end(self) -> int:
+        return int(self._trial or self.cfg.train.steps)
+
+    def _keep_time(self) -> None:
+        """Counts the steps that train.time leaves, whenever the device has caught up."""
+        deadline, done = self.deadline, self.history.done
+        if deadline and not (self._pending and deadline.account.validation):
+            self._record()
+            deadline.count(done)
+            if self._start + FIRST_STEPS == done < self._end and not deadline.account.validation:
+                rest = max(self.world.gather(self.scorer.rehearse()))
+                self._save()
+                deadline.count(done, validated=True, extra=rest)
+            self._bar.resize(self._end)
+
     def _train_step(self, upcoming: Iterator[Any]) -> None:
         """Loads a step's batches and launches it. `_record` reads its results later."""
         cfg, step, done, asked = self.cfg, self.step, self.history.done, time.perf_counter()
@@ -192,7 +215,8 @@ class Trainer:
             loaded = [next(upcoming) for _ in range(self.loader.accumulate)]
             wait = time.perf_counter() - asked
         batches = [(images, masks) for images, masks, _ in loaded]
-        scale = lr_scale(cfg.optim, cfg.train.steps, done)
+        progress = self.deadline.advance(done) if self.deadline else None
+        scale = lr_scale(cfg.optim, cfg.train.steps, done, progress)
         if done == self._start and self.world.size > 2:
             # DDP regroups its buckets after one backward pass, which changes the order of sums
             # over three or more ranks. A resumed run has to add in the order of one left alone.
@@ -231,6 +255,8 @@ class Trainer:
         return number == first or is_last or self._validates(number)
 
     def _validates(self, done: int) -> bool:
+        if self.deadline:
+            return self.deadline.validates(done, (self.history.latest or {}).get("val_step", 0))
         every = self.cfg.train.validate_every
         return bool(every) and done > 0 and done % every == 0
 
@@ -291,14 +317,19 @@ class Trainer:
         # One skipped step is chance. More may mean divergence: keep the checkpoints from before.
         if len(self._failures) < 2 or history.has_ended(train):
             self._save()
+        if validates and self.deadline:
+            self.deadline.count(done, validated=True)
 
     def _save(self) -> None:
         def save() -> None:
             assert self._log is not None
             content = {"state": self.step.state_dict(), "history": asdict(self.history)}
             content |= {"setting": self.setting, "log_lengths": self._log.sync()}
+            content |= {"time": asdict(self.deadline.account)} if self.deadline else {}
             save_checkpoint(self.folder, self.history.done, content)
 
+        if self.deadline:
+            self.deadline.now()  # the checkpoint has the time spent
         self.world.on_rank_zero(save)
         self._saved = self.history.done
 

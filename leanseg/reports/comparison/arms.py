@@ -139,6 +139,8 @@ def _checked(arm: Arm, mode: str) -> Arm:
     for override in filter(_is_ours, arm.own):
         raise UserError(f"{override} belongs to the whole comparison. Take it out of the arm.")
     cfg = load_config(arm.overrides)
+    if cfg.train.time:
+        raise UserError("with train.time, the machine's load would set its steps. Use train.steps.")
     if mode == "same_settings" and cfg.memory.budget is not None:
         return arm
     if "auto" in (cfg.data.batch, cfg.data.crop):

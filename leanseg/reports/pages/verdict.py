@@ -42,6 +42,10 @@ def _alone(summary: Summary, cfg: Config, failure: str | None) -> Verdict:
     if cfg.baseline in BASELINES and cfg.bn.name.startswith("standard"):
         details = ["With bn=inplace, a run is compared with a twin that has standard batch norm."]
         return Verdict("This run has standard batch norm, so it has no twin.", details)
+    if cfg.train.time and summary.get("finished"):
+        return Verdict(
+            "The twin was left out to save time.", ["baseline=memory keeps time for it."]
+        )
     cause = failure or "It was stopped, or is still running. Resume the run to finish it."
     return Verdict("The run is complete, but its baseline has not finished.", [cause])
 
