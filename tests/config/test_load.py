@@ -81,7 +81,7 @@ def test_bn_changes_nothing_but_the_norm():
         ("train.device=gpu", "Choices: auto, cpu, cuda."),
         ("data.layout=coco", "data=custom"),
         ("train.precision=bfloat16", "Choices: auto, fp32, tf32, bf16, fp16."),
-        ("model.output_stride=32", "Choices: 8, 16."),
+        ("model.output_stride=4", "Choices: 8, 16, 32."),
         ("baseline=trian", "baseline=train?"),
         ("memory.budget=11", "11GiB"),
         ("data.batch=0", "from 1 up"),
@@ -109,7 +109,7 @@ def test_paths_are_taken_as_typed(path):
 
 
 @pytest.mark.parametrize(
-    "override", ["data.foo=1", "mosaic=1", "+optim.nesterov=true", "model=unet", "baseline=other"]
+    "override", ["data.foo=1", "mosaic=1", "+optim.nesterov=true", "model=fcn", "baseline=other"]
 )
 def test_nothing_is_guessed_from_afar(override):
     with pytest.raises(UserError) as error:

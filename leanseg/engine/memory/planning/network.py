@@ -53,7 +53,10 @@ def _backbone(cfg: Config) -> Decision:
 
 
 def steps_in_time(cfg: Config, backbone: str) -> int:
-    """Roughly how many steps fit in train.time, from the device's speed at one matrix product."""
+    """Roughly how many steps fit in train.time, from the device's speed at one matrix product.
+
+    Any other backbone than QUICK counts as BEST.
+    """
     device, width = pick_device(cfg), DINOV2[BEST].width
     height, across = crop_size(cfg.data.crop)
     images = (2 if cfg.data.batch == "auto" else cfg.data.batch) * cfg.train.accumulate

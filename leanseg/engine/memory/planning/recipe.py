@@ -229,7 +229,7 @@ def decide(cfg: Config, data_set: DataSet, *keys: str) -> dict[str, Decision]:
             else:
                 decisions[key] = RULES[key](cfg, data_set)
             setattr(getattr(cfg, section), name, decisions[key].value)
-    if cfg.data.longer_side and cfg.data.image_scale != 1:
+    if cfg.data.longer_side and cfg.data.image_scale not in (1, "auto"):
         raise UserError("data.longer_side and data.image_scale both set the size. Leave one out.")
     return decisions
 

@@ -14,7 +14,7 @@ from leanseg.data.io.windows import histogram
 from leanseg.data.source import IGNORE, DataSet
 from leanseg.engine.device import pick_precision
 from leanseg.engine.memory.planning.auto import resolve_auto
-from leanseg.engine.memory.planning.network import choose_network
+from leanseg.engine.memory.planning.network import choose_network, steps_in_time
 from leanseg.engine.memory.planning.planner import image_sizes
 from leanseg.engine.memory.planning.recipe import RULES, Decision, decide, say_decisions
 from leanseg.engine.records.weights import weights_file
@@ -37,7 +37,9 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
     _require_a_variance(cfg, ranks)
     train = cfg.train
     by_epochs = train.epochs and not cfg.resume and "train.steps" not in typed_keys(cfg)
-    if train.steps == "auto" or by_epochs:  # epochs also beat the steps of a preset or a recipe
+    if train.steps == "auto" and train.time and not train.epochs:
+        train.steps = steps_in_time(cfg, cfg.backbone.name)  # for the rules; the clock decides
+    elif train.steps == "auto" or by_epochs:  # epochs also beat the steps of a preset or a recipe
         train.steps = run_length(cfg, data_set, cfg.data.batch * train.accumulate * ranks)
         if not train.epochs:
             aim = f"about {PASSES} passes over the images, within {FEWEST_STEPS} to {MOST_STEPS:,}"
