@@ -103,6 +103,8 @@ def check_items(
     classes: Sequence[str] | None,
     val_share: float,
     earlier: Earlier = NO_RUN,
+    folds: int | None = None,
+    fold: int = 0,
 ) -> Report:
     """Checks a user's items. Either set may be None. Without `classes`, the masks count them."""
     train, val = _whole(train_set, "train_set"), _whole(val_set, "val_set")
@@ -116,7 +118,8 @@ def check_items(
         former = saved_again(earlier.entries, digests, whole)
         splits = [was or split_in(rows) for was, rows in zip(former, matched, strict=True)]
         given = splits if earlier.binding else blank
-        return Plan(given, draws, share_of_new(val_share, earlier.gone(matched)), blank, splits)
+        share = share_of_new(val_share, earlier.gone(matched))
+        return Plan(given, draws, share, blank, splits, None if earlier.binding else folds, fold)
 
     if classes is None:
         classes = numbered_classes(1 + max(_highest_label(train), _highest_label(val)))

@@ -161,4 +161,6 @@ class DataSet:
     deep: bool = False  # the images have more than 8 bits
     no_data: float | None = None  # the value that marks it, if all images have the same
     leaks: Mapping[str, int] = field(default_factory=dict)  # by split: images that were trained on
+    leaking: frozenset[str] = frozenset()  # the fingerprints of those images
+    groups: Mapping[str, int] = field(default_factory=dict)  # by name: related images share one
     tables: "RunTables | None" = None  # for a run to store; a public data set needs none

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from leanseg.data.check.folds import POOLED, fold_numbers
 from leanseg.data.check.hold_out import hold_out
 from leanseg.data.check.problems import Problem, counted
-from leanseg.data.check.related import Relations, relate
+from leanseg.data.check.related import Chosen, Relations, relate
 from leanseg.data.check.sample import Split, count_pixels
 from leanseg.data.check.sweep import sweep
 from leanseg.data.io.cache_files import digest
@@ -25,6 +26,8 @@ class Plan:
     share: float  # of the pairs, for val
     families: Sequence[str]  # pairs with the same one stay together; "" is none
     preferred: Sequence[str] = ()  # for free pairs: their splits in an earlier run, or ""
+    folds: int | None = None  # if given, val is one `fold` of all pairs in train and val
+    fold: int = 0
 
 
 def relations_of(
@@ -46,10 +49,20 @@ def relations_of(
 def divided(whole: Split, plan: Plan, relations: Relations, notes: list[str]) -> list[str]:
     """Chooses each pair's split, and says so in `notes`. A bad pair without one goes to train."""
     chosen, good = [split or "train" for split in plan.splits], list(whole.good)
-    if all(plan.splits[index] for index in good):
+    if not good or (all(plan.splits[index] for index in good) and not plan.folds):
         return chosen
     pixels = np.array([count_pixels([sample]) for sample in whole.good.values()])
     given, draws = np.array(plan.splits, object)[good], np.array(plan.draws)[good]
+    if plan.folds:
+        pool = np.isin(given, POOLED)
+        numbers = fold_numbers(relations.groups()[pool], draws[pool], pixels[pool, :-1], plan.folds)
+        for index, number in zip(np.array(good)[pool], numbers, strict=True):
+            chosen[index] = "val" if number == plan.fold else "train"
+        notes.append(
+            f"Train and val are divided into {plan.folds} folds, and val is data.fold={plan.fold}. "
+            "Groups and related images stay together."
+        )
+        return chosen
     fixed = np.where(given == "", np.array(plan.preferred or plan.splits, object)[good], given)
     alone = np.arange(len(good))
     copies = replace(relations, links=relations.links[:0], scenes=alone)
@@ -79,8 +92,8 @@ def divided(whole: Split, plan: Plan, relations: Relations, notes: list[str]) ->
 
 def find_leaks(
     relations: Relations, names: Sequence[str], homes: Sequence[str], seen: Sequence[bool]
-) -> tuple[dict[str, int], list[Problem]]:
-    """Counts the images of val and test that show what was trained on, with a warning for each.
+) -> tuple[Chosen, list[Problem]]:
+    """Marks the images of val and test that show what was trained on, with a warning for each.
 
     `homes` are the images' splits, and `seen` says which an earlier run has trained on.
     """
@@ -104,4 +117,4 @@ def find_leaks(
             fault = f"is in {split}, and overlaps or looks the same as {other} in train"
         advice = "so its score will flatter the model. Keep related images in one split."
         problems.append(Problem(names[at], f"{fault}, {advice}", error=False))
-    return {name: int(leaking[splits == name].sum()) for name in ("val", "test")}, problems
+    return leaking, problems

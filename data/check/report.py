@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,8 @@ def check(
         parts = {name: [i for i, own in enumerate(chosen) if own == name] for name in sources}
         splits = {name: whole.part(own) for name, own in parts.items() if own or name != "test"}
     names = [split.source.name(index) for _, split, index in good]
-    leaks, warnings = find_leaks(relations, names, homes, earlier)
+    leaking, warnings = find_leaks(relations, names, homes, earlier)
+    leaks = Counter(compress(homes, leaking))
 
     samples = _good_samples(splits)
     for name, one in samples:
@@ -123,7 +125,9 @@ def check(
         test=splits["test"].without_bad() if "test" in splits else None,
         classes=classes,
         notes=tuple(notes),
-        leaks=leaks,
+        leaks={name: leaks[name] for name in ("val", "test")},
+        leaking=frozenset(one.source.fingerprint(i) for _, one, i in compress(good, leaking)),
+        groups=dict(zip(names, relations.groups().tolist(), strict=True)),
     )
     usable = _with_statistics(usable, list(splits["train"].good.values()) or every, every)
     sketches = list(map(whole.sketch, range(len(chosen))))

@@ -41,6 +41,8 @@ def check_export(
     and `all_val` puts every pair in val.
     """
     tree, recalled = Tree(root, options.encoding), None
+    if earlier.binding or all_val:  # a run's fold is in its tables, and means nothing elsewhere
+        options = replace(options, folds=None)
     if earlier.binding:
         recalled = recall(tree, options, earlier, lambda: open_export(tree, options))
     if recalled is None:
@@ -120,7 +122,8 @@ def _checked(
         if earlier.binding and not all_val:
             splits = [was or split for was, split in zip(former, splits, strict=True)]
         liked = [own or was for own, was in zip(preferred, former, strict=True)]
-        return Plan(splits, [draw(family(p)) for p in pairs], options.val_share, families, liked)
+        draws = [draw(family(pair)) for pair in pairs]
+        return Plan(splits, draws, options.val_share, families, liked, options.folds, options.fold)
 
     def seen(whole: Split) -> list[bool]:
         areas = [str(pair.area or "") for pair in pairs]

@@ -25,6 +25,8 @@ class Options:
     train: str | Sequence[str] | None = None
     val: str | Sequence[str] | None = None
     val_share: float = 0.2
+    folds: int | None = None
+    fold: int = 0
     bands: Sequence[int] | None = None
     longer_side: int | None = None
     antialias: bool = False

@@ -43,7 +43,9 @@ def configured(
     if given.loss is not None:
         _require_defaults(cfg.loss, LossConfig(), LOSS_KEYS, "loss= is the whole loss")
     if given.has_data:
-        held_out = ("val_share",) if given.val_set is None else ()
+        if {"train_set", "val_set"} <= {*given.names()} and getattr(cfg.data, "folds", None):
+            raise UserError("data.folds divides train_set. Put the items of val_set into it.")
+        held_out = ["folds", "fold", *["val_share"] * (given.val_set is None)]
         idle = [key for key in FILE_KEYS if key not in held_out]
         _require_defaults(cfg.data, CustomDataConfig(), idle, "the data is an object")
         if cfg.data.cache is True:

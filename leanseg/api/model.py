@@ -1,7 +1,7 @@
 """`leanseg.load`, and the trained model that it returns for prediction from Python."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from numbers import Real
 from pathlib import Path
@@ -19,13 +19,20 @@ from leanseg.api.objects import require_module
 from leanseg.api.state import as_it_was, inference_settings
 from leanseg.choices import CUSTOM
 from leanseg.config.commands import ViewsConfig
+from leanseg.config.members import as_paths, members
 from leanseg.data.io.arrays import raster_of
 from leanseg.data.io.images import naming, reading, upright
 from leanseg.data.io.pictures import rotation_tag
 from leanseg.data.source import Mask, Raster
 from leanseg.engine.gpu import allow_tf32, require_usable
-from leanseg.engine.inference.predictor import Predictor
-from leanseg.engine.inference.trained import make_predictor, open_input, read_model, within_memory
+from leanseg.engine.inference.predictor import Predictor, ensemble
+from leanseg.engine.inference.trained import (
+    make_predictor,
+    open_input,
+    read_model,
+    require_alike,
+    within_memory,
+)
 from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo, is_leanseg_model, read_info, weights_file
 from leanseg.errors import UserError, first_line
@@ -42,10 +49,11 @@ class TrainedModel:
     """A trained model that predicts masks for paths, PIL images and arrays.
 
     `classes` has the names by id. `network` is the torch module, and takes (pixels − mean) / std.
+    In an ensemble, whose `others` are the models after the first, those three are the first's.
     """
 
-    def __init__(self, model: Model, info: ModelInfo) -> None:
-        self._model, self._info = model, info
+    def __init__(self, model: Model, info: ModelInfo, *others: tuple[Model, ModelInfo]) -> None:
+        self._model, self._info, self._members = model, info, [(model, info), *others]
         self._latest: tuple[ViewsConfig, Predictor] | None = None  # making one costs a pass
         self.classes, self.colours = list(info.classes), list(info.colours)
         self.mean, self.std = info.mean, info.std
@@ -54,7 +62,8 @@ class TrainedModel:
         self.network: nn.Module = model.network if isinstance(model, WholeNetwork) else model
 
     def __repr__(self) -> str:
-        return f"<TrainedModel: {self._info.spec.title}, {len(self.classes)} classes>"
+        titles = " + ".join(info.spec.title for _, info in self._members)
+        return f"<TrainedModel: {titles}, {len(self.classes)} classes>"
 
     def predict(self, image: Any, **options: Any) -> Mask:
         """Predicts the class ids of a path, a PIL image or an array, as height × width uint8.
@@ -100,24 +109,36 @@ class TrainedModel:
         self._model.eval()  # the user has the network too, and may have trained or moved it
         device = next(self._model.parameters()).device
         if not self._latest or (self._latest[0], self._latest[1].device) != (views, device):
-            self._latest = views, make_predictor(self._model, self._info, views, "fp32")
+            each = [make_predictor(m.to(device), info, views, "fp32") for m, info in self._members]
+            self._latest = views, ensemble(each)
         allow_tf32(False)
         return self._latest[1]
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
     *,
     device: str | torch.device = "auto",
     network: nn.Module | None = None,
 ) -> TrainedModel:
     """Loads a trained model from a run's folder or a weights file.
 
+    A list of them, or a sweep's folder, gives an ensemble, whose probabilities are averaged.
+
     A model that was trained with a network of your own needs that `network` again, with any
     weights. The trained ones go into a copy of it.
     """
     require_module(network)
-    file = weights_file(os.path.expanduser(path))
+    named = as_paths(os.path.expanduser(path) if isinstance(path, str | os.PathLike) else [*path])
+    files = list(map(weights_file, members(named)))
+    first, *others = models = [_read(file, device, network) for file in files]
+    require_alike(files, [info for _, info in models])
+    return TrainedModel(*first, *others)
+
+
+def _read(
+    file: Path, device: str | torch.device, network: nn.Module | None
+) -> tuple[Model, ModelInfo]:
     is_custom = is_leanseg_model(file) and read_info(file).spec.head == CUSTOM
     if is_custom and network is None:
         raise UserError(
@@ -129,7 +150,7 @@ def load(
         model, info = read_model(file, own)
         if network is not None and not is_custom:
             raise UserError(f"{file} is leanseg's own {info.spec.title}. Leave out network=.")
-        return TrainedModel(model.to(_device(device)), info)
+        return model.to(_device(device)), info
 
 
 def _device(name: str | torch.device) -> torch.device:

@@ -34,6 +34,7 @@ from leanseg.files import write_json
 from leanseg.processes import program, shell_line
 from leanseg.reports.baseline import baseline_summary, check_baseline
 from leanseg.reports.finished import finished_summary
+from leanseg.reports.pages.repeat import repeat_in_folds
 from leanseg.reports.pages.run import write_run_page
 
 UNSETTLED_CROP = (512, 512)  # opens the data while data.crop is still auto
@@ -130,6 +131,8 @@ def _write_report(summary: Summary, cfg: Config, context: RunContext) -> None:
     """Prints the closing table, and writes report.html."""
     folder, world, _ = context
     print(f"\n{final_table(summary)}\n")
+    if folds := repeat_in_folds(cfg, folder.resolve(), summary):
+        print(f"{folds.notes[0]}\n  {folds.line}\n")
     page = world.on_rank_zero(lambda: _report_page(cfg, folder, summary))
     print(f"Weights: {folder / FILE_NAME} (step {summary['best_step']})")
     print(f"Charts:  {shell_line(program('tensorboard'), '--logdir', str(folder))}")

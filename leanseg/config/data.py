@@ -138,6 +138,10 @@ class CustomDataConfig(DataConfig):
     """The validation images, given as for `data.train`."""
     val_share: float = number(0.2, 0.001, 0.9)
     """The share that is held out when there is no validation split."""
+    folds: int | None = count(None, 2, 100)
+    """Cross-validation: divides train and val together into this many folds."""
+    fold: int = count(0, 0)
+    """The fold that is val, from 0. `--multirun data.fold=0,1,2` runs several."""
     splits_of: str | None = None
     """A run's folder. What is held out then follows its splits, as it does for `init` and for an
     earlier run as `baseline`."""
@@ -168,6 +172,9 @@ class CustomDataConfig(DataConfig):
             wanted = "a table's file, or a list of names such as data.classes=[background,road]"
             raise no_sense("data.classes", self.classes, wanted)
         self.train, self.val = _places("data.train", self.train), _places("data.val", self.val)
+        if self.fold >= (self.folds or 1):
+            wanted = "a fold from 0 to one below data.folds, as in data.folds=5 data.fold=4"
+            raise no_sense("data.fold", self.fold, wanted)
         try:
             "a".encode(self.encoding or "utf-8")
         except LookupError:

@@ -79,6 +79,7 @@ evaluation.html shows them all, in evaluation/ beside the weights by default.
 examples:
   leanseg evaluate weights=runs/my_run                        on the run's own validation split
   leanseg evaluate weights=runs/my_run evaluate.split=test    on its test split
+  leanseg evaluate weights=runs/folds                         every image, by its own fold's model
   leanseg evaluate weights=model.safetensors data=custom data.root=my_export evaluate.flip=true""",
     "predict": """\
 Write a palette mask and an overlay for each image, to predictions/ by default.

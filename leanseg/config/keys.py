@@ -77,7 +77,7 @@ def is_text(key: str) -> bool:
         return key in (RUN_DIR, SWEEP_DIR, "hydra.sweep.subdir")
     section, _, name = key.rpartition(".")
     owner: Any = OmegaConf.get_type(_schema(is_custom=True), section or None)
-    return owner.__dataclass_fields__[name].type in (str, str | None)
+    return key == "weights" or owner.__dataclass_fields__[name].type in (str, str | None)
 
 
 def meant_key(key: str) -> str:

@@ -13,6 +13,7 @@ from leanseg.config.composer import one_line_errors
 from leanseg.config.hydra_state import own_hydra
 from leanseg.config.keys import defaults, set_value
 from leanseg.config.load import job_tree, load_config
+from leanseg.config.members import folder_of, members
 from leanseg.config.repeat import repeated_file
 from leanseg.config.run_file import CONFIG_FILE as CONFIG_FILE
 from leanseg.config.run_file import as_yaml as as_yaml
@@ -84,8 +85,10 @@ def _with_run_data(overrides: list[str]) -> Config:
         return load_config(overrides)
     of_data = [item for item in overrides if key_of(item).startswith("data.")]
     cfg = load_config([item for item in overrides if item not in of_data])
-    weights = Path(str(cfg.weights))
-    path = _folder_of(weights) / CONFIG_FILE
+    if cfg.weights is None:
+        return cfg
+    weights = members(cfg.weights)[0]
+    path = folder_of(weights) / CONFIG_FILE
     if not path.is_file():
         if of_data and weights.exists():  # or else loading it names the real fault
             raise UserError(
@@ -118,15 +121,13 @@ def names_test(place: object) -> bool:
     return bool(re.search(r"(?i)(?<![a-z])test(ing)?\d*([/\\]images)?(\.\w+)?\W*$", str(place)))
 
 
-def evaluation_folder(weights: Path, split: str) -> Path:
+def evaluation_folder(weights: str | list[str], split: str) -> Path:
     """Names the default folder of `evaluate`. Other splits' scores never replace those on val."""
-    folder = _folder_of(weights)
-    is_apart = split != "val" and (split != "all" or (folder / CONFIG_FILE).exists())
-    return folder / "evaluation" / (split if is_apart else "")
-
-
-def _folder_of(weights: Path) -> Path:
-    return weights if weights.is_dir() else weights.parent
+    is_list = isinstance(weights, list)  # whose scores must not replace its first model's
+    folder = folder_of(Path(weights[0] if isinstance(weights, list) else weights))
+    has_val = (folder_of(members(weights)[0]) / CONFIG_FILE).exists()
+    is_apart = split != "val" and (split != "all" or has_val)
+    return folder / "evaluation" / ("ensemble" * is_list) / (split if is_apart else "")
 
 
 def config_for(overrides: list[str]) -> Config:

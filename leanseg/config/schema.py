@@ -9,6 +9,7 @@ from leanseg.choices import CUSTOM, SMP, TIMM
 from leanseg.config import commands
 from leanseg.config.data import DataConfig
 from leanseg.config.given import Given
+from leanseg.config.members import as_paths
 from leanseg.config.values import Section, choice, count, did_you_mean, no_sense, number, one_of
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
@@ -232,9 +233,9 @@ class Config(Section):
     init: str | None = None
     """Weights to fine-tune, in place of `model.pretrained`: a leanseg model, or torchvision's
     DeepLabV3."""
-    weights: str | None = None
+    weights: Any = None
     """The model to evaluate, predict with or export: a `model.safetensors`, its run's folder, or
-    the paper's Vistas file."""
+    the paper's Vistas file. A list of them, or a sweep's folder, is an ensemble."""
     input: str | None = None
     """The image to predict, or a folder of them with its subfolders."""
 
@@ -249,6 +250,7 @@ class Config(Section):
 
     def __post_init__(self, given: Given | None = None) -> None:  # noqa: RUF033
         self.given = given
+        self.weights = None if self.weights is None else as_paths(self.weights)
         super().__post_init__()
         is_path = os.path.isabs(self.baseline) or os.path.isdir(self.baseline)
         if self.baseline not in BASELINES and not is_path:

@@ -16,6 +16,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from leanseg import processes
+from leanseg.config.members import as_paths
 from leanseg.config.saved import evaluation_folder, is_run_of, scored_split
 from leanseg.config.sweep.ledger import Ledger, Outcome
 from leanseg.config.sweep.plan import Plan, job_words
@@ -92,7 +93,8 @@ class Job:
         if self.command == "train" or is_shared or self.plan.folder:
             return self.plan.job_folder(cfg, hydra)
         if self.command == "evaluate" and cfg.weights:  # the table needs the score from there
-            return str(evaluation_folder(Path(cfg.weights), scored_split(task, cfg.evaluate.split)))
+            weights = as_paths(cfg.weights)
+            return str(evaluation_folder(weights, scored_split(task, cfg.evaluate.split)))
         return None
 
     def _attempt(self, words: list[str], outcome: Outcome) -> int:
@@ -128,5 +130,6 @@ class Job:
             result = json.loads(Path(folder, RESULT_FILES[self.command]).read_bytes())
         except (KeyError, OSError, ValueError):  # only some commands have one, and only on rank 0
             return {}
-        figures = {key: result.get(key) for key in ("miou", "peak_bytes", "step_seconds")}
+        figures = {key: result.get(key) for key in ("miou", "images", "peak_bytes", "step_seconds")}
+        figures["miou_low"], figures["miou_high"] = result.get("miou_interval") or (None, None)
         return {"score": result.get("score", result["miou"]), **figures}

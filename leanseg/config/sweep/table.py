@@ -1,13 +1,16 @@
 """Prints the table that ends a sweep, and saves it as CSV."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from leanseg.config.sweep.ledger import Outcome
 from leanseg.config.words import parsed, texts_of
 from leanseg.data.io.tables import write_csv
+from leanseg.processes import shell_line
 from leanseg.signals import SIGNALS
 from leanseg.sizes import format_size
 from leanseg.tables import text_table
@@ -16,6 +19,9 @@ STOPPED = tuple(128 + number for number in SIGNALS)  # exit statuses
 FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "score": ("score", "{:.4f}".format),
     "miou": ("mIoU", "{:.4f}".format),
+    "miou_low": ("90% from", "{:.4f}".format),
+    "miou_high": ("to", "{:.4f}".format),
+    "images": ("images", "{:,}".format),
     "peak_bytes": ("peak memory", format_size),
     "step_seconds": ("step time", "{:.3f} s".format),
 }
@@ -37,11 +43,31 @@ def report(outcomes: Sequence[Outcome], swept: Sequence[str], folder: Path) -> N
         ]
         for outcome, one in zip(outcomes, settings, strict=True)
     ]
+    rows += (over_folds := _over_folds([dict(zip(header, r, strict=True)) for r in rows], varied))
     print(f"\n{_text(header, rows)}\n")
     names = (f"sweep_{number}.csv" if number > 1 else "sweep.csv" for number in itertools.count(1))
     path = next(folder / name for name in names if not (folder / name).exists())
     write_csv(path, [header, *rows])
     print(f"Table: {path}")
+    if over_folds and any(outcome.figures.get("step_seconds") for outcome in outcomes):
+        print("To score each image by a model that did not train on it, and find suspect labels:")
+        print(f"  {shell_line('leanseg', 'evaluate', f'weights={folder}')}")
+
+
+def _over_folds(jobs: list[dict[str, Any]], varied: list[str]) -> list[list[Any]]:
+    """Makes rows with the mean and the standard deviation of jobs that differ only in the fold."""
+    others = [key for key in varied if key != "data.fold"]
+    alike = defaultdict(list)
+    for job in jobs:
+        if "data.fold" in job and job["miou"] is not None:
+            alike[tuple(job[key] for key in others)].append(job)
+    rows = []
+    for values, own in alike.items():
+        for title, function in (("mean", fmean), ("std", stdev)) if len(own) > 1 else ():
+            row = {key: function([job[key] for job in own]) for key in ("score", "miou")}
+            row |= dict(zip(others, values, strict=True), job=title, status=f"{len(own)} folds")
+            rows.append([row.get(key) for key in own[0]])
+    return rows
 
 
 def _value(text: str | None) -> object:

@@ -15,6 +15,12 @@ def weights_marks(weights: Path, out: Path) -> list[str]:
     return [file_digest(weights), *_places(weights, out)]
 
 
+def ensemble_marks(files: list[Path], out: Path) -> list[str]:
+    """Identifies several models as one. A single model keeps its own marks."""
+    each = zip(*(weights_marks(file, out) for file in files), strict=False)
+    return ["\n".join(marks) for marks in each]
+
+
 def data_marks(data: DataConfig, data_set: DataSet | None, out: Path) -> list[str]:
     """Identifies a built-in data set by name, and any other by its path and its images."""
     tables = data_set and data_set.tables

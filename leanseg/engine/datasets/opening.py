@@ -7,6 +7,7 @@ from pathlib import Path
 from leanseg.choices import DATA_SETS
 from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.given import Given
+from leanseg.config.saved import names_test
 from leanseg.data.check.problems import Problem, Unpaired, counted
 from leanseg.data.check.report import Report, check
 from leanseg.data.custom.export import check_export
@@ -91,7 +92,8 @@ def check_data(
             data_set = replace(data_set, train=few, notes=(*data_set.notes, note))
         return check(data_set, data.root or data.name, fresh=fresh)
     if given and given.has_data:
-        report = check_items(given.train_set, given.val_set, data.classes, data.val_share, earlier)
+        sets, folds = (given.train_set, given.val_set), (data.folds, data.fold)
+        report = check_items(*sets, data.classes, data.val_share, earlier, *folds)
     else:
         report = _check_export(data, fresh, earlier, all_val)
     data_set = report.data_set
@@ -113,6 +115,8 @@ def export_options(data: CustomDataConfig) -> Options:
 def _check_export(data: CustomDataConfig, fresh: bool, earlier: Earlier, all_val: bool) -> Report:
     if data.root is None:
         raise UserError("data=custom needs the folder of your export: add data.root=my_export.")
+    if data.folds and names_test(data.val):
+        raise UserError(f"data.folds would train on data.val={data.val}. Leave data.val out.")
     root = Path(data.root).expanduser().absolute()
     try:
         return check_export(root, export_options(data), fresh, earlier, all_val=all_val)

@@ -17,9 +17,11 @@ from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Source
 from leanseg.engine.inference.examples import REPORTED, Example, Extremes, ImageScore, Pictures
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.inference.predictor import Part
+from leanseg.engine.records.interval import Overlap
 from leanseg.errors import UserError
 
 EXAMPLE_SIDE = 1024
+Predict = Callable[[Raster], Iterable[Part]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Evaluation:
     images: list[ImageScore]  # the worst first
     examples: list[Example]  # likewise, and thinned out to at most EXAMPLE_SIDE
     best: list[Example]  # the best first
+    overlaps: list[Overlap]
 
 
 def model_ids(data_classes: Sequence[str], model_classes: Sequence[str], by_name: bool) -> Mask:
@@ -57,16 +60,22 @@ def model_ids(data_classes: Sequence[str], model_classes: Sequence[str], by_name
 
 
 def evaluate(
-    predict: Callable[[Raster], Iterable[Part]],
+    predict: Predict,
     sources: list[Source],
     ids: Mask,
     classes: int,
     worst: int,
+    *,
+    predict_for: Callable[[Source, int], Predict] | None = None,
+    by_suspicion: bool = False,
 ) -> Evaluation:
-    """Scores all images, and keeps pictures of the `worst` few. `ids` is from `model_ids`."""
+    """Scores all images, and keeps pictures of the `worst` few. `ids` is from `model_ids`.
+
+    `predict_for` gives each image a predictor of its own.
+    """
     total = Confusion(classes)
     scores: list[ImageScore] = []
-    extremes = Extremes(worst, min(worst, REPORTED))
+    extremes = Extremes(worst, min(worst, REPORTED), by_suspicion)
     samples: list[tuple[str, Source, int]] = []
     for source in sources:
         earlier = {name for name, *_ in samples}  # an image that two splits list counts once
@@ -74,14 +83,15 @@ def evaluate(
         samples += [sample for sample in named if sample[0] not in earlier]
     for name, source, index in tqdm(samples, "Evaluating", unit="image", disable=None):
         image, mask = source.open(index)
+        predict = predict_for(source, index) if predict_for else predict
         with naming(printable(name)):
             own, pictures = score_image(predict(image), image, mask, ids, classes)
         total.counts += own.counts
         scores.append(extremes.add(len(scores), name, own, pictures))
     if not total.counts.any():
         raise UserError("The split has no labelled pixels to score. Choose another.")
-    scores.sort(key=lambda score: -score.wrong)
-    return Evaluation(total, scores, extremes.worst, extremes.best)
+    scores.sort(key=lambda score: -extremes.faults[score])
+    return Evaluation(total, scores, extremes.worst, extremes.best, extremes.overlaps)
 
 
 def score_image(

@@ -84,9 +84,9 @@ def write_report(
     classes: Sequence[str],
     colours: Sequence[Colour],
     settings: dict[str, Any],
-    leaked: int,
+    trust: dict[str, Any],
 ) -> dict[str, Any]:
-    """Writes the tables and pictures, and returns what evaluation.json holds."""
+    """Writes the tables and pictures, and returns what evaluation.json holds, with `trust`."""
     confusion = evaluation.confusion
     counts = confusion.counts.tolist()
     split = settings["split"]
@@ -94,8 +94,7 @@ def write_report(
         "split": split,
         **confusion.scores(classes),
         "pixel_accuracy": confusion.pixel_accuracy(),
-        "images": len(evaluation.images),
-        "leaked_images": leaked,
+        **trust,
         "classes": list(classes),
         "confusion": counts,
         "settings": settings,

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from leanseg.data.source import Image, Mask
 from leanseg.engine.inference.metrics import Confusion
+from leanseg.engine.records.interval import Overlap
 
 REPORTED = 3  # of each kind, in a run's report
+SPECK = 0.005  # of an image's pixels: a class that covers less says little about its label
 
 
 class ImageScore(NamedTuple):
@@ -33,10 +35,16 @@ Place = tuple[float, ...]  # an example's sort key: the lowest are kept
 
 @dataclass
 class Extremes:
-    """Collects the worst and best examples by their share of wrong pixels, from any order."""
+    """Collects the worst and best examples by their share of wrong pixels, from any order.
+
+    With `by_suspicion`, the worst are those whose labels are the likeliest to be wrong.
+    """
 
     most_worst: int = REPORTED
     most_best: int = REPORTED
+    by_suspicion: bool = False
+    overlaps: list[Overlap] = field(default_factory=list)  # of every image
+    faults: dict[ImageScore, float] = field(default_factory=dict)  # likewise: what ranks the worst
     _worst: dict[Place, Example] = field(default_factory=dict)
     _best: dict[Place, Example] = field(default_factory=dict)
 
@@ -53,8 +61,10 @@ class Extremes:
         pixels = int(own.counts.sum())
         score = ImageScore(name, pixels, 1 - own.pixel_accuracy() if pixels else 0.0, own.miou())
         example = cache(lambda: Example(score, *pictures()))
-        if score.wrong:
-            _offer(self._worst, self.most_worst, (-score.wrong, number), example)
+        self.overlaps.append((name, own.overlap().numpy()))
+        if fault := score.wrong and (_suspicion(own) if self.by_suspicion else score.wrong):
+            _offer(self._worst, self.most_worst, (-fault, number), example)
+        self.faults[score] = fault
         if pixels:  # an image of background alone is easy, and would show nothing
             is_plain = int(own.counts.sum(1).count_nonzero()) == 1
             _offer(self._best, self.most_best, (is_plain, score.wrong, number), example)
@@ -65,6 +75,12 @@ class Extremes:
         for other in others:
             self._worst |= other._worst
             self._best |= other._best
+
+
+def _suspicion(own: Confusion) -> float:
+    """Averages 1 − IoU over an image's classes. Wrong pixels alone would miss a thin class."""
+    hits, unions = own.overlap()
+    return float(((unions - hits) / (unions + SPECK * own.counts.sum()))[unions > 0].mean())
 
 
 def _offer(

@@ -16,6 +16,7 @@ from leanseg.data.palette import shrunk
 from leanseg.data.source import Colour
 from leanseg.engine.inference.examples import Example, ImageScore
 from leanseg.engine.inference.metrics import Confusion
+from leanseg.engine.records.interval import Overlap
 from leanseg.engine.records.summary import Summary, same_scores
 from leanseg.files import WriteFailed, atomic_file
 
@@ -31,6 +32,7 @@ class Findings:
     confusion: Confusion
     worst: list[Example]
     best: list[Example]
+    overlaps: Sequence[Overlap] = ()  # of each image; they are not stored
 
 
 def save_findings(run: Path, findings: Findings, step: int) -> None:

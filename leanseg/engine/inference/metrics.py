@@ -32,9 +32,13 @@ class Confusion:
             counts = torch.bincount(cell.masked_fill_(truth == IGNORE, cells), minlength=cells + 1)
             self.counts += counts[:cells].view_as(self.counts)
 
-    def class_iou(self) -> list[float | None]:
+    def overlap(self) -> Tensor:
+        """Counts each class's intersection and union, as 2 × classes."""
         hits = self.counts.diagonal()
-        return _shares(hits, self.counts.sum(0) + self.counts.sum(1) - hits)
+        return torch.stack([hits, self.counts.sum(0) + self.counts.sum(1) - hits])
+
+    def class_iou(self) -> list[float | None]:
+        return _shares(*self.overlap())
 
     def class_dice(self) -> list[float | None]:
         return _shares(2 * self.counts.diagonal(), self.counts.sum(0) + self.counts.sum(1))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
+from copy import copy as shallow_copy
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +65,7 @@ class Predictor:
         self.scales, self.longer_side, self.image_scale = scales, longer_side, image_scale
         self.mirrors, self.antialias = (False, True) if flip else (False,), antialias
         self.tile, self.overlap, self.threshold = tile, overlap, threshold
+        self.others: Sequence[Predictor] = ()  # the rest of an ensemble, whose views count too
         with torch.no_grad():
             probe = self._logits(normalise.mean.expand(1, 4 * GRID, 4 * GRID, -1))
         halvings = round(math.log2(4 * GRID / probe.shape[2]))
@@ -86,14 +88,15 @@ class Predictor:
     def parts(self, image: Raster, probabilities: bool = False) -> Iterator[Part]:
         """Yields the mask in strips. Each spans the shorter side, so that its size is bounded."""
         copies = self.copies(image)
-        is_plain = len(copies) == len(self.mirrors) == 1 and self.threshold is None
+        seen = [(self, c) for c in copies] + [(o, c) for o in self.others for c in o.copies(image)]
+        is_plain = len(seen) == len(self.mirrors) == 1 and self.threshold is None
         if is_plain and not probabilities and self.takes_whole(image, copies[0]):
             mask = self.whole(_pixels(copies[0], EVERYTHING)[None], image.shape[:2])
             window = (slice(0, image.shape[0]), slice(0, image.shape[1]))
             yield _blanked(image, Part(window, mask[0].cpu().numpy(), None))
             return
         turned = image.shape[1] > image.shape[0]
-        views = [self._view(image, c, mirror, turned) for c in copies for mirror in self.mirrors]
+        views = [p._view(image, c, mirror, turned) for p, c in seen for mirror in self.mirrors]
         height, width = max(image.shape[:2]), min(image.shape[:2])
         for top in range(0, height, PART):
             rows = range(top, min(top + PART, height))
@@ -185,6 +188,13 @@ class Predictor:
         if turned:
             return BlendedLogits(lambda x, y: run(y, x).transpose(0, 1), across, down)
         return BlendedLogits(run, down, across)
+
+
+def ensemble(predictors: Sequence[Predictor]) -> Predictor:
+    """Joins predictors with the same classes and views, to average their probabilities."""
+    joined = shallow_copy(predictors[0])
+    joined.others = predictors[1:]
+    return joined
 
 
 def _pixels(image: Raster, window: Window) -> Tensor:

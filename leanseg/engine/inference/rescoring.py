@@ -15,6 +15,7 @@ from leanseg.engine.inference.findings import Findings, read_findings, save_find
 from leanseg.engine.inference.trained import load_predictor, within_memory
 from leanseg.engine.migrations.stored import completed
 from leanseg.engine.records.final_table import monitor_of
+from leanseg.engine.records.interval import interval_scores, possible_folds
 from leanseg.engine.records.summary import SUMMARY, Summary, same_scores, say_new_best
 from leanseg.files import write_json, write_text
 
@@ -44,14 +45,15 @@ def rescored(
     if same_scores(summary["class_iou"], scores["class_iou"]):
         return summary
     is_last = summary.get("best_step") == summary.get("steps")
-    new = completed(summary) | scores
+    new = completed(summary) | scores | interval_scores(found.overlaps, data_set.groups)
     # By the run's own monitor: an earlier run may have another than `cfg`.
     return new | {"score": monitor_of(new).of(new), "final_miou": new["miou"] if is_last else None}
 
 
 def leak_count(data_set: DataSet) -> Summary:
-    """Counts the validation images that are related to training images, as a summary's key."""
-    return {"leaked_images": data_set.leaks.get("val", 0)}
+    """Counts the validation images that are related to training images, and the possible folds."""
+    leaked = data_set.leaks.get("val", 0)
+    return {"leaked_images": leaked, "possible_folds": possible_folds(data_set)}
 
 
 def record_scores(old: Summary, new: Summary, run: Path, cfg: Config) -> None:

@@ -1,6 +1,6 @@
 """Loads the model that `weights=` names, for `evaluate`, `predict` and `export`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,13 +8,16 @@ import torch
 from torch import nn
 
 from leanseg.config.commands import PredictConfig, ViewsConfig
+from leanseg.config.members import members
 from leanseg.config.network import custom_network
 from leanseg.config.schema import Config
+from leanseg.data.check.problems import some
 from leanseg.data.io.rasters import open_raster
+from leanseg.data.io.text import printable
 from leanseg.data.source import Raster
 from leanseg.engine.device import DTYPES, pick_device
 from leanseg.engine.gpu import allow_tf32
-from leanseg.engine.inference.predictor import TILE, Predictor
+from leanseg.engine.inference.predictor import TILE, Predictor, ensemble
 from leanseg.engine.memory.budget import suppress_out_of_memory
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.records.published import load_published
@@ -25,9 +28,14 @@ from leanseg.models.segmenter import Model
 
 
 def weights_path(cfg: Config) -> Path:
+    """Finds the model's file. An ensemble's first model speaks for all."""
+    return weights_paths(cfg)[0]
+
+
+def weights_paths(cfg: Config) -> list[Path]:
     if cfg.weights is None:
         raise UserError("Name the trained model, as in weights=runs/my_run/model.safetensors.")
-    return weights_file(cfg.weights)
+    return list(map(weights_file, members(cfg.weights)))
 
 
 def open_input(path: Path | str, info: ModelInfo) -> Raster:
@@ -45,7 +53,10 @@ def made_folder(out: Path) -> Path:
 
 
 def load_model(cfg: Config) -> tuple[Model, ModelInfo]:
-    return read_model(weights_path(cfg), custom_network(cfg))
+    first, *others = weights_paths(cfg)
+    if others:
+        raise UserError(f"An ensemble cannot be exported. Name one model, as in weights={first}.")
+    return read_model(first, custom_network(cfg))
 
 
 def read_model(path: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]:
@@ -54,8 +65,34 @@ def read_model(path: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]
 
 
 def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predictor, ModelInfo]:
-    model, info = load_model(cfg)
-    return make_predictor(model.to(pick_device(cfg)), info, views, cfg.train.precision), info
+    paths, device = weights_paths(cfg), pick_device(cfg)
+    models = [read_model(path, custom_network(cfg)) for path in paths]
+    require_alike(paths, [info for _, info in models])
+    if paths[1:]:
+        print(printable(f"An ensemble of {len(paths)} models: {some(paths)}"))
+    each = [make_predictor(m.to(device), info, views, cfg.train.precision) for m, info in models]
+    return ensemble(each), models[0][1]
+
+
+def require_alike(paths: Sequence[Path], infos: Sequence[ModelInfo]) -> None:
+    """Refuses an ensemble whose models read other pixels, or give other classes."""
+
+    def traits(info: ModelInfo) -> dict[str, object]:
+        bands = some(info.bands or range(1, info.spec.bands + 1), 255)
+        found = {
+            "classes": list(info.classes),
+            "bands": bands,
+            "data.longer_side": info.longer_side,
+        }
+        return found | {"no-data value": info.no_data, "more than 8 bits": info.deep}
+
+    for path, info in zip(paths, infos, strict=True):
+        for what, own in traits(info).items():
+            if str(own) != str(first := traits(infos[0])[what]):  # as text, since NaN is a value
+                fault = f"{paths[0]} has {what}: {first}, and {path} has {own}."
+                raise UserError(
+                    printable(f"An ensemble's models must agree, but {fault} Drop one.")
+                )
 
 
 def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision: str) -> Predictor:

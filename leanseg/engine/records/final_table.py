@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from leanseg.data.check.problems import counted, leak_note
 from leanseg.engine.migrations.stored import completed
+from leanseg.engine.records.interval import trust_notes
 from leanseg.engine.records.scores import BY_CLASS, Monitor, short_name
 from leanseg.engine.records.summary import Summary
 from leanseg.sizes import format_size
@@ -78,6 +79,7 @@ def result_notes(ours: Summary, other: Summary | None) -> list[str]:
     ]
     if notes and other.get("miou") is not None and other["steps"] != ours["steps"]:
         notes.append("So these scores come from runs of different lengths.")
+    notes += trust_notes(ours)
     if leaked := ours.get("leaked_images"):
         notes.append(leak_note(leaked, "val"))
     return notes + ([other["note"]] if other.get("note") else [])

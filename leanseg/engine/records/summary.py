@@ -11,6 +11,7 @@ from typing import Any
 from leanseg.config.run_folder import REPORT
 from leanseg.config.schema import TrainConfig
 from leanseg.engine.migrations.stored import completed
+from leanseg.engine.records import interval
 from leanseg.engine.records.scores import BY_CLASS, MEANS, Monitor
 from leanseg.errors import UserError
 from leanseg.files import writing
@@ -72,7 +73,7 @@ class History:
         return {
             "monitor": monitor.name,
             "score": monitor.of_record(best) if best else None,
-            **{key: best.get(f"val_{key}") for key in (*MEANS, *BY_CLASS)},
+            **{key: best.get(f"val_{key}") for key in (*MEANS, *interval.KEYS, *BY_CLASS)},
             "best_step": best.get("val_step"),
             "final_miou": self.latest and self.latest["val_miou"],
             "peak_bytes": self.peak_bytes,

@@ -9,9 +9,9 @@ A resume trusts no stored score, since the data may have changed, and validates 
 - Deleted weights are chosen afresh. Damaged ones, or those of another model, are refused.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from leanseg.config.schema import Config
 from leanseg.data.source import Source
 from leanseg.engine.inference.findings import Findings, save_findings
 from leanseg.engine.migrations.stored import logged_step
+from leanseg.engine.records.interval import interval_scores
 from leanseg.engine.records.log import RunLog
 from leanseg.engine.records.scores import MIOU, Monitor
 from leanseg.engine.records.summary import History, same_scores, say_new_best
@@ -49,6 +50,7 @@ class Scorer:
     loader: Loader  # the training loader, whose workers and batch size validation follows
     plain_loader: Loader | None  # of unaugmented images, for train.recalibrate
     keeps_findings: bool = True  # of the best weights, for the report
+    groups: Mapping[str, int] = field(default_factory=dict)  # the data set's, for the interval
 
     def __post_init__(self) -> None:
         self.folder, self.world, _ = self.context
@@ -124,6 +126,7 @@ class Scorer:
         scores = findings.confusion.scores(self.info.classes)
         plain = {"step": step, "monitor": self.monitor.name, "score": self.monitor.of(scores)}
         plain |= {"pixel_accuracy": findings.confusion.pixel_accuracy(), **scores}
+        plain |= interval_scores(findings.overlaps, self.groups)
         record = {f"val_{key}": value for key, value in plain.items()}
         is_same_step = earlier and earlier["val_step"] == step
         if earlier and is_same_step and same_scores(earlier["val_class_iou"], scores["class_iou"]):

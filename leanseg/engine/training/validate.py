@@ -57,8 +57,9 @@ def validate(
         step.model.train()
         torch.backends.cudnn.benchmark = tuning
     confusion.counts = torch.stack(world.gather(confusion.counts)).sum(0)
-    extremes.merge(world.gather(extremes))
-    findings = Findings(info.classes, info.colours, confusion, extremes.worst, extremes.best)
+    extremes.merge(gathered := world.gather(extremes))
+    examples, overlaps = (extremes.worst, extremes.best), [x for e in gathered for x in e.overlaps]
+    findings = Findings(info.classes, info.colours, confusion, *examples, overlaps)
     return findings, _sheet([samples[index] for index in shown], info) if shown else None
 
 

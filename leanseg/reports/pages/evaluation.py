@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from leanseg.config.members import members
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import counted, leak_note
+from leanseg.data.check.problems import counted
 from leanseg.engine.inference.evaluation import Evaluation
 from leanseg.engine.inference.findings import Findings
 from leanseg.engine.inference.metrics import percent
@@ -18,23 +19,34 @@ MOST_SHOWN = 12  # of the worst; the folder worst/ has all that were asked for
 
 
 def write_evaluation_page(
-    out: Path, evaluation: Evaluation, info: ModelInfo, cfg: Config, leaked: int
+    out: Path,
+    evaluation: Evaluation,
+    info: ModelInfo,
+    cfg: Config,
+    notes: list[str],
+    suspects: bool = False,
 ) -> Path | None:
-    return write_page(
-        out / PAGE, "evaluation.html", lambda: _content(evaluation, info, cfg, leaked), REPORTS
-    )
+    """Writes the page. With `suspects`, its worst examples are the most suspect labels."""
+
+    def content() -> Content:
+        return _content(evaluation, info, cfg, notes) | {"suspects": suspects}
+
+    return write_page(out / PAGE, "evaluation.html", content, REPORTS)
 
 
-def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config, leaked: int) -> Content:
+def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config, notes: list[str]) -> Content:
     confusion, worst = evaluation.confusion, evaluation.examples[:MOST_SHOWN]
     findings = Findings(info.classes, info.colours, confusion, worst, evaluation.best)
     data = "from Python" if "val_set" in cfg.from_python else cfg.data.root or cfg.data.name
     split = cfg.evaluate.split
     of_split = "" if split == "all" else f" of {split}"
+    named = cfg.weights if isinstance(cfg.weights, list) else [cfg.weights]
+    count = len(members(cfg.weights))
+    title = info.spec.title if count == 1 else f"an ensemble of {count} models"
     return {
-        "name": Path(str(cfg.weights)).name,
+        "name": ", ".join(Path(path).name for path in named),
         "facts": {
-            "Weights": f"{cfg.weights}: {info.spec.title}",
+            "Weights": f"{', '.join(named)}: {title}",
             "Data": f"{data}, evaluate.split={split}",
         },
         "headline": f"The mIoU is {percent(confusion.miou())}% on "
@@ -42,7 +54,7 @@ def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config, leaked: int) 
         "details": [
             f"The mean Dice is {percent(confusion.dice())}%, and the pixel accuracy "
             f"{percent(confusion.pixel_accuracy())}%.",
-            *([leak_note(leaked, split)] if leaked else []),
+            *notes,
         ],
         "classes": class_table(confusion.scores(info.classes), info.colours),
         "findings": findings_content(findings),

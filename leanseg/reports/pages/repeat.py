@@ -4,9 +4,13 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+from leanseg.config.data import CustomDataConfig
+from leanseg.config.saved import names_test
 from leanseg.config.schema import Config
 from leanseg.config.words import CONFIG_PATH, RUN_DIR, key_of, leaves, literal, quoted
-from leanseg.processes import python_line, shell_line
+from leanseg.engine.records.interval import FEW
+from leanseg.engine.records.summary import Summary
+from leanseg.processes import python_line, shell_line, train_line
 
 OF_OBJECTS = (
     "It was given Python objects, which no shell command or file can hold. Make them again as "
@@ -21,10 +25,7 @@ class Repeat(NamedTuple):
 
 def repeat_run(cfg: Config, folder: Path, ranks: int) -> Repeat:
     """Repeats a run from its saved config, since `auto` could choose other values next time."""
-    out = f"{folder}_repeat"
-    words = [f"{CONFIG_PATH}={folder}", f"out={_spelt(out) if '${' in out else out}"]
-    if cfg.model.network and "network" not in cfg.from_python:  # no file may name code to run
-        words += [f"+model.{key}={_spelt(v)}" for key, v in leaves({"network": cfg.model.network})]
+    words = _from_saved(cfg, folder, f"{folder}_repeat")
     notes = ["It reads the run's config.yaml, which has every value that was chosen for the run."]
     if cfg.resume:
         notes.append(
@@ -39,6 +40,33 @@ def repeat_run(cfg: Config, folder: Path, ranks: int) -> Repeat:
     notes.append(f"This starts all {ranks} processes on one machine.")
     launcher = ["torchrun", f"--nproc-per-node={ranks}", "-m"]
     return Repeat(shell_line(*launcher, "leanseg", "train", *words), notes)
+
+
+def repeat_in_folds(cfg: Config, folder: Path, summary: Summary) -> Repeat | None:
+    """Repeats a run with cross-validation, if val is small and the data allows it."""
+    folds, data = summary.get("possible_folds", 0), cfg.data
+    is_small = (summary.get("groups") or FEW) < FEW
+    if not (is_small and folds > 1 and isinstance(data, CustomDataConfig)) or data.folds:
+        return None
+    words = [f"data.folds={folds}", "baseline=none", *["data.val=null"] * names_test(data.val)]
+    note = f"Cross-validation trains {folds} models, and scores every image of train and val"
+    if cfg.from_python:
+        words = [f"{CONFIG_PATH}={folder}", *words]
+        own = f"*{words!r}, f'data.fold={{k}}', {f'out={folder}_folds/'!r} + str(k)"
+        names = ", ".join(f"{name}=..." for name in cfg.from_python if name != "val_set")
+        where = ". Give all items as train_set" * ("val_set" in cfg.from_python)
+        line = f"for k in range({folds}): leanseg.train([{own}], {names})"
+        return Repeat(line, [f"{note}{where}:"])
+    words += [f"data.fold={','.join(map(str, range(folds)))}"]
+    line = train_line("--multirun", *_from_saved(cfg, folder, f"{folder}_folds"), *words)
+    return Repeat(line, [f"{note}:"])
+
+
+def _from_saved(cfg: Config, folder: Path, out: str) -> list[str]:
+    words = [f"{CONFIG_PATH}={folder}", f"out={_spelt(out) if set(out) & set('$,') else out}"]
+    if cfg.model.network and "network" not in cfg.from_python:  # no file may name code to run
+        words += [f"+model.{key}={_spelt(v)}" for key, v in leaves({"network": cfg.model.network})]
+    return words
 
 
 def repeat_command(command: str, cfg: Config, *remarks: str) -> Repeat:

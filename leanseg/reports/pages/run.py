@@ -20,7 +20,7 @@ from leanseg.engine.records.weights import FILE_NAME, read_info
 from leanseg.errors import UserError
 from leanseg.reports.pages.charts import Chart, curve_series, line_charts
 from leanseg.reports.pages.render import Content, write_page
-from leanseg.reports.pages.repeat import repeat_run, typed_settings
+from leanseg.reports.pages.repeat import repeat_in_folds, repeat_run, typed_settings
 from leanseg.reports.pages.scores import class_table, findings_content
 from leanseg.reports.pages.verdict import verdict
 from leanseg.sizes import format_size
@@ -52,6 +52,7 @@ def _content(folder: Path, summary: Summary, failure: str | None) -> Content:
         "verdict": verdict(summary, cfg, failure),
         "results": results,
         "notes": result_notes(summary, other),
+        "folds": repeat_in_folds(cfg, folder, summary),
         "best_step": f"{summary['best_step']:,}",
         "charts": _charts(folder, summary, cfg, names),
         "classes": class_table(summary, findings.colours if findings else None, other),

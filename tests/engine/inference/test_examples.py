@@ -32,3 +32,17 @@ def test_only_an_image_that_is_kept_is_drawn():
     drawn = []
     extremes_of([1, 3, 2, 6, 0, 4, 5, 7, 8], drawn)
     assert len(drawn) == 5
+
+
+def test_a_thin_class_that_is_missed_is_more_suspect_than_many_wrong_pixels_or_a_speck():
+    counts = {
+        "rough edges": [[4500, 500], [500, 4500]],
+        "speck": [[9997, 3], [0, 0]],
+        "emptied": [[9800, 200], [0, 0]],
+    }
+    extremes = Extremes(by_suspicion=True)
+    for number, (name, matrix) in enumerate(counts.items()):
+        own = Confusion(2)
+        own.counts = torch.tensor(matrix)
+        extremes.add(number, name, own, lambda: (None, None, None))
+    assert [one.score.name for one in extremes.worst] == ["emptied", "rough edges", "speck"]

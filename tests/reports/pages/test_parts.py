@@ -119,7 +119,7 @@ def test_many_classes_and_a_large_image_make_a_small_page(tmp_path):
     names = tuple(f"class {i} " + "long " * 30 for i in range(200))
     info = replace(INFO, classes=names, colours=default_colours(200))
     found = evaluate(predict, [Map()], np.arange(256, dtype=np.uint8), 200, worst=8)
-    path = write_evaluation_page(tmp_path, found, info, replace(config(), weights="run"), 0)
+    path = write_evaluation_page(tmp_path, found, info, replace(config(), weights="run"), [])
     page = Page(path)
     is_dark = page.pictures["confusion"][0].min(2) < 128
     assert is_dark.sum() == 200 and is_dark[7, 150] and not is_dark[7, 7]
