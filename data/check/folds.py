@@ -8,8 +8,6 @@ from numpy.typing import NDArray
 from leanseg.data.check.problems import counted
 from leanseg.errors import UserError
 
-POOLED = ("", "train", "val")  # the splits that folds are made of
-
 
 def fold_numbers(
     groups: NDArray[Any], draws: NDArray[Any], pixels: NDArray[Any], folds: int

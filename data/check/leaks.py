@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from leanseg.data.check.folds import POOLED, fold_numbers
+from leanseg.data.check.folds import fold_numbers
 from leanseg.data.check.hold_out import hold_out
 from leanseg.data.check.problems import Problem, counted
 from leanseg.data.check.related import Chosen, Relations, relate
@@ -54,7 +54,7 @@ def divided(whole: Split, plan: Plan, relations: Relations, notes: list[str]) ->
     pixels = np.array([count_pixels([sample]) for sample in whole.good.values()])
     given, draws = np.array(plan.splits, object)[good], np.array(plan.draws)[good]
     if plan.folds:
-        pool = np.isin(given, POOLED)
+        pool = np.isin(given, ("", "train", "val"))
         numbers = fold_numbers(relations.groups()[pool], draws[pool], pixels[pool, :-1], plan.folds)
         for index, number in zip(np.array(good)[pool], numbers, strict=True):
             chosen[index] = "val" if number == plan.fold else "train"

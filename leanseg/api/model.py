@@ -131,14 +131,12 @@ def load(
     require_module(network)
     named = as_paths(os.path.expanduser(path) if isinstance(path, str | os.PathLike) else [*path])
     files = list(map(weights_file, members(named)))
-    first, *others = models = [_read(file, device, network) for file in files]
+    (model, info), *others = models = [_read(file, network) for file in files]
     require_alike(files, [info for _, info in models])
-    return TrainedModel(*first, *others)
+    return TrainedModel(model.to(_device(device)), info, *others)
 
 
-def _read(
-    file: Path, device: str | torch.device, network: nn.Module | None
-) -> tuple[Model, ModelInfo]:
+def _read(file: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]:
     is_custom = is_leanseg_model(file) and read_info(file).spec.head == CUSTOM
     if is_custom and network is None:
         raise UserError(
@@ -150,7 +148,7 @@ def _read(
         model, info = read_model(file, own)
         if network is not None and not is_custom:
             raise UserError(f"{file} is leanseg's own {info.spec.title}. Leave out network=.")
-        return model.to(_device(device)), info
+        return model, info
 
 
 def _device(name: str | torch.device) -> torch.device:

@@ -16,7 +16,7 @@ from leanseg.data.io.text import printable
 from leanseg.data.run_tables import Entry
 from leanseg.data.source import DataSet, Raster, Source
 from leanseg.engine.datasets.earlier_runs import for_scoring
-from leanseg.engine.datasets.marks import data_marks, ensemble_marks
+from leanseg.engine.datasets.marks import data_marks, weights_marks
 from leanseg.engine.datasets.opening import checked_data
 from leanseg.engine.datasets.out_of_fold import out_of_fold
 from leanseg.engine.inference.evaluation import Predict, evaluate, model_ids
@@ -63,7 +63,7 @@ def run(cfg: Config) -> dict[str, Any]:
     ids = model_ids(data_set.classes, info.classes, by_name=options.match == "names")
     out = made_folder(Path(cfg.out) if cfg.out else evaluation_folder(cfg.weights, split))
     claim_report(out / PAGE, min(options.worst, sum(map(len, sources))), split)
-    inputs = ensemble_marks(files, out), data_marks(data, data_set, out)
+    inputs = weights_marks(files, out), data_marks(data, data_set, out)
 
     def predict(image: Raster, predictor: Predictor = predictor) -> Iterator[Part]:
         chosen = None if _is_export(cfg) else info.bands
@@ -75,13 +75,12 @@ def run(cfg: Config) -> dict[str, Any]:
         with within_memory(options, "evaluate."):
             yield from predictor.parts(image)
 
-    def predict_for(source: Source, index: int) -> Predict:
+    def own(source: Source, index: int) -> Predict:
         fair = [models[at] for at in crossed.unseen_by(source, index)] if crossed else []
         return partial(predict, predictor=ensemble(fair or models))
 
     suspects = bool(crossed and crossed.is_cross_validation)
-    choices: dict[str, Any] = {"predict_for": predict_for, "by_suspicion": suspects}
-    evaluation = evaluate(predict, sources, ids, len(info.classes), options.worst, **choices)
+    evaluation = evaluate(predict, sources, ids, len(info.classes), options.worst, own, suspects)
     trust = interval_scores(evaluation.overlaps, data_set.groups) | {"leaked_images": leaked}
     notes = [*trust_notes(trust, in_percent=True), *(crossed.notes() if crossed else ())]
     notes += [leak_note(leaked, split)] if leaked else []
@@ -95,7 +94,7 @@ def run(cfg: Config) -> dict[str, Any]:
     summary = write_report(out, evaluation, info.classes, info.colours, settings, trust)
     scored = counted(len(evaluation.images), "image")
     print(printable(f"Scored {scored} (evaluate.split={split}). Report: {out}"))
-    if page := write_evaluation_page(out, evaluation, info, cfg, notes, suspects):
+    if page := write_evaluation_page(out, evaluation, info, cfg, notes):
         print(printable(f"Page: {page}"))
     return summary
 

@@ -26,7 +26,7 @@ def run(cfg: Config) -> None:
     stem = made_folder(onnx_file.parent) / onnx_file.stem
     plain, torchvisions = Path(f"{stem}_state_dict.pt"), Path(f"{stem}_torchvision.pt")
     wanted = {plain: True, torchvisions: _is_torchvisions(info.spec), onnx_file: cfg.export.onnx}
-    marks = weights_marks(weights, onnx_file.parent)
+    marks = weights_marks([weights], onnx_file.parent)
     outputs = Outputs(marks)
     outputs.claim([path for path in wanted if wanted[path]])
     # An earlier ONNX file is as good as new while the weights are the same.

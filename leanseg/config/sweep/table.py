@@ -50,8 +50,7 @@ def report(outcomes: Sequence[Outcome], swept: Sequence[str], folder: Path) -> N
     write_csv(path, [header, *rows])
     print(f"Table: {path}")
     if over_folds and any(outcome.figures.get("step_seconds") for outcome in outcomes):
-        print("To score each image by a model that did not train on it, and find suspect labels:")
-        print(f"  {shell_line('leanseg', 'evaluate', f'weights={folder}')}")
+        print("To score all folds as one:", shell_line("leanseg", "evaluate", f"weights={folder}"))
 
 
 def _over_folds(jobs: list[dict[str, Any]], varied: list[str]) -> list[list[Any]]:

@@ -10,15 +10,10 @@ from leanseg.data.source import DataSet
 from leanseg.outputs import file_digest
 
 
-def weights_marks(weights: Path, out: Path) -> list[str]:
+def weights_marks(files: list[Path], out: Path) -> list[str]:
     """Identifies weights by content, which a move keeps, and by path, which training keeps."""
-    return [file_digest(weights), *_places(weights, out)]
-
-
-def ensemble_marks(files: list[Path], out: Path) -> list[str]:
-    """Identifies several models as one. A single model keeps its own marks."""
-    each = zip(*(weights_marks(file, out) for file in files), strict=False)
-    return ["\n".join(marks) for marks in each]
+    each = ([file_digest(file), *_places(file, out)] for file in files)
+    return ["\n".join(marks) for marks in zip(*each, strict=False)]
 
 
 def data_marks(data: DataConfig, data_set: DataSet | None, out: Path) -> list[str]:

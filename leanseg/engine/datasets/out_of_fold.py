@@ -32,10 +32,7 @@ class OutOfFold:
 
     def notes(self) -> list[str]:
         count = self.count(range(1, len(self.seen)))
-        note = (
-            f"For {counted(count, 'image')}, only the models that did not train on the image gave "
-            "its prediction."
-        )
+        note = f"Scored only by the models that did not train on them: {counted(count, 'image')}."
         rest = f"Left out, since every model trained on them: {counted(self.left_out, 'image')}."
         return [note] * bool(count) + [rest] * bool(self.left_out)
 

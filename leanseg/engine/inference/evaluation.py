@@ -33,6 +33,7 @@ class Evaluation:
     examples: list[Example]  # likewise, and thinned out to at most EXAMPLE_SIDE
     best: list[Example]  # the best first
     overlaps: list[Overlap]
+    by_suspicion: bool  # the worst are the most suspect labels
 
 
 def model_ids(data_classes: Sequence[str], model_classes: Sequence[str], by_name: bool) -> Mask:
@@ -65,14 +66,10 @@ def evaluate(
     ids: Mask,
     classes: int,
     worst: int,
-    *,
-    predict_for: Callable[[Source, int], Predict] | None = None,
+    predict_for: Callable[[Source, int], Predict] | None = None,  # each image's own `predict`
     by_suspicion: bool = False,
 ) -> Evaluation:
-    """Scores all images, and keeps pictures of the `worst` few. `ids` is from `model_ids`.
-
-    `predict_for` gives each image a predictor of its own.
-    """
+    """Scores all images, and keeps pictures of the `worst` few. `ids` is from `model_ids`."""
     total = Confusion(classes)
     scores: list[ImageScore] = []
     extremes = Extremes(worst, min(worst, REPORTED), by_suspicion)
@@ -91,7 +88,7 @@ def evaluate(
     if not total.counts.any():
         raise UserError("The split has no labelled pixels to score. Choose another.")
     scores.sort(key=lambda score: -extremes.faults[score])
-    return Evaluation(total, scores, extremes.worst, extremes.best, extremes.overlaps)
+    return Evaluation(total, scores, extremes.worst, extremes.best, extremes.overlaps, by_suspicion)
 
 
 def score_image(

@@ -35,14 +35,11 @@ Place = tuple[float, ...]  # an example's sort key: the lowest are kept
 
 @dataclass
 class Extremes:
-    """Collects the worst and best examples by their share of wrong pixels, from any order.
-
-    With `by_suspicion`, the worst are those whose labels are the likeliest to be wrong.
-    """
+    """Collects the worst and best examples by their share of wrong pixels, from any order."""
 
     most_worst: int = REPORTED
     most_best: int = REPORTED
-    by_suspicion: bool = False
+    by_suspicion: bool = False  # then the worst are those whose labels are likeliest to be wrong
     overlaps: list[Overlap] = field(default_factory=list)  # of every image
     faults: dict[ImageScore, float] = field(default_factory=dict)  # likewise: what ranks the worst
     _worst: dict[Place, Example] = field(default_factory=dict)

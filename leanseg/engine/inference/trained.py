@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 
 import torch
@@ -76,23 +77,11 @@ def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predictor, ModelInf
 
 def require_alike(paths: Sequence[Path], infos: Sequence[ModelInfo]) -> None:
     """Refuses an ensemble whose models read other pixels, or give other classes."""
-
-    def traits(info: ModelInfo) -> dict[str, object]:
-        bands = some(info.bands or range(1, info.spec.bands + 1), 255)
-        found = {
-            "classes": list(info.classes),
-            "bands": bands,
-            "data.longer_side": info.longer_side,
-        }
-        return found | {"no-data value": info.no_data, "more than 8 bits": info.deep}
-
-    for path, info in zip(paths, infos, strict=True):
-        for what, own in traits(info).items():
-            if str(own) != str(first := traits(infos[0])[what]):  # as text, since NaN is a value
-                fault = f"{paths[0]} has {what}: {first}, and {path} has {own}."
-                raise UserError(
-                    printable(f"An ensemble's models must agree, but {fault} Drop one.")
-                )
+    for key in ("classes", "bands", "spec.bands", "deep", "no_data", "longer_side"):
+        values = [str(attrgetter(key)(info)) for info in infos]  # as text, since NaN is a value
+        if others := [at for at, value in enumerate(values) if value != values[0]]:
+            both = " and ".join(f"{paths[at]} has {key} {values[at]}" for at in (0, others[0]))
+            raise UserError(printable(f"An ensemble's models must agree, but {both}. Drop one."))
 
 
 def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision: str) -> Predictor:

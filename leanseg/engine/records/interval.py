@@ -15,9 +15,8 @@ from leanseg.data.source import DataSet
 Overlap = tuple[str, NDArray[np.int64]]  # an image's name; by class, its intersection and union
 
 KEYS = ("miou_interval", "images", "groups")
-TAIL, RESAMPLES = 0.05, 2000
+TAIL, RESAMPLES, USUAL_FOLDS = 0.05, 2000, 5
 FEW = 30  # unrelated images
-USUAL_FOLDS = 5
 
 
 def interval_scores(overlaps: Iterable[Overlap], groups: Mapping[str, int]) -> dict[str, Any]:

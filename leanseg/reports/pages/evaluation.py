@@ -19,19 +19,9 @@ MOST_SHOWN = 12  # of the worst; the folder worst/ has all that were asked for
 
 
 def write_evaluation_page(
-    out: Path,
-    evaluation: Evaluation,
-    info: ModelInfo,
-    cfg: Config,
-    notes: list[str],
-    suspects: bool = False,
+    out: Path, found: Evaluation, info: ModelInfo, cfg: Config, notes: list[str]
 ) -> Path | None:
-    """Writes the page. With `suspects`, its worst examples are the most suspect labels."""
-
-    def content() -> Content:
-        return _content(evaluation, info, cfg, notes) | {"suspects": suspects}
-
-    return write_page(out / PAGE, "evaluation.html", content, REPORTS)
+    return write_page(out / PAGE, PAGE, lambda: _content(found, info, cfg, notes), REPORTS)
 
 
 def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config, notes: list[str]) -> Content:
@@ -58,5 +48,6 @@ def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config, notes: list[s
         ],
         "classes": class_table(confusion.scores(info.classes), info.colours),
         "findings": findings_content(findings),
+        "suspects": evaluation.by_suspicion,
         "repeat": repeat_command("evaluate", cfg),
     }
