@@ -1,20 +1,24 @@
 """Loads the model that `weights=` names, for `evaluate`, `predict` and `export`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from leanseg.config.commands import PredictConfig, ViewsConfig
+from leanseg.config.members import members
 from leanseg.config.network import custom_network
 from leanseg.config.schema import Config
+from leanseg.data.check.problems import some
 from leanseg.data.io.rasters import open_raster
+from leanseg.data.io.text import printable
 from leanseg.data.source import Raster
 from leanseg.engine.device import DTYPES, pick_device
 from leanseg.engine.gpu import allow_tf32
-from leanseg.engine.inference.predictor import TILE, Predictor
+from leanseg.engine.inference.predictor import TILE, Predictor, ensemble
 from leanseg.engine.memory.budget import suppress_out_of_memory
 from leanseg.engine.normalise import Normalise
 from leanseg.engine.records.published import load_published
@@ -25,9 +29,14 @@ from leanseg.models.segmenter import Model
 
 
 def weights_path(cfg: Config) -> Path:
+    """Finds the model's file. An ensemble's first model speaks for all."""
+    return weights_paths(cfg)[0]
+
+
+def weights_paths(cfg: Config) -> list[Path]:
     if cfg.weights is None:
         raise UserError("Name the trained model, as in weights=runs/my_run/model.safetensors.")
-    return weights_file(cfg.weights)
+    return list(map(weights_file, members(cfg.weights)))
 
 
 def open_input(path: Path | str, info: ModelInfo) -> Raster:
@@ -45,7 +54,10 @@ def made_folder(out: Path) -> Path:
 
 
 def load_model(cfg: Config) -> tuple[Model, ModelInfo]:
-    return read_model(weights_path(cfg), custom_network(cfg))
+    first, *others = weights_paths(cfg)
+    if others:
+        raise UserError(f"An ensemble cannot be exported. Name one model, as in weights={first}.")
+    return read_model(first, custom_network(cfg))
 
 
 def read_model(path: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]:
@@ -54,8 +66,22 @@ def read_model(path: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]
 
 
 def load_predictor(cfg: Config, views: ViewsConfig) -> tuple[Predictor, ModelInfo]:
-    model, info = load_model(cfg)
-    return make_predictor(model.to(pick_device(cfg)), info, views, cfg.train.precision), info
+    paths, device = weights_paths(cfg), pick_device(cfg)
+    models = [read_model(path, custom_network(cfg)) for path in paths]
+    require_alike(paths, [info for _, info in models])
+    if paths[1:]:
+        print(printable(f"An ensemble of {len(paths)} models: {some(paths)}"))
+    each = [make_predictor(m.to(device), info, views, cfg.train.precision) for m, info in models]
+    return ensemble(each), models[0][1]
+
+
+def require_alike(paths: Sequence[Path], infos: Sequence[ModelInfo]) -> None:
+    """Refuses an ensemble whose models read other pixels, or give other classes."""
+    for key in ("classes", "bands", "spec.bands", "deep", "no_data", "longer_side"):
+        values = [str(attrgetter(key)(info)) for info in infos]  # as text, since NaN is a value
+        if others := [at for at, value in enumerate(values) if value != values[0]]:
+            both = " and ".join(f"{paths[at]} has {key} {values[at]}" for at in (0, others[0]))
+            raise UserError(printable(f"An ensemble's models must agree, but {both}. Drop one."))
 
 
 def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision: str) -> Predictor:
