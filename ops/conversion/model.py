@@ -32,16 +32,21 @@ def convert(model: Model, /, *example: Any, **keywords: Any) -> Model:
     from each pass as it runs, so example arguments are not needed.
     """
     _check_is_module(model, "convert")
-    norms = sum(isinstance(module, NormBase) for module in model.modules())
-    layers = sum(isinstance(module, _WEIGHTED) for module in model.modules())
-    if layers > LAYERS_FOR_A_NORM * norms:
+    if counts := few_norms(model):
         warnings.warn(
-            f"leanseg: this model has {norms} batch norms for {layers} layers, so convert drops "
-            "only what else is cheap to make again. To save more, run its forward pass under "
+            f"leanseg: this model has {counts}, so convert drops only what else is cheap to make "
+            "again. To save more, run its forward pass under "
             "`with leanseg.ops.recomputing(model):`.",
             stacklevel=2,
         )
     return apply_conversion(model)
+
+
+def few_norms(model: nn.Module) -> str:
+    """Counts a model's batch norms and layers, in words. Empty unless the norms are few."""
+    norms = sum(isinstance(module, NormBase) for module in model.modules())
+    layers = sum(isinstance(module, _WEIGHTED) for module in model.modules())
+    return f"{norms} batch norms for {layers} layers" * (layers > LAYERS_FOR_A_NORM * norms)
 
 
 def apply_conversion(model: Model) -> Model:

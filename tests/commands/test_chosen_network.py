@@ -133,12 +133,13 @@ def test_each_earlier_layer_learns_more_slowly(backbone, layers_after):
     assert {rates[one] for one in model.head.parameters()} == {3}
 
 
-def test_a_dinov2_unet_trains_resumes_scores_and_exports(tmp_path, monkeypatch):
+def test_a_dinov2_unet_trains_resumes_scores_and_exports(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(DINOV2, "dinov2_small", Transformer(64, ""))
     monkeypatch.setattr("leanseg.models.backbones.dinov2.DEPTH", 3)
     run, words = tmp_path / "run", ("model=auto", "backbone=dinov2_small", "optim=adamw")
     settings = small(write_export(tmp_path / "data"), run, *words, "optim.layer_decay=0.8")
     assert main(["train", *settings, "train.steps=2"]) == 0
+    assert "The backbone has 0 batch norms" in capsys.readouterr().out
     assert main(["train", f"resume={run}", "train.steps=3"]) == 0
     assert read_config(run / "config.yaml").model.name == "unet"
     assert evaluated(run) == pytest.approx(json.loads((run / "summary.json").read_text())["miou"])

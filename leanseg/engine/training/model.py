@@ -23,6 +23,7 @@ from leanseg.models.heads.base import classifiers
 from leanseg.models.pretrained import file_of, load_initial, load_pretrained, record_of, source_of
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
+from leanseg.ops.conversion.model import few_norms
 
 
 def model_spec(cfg: Config, data_set: DataSet) -> ModelSpec:
@@ -86,6 +87,9 @@ def load_first_weights(
         say("Start:   random weights, since model.pretrained=false")
     if notes := _conversion_notes(model):
         say(f"Note:    {spec.timm_name or 'Your network'}: {notes}.")
+    if counts := few_norms(model if isinstance(model, WholeNetwork) else model.backbone):
+        part = "network" if isinstance(model, WholeNetwork) else "backbone"
+        say(f"Note:    The {part} has {counts}, so bn= changes little: recomputation saves most.")
     if twin_of and is_leanseg_model(twin_of / FILE_NAME):
         run = read_info(twin_of)
         return run.mean, run.std
