@@ -11,4 +11,5 @@ defaults:
   - optional preset: ${data} # what a data set changes outside data.*
   - optional preset/optim: ${data}_${optim}
   - backbone: null # ResNet-50, unless the preset names another
+  - optional preset/backbone: ${backbone}_${optim}
   - experiment: null

@@ -18,7 +18,7 @@ from leanseg.data.io.text import printable
 from leanseg.data.palette import colourise, viewable
 from leanseg.data.source import IGNORE, Colour, DataSet, Image, Mask
 
-GAP, LINE, LETTERS = 10, 20, 13  # pixels
+GAP, LINE_HEIGHT, FONT_SIZE = 10, 20, 13  # pixels
 PAPER = (235, 235, 235)
 SAMPLE_SIDE, SAMPLE_COLUMNS = 224, 3  # in the check's contact sheet
 NARROWEST = 128  # a column, so that its title can be read
@@ -57,10 +57,10 @@ def titled_sheet(
     """Lays out rows of RGB pictures, a column for each title. `captions` go below them in turn."""
     room = max(NARROWEST, *(picture.shape[1] for row in rows for picture in row))
     lefts = [GAP + column * (room + GAP) for column in range(len(titles))]
-    heights = [max(map(len, row)) + LINE * bool(captions) + GAP for row in rows]
-    width, top, texts = lefts[-1] + room + GAP, GAP + LINE, iter(captions)
+    heights = [max(map(len, row)) + LINE_HEIGHT * bool(captions) + GAP for row in rows]
+    width, top, texts = lefts[-1] + room + GAP, GAP + LINE_HEIGHT, iter(captions)
     columns = max(1, width // LEGEND_WIDTH)
-    bottom = top + sum(heights) + math.ceil(len(legend) / columns) * LINE + GAP
+    bottom = top + sum(heights) + math.ceil(len(legend) / columns) * LINE_HEIGHT + GAP
     sheet = PIL.Image.new("RGB", (width, bottom), PAPER)
     pen = ImageDraw.Draw(sheet)
     for left, title in zip(lefts, titles, strict=True):
@@ -72,9 +72,9 @@ def titled_sheet(
         top += height
     room = (width - GAP) // columns
     for place, (text, colour) in enumerate(legend):
-        left, line = GAP + place % columns * room, top + place // columns * LINE
+        left, line = GAP + place % columns * room, top + place // columns * LINE_HEIGHT
         pen.rectangle((left, line + 2, left + 15, line + 17), tuple(colour), "black")
-        _write(pen, left + LINE, line, text, room - LINE - GAP)
+        _write(pen, left + LINE_HEIGHT, line, text, room - LINE_HEIGHT - GAP)
     return sheet
 
 
@@ -110,5 +110,5 @@ def _font(*, is_cjk: bool) -> ImageFont.FreeTypeFont:
 
     for name in CJK_FONTS if is_cjk else ():
         with suppress(OSError):
-            return ImageFont.truetype(name, LETTERS)
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), LATIN_FONT), LETTERS)
+            return ImageFont.truetype(name, FONT_SIZE)
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), LATIN_FONT), FONT_SIZE)

@@ -1,4 +1,4 @@
-"""Starting from weights: ImageNet's for the backbone, or a whole model's to fine-tune."""
+"""Loads first weights: a pretrained backbone's, or a whole model's to fine-tune."""
 
 import json
 import re
@@ -260,6 +260,6 @@ def _mismatch(module: nn.Module, state: State) -> str | None:
 def _load(module: nn.Module, state: State, source: str) -> None:
     own = module.state_dict()
     for key, value in state.items():
-        if not value.isfinite().all() and own[key].isfinite().all():  # or it is a mask
+        if not value.isfinite().all() and own[key].isfinite().all():  # masks hold -inf
             raise UserError(f"{source} has NaN or infinite values in {key}: use an earlier file")
     module.load_state_dict(own | state)

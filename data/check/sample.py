@@ -191,10 +191,13 @@ def class_widths(samples: Iterable[Sample]) -> NDArray[Any]:
 
 def are_upright(samples: Sequence[Sample]) -> bool:
     """Whether the images have an "up": on the whole, their halves differ in classes or in light."""
-    total = np.zeros(257)
+    mean, square = np.zeros((2, 257))
     for sample in samples:
-        total[[*sample.labels, -1]] += sample.tilt / len(samples)
-    return bool(np.abs(total[:-1]).sum() / 2 > UPRIGHT_SHARE or abs(total[-1]) > UPRIGHT_LIGHT)
+        mean[[*sample.labels, -1]] += sample.tilt / len(samples)
+        square[[*sample.labels, -1]] += sample.tilt**2 / len(samples)
+    error = np.sqrt(np.maximum(square - mean**2, 0) / len(samples))
+    sure = np.maximum(np.abs(mean) - 2 * error, 0)  # a few images' halves differ by chance too
+    return bool(sure[:-1].sum() / 2 > UPRIGHT_SHARE or sure[-1] > UPRIGHT_LIGHT)
 
 
 def _tilt(image: Image, mask: Mask, labels: NDArray[np.intp]) -> NDArray[Any]:

@@ -45,15 +45,15 @@ def _stored(
             f"{name}: has the shape {pixels.shape}. Give one image, as height × width × bands."
         )
     first, last = pixels.shape[0], np.atleast_3d(pixels).shape[2]
-    is_turned = bands and last not in (1, bands) and first in (1, bands)
-    if max(chosen) <= first <= FEW_BANDS < last if chosen else is_turned:
+    is_bands_first = bands and last not in (1, bands) and first in (1, bands)
+    if max(chosen) <= first <= FEW_BANDS < last if chosen else is_bands_first:
         raise UserError(f"{name}: {bands_first(pixels.shape)}")
     valid = np.atleast_3d(~np.ma.getmaskarray(pixels)) if np.ma.is_masked(pixels) else None
     return from_array(np.ma.getdata(pixels), valid=valid)
 
 
 def bands_first(shape: tuple[int, ...]) -> str:
-    """Words the refusal of an image whose bands are its first axis."""
+    """The error message for an image whose bands are its first axis."""
     return (
         f"has the shape {shape}, with the bands first. Give height × width × bands, as "
         "image.permute(1, 2, 0) or np.moveaxis(image, 0, -1) does."

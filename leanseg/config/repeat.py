@@ -39,7 +39,7 @@ def repeated_file(overrides: Sequence[str]) -> Path | None:
     texts = texts_of(overrides)
     name = texts.get(CONFIG_NAME, "config").removesuffix(".yaml") + ".yaml"
     places = [texts[CONFIG_PATH]] if CONFIG_PATH in texts else []
-    places += search_path(overrides) if name != CONFIG_FILE else []  # ours comes before theirs
+    places += search_path(overrides) if name != CONFIG_FILE else []  # leanseg's own is found first
     for path in filter(Path.is_file, (Path(one.removeprefix("file://"), name) for one in places)):
         in_a_run = any(path.with_name(other).exists() for other in BESIDE_A_RUNS_CONFIG)
         return path if is_saved_config(path) or (in_a_run and name == CONFIG_FILE) else None
@@ -57,9 +57,9 @@ def store_groups(saved: Config, **values: Any) -> str:
     return REPEATED
 
 
-def store_values(saved: Config, groups: list[str], typed: Collection[str]) -> None:
+def store_values(saved: Config, groups: list[str], typed_now: Collection[str]) -> None:
     """Adds the run's values to that config, but for those that the command's `groups` change."""
-    first_typed = set(map(key_of, saved.overrides))
+    typed_then = set(map(key_of, saved.overrides))
     dropped = {"out", "resume", "overrides", "model.network"}
     if groups:
         trees = [hydra.compose(REPEATED, words, return_hydra_config=True) for words in ([], groups)]
@@ -67,14 +67,14 @@ def store_values(saved: Config, groups: list[str], typed: Collection[str]) -> No
         moved = {key for key in old if old[key] != new.get(key)}
         regrouped = [group for group in GROUPS if f"hydra.runtime.choices.{group}" in moved]
         # What the first command typed stays, unless its own group is now another.
-        dropped |= {k for k in moved if k not in first_typed or k.split(".")[0] in regrouped}
+        dropped |= {k for k in moved if k not in typed_then or k.split(".")[0] in regrouped}
         dropped |= {group if group == "data" else f"{group}.name" for group in regrouped}
-    if saved.memory.lean == saved.loss.fused and "memory.lean" not in first_typed:
+    if saved.memory.lean == saved.loss.fused and "memory.lean" not in typed_then:
         dropped.add("memory.lean")  # so that it still follows loss.fused
     values = {key: value for key, value in asdict(saved).items() if key not in dropped}
     for section, _, name in (key.partition(".") for key in dropped if "." in key):
         values.get(section, {}).pop(name, None)
-    if "train.epochs" in typed:
+    if "train.epochs" in typed_now:
         values["train"]["steps"] = "auto"
     store_groups(saved, **values)
 
@@ -87,7 +87,7 @@ def require_network(tree: DictConfig, path: Path, *, takes_objects: bool) -> Non
     if tree.model.name != CUSTOM or not (network := read_config(path).model.network):
         return
     if takes_objects and "network" in tree.from_python and not tree.model.network:
-        tree.model.network = literal(network)  # it is an object, and is never made
+        tree.model.network = literal(network)  # only recorded: the caller gave the object
     named = dict(leaves(OmegaConf.to_container(tree.model)))
     if needed := [key for key, _ in leaves({"network": network}) if key not in named]:
         raise UserError(

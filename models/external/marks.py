@@ -15,7 +15,7 @@ from leanseg.models.external.margins import margins_in
 MARK = "trained_with_margin"
 
 
-def tie_to_weights(model: Any) -> None:
+def store_padding_in_weights(model: Any) -> None:
     """Makes a model write the mark and read it. Weights without it switch a margin off."""
     if model.padding or margins_in(model):
         model.register_state_dict_post_hook(_write_mark)

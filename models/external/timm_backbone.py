@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from leanseg.models.backbones.base import Backbone, Channels, Features
 from leanseg.models.external.margins import align_features, margins_in
-from leanseg.models.external.marks import tie_to_weights
+from leanseg.models.external.marks import store_padding_in_weights
 from leanseg.models.external.patches import Padding, find_padding
 from leanseg.models.external.sizes import find_intake
 from leanseg.models.external.timm_models import Make, first_that_builds, published
@@ -49,6 +49,7 @@ class TimmBackbone(Backbone):
         self.channels = Channels(*(channels[i] for i in self._indices))
         self.taps.wanted = sorted(set(self._indices))
         window = published(name).input_size[1:]
+        # It pads or tiles the images, if the network takes only some sizes.
         self.intake = find_intake(self.taps, self.taps, bands, name, window)
         self.stride = self._measured_stride(bands, window)
         is_padded = self.intake.multiple != (1, 1) or margins_in(timm)
@@ -66,7 +67,7 @@ class TimmBackbone(Backbone):
 
         if self.intake.windows:
             return round(size[0] / rows(*size))
-        return round(256 / max(1, rows(384, 128) - rows(128, 128)))  # both may lose a border
+        return round(256 / max(1, rows(384, 128) - rows(128, 128)))  # a lost border cancels
 
     @property
     def timm(self) -> nn.Module:
@@ -92,7 +93,7 @@ class TimmSegmenter(Segmenter):
     def __init__(self, *parts: Any, **options: Any) -> None:
         super().__init__(*parts, **options)
         self.padding = self.backbone.wanted_padding  # around the head too, which joins the maps
-        tie_to_weights(self)
+        store_padding_in_weights(self)
 
     def logits(self, images: Tensor) -> Logits:
         return self.padding(super().logits, images) if self.padding else super().logits(images)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from leanseg.errors import UserError
 from leanseg.models.external.margins import align_features, find_margin, margins_in
-from leanseg.models.external.marks import tie_to_weights
+from leanseg.models.external.marks import store_padding_in_weights
 from leanseg.models.external.patches import Padding, find_padding
 from leanseg.models.external.sizes import find_intake
 from leanseg.models.external.smp_decoders import reorder_decoder
@@ -49,7 +49,7 @@ class WholeNetwork(Model):
         self.choose_intake()
         if self.intake.multiple == (1, 1) and not margins_in(self):
             self.padding = find_padding(network, self.own_logits, spec.bands)
-        tie_to_weights(self)
+        store_padding_in_weights(self)
         if self.lean or self.recompute != "none":
             size = self.intake.multiple if self.intake.windows else (128, 128)
             example = (

@@ -1,8 +1,8 @@
-"""Drops the output of a layer that runs outside `recomputing`, once the next layer has run.
+"""Frees an InPlaceABN's output when the next one starts, if no `recomputing` block is open.
 
-Such a layer keeps its input, and the convolutions after it save its output too. The next layer
-finds them by walking back through autograd's graph, which is a record of what really ran, and gives
-them a way to make that output again. An output that anything may have written to is left alone.
+A layer that does not invert keeps its input, and the convolutions after it save its output too.
+The next layer finds them by walking back through autograd's graph, which records what really ran,
+and gives them a way to make that output again. One that may have been written to is left alone.
 """
 
 import itertools
@@ -43,7 +43,7 @@ class Output:
         watch_writes(y)
 
     def let_go(self) -> None:
-        """Stops holding the output, after clearing it of a false sign of writing if it can."""
+        """Stops holding the output. If a kernel marked it written but left it equal, unmarks it."""
         if not self.until_next_layer or self.value.call is None:
             return
         (y, *inputs), self.until_next_layer = self.until_next_layer, []

@@ -49,6 +49,7 @@ def chosen(*words, size=(640, 640), upright=True):
         ("model.pretrained=false", ("unet", "resnet18", 32)),
         ("model.pretrained=false model.output_stride=8", ("unet", "resnet18", 8)),
         ("model.pretrained=resnet50.tv2_in1k", ("unet", "resnet50", 16)),
+        ("bn.frozen=true", ("deeplab", "resnet50", 16)),
         ("optim=sgd", ("unet", "resnet50", 16)),
         ("optim.lr=0.001", ("unet", "resnet50", 16)),
         ("train.time=10s data.batch=4096", ("unet", "resnet18", 32)),
@@ -110,11 +111,21 @@ def test_the_check_finds_an_up_in_the_labels_or_in_the_light(cue):
     assert profile.is_upright == (cue != "none")
 
 
+def test_halves_that_differ_by_chance_are_no_up():
+    rng, wrong = np.random.default_rng(0), 0
+    for trial in range(10):
+        masks = rng.integers(0, 2, (6, 2, 2), np.uint8).repeat(8, 1).repeat(8, 2)
+        pairs = [(np.full((16, 16, 3), i, np.uint8), mask) for i, mask in enumerate(masks)]
+        wrong += check(in_memory(pairs), f"{trial}", fresh=True).data_set.profile.is_upright
+    assert wrong <= 2
+
+
 def test_dinov2_brings_its_recipe_to_any_data():
     for data in ("custom", "camvid"):
         optim = chosen(f"data={data}", "backbone=dinov2_small").optim
         assert (optim.lr, optim.layer_decay, optim.head_multiplier) == (1e-4, 0.8, 20)
     assert chosen("backbone=resnet18").optim.layer_decay == 1
+    assert chosen("backbone=dinov2_small", "optim=sgd").optim == chosen("optim=sgd").optim
 
 
 @pytest.mark.parametrize(
@@ -142,6 +153,7 @@ def test_a_dinov2_unet_trains_resumes_scores_and_exports(tmp_path, monkeypatch, 
     assert "The backbone has 0 batch norms" in capsys.readouterr().out
     assert main(["train", f"resume={run}", "train.steps=3"]) == 0
     assert read_config(run / "config.yaml").model.name == "unet"
+    assert chosen(f"init={run}", "experiment=debug").backbone.name == "dinov2_small"
     assert evaluated(run) == pytest.approx(json.loads((run / "summary.json").read_text())["miou"])
     assert leanseg.load(run).predict(np.zeros((75, 41, 3), np.uint8)).shape == (75, 41)
 
@@ -153,8 +165,9 @@ def test_a_dinov2_unet_trains_resumes_scores_and_exports(tmp_path, monkeypatch, 
     assert checked_onnx(Deployed(network, info).eval(), info)[1] < 1e-3
 
 
-def test_a_comparison_from_before_these_choices_goes_on_with_its_network(tmp_path):
-    arms = asked_arms(load_config(["data=custom", "data.root=x"]))
+@pytest.mark.parametrize("init", ["null", "run"])
+def test_a_comparison_from_before_these_choices_goes_on_with_its_network(tmp_path, init):
+    arms = asked_arms(load_config(["data=custom", "data.root=x", f"init={init}"]))
     settled_arms(arms, 1, tmp_path)
     (tmp_path / "standard").mkdir()
     assert load_config(settled_arms(arms, 1, tmp_path)[1].overrides).model.name == "auto"
@@ -166,6 +179,8 @@ def test_a_comparison_from_before_these_choices_goes_on_with_its_network(tmp_pat
         entry["settings"] |= old
         del entry["settings"]["optim.layer_decay"]
     (tmp_path / "arms.json").write_text(json.dumps(record))
+    if init != "null":  # a name would win over that model's own network
+        old |= {"model.name": "auto", "backbone.name": "auto"}
     for _ in range(2):  # the second time, the record has been written again
         for cfg in (load_config(arm.overrides) for arm in settled_arms(arms, 1, tmp_path)):
             found = cfg.model.name, cfg.backbone.name, cfg.data.crop, cfg.data.augment

@@ -20,6 +20,7 @@ from leanseg.data.demo import open_demo
 from leanseg.data.source import Profile
 from leanseg.engine.datasets.opening import checked_data
 from leanseg.engine.inference.onnx_export import Deployed, checked_onnx
+from leanseg.engine.memory.planning.network import choose_network
 from leanseg.engine.memory.planning.recipe import RULES, decide
 from leanseg.engine.memory.planning.resolve import run_length
 from leanseg.engine.records.weights import load_weights, read_info
@@ -47,6 +48,7 @@ def planned(*words, size=(640, 640), widths=(300, 100, 100)):
     )
     common = "data=custom", "model=deeplab_plus", "data.crop=320", "train.steps=300"
     cfg = load_config([*common, *words])
+    choose_network(cfg, data_set)
     decide(cfg, data_set, *RULES)
     return cfg
 

@@ -55,7 +55,7 @@ def path_words(parts: Iterable[str]) -> set[str]:
 
 
 def role(name: str) -> str | None:
-    """Whether a name has a word for "mask" or for "image"."""
+    """Returns "mask", "image" or None, by the name's words. "mask" wins if it has both."""
     found = set(words(name))
     if found & MASK_WORDS:
         return "mask"
@@ -65,7 +65,7 @@ def role(name: str) -> str | None:
 
 
 def context(folders: Iterable[str]) -> tuple[str, ...]:
-    """The words that an image's folders share with its mask's: "val/masks" gives ("val",)."""
+    """Keeps the words that name no role and are no filler: "valid/masks" gives ("val",)."""
     found = (word for folder in folders for word in words(folder))
     return tuple(_SPLITS.get(w, w) for w in found if w not in _ROLES and w not in _FILLERS)
 

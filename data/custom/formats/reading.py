@@ -47,7 +47,7 @@ class Detected(NamedTuple):
     images: int  # how many the format labels; 0 if the export does not use it
     read: Callable[[], Found]
     rows: Callable[[], list[Row]]  # the images that it would pair, with their files
-    estimated: bool = False  # then errors do not report `images` as the number of pairs
+    estimated: bool = False  # `images` is a guess, as the pairs are not yet known
 
 
 def json_formats(files: list[File]) -> dict[File, str]:
@@ -70,7 +70,7 @@ def json_formats(files: list[File]) -> dict[File, str]:
 
 
 class Reading:
-    """Gathers the classes and pairs of a format of shapes."""
+    """Gathers classes and pairs for a format that stores outlines, such as COCO or YOLO."""
 
     def __init__(self, survey: Survey, files: list[File], table_beside: bool = True) -> None:
         self.survey, self.tree, self.files, self.found = survey, survey.tree, files, Found()

@@ -54,7 +54,8 @@ def earlier_defaults(
     kept = [f"{key}={old}" for key, old in had.items() if values[key] == "auto" != old]
     if cfg.data.name == "custom" and not is_planned:
         kept += [f"{key}={old}" for key, (new, old) in UNPLANNED.items() if values[key] == new]
-    unset = {key: None if key == "data.crop" else "auto" for key in UNCHOSEN if key not in typed}
+    named = {f"{key}.name" for key in (("model", "backbone") if cfg.init else typed)} | typed
+    unset = {key: None if key == "data.crop" else "auto" for key in UNCHOSEN if key not in named}
     if not any(one.get(key, 0) == word for key, word in unset.items() for one in begun):
         kept += [f"{key}={UNCHOSEN[key]}" for key, word in unset.items() if values[key] == word]
     return kept

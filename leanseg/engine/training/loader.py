@@ -25,8 +25,8 @@ class Loader:
     it is split between ranks and accumulation.
     """
 
-    samples: Dataset[Any]  # the run's k-th sample: its image first, and its source index last
-    name: Callable[[int], str]  # of a source index
+    samples: Dataset[Any]  # item k is the run's k-th (image, mask, source index)
+    name: Callable[[int], str]  # gives the name of the sample at a source index
     batch: int
     accumulate: int = 1
     workers: int = 0
@@ -81,7 +81,7 @@ def load_ahead(
         pin_memory=pinned,
         worker_init_fn=ignore_ctrl_c,
         multiprocessing_context=method if workers else None,
-        generator=torch.Generator(),  # or it would draw from the one that dropout uses
+        generator=torch.Generator(),  # its own, so that dropout's draws stay the same
     )
     others = set(multiprocessing.active_children())
     with deaf_children():

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from leanseg.config.keys import defaults
 from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
 from leanseg.engine.datasets.opening import checked_data
@@ -152,7 +153,10 @@ def _checked(arm: Arm, mode: str) -> Arm:
 
 
 def _settings(arm: Arm, first: Arm, ranks: int) -> dict[str, Any]:
-    values = dict(leaves(asdict(load_config(arm.overrides))))
+    values = dict(leaves(asdict(cfg := load_config(arm.overrides))))
+    for key in ("model.name", "backbone.name") if cfg.init else ():
+        if values[key] == "auto":  # init= then decides, as it does over the schema's default
+            values[key] = defaults()[key]
     values = {k: v for k, v in values.items() if k not in FREE and not k.startswith(FREE_SECTIONS)}
     return values | {"compare.ranks": ranks, "memory_of": first.name if arm.grows else None}
 

@@ -41,7 +41,7 @@ def _content(folder: Path, summary: Summary, failure: str | None) -> Content:
     cfg, other = read_config(folder / CONFIG_FILE), summary.get("baseline")
     findings, ranks = read_findings(folder, summary), summary.get("ranks", 1)
     names = [summary["bn"], other.get("bn", "baseline") if other else ""]
-    if cfg.baseline not in BASELINES:  # both may have the same norm
+    if cfg.baseline not in BASELINES:  # an earlier run may have the same norm
         names = ["this run", "earlier run"]
     results = result_rows(summary, other)
     results[0][1:3] = names[: len(results[0]) - 1]

@@ -28,9 +28,13 @@ def choose_network(cfg: Config, data_set: DataSet) -> dict[str, Decision]:
     if cfg.model.name == "auto":
         head = Decision("unet", "it draws thin shapes and edges at full resolution")
         if cfg.init:
-            head = Decision(ModelConfig.name, "init= does not name a head")
+            head = Decision(ModelConfig.name, "the usual one to go with init=")
+        elif cfg.bn.frozen:
+            head = Decision(ModelConfig.name, "the U-Net has too many new norms for bn.frozen")
         decisions["model"], cfg.model.name = head, head.value
-    if cfg.backbone.name == "auto":
+    if cfg.backbone.name == "auto" and cfg.model.name == CUSTOM:
+        cfg.backbone.name = BackboneConfig.name  # which is not used
+    elif cfg.backbone.name == "auto":
         decisions["backbone"] = backbone = _backbone(cfg)
         cfg.backbone.name = backbone.value
         if backbone.value == QUICK and "model.output_stride" not in typed_keys(cfg):
@@ -42,7 +46,7 @@ def choose_network(cfg: Config, data_set: DataSet) -> dict[str, Decision]:
 def _backbone(cfg: Config) -> Decision:
     pretrained = cfg.model.pretrained
     if cfg.model.name != "unet" or cfg.init or isinstance(pretrained, str):
-        return Decision(BackboneConfig.name, "the usual one, as you named a head or weights")
+        return Decision(BackboneConfig.name, "the usual one for this head or these first weights")
     if not pretrained:
         return Decision(QUICK, "a small convolutional network learns soonest from random weights")
     if cfg.optim.name != "adamw" or (cfg.optim.lr != "auto" and cfg.optim.lr > HIGHEST_RATE):
@@ -69,7 +73,8 @@ def steps_in_time(cfg: Config, backbone: str) -> int:
         start = time.perf_counter()
         (x @ weight)[0, 0].item()  # waits for the device
         times.append(time.perf_counter() - start)
-    step = PRODUCTS.get(backbone, PRODUCTS[BEST]) * min(times) * images * height * across / 16**2
+    cells = images * height * across / (16 if backbone == QUICK else cfg.model.output_stride) ** 2
+    step = PRODUCTS.get(backbone, PRODUCTS[BEST]) * min(times) * cells
     return max(1, int((cfg.train.seconds or 0) * tokens / step))
 
 
@@ -79,7 +84,8 @@ def _follow_initial_model(cfg: Config) -> None:
         return
     given, path = typed_keys(cfg), weights_file(cfg.init)
     cfg.init = str(path)
-    if "experiment" in given or not is_leanseg_model(path):
+    names_network = "experiment" in given and {cfg.model.name, cfg.backbone.name} != {"auto"}
+    if names_network or not is_leanseg_model(path):
         return
     spec = read_info(path).spec
     if CUSTOM in (spec.head, cfg.model.name):

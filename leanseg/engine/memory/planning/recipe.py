@@ -59,7 +59,9 @@ def augmentation(cfg: Config, data_set: DataSet) -> Decision:
     """Mirrors and relights crops. Where the images have no "up", it turns them too."""
     light = {"name": "RandomBrightnessContrast", "brightness_limit": 0.2, "contrast_limit": 0.2}
     mirror, light = {"name": "HorizontalFlip", "p": 0.5}, light | {"p": 0.5}
-    if data_set.profile is None or data_set.profile.is_upright:
+    if data_set.profile is None:
+        return Decision([mirror, light], "no turns: the images have not been measured")
+    if data_set.profile.is_upright:
         return Decision([mirror, light], "no turns: the images' tops and bottoms differ")
     height, width = crop_size(cfg.data.crop)
     turns = [{"name": "D4", "p": 1.0}] if height == width else [mirror, {"name": "VerticalFlip"}]
@@ -88,6 +90,7 @@ def image_scale(cfg: Config, data_set: DataSet) -> Decision:
         return Decision(1.0, f"a crop holds most of a {size} image as it is")
     # Networks from elsewhere are taken to have a decoder, as most do.
     has_decoder = cfg.model.name in ("auto", "unet", "deeplab_plus", SMP, CUSTOM)
+    has_decoder &= not (cfg.model.name == "deeplab_plus" and cfg.backbone.name in DINOV2)
     stride = 4 if has_decoder else cfg.model.output_stride
     least, thin = _least_scale(profile, stride)
     if fitting >= least:
