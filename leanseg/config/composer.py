@@ -116,7 +116,7 @@ def sorted_words(words: Sequence[str]) -> tuple[str, list[str], list[tuple[str, 
         elif key[0] == "~" or text == "null":
             if path == "data":
                 raise UserError("Every command needs a data set: choose one, such as data=demo.")
-            hydras.append(f"~{path}")
+            hydras.append("backbone=_unnamed" if path == "backbone" else f"~{path}")
         else:
             mark = "" if path in listed or path.startswith("hydra/") else "+"
             is_name = not set(text) & set("[(,")

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg.models.backbones.base import Backbone, Features
@@ -9,6 +10,8 @@ from leanseg.models.heads.base import Head
 from leanseg.models.layers import Conv, ConvNorm, Norms
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.upsample import upsample
+
+FULL_WIDTH = 16  # the channels at full resolution
 
 
 class Join(nn.Module):
@@ -30,7 +33,9 @@ class Join(nn.Module):
 class UNet(Head):
     """Joins the backbone's maps, from coarse to fine, to details that it draws from the image.
 
-    It makes those details itself, since a transformer has no fine maps.
+    It makes those details itself, since a transformer has no fine maps. The classifier reads
+    every level, a slice of its weight each: through the narrow last one alone, a short run would
+    not learn rare classes.
     """
 
     reads_low = reads_middle = reads_images = True
@@ -39,7 +44,6 @@ class UNet(Head):
         super().__init__()
         self.dropout = spec.dropout
         deep, eighth, quarter, half = (max(1, spec.head_channels * n // 8) for n in (4, 3, 2, 1))
-        full = max(16, min(spec.classes, 64))  # a narrow map could not tell many classes apart
         widths = spec.bands, half, quarter, eighth
         self.details = nn.ModuleList(
             nn.Sequential(
@@ -52,9 +56,10 @@ class UNet(Head):
         self.middle = Conv(backbone.channels.middle, deep, 1)
         chain = backbone.channels.high, deep, eighth, quarter, half
         self.joins = nn.ModuleList(Join(a, b, norms) for a, b in pairwise(chain))
-        self.pixels = nn.ConvTranspose2d(half, full, 4, 2, 1, bias=False)
-        self.bn = norms(full)
-        self.add_classifier(full, spec.classes)
+        self.pixels = nn.ConvTranspose2d(half, FULL_WIDTH, 4, 2, 1, bias=False)
+        self.bn = norms(FULL_WIDTH)
+        self.level_widths = [*chain[1:], FULL_WIDTH]
+        self.add_classifier(sum(self.level_widths), spec.classes)
 
     def forward(self, features: Features, images: Tensor) -> Tensor:
         skips = [images]
@@ -63,10 +68,15 @@ class UNet(Head):
         skips[2] = _added(skips[2], self.low(features.low))
         skips.append(self.middle(features.middle))
         x = self.drop(features.high)
-        for join in self.joins:
-            x = join(x, skips.pop())
+        *weights, last = self.classifier.weight.split(self.level_widths, 1)
+        logits = None
+        for join, weight in zip(self.joins, weights, strict=True):
+            own = F.conv2d(x := join(x, skips.pop()), weight)
+            logits = own if logits is None else _added(own, logits)
+        assert logits is not None
+        own = F.conv2d(self.bn(self.pixels(x)), last, self.classifier.bias)
         height, width = images.shape[2:]
-        return self.classify(self.bn(self.pixels(x)))[:, :, :height, :width]
+        return _added(own, logits)[:, :, :height, :width]
 
 
 def _added(fine: Tensor, coarse: Tensor) -> Tensor:

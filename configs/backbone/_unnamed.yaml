@@ -1,0 +1,1 @@
+# Stands for ~backbone. The defaults list reads this group's choice, so it needs one.
