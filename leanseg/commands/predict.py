@@ -1,4 +1,4 @@
-"""`leanseg predict`: writes a mask and an overlay for each image."""
+"""`leanseg predict`: writes a mask and an overlay for each image, and measures the masks."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from leanseg.config.commands import PredictConfig
+from leanseg.config.commands import PixelSize, PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
 from leanseg.data.io.images import MAX_PIXELS, naming, reading
@@ -18,9 +18,19 @@ from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
 from leanseg.engine.inference.geotiff import coordinates
 from leanseg.engine.inference.inputs import find_images, output_stems
+from leanseg.engine.inference.measurements import (
+    MEASUREMENTS,
+    OBJECTS,
+    class_rows,
+    map_pixel_size,
+    object_rows,
+    tables,
+)
+from leanseg.engine.inference.objects import Tally
 from leanseg.engine.inference.predictions import Files, write_prediction
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.inference.trained import load_predictor, made_folder, open_input, within_memory
+from leanseg.engine.inference.uncertainty import least_certain
 from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
@@ -47,6 +57,9 @@ def run(cfg: Config) -> None:
     inputs = {image.resolve() for image in images}
     jobs = [Files(image, out, stem, options) for image, stem in zip(images, stems, strict=True)]
     remove_abandoned({path.parent for files in jobs for path in files.asked})
+    shared = [out / MEASUREMENTS, *[out / OBJECTS] * options.objects]
+    outputs = Outputs(overwrite=shared if options.overwrite else (), fix=FIX)
+    outputs.claim(shared)
     allowed = []
     for files in tqdm(jobs, "Checking out=", unit="image", delay=1, leave=False, disable=None):
         with _reported():  # every refusal is told before the first image takes its time
@@ -54,24 +67,34 @@ def run(cfg: Config) -> None:
                 _claim(files, inputs)
             allowed.append(files)
 
-    done, loses_place = 0, False
-    for files in tqdm(allowed, "Predicting", unit="image", disable=None):
-        with _reported():
-            _predict(predictor, info, files, _claim(files, inputs))
-            done += 1
-            if options.format == "png":
-                loses_place = loses_place or bool(coordinates(files.image))
-            if files.mask.stem != files.image.stem:
-                note = f"{files.image} shares its stem with another: its mask is {files.mask}"
-                tqdm.write(printable(note))
+    done: dict[str, float] = {}  # each image's uncertainty
+    predictor.uncertainties, loses_place = [], False
+    with tables(out, outputs) as (by_class, by_object):
+        for files in tqdm(allowed, "Predicting", unit="image", disable=None):
+            with _reported():
+                tally, size = _predict(predictor, info, files, _claim(files, inputs))
+                name = files.image.relative_to(top).as_posix()
+                done[name] = round(predictor.uncertainties.pop(), 4)
+                rows = class_rows(tally, info.classes, size)
+                by_class.add(name, (row | {"uncertainty": done[name]} for row in rows))
+                by_object.add(name, object_rows(tally, info.classes, size))
+                if options.format == "png":
+                    loses_place = loses_place or bool(coordinates(files.image))
+                if files.mask.stem != files.image.stem:
+                    note = f"{files.image} shares its stem with another: its mask is {files.mask}"
+                    tqdm.write(printable(note))
 
     if loses_place:
         print("A PNG has no coordinates. predict.format=geotiff gives each mask its image's.")
-    print(printable(f"Wrote {counted(done, 'mask')} to {out}"))
+    print(printable(f"Wrote {counted(len(done), 'mask')} to {out}"))
+    if done:
+        print(printable(f"Measurements: {', '.join(map(str, shared))}"))
     if options.ids == "classes":
         ids = ", ".join(f"{i}={name}" for i, name in enumerate(info.classes))
         print(textwrap.fill(printable(f"Ids: {ids}"), 100, subsequent_indent="     "))
-    if failed := len(images) - done:
+    for line in least_certain(done, info.uncertainty):
+        print(printable(line))
+    if failed := len(images) - len(done):
         raise UserError(f"{failed} of {counted(len(images), 'image')} got no mask: see above.")
 
 
@@ -111,7 +134,9 @@ def _claim(files: Files, inputs: set[Path]) -> Outputs:
     return outputs
 
 
-def _predict(predictor: Predictor, info: ModelInfo, files: Files, outputs: Outputs) -> None:
+def _predict(
+    predictor: Predictor, info: ModelInfo, files: Files, outputs: Outputs
+) -> tuple[Tally, PixelSize | None]:
     earlier, options = signature_of(files.mask), files.options
     try:
         with naming(files.image), within_memory(options, "predict."):
@@ -124,7 +149,8 @@ def _predict(predictor: Predictor, info: ModelInfo, files: Files, outputs: Outpu
             if options.check_units:
                 require_units(image, info, "predict.")
             parts = predictor.parts(image, options.probabilities)
-            write_prediction(parts, image, info, files, outputs)
+            size = options.size() or map_pixel_size(files.image, image.shape)
+            return write_prediction(parts, image, info, files, outputs), size
     except MemoryError:
         message = f"{files.image}: does not fit in memory. Save it as a tiled TIFF."
         raise UserError(message) from None

@@ -2,11 +2,25 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from leanseg.config.values import Section, choice, count, no_sense, number
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
+
+
+class PixelSize(NamedTuple):
+    side: float
+    unit: str
+
+
+def parse_pixel_size(text: object, key: str) -> PixelSize | None:
+    if text is None:
+        return None
+    found = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d\d?)?) *([^\W\d_]+)", str(text).strip())
+    if not found or not float(found[1]):
+        raise no_sense(key, text, f"a pixel's side and its unit, as in {key}=0.25um")
+    return PixelSize(float(found[1]), found[2])
 
 
 @dataclass
@@ -65,6 +79,19 @@ class PredictConfig(ViewsConfig):
     """Also writes each class's probability."""
     threshold: float | None = number(None, 0, 1)
     """With two classes: the probability above which a pixel is of the second."""
+    min_area: int = count(0, 0)
+    """Objects and holes of fewer pixels take the class around them."""
+    pixel_size: str | None = None
+    """A pixel's side and its unit, such as `0.25um`, for areas. A map has its own."""
+    objects: bool = False
+    """Also writes objects.csv, with a row for each object."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.size()
+
+    def size(self) -> PixelSize | None:
+        return parse_pixel_size(self.pixel_size, "predict.pixel_size")
 
 
 @dataclass

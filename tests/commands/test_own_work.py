@@ -117,7 +117,7 @@ def test_a_photo_is_known_by_its_content():
     Path("photos").rename("moved")
     Path("predictions").rename("masks")
     again = "predict weights=run input=moved out=masks predict.overlays=false"
-    assert command(again) == 0 and len(contents("masks")) == 3
+    assert command(again) == 0 and len(list(Path("masks").rglob("a.*"))) == 3
     train_on()
     assert command(again) == 0  # the overlay and the probabilities would show the earlier mask
     assert list(contents("masks")) == [Path("masks/a.png")]

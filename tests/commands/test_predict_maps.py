@@ -17,6 +17,7 @@ from leanseg.cli import main
 from leanseg.data.io.predicted import is_predicted
 from leanseg.engine.inference import predictor
 from leanseg.engine.inference.geotiff import coordinates
+from leanseg.outputs import RECORDS
 from leanseg.processes import python_command, python_environment
 from tests.commands.test_trained import CLASSES, photo, plain_model, read, save_model
 from tests.data.maps import PLACE, TILED, land, write_map
@@ -59,6 +60,7 @@ def test_the_mask_lies_where_its_image_does(weights, tmp_path):
         assert (file.transform, file.descriptions) == (PLACE["transform"], CLASSES)
         np.testing.assert_allclose(file.read(), shares, atol=1e-4)
     files = sorted(p.relative_to(tmp_path / "out").as_posix() for p in tmp_path.glob("out/**/*.*"))
+    files = [file for file in files if not file.startswith((RECORDS, "measurements.csv"))]
     assert files == ["a.tif", "overlays/a.jpg", "probabilities/a.tif"]
     assert all(is_predicted(tmp_path / "out" / file) for file in files)
     assert not is_predicted(source)

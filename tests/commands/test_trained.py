@@ -142,7 +142,8 @@ def test_predict_replaces_neither_labels_nor_inputs(weights, tmp_path, capsys):
     options = "predict.overwrite=true", "predict.overlays=false"
     assert predict(weights, tmp_path / "images" / "a.png", tmp_path / "masks", *options) == 0
     assert read(tmp_path / "masks" / "a.png").ndim == 2
-    assert names(tmp_path / "masks", "*") == {"a.png"}
+    shown = {path.name for path in (tmp_path / "masks").glob("[!.]*")}
+    assert shown == {"a.png", "measurements.csv"}
 
 
 def test_an_image_that_does_not_fit_gets_advice(weights, tmp_path, monkeypatch, capsys):

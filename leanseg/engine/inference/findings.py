@@ -31,6 +31,7 @@ class Findings:
     confusion: Confusion
     worst: list[Example]
     best: list[Example]
+    uncertainty: float | None = None  # the images' mean, which the weights record
 
 
 def save_findings(run: Path, findings: Findings, step: int) -> None:

@@ -19,6 +19,7 @@ from leanseg.data.official.cityscapes import to_label_ids
 from leanseg.data.palette import overlay
 from leanseg.data.source import Colour, Image, Mask, Raster, Window
 from leanseg.engine.inference.geotiff import Write, mask_file, place_for_mask, probabilities_file
+from leanseg.engine.inference.objects import Strips, Tally, cleaned
 from leanseg.engine.inference.predictor import Part
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.outputs import Outputs
@@ -43,8 +44,8 @@ class Files:
 
 def write_prediction(
     parts: Iterable[Part], image: Raster, info: ModelInfo, files: Files, outputs: Outputs
-) -> None:
-    """Writes the files that were asked for. Each gets its name only once it is whole."""
+) -> Tally:
+    """Writes the files that were asked for, each named once it is whole. Counts the objects."""
     options, size = files.options, image.shape[:2]
     has_own_ids = options.ids == "classes"
     classes, colours = (info.classes, info.colours) if has_own_ids else ((), ())
@@ -56,20 +57,27 @@ def write_prediction(
         masks = _png_file(files.mask, size, classes, colours, outputs)
         arrays = _npy_file(files.probabilities, (len(info.classes), *size), outputs)
     step = math.ceil(max(math.sqrt(math.prod(size) / OVERLAY_PIXELS), max(size) / JPEG_SIDE))
-    small = Thinned(size, step)
+    small, tally = Thinned(size, step), Tally(size, options.objects)
     bar = tqdm(total=max(size), unit="px", delay=5, leave=False, disable=None)
     with bar, masks as to_mask, ExitStack() as stack:
         to_probabilities = stack.enter_context(arrays) if options.probabilities else None
-        for window, mask, probabilities in parts:
+
+        def strips() -> Strips:
+            for window, mask, probabilities in parts:
+                if to_probabilities and probabilities is not None:
+                    to_probabilities(window, probabilities)
+                bar.update(min(mask.shape))
+                yield window, mask
+
+        for window, mask in cleaned(strips(), size, options.min_area):
             to_mask(window, mask if has_own_ids else to_label_ids(mask))
-            if to_probabilities and probabilities is not None:
-                to_probabilities(window, probabilities)
+            tally.add(mask)
             if options.overlays:
                 small.write(window, mask)
-            bar.update(min(mask.shape))
     if options.overlays:
         picture = thinned(image, step, bands=3)
         write_overlay(files.overlay, picture, small.values, info.colours, outputs)
+    return tally
 
 
 def write_mask(

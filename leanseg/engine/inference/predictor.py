@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from leanseg.data.io.scaling import fitted_size, scaled, scaled_size
 from leanseg.data.io.windows import moved
-from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Window, absent_in, blocks
+from leanseg.data.source import EVERYTHING, IGNORE, Absent, Mask, Raster, Window, absent_in, blocks
 from leanseg.engine.inference.tiles import GRID, BlendedLogits, spans
+from leanseg.engine.inference.uncertainty import expected_pixels, uncertainty_of
 from leanseg.engine.normalise import Normalise
 from leanseg.errors import UserError
 from leanseg.ops.loss.functions import upsample_argmax
@@ -41,7 +42,10 @@ class Predictor:
     Each scale, and with `flip` its mirror image too, is one view. Their probabilities are averaged.
     `longer_side` or `image_scale` resizes every image first. A mask has its image's own size.
     With two classes, a `threshold` is the probability above which a pixel is of the second.
+    Once `uncertainties` is set to a list, it gets the uncertainty of each finished image.
     """
+
+    uncertainties: list[float] | None = None
 
     def __init__(
         self,
@@ -88,27 +92,40 @@ class Predictor:
         copies = self.copies(image)
         is_plain = len(copies) == len(self.mirrors) == 1 and self.threshold is None
         if is_plain and not probabilities and self.takes_whole(image, copies[0]):
-            mask = self.whole(_pixels(copies[0], EVERYTHING)[None], image.shape[:2])
             window = (slice(0, image.shape[0]), slice(0, image.shape[1]))
-            yield _blanked(image, Part(window, mask[0].cpu().numpy(), None))
+            absent = _absent(image, window)
+            mask = self.whole(_pixels(copies[0], EVERYTHING)[None], image.shape[:2], absent)
+            yield _blanked(absent, Part(window, mask[0].cpu().numpy(), None))
             return
         turned = image.shape[1] > image.shape[0]
         views = [self._view(image, c, mirror, turned) for c in copies for mirror in self.mirrors]
         height, width = max(image.shape[:2]), min(image.shape[:2])
+        counts = torch.zeros(3, self.classes, dtype=torch.float64)
         for top in range(0, height, PART):
             rows = range(top, min(top + PART, height))
-            mask, shares = self._strip(views, rows, (height, width), probabilities)
             window = slice(rows.start, rows.stop), slice(0, width)
+            window = window[::-1] if turned else window
+            absent = _absent(image, window)
+            gaps = absent.T if turned else absent
+            mask, shares = self._strip(views, rows, height, probabilities, gaps, counts)
             if turned:
-                window, mask, shares = window[::-1], mask.mT, shares.mT
+                mask, shares = mask.mT, shares.mT
             part = Part(window, mask.numpy(), shares.numpy() if probabilities else None)
-            yield _blanked(image, part)
+            yield _blanked(absent, part)
+        if self.uncertainties is not None:
+            self.uncertainties.append(uncertainty_of(counts))
 
     def _strip(
-        self, views: list[BlendedLogits], rows: range, size: tuple[int, int], probabilities: bool
+        self,
+        views: list[BlendedLogits],
+        rows: range,
+        height: int,
+        probabilities: bool,
+        absent: NDArray[np.bool_],
+        counts: Tensor,
     ) -> tuple[Tensor, Tensor]:
-        """Computes the mask of `rows`, and their probabilities if they are wanted."""
-        height, width = size
+        """Computes the mask of `rows`, and any probabilities. Adds to the uncertainty's counts."""
+        width = absent.shape[1]
         mask = torch.empty(len(rows), width, dtype=torch.uint8)
         shares = torch.empty(self.classes * probabilities, len(rows), width, dtype=torch.float32)
         votes = len(views) > 1 or self.threshold is not None
@@ -117,6 +134,8 @@ class Predictor:
             own = slice(top, top + step)
             bands = [view.stretched(rows[own], height) for view in views]
             shape = len(rows[own]), width
+            if self.uncertainties is not None:
+                counts += expected_pixels(bands, absent[own])
             if votes or probabilities:
                 mean = _summed_probabilities(bands, shape)[0].div_(len(views))
                 shares[:, own] = mean[: len(shares)]
@@ -144,9 +163,14 @@ class Predictor:
         return self._tile(copy) is None and math.prod(image.shape[:2]) <= 4 * WHOLE_PIXELS
 
     @torch.no_grad()
-    def whole(self, batch: Tensor, size: Sequence[int]) -> Tensor:
+    def whole(self, batch: Tensor, size: Sequence[int], absent: Absent = None) -> Tensor:
         """Predicts N×H×W×bands images without tiles or flips, as masks of `size` on the device."""
-        return upsample_argmax(self._logits(batch), size, dtype=torch.uint8)
+        logits = self._logits(batch)
+        if self.uncertainties is not None:
+            absent = np.zeros(size, bool) if absent is None else absent
+            counts = (expected_pixels([own], absent) for own in logits.split(1))
+            self.uncertainties += map(uncertainty_of, counts)
+        return upsample_argmax(logits, size, dtype=torch.uint8)
 
     def _tile(self, pixels: Raster) -> int | None:
         """Returns the side of a tile, or None if these pixels go in one piece."""
@@ -217,14 +241,20 @@ def _is_blank(image: Raster, tile: Window, size: Sequence[int]) -> bool:
     )
 
 
-def _blanked(image: Raster, part: Part) -> Part:
+def _absent(image: Raster, window: Window) -> NDArray[np.bool_]:
+    """Finds the pixels of a window that have no data. It reads a block of the image at a time."""
+    result = np.zeros([span.stop - span.start for span in window], bool)
+    for block in blocks(result.shape):
+        if (absent := absent_in(image, moved(block, window[0].start, window[1].start))) is not None:
+            result[block] = absent
+    return result
+
+
+def _blanked(absent: NDArray[np.bool_], part: Part) -> Part:
     """Marks the pixels of a part where the image has no data."""
-    for block in blocks(part.mask.shape):
-        absent = absent_in(image, moved(block, part.window[0].start, part.window[1].start))
-        if absent is not None:
-            part.mask[block][absent] = IGNORE
-            if part.probabilities is not None:
-                part.probabilities[:, *block][:, absent] = np.nan
+    part.mask[absent] = IGNORE
+    if part.probabilities is not None:
+        np.copyto(part.probabilities, np.nan, where=absent)
     return part
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from operator import index
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,7 @@ class ModelInfo:
     levels: tuple[float, float] | None = None  # of the training images, unless they are 8-bit RGB
     deep: bool = False  # they have more than 8 bits
     no_data: float | None = None  # the value that marks it in all of them
+    uncertainty: float | None = field(default=None, compare=False)  # the mean of val's images
 
 
 def state_on_cpu(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -155,7 +156,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {  # from JSON to each field of Mode
     "bands": lambda numbers: tuple(_within(index(number)) for number in numbers),
     "longer_side": lambda side: _within(index(side)),
     "image_scale": lambda scale: _within(scale, 0.01, 100),
-    "no_data": float,
+    **dict.fromkeys(("no_data", "uncertainty"), float),
     **dict.fromkeys(("mean", "std"), lambda numbers: tuple(map(float, numbers))),
     **dict.fromkeys(("antialias", "deep"), bool),
 }

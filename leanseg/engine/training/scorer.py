@@ -67,7 +67,8 @@ class Scorer:
             # The later wins a tie. A record that only repeats the best leaves the file alone.
             if (best := history.best) is None or (score(record) >= score(best) and record != best):
                 history.best, path, model = record, self.folder / FILE_NAME, self.step.model
-                self.world.on_rank_zero(lambda: save_weights(path, model, self.info, history.done))
+                info = replace(self.info, uncertainty=findings.uncertainty)
+                self.world.on_rank_zero(lambda: save_weights(path, model, info, history.done))
                 if self.keeps_findings and self.world.is_first:
                     save_findings(self.folder, findings, history.done)
         if not earlier:

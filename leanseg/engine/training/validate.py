@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
 from itertools import groupby, islice, takewhile
+from statistics import fmean
 
 import numpy as np
 import PIL.Image
@@ -46,6 +47,7 @@ def validate(
         with halting_together(context):
             model = step.model.eval()
             predict = Predictor(model, step.normalise, image_scale=scale, antialias=info.antialias)
+            predict.uncertainties = []
             with closing(_scored(predict, val, indices, stop, loader.workers, most_pixels)) as each:
                 for index, own, pictures in each:
                     own.counts = own.counts.cpu()
@@ -58,7 +60,8 @@ def validate(
         torch.backends.cudnn.benchmark = tuning
     confusion.counts = torch.stack(world.gather(confusion.counts)).sum(0)
     extremes.merge(world.gather(extremes))
-    findings = Findings(info.classes, info.colours, confusion, extremes.worst, extremes.best)
+    doubt = round(fmean([one for own in world.gather(predict.uncertainties) for one in own]), 4)
+    findings = Findings(info.classes, info.colours, confusion, extremes.worst, extremes.best, doubt)
     return findings, _sheet([samples[index] for index in shown], info) if shown else None
 
 
