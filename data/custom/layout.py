@@ -21,6 +21,7 @@ from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, NoObject, Pair
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.predicted import Signed, is_corrected, mask_classes, signature_of
+from leanseg.data.io.predicted_shapes import is_untouched, stated_digest
 from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_json
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
@@ -29,6 +30,7 @@ _NOT_READ = (
     "VIA, CVAT's XML, Supervisely, MATLAB, .npz and Label Studio's PNGs are not read: export as "
     "COCO, or save each mask as a PNG. Save NIfTI, DICOM and video as slices or frames."
 )
+_UNACCEPTED = "was written by leanseg predict, and counts once you save it in your tool"
 
 
 def detect_pairs(tree: Tree, options: Options) -> Found:
@@ -56,6 +58,10 @@ def detect_pairs(tree: Tree, options: Options) -> Found:
         raise Unpaired(tree.root, fault, 0, blank if survey.images else ())
     found = read_formats(survey, chosen)
     found.lone_images = [i for i in found.lone_images if not survey.masks.candidates.get(i)]
+    waiting = {path.stem for (path, _), why in tree.unused.items() if why == _UNACCEPTED}
+    for image in (image for image in found.lone_images if image.stem in waiting):
+        tree.leave(image.path, "has only a prediction")
+    found.lone_images = [image for image in found.lone_images if image.stem not in waiting]
     if options.layout == "auto" and (others := sorted(detected.keys() - chosen.keys())):
         fix = "data.layout chooses one format, and data.pairs may list several."
         tree.notes.append(f"Files in another format are not used: {some(others)}. {fix}")
@@ -169,6 +175,11 @@ def _survey(tree: Tree, options: Options) -> Survey:
     unused = predicted.keys() - labels
     for file in unused:
         tree.leave(file.path, "was written by leanseg predict")
+    shapes = {f: stamp(f.path) for f in files if not options.masks and stated_digest(f.path)}
+    seen = tree.ask("Reading polygons", shapes, lambda f: {"untouched": is_untouched(f.path)})
+    for file in (file for file in seen if seen[file]["untouched"]):
+        tree.leave(file.path, _UNACCEPTED)
+        unused.add(file)
     files = [file for file in files if file not in unused]
     every = [file for file in rasters(tree.files) if file not in predicted]
     images = images and [file for file in images if file not in predicted]
@@ -242,7 +253,7 @@ def _nothing_found(survey: Survey, present: list[str]) -> str:
     kinds = Counter(("/".join(file.folders) or ".", file.suffix or "other") for file in tree.files)
     held = some(f"{count} {kind} in {folder}/" for (folder, kind), count in kinds.most_common())
     suffix = f" with a mask ending in {options.mask_suffix}" if options.mask_suffix else ""
-    predicted = " Masks from leanseg predict count once corrected, or if data.masks names them."
+    predicted = " Files from leanseg predict count once corrected, or if data.masks names them."
     predicted *= bool(tree.unused)
     return (
         f"no labelled image was found{suffix}. It holds {held or 'no files'}.{predicted} data.root "

@@ -9,12 +9,13 @@ import numpy as np
 from leanseg.choices import FORMATS
 from leanseg.data.check.problems import Ambiguous, Problem, some
 from leanseg.data.custom.classes.cells import Entry, parse_colour, parse_value
-from leanseg.data.custom.classes.numbering import Numbering, is_background
+from leanseg.data.custom.classes.numbering import Numbering, is_background, outside_class
 from leanseg.data.custom.classes.table import OTHER, Table, find_table
 from leanseg.data.custom.files.tree import Row
 from leanseg.data.custom.formats.reading import Detected, Survey
 from leanseg.data.custom.pairs import Found, Labels
 from leanseg.data.io.images import IMAGE_SUFFIXES
+from leanseg.data.io.predicted_shapes import model_classes
 from leanseg.data.io.text import fold
 from leanseg.data.io.windows import Windowed
 from leanseg.data.source import IGNORE, Raster
@@ -94,7 +95,7 @@ def _part(survey: Survey, name: str, rows: dict[str, list[Row]], table: Table | 
     if name in _NUMBERED:  # names are left to the merging, since they may be another format's
         options = replace(options, ignore=[item for item in options.ignore if _is_value(str(item))])
     if table:
-        options = replace(options, classes=_table_for(name, table, survey, set(rows)))
+        options = replace(options, classes=_table_for(name, table, survey, rows))
     tree = copy(survey.tree)
     tree.files = [file for file in tree.files if file not in hidden]
     tree.read = {} if table else dict(tree.read)  # a table that is in use is not found again
@@ -102,7 +103,7 @@ def _part(survey: Survey, name: str, rows: dict[str, list[Row]], table: Table | 
     return survey._replace(tree=tree, options=options, images=images, rows=own_rows, mixed=True)
 
 
-def _table_for(name: str, table: Table, survey: Survey, formats: set[str]) -> Table | None:
+def _table_for(name: str, table: Table, survey: Survey, of: dict[str, list[Row]]) -> Table | None:
     """The rows of an exact table that are about one format.
 
     If the table is older than that format's files, labels take the classes of their names.
@@ -112,7 +113,7 @@ def _table_for(name: str, table: Table, survey: Survey, formats: set[str]) -> Ta
     sources = {entry.source or "": entry for entry in table.entries}
     own = {s.removeprefix(prefix): entry for s, entry in sources.items() if s.startswith(prefix)}
     bare = {source: entry for source, entry in sources.items() if not _is_prefixed(entry)}
-    owner = _owner(table, formats)
+    owner = _owner(table, set(of))
     if name in _NUMBERED:
         rows = own or (bare if name == owner else {})
     else:
@@ -121,6 +122,8 @@ def _table_for(name: str, table: Table, survey: Survey, formats: set[str]) -> Ta
             rows[OTHER] = Entry("__ignore__")
         elif background := [entry for entry in table.entries if is_background(entry.name)]:
             rows[OTHER] = background[0]
+        elif model := model_classes({row.mask.path: None for row in of[name] if row.mask}):
+            rows |= {OTHER: row} if (row := rows.get(fold(outside_class(model)))) else {}
         rows |= ({} if owner else bare) | own
     if rows and name != "masks" and OTHER not in rows:
         fault = f"{table.origin}: has no class for the pixels outside the shapes of {name}."

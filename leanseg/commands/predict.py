@@ -3,19 +3,22 @@
 import os
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
-from leanseg.config.commands import PixelSize, PredictConfig
+from leanseg.config.commands import POLYGON_FORMATS, PixelSize, PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
 from leanseg.data.io.images import MAX_PIXELS, naming, reading
 from leanseg.data.io.predicted import signature_of
+from leanseg.data.io.predicted_shapes import stated_digest
 from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
+from leanseg.data.source import Mask
 from leanseg.engine.inference.geotiff import coordinates
 from leanseg.engine.inference.inputs import find_images, output_stems
 from leanseg.engine.inference.measurements import (
@@ -27,6 +30,7 @@ from leanseg.engine.inference.measurements import (
     tables,
 )
 from leanseg.engine.inference.objects import Tally
+from leanseg.engine.inference.polygon_files import COCO_FILE, coco_file
 from leanseg.engine.inference.predictions import Files, write_prediction
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.inference.trained import load_predictor, made_folder, open_input, within_memory
@@ -60,6 +64,9 @@ def run(cfg: Config) -> None:
     shared = [out / MEASUREMENTS, *[out / OBJECTS] * options.objects]
     outputs = Outputs(overwrite=shared if options.overwrite else (), fix=FIX)
     outputs.claim(shared)
+    polygons = [out / COCO_FILE] * (options.format == "coco")
+    of_input = Outputs([str(source.resolve())], polygons if options.overwrite else (), FIX)
+    of_input.claim(polygons)
     allowed = []
     for files in tqdm(jobs, "Checking out=", unit="image", delay=1, leave=False, disable=None):
         with _reported():  # every refusal is told before the first image takes its time
@@ -69,11 +76,14 @@ def run(cfg: Config) -> None:
 
     done: dict[str, float] = {}  # each image's uncertainty
     predictor.uncertainties, loses_place = [], False
-    with tables(out, outputs) as (by_class, by_object):
+    with (
+        tables(out, outputs) as (by_class, by_object),
+        coco_file(out / COCO_FILE, info.classes, of_input) as coco,
+    ):
         for files in tqdm(allowed, "Predicting", unit="image", disable=None):
             with _reported():
-                tally, size = _predict(predictor, info, files, _claim(files, inputs))
-                name = files.image.relative_to(top).as_posix()
+                name, own = files.image.relative_to(top).as_posix(), _claim(files, inputs)
+                tally, size = _predict(predictor, info, files, own, partial(coco.add, name))
                 done[name] = round(predictor.uncertainties.pop(), 4)
                 rows = class_rows(tally, info.classes, size)
                 by_class.add(name, (row | {"uncertainty": done[name]} for row in rows))
@@ -89,7 +99,10 @@ def run(cfg: Config) -> None:
     print(printable(f"Wrote {counted(len(done), 'mask')} to {out}"))
     if done:
         print(printable(f"Measurements: {', '.join(map(str, shared))}"))
-    if options.ids == "classes":
+    if options.format in POLYGON_FORMATS:
+        where = polygons[0] if polygons else "A file of polygons"
+        print(printable(f"{where} counts as labels once you have saved it in your own tool."))
+    elif options.ids == "classes":
         ids = ", ".join(f"{i}={name}" for i, name in enumerate(info.classes))
         print(textwrap.fill(printable(f"Ids: {ids}"), 100, subsequent_indent="     "))
     for line in least_certain(done, info.uncertainty):
@@ -135,25 +148,33 @@ def _claim(files: Files, inputs: set[Path]) -> Outputs:
 
 
 def _predict(
-    predictor: Predictor, info: ModelInfo, files: Files, outputs: Outputs
+    predictor: Predictor,
+    info: ModelInfo,
+    files: Files,
+    outputs: Outputs,
+    collect: Callable[[Mask], None],
 ) -> tuple[Tally, PixelSize | None]:
-    earlier, options = signature_of(files.mask), files.options
+    earlier, options = _signature(files.mask), files.options
     try:
         with naming(files.image), within_memory(options, "predict."):
             image = open_input(files.image, info)
-            if options.format == "png" and image.shape[0] * image.shape[1] > MAX_PIXELS:
+            if options.format != "geotiff" and image.shape[0] * image.shape[1] > MAX_PIXELS:
                 raise UserError(
-                    f"is over the limit of {MAX_PIXELS // 10**6} megapixels for a PNG mask. "
-                    "Pass predict.format=geotiff."
+                    f"is over the limit of {MAX_PIXELS // 10**6} megapixels for a PNG mask or "
+                    "polygons. Pass predict.format=geotiff."
                 )
             if options.check_units:
                 require_units(image, info, "predict.")
             parts = predictor.parts(image, options.probabilities)
             size = options.size() or map_pixel_size(files.image, image.shape)
-            return write_prediction(parts, image, info, files, outputs), size
+            return write_prediction(parts, image, info, files, outputs, collect), size
     except MemoryError:
         message = f"{files.image}: does not fit in memory. Save it as a tiled TIFF."
         raise UserError(message) from None
     finally:
-        if earlier != signature_of(files.mask):  # these would show the earlier mask
+        if earlier != _signature(files.mask):  # these would show the earlier mask
             outputs.remove({files.overlay, files.probabilities}.difference(files.asked))
+
+
+def _signature(mask: Path) -> object:
+    return stated_digest(mask) or signature_of(mask)

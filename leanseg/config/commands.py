@@ -8,6 +8,8 @@ from leanseg.config.values import Section, choice, count, no_sense, number
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
 
+POLYGON_FORMATS = ("labelme", "coco", "geojson")
+
 
 class PixelSize(NamedTuple):
     side: float
@@ -73,8 +75,9 @@ class PredictConfig(ViewsConfig):
     overwrite: bool = False
     """Replaces any file but an input, even a corrected mask. An unchanged prediction of the same
     image is always replaced."""
-    format: str = choice("png", ("png", "geotiff"))
-    """The masks' format: `png`, or `geotiff` with the image's coordinates, for maps of any size."""
+    format: str = choice("png", ("png", "geotiff", *POLYGON_FORMATS))
+    """The masks' format: `png`, or `geotiff` with the image's coordinates, for maps of any size.
+    `labelme`, `coco` and `geojson` write polygons."""
     probabilities: bool = False
     """Also writes each class's probability."""
     threshold: float | None = number(None, 0, 1)
@@ -89,6 +92,8 @@ class PredictConfig(ViewsConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.size()
+        if self.ids != "classes" and self.format in POLYGON_FORMATS:
+            raise no_sense("predict.ids", self.ids, "predict.format=png, since polygons have names")
 
     def size(self) -> PixelSize | None:
         return parse_pixel_size(self.pixel_size, "predict.pixel_size")

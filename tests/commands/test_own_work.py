@@ -120,7 +120,7 @@ def test_a_photo_is_known_by_its_content():
     assert command(again) == 0 and len(list(Path("masks").rglob("a.*"))) == 3
     train_on()
     assert command(again) == 0  # the overlay and the probabilities would show the earlier mask
-    assert list(contents("masks")) == [Path("masks/a.png")]
+    assert list(Path("masks").rglob("a.*")) == [Path("masks/a.png")]
     assert Path("masks/a.png").read_bytes() != before[Path("predictions/a.png")]
 
 

@@ -25,6 +25,11 @@ def is_background(name: str) -> bool:
     return fold(name).strip("_") in _BACKGROUND
 
 
+def outside_class(model: Sequence[str]) -> str:
+    """The class that a model's polygons leave uncovered: its background, or else its first."""
+    return next(filter(is_background, model), model[0])
+
+
 def is_void(name: str) -> bool:
     """Whether a name, such as "void" or "unlabelled", stands for pixels without a class."""
     return fold(name).strip("_") in _VOID
@@ -118,9 +123,12 @@ class Numbering:
 
 
 def number_shapes(
-    labels: Sequence[str], options: Options, table: Table | None = None
+    labels: Sequence[str], options: Options, table: Table | None = None, model: Sequence[str] = ()
 ) -> tuple[Numbering, int, str]:
-    """Numbers the labels of shapes. Also returns the id outside all shapes, and a note on it."""
+    """Numbers the labels of shapes. Also returns the id outside all shapes, and a note on it.
+
+    `model` has the classes of the model that predicted the shapes, if one did.
+    """
     numbering = Numbering(options, table)
     if table and table.exact:
         ids = {row.source or "": numbering.add(row.name, row.colour) for row in table.entries}
@@ -128,12 +136,15 @@ def number_shapes(
             raise UserError(f"{table.origin}: add a row {OTHER}, for pixels outside every shape.")
         numbering.ids = ids
         return numbering, ids[OTHER], f"{table.origin} gives each label its class. {DECIDES}"
+    labels = labels if table else [*model, *labels]
     if options.unlabelled == "ignore":
         outside, note = IGNORE, "Pixels outside every shape are ignored."
     else:
-        outside = numbering.add(next(filter(is_background, labels), "background"))
+        name = outside_class(model) if model and outside_class(model) in labels else "background"
+        outside = numbering.add(name := next(filter(is_background, labels), name))
         note = (
-            "Pixels outside every shape are class 0, the background "
+            "Pixels outside every shape are class 0, "
+            f"{'the background' if is_background(name) else name} "
             "(data.unlabelled=ignore leaves them out instead)."
         )
     for label in labels:

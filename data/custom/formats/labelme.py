@@ -23,7 +23,13 @@ from leanseg.data.custom.classes.cells import counts_up, parse_value, tidy_name
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pairing import match
 from leanseg.data.custom.files.tree import File, Row
-from leanseg.data.custom.formats.reading import UNKNOWN_LABEL, Detected, Reading, Survey
+from leanseg.data.custom.formats.reading import (
+    UNKNOWN_LABEL,
+    Detected,
+    Reading,
+    Survey,
+    with_predicted,
+)
 from leanseg.data.custom.pairs import Found
 from leanseg.data.io.cache_files import digest, stamp, write_whole
 from leanseg.data.io.images import refuse_if_huge
@@ -118,9 +124,10 @@ def detect(survey: Survey) -> Detected:
 
     def propose() -> list[Row]:
         # By the files' own names, since renaming them leaves imagePath out of date.
+        found = match(survey.images, files, exact=True).candidates
         return [
             Row(images[0] if len(images) == 1 else file, file)
-            for file, images in match(survey.images, files, exact=True).candidates.items()
+            for file, images in with_predicted(survey.images, found).items()
             if len(images) == 1 or summaries().get(file, {}).get("embedded")
         ]
 
@@ -150,7 +157,7 @@ def _number(reading: Reading, files: list[set[str]]) -> None:
     if reading.table and reading.table.exact:
         reading.number((), written)
         return
-    known = {*map(fold, reading.listed), *ignored}
+    known = {*map(fold, reading.listed or reading.model), *ignored}
     numbered = {
         label: parts
         for label in written

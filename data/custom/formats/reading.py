@@ -8,10 +8,11 @@ from leanseg.data.check.problems import counted
 from leanseg.data.custom.classes.numbering import number_shapes
 from leanseg.data.custom.classes.table import find_table
 from leanseg.data.custom.files import names
-from leanseg.data.custom.files.pairing import Matches
+from leanseg.data.custom.files.pairing import Matches, match
 from leanseg.data.custom.files.tree import File, Row, Tree
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Labels, Pair
+from leanseg.data.io.predicted_shapes import model_classes
 from leanseg.data.io.text import fold, read_ends
 
 SMALLER_ON_TOP = "Where shapes overlap, the smaller one is on top."
@@ -50,6 +51,13 @@ class Detected(NamedTuple):
     estimated: bool = False  # then errors do not report `images` as the number of pairs
 
 
+def with_predicted(images: list[File], found: dict[File, list[File]]) -> dict[File, list[File]]:
+    """Gives the files of `leanseg predict` that found no image one of their name, in any folder."""
+    lone = [file for file, own in found.items() if not own and model_classes([file.path])]
+    taken = {image for own in found.values() for image in own}
+    return found | match([i for i in images if i not in taken], lone, exact=True).candidates
+
+
 def json_formats(files: list[File]) -> dict[File, str]:
     """Each JSON file's format, by the keys near its two ends, so that none is parsed twice."""
 
@@ -78,11 +86,12 @@ class Reading:
         given = survey.options.classes
         self.table = find_table(self.tree, given, files) if table_beside or given else None
         self.listed = [entry.name for entry in self.table.entries] if self.table else []
+        self.model = model_classes(file.path for file in files)
 
     def number(self, classes: Sequence[str], used: Iterable[str] = ()) -> dict[str, int]:
         """Returns the ids by folded label. A `used` label that is no class may be ignored."""
-        found, table = self.found, self.table
-        numbering, found.outside, note = number_shapes(classes, self.survey.options, table)
+        found, table, options = self.found, self.table, self.survey.options
+        numbering, found.outside, note = number_shapes(classes, options, table, self.model)
         for label in used:
             if fold(label) in (*numbering.ignored, "__ignore__"):
                 numbering.add(label)

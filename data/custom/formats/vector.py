@@ -12,9 +12,21 @@ from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pairing import Matches, match, one_to_one
 from leanseg.data.custom.files.tree import File, Row
 from leanseg.data.custom.formats import vector_files
-from leanseg.data.custom.formats.reading import SMALLER_ON_TOP, Detected, Reading, Survey
-from leanseg.data.custom.formats.vector_files import Properties, read_features, stamps
-from leanseg.data.custom.formats.vector_shapes import UNCLASSIFIED, VectorShapes, label_of, place
+from leanseg.data.custom.formats.reading import (
+    SMALLER_ON_TOP,
+    Detected,
+    Reading,
+    Survey,
+    with_predicted,
+)
+from leanseg.data.custom.formats.vector_files import (
+    PREDICTED,
+    UNCLASSIFIED,
+    Properties,
+    read_features,
+    stamps,
+)
+from leanseg.data.custom.formats.vector_shapes import VectorShapes, label_of, place
 from leanseg.data.custom.pairs import Found
 from leanseg.data.io.cache_files import digest
 from leanseg.data.io.gdal import gdal, image_stamp, place_of
@@ -47,6 +59,7 @@ def _by_name(survey: Survey, files: list[File]) -> list[Row]:
             ending[image.stem.rpartition("_")[2]].append(image)
         if 2 * len(ending.keys() & {file.stem.rpartition("_")[2] for file in files}) > len(ending):
             found = {file: ending[file.stem.rpartition("_")[2]] for file in files}
+    found = with_predicted(survey.images, found) if files else found
     return [Row(image, file) for file, images in found.items() for image in images]
 
 
@@ -147,14 +160,15 @@ def _number(reading: Reading, files: list[tuple[File, str]]) -> str | None:
     keys = {part: f"{stamps(part[0].path)} {tree.encoding}" for part in files}
     readable = [(*part, one) for part, one in tree.ask("Reading features", keys, summary).items()]
     unsettled = [one["areas"] or one["flat"] for _, given, one in readable if not given]
-    field = _class_field(reading, unsettled)
+    field = _class_field(reading, [own for own in unsettled if PREDICTED not in own])
 
     def labels(kind: str) -> dict[str, File]:
         return {
             label: file
             for file, given, one in readable
             if one[kind]
-            for label in ([given] if given else one[kind].get(field, [label_of({}, field)]))
+            for own in [one[kind].get(PREDICTED) or one[kind].get(field, [label_of({}, field)])]
+            for label in ([given] if given else own)
         }
 
     areas, flat = labels("areas"), labels("flat")

@@ -16,10 +16,13 @@ from rasterio.crs import CRS
 from leanseg.data.custom.classes.cells import tidy_name
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.gdal import gdal
+from leanseg.data.io.predicted_shapes import MODEL_CLASSES
 from leanseg.data.io.text import read_json
 from leanseg.errors import UserError
 
 WGS84 = "EPSG:4326"
+PREDICTED = "(predicted)"  # a property: the class in a file of leanseg predict
+UNCLASSIFIED = "(unclassified)"
 HELD_FILES = 32  # that a process keeps parsed
 SIGNATURES = {".shp": b"\0\0\x27\x0a", ".gpkg": b"SQLite format 3\0"}
 SIDECARS = (".dbf", ".shx", ".prj", ".cpg")  # of a shapefile
@@ -107,6 +110,8 @@ def _geojson(path: Path, encoding: str | None) -> Features:
         if _QUPATH & own.keys():
             pixels, own = True, {key: own[key] for key in own if key not in _NO_CLASS}
         texts = _texts(own)
+        if MODEL_CLASSES in document:  # whichever property the export's other files use
+            texts = {PREDICTED: texts.get("class", texts.get("classification.name", UNCLASSIFIED))}
         parts += [(rings, texts) for rings in _parts(feature.get("geometry", feature))]
     return Features(parts, _named_crs(document.get("crs")), pixels)
 

@@ -15,14 +15,21 @@ from rasterio.features import rasterize
 
 from leanseg.data.custom.formats import vector_files
 from leanseg.data.custom.formats.reading import UNKNOWN_LABEL
-from leanseg.data.custom.formats.vector_files import WGS84, Box, Features, Properties, Rings
+from leanseg.data.custom.formats.vector_files import (
+    PREDICTED,
+    UNCLASSIFIED,
+    WGS84,
+    Box,
+    Features,
+    Properties,
+    Rings,
+)
 from leanseg.data.io.gdal import Place, gdal, place_of
 from leanseg.data.io.text import fold
 from leanseg.data.io.windows import Windowed
 from leanseg.data.source import Area, Mask, Raster, Window
 from leanseg.errors import UserError
 
-UNCLASSIFIED = "(unclassified)"
 _ONE_AT_A_TIME = threading.Lock()  # rasterio swaps the process's warning filters as it rasterises
 
 
@@ -104,6 +111,8 @@ def _overlaps(placed: Placed, whole: Area) -> bool:
 
 
 def label_of(properties: Properties, field: str | None) -> str:
+    if PREDICTED in properties:
+        return properties[PREDICTED]
     return properties.get(field, UNCLASSIFIED) if field else "foreground"
 
 

@@ -1,8 +1,9 @@
 """Writes one image's mask, overlay and probabilities, part by part as they are predicted."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +14,23 @@ from PIL.PngImagePlugin import PngInfo
 from tqdm import tqdm
 
 from leanseg.config.commands import PredictConfig
+from leanseg.data.io.gdal import place_of
 from leanseg.data.io.predicted import SIGNATURE, mask_signature, png_palette, png_text
+from leanseg.data.io.predicted_shapes import signed_json
 from leanseg.data.io.windows import Thinned, thinned
 from leanseg.data.official.cityscapes import to_label_ids
 from leanseg.data.palette import overlay
 from leanseg.data.source import Colour, Image, Mask, Raster, Window
 from leanseg.engine.inference.geotiff import Write, mask_file, place_for_mask, probabilities_file
 from leanseg.engine.inference.objects import Strips, Tally, cleaned
+from leanseg.engine.inference.polygon_files import geojson, labelme
 from leanseg.engine.inference.predictor import Part
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.outputs import Outputs
 
 OVERLAY_PIXELS = 25_000_000  # an overlay is only looked at, so a larger one is thinned out
 JPEG_SIDE = 65_500
+_SUFFIXES = {"geotiff": ".tif", "labelme": ".json", "geojson": ".geojson"}  # or else .png
 _BY_NAME = Outputs()
 
 
@@ -33,7 +38,8 @@ class Files:
     """The paths of one image's results. `asked` lists those that the options ask for."""
 
     def __init__(self, image: Path, out: Path, stem: str, options: PredictConfig) -> None:
-        mask, array = (".tif", ".tif") if options.format == "geotiff" else (".png", ".npy")
+        mask = _SUFFIXES.get(options.format, ".png")
+        array = ".tif" if options.format == "geotiff" else ".npy"
         self.image, self.options = image, options
         self.mask = out / f"{stem}{mask}"
         self.overlay = out / "overlays" / f"{stem}.jpg"
@@ -43,9 +49,17 @@ class Files:
 
 
 def write_prediction(
-    parts: Iterable[Part], image: Raster, info: ModelInfo, files: Files, outputs: Outputs
+    parts: Iterable[Part],
+    image: Raster,
+    info: ModelInfo,
+    files: Files,
+    outputs: Outputs,
+    collect: Callable[[Mask], None],
 ) -> Tally:
-    """Writes the files that were asked for, each named once it is whole. Counts the objects."""
+    """Writes the files that were asked for, each named once it is whole. Counts the objects.
+
+    With predict.format=coco, `collect` gets the mask, since all images share that file.
+    """
     options, size = files.options, image.shape[:2]
     has_own_ids = options.ids == "classes"
     classes, colours = (info.classes, info.colours) if has_own_ids else ((), ())
@@ -54,7 +68,7 @@ def write_prediction(
         masks = mask_file(files.mask, size, place, classes, colours, outputs)
         arrays = probabilities_file(files.probabilities, size, place, info.classes, outputs)
     else:
-        masks = _png_file(files.mask, size, classes, colours, outputs)
+        masks = _held(size, partial(_write_whole, files, classes, colours, outputs, collect))
         arrays = _npy_file(files.probabilities, (len(info.classes), *size), outputs)
     step = math.ceil(max(math.sqrt(math.prod(size) / OVERLAY_PIXELS), max(size) / JPEG_SIDE))
     small, tally = Thinned(size, step), Tally(size, options.objects)
@@ -108,16 +122,30 @@ def write_overlay(
 
 
 @contextmanager
-def _png_file(
-    path: Path,
-    size: Sequence[int],
+def _held(size: Sequence[int], finish: Callable[[Mask], None]) -> Iterator[Write]:
+    """Gathers a mask in memory, for a format that cannot be written by window."""
+    mask = np.empty(size, np.uint8)
+    yield mask.__setitem__
+    finish(mask)
+
+
+def _write_whole(
+    files: Files,
     classes: Sequence[str],
     colours: Sequence[Colour],
     outputs: Outputs,
-) -> Iterator[Write]:
-    mask = np.empty(size, np.uint8)
-    yield mask.__setitem__
-    write_mask(path, mask, colours, classes, outputs)
+    collect: Callable[[Mask], None],
+    mask: Mask,
+) -> None:
+    if files.options.format == "labelme":
+        outputs.write(files.mask, signed_json(labelme(mask, classes, files.image, files.mask)))
+    elif files.options.format == "geojson":
+        place = place_of(files.image) if place_for_mask(files.image) else None
+        outputs.write(files.mask, signed_json(geojson(mask, classes, colours, place)))
+    else:
+        write_mask(files.mask, mask, colours, classes, outputs)
+    if files.options.format == "coco":
+        collect(mask)
 
 
 @contextmanager
