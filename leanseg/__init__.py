@@ -8,14 +8,17 @@ from leanseg.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from leanseg.api.functions import check, evaluate, train
+    from leanseg.api.masks import measure, polygons
     from leanseg.api.model import TrainedModel, load
     from leanseg.commands.train import Run
     from leanseg.errors import Stopped, UserError
 
 __all__ = ["Run", "Stopped", "TrainedModel", "UserError", "check", "evaluate", "load", "train"]
+__all__ += ["measure", "polygons"]
 
 _HOMES = {
     **dict.fromkeys(("check", "evaluate", "train"), "api.functions"),
+    **dict.fromkeys(("measure", "polygons"), "api.masks"),
     **dict.fromkeys(("TrainedModel", "load"), "api.model"),
     **dict.fromkeys(("Stopped", "UserError"), "errors"),
     "Run": "commands.train",

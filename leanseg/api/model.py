@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable
 from dataclasses import fields
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, overload
 
 import numpy as np
 import PIL.Image
@@ -19,11 +19,13 @@ from leanseg.api.objects import require_module
 from leanseg.api.state import as_it_was, inference_settings
 from leanseg.choices import CUSTOM
 from leanseg.config.commands import ViewsConfig
+from leanseg.config.values import no_sense
 from leanseg.data.io.arrays import raster_of
 from leanseg.data.io.images import naming, reading, upright
 from leanseg.data.io.pictures import rotation_tag
-from leanseg.data.source import Mask, Raster
+from leanseg.data.source import EVERYTHING, Mask, Raster
 from leanseg.engine.gpu import allow_tf32, require_usable
+from leanseg.engine.inference.objects import cleaned
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.inference.trained import make_predictor, open_input, read_model, within_memory
 from leanseg.engine.inference.units import require_units
@@ -35,6 +37,7 @@ from leanseg.models.segmenter import Model
 
 OPTIONS = tuple(field.name for field in fields(ViewsConfig))
 Array = NDArray[Any]
+Images = list[Any] | tuple[Any, ...]
 UNDOING = {6: 8, 8: 6}  # of EXIF's orientations; each of the others undoes itself
 
 
@@ -56,17 +59,44 @@ class TrainedModel:
     def __repr__(self) -> str:
         return f"<TrainedModel: {self._info.spec.title}, {len(self.classes)} classes>"
 
-    def predict(self, image: Any, **options: Any) -> Mask:
+    @overload
+    def predict(self, image: Images, *, min_area: int = 0, **options: Any) -> list[Mask]: ...
+    @overload
+    def predict(self, image: Any, *, min_area: int = 0, **options: Any) -> Mask: ...
+    def predict(self, image: Any, *, min_area: int = 0, **options: Any) -> Mask | list[Mask]:
         """Predicts the class ids of a path, a PIL image or an array, as height × width uint8.
 
-        The options are those of `leanseg predict`: scales, flip, longer_side, tile, overlap
-        and check_units.
+        A list of them gives a list. The options are those of `leanseg predict`: scales, flip,
+        longer_side, tile, overlap, check_units and min_area.
         """
-        return self._apply(Predictor.__call__, image, options)
+        if not isinstance(min_area, Integral) or min_area < 0:
+            raise no_sense("min_area", min_area, "a whole number of pixels, from 0 up")
 
-    def probabilities(self, image: Any, **options: Any) -> NDArray[np.float32]:
+        def mask(predictor: Predictor, pixels: Raster) -> Mask:
+            ((_, ids),) = cleaned([(EVERYTHING, predictor(pixels))], pixels.shape, min_area)
+            return ids
+
+        return self._each(mask, image, options)
+
+    @overload
+    def probabilities(self, image: Images, **options: Any) -> list[NDArray[np.float32]]: ...
+    @overload
+    def probabilities(self, image: Any, **options: Any) -> NDArray[np.float32]: ...
+    def probabilities(self, image: Any, **options: Any) -> Array | list[Array]:
         """Predicts classes × height × width probabilities, with the options of `predict`."""
-        return self._apply(Predictor.probabilities, image, options)
+        return self._each(Predictor.probabilities, image, options)
+
+    def _each(
+        self, method: Callable[..., Any], images: Any, options: dict[str, Any]
+    ) -> Array | list[Array]:
+        # Nested lists are the rows of one image.
+        if not isinstance(images, list | tuple) or (images and isinstance(images[0], list | tuple)):
+            return self._apply(method, images, options)
+        results = []
+        for number, image in enumerate(images):
+            with naming(f"item {number} of the list"):
+                results.append(self._apply(method, image, options))
+        return results
 
     def _apply(self, method: Callable[..., Any], image: Any, options: dict[str, Any]) -> Array:
         views = _views(options)
@@ -84,6 +114,9 @@ class TrainedModel:
         bands, name, tag = self._info.spec.bands, "the image", 1
         if isinstance(image, str | os.PathLike):
             name = os.path.expanduser(image)
+            if os.path.isdir(name):
+                example = f"sorted(Path({name!r}).glob('*.png'))"
+                raise UserError(f"{name}: is a folder. Give a list of its images, as in {example}.")
             pixels = open_input(name, self._info)
         else:
             if isinstance(image, PIL.Image.Image):
