@@ -34,6 +34,7 @@ from leanseg.engine.inference.units import require_units
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 from leanseg.reports.pages.evaluation import PAGE, write_evaluation_page
+from leanseg.tables import text_table
 
 
 def run(cfg: Config) -> dict[str, Any]:
@@ -72,6 +73,8 @@ def run(cfg: Config) -> dict[str, Any]:
     settings = {"weights": str(weights), "data": data.name, "root": data.root, **asdict(asked)}
     make_room(out / PAGE, inputs)
     summary = write_report(out, evaluation, info.classes, info.colours, settings, leaked)
+    print(f"\n{text_table(evaluation.objects.table(info.classes), right=range(1, 6))}")
+    print(evaluation.objects.advice(is_scaled=bool(data.longer_side)))
     scored = counted(len(evaluation.images), "image")
     print(printable(f"Scored {scored} (evaluate.split={split}). Report: {out}"))
     if page := write_evaluation_page(out, evaluation, info, cfg, leaked):

@@ -1,6 +1,7 @@
 """The measurements and the uncertainty of `leanseg predict`."""
 
 import csv
+import json
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from leanseg.engine.records.weights import load_weights, read_info, save_weights
 from tests.commands.test_predict_maps import bands_of, predict
 from tests.commands.test_trained import photo, plain_model, read, save_model
 from tests.commands.training import small, write_export
+from tests.data.custom.exports import save
 from tests.data.maps import TILED, land, write_map
 from tests.engine.inference.test_objects import scipy_objects, scipy_totals
 
@@ -156,6 +158,29 @@ def test_the_uncertainty_is_one_minus_the_expected_miou_where_there_is_data(weig
     masks = shares.argmax(0) == np.arange(3)[:, None, None]
     ious = (shares * masks).sum((1, 2)) / np.maximum(shares, masks).sum((1, 2))
     assert column(table(), "uncertainty") == pytest.approx([1 - ious.mean()] * 3, abs=0.01)
+
+
+@pytest.mark.parametrize("more", [[], ["evaluate.tile=64"]])
+def test_evaluate_finds_the_specks_that_iou_hides(weights, brightest_band, more, capsys):
+    truth = np.zeros((80, 300), np.uint8)
+    truth[10:30, 240:280], truth[50:55, 20:25] = 1, 1
+    guess = truth.copy()
+    guess[60:62, 100:103] = guess[70, 5] = guess[2, 2] = 1  # the last is on an ignored pixel
+    guess[20, 250], truth[:5, :5] = 0, 255
+    for name in "ab":
+        save(Path(f"d/images/{name}.png"), 200 * np.eye(3, dtype=np.uint8)[guess])
+        save(Path(f"d/masks/{name}.png"), truth)
+    save(Path("d/classes.txt"), "\n".join(CLASSES))
+    words = "data=custom data.root=d evaluate.split=all evaluate.worst=0 out=out"
+    assert main(["evaluate", f"weights={weights}", *words.split(), *more]) == 0
+    report, advice = json.loads(Path("out/evaluation.json").read_text()), "predict.min_area=10."
+    assert report["class_iou"]["=pore"] > 0.99 and report["best_min_area"] == 10
+    assert report["class_count_error"] == {"matrix": 1, "=pore": 1, "grain": None}
+    assert report["class_area_error"]["=pore"] == pytest.approx(6 / 825)
+    assert [row["count_error"] for row in table("out/class_iou.csv")] == ["1.0", "1.0", ""]
+    printed = capsys.readouterr().out
+    assert "=pore 4 +0.7% +100.0% +0.0% +0.0%" in " ".join(printed.split())
+    assert advice in printed and advice in Path("out/evaluation.html").read_text("utf-8")
 
 
 def test_the_least_certain_are_named_and_compared_with_val(capsys):

@@ -16,6 +16,7 @@ from leanseg.data.io.windows import Thinned, is_held, thinned
 from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Source
 from leanseg.engine.inference.examples import REPORTED, Example, Extremes, ImageScore, Pictures
 from leanseg.engine.inference.metrics import Confusion
+from leanseg.engine.inference.object_errors import ObjectErrors
 from leanseg.engine.inference.predictor import Part
 from leanseg.errors import UserError
 
@@ -27,6 +28,7 @@ class Evaluation:
     """The scores of a split as a whole and of each image, and pictures of the extremes."""
 
     confusion: Confusion
+    objects: ObjectErrors
     images: list[ImageScore]  # the worst first
     examples: list[Example]  # likewise, and thinned out to at most EXAMPLE_SIDE
     best: list[Example]  # the best first
@@ -64,7 +66,7 @@ def evaluate(
     worst: int,
 ) -> Evaluation:
     """Scores all images, and keeps pictures of the `worst` few. `ids` is from `model_ids`."""
-    total = Confusion(classes)
+    total, objects = Confusion(classes), ObjectErrors(classes)
     scores: list[ImageScore] = []
     extremes = Extremes(worst, min(worst, REPORTED))
     samples: list[tuple[str, Source, int]] = []
@@ -74,22 +76,28 @@ def evaluate(
         samples += [sample for sample in named if sample[0] not in earlier]
     for name, source, index in tqdm(samples, "Evaluating", unit="image", disable=None):
         image, mask = source.open(index)
-        with naming(printable(name)):
-            own, pictures = score_image(predict(image), image, mask, ids, classes)
+        with naming(printable(name)), objects.image(mask.shape) as compare:
+            own, pictures = score_image(predict(image), image, mask, ids, classes, compare)
         total.counts += own.counts
         scores.append(extremes.add(len(scores), name, own, pictures))
     if not total.counts.any():
         raise UserError("The split has no labelled pixels to score. Choose another.")
     scores.sort(key=lambda score: -score.wrong)
-    return Evaluation(total, scores, extremes.worst, extremes.best)
+    return Evaluation(total, objects, scores, extremes.worst, extremes.best)
 
 
 def score_image(
-    parts: Iterable[Part], image: Raster, mask: Raster, ids: Mask, classes: int
+    parts: Iterable[Part],
+    image: Raster,
+    mask: Raster,
+    ids: Mask,
+    classes: int,
+    compare: Callable[[Mask, Mask], None] | None = None,
 ) -> tuple[Confusion, Pictures]:
     """Scores a prediction as its parts arrive, so that a map is never held whole.
 
     `ids` has the model's id for each label. The pictures are thinned to EXAMPLE_SIDE.
+    `compare` also gets each part's labels and prediction.
     """
     own, step = Confusion(classes), math.ceil(max(mask.shape) / EXAMPLE_SIDE)
     labels, guesses = Thinned(mask.shape, step), Thinned(mask.shape, step)
@@ -97,6 +105,8 @@ def score_image(
     for window, predicted, _ in parts:
         truth = ignoring(ids[mask[window]], predicted == IGNORE)
         own.add(torch.from_numpy(predicted), torch.from_numpy(truth))
+        if compare:
+            compare(truth, predicted)
         labels.write(window, truth)
         guesses.write(window, predicted)
     return own, lambda: (thinned(image, step).copy(), labels.values, guesses.values)

@@ -93,6 +93,7 @@ def write_report(
     summary = {
         "split": split,
         **confusion.scores(classes),
+        **evaluation.objects.scores(classes),
         "pixel_accuracy": confusion.pixel_accuracy(),
         "images": len(evaluation.images),
         "leaked_images": leaked,
@@ -104,8 +105,10 @@ def write_report(
     matrix = [[f"{split}: labelled \\ predicted", *classes]]
     matrix += ([name, *row] for name, row in zip(classes, counts, strict=True))
     write_csv(out / "confusion.csv", matrix, REPORTS.file)
+    errors = zip(_class_rows(confusion, classes), *evaluation.objects.errors(), strict=True)
+    by_class = ((*row, area, count) for row, area, count in errors)
     for name, columns, rows in (
-        ("class_iou.csv", CLASS_COLUMNS, _class_rows(confusion, classes)),
+        ("class_iou.csv", (*CLASS_COLUMNS, "area_error", "count_error"), by_class),
         ("images.csv", ImageScore._fields, evaluation.images),
     ):
         write_csv(out / name, [(*columns, "split"), *((*row, split) for row in rows)], REPORTS.file)

@@ -45,6 +45,8 @@ def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config, leaked: int) 
             *([leak_note(leaked, split)] if leaked else []),
         ],
         "classes": class_table(confusion.scores(info.classes), info.colours),
+        "objects": evaluation.objects.table(info.classes),
+        "min_area": evaluation.objects.advice(is_scaled=bool(cfg.data.longer_side)),
         "findings": findings_content(findings),
         "repeat": repeat_command("evaluate", cfg),
     }
