@@ -16,5 +16,7 @@ nav:
       - many-gpus.md
       - paper.md
       - deploy.md
+      - measure.md
+      - rounds.md
       - extend.md
   - Reference: [python.md, keys.md, configuration.md, datasets.md, loss.md, benchmarks.md, architecture.md]

@@ -1,7 +1,10 @@
 """The manual against the product: its examples run, its links lead somewhere."""
 
+import csv
+import json
 import re
 import shlex
+import shutil
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -79,17 +82,21 @@ def test_the_manual_builds(tmp_path):
     assert (tmp_path / "tutorial/index.html").is_file()
 
 
-def run_page(page, monkeypatch):
+def run_page(page, monkeypatch, between_blocks=lambda: None):
     """Every command and Python block in order, with a tiny network and run."""
     train, names = leanseg.train, {}
     monkeypatch.setattr(leanseg, "train", lambda words: train([*words, *TINY]))
     monkeypatch.setattr(sample, "PAIRS", {"train": 8, "val": 2})
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", text_of(page), re.DOTALL):
+        between_blocks()
         if language == "python":
             exec(block, names)
             continue
         for line in block.splitlines():
             program, *words = shlex.split(line.replace(SET_UP, "leanseg"), comments=True)
+            if [program, *words[:1]] == ["cp", "-r"]:
+                shutil.copytree(*words[1:])
+                continue
             assert program == "leanseg"
             if words != ["test"]:  # which is running
                 assert main([*words, *(TINY if words[0] == "train" else [])]) == 0, line
@@ -111,6 +118,36 @@ def test_the_tutorial_runs(tmp_path, monkeypatch):
     assert np.array_equal(names["mask"], PIL.Image.open("masks/0.png"))
     for path in re.findall(r"`((?:runs|masks|sample)/[^` ]*)`", text_of(ROOT / "docs/tutorial.md")):
         assert Path(path).exists(), path
+
+
+def rows_of(path):
+    return list(csv.DictReader(Path(path).read_text("utf-8-sig").splitlines()))
+
+
+def test_the_recipe_for_measuring_runs(tmp_path, monkeypatch, thin_resnet18):
+    monkeypatch.chdir(tmp_path)
+    names = run_page(ROOT / "docs/measure.md", monkeypatch)
+    written = [row for row in rows_of("masks/measurements.csv") if row["image"] == "0.png"]
+    areas = np.bincount(names["mask"].ravel(), minlength=5) / 16
+    for rows in (written, names["rows"]):
+        assert [float(row["area"]) for row in rows] == pytest.approx(areas)
+    assert min(int(row["pixels"]) for row in rows_of("masks/objects.csv")) >= 20
+
+
+def test_the_recipe_for_labelling_in_rounds_runs(tmp_path, monkeypatch, thin_resnet18):
+    def check_one_in_labelme():
+        for path in Path("sample").rglob("new_labels/1.json"):
+            document = json.loads(path.read_text()) | {"flags": {"checked": True}}
+            path.write_text(json.dumps(document, indent=2))
+
+    monkeypatch.chdir(tmp_path)
+    run_page(ROOT / "docs/rounds.md", monkeypatch, check_one_in_labelme)
+    first, second = (
+        {(row["image"], row["split"]) for row in rows_of(f"runs/round_{n}/tables/pairs.csv")}
+        for n in (1, 2)
+    )
+    assert second == first | {("train/new/1.png", "train")}
+    assert leanseg.load("runs/round_2").classes == leanseg.load("runs/round_1").classes
 
 
 def test_the_sample_never_replaces_files(tmp_path, capsys):
