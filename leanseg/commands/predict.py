@@ -3,9 +3,8 @@
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -14,23 +13,17 @@ from leanseg.config.commands import POLYGON_FORMATS, PixelSize, PredictConfig
 from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted, some
 from leanseg.data.io.images import MAX_PIXELS, naming, reading
+from leanseg.data.io.masks import MaskReader
 from leanseg.data.io.predicted import signature_of
-from leanseg.data.io.predicted_shapes import stated_digest
+from leanseg.data.io.predicted_shapes import signed_json, stated_digest
 from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
-from leanseg.data.source import Mask
+from leanseg.data.source import EVERYTHING
+from leanseg.engine.inference import measurements
 from leanseg.engine.inference.geotiff import coordinates
 from leanseg.engine.inference.inputs import find_images, output_stems
-from leanseg.engine.inference.measurements import (
-    MEASUREMENTS,
-    OBJECTS,
-    class_rows,
-    map_pixel_size,
-    object_rows,
-    tables,
-)
 from leanseg.engine.inference.objects import Tally
-from leanseg.engine.inference.polygon_files import COCO_FILE, coco_file
+from leanseg.engine.inference.polygon_files import COCO_FILE, coco
 from leanseg.engine.inference.predictions import Files, write_prediction
 from leanseg.engine.inference.predictor import Predictor
 from leanseg.engine.inference.trained import load_predictor, made_folder, open_input, within_memory
@@ -42,6 +35,7 @@ from leanseg.files import WriteFailed
 from leanseg.outputs import Outputs, file_digest, remove_abandoned
 
 FIX = "Move it away, name another out=, or replace it with predict.overwrite=true."
+Measured = tuple[Tally, PixelSize | None]
 
 
 def run(cfg: Config) -> None:
@@ -61,7 +55,7 @@ def run(cfg: Config) -> None:
     inputs = {image.resolve() for image in images}
     jobs = [Files(image, out, stem, options) for image, stem in zip(images, stems, strict=True)]
     remove_abandoned({path.parent for files in jobs for path in files.asked})
-    shared = [out / MEASUREMENTS, *[out / OBJECTS] * options.objects]
+    shared = [out / name for name in measurements.COLUMNS][: 1 + options.objects]
     outputs = Outputs(overwrite=shared if options.overwrite else (), fix=FIX)
     outputs.claim(shared)
     polygons = [out / COCO_FILE] * (options.format == "coco")
@@ -76,24 +70,25 @@ def run(cfg: Config) -> None:
 
     done: dict[str, float] = {}  # each image's uncertainty
     predictor.uncertainties, loses_place = [], False
-    with (
-        tables(out, outputs) as (by_class, by_object),
-        coco_file(out / COCO_FILE, info.classes, of_input) as coco,
-    ):
+    with measurements.tables(out, outputs) as (by_class, by_object):
         for files in tqdm(allowed, "Predicting", unit="image", disable=None):
             with _reported():
-                name, own = files.image.relative_to(top).as_posix(), _claim(files, inputs)
-                tally, size = _predict(predictor, info, files, own, partial(coco.add, name))
+                tally, size = _predict(predictor, info, files, _claim(files, inputs))
+                name = files.image.relative_to(top).as_posix()
                 done[name] = round(predictor.uncertainties.pop(), 4)
-                rows = class_rows(tally, info.classes, size)
+                rows = measurements.class_rows(tally, info.classes, size)
                 by_class.add(name, (row | {"uncertainty": done[name]} for row in rows))
-                by_object.add(name, object_rows(tally, info.classes, size))
+                by_object.add(name, measurements.object_rows(tally, info.classes, size))
                 if options.format == "png":
                     loses_place = loses_place or bool(coordinates(files.image))
                 if files.mask.stem != files.image.stem:
                     note = f"{files.image} shares its stem with another: its mask is {files.mask}"
                     tqdm.write(printable(note))
 
+    if polygons and done:
+        paths = {files.image.relative_to(top).as_posix(): files.mask for files in allowed}
+        masks = ((name, MaskReader(paths[name]).read(EVERYTHING).values) for name in done)
+        of_input.write(polygons[0], signed_json(coco(masks, info.classes)))
     if loses_place:
         print("A PNG has no coordinates. predict.format=geotiff gives each mask its image's.")
     print(printable(f"Wrote {counted(len(done), 'mask')} to {out}"))
@@ -147,13 +142,7 @@ def _claim(files: Files, inputs: set[Path]) -> Outputs:
     return outputs
 
 
-def _predict(
-    predictor: Predictor,
-    info: ModelInfo,
-    files: Files,
-    outputs: Outputs,
-    collect: Callable[[Mask], None],
-) -> tuple[Tally, PixelSize | None]:
+def _predict(predictor: Predictor, info: ModelInfo, files: Files, outputs: Outputs) -> Measured:
     earlier, options = _signature(files.mask), files.options
     try:
         with naming(files.image), within_memory(options, "predict."):
@@ -166,8 +155,8 @@ def _predict(
             if options.check_units:
                 require_units(image, info, "predict.")
             parts = predictor.parts(image, options.probabilities)
-            size = options.size() or map_pixel_size(files.image, image.shape)
-            return write_prediction(parts, image, info, files, outputs, collect), size
+            size = options.size() or measurements.map_pixel_size(files.image, image.shape)
+            return write_prediction(parts, image, info, files, outputs), size
     except MemoryError:
         message = f"{files.image}: does not fit in memory. Save it as a tiled TIFF."
         raise UserError(message) from None

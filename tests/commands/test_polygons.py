@@ -20,6 +20,7 @@ from tests.commands.test_measure import brightest_band, project  # noqa: F401
 from tests.commands.test_predict_maps import predict
 from tests.commands.test_trained import save_model
 from tests.data.custom.exports import masks_by_name, photo, read, save, truth, write_pairs
+from tests.data.custom.test_mixed import WRITERS, write_scenes
 from tests.data.maps import PLACE, write_map
 from tests.engine.inference.test_objects import random_mask, scipy_totals
 
@@ -127,6 +128,23 @@ def test_a_thin_arm_of_a_thick_object_does_not_cross_itself():
             assert not Line(ring[at : at + 2]).intersects_path(Line(ring[at + 2 :]), filled=False)
 
 
+@pytest.mark.parametrize("kind", FILES)
+def test_camvids_labels_come_back(real_data, kind):
+    classes, root = tuple("abcdefghijk"), Path("d").absolute()
+    mask = np.array(PIL.Image.open(min((real_data / "camvid/valannot").iterdir())))
+    mask[mask == 11] = 255
+    image, file = save(root / "a.png", picture_of(mask % 3)), root / FILES[kind]
+    documents = {
+        "labelme": lambda: polygon_files.labelme(mask, classes, image, file),
+        "coco": lambda: polygon_files.coco([("a.png", mask)], classes),
+        "geojson": lambda: polygon_files.geojson(mask, classes),
+    }
+    save(file, documents[kind]())
+    report = check_export(root, Options(), all_val=True)
+    assert report.data_set.classes == classes
+    assert lowest_iou(masks_by_name(report, root)["a.png"], mask) >= 0.98
+
+
 def older_masks(root):
     write_pairs(root)
     save(root / "classes.txt", "\n".join(CLASSES))
@@ -168,6 +186,25 @@ def test_polygons_are_labels_once_they_are_saved_again(kind, older):
         masks = {name: ids[mask] for name, mask in masks_by_name(report, root).items()}
         assert len(masks) == 5 and (masks["images/2.png"] == truth(2)).all()
         assert lowest_iou(masks["new/a.png"], rings()) >= 0.98
+
+
+@pytest.mark.thinned(1)
+@pytest.mark.parametrize("older", WRITERS, ids=lambda write: write.__name__)
+@pytest.mark.parametrize("kind", FILES)
+def test_older_labels_may_have_any_format(kind, older):
+    root = Path("d").absolute()
+    write_scenes(root, older, range(5))
+    before = read(root).data_set.classes
+    save(root / "new/a.png", picture_of(truth(0)))
+    if kind != "coco":
+        save(root / "new/b.png", picture_of(truth(9)))
+    assert predict(save_model(Path(), before), "d/new", "d/round_2", f"format={kind}") == 0
+    assert len(masks_by_name(read(root), root)) == 5
+    save_in_a_tool(root / "round_2" / FILES[kind])
+    report = read(root)
+    assert report.errors == report.doubts == [] and report.data_set.classes == before
+    masks = masks_by_name(report, root)
+    assert len(masks) == 6 and lowest_iou(masks["new/a.png"], truth(0)) >= 0.98
 
 
 @pytest.mark.parametrize("kind", FILES)

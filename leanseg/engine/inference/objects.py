@@ -41,7 +41,8 @@ class Labeller:
     def __init__(self, size: Sequence[int]) -> None:
         self._width, self._top = size[1], 0
         self._row = np.empty(0, np.uint8)
-        self._owners, self._sums = np.empty(0, np.intp), np.empty((3, 0))  # of the open pieces
+        self._owners = np.empty(0, np.intp)  # the open piece of each run in that row
+        self._sums: Array = np.empty((3, 0))  # of the open pieces
 
     def is_turned(self, strip: Mask) -> bool:
         """Whether the strip is a set of columns, which are then labelled as if they were rows."""

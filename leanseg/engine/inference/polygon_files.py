@@ -1,8 +1,8 @@
 """Writes a mask's polygons as LabelMe, COCO or GeoJSON, for a tool in which to correct them."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,9 @@ from rasterio._err import CPLE_BaseError
 from leanseg.data.custom.classes.numbering import is_background, outside_class
 from leanseg.data.custom.formats.vector_files import WGS84
 from leanseg.data.io.gdal import Place, gdal
-from leanseg.data.io.predicted_shapes import MODEL_CLASSES, signed_json
+from leanseg.data.io.predicted_shapes import MODEL_CLASSES
 from leanseg.data.source import IGNORE, Colour, Mask
 from leanseg.engine.inference.outlines import Ring, joined, layers, outlines, signed_area
-from leanseg.outputs import Outputs
 
 COCO_FILE = "annotations.json"
 Json = dict[str, Any]
@@ -24,9 +23,9 @@ Json = dict[str, Any]
 
 def labelme(mask: Mask, classes: Sequence[str], image: Path, file: Path) -> Json:
     """Makes LabelMe's file. It has no holes, so a shape of the class in a hole lies on top."""
-    names, plain = _names(classes), {"group_id": None, "shape_type": "polygon", "flags": {}}
+    names = _names(classes)
     shapes = [
-        {"label": names[label], "points": rings[0].round(2).tolist(), **plain}
+        {"label": names[label], "points": rings[0].round(2).tolist(), "shape_type": "polygon"}
         for label, rings in layers(mask, classes.index(outside_class(classes)))
     ]
     path = image.parent.resolve() / image.name
@@ -81,51 +80,24 @@ def _closed(ring: Ring, is_hole: bool) -> Any:
     return np.vstack([ring, ring[:1]]).tolist()
 
 
-class Coco:
-    """Collects the polygons of many images into one COCO document."""
-
-    def __init__(self, classes: Sequence[str]) -> None:
-        self._classes, self._outside = classes, classes.index(outside_class(classes))
-        drawn = [label for label in _names(classes) if label != self._outside]
-        self._ids = {label: number for number, label in enumerate(drawn, 1)}
-        self.images: list[Json] = []
-        self._annotations: list[Json] = []
-
-    def add(self, name: str, mask: Mask) -> None:
-        image, found = len(self.images) + 1, list(outlines(mask, self._outside))
-        height, width = mask.shape
-        self.images.append({"id": image, "file_name": name, "height": height, "width": width})
-        for label, rings in found:
-            ids = {"id": len(self._annotations) + 1, "image_id": image}
-            shape = {
-                "category_id": self._ids[label],
-                "segmentation": [joined(rings).ravel().tolist()],
-                "area": abs(sum(map(signed_area, rings))),
-                "bbox": [*rings[0].min(0).tolist(), *np.ptp(rings[0], axis=0).tolist()],
-            }
-            self._annotations.append(ids | shape | {"iscrowd": 0})
-
-    def document(self) -> Json:
-        names, used = _names(self._classes), {one["category_id"] for one in self._annotations}
-        categories = [
-            {"id": number, "name": names[label], "supercategory": ""}
-            for label, number in self._ids.items()
-            if label != IGNORE or number in used
-        ]
-        head = {MODEL_CLASSES: list(self._classes), "info": {}, "licenses": []}
-        lists = {"categories": categories, "images": self.images, "annotations": self._annotations}
-        return head | lists
-
-
-@contextmanager
-def coco_file(path: Path, classes: Sequence[str], outputs: Outputs) -> Iterator[Coco]:
-    """Yields a collection, which is written if it gets an image, and after an interrupt too."""
-    coco = Coco(classes)
-    try:
-        yield coco
-    finally:
-        if coco.images:
-            outputs.write(path, signed_json(coco.document()))
+def coco(masks: Iterable[tuple[str, Mask]], classes: Sequence[str]) -> Json:
+    """Makes one COCO document of many masks, each of which comes with its image's name."""
+    names, outside = _names(classes), classes.index(outside_class(classes))
+    ids = {label: label + (label < outside) for label in names if label != outside}  # from 1
+    images: list[Json] = []
+    shapes: list[Json] = []
+    for image, (name, mask) in enumerate(masks, 1):
+        images += [{"id": image, "file_name": name, "height": len(mask), "width": mask.shape[1]}]
+        for label, rings in outlines(mask, outside):
+            one: Json = {"id": len(shapes) + 1, "image_id": image, "category_id": ids[label]}
+            one["segmentation"] = [joined(rings).ravel().tolist()]
+            one["bbox"] = [*rings[0].min(0).tolist(), *np.ptp(rings[0], axis=0).tolist()]
+            shapes.append(one | {"area": abs(sum(map(signed_area, rings))), "iscrowd": 0})
+    if all(one["category_id"] != IGNORE for one in shapes):
+        del ids[IGNORE]
+    categories = [{"id": ids[label], "name": names[label], "supercategory": ""} for label in ids]
+    head = {MODEL_CLASSES: list(classes), "info": {}, "licenses": []}
+    return head | {"categories": categories, "images": images, "annotations": shapes}
 
 
 def _names(classes: Sequence[str]) -> dict[int, str]:

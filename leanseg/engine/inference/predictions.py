@@ -1,9 +1,8 @@
 """Writes one image's mask, overlay and probabilities, part by part as they are predicted."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,17 +48,9 @@ class Files:
 
 
 def write_prediction(
-    parts: Iterable[Part],
-    image: Raster,
-    info: ModelInfo,
-    files: Files,
-    outputs: Outputs,
-    collect: Callable[[Mask], None],
+    parts: Iterable[Part], image: Raster, info: ModelInfo, files: Files, outputs: Outputs
 ) -> Tally:
-    """Writes the files that were asked for, each named once it is whole. Counts the objects.
-
-    With predict.format=coco, `collect` gets the mask, since all images share that file.
-    """
+    """Writes the files that were asked for, each named once it is whole. Counts the objects."""
     options, size = files.options, image.shape[:2]
     has_own_ids = options.ids == "classes"
     classes, colours = (info.classes, info.colours) if has_own_ids else ((), ())
@@ -68,7 +59,7 @@ def write_prediction(
         masks = mask_file(files.mask, size, place, classes, colours, outputs)
         arrays = probabilities_file(files.probabilities, size, place, info.classes, outputs)
     else:
-        masks = _held(size, partial(_write_whole, files, classes, colours, outputs, collect))
+        masks = _whole_file(files, size, classes, colours, outputs)
         arrays = _npy_file(files.probabilities, (len(info.classes), *size), outputs)
     step = math.ceil(max(math.sqrt(math.prod(size) / OVERLAY_PIXELS), max(size) / JPEG_SIDE))
     small, tally = Thinned(size, step), Tally(size, options.objects)
@@ -122,21 +113,16 @@ def write_overlay(
 
 
 @contextmanager
-def _held(size: Sequence[int], finish: Callable[[Mask], None]) -> Iterator[Write]:
-    """Gathers a mask in memory, for a format that cannot be written by window."""
-    mask = np.empty(size, np.uint8)
-    yield mask.__setitem__
-    finish(mask)
-
-
-def _write_whole(
+def _whole_file(
     files: Files,
+    size: Sequence[int],
     classes: Sequence[str],
     colours: Sequence[Colour],
     outputs: Outputs,
-    collect: Callable[[Mask], None],
-    mask: Mask,
-) -> None:
+) -> Iterator[Write]:
+    """Gathers a mask in memory, for the formats that cannot be written by window."""
+    mask = np.empty(size, np.uint8)
+    yield mask.__setitem__
     if files.options.format == "labelme":
         outputs.write(files.mask, signed_json(labelme(mask, classes, files.image, files.mask)))
     elif files.options.format == "geojson":
@@ -144,8 +130,6 @@ def _write_whole(
         outputs.write(files.mask, signed_json(geojson(mask, classes, colours, place)))
     else:
         write_mask(files.mask, mask, colours, classes, outputs)
-    if files.options.format == "coco":
-        collect(mask)
 
 
 @contextmanager
