@@ -141,6 +141,7 @@ class Profile:
     small_size: tuple[int, int]  # the lower quartiles of the heights and of the widths
     shares: tuple[float, ...]  # of the labelled pixels, by class
     widths: tuple[float, ...]  # by class: its mean run of pixels along rows and columns, or 0
+    is_upright: bool = True  # the images' upper halves differ from the lower, as photos' do
 
 
 @dataclass(frozen=True)
@@ -161,4 +162,6 @@ class DataSet:
     deep: bool = False  # the images have more than 8 bits
     no_data: float | None = None  # the value that marks it, if all images have the same
     leaks: Mapping[str, int] = field(default_factory=dict)  # by split: images that were trained on
+    leaking: frozenset[str] = frozenset()  # the fingerprints of those images
+    groups: Mapping[str, int] = field(default_factory=dict)  # by name: related images share one
     tables: "RunTables | None" = None  # for a run to store; a public data set needs none

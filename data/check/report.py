@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,15 @@ from numpy.typing import NDArray
 
 from leanseg.data.check.leaks import Plan, divided, find_leaks, relations_of
 from leanseg.data.check.problems import Problem, counted, some
-from leanseg.data.check.sample import Sample, Split, class_widths, count_pixels, inspect, pooled
+from leanseg.data.check.sample import (
+    Sample,
+    Split,
+    are_upright,
+    class_widths,
+    count_pixels,
+    inspect,
+    pooled,
+)
 from leanseg.data.check.sweep import sweep
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
 from leanseg.data.source import IGNORE, UNUSED, DataSet, Profile
@@ -102,7 +111,8 @@ def check(
         parts = {name: [i for i, own in enumerate(chosen) if own == name] for name in sources}
         splits = {name: whole.part(own) for name, own in parts.items() if own or name != "test"}
     names = [split.source.name(index) for _, split, index in good]
-    leaks, warnings = find_leaks(relations, names, homes, earlier)
+    leaking, warnings = find_leaks(relations, names, homes, earlier)
+    leaks = Counter(compress(homes, leaking))
 
     samples = _good_samples(splits)
     for name, one in samples:
@@ -123,7 +133,9 @@ def check(
         test=splits["test"].without_bad() if "test" in splits else None,
         classes=classes,
         notes=tuple(notes),
-        leaks=leaks,
+        leaks={name: leaks[name] for name in ("val", "test")},
+        leaking=frozenset(one.source.fingerprint(i) for _, one, i in compress(good, leaking)),
+        groups=dict(zip(names, relations.groups().tolist(), strict=True)),
     )
     usable = _with_statistics(usable, list(splits["train"].good.values()) or every, every)
     sketches = list(map(whole.sketch, range(len(chosen))))
@@ -203,7 +215,8 @@ def _with_statistics(data_set: DataSet, trained: list[Sample], every: list[Sampl
     if (pixels := count_pixels(trained)[:count]).any():
         height, width = np.quantile([(one.height, one.width) for one in trained], 0.25, axis=0)
         shares, widths = (pixels / pixels.sum()).tolist(), class_widths(trained)[:count].tolist()
-        profile = Profile((int(height), int(width)), tuple(shares), tuple(widths))
+        size = int(height), int(width)
+        profile = Profile(size, tuple(shares), tuple(widths), are_upright(trained))
         data_set = replace(data_set, profile=profile)
     if levels := [sample.levels for sample in every if sample.levels]:
         brightest, means = zip(*levels, strict=True)

@@ -79,6 +79,7 @@ evaluation.html shows them all, in evaluation/ beside the weights by default.
 examples:
   leanseg evaluate weights=runs/my_run                        on the run's own validation split
   leanseg evaluate weights=runs/my_run evaluate.split=test    on its test split
+  leanseg evaluate weights=runs/folds                         every image, by its own fold's model
   leanseg evaluate weights=model.safetensors data=custom data.root=my_export evaluate.flip=true""",
     "predict": """\
 Write a palette mask and an overlay for each image, to predictions/ by default.
@@ -110,7 +111,7 @@ KEYS = {
         data data.root data.crop data.batch data.image_scale
         optim optim.lr optim.schedule loss.dice loss.focal loss.ohem memory.recompute memory.budget
         train.steps train.epochs train.precision train.ema train.monitor train.patience
-        train.recalibrate baseline init out seed resume""",
+        train.time train.recalibrate baseline init out seed resume""",
     "check": """data data.root data.skip_bad out
         data.pairs data.layout data.images data.masks data.mask_suffix data.classes data.ignore
         data.mask_values data.train data.val data.label_field data.no_data data.bands""",
@@ -127,7 +128,7 @@ KEYS = {
     "sample": "out",
 }
 CHOICES = {
-    "model": [*choices.HEADS, choices.SMP, choices.CUSTOM],
+    "model": [*choices.HEADS, choices.SMP, choices.CUSTOM, "auto"],
     "backbone": [*choices.BACKBONES, choices.TIMM],
     "bn": [*choices.NORMS],
     "data": [*choices.DATA_SETS],

@@ -45,6 +45,7 @@ USUAL_NAMES = {
     "train.patience": "early_stopping early_stopping_patience",
     "train.precision": "amp half fp16 bf16 mixed_precision",
     "train.steps": "max_steps max_iters iters iterations",
+    "train.time": "max_time time_limit time_budget timeout",
     "train.validate_every": "val_interval val_check_interval eval_steps",
 }
 # A word in OmegaConf's message about a wrong type, and what the user should give instead.
@@ -77,7 +78,7 @@ def is_text(key: str) -> bool:
         return key in (RUN_DIR, SWEEP_DIR, "hydra.sweep.subdir")
     section, _, name = key.rpartition(".")
     owner: Any = OmegaConf.get_type(_schema(is_custom=True), section or None)
-    return owner.__dataclass_fields__[name].type in (str, str | None)
+    return key == "weights" or owner.__dataclass_fields__[name].type in (str, str | None)
 
 
 def meant_key(key: str) -> str:

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from leanseg import choices
 from leanseg.choices import CUSTOM, SMP, TIMM
+from leanseg.clock import parse_time
 from leanseg.config import commands
 from leanseg.config.data import DataConfig
 from leanseg.config.given import Given
+from leanseg.config.members import as_paths
 from leanseg.config.values import Section, choice, count, did_you_mean, no_sense, number, one_of
 from leanseg.errors import UserError
 from leanseg.sizes import parse_size
@@ -20,7 +22,7 @@ BASELINES = ("train", "memory", "none")
 class ModelConfig(Section):
     prefix = "model."
     name: str = "deeplab"
-    """The head, or a whole network: one of smp's, or your own."""
+    """The head, or a whole network: one of smp's, or your own. `data=custom` sets `auto`."""
     output_stride: int = choice(16, (8, 16, 32))
     """How many times the backbone shrinks the image: 8, 16 or 32. The paper's head sets 8."""
     pretrained: Any = True
@@ -41,7 +43,7 @@ class ModelConfig(Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of("model", self.name, (*choices.HEADS, SMP, CUSTOM))
+        one_of("model", self.name, (*choices.HEADS, SMP, CUSTOM, "auto"))
         if self.name == SMP:
             spellings = {arch.lower(): arch for arch in choices.SMP_ARCHS}
             arch = spellings.get(str(self.arch).lower(), self.arch)
@@ -64,7 +66,7 @@ class BackboneConfig(Section):
     prefix = "backbone."
     name: str = "resnet50"
     """The feature extractor. `backbone=timm backbone.name=NAME` takes any timm network that gives
-    feature maps."""
+    feature maps. `data=custom` sets `auto`."""
     frozen: bool = False
     """Trains the head alone. The backbone then saves nothing for backward."""
     source: str = choice("leanseg", ("leanseg", TIMM))
@@ -73,7 +75,7 @@ class BackboneConfig(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.source != TIMM:
-            one_of("backbone", self.name, choices.BACKBONES)
+            one_of("backbone", self.name, (*choices.BACKBONES, "auto"))
 
 
 @dataclass
@@ -114,6 +116,8 @@ class OptimConfig(Section):
     """Multiplies the first weights and the learning rate of the last layer of leanseg's heads."""
     beta2: Any = number(0.999, 0, 0.99999, auto=True)
     """AdamW's β₂."""
+    layer_decay: Any = number(1.0, 0, 1, auto=True)
+    """Each earlier layer's learning rate over the next one's, in the backbone."""
 
 
 @dataclass
@@ -176,6 +180,8 @@ class TrainConfig(Section):
     image), in 300 to 40,000 steps."""
     epochs: float | None = number(None, 0.001)
     """Sets the steps, at one crop an image, unless `train.steps` is on the command line."""
+    time: str | None = None
+    """The time in which the command ends, such as `45m` or `1h30m`, with its schedule complete."""
     accumulate: int = count(1, 1)
     """Gradient accumulation: batches for each step."""
     precision: str = choice("auto", ("auto", "fp32", "tf32", "bf16", "fp16"))
@@ -200,8 +206,12 @@ class TrainConfig(Section):
     """Batches that measure the norms' statistics before each validation, or `auto`."""
 
     def __post_init__(self) -> None:
-        self.patience = self.patience or 0
+        self.patience, _ = self.patience or 0, self.seconds  # which refuses a wrong time
         super().__post_init__()
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.time is None else parse_time(self.time)
 
 
 @dataclass
@@ -232,9 +242,9 @@ class Config(Section):
     init: str | None = None
     """Weights to fine-tune, in place of `model.pretrained`: a leanseg model, or torchvision's
     DeepLabV3."""
-    weights: str | None = None
+    weights: Any = None
     """The model to evaluate, predict with or export: a `model.safetensors`, its run's folder, or
-    the paper's Vistas file."""
+    the paper's Vistas file. A list of them, or a sweep's folder, is an ensemble."""
     input: str | None = None
     """The image to predict, or a folder of them with its subfolders."""
 
@@ -249,6 +259,7 @@ class Config(Section):
 
     def __post_init__(self, given: Given | None = None) -> None:  # noqa: RUF033
         self.given = given
+        self.weights = None if self.weights is None else as_paths(self.weights)
         super().__post_init__()
         is_path = os.path.isabs(self.baseline) or os.path.isdir(self.baseline)
         if self.baseline not in BASELINES and not is_path:

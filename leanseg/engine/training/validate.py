@@ -59,9 +59,10 @@ def validate(
         step.model.train()
         torch.backends.cudnn.benchmark = tuning
     confusion.counts = torch.stack(world.gather(confusion.counts)).sum(0)
-    extremes.merge(world.gather(extremes))
+    extremes.merge(gathered := world.gather(extremes))
+    examples, overlaps = (extremes.worst, extremes.best), [x for e in gathered for x in e.overlaps]
     doubt = round(fmean([one for own in world.gather(predict.uncertainties) for one in own]), 4)
-    findings = Findings(info.classes, info.colours, confusion, extremes.worst, extremes.best, doubt)
+    findings = Findings(info.classes, info.colours, confusion, *examples, overlaps, doubt)
     return findings, _sheet([samples[index] for index in shown], info) if shown else None
 
 

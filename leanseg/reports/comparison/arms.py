@@ -9,11 +9,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from leanseg.config.keys import defaults
 from leanseg.config.load import key_of, leaves, load_config, typed_keys
 from leanseg.config.schema import Config
 from leanseg.engine.datasets.opening import checked_data
+from leanseg.engine.memory.planning.network import choose_network
 from leanseg.engine.memory.planning.planner import Planner, asked_plan
-from leanseg.engine.memory.planning.resolve import follow_initial_model
 from leanseg.engine.migrations.comparisons import PLANNED, earlier_defaults
 from leanseg.errors import UserError
 from leanseg.files import write_json
@@ -108,8 +109,8 @@ def same_memory_sizes(first: Arm, arms: list[Arm]) -> dict[str, list[str]]:
     for arm in (first, *arms):
         if arm.own not in planners:
             cfg = load_config(arm.overrides)
-            follow_initial_model(cfg)
-            planners[arm.own] = Planner(cfg, checked_data(cfg.data, asked_plan(cfg).crop))
+            choose_network(cfg, data_set := checked_data(cfg.data, asked_plan(cfg).crop))
+            planners[arm.own] = Planner(cfg, data_set)
     budget = planners[first.own].peak(planners[first.own].asked)
     sizes = {}
     for arm in arms:
@@ -139,6 +140,8 @@ def _checked(arm: Arm, mode: str) -> Arm:
     for override in filter(_is_ours, arm.own):
         raise UserError(f"{override} belongs to the whole comparison. Take it out of the arm.")
     cfg = load_config(arm.overrides)
+    if cfg.train.time:
+        raise UserError("with train.time, the machine's load would set its steps. Use train.steps.")
     if mode == "same_settings" and cfg.memory.budget is not None:
         return arm
     if "auto" in (cfg.data.batch, cfg.data.crop):
@@ -150,7 +153,10 @@ def _checked(arm: Arm, mode: str) -> Arm:
 
 
 def _settings(arm: Arm, first: Arm, ranks: int) -> dict[str, Any]:
-    values = dict(leaves(asdict(load_config(arm.overrides))))
+    values = dict(leaves(asdict(cfg := load_config(arm.overrides))))
+    for key in ("model.name", "backbone.name") if cfg.init else ():
+        if values[key] == "auto":  # init= then decides, as it does over the schema's default
+            values[key] = defaults()[key]
     values = {k: v for k, v in values.items() if k not in FREE and not k.startswith(FREE_SECTIONS)}
     return values | {"compare.ranks": ranks, "memory_of": first.name if arm.grows else None}
 
