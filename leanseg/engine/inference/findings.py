@@ -33,6 +33,7 @@ class Findings:
     worst: list[Example]
     best: list[Example]
     overlaps: Sequence[Overlap] = ()  # of each image; they are not stored
+    uncertainty: float | None = None  # the images' mean, which the weights record
 
 
 def save_findings(run: Path, findings: Findings, step: int) -> None:

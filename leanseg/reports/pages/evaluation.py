@@ -47,6 +47,8 @@ def _content(evaluation: Evaluation, info: ModelInfo, cfg: Config, notes: list[s
             *notes,
         ],
         "classes": class_table(confusion.scores(info.classes), info.colours),
+        "objects": evaluation.objects.table(info.classes),
+        "min_area": evaluation.objects.advice(is_scaled=bool(cfg.data.longer_side)),
         "findings": findings_content(findings),
         "suspects": evaluation.by_suspicion,
         "repeat": repeat_command("evaluate", cfg),
