@@ -56,6 +56,7 @@ class _Attention(torch.autograd.Function):
         query, key, value = ctx.saved_tensors
         parts = []
         for weights, q, k, v, d in _by_heads(query, key, value, dy):
-            dscores = torch.ops.aten._softmax_backward_data(d @ v.mT, weights, 2, weights.dtype)
+            weighted = (d @ v.mT).mul_(weights)
+            dscores = weighted.addcmul(weights, weighted.sum(2, keepdim=True), value=-1)
             parts.append((dscores @ k, dscores.mT @ q * q.shape[2] ** -0.5, weights.mT @ d))
         return tuple(torch.cat(each).view(dy.shape) for each in zip(*parts, strict=True))

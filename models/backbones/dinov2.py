@@ -1,7 +1,7 @@
 """DINOv2's vision transformer, with timm's state-dict keys, for images of any size."""
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -91,4 +91,4 @@ class DINOv2(Backbone):
 
 def _windows_along(side: int, crop: int) -> int:
     """The number of windows that brings their side nearest to the crop's."""
-    return torch.sym_max(1, (2 * side + crop) // (2 * crop))
+    return cast(int, torch.sym_max(1, (2 * side + crop) // (2 * crop)))
