@@ -108,9 +108,9 @@ def test_a_spec_survives_json():
 @pytest.mark.parametrize(
     ("wrong", "named"),
     [
-        ({"head": "unet"}, "deeplab_plus"),
+        ({"head": "fcn"}, "deeplab_plus"),
         ({"backbone": "resnet51"}, "resnet50"),
-        ({"output_stride": 32}, "8, 16"),
+        ({"output_stride": 4}, "8, 16"),
         ({"classes": 0}, "classes"),
         ({"bands": 0}, "bands"),
         ({"dropout": 1.0}, "dropout"),
