@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -21,7 +21,7 @@ from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, NoObject, Pair
 from leanseg.data.io.cache_files import stamp
 from leanseg.data.io.predicted import Signed, is_corrected, mask_classes, signature_of
-from leanseg.data.io.predicted_shapes import is_untouched, stated_digest
+from leanseg.data.io.predicted_shapes import is_untouched, model_classes, stated_digest
 from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_json
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
@@ -143,6 +143,8 @@ def _together(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detect
     vectors = images.pop("vector", set())
     if rows.get("vector") and vectors.isdisjoint(chain(*images.values(), survey.masks.candidates)):
         images["vector"] = vectors
+    elif vectors and not rows["vector"] and _are_predicted(chain(*rows.values())):
+        images["vector"] = set()  # the older labels, which find their images by extent
     # Names count, and not files, since a converter such as labelme2voc copies the images.
     times = Counter(stem for own in images.values() for stem in {image.stem for image in own})
     shared = {image for image in chain(*images.values()) if times[image.stem] > 1}
@@ -157,6 +159,12 @@ def _together(survey: Survey, detected: dict[str, Detected]) -> dict[str, Detect
             as_table(survey.tree, listed),
         )
     return {name: detected[name] for name in images}
+
+
+def _are_predicted(rows: Iterable[Row]) -> bool:
+    """Whether there are label files, and `leanseg predict` wrote each of them first."""
+    paths = dict.fromkeys(row.mask.path for row in rows if row.mask)
+    return bool(paths) and all(signature_of(path) or model_classes([path]) for path in paths)
 
 
 def _survey(tree: Tree, options: Options) -> Survey:

@@ -9,7 +9,7 @@ import PIL.ImageDraw
 import pytest
 from matplotlib.path import Path as Line
 from pycocotools.coco import COCO
-from rasterio import features, warp
+from rasterio import Affine, features, warp
 from scipy import ndimage
 
 from leanseg.data.custom.export import check_export
@@ -217,3 +217,47 @@ def test_corrected_polygons_are_not_replaced(weights, kind, capsys):
     assert "was edited" in capsys.readouterr().err and path.read_bytes() == saved
     assert predict(weights, "a.png", "out", f"format={kind}", "overwrite=true") == 0
     assert path.read_bytes() != saved
+
+
+def older_map_labels(root, name_of):
+    """Tiles in a row, labelled in the GeoJSON files that `name_of` gives. The last two are new."""
+    layers, height = {}, len(truth(0))
+    for seed in range(6):
+        transform = PLACE["transform"] @ Affine.translation(0, 2 * height * seed)
+        write_map(root / f"images/tile_img{seed}.tif", picture_of(truth(seed)), transform=transform)
+        if seed < 4:
+            layers.setdefault(name_of(seed), []).extend(
+                {"type": "Feature", "geometry": shape, "properties": {"label": CLASSES[int(label)]}}
+                for shape, label in features.shapes(truth(seed), truth(seed) > 0, 4, transform)
+            )
+    for name, found in layers.items():
+        crs = {"type": "name", "properties": {"name": PLACE["crs"]}}
+        save(root / name, {"type": "FeatureCollection", "crs": crs, "features": found})
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [*((kind, "survey.geojson") for kind in FILES), ("geojson", "labels/houses_img{}.geojson")],
+)
+def test_older_labels_that_are_named_after_no_image_stay(kind, name):
+    root = Path("d").absolute()
+    older_map_labels(root, name.format)
+    weights = save_model(Path(), classes := read(root).data_set.classes)
+    order = np.array([classes.index(own) for own in ("background", *CLASSES[1:])])
+    (root / "images/tile_img5.tif").unlink()
+    assert predict(weights, "d/images/tile_img4.tif", "d/labels", f"format={kind}") == 0
+    save_in_a_tool(root / "labels" / FILES[kind].replace("a.", "tile_img4."))
+    report = read(root)
+    assert report.errors == report.doubts == [] and report.data_set.classes == classes
+    masks = masks_by_name(report, root)
+    assert len(masks) == 5 and lowest_iou(masks["images/tile_img4.tif"], truth(4)) >= 0.98
+    assert all((masks[f"images/tile_img{at}.tif"] == order[truth(at)]).all() for at in range(4))
+
+
+def test_a_file_with_only_a_speck_is_read_back():
+    root, mask = Path("d").absolute(), np.zeros((40, 50), np.uint8)
+    mask[7, 9] = 1
+    save(root / "a.png", picture_of(mask))
+    save(root / "a.geojson", polygon_files.geojson(mask, ("background", "pore")))
+    report = check_export(root, Options(), all_val=True)
+    assert (masks_by_name(report, root)["a.png"] == mask).all()

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from leanseg.data.check.problems import Ambiguous, counted, some
 from leanseg.data.check.sweep import Answer, sweep
@@ -30,6 +31,7 @@ from leanseg.data.custom.formats.vector_shapes import VectorShapes, label_of, pl
 from leanseg.data.custom.pairs import Found
 from leanseg.data.io.cache_files import digest
 from leanseg.data.io.gdal import gdal, image_stamp, place_of
+from leanseg.data.io.predicted_shapes import model_classes
 from leanseg.data.io.stored import image_header
 from leanseg.data.io.text import fold
 from leanseg.data.source import IGNORE, Area
@@ -53,24 +55,34 @@ def detect(survey: Survey) -> Detected:
 def _by_name(survey: Survey, files: list[File]) -> list[Row]:
     """Pairs the vector files with the images that they are named after."""
     found = match(survey.images, files, survey.options.mask_suffix).candidates if files else {}
-    if len(files) > 1 and not any(found.values()):  # SpaceNet's names share only their ends
+    older = _unnamed(files, [file for file, own in found.items() if own])
+    if len(older) > 1:  # SpaceNet's names share only their ends
         ending = defaultdict(list)
         for image in survey.images:
             ending[image.stem.rpartition("_")[2]].append(image)
-        if 2 * len(ending.keys() & {file.stem.rpartition("_")[2] for file in files}) > len(ending):
-            found = {file: ending[file.stem.rpartition("_")[2]] for file in files}
+        if 2 * len(ending.keys() & {file.stem.rpartition("_")[2] for file in older}) > len(ending):
+            found |= {file: ending[file.stem.rpartition("_")[2]] for file in older}
     found = with_predicted(survey.images, found) if files else found
     return [Row(image, file) for file, images in found.items() for image in images]
 
 
+def _unnamed(files: list[File], named: Iterable[File]) -> list[File]:
+    """The user's own files, if none is `named` after an image. Predictions have no say in that."""
+    if all(model_classes([file.path]) for file in named):
+        return [file for file in files if not model_classes([file.path])]
+    return []
+
+
 def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
     """Pairs the images with their vector files: as `rows` say, or else by their extents."""
-    tree, reading, for_all = survey.tree, Reading(survey, files), not rows
+    tree, reading = survey.tree, Reading(survey, files)
     times = Counter(row.mask for row in rows)
     if survey.rows is None and (shared := next((f for f in files if times[f] > 1), None)):
         rivals = [row.image for row in rows if row.mask is shared]
         one_to_one(tree, Matches([], {shared: rivals}))  # which stops, and offers each
-    rows = rows or _by_extent(reading)
+    wide = _unnamed(files, filter(None, times)) if survey.rows is None else []
+    if wide := wide if rows else files:
+        rows = [*rows, *_by_extent(survey, wide, {row.image for row in rows})]
     rows_of: dict[File, list[Row]] = defaultdict(list)
     for row in rows:
         rows_of[row.image].append(Row(row.image, row.mask, label=row.label))
@@ -78,13 +90,14 @@ def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
     for image, own in rows_of.items():
         parts = tuple((row.mask.path, row.label) for row in own if row.mask)
         shapes = VectorShapes(parts, field, reading.found.ids, reading.found.outside, tree.encoding)
-        splits = {names.split_of((*r.mask.folders, r.mask.stem * for_all)) for r in own if r.mask}
+        masks = [row.mask for row in own if row.mask]
+        splits = {names.split_of((*file.folders, file.stem * (file in wide))) for file in masks}
         reading.pair(image, shapes, own, names.split_of(image.folders) or min(splits, key=str))
     crowded = next((own for own in rows_of.values() if len(own) > 1), None)
     fix = "If each is a class, fill in the class column of pairs.csv."
-    one_a_split = len(files) == len({names.split_of(file.parts) for file in files})
-    if for_all and not (crowded or field or one_a_split):
-        listed = some(file.path.name for file in files)
+    one_a_split = len(wide) == len({names.split_of(file.parts) for file in wide})
+    if not (crowded or field or one_a_split):
+        listed = some(file.path.name for file in wide)
         tree.error(tree.root, f"{listed} name no classes, and are read as one. {fix}", "pairs")
     if crowded and survey.rows is None:
         listed = some(row.mask.path.name for row in crowded if row.mask)
@@ -95,10 +108,12 @@ def _read(survey: Survey, files: list[File], rows: list[Row]) -> Found:
     return reading.finish("vector labels", (file for file in files if file not in used))
 
 
-def _by_extent(reading: Reading) -> list[Row]:
-    """Gives each image the files that have a polygon on it, or else one whose extent it meets."""
-    survey, files = reading.survey, reading.files
-    images = [image for image in survey.images if not survey.masks.candidates.get(image)]
+def _by_extent(survey: Survey, files: list[File], named: set[File]) -> list[Row]:
+    """Gives each image the files that have a polygon on it, or else one whose extent it meets.
+
+    The `named` images have a file of their own, and take no other.
+    """
+    images = [i for i in survey.images if not (i in named or survey.masks.candidates.get(i))]
     splits = [names.split_of((*file.folders, file.stem)) for file in files]
     advice = "If a file labels one image, give it that image's name, or list them in data.pairs."
     if len(files) > vector_files.HELD_FILES:
@@ -130,9 +145,12 @@ def _by_extent(reading: Reading) -> list[Row]:
         if isinstance(answer, UserError):
             raise answer
         rows += [Row(image, files[at]) for at in answer["files"]]
-    if not (labelled := len({row.image for row in rows})):
+    if not ((labelled := len({row.image for row in rows})) or named):
         advice += " If it labels many, they need coordinates, and it needs its true CRS."
         raise Ambiguous(files[0].path, f"is named after no image, and overlaps none. {advice}")
+    if labelled and named:
+        note = f"Labelled by their own files, and not by {some(file.path.name for file in files)}"
+        survey.tree.notes.append(f"{note}: {counted(len(named), 'image')}.")
     empty = sum(answer.get("empty", 0) for answer in answers if isinstance(answer, dict))
     if 2 * empty > labelled:
         fault = f"has no polygon on {empty:,} of the images in its extent, which become background."

@@ -85,7 +85,7 @@ def place(features: Features, where: Place | None, whole: Area, own: bool) -> Pl
         if not (readings and features.crs):
             readings.append(Placed(features, where.transform))
     # Degrees may lie within an image's pixels too, but then no polygon spans a pixel.
-    if own and features.longest > 1 and not (where and features.crs):
+    if own and (features.longest > 1 or features.in_pixels) and not (where and features.crs):
         is_below = features.extent[1] + features.extent[3] < 0  # QGIS puts a picture below y = 0
         readings.append(Placed(features, Affine.scale(1, -1 if is_below else 1)))
     fitting = [one for one in readings if _overlaps(one, whole)]
