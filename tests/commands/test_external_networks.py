@@ -54,7 +54,8 @@ def data(tmp_path_factory):
 
 
 def arguments(data, out, network, *more):
-    usual = [word for word in small(data, out, *more) if word != "backbone=resnet18"]
+    named = "model=deeplab", "backbone=resnet18"  # or init= could not bring its own
+    usual = [word for word in small(data, out, *more) if word not in named]
     return [*usual, *network]
 
 
