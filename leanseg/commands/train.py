@@ -37,6 +37,7 @@ from leanseg.reports.baseline import baseline_summary, check_baseline
 from leanseg.reports.finished import finished_summary
 from leanseg.reports.pages.repeat import repeat_in_folds
 from leanseg.reports.pages.run import write_run_page
+from leanseg.reports.starting_model import starting_scores, updated
 from leanseg.reports.twin import TRIAL_STEPS
 
 
@@ -96,7 +97,9 @@ def _train(
     if not world.on_rank_zero(lambda: surely_too_large(cfg, data_set)):
         start.describe_run(cfg, data_set, folder, world)
         with suppress_out_of_memory():
+            first = world.on_rank_zero(lambda: starting_scores(cfg, data_set))
             trainer = Trainer.build(cfg, data_set, context, deadline=deadline)  # or resumes
+            trainer.history.init = updated(trainer.history.init, first)
             saved = deadline.to_save() if deadline else cfg
             with stop.listening():  # a signal now saves the run, and ends it between two steps
                 # Only now, so that a resume which is refused leaves the run as it was.

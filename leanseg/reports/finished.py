@@ -13,6 +13,7 @@ from leanseg.engine.records.summary import SUMMARY, Summary, how_to_go_on, read_
 from leanseg.engine.records.weights import FILE_NAME, read_info
 from leanseg.engine.training.resume import require_same_classes, say_changes
 from leanseg.reports.baseline import rescored_baseline
+from leanseg.reports.starting_model import starting_scores, updated
 
 
 def finished_summary(cfg: Config, folder: Path) -> Summary | None:
@@ -37,6 +38,8 @@ def finished_summary(cfg: Config, folder: Path) -> Summary | None:
         return None
     baseline = rescored_baseline(recorded["baseline"], cfg, data_set, folder)
     summary = summary | {"baseline": baseline} | leak_count(data_set)
+    if "init" in recorded:
+        summary["init"] = updated(recorded["init"], starting_scores(cfg, data_set))
     say_changes(changes)
     record_scores(recorded, summary, folder, cfg)
     print(f"{folder} has finished. {how_to_go_on(summary)}")

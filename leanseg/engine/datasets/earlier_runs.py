@@ -35,7 +35,7 @@ def training_data(cfg: Config, crop: tuple[int, int], own: Path | None) -> DataS
 def _for_training(cfg: Config, own: Path | None) -> Earlier:
     if not isinstance(cfg.data, CustomDataConfig):
         return NO_RUN
-    first = _ancestors(cfg)
+    first = ancestors(cfg)
     if own and (earlier := _stored(own, cfg)).entries:
         return replace(earlier, behind_weights=[*earlier.entries, *first])
     others = (cfg.data.splits_of, None if cfg.baseline in BASELINES else cfg.baseline)
@@ -51,7 +51,7 @@ def for_scoring(cfg: Config, run: Path) -> Earlier:
         return NO_RUN
     saved = read_config(run / CONFIG_FILE)
     earlier = _for_scoring(cfg, run, saved)
-    return replace(earlier, behind_weights=[*earlier.behind_weights, *_ancestors(saved)])
+    return replace(earlier, behind_weights=[*earlier.behind_weights, *ancestors(saved)])
 
 
 def _for_scoring(cfg: Config, run: Path, saved: Config) -> Earlier:
@@ -71,7 +71,7 @@ def _for_scoring(cfg: Config, run: Path, saved: Config) -> Earlier:
     return NO_RUN
 
 
-def _ancestors(cfg: Config) -> list[Entry]:
+def ancestors(cfg: Config) -> list[Entry]:
     """Collects the pairs of the run that gave this one its first weights, and of those before."""
     runs: list[Path] = []
     while cfg.init and ((run := weights_file(cfg.init).parent) / CONFIG_FILE).is_file():

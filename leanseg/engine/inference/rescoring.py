@@ -9,7 +9,7 @@ from leanseg.config.commands import ViewsConfig
 from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
 from leanseg.config.schema import Config
 from leanseg.data.source import DataSet
-from leanseg.engine.inference.evaluation import evaluate, model_ids
+from leanseg.engine.inference.evaluation import Evaluation, evaluate, model_ids
 from leanseg.engine.inference.examples import REPORTED
 from leanseg.engine.inference.findings import Findings, read_findings, save_findings
 from leanseg.engine.inference.trained import load_predictor, within_memory
@@ -17,10 +17,24 @@ from leanseg.engine.migrations.stored import completed
 from leanseg.engine.records.final_table import monitor_of
 from leanseg.engine.records.interval import interval_scores, possible_folds
 from leanseg.engine.records.summary import SUMMARY, Summary, same_scores, say_new_best
+from leanseg.engine.records.weights import ModelInfo
 from leanseg.files import write_json, write_text
 
 # Where and how the data is read. A run can take new ones without making a step.
 READING_KEYS = {"data.root", "data.download", "data.skip_bad", "data.workers", "data.cache"}
+
+
+def on_val(
+    weights: Path, cfg: Config, data_set: DataSet, worst: int = 0
+) -> tuple[Evaluation, ModelInfo]:
+    """Scores any saved model on a run's val, as `predict` would run it."""
+    precision = "tf32" if cfg.train.precision == "tf32" else "fp32"  # as in validation
+    cfg = replace(cfg, weights=str(weights), train=replace(cfg.train, precision=precision))
+    torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
+    predict, info = load_predictor(cfg, ViewsConfig())
+    ids = model_ids(data_set.classes, info.classes, by_name=True)
+    with within_memory(ViewsConfig(), "evaluate."):
+        return evaluate(predict.parts, [data_set.val], ids, len(info.classes), worst), info
 
 
 def rescored(
@@ -30,14 +44,7 @@ def rescored(
 
     `keep_findings` saves what the run's report needs, unless the run has it already.
     """
-    precision = "tf32" if cfg.train.precision == "tf32" else "fp32"  # as in validation
-    cfg = replace(cfg, weights=str(run), train=replace(cfg.train, precision=precision))
-    torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
-    predict, info = load_predictor(cfg, ViewsConfig())
-    ids = model_ids(data_set.classes, info.classes, by_name=True)
-    worst = REPORTED if keep_findings else 0
-    with within_memory(ViewsConfig(), "evaluate."):
-        found = evaluate(predict.parts, [data_set.val], ids, len(info.classes), worst)
+    found, info = on_val(run, cfg, data_set, REPORTED if keep_findings else 0)
     scores = found.confusion.scores(info.classes)
     if keep_findings and not read_findings(run, summary | scores):
         findings = Findings(info.classes, info.colours, found.confusion, found.examples, found.best)

@@ -27,6 +27,8 @@ def final_table(summary: Summary) -> str:
     columns = {title: ours.get(key) or {} for key, title in BY_CLASS.items()}
     if other and other.get("class_iou"):
         columns["baseline IoU"] = other["class_iou"]
+    if "init" in ours:
+        columns["starting IoU"] = ours["init"]["class_iou"]
     rows = [["class, in %", *columns]]
     for name in ours["class_iou"] or ():
         shares = (scores.get(name) for scores in columns.values())
@@ -79,7 +81,23 @@ def result_notes(ours: Summary, other: Summary | None) -> list[str]:
     ]
     if notes and other.get("miou") is not None and other["steps"] != ours["steps"]:
         notes.append("So these scores come from runs of different lengths.")
-    notes += trust_notes(ours)
+    notes += _starting_notes(ours) + trust_notes(ours)
     if leaked := ours.get("leaked_images"):
         notes.append(leak_note(leaked, "val"))
     return notes + ([other["note"]] if other.get("note") else [])
+
+
+def _starting_notes(ours: Summary) -> list[str]:
+    """Says whether the run improved on the model of `init=`, and what may flatter that model."""
+    if not (first := ours.get("init")):
+        return []
+    monitor = monitor_of(ours)
+    was, now = monitor.of(first), monitor.of(ours)
+    change = f"{'gained' if now >= was else 'lost'} {abs(now - was):.4f}"
+    notes = {
+        f"The starting model's {monitor.title} is {was:.4f}, so this run {change}.": True,
+        "That is as recorded: its weights could not be scored again.": first["stale"],
+        "It may have trained on images of val: no record says.": not first["leaks_checked"],
+        "Images of val that it trained on flatter it too.": ours.get("leaked_images"),
+    }
+    return [note for note, holds in notes.items() if holds]

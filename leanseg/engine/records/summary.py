@@ -40,6 +40,7 @@ class History:
     # Apart from `best`, which a tie replaces, and which a kill can leave ahead of `done`.
     to_beat: float | None = None  # the monitored score of the last gain
     without_gain: int = 0  # validations since then
+    init: dict[str, Any] | None = None  # the scores of the model that the run started from
 
     def add_score(self, score: float) -> None:
         if self.to_beat is None or score > self.to_beat:
@@ -83,6 +84,7 @@ class History:
             "steps": self.done,
             "skipped_steps": self.skipped,
             "without_gain": self.without_gain,
+            **({"init": self.init} if self.init else {}),
         }
 
 
