@@ -128,7 +128,7 @@ def test_two_ranks_equal_one_process(data, tmp_path, norm):
 
 
 def test_auto_sizes_and_the_note_on_the_stride(data, tmp_path, capsys):
-    network = ["backbone=timm", "backbone.name=test_vit", "model.output_stride=8"]
+    network = ["backbone=timm", "backbone.name=test_vit", "model=deeplab", "model.output_stride=8"]
     options = "data.batch=auto", "memory.budget=2GiB", "train.steps=1", "fit.prove=false"
     assert main(["train", *arguments(data, tmp_path, network, *options)]) == 0
     assert "cannot run at stride 8, so it uses 16" in capsys.readouterr().out
