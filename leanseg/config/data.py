@@ -1,5 +1,6 @@
 """The `data` group: where the images are, and how they become training crops."""
 
+from configparser import ConfigParser
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,7 +68,7 @@ class DataConfig(Section):
         crop_size(self.crop)
         if self.augment != "auto" and not isinstance(self.augment, list):
             raise no_sense("data.augment", self.augment, "auto, or a list in square brackets")
-        self.cache = {"true": True, "false": False}.get(str(self.cache).lower(), self.cache)
+        self.cache = ConfigParser.BOOLEAN_STATES.get(str(self.cache).lower(), self.cache)
         if self.cache != "auto" and not isinstance(self.cache, bool):
             raise no_sense("data.cache", self.cache, "auto, true or false")
         if len(self.scale) != 2 or not 0.01 <= self.scale[0] <= self.scale[1] <= 100:

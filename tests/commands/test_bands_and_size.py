@@ -83,6 +83,7 @@ def test_training_gets_the_bands_at_the_size(tmp_path, count, dtype, suffix, ban
     )
     np.testing.assert_array_equal(labels, mask[rows][:, columns])
     np.testing.assert_array_equal(data_set.val.load_mask(0), labels)
+    data.augment = [{"name": "D4"}, {"name": "RandomBrightnessContrast"}]  # as `auto` may choose
     crops = training_crops(data, data_set, (32, 32), seed=0)
     assert {crops[k][0].shape for k in range(6)} == {(32, 32, len(bands))}
 

@@ -101,7 +101,7 @@ def test_a_custom_class_comes_only_from_the_command(data, tmp_path, capsys):
     Mine(3).load_state_dict(torch.load(tmp_path / "model_state_dict.pt"))
 
 
-def test_a_saved_search_path_imports_nothing(data, tmp_path, capsys, monkeypatch):
+def test_a_saved_search_path_imports_nothing(data, tmp_path, monkeypatch):
     assert main(["train", *arguments(data, tmp_path, MINE, "train.steps=1")]) == 0
     (tmp_path / "their_configs").mkdir()
     (tmp_path / "their_configs/__init__.py").touch()
@@ -110,8 +110,7 @@ def test_a_saved_search_path_imports_nothing(data, tmp_path, capsys, monkeypatch
     saved = yaml.safe_load(path.read_text())
     path.write_text(yaml.safe_dump(saved | {"overrides": [*saved["overrides"], search]}))
     words = ["train", f"resume={tmp_path}", "train.steps=2", *MINE]
-    assert main(words) == 2
-    assert "no file may name code" in capsys.readouterr().err
+    assert main(words) == 0  # from the run's own values, which need no search path
     assert "their_configs" not in sys.modules
     assert main([*words, search]) == 0
 

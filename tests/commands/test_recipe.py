@@ -68,8 +68,9 @@ def test_evaluate_and_compare_give_the_scores_of_the_summary(stopped, capsys):
     assert f"mean Dice {100 * report['dice']:.2f}" in capsys.readouterr().out
     table = (stopped / "evaluation" / "class_iou.csv").read_text("utf-8-sig")
     titles, ground, *_ = csv.reader(table.splitlines())
-    assert titles == ["name", "iou", "precision", "recall", "pixels", "taken_for", "dice", "split"]
-    assert float(ground[-2]) == report["class_dice"]["ground"]
+    assert titles[:7] == ["name", "iou", "precision", "recall", "pixels", "taken_for", "dice"]
+    assert titles[7:] == ["area_error", "count_error", "split"]
+    assert float(ground[6]) == report["class_dice"]["ground"]
     arm = ArmResult("a", "", 2, (32, 32), [read_run(stopped, 0)])
     assert arm.points(arm.monitor) == [100 * summary["score"]] and all(arm.each("stopped_early"))
     assert arm.each("class_recall", "ground") == [summary["class_recall"]["ground"]]

@@ -17,12 +17,12 @@ CONFIGS = Path(leanseg.configs.__file__).parent
 
 
 def choices(group):
-    return sorted(path.stem for path in (CONFIGS / group).glob("*.yaml"))
+    return sorted(path.stem for path in (CONFIGS / group).glob("[!_]*.yaml"))
 
 
 def test_the_groups_offer_what_the_code_builds():
-    assert choices("backbone") == sorted([*BACKBONES, TIMM])
-    assert choices("model") == sorted([*HEADS, SMP, CUSTOM])
+    assert choices("backbone") == sorted([*BACKBONES, TIMM, "auto"])
+    assert choices("model") == sorted([*HEADS, SMP, CUSTOM, "auto"])
     assert choices("bn") == sorted(NORMS)
     for name in BACKBONES:
         assert (CONFIGS / "backbone" / f"{name}.yaml").read_text().endswith(f"name: {name}\n")
