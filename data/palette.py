@@ -26,7 +26,7 @@ def colourise(mask: Mask, colours: Sequence[Colour]) -> NDArray[np.uint8]:
     """Paints a mask in its classes' colours. Ignored pixels are white."""
     table = np.full((256, 3), 255, np.uint8)
     table[: len(colours)] = colours
-    return table[mask]
+    return table.take(mask, axis=0)
 
 
 def viewable(image: Image) -> NDArray[np.uint8]:
@@ -65,4 +65,6 @@ def overlay(image: Image, mask: Mask, colours: Sequence[Colour]) -> NDArray[np.u
     """Blends an image with its classes' colours. Ignored pixels show the image alone."""
     picture = viewable(image)
     blend = (picture >> 1) + (colourise(mask, colours) >> 1)
-    return np.where((mask == IGNORE)[..., None], picture, blend)
+    ignored = mask == IGNORE
+    blend[ignored] = picture[ignored]
+    return blend

@@ -1,8 +1,10 @@
 """`leanseg.load`, and the trained model that it returns for prediction from Python."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
+from itertools import starmap
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, cast, overload
@@ -25,7 +27,9 @@ from leanseg.data.io.arrays import raster_of
 from leanseg.data.io.images import naming, reading, upright
 from leanseg.data.io.pictures import rotation_tag
 from leanseg.data.source import EVERYTHING, Mask, Raster
+from leanseg.engine.device import DTYPES
 from leanseg.engine.gpu import allow_tf32, require_usable
+from leanseg.engine.inference.batches import Piece
 from leanseg.engine.inference.objects import cleaned
 from leanseg.engine.inference.predictor import Predictor, ensemble
 from leanseg.engine.inference.trained import (
@@ -41,6 +45,7 @@ from leanseg.errors import UserError, first_line
 from leanseg.models.external.copies import copy_of
 from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.segmenter import Model
+from leanseg.models.spec import check_choice
 
 OPTIONS = tuple(field.name for field in fields(ViewsConfig))
 Array = NDArray[Any]
@@ -51,18 +56,37 @@ UNDOING = {6: 8, 8: 6}  # of EXIF's orientations; each of the others undoes itse
 class TrainedModel:
     """A trained model that predicts masks for paths, PIL images and arrays.
 
-    `classes` has the names by id. `network` is the torch module, and takes (pixels − mean) / std.
-    In an ensemble, whose `others` are the models after the first, those three are the first's.
+    `classes` has the names by id. In an ensemble, whose `others` are the models after the first,
+    `network`, `mean` and `std` are the first's.
     """
 
-    def __init__(self, model: Model, info: ModelInfo, *others: tuple[Model, ModelInfo]) -> None:
+    def __init__(
+        self,
+        model: Model,
+        info: ModelInfo,
+        *others: tuple[Model, ModelInfo],
+        precision: str = "auto",
+    ) -> None:
         self._model, self._info, self._members = model, info, [(model, info), *others]
         self._latest: tuple[ViewsConfig, Predictor] | None = None  # making one costs a pass
         self.classes, self.colours = list(info.classes), list(info.colours)
         self.mean, self.std = info.mean, info.std
         self.bands, self.longer_side = info.bands, info.longer_side  # None unless training set them
         self.image_scale = info.image_scale
-        self.network: nn.Module = model.network if isinstance(model, WholeNetwork) else model
+        self._precision, self._folds = precision, True
+
+    @property
+    def network(self) -> nn.Module:
+        """The torch module, which takes (pixels − mean) / std.
+
+        Whoever has it may change or hook it, so from then on predictions run that very module.
+        """
+        if self._folds:
+            self._folds, self._latest = False, None
+        return self._model.network if isinstance(self._model, WholeNetwork) else self._model
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_latest": None}  # its prepared weights are quickly made again
 
     def __repr__(self) -> str:
         titles = " + ".join(info.spec.title for _, info in self._members)
@@ -81,11 +105,7 @@ class TrainedModel:
         if not isinstance(min_area, Integral) or min_area < 0:
             raise no_sense("min_area", min_area, "a whole number of pixels, from 0 up")
 
-        def mask(predictor: Predictor, pixels: Raster) -> Mask:
-            ((_, ids),) = cleaned([(EVERYTHING, predictor(pixels))], pixels.shape, min_area)
-            return ids
-
-        return self._each(mask, image, options)
+        return self._each(image, options, min_area=int(min_area))
 
     @overload
     def probabilities(self, image: Images, **options: Any) -> list[NDArray[np.float32]]: ...
@@ -93,30 +113,40 @@ class TrainedModel:
     def probabilities(self, image: Any, **options: Any) -> NDArray[np.float32]: ...
     def probabilities(self, image: Any, **options: Any) -> Array | list[Array]:
         """Predicts classes × height × width probabilities, with the options of `predict`."""
-        return self._each(Predictor.probabilities, image, options)
+        return self._each(image, options, probabilities=True)
 
     def _each(
-        self, method: Callable[..., Any], images: Any, options: dict[str, Any]
+        self, given: Any, options: dict[str, Any], probabilities: bool = False, min_area: int = 0
     ) -> Array | list[Array]:
         # Nested lists are the rows of one image.
-        if not isinstance(images, list | tuple) or (images and isinstance(images[0], list | tuple)):
-            return self._apply(method, images, options)
-        results = []
-        for number, image in enumerate(images):
-            with naming(f"item {number} of the list"):
-                results.append(self._apply(method, image, options))
-        return results
+        is_list = isinstance(given, list | tuple) and not (
+            given and isinstance(given[0], list | tuple)
+        )
+        views, results = _views(options), []
 
-    def _apply(self, method: Callable[..., Any], image: Any, options: dict[str, Any]) -> Array:
-        views = _views(options)
-        with inference_settings():
-            pixels, tag = self._pixels(image, views)
+        def named(number: int) -> AbstractContextManager[None]:
+            return naming(f"item {number} of the list") if is_list else nullcontext()
+
+        def read(number: int, image: Any) -> tuple[tuple[Raster, int], Piece | None]:
+            with named(number):
+                pixels, tag = self._pixels(image, views)
+                return (pixels, tag), predictor.piece(pixels) if batches else None
+
+        batches = is_list and not probabilities
+        with inference_settings(), within_memory(views, ""):
             predictor = self._predictor(views)
-            with within_memory(views, ""):
-                result = method(predictor, pixels)
-        # The network saw the picture upright, and the result lies on the pixels as they were given.
-        turned = upright(np.moveaxis(result, (-2, -1), (0, 1)), UNDOING.get(tag, tag))
-        return np.ascontiguousarray(np.moveaxis(turned, (0, 1), (-2, -1)))
+            items = starmap(read, enumerate(given if is_list else [given]))
+            for (pixels, tag), parts in predictor.each(items):
+                with named(len(results)):
+                    if probabilities:
+                        result: Array = predictor.probabilities(pixels)
+                    else:
+                        mask = next(parts).mask if parts else predictor(pixels)
+                        ((_, result),) = cleaned([(EVERYTHING, mask)], mask.shape, min_area)
+                # The network saw the picture upright. The result lies on the pixels as given.
+                turned = upright(np.moveaxis(result, (-2, -1), (0, 1)), UNDOING.get(tag, tag))
+                results.append(np.ascontiguousarray(np.moveaxis(turned, (0, 1), (-2, -1))))
+        return results if is_list else results[0]
 
     def _pixels(self, image: Any, views: ViewsConfig) -> tuple[Raster, int]:
         """Reads the image upright. Also returns the EXIF orientation of a PIL image."""
@@ -142,9 +172,11 @@ class TrainedModel:
         self._model.eval()  # the user has the network too, and may have trained or moved it
         device = next(self._model.parameters()).device
         if not self._latest or (self._latest[0], self._latest[1].device) != (views, device):
-            each = [make_predictor(m.to(device), info, views, "fp32") for m, info in self._members]
+            options = views, self._precision, self._folds
+            each = [make_predictor(m.to(device), info, *options) for m, info in self._members]
             self._latest = views, ensemble(each)
-        allow_tf32(False)
+        chosen = self._info.precision if self._precision == "auto" else self._precision
+        allow_tf32(chosen == "tf32")
         return self._latest[1]
 
 
@@ -153,20 +185,22 @@ def load(
     *,
     device: str | torch.device = "auto",
     network: nn.Module | None = None,
+    precision: str = "auto",
 ) -> TrainedModel:
     """Loads a trained model from a run's folder or a weights file.
 
     A list of them, or a sweep's folder, gives an ensemble, whose probabilities are averaged.
 
     A model that was trained with a network of your own needs that `network` again, with any
-    weights. The trained ones go into a copy of it.
+    weights. The trained ones go into a copy of it. `precision` is as `train.precision`.
     """
+    check_choice("precision", precision, ("auto", *DTYPES))
     require_module(network)
     named = as_paths(os.path.expanduser(path) if isinstance(path, str | os.PathLike) else [*path])
     files = list(map(weights_file, members(named)))
     (model, info), *others = models = [_read(file, network) for file in files]
     require_alike(files, [info for _, info in models])
-    return TrainedModel(model.to(_device(device)), info, *others)
+    return TrainedModel(model.to(_device(device)), info, *others, precision=precision)
 
 
 def _read(file: Path, network: nn.Module | None) -> tuple[Model, ModelInfo]:

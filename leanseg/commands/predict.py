@@ -3,7 +3,8 @@
 import os
 import sys
 import textwrap
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,14 +19,15 @@ from leanseg.data.io.predicted import signature_of
 from leanseg.data.io.predicted_shapes import signed_json, stated_digest
 from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
-from leanseg.data.source import EVERYTHING
+from leanseg.data.source import EVERYTHING, Raster
 from leanseg.engine.inference import measurements
+from leanseg.engine.inference.batches import Piece
 from leanseg.engine.inference.geotiff import coordinates
 from leanseg.engine.inference.inputs import find_images, output_stems
 from leanseg.engine.inference.objects import Tally
 from leanseg.engine.inference.polygon_files import COCO_FILE, coco
 from leanseg.engine.inference.predictions import Files, write_prediction
-from leanseg.engine.inference.predictor import Predictor
+from leanseg.engine.inference.predictor import Part, Predictor
 from leanseg.engine.inference.trained import load_predictor, made_folder, open_input, within_memory
 from leanseg.engine.inference.uncertainty import least_certain
 from leanseg.engine.inference.units import require_units
@@ -69,11 +71,15 @@ def run(cfg: Config) -> None:
             allowed.append(files)
 
     done: dict[str, float] = {}  # each image's uncertainty
-    predictor.uncertainties, loses_place = [], False
+    predictor.uncertainties, loses_place, started = [], False, time.perf_counter()
     with measurements.tables(out, outputs) as (by_class, by_object):
-        for files in tqdm(allowed, "Predicting", unit="image", disable=None):
+        progress = tqdm(allowed, "Predicting", unit="image", disable=None)
+        for (files, own, image), parts in predictor.each(
+            _opened(progress, predictor, info, inputs)
+        ):
             with _reported():
-                tally, size = _predict(predictor, info, files, _claim(files, inputs))
+                parts = parts or predictor.parts(image, options.probabilities)
+                tally, size = _write(parts, image, info, files, own)
                 name = files.image.relative_to(top).as_posix()
                 done[name] = round(predictor.uncertainties.pop(), 4)
                 rows = measurements.class_rows(tally, info.classes, size)
@@ -84,6 +90,8 @@ def run(cfg: Config) -> None:
                 if files.mask.stem != files.image.stem:
                     note = f"{files.image} shares its stem with another: its mask is {files.mask}"
                     tqdm.write(printable(note))
+            del image, parts  # before the next is opened
+        seconds = time.perf_counter() - started
 
     if polygons and done:
         paths = {files.image.relative_to(top).as_posix(): files.mask for files in allowed}
@@ -94,16 +102,22 @@ def run(cfg: Config) -> None:
     print(printable(f"Wrote {counted(len(done), 'mask')} to {out}"))
     if done:
         print(printable(f"Measurements: {', '.join(map(str, shared))}"))
+    _say_how_to_read(options, info, polygons)
+    for line in least_certain(done, info.uncertainty):
+        print(printable(line))
+    if done:
+        print(f"Took {seconds:.1f} s, at {len(done) / seconds:.4g} images a second.")
+    if failed := len(images) - len(done):
+        raise UserError(f"{failed} of {counted(len(images), 'image')} got no mask: see above.")
+
+
+def _say_how_to_read(options: PredictConfig, info: ModelInfo, polygons: list[Path]) -> None:
     if options.format in POLYGON_FORMATS:
         where = polygons[0] if polygons else "A file of polygons"
         print(printable(f"{where} counts as labels once you have saved it in your own tool."))
     elif options.ids == "classes":
         ids = ", ".join(f"{i}={name}" for i, name in enumerate(info.classes))
         print(textwrap.fill(printable(f"Ids: {ids}"), 100, subsequent_indent="     "))
-    for line in least_certain(done, info.uncertainty):
-        print(printable(line))
-    if failed := len(images) - len(done):
-        raise UserError(f"{failed} of {counted(len(images), 'image')} got no mask: see above.")
 
 
 @contextmanager
@@ -142,27 +156,50 @@ def _claim(files: Files, inputs: set[Path]) -> Outputs:
     return outputs
 
 
-def _predict(predictor: Predictor, info: ModelInfo, files: Files, outputs: Outputs) -> Measured:
-    earlier, options = _signature(files.mask), files.options
+def _opened(
+    jobs: Iterable[Files], predictor: Predictor, info: ModelInfo, inputs: set[Path]
+) -> Iterator[tuple[tuple[Files, Outputs, Raster], Piece | None]]:
+    """Opens each image that can be predicted, and reads it if it goes in one piece."""
+    for files in jobs:
+        options = files.options
+        with _reported():
+            outputs = _claim(files, inputs)
+            with _working_on(files):
+                image = open_input(files.image, info)
+                if options.format != "geotiff" and image.shape[0] * image.shape[1] > MAX_PIXELS:
+                    raise UserError(
+                        f"is over the limit of {MAX_PIXELS // 10**6} megapixels for a PNG mask or "
+                        "polygons. Pass predict.format=geotiff."
+                    )
+                if options.check_units:
+                    require_units(image, info, "predict.")
+                piece = None if options.probabilities else predictor.piece(image)
+            yield (files, outputs, image), piece
+            del image
+
+
+def _write(
+    parts: Iterable[Part], image: Raster, info: ModelInfo, files: Files, outputs: Outputs
+) -> Measured:
+    earlier = _signature(files.mask)
     try:
-        with naming(files.image), within_memory(options, "predict."):
-            image = open_input(files.image, info)
-            if options.format != "geotiff" and image.shape[0] * image.shape[1] > MAX_PIXELS:
-                raise UserError(
-                    f"is over the limit of {MAX_PIXELS // 10**6} megapixels for a PNG mask or "
-                    "polygons. Pass predict.format=geotiff."
-                )
-            if options.check_units:
-                require_units(image, info, "predict.")
-            parts = predictor.parts(image, options.probabilities)
-            size = options.size() or measurements.map_pixel_size(files.image, image.shape)
+        with _working_on(files):
+            size = files.options.size() or measurements.map_pixel_size(files.image, image.shape)
             return write_prediction(parts, image, info, files, outputs), size
-    except MemoryError:
-        message = f"{files.image}: does not fit in memory. Save it as a tiled TIFF."
-        raise UserError(message) from None
     finally:
         if earlier != _signature(files.mask):  # these would show the earlier mask
             outputs.remove({files.overlay, files.probabilities}.difference(files.asked))
+
+
+@contextmanager
+def _working_on(files: Files) -> Iterator[None]:
+    """Names the image in an error, and turns a lack of memory into advice."""
+    try:
+        with naming(files.image), within_memory(files.options, "predict."):
+            yield
+    except MemoryError:
+        message = f"{files.image}: does not fit in memory. Save it as a tiled TIFF."
+        raise UserError(message) from None
 
 
 def _signature(mask: Path) -> object:

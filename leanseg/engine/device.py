@@ -32,9 +32,12 @@ def pick_device(cfg: Config) -> torch.device:
 
 
 def pick_precision(cfg: Config, device: torch.device) -> str:
-    """Settles train.precision=auto. Emulated bfloat16 is slower than float32, so it is left out."""
-    if cfg.train.precision != "auto":
-        return cfg.train.precision
+    """Settles train.precision=auto."""
+    return quickest_precision(device) if cfg.train.precision == "auto" else cfg.train.precision
+
+
+def quickest_precision(device: torch.device) -> str:
+    """Emulated bfloat16 is slower than float32, so it is left out."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
     # Processors with AMX have the AVX-512 instructions too.

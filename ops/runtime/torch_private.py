@@ -116,6 +116,10 @@ fused_attention = find("torch:_scaled_dot_product_flash_attention_for_cpu", ESTI
 profiler_is_running = find("torch._C:_autograd._profiler_enabled", MEASURING)
 ProfilerEvent = find("torch._C:_profiler._EventType", MEASURING)
 
+# oneDNN's convolution for inference. A probe would start its threads.
+pack_weight = find("torch:ops.mkldnn._reorder_convolution_weight", SPEED)
+fused_convolution = find("torch:ops.mkldnn._convolution_pointwise", SPEED)
+
 # Modules, loaders and processors
 _HAS_MEMBERS = find("torch.nn:Module._parameters and _buffers", SPEED, probes.holds_members,
                     getter=attrgetter("_parameters", "_buffers")) is not None
@@ -163,6 +167,12 @@ _tracker = ModuleTracker()
 def needs_stock_operators() -> bool:
     """Whether our operators cannot run. They have no rules for torch.func or forward-mode AD."""
     return not CAN_SAVE or in_func_transform() or forward_ad._current_level >= 0
+
+
+def packs(dtype: torch.dtype) -> bool:
+    """Whether `fused_convolution` runs on this CPU in this dtype."""
+    is_native = dtype is torch.float32 or (dtype is torch.bfloat16 and cpu_has_bfloat16())
+    return bool(pack_weight and fused_convolution and is_native)
 
 
 def watch_writes(tensor: Tensor) -> None:

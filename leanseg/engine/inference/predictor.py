@@ -1,9 +1,11 @@
 """Predicts the mask of an image of any size: whole or in tiles, at one scale or several."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext
 from copy import copy as shallow_copy
+from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -14,15 +16,18 @@ from torch import Tensor, nn
 
 from leanseg.data.io.scaling import fitted_size, scaled, scaled_size
 from leanseg.data.io.windows import moved
-from leanseg.data.source import EVERYTHING, IGNORE, Absent, Mask, Raster, Window, absent_in, blocks
-from leanseg.engine.inference.tiles import GRID, BlendedLogits, spans
+from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Window, absent_in, blocks
+from leanseg.engine.inference.batches import Item, Piece, running_ahead
+from leanseg.engine.inference.tiles import GRID, BlendedLogits, Span, spans
 from leanseg.engine.inference.uncertainty import expected_pixels, uncertainty_of
 from leanseg.engine.normalise import Normalise
 from leanseg.errors import UserError
+from leanseg.models.folding import folded
 from leanseg.ops.loss.functions import upsample_argmax
 
 WHOLE_PIXELS = 1 << 22  # unless a tile size is given, images up to this size go in one piece
 TILE = 1024
+BATCH_PIXELS = {"cpu": 1 << 18, "cuda": 1 << 21}  # small images and tiles share a pass up to this
 MAX_SCALED_PIXELS = 2_000_000_000
 BAND_VALUES = 1 << 23  # full-resolution probabilities at a time
 PART = 256  # the thickness of a part, and the side of a GeoTIFF's tiles
@@ -39,7 +44,8 @@ class Part(NamedTuple):
 class Predictor:
     """Turns images into masks, with a `model` that is in eval mode and on its device.
 
-    `dtype` is the precision of its convolutions.
+    `dtype` is the precision of its convolutions. With `fold`, the model's weights are prepared
+    once, so they must not change afterwards.
     Each scale, and with `flip` its mirror image too, is one view. Their probabilities are averaged.
     `longer_side` or `image_scale` resizes every image first. A mask has its image's own size.
     With two classes, a `threshold` is the probability above which a pixel is of the second.
@@ -54,6 +60,7 @@ class Predictor:
         normalise: Normalise,
         *,
         dtype: torch.dtype = torch.float32,
+        fold: bool = True,
         scales: Sequence[float] = (1.0,),
         flip: bool = False,
         longer_side: int | None = None,
@@ -63,15 +70,15 @@ class Predictor:
         image_scale: float | None = None,
         antialias: bool = False,
     ) -> None:
-        self.model, self.dtype = model, dtype
+        self.model, self.dtype = folded(model, dtype) if fold else model, dtype
         self.device = next(model.parameters()).device
+        self.batch_pixels = BATCH_PIXELS[self.device.type]
         self.normalise = normalise.to(self.device)
         self.scales, self.longer_side, self.image_scale = scales, longer_side, image_scale
         self.mirrors, self.antialias = (False, True) if flip else (False,), antialias
         self.tile, self.overlap, self.threshold = tile, overlap, threshold
         self.others: Sequence[Predictor] = ()  # the rest of an ensemble, whose views count too
-        with torch.no_grad():
-            probe = self._logits(normalise.mean.expand(1, 4 * GRID, 4 * GRID, -1))
+        probe = self._logits([normalise.mean.expand(4 * GRID, 4 * GRID, -1)])
         halvings = round(math.log2(4 * GRID / probe.shape[2]))
         self.classes, self._stride = probe.shape[1], min(2 ** max(halvings, 0), GRID)
 
@@ -88,20 +95,59 @@ class Predictor:
             result[:, *part.window] = part.probabilities
         return result
 
-    @torch.no_grad()
     def parts(self, image: Raster, probabilities: bool = False) -> Iterator[Part]:
         """Yields the mask in strips. Each spans the shorter side, so that its size is bounded."""
-        copies = self.copies(image)
-        seen = [(self, c) for c in copies] + [(o, c) for o in self.others for c in o.copies(image)]
-        is_plain = len(seen) == len(self.mirrors) == 1 and self.threshold is None
-        if is_plain and not probabilities and self.takes_whole(image, copies[0]):
-            window = (slice(0, image.shape[0]), slice(0, image.shape[1]))
-            absent = _absent(image, window)
-            mask = self.whole(_pixels(copies[0], EVERYTHING)[None], image.shape[:2], absent)
-            yield _blanked(absent, Part(window, mask[0].cpu().numpy(), None))
+        if not probabilities and (piece := self.piece(image)):
+            yield from self._finished(lambda: self._whole([piece])[0])
             return
+        with ThreadPoolExecutor(1) as thread:  # one for all views, which bounds the memory
+            yield from self._strips(image, probabilities, thread)
+
+    def piece(self, image: Raster) -> Piece | None:
+        """Reads an image for `each`, if one pass and one upsampling give its mask."""
+        copy, *more = self.copies(image)
+        has_votes = more or self.others or self.mirrors[1:] or self.threshold is not None
+        if has_votes or self._tile(copy) or math.prod(size := image.shape[:2]) > 4 * WHOLE_PIXELS:
+            return None
+        absent = _absent(image, (slice(0, size[0]), slice(0, size[1])))
+        return Piece(_pixels(copy, EVERYTHING), size, absent)
+
+    def each(
+        self, items: Iterable[tuple[Item, Piece | None]]
+    ) -> Iterator[tuple[Item, Iterator[Part] | None]]:
+        """Yields each item with its piece's `parts`, while the next pieces are predicted."""
+        with ThreadPoolExecutor(1) as thread:
+            for item, result in running_ahead(self._whole, items, self.batch_pixels, thread):
+                yield item, self._finished(result) if result else None
+                del item
+
+    def _finished(self, result: Callable[[], tuple[Part, float]]) -> Iterator[Part]:
+        part, uncertainty = result()
+        if self.uncertainties is not None:
+            self.uncertainties.append(uncertainty)
+        yield part
+
+    def _whole(self, pieces: list[Piece]) -> list[tuple[Part, float]]:
+        """Predicts each image's mask, and its uncertainty if that is asked for."""
+        logits, size = self._logits([piece.pixels for piece in pieces]), pieces[0].size
+        masks = upsample_argmax(logits, size, dtype=torch.uint8).cpu().numpy()
+        results = []
+        for (_, _, absent), mask, own in zip(pieces, masks, logits.split(1), strict=True):
+            assert absent is not None
+            is_asked = self.uncertainties is not None
+            uncertainty = uncertainty_of(expected_pixels([own], absent)) if is_asked else math.nan
+            part = Part((slice(0, size[0]), slice(0, size[1])), mask, None)
+            results.append((_blanked(absent, part), uncertainty))
+        return results
+
+    def _strips(self, image: Raster, probabilities: bool, thread: Executor) -> Iterator[Part]:
         turned = image.shape[1] > image.shape[0]
-        views = [p._view(image, c, mirror, turned) for p, c in seen for mirror in self.mirrors]
+        views = [
+            member._view(image, copy, mirror, turned, thread)
+            for member in (self, *self.others)
+            for copy in member.copies(image)
+            for mirror in self.mirrors
+        ]
         height, width = max(image.shape[:2]), min(image.shape[:2])
         counts = torch.zeros(3, self.classes, dtype=torch.float64)
         for top in range(0, height, PART):
@@ -161,20 +207,6 @@ class Predictor:
             scaled(image, _view_size(image, base, scale), self.antialias) for scale in self.scales
         ]
 
-    def takes_whole(self, image: Raster, copy: Raster) -> bool:
-        """Whether one pass over the copy, and one upsampling, give the image's mask."""
-        return self._tile(copy) is None and math.prod(image.shape[:2]) <= 4 * WHOLE_PIXELS
-
-    @torch.no_grad()
-    def whole(self, batch: Tensor, size: Sequence[int], absent: Absent = None) -> Tensor:
-        """Predicts N×H×W×bands images without tiles or flips, as masks of `size` on the device."""
-        logits = self._logits(batch)
-        if self.uncertainties is not None:
-            absent = np.zeros(size, bool) if absent is None else absent
-            counts = (expected_pixels([own], absent) for own in logits.split(1))
-            self.uncertainties += map(uncertainty_of, counts)
-        return upsample_argmax(logits, size, dtype=torch.uint8)
-
     def _tile(self, pixels: Raster) -> int | None:
         """Returns the side of a tile, or None if these pixels go in one piece."""
         height, width = pixels.shape[:2]
@@ -182,36 +214,47 @@ class Predictor:
             return TILE if height * width > WHOLE_PIXELS else None
         return self.tile if max(height, width) > self.tile else None
 
-    def _logits(self, batch: Tensor) -> Tensor:
+    @torch.no_grad()
+    def _logits(self, images: list[Tensor]) -> Tensor:
         low = self.dtype != torch.float32
-        with torch.autocast(self.device.type, self.dtype) if low else nullcontext():
-            logits: Tensor = self.model(self.normalise(batch.to(self.device))).main
+        autocast = torch.autocast(self.device.type, self.dtype) if low else nullcontext()
+        with autocast, torch.cuda.device_of(self.normalise.mean):  # a new thread starts on GPU 0
+            logits: Tensor = self.model(self.normalise(torch.stack(images).to(self.device))).main
         if not logits.isfinite().all():
             fix = "Use train.precision=fp32." if low else "Its weights or the pixels are damaged."
             raise UserError(f"the model's output is not finite. {fix}")
         return logits
 
-    def _view(self, image: Raster, pixels: Raster, mirror: bool, turned: bool) -> BlendedLogits:
+    def _view(
+        self, image: Raster, pixels: Raster, mirror: bool, turned: bool, thread: Executor
+    ) -> BlendedLogits:
         """Sets up the tiles of one scale and mirroring. `turned` swaps rows and columns."""
         height, width = pixels.shape[:2]
         tile = self._tile(pixels) or max(height, width)
         down = spans(height, tile, self.overlap, self._stride, mirrored=False)
         across = spans(width, tile, self.overlap, self._stride, mirrored=mirror)
+        outer, inner = (across, down) if turned else (down, across)
 
-        def run(rows: slice, columns: slice) -> Tensor:
-            sides = rows.stop - rows.start, columns.stop - columns.start
-            cells = tuple(math.ceil(side / self._stride) for side in sides)
-            if _is_blank(image, (rows, columns), pixels.shape):
-                return torch.zeros(*cells, self.classes, dtype=torch.float32, device=self.device)
-            piece = _pixels(pixels, (rows, columns))[None]
-            logits = self._logits(piece.flip(2)).flip(3) if mirror else self._logits(piece)
-            if logits.shape[2:] != cells:  # a network that rounds down, or has patches of 14
-                logits = F.interpolate(logits.float(), cells, mode="bilinear")
-            return logits[0].permute(1, 2, 0).float()
+        def read(first: Span, second: Span) -> tuple[tuple[int, int], Piece | None]:
+            rows, columns = (second, first) if turned else (first, second)
+            window, cells = (rows.pixels, columns.pixels), (len(rows.weights), len(columns.weights))
+            is_blank = _is_blank(image, window, pixels.shape)
+            return cells, None if is_blank else Piece(_pixels(pixels, window), cells)
 
-        if turned:
-            return BlendedLogits(lambda x, y: run(y, x).transpose(0, 1), across, down)
-        return BlendedLogits(run, down, across)
+        def run(pieces: list[Piece]) -> Sequence[Tensor]:
+            logits = self._logits([p.pixels.flip(1) if mirror else p.pixels for p in pieces])
+            logits = (logits.flip(3) if mirror else logits).float()
+            if logits.shape[2:] != pieces[0].size:  # a network that rounds down, or has patches
+                logits = F.interpolate(logits, pieces[0].size, mode="bilinear")
+            return logits.permute(0, 2, 3, 1).unbind()
+
+        def tiles() -> Iterator[Tensor]:
+            pieces = starmap(read, product(outer, inner))
+            for cells, result in running_ahead(run, pieces, self.batch_pixels, thread):
+                logits = result() if result else self.normalise.mean.new_zeros(*cells, self.classes)
+                yield logits.transpose(0, 1) if turned else logits
+
+        return BlendedLogits(tiles(), outer, inner)
 
 
 def ensemble(predictors: Sequence[Predictor]) -> Predictor:

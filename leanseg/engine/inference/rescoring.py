@@ -28,8 +28,7 @@ def on_val(
     weights: Path, cfg: Config, data_set: DataSet, worst: int = 0
 ) -> tuple[Evaluation, ModelInfo]:
     """Scores any saved model on a run's val, as `predict` would run it."""
-    precision = "tf32" if cfg.train.precision == "tf32" else "fp32"  # as in validation
-    cfg = replace(cfg, weights=str(weights), train=replace(cfg.train, precision=precision))
+    cfg = replace(cfg, weights=str(weights), train=replace(cfg.train, precision="auto"))
     torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
     predict, info = load_predictor(cfg, ViewsConfig())
     ids = model_ids(data_set.classes, info.classes, by_name=True)

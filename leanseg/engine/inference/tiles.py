@@ -5,7 +5,7 @@ has the size that one pass over the whole image would give.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -48,14 +48,12 @@ def spans(length: int, tile: int, overlap: float, stride: int, mirrored: bool) -
 class BlendedLogits:
     """An image's logits, computed from tiles as rows are asked for. Rows above are forgotten.
 
-    `run(rows, columns)` gives the logits of those pixels, as height × width × classes.
+    `tiles` yields the logits of each tile, row by row, as height × width × classes.
     """
 
-    def __init__(
-        self, run: Callable[[slice, slice], Tensor], down: list[Span], across: list[Span]
-    ) -> None:
+    def __init__(self, tiles: Iterator[Tensor], down: list[Span], across: list[Span]) -> None:
         self._height: int = down[-1].cells.stop
-        self._coming = enumerate(_blended_rows(run, down, across))
+        self._coming = enumerate(_blended_rows(tiles, down, across))
         self._held: dict[int, Tensor] = {}
 
     def stretched(self, rows: range, height: int) -> Tensor:
@@ -79,13 +77,13 @@ class BlendedLogits:
 
 
 def _blended_rows(
-    run: Callable[[slice, slice], Tensor], down: list[Span], across: list[Span]
+    tiles: Iterator[Tensor], down: list[Span], across: list[Span]
 ) -> Iterator[Tensor]:
     band: Tensor | None = None  # one row of tiles, with what earlier rows add to it
     ends = [span.cells.start for span in down[1:]] + [down[-1].cells.stop]
     for row, end in zip(down, ends, strict=True):
         for column in across:
-            logits = run(row.pixels, column.pixels)
+            logits = next(tiles)
             if band is None:
                 tallest = max(len(span.weights) for span in down)
                 band = logits.new_zeros(tallest, across[-1].cells.stop, logits.shape[2])

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from leanseg.config.commands import PredictConfig, ViewsConfig
@@ -16,7 +15,7 @@ from leanseg.data.check.problems import some
 from leanseg.data.io.rasters import open_raster
 from leanseg.data.io.text import printable
 from leanseg.data.source import Raster
-from leanseg.engine.device import DTYPES, pick_device
+from leanseg.engine.device import DTYPES, pick_device, quickest_precision
 from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.inference.predictor import TILE, Predictor, ensemble
 from leanseg.engine.memory.budget import suppress_out_of_memory
@@ -84,13 +83,20 @@ def require_alike(paths: Sequence[Path], infos: Sequence[ModelInfo]) -> None:
             raise UserError(printable(f"An ensemble's models must agree, but {both}. Drop one."))
 
 
-def make_predictor(model: Model, info: ModelInfo, views: ViewsConfig, precision: str) -> Predictor:
+def make_predictor(
+    model: Model, info: ModelInfo, views: ViewsConfig, precision: str, fold: bool = True
+) -> Predictor:
+    if precision == "auto":
+        # A model that was trained in float32 was validated so, and may not bear rounding.
+        device = next(model.parameters()).device
+        is_float32 = info.precision in ("fp32", "tf32")
+        precision = str(info.precision) if is_float32 else quickest_precision(device)
     allow_tf32(precision == "tf32")
     return Predictor(
         model,
         Normalise(info.mean, info.std),
-        # `auto` is float32 here, as in training's validation, so that the scores agree.
-        dtype=DTYPES.get(precision, torch.float32),
+        dtype=DTYPES[precision],
+        fold=fold,
         scales=views.scales,
         flip=views.flip,
         longer_side=info.longer_side if views.longer_side is None else views.longer_side,

@@ -45,6 +45,7 @@ class ModelInfo:
     deep: bool = False  # they have more than 8 bits
     no_data: float | None = None  # the value that marks it in all of them
     uncertainty: float | None = field(default=None, compare=False)  # the mean of val's images
+    precision: str | None = field(default=None, compare=False)  # of training and validation
 
 
 def state_on_cpu(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -152,6 +153,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {  # from JSON to each field of Mode
     "classes": lambda names: tuple(map(str, names)),
     "colours": lambda colours: tuple((int(r), int(g), int(b)) for r, g, b in colours),
     "crop": lambda sides: (int(sides[0]), int(sides[1])),
+    "precision": str,
     "levels": lambda ends: (float(ends[0]), float(ends[1])),
     "bands": lambda numbers: tuple(_within(index(number)) for number in numbers),
     "longer_side": lambda side: _within(index(side)),

@@ -127,6 +127,7 @@ def model_info(cfg: Config, model: Model, data_set: DataSet) -> ModelInfo:
         levels=data_set.levels,
         deep=data_set.deep,
         no_data=data_set.no_data,
+        precision=cfg.train.precision,
     )
 
 

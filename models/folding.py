@@ -1,0 +1,97 @@
+"""Prepares a network for inference: folds its norms into its convolutions, and casts them once."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from leanseg.models.backbones.resnet import Block, ResNet
+from leanseg.models.layers import Conv
+from leanseg.models.segmenter import Segmenter
+from leanseg.ops import winograd
+from leanseg.ops.abn.activation import activate_
+from leanseg.ops.modules import ABN
+from leanseg.ops.runtime.torch_private import fused_convolution, pack_weight, packs
+
+
+class FoldedConv(nn.Module):
+    """A convolution, and the norm, the residual add and the activation that follow it."""
+
+    def __init__(self, conv: Conv, norm: ABN, dtype: torch.dtype) -> None:
+        super().__init__()
+        assert norm.running_mean is not None and norm.running_var is not None
+        self.dtype, self.plain = dtype, conv.weight
+        self.scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        # It stays in float32: rounded, it would change more pixels than all other rounding does.
+        self.bias = norm.bias - norm.running_mean * self.scale
+        self.geometry: Any = conv.stride, conv.padding, conv.dilation, conv.groups
+        self.has_onednn = conv.weight.is_cpu and packs(dtype)
+        self._packed: tuple[object, Tensor] = None, conv.weight  # with the input's shape
+        self.activation, self.dilation = (norm.activation, norm.activation_param), conv.dilation[0]
+        self.is_3x3 = (conv.kernel_size, conv.stride, conv.groups) == ((3, 3), (1, 1), 1)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return (self.plain * self.scale.view(-1, 1, 1, 1)).to(self.dtype)
+
+    @cached_property
+    def matrices(self) -> Tensor:
+        return winograd.transformed(self.plain).mul_(self.scale).to(self.dtype)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x, is_relu = x.to(self.dtype), self.activation[0] == "relu"
+        if self.is_3x3 and winograd.is_quicker(x, len(self.bias), self.dilation):
+            y = winograd.convolve(x, self.matrices, self.bias, self.dilation, residual, is_relu)
+            return y if is_relu else activate_(y, *self.activation)
+        if self.has_onednn:
+            is_done = is_relu and residual is None
+            y = self._onednn(x, "relu" if is_done else "none")
+            if is_done:
+                return y
+        else:
+            y = F.conv2d(x, self.weight, None, *self.geometry).add_(self.bias.view(-1, 1, 1))
+        return activate_(y if residual is None else y.add_(residual), *self.activation)
+
+    def _onednn(self, x: Tensor, activation: str) -> Tensor:
+        stride, padding, *rest = self.geometry
+        shape, packed = self._packed
+        if shape != x.shape:  # weights that were packed for another can be a hundred times slower
+            packed = pack_weight(self.weight, padding, stride, *rest, x.shape)
+            self._packed = x.shape, packed
+        x = x.contiguous(memory_format=torch.channels_last)
+        y: Tensor = fused_convolution(
+            x, packed, self.bias, padding, stride, *rest, activation, [], ""
+        )
+        return y
+
+
+@torch.no_grad()
+def folded(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """Returns a quicker model for autocast in `dtype`, valid until the weights change or move.
+
+    It shares tensors with `model`. Code that leanseg did not write is left as it is.
+    """
+    if not isinstance(model, Segmenter):
+        return model
+    shared = [*model.parameters(), *model.buffers(), *[model.backbone] * model.is_external]
+    replaced: dict[int, Any] = {id(each): each for each in shared}
+    for conv, norm in chain.from_iterable(map(_pairs, model.modules())):
+        # The norm's place, since only that is given the residual.
+        replaced |= {id(conv): nn.Identity(), id(norm): FoldedConv(conv, norm, dtype)}
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear) and not model.is_external:
+            replaced |= {id(each): each.to(dtype) for each in layer.parameters()}
+    return deepcopy(model, replaced)
+
+
+def _pairs(module: nn.Module) -> Iterator[tuple[Conv, ABN]]:
+    """Yields the module's convolutions that only a norm reads, each with that norm."""
+    if type(module) in (Block, ResNet) or type(module).forward is nn.Sequential.forward:
+        for conv, norm in pairwise(module.children()):
+            if type(conv) is Conv and conv.bias is None and isinstance(norm, ABN):
+                yield conv, norm
