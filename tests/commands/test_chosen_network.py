@@ -154,6 +154,8 @@ def test_a_dinov2_unet_trains_resumes_scores_and_exports(tmp_path, monkeypatch, 
     assert main(["train", f"resume={run}", "train.steps=3"]) == 0
     assert read_config(run / "config.yaml").model.name == "unet"
     assert chosen(f"init={run}", "experiment=debug").backbone.name == "dinov2_small"
+    tuned = chosen(f"init={run}", "model=auto", "backbone=auto")
+    assert (tuned.model.name, tuned.backbone.name) == ("unet", "dinov2_small")
     assert evaluated(run) == pytest.approx(json.loads((run / "summary.json").read_text())["miou"])
     assert leanseg.load(run).predict(np.zeros((75, 41, 3), np.uint8)).shape == (75, 41)
 

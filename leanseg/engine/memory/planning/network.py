@@ -84,6 +84,9 @@ def _follow_initial_model(cfg: Config) -> None:
         return
     given, path = typed_keys(cfg), weights_file(cfg.init)
     cfg.init = str(path)
+    for section in ("model", "backbone"):
+        if getattr(cfg, section).name == "auto":  # typed or not, that names nothing
+            given -= {section, f"{section}.name"}
     names_network = "experiment" in given and {cfg.model.name, cfg.backbone.name} != {"auto"}
     if names_network or not is_leanseg_model(path):
         return
