@@ -120,6 +120,11 @@ def test_halves_that_differ_by_chance_are_no_up():
     assert wrong <= 2
 
 
+@pytest.mark.parametrize("lr", [1e-4, 1.1e-4, 3e-4])
+def test_a_higher_rate_for_dinov2_does_not_slow_its_head(lr):
+    assert lr * chosen(f"optim.lr={lr}").optim.head_multiplier == pytest.approx(2e-3, rel=0.01)
+
+
 def test_dinov2_brings_its_recipe_to_any_data():
     for data in ("custom", "camvid"):
         optim = chosen(f"data={data}", "backbone=dinov2_small").optim

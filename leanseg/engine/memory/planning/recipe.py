@@ -156,10 +156,11 @@ def layer_decay(cfg: Config, _: DataSet) -> Decision:
 
 
 def head_multiplier(cfg: Config, _: DataSet) -> Decision:
-    if _is_dinov2(cfg) and cfg.optim.lr * DINOV2_MULTIPLIER <= HEAD_RATE:
-        return Decision(DINOV2_MULTIPLIER, "a new head has far more to learn than DINOv2")
-    if cfg.optim.lr * OptimConfig.head_multiplier <= HEAD_RATE:
-        return Decision(OptimConfig.head_multiplier, "a new head learns faster than the backbone")
+    usual = Decision(OptimConfig.head_multiplier, "a new head learns faster than the backbone")
+    if _is_dinov2(cfg):
+        usual = Decision(DINOV2_MULTIPLIER, "a new head has far more to learn than DINOv2")
+    if cfg.optim.lr * usual.value <= HEAD_RATE:
+        return usual
     value = max(1.0, round(HEAD_RATE / cfg.optim.lr, 1))
     return Decision(value, f"keeps the head's learning rate near {HEAD_RATE:g}")
 
