@@ -63,6 +63,16 @@ def test_what_is_named_wins_and_the_rest_suits_it(words, wanted):
     assert (cfg.model.name, cfg.backbone.name, cfg.model.output_stride) == wanted
 
 
+@pytest.mark.parametrize(
+    ("steps", "wanted"), [(100, "dinov2_small"), (180, "resnet18"), ("auto", "resnet18")]
+)
+def test_a_time_that_holds_all_the_steps_keeps_the_best_network(monkeypatch, steps, wanted):
+    monkeypatch.setattr("leanseg.engine.memory.planning.network.steps_in_time", lambda *_: 150)
+    cfg = load_config(["data=custom", "train.time=1h", f"train.steps={steps}"])
+    choose_network(cfg, open_demo((32, 32)))
+    assert cfg.backbone.name == wanted
+
+
 def test_torchvisions_deeplab_as_init_keeps_its_network(tmp_path):
     torch.save({"classifier.0.convs.0.0.weight": torch.zeros(1)}, tmp_path / "deeplab.pth")
     cfg = chosen(f"init={tmp_path / 'deeplab.pth'}")

@@ -51,7 +51,8 @@ def _backbone(cfg: Config) -> Decision:
         return Decision(QUICK, "a small convolutional network learns soonest from random weights")
     if cfg.optim.name != "adamw" or (cfg.optim.lr != "auto" and cfg.optim.lr > HIGHEST_RATE):
         return Decision(BackboneConfig.name, f"{BEST} needs AdamW, and a low learning rate")
-    if cfg.train.seconds and (steps := steps_in_time(cfg, BEST)) < FEWEST_STEPS:
+    needed = FEWEST_STEPS if cfg.train.steps == "auto" else min(FEWEST_STEPS, cfg.train.steps)
+    if cfg.train.seconds and (steps := steps_in_time(cfg, BEST)) < needed:
         return Decision(QUICK, f"{BEST} would make only about {steps} steps in train.time")
     return Decision(BEST, "its pretrained features need few labelled images")
 
