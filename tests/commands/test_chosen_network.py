@@ -109,6 +109,13 @@ def test_only_images_without_an_up_are_turned(words, upright, turns):
     assert names & {"D4", "VerticalFlip"} == turns
 
 
+def test_reasons_claim_no_turns_of_an_oblong_crop_and_no_exact_steps_in_a_time():
+    cfg = chosen("data.crop=[64,96]", "train.time=1000h")
+    data_set = replace(open_demo((32, 32)), profile=Profile((640, 640), (1,), (5,), False))
+    assert RULES["data.augment"](cfg, data_set).reason.startswith("with vertical flips")
+    assert "an estimated 300 steps" in RULES["optim.classifier_gain"](cfg, data_set).reason
+
+
 @pytest.mark.parametrize("cue", ["none", "sky", "light"])
 def test_the_check_finds_an_up_in_the_labels_or_in_the_light(cue):
     rng, pairs = np.random.default_rng(0), []

@@ -64,8 +64,10 @@ def augmentation(cfg: Config, data_set: DataSet) -> Decision:
     if data_set.profile.is_upright:
         return Decision([mirror, light], "no turns: the images' tops and bottoms differ")
     height, width = crop_size(cfg.data.crop)
-    turns = [{"name": "D4", "p": 1.0}] if height == width else [mirror, {"name": "VerticalFlip"}]
-    return Decision([*turns, light], "with turns: the images' tops are like their bottoms")
+    alike = "the images' tops are like their bottoms"
+    if height != width:
+        return Decision([mirror, {"name": "VerticalFlip"}, light], f"with vertical flips: {alike}")
+    return Decision([{"name": "D4", "p": 1.0}, light], f"with turns: {alike}")
 
 
 def image_scale(cfg: Config, data_set: DataSet) -> Decision:
@@ -135,13 +137,17 @@ def rate(cfg: Config, _: DataSet) -> Decision:
     design, steps = DESIGNS.get(cfg.backbone.name), cfg.train.steps
     if _is_dinov2(cfg):
         value = max(LOWEST_DINOV2_RATE, DINOV2_RATE * min(1, math.sqrt(FAST_STEPS / steps)))
-        return Decision(float(f"{value:.2g}"), f"keeps DINOv2's features over {steps:,} steps")
+        return Decision(float(f"{value:.2g}"), f"keeps DINOv2's features over {_length(cfg)}")
     is_own = cfg.backbone.source != TIMM and cfg.model.name != CUSTOM
     weights = design.imagenet if design and is_own and cfg.model.pretrained is True else ""
     if cfg.init or not weights.endswith(".a1_in1k"):
         return Decision(OptimConfig.lr, "a careful rate, which suits most weights")
     value = max(OptimConfig.lr, FAST_RATE * min(1, math.sqrt(FAST_STEPS / steps)))
-    return Decision(float(f"{value:.2g}"), f"for {steps:,} steps from {weights}")
+    return Decision(float(f"{value:.2g}"), f"for {_length(cfg)} from {weights}")
+
+
+def _length(cfg: Config) -> str:
+    return f"{'an estimated ' * bool(cfg.train.time)}{cfg.train.steps:,} steps"
 
 
 def _is_dinov2(cfg: Config) -> bool:
@@ -172,7 +178,7 @@ def classifier_gain(cfg: Config, _: DataSet) -> Decision:
         return Decision(1.0, "only leanseg's own heads get more, and not with init=")
     by_length = CLASSIFIER_GAIN * min(1, FAST_STEPS / cfg.train.steps)
     value = max(1.0, round(min(by_length, CLASSIFIER_RATE / head_rate), 1))
-    return Decision(value, f"a new classifier has {cfg.train.steps:,} steps to learn rare classes")
+    return Decision(value, f"a new classifier has {_length(cfg)} to learn rare classes")
 
 
 def beta2(cfg: Config, _: DataSet) -> Decision:
