@@ -29,6 +29,7 @@ _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
 _CONFIG = "config.json"  # timm saves one beside its weights
 _LATE_STAGES = r"encoder\.model\.layer[34]\."
 _LAYERS = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
+_UNET_FIRST_CONV = "head.details.0.0.conv.weight"  # that head reads the image too
 
 
 def load_pretrained(model: Model, source: bool | str) -> str:
@@ -94,6 +95,9 @@ def load_initial(model: Model, path: str | Path, same_classes: bool) -> str:
         return _load_whole(model, read_state_dict(path), str(path), same_classes)
     imported = translate(read_state_dict(path), path)
     notes = _load_backbone(model, imported, str(path))
+    first = imported.state.get(_UNET_FIRST_CONV)
+    if first is not None and first.dim() == 4 and first.shape[1] != model.spec.bands:
+        imported.state[_UNET_FIRST_CONV] = adapt_bands(first, model.spec.bands)
     loaded, new = ["backbone"], []
     for head_name, head in model.named_children():
         if head is model.backbone:

@@ -66,6 +66,16 @@ def test_a_classifiers_file_loads_into_a_model_with_other_bands(backbone, tmp_pa
     torch.testing.assert_close(got.high, expected.high, rtol=1e-4, atol=1e-5)
 
 
+def test_a_unet_is_kept_whole_for_other_bands(tmp_path):
+    source = small_model("resnet18", "unet", seed=3).eval()
+    model = small_model("resnet18", "unet", spec={"bands": 4}).eval()
+    path = save(source.state_dict(), tmp_path / "model.safetensors")
+    assert "new:" not in load_initial(model, path, same_classes=True)
+    grey = torch.randn(1, 1, 16, 16)
+    got, expected = model(grey.repeat(1, 4, 1, 1)), source(grey.repeat(1, 3, 1, 1))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+
+
 def test_weights_of_another_network_are_refused(donor, tmp_path):
     with pytest.raises(UserError, match=r"not those of a resnet18.*backbone="):
         load_initial(small_model("resnet18"), donor[1], same_classes=True)
