@@ -63,6 +63,16 @@ def test_what_is_named_wins_and_the_rest_suits_it(words, wanted):
     assert (cfg.model.name, cfg.backbone.name, cfg.model.output_stride) == wanted
 
 
+@pytest.mark.parametrize(
+    ("steps", "wanted"), [(100, "dinov2_small"), (180, "resnet18"), ("auto", "resnet18")]
+)
+def test_a_time_that_holds_all_the_steps_keeps_the_best_network(monkeypatch, steps, wanted):
+    monkeypatch.setattr("leanseg.engine.memory.planning.network.steps_in_time", lambda *_: 150)
+    cfg = load_config(["data=custom", "train.time=1h", f"train.steps={steps}"])
+    choose_network(cfg, open_demo((32, 32)))
+    assert cfg.backbone.name == wanted
+
+
 def test_torchvisions_deeplab_as_init_keeps_its_network(tmp_path):
     torch.save({"classifier.0.convs.0.0.weight": torch.zeros(1)}, tmp_path / "deeplab.pth")
     cfg = chosen(f"init={tmp_path / 'deeplab.pth'}")
@@ -99,6 +109,13 @@ def test_only_images_without_an_up_are_turned(words, upright, turns):
     assert names & {"D4", "VerticalFlip"} == turns
 
 
+def test_reasons_claim_no_turns_of_an_oblong_crop_and_no_exact_steps_in_a_time():
+    cfg = chosen("data.crop=[64,96]", "train.time=1000h")
+    data_set = replace(open_demo((32, 32)), profile=Profile((640, 640), (1,), (5,), False))
+    assert RULES["data.augment"](cfg, data_set).reason.startswith("with vertical flips")
+    assert "an estimated 300 steps" in RULES["optim.classifier_gain"](cfg, data_set).reason
+
+
 @pytest.mark.parametrize("cue", ["none", "sky", "light"])
 def test_the_check_finds_an_up_in_the_labels_or_in_the_light(cue):
     rng, pairs = np.random.default_rng(0), []
@@ -118,6 +135,11 @@ def test_halves_that_differ_by_chance_are_no_up():
         pairs = [(np.full((16, 16, 3), i, np.uint8), mask) for i, mask in enumerate(masks)]
         wrong += check(in_memory(pairs), f"{trial}", fresh=True).data_set.profile.is_upright
     assert wrong <= 2
+
+
+@pytest.mark.parametrize("lr", [1e-4, 1.1e-4, 3e-4])
+def test_a_higher_rate_for_dinov2_does_not_slow_its_head(lr):
+    assert lr * chosen(f"optim.lr={lr}").optim.head_multiplier == pytest.approx(2e-3, rel=0.01)
 
 
 def test_dinov2_brings_its_recipe_to_any_data():
@@ -154,6 +176,8 @@ def test_a_dinov2_unet_trains_resumes_scores_and_exports(tmp_path, monkeypatch, 
     assert main(["train", f"resume={run}", "train.steps=3"]) == 0
     assert read_config(run / "config.yaml").model.name == "unet"
     assert chosen(f"init={run}", "experiment=debug").backbone.name == "dinov2_small"
+    tuned = chosen(f"init={run}", "model=auto", "backbone=auto")
+    assert (tuned.model.name, tuned.backbone.name) == ("unet", "dinov2_small")
     assert evaluated(run) == pytest.approx(json.loads((run / "summary.json").read_text())["miou"])
     assert leanseg.load(run).predict(np.zeros((75, 41, 3), np.uint8)).shape == (75, 41)
 
