@@ -7,6 +7,11 @@ layer   forward and backward against cuDNN, torch.compile and plain copies; the 
 steps   peak memory and step time of DeepLabV3 ResNet-50 and 101 at 8×768×768
 train   on CamVid: a run beside its twin, a run with recomputation, a resume, predict and fit
 
+These run only if --parts names them, and take up to half an hour more:
+
+others  convert, recomputing, timm's and smp's networks, float16, NCCL and a map, against stock
+rivals  each level against torch.compile and its memory budgets, at 8×768×768 and 8×256×256
+
 The first two need only torch, Triton and pytest. The exit status is 1 if any part fails.
 """
 
@@ -36,6 +41,7 @@ from scripts.gpu.processes import Result, run_together, worst  # noqa: E402
 
 # Seconds for each part, 465 in all. What one leaves over goes to the next.
 LIMITS = {"tests": 125, "layer": 70, "steps": 80, "train": 190}
+LONGER = {"others": 300, "rivals": 1500}
 TESTS = [
     *(f"tests/ops/abn/test_triton_{name}.py" for name in ("self_check", "kernels")),
     *(f"tests/ops/abn/test_{name}.py" for name in ("layer", "reports", "autograd", "saving")),
@@ -53,6 +59,7 @@ class Sizes(NamedTuple):
     layer_runs: dict[str, str]  # flags of the layer benchmark
     step_runs: dict[str, str]  # flags of the step benchmark
     host_runs: dict[str, str]  # flags of the host benchmark
+    rival_runs: dict[str, str]  # of the step benchmark again
 
 
 def real_sizes() -> Sizes:
@@ -61,6 +68,7 @@ def real_sizes() -> Sizes:
     batch = 8 if torch.cuda.get_device_properties(0).total_memory > 30 * 2**30 else 2
     step = f"--stride 8 --precision {half} --batch {batch} --crop 768 --repeats 5"
     step += " --arms stock twin inplace"
+    arms = "stock compiled compiled_0.5 compiled_0.2 inplace inplace_compiled light max"
     return Sizes(
         "cuda",
         "triton or gpu",
@@ -71,6 +79,11 @@ def real_sizes() -> Sizes:
         },
         {name: f"--backbone {name} {step}" for name in ("resnet50", "resnet101")},
         {"host": "--turns 20"},
+        {
+            f"{name}_{crop}": f"--backbone {name} {step} --crop {crop} --arms {arms}"
+            for name in ("resnet50", "resnet101")
+            for crop in (768, 256)
+        },
     )
 
 
@@ -81,6 +94,7 @@ REHEARSAL = Sizes(
     {"cudnn": "--shapes 2x8x3x3 --dtypes bf16 --layouts nhwc --residual yes --rivals stock floor"},
     {"resnet18": "--backbone resnet18 --batch 2 --crop 32 --repeats 1 --arms stock inplace"},
     {},
+    {"resnet18": "--backbone resnet18 --batch 2 --crop 32 --repeats 1 --arms compiled_0.5 max"},
 )
 
 
@@ -134,11 +148,16 @@ def run_part(
     if name == "layer":
         modules = {"host": sizes.host_runs, "layer": sizes.layer_runs}
         return run_benchmarks(modules, sizes.device, deadline, folder)
-    if name == "steps":
+    if name in ("steps", *LONGER):
         with mock.patch.dict(os.environ):
-            if options.rehearse:  # the benchmark's heads are too slow to interpret
+            if options.rehearse:  # these networks are too slow to interpret
                 del os.environ["LEANSEG_BACKEND"]
-            return run_benchmarks({"step": sizes.step_runs}, sizes.device, deadline, folder)
+            if name == "others":
+                [result] = run_together([["-m", "scripts.gpu.others", sizes.device]], deadline)
+                print(result["output"])
+                return result
+            runs = sizes.step_runs if name == "steps" else sizes.rival_runs
+            return run_benchmarks({"step": runs}, sizes.device, deadline, folder)
     from scripts.gpu.training import check_training  # it needs all of leanseg's dependencies
 
     return check_training(options.camvid.resolve(), options.set, options.rehearse, deadline, folder)
@@ -164,7 +183,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
-    parser.add_argument("--parts", nargs="+", choices=LIMITS)
+    parser.add_argument("--parts", nargs="+", choices=LIMITS | LONGER)
     parser.add_argument("--camvid", type=Path, help="CamVid's folder, for the train part")
     parser.add_argument(
         "--set", nargs="+", default=[], metavar="KEY=VALUE", help="for the train part's runs"
@@ -194,7 +213,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in options.parts:
         print(f"== {name}", flush=True)
         start = time.monotonic()
-        deadline += LIMITS[name] * options.patience
+        deadline += (LIMITS | LONGER)[name] * options.patience
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             try:
                 result = run_part(name, sizes, options, deadline, Path(folder))

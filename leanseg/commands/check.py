@@ -35,6 +35,7 @@ from leanseg.outputs import (
     unrecorded_report,
 )
 from leanseg.processes import shell_line
+from leanseg.startup import import_quickly
 from leanseg.tables import text_table
 
 SUMMARY, SHEET = "check.json", "contact_sheet.png"
@@ -75,6 +76,7 @@ def run(cfg: Config) -> dict[str, Any]:
     if tables:
         print("To edit and pass back: data.pairs={} data.classes={}\nNot used: {}".format(*tables))
     # From here on torch and albumentations are imported, which takes seconds: findings come first.
+    import_quickly("torch")
     from leanseg.reports.pages.check import write_check_page
 
     samples = []

@@ -117,8 +117,8 @@ profiler_is_running = find("torch._C:_autograd._profiler_enabled", MEASURING)
 ProfilerEvent = find("torch._C:_profiler._EventType", MEASURING)
 
 # oneDNN's convolution for inference. A probe would start its threads.
-pack_weight = find("torch:ops.mkldnn._reorder_convolution_weight", SPEED)
-fused_convolution = find("torch:ops.mkldnn._convolution_pointwise", SPEED)
+pack_weight = find("torch:ops.mkldnn._reorder_convolution_weight", SPEED, callable)
+fused_convolution = find("torch:ops.mkldnn._convolution_pointwise", SPEED, callable)
 
 # Modules, loaders and processors
 _HAS_MEMBERS = find("torch.nn:Module._parameters and _buffers", SPEED, probes.holds_members,

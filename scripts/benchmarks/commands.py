@@ -20,8 +20,8 @@ import PIL.Image
 import leanseg
 from leanseg.data.demo import CLASSES, Scenes
 from leanseg.processes import python_command, python_environment
-from scripts.benchmarks.predict import quietly
 from scripts.benchmarks.shared.arguments import make_parser
+from scripts.benchmarks.shared.commands import quietly
 from scripts.benchmarks.shared.output import print_header, print_row
 from scripts.benchmarks.shared.timing import Stopwatch
 

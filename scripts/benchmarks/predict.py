@@ -7,8 +7,6 @@ float32 and writes the mask. `predict` also writes its overlay and measurements.
 one image, whose time is taken off. They take turns, and each one's fastest round counts.
 """
 
-import contextlib
-import io
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,8 +19,8 @@ import PIL.Image
 import torch
 
 import leanseg
-from leanseg.cli import main as command
 from scripts.benchmarks.shared.arguments import make_parser
+from scripts.benchmarks.shared.commands import quietly
 from scripts.benchmarks.shared.output import print_header, print_row
 from scripts.benchmarks.shared.timing import Stopwatch, take_turns
 
@@ -39,14 +37,8 @@ def with_onnx(model: Path, photos: Path, out: Path) -> None:
         PIL.Image.fromarray(labels[0].astype(np.uint8)).save(out / f"{path.stem}.png")
 
 
-def quietly(*words: str) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        if command(words):
-            raise SystemExit(f"leanseg {words[0]} failed.")
-
-
-def with_leanseg(weights: Path, precision: str, photos: Path, out: Path) -> None:
-    words = f"weights={weights}", f"train.precision={precision}", "train.device=cpu"
+def with_leanseg(weights: Path, device: str, precision: str, photos: Path, out: Path) -> None:
+    words = f"weights={weights}", f"train.precision={precision}", f"train.device={device}"
     quietly("predict", *words, f"input={photos}", f"out={out}")
 
 
@@ -70,13 +62,17 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--sizes", nargs="+", default=["208x176", "1400x1050"])
     parser.add_argument("--megapixels", type=float, default=4, help="that are added in a round")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", default="cpu", help="leanseg's; the script stays on the CPU")
     options = parser.parse_args(arguments)
     photos = sorted(options.photos.iterdir())
     print_header("Size", "ONNX Runtime, ms", *(f"{name}: ms, of that" for name in PRECISIONS))
     with tempfile.TemporaryDirectory() as scratch:
         quietly("export", f"weights={options.weights}", f"out={scratch}")
         rivals = {"onnx": partial(with_onnx, Path(scratch, "model.onnx"))}
-        rivals |= {name: partial(with_leanseg, options.weights, name) for name in PRECISIONS}
+        rivals |= {
+            name: partial(with_leanseg, options.weights, options.device, name)
+            for name in PRECISIONS
+        }
         for name in options.sizes:
             width, height = map(int, name.split("x"))
             added = max(1, round(options.megapixels * 1e6 / (width * height)))
@@ -93,6 +89,7 @@ def main(arguments: Sequence[str]) -> None:
             onnx, *ours = ((best[f"{rival}1"] - best[f"{rival}0"]) / added for rival in rivals)
             cells = (f"{1e3 * each:,.1f}, {each / onnx:.2f}" for each in ours)
             print_row(name, f"{1e3 * onnx:,.1f}", *cells)
-    masks = [leanseg.load(options.weights, precision=name).predict(photos) for name in PRECISIONS]
+    models = (leanseg.load(options.weights, device=options.device, precision=p) for p in PRECISIONS)
+    masks = [model.predict(photos) for model in models]
     equal = np.concatenate([(a == b).ravel() for a, b in zip(*masks, strict=True)]).mean()
     print(f"\nAt the photos' own size, {equal:.3%} of the pixels equal float32's.")

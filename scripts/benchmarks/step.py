@@ -2,7 +2,7 @@
 
     python -m scripts.benchmarks step --backbone resnet50 --batch 4 --crop 512 --json steps.json
 
-Each rival's first step is measured for memory and is its warm-up. Then the rivals take turns,
+Each rival's first step is timed apart, and its second is measured for memory. Then they take turns,
 so that a change in the machine's load falls on all of them. A rival's fastest step counts: the
 first timed one can still be growing the heap, which would flatter the leaner rivals.
 """
@@ -20,6 +20,7 @@ import torch
 from leanseg.engine.memory.budget import suppress_out_of_memory
 from leanseg.engine.memory.estimate.estimator import measure_step, noise_batch
 from leanseg.engine.training.step import Batch, TrainStep
+from leanseg.files import write_figure
 from leanseg.ops.abn.backends import backend_name
 from leanseg.sizes import MIB
 from scripts.benchmarks.shared.arguments import add_json, make_parser
@@ -44,9 +45,10 @@ def benchmark(
         results[name] = {"out_of_memory": True}
         with suppress_out_of_memory():
             step = build_step(setting, RIVALS[name], device)
-            if RIVALS[name].compiled:
+            with Stopwatch(device_clock(device)) as first:
                 step(batches, dry_run=True)
             results[name] = measure_step(step, batches, alone=False)._asdict()
+            results[name]["first_step_seconds"] = first.seconds
             steps[name] = step
     print(f"timing {repeats} rounds", file=sys.stderr)
     timers = {name: partial(_seconds, step, batches) for name, step in steps.items()}
@@ -91,12 +93,11 @@ def print_table(result: dict[str, Any]) -> None:
     ran = {name: arm for name, arm in result["arms"].items() if "peak_bytes" in arm}
     base = next(iter(ran), "")
     ratio_title = f"of {base}"
-    print_header(
-        "", "peak, MiB", "activations, MiB", ratio_title, "step, s", ratio_title, "range, s"
-    )
+    memory_titles = "peak, MiB", "activations, MiB", ratio_title
+    print_header("", *memory_titles, "step, s", ratio_title, "range, s", "first step, s")
     for name, arm in result["arms"].items():
         if name not in ran:
-            print_row(name, "out of memory", *[""] * 5)
+            print_row(name, "out of memory", *[""] * 6)
             continue
         timing = ["", "", ""]
         if times := arm["times"]:
@@ -105,7 +106,25 @@ def print_table(result: dict[str, Any]) -> None:
             timing = [f"{arm['step_seconds']:.3g}", f"{ratio:.2f}", spread]
         sizes = [f"{arm[key] / MIB:,.0f}" for key in ("peak_bytes", "activation_bytes")]
         share = arm["activation_bytes"] / ran[base]["activation_bytes"]
-        print_row(name, *sizes, f"{share:.2f}", *timing)
+        print_row(name, *sizes, f"{share:.2f}", *timing, f"{arm['first_step_seconds']:.1f}")
+
+
+def draw_chart(result: dict[str, Any], path: Path) -> None:
+    """Plots each arm's activation memory against its step time, both as ratios to the first's."""
+    from matplotlib.figure import Figure
+
+    ran = {name: arm for name, arm in result["arms"].items() if arm.get("step_seconds")}
+    base, figure = next(iter(ran)), Figure((6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, arm in ran.items():
+        x, y = (arm[key] / ran[base][key] for key in ("activation_bytes", "step_seconds"))
+        axes.plot(x, y, "o", color="C0" if RIVALS[name].norm == "inplace" else "C1")
+        axes.annotate(name, (x, y), xytext=(0, 7), textcoords="offset points", ha="center")
+    axes.set(xlabel=f"activation memory, of {base}", ylabel=f"step time, of {base}")
+    axes.set(xlim=(0, 1.1), title="leanseg (blue) and PyTorch (orange). Lower left is better.")
+    axes.margins(y=0.15)
+    axes.grid(alpha=0.3)
+    write_figure(figure, path)
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -115,6 +134,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--crop", type=int, default=384)
     parser.add_argument("--repeats", type=int, default=3, help="timed steps an arm; 0 for none")
+    parser.add_argument("--chart", type=Path, help="also draw memory against time, in this file")
     add_device(parser)
     add_json(parser)
     options = parser.parse_args(arguments)
@@ -123,3 +143,5 @@ def main(arguments: Sequence[str]) -> None:
     result = benchmark(setting, options.arms, options.batch, options.crop, options.repeats, device)
     print_table(result)
     write_json(options.json, result)
+    if options.chart:
+        draw_chart(result, options.chart)

@@ -75,7 +75,9 @@ def test_windows_give_the_mask_of_the_array(weights, tmp_path, monkeypatch, size
     source = write_map(tmp_path / "a.tif", pixels, nodata=0, **TILED)
     words = [f"{key}={value}".replace(" ", "") for key, value in views.items()]
     passes, logits = [], predictor.Predictor._logits
-    monkeypatch.setattr(predictor.Predictor, "_logits", lambda *a: passes.append(1) or logits(*a))
+    monkeypatch.setattr(
+        predictor.Predictor, "_logits", lambda *a: passes.extend(a[1]) or logits(*a)
+    )
     assert predict(weights, source, tmp_path / "out", "format=geotiff", "tile=128", *words) == 0
     by_window = len(passes)
     expected = leanseg.load(weights).predict(pixels, tile=128, **views)

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import PIL.Image
@@ -18,8 +19,7 @@ from leanseg.config.saved import as_yaml
 from leanseg.data.official import cityscapes
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IMAGENET_MEAN, IMAGENET_STD
-from leanseg.engine.inference import onnx_export
-from leanseg.engine.inference.predictor import Predictor
+from leanseg.engine.inference import onnx_export, predictor
 from leanseg.engine.records.weights import ModelInfo, load_weights, save_weights
 from leanseg.errors import UserError
 from leanseg.models.build import build_model
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("thin_resnet18")
 CLASSES = ("background", "=1+1", "caf\u00e9 $\\x$ \u9053")
 
 
-def save_model(folder, classes=CLASSES, **design):
+def save_model(folder, classes=CLASSES, precision="fp32", **design):
     """Random weights, with running statistics that make the masks depend on the image."""
     torch.manual_seed(0)
     small = {"head": "deeplab_plus", "backbone": "resnet18", "head_channels": 16}
@@ -44,6 +44,7 @@ def save_model(folder, classes=CLASSES, **design):
         model(F.interpolate(torch.randn(4, spec.bands, 6, 6), (48, 48)))
     mean, std = (IMAGENET_MEAN * 2)[: spec.bands], (IMAGENET_STD * 2)[: spec.bands]
     info = ModelInfo(spec, classes, default_colours(len(classes)), mean, std, (64, 64))
+    info = replace(info, precision=precision)
     save_weights(folder / "model.safetensors", model, info)
     return folder / "model.safetensors"
 
@@ -147,7 +148,7 @@ def test_predict_replaces_neither_labels_nor_inputs(weights, tmp_path, capsys):
 
 
 def test_an_image_that_does_not_fit_gets_advice(weights, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(Predictor, "parts", lambda *_: torch.empty(2**55))
+    monkeypatch.setattr(predictor, "upsample_argmax", lambda *_, **__: torch.empty(2**55))
     photo(tmp_path / "a.png")
     assert predict(weights, tmp_path / "a.png", tmp_path / "out") == 2
     assert (

@@ -74,7 +74,8 @@ def test_the_step_benchmark_writes_its_results(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # the benchmark sets it
     path = tmp_path / "new" / "steps.json"
     tiny = "--backbone resnet18 --stride 16 --crop 48 --repeats 1 --device cpu --arms stock max"
-    main(["step", *tiny.split(), "--json", str(path)])
+    main(["step", *tiny.split(), "--json", str(path), "--chart", str(tmp_path / "chart.png")])
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
     arms = json.loads(path.read_text())["arms"]
     assert list(arms) == ["stock", "max"]
     for arm in arms.values():

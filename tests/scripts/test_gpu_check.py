@@ -68,6 +68,14 @@ def test_the_steps(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_the_longer_parts(tmp_path):
+    parts = rehearse(tmp_path / "out.json", "others", "rivals")["parts"]
+    assert "smp:Unet" in parts["others"]["output"]
+    arms = parts["rivals"]["runs"]["resnet18"]["measured"]["arms"]
+    assert arms["compiled_0.5"]["first_step_seconds"] > 0
+
+
 def test_training_through_the_triton_source_has_the_cpu_back_ends_losses(monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("needs Triton's interpreter")

@@ -38,11 +38,14 @@ class Rival(NamedTuple):
     recompute: str = "none"
     compiled: bool = False
     checkpointed: bool = False
+    budget: float = 1.0  # the compiler's activation_memory_budget
 
 
 RIVALS = {
     "stock": Rival(),
     "compiled": Rival(compiled=True),
+    "compiled_0.5": Rival(compiled=True, budget=0.5),
+    "compiled_0.2": Rival(compiled=True, budget=0.2),
     "checkpoint": Rival(checkpointed=True),
     "twin_checkpoint": Rival(fused=True, lean=True, checkpointed=True),
     "twin": Rival(fused=True, lean=True),
@@ -51,6 +54,7 @@ RIVALS = {
     "layer": Rival("inplace"),
     "layer_loss": Rival("inplace", fused=True),
     "inplace": Rival("inplace", fused=True, lean=True),
+    "inplace_compiled": Rival("inplace", fused=True, lean=True, compiled=True),
     "light": Rival("inplace", fused=True, lean=True, recompute="light"),
     "max": Rival("inplace", fused=True, lean=True, recompute="max"),
 }
@@ -111,15 +115,28 @@ def build_step(setting: Setting, rival: Rival, device: torch.device) -> TrainSte
         getattr(features, "model", features).set_grad_checkpointing()
     model.to(device).train()
     step = TrainStep(
-        TrainConfig(precision=setting.precision, compile=rival.compiled),
+        TrainConfig(precision=setting.precision),
         OptimConfig("sgd", lr=1e-3, head_multiplier=1, weight_decay=0),
         model,
         Objective(LossConfig(fused=rival.fused), setting.classes),
         Normalise(IMAGENET_MEAN, IMAGENET_STD),
     )
+    if rival.compiled:
+        backend = partial(_inductor, rival.budget)  # its own, or the rivals would share one graph
+        step.network = torch.compile(model, backend=backend)
+        if not rival.fused:
+            step.objective.compile(backend=backend)
     if rival.checkpointed and not model.is_external:
         vars(model.backbone)["forward"] = partial(_checkpointed_forward, model.backbone, step)
     return step
+
+
+def _inductor(budget: float, graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+
+    with config.patch(activation_memory_budget=budget):
+        return compile_fx(graph, inputs)
 
 
 def build_estimator(setting: Setting, rival: Rival, target: str) -> Estimator:

@@ -13,6 +13,7 @@ from leanseg.engine.memory.measure import StepMemory, state_tensors, tensor_byte
 from leanseg.engine.memory.meters import can_measure
 from leanseg.engine.training.step import Batch, TrainStep
 from leanseg.errors import UserError
+from leanseg.models.folding import folded
 from leanseg.ops.loss.functions import upsample_argmax
 
 Size = tuple[int, int]  # height, width
@@ -89,9 +90,10 @@ class Estimator:
 
     def _trace_validation(self, size: Size) -> int:
         """Estimates the peak of predicting one image in one piece, beside the training state."""
-        model, counter = self._step.model.eval(), self._counter(())
-        with counter, torch.no_grad(), self._refusing_errors(), self._autocast(torch.float32):
-            logits = model(self._step.normalise(self._batch(1, size)[0])).main
+        model, dtype, counter = self._step.model.eval(), self._step.dtype, self._counter(())
+        with counter, torch.no_grad(), self._refusing_errors(), self._autocast(dtype):
+            prepared = folded(model, dtype)
+            logits = prepared(self._step.normalise(self._batch(1, size)[0])).main
             upsample_argmax(logits, size, dtype=torch.uint8)
         model.train()
         return (self.fixed_bytes if self._distributed else self._state_bytes) + counter.peaks[0]
