@@ -122,7 +122,8 @@ class TrainedModel:
         is_list = isinstance(given, list | tuple) and not (
             given and isinstance(given[0], list | tuple)
         )
-        views, results = _views(options), []
+        views = _views(options)
+        results: list[Array] = []
 
         def named(number: int) -> AbstractContextManager[None]:
             return naming(f"item {number} of the list") if is_list else nullcontext()

@@ -61,7 +61,7 @@ def converted(device: torch.device) -> Iterator[Finding]:
     for level in ("", "light", "max"):
         yield _judged(f"convert {level}", gradient(torch.float, convert, level), stock, exact)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     yield _judged(f"{backend} with one rank", gradient(torch.float, in_ddp), stock, exact)
     dist.destroy_process_group()
 
