@@ -56,15 +56,19 @@ def shrunk(image: Image, *masks: Mask) -> tuple[NDArray[np.uint8], ...]:
 
 
 def mistakes(picture: NDArray[np.uint8], truth: Mask, predicted: Mask) -> NDArray[np.uint8]:
-    """Dims an RGB picture, and paints it red where the prediction is wrong."""
+    """Turns an RGB picture pale grey, and paints it red where the prediction is wrong."""
     wrong = (truth != predicted) & (truth != IGNORE)
-    return np.where(wrong[..., None], np.array([255, 0, 0], np.uint8), picture // 2)
+    grey = np.asarray(PIL.Image.fromarray(picture).convert("L"))[..., None] // 2 + 112
+    return np.where(wrong[..., None], np.array([255, 0, 0], np.uint8), grey)
 
 
 def overlay(image: Image, mask: Mask, colours: Sequence[Colour]) -> NDArray[np.uint8]:
-    """Blends an image with its classes' colours. Ignored pixels show the image alone."""
-    picture = viewable(image)
-    blend = (picture >> 1) + (colourise(mask, colours) >> 1)
-    ignored = mask == IGNORE
-    blend[ignored] = picture[ignored]
-    return blend
+    """Tints an image with its classes' colours. Black classes and ignored pixels stay as they are.
+
+    It adds each colour less a part of its grey. A blend would darken the image under dark colours.
+    """
+    own, shifts = np.array(colours).reshape(-1, 3), np.zeros((256, 3), np.int16)
+    shifts[: len(own)] = 0.8 * (own - 0.75 * own.mean(axis=1, keepdims=True))
+    tinted = shifts.take(mask, axis=0)
+    tinted += viewable(image)
+    return np.asarray(tinted.clip(0, 255, out=tinted), np.uint8)

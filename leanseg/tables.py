@@ -14,3 +14,8 @@ def text_table(
     return tabulate(
         rows, tablefmt="plain", colalign=sides, maxcolwidths=widest, disable_numparse=True
     )
+
+
+def percent(share: float | None) -> str:
+    """Spells a score from 0 to 1 as people read it."""
+    return "-" if share is None else f"{100 * share:.1f}"

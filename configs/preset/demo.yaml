@@ -6,7 +6,6 @@ model:
   pretrained: false
 train:
   steps: 120 # a shorter run may end before it has learnt the textures
-  validate_every: 60
 baseline: train
 data:
   batch: 16 # with fewer pixels, copies of the weights would hide what the layer saves

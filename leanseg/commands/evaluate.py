@@ -83,7 +83,7 @@ def run(cfg: Config) -> dict[str, Any]:
     suspects = bool(crossed and crossed.is_cross_validation)
     evaluation = evaluate(predict, sources, ids, len(info.classes), options.worst, own, suspects)
     trust = interval_scores(evaluation.overlaps, data_set.groups) | {"leaked_images": leaked}
-    notes = [*trust_notes(trust, in_percent=True), *(crossed.notes() if crossed else ())]
+    notes = [*trust_notes(trust), *(crossed.notes() if crossed else ())]
     notes += [leak_note(leaked, split)] if leaked else []
     print(score_table(evaluation.confusion, info.classes, split), *notes, sep="\n", flush=True)
     if suspects:

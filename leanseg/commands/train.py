@@ -151,12 +151,12 @@ def _write_report(summary: Summary, cfg: Config, context: RunContext) -> None:
 
 
 def _report_page(cfg: Config, folder: Path, summary: Summary) -> Path | None:
-    """Writes report.html. The demo's page also estimates the saving at a real size."""
+    """Writes report.html. The demo's page also shows the saving at larger sizes."""
     estimate = None
     if is_the_demo(cfg, summary) and not cfg.train.time:
         write_run_page(folder, summary)  # in case the estimate is interrupted
         with suppress(UserError, RuntimeError, MemoryError):  # the run does not depend on it
-            estimate = real_size()
+            estimate = real_size(cfg.train.device)
     if estimate:
         print(f"{estimate}\n")
     return write_run_page(folder, summary, real_size=estimate)

@@ -192,8 +192,8 @@ class TrainConfig(Section):
     compile: bool = False
     """Runs the network through `torch.compile`. It has no effect with recomputation."""
     validate_every: Any = count("auto", 0, auto=True)
-    """Steps between validations. `auto` is a tenth of the run, at least 100; 0 is only at the
-    end."""
+    """Steps between validations. `auto` is a quarter of the run, within 20 to 100, and a tenth
+    of a run of over 1,000 steps. 0 is only at the end."""
     checkpoint_every: int = count(500, 0)
     """Steps between checkpoints. Each validation and a stop save too; 0 is only those."""
     ema: float = number(0.0, 0, 0.9999999)

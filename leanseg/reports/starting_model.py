@@ -10,6 +10,7 @@ from leanseg.engine.records.summary import Summary, same_scores
 from leanseg.engine.records.weights import is_leanseg_model, read_info
 from leanseg.errors import UserError
 from leanseg.outputs import file_digest
+from leanseg.tables import percent
 
 
 def starting_scores(cfg: Config, data_set: DataSet) -> Summary | None:
@@ -27,7 +28,7 @@ def starting_scores(cfg: Config, data_set: DataSet) -> Summary | None:
     except UserError as error:
         print(f"Note:    The starting model is not scored: {error}")
         return None
-    print(f"Init:    val mIoU {scores['miou']:.4f} before training")
+    print(f"Init:    val mIoU {percent(scores['miou'])} before training")
     is_checked = bool(data_set.tables and ancestors(cfg))  # then leaked_images counts its images
     return scores | {"digest": file_digest(path), "leaks_checked": is_checked, "stale": False}
 

@@ -68,7 +68,7 @@ def test_a_run_and_its_evaluation_give_one_interval_and_say_that_val_is_small(wo
     assert main(["train", f"resume={work / 'run'}"]) == 0
     printed = capsys.readouterr().out
     assert printed.count("come from 2 images") == printed.count("That is few") == 2
-    assert f"{low:.4f} to {high:.4f}" in printed and "data.fold=0,1,2,3,4" in printed
+    assert f"{100 * low:.1f} to {100 * high:.1f}" in printed and "data.fold=0,1,2,3,4" in printed
     for page in ("report.html", "evaluation/evaluation.html"):
         assert "90% interval" in (work / "run" / page).read_text("utf-8")
 

@@ -114,7 +114,7 @@ def test_a_summary_of_the_first_release_still_reports(stopped, tmp_path, capsys)
         )
         path.write_text(text := json.dumps(old))
     assert main(["train", f"resume={run}"]) == 0
-    assert f"{new['dice']:.4f}" in capsys.readouterr().out
+    assert f"{100 * new['dice']:.1f}" in capsys.readouterr().out
     assert (run / "summary.json").read_text() == text
     assert read_summary(run)["score"] == new["miou"]
     assert not read_run(run, 0).summary["class_recall"]

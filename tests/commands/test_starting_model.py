@@ -45,8 +45,8 @@ def test_the_score_is_that_of_evaluate_and_follows_the_data(first, data, capsys)
     run = leanseg.train(words(data, first))
     was, now = evaluated(first), run.summary["miou"]
     assert run.summary["init"]["miou"] == pytest.approx(was) and was != now
-    change = f"gained {now - was:.4f}" if now > was else f"lost {was - now:.4f}"
-    line, out = f"model's mIoU is {was:.4f}, so this run {change}.", capsys.readouterr().out
+    change = f"gained {100 * (now - was):.1f}" if now > was else f"lost {100 * (was - now):.1f}"
+    line, out = f"model's mIoU is {was:.1%}, so this run {change} points.", capsys.readouterr().out
     assert line in out and "trained on" not in out
     assert line in html.unescape((run.folder / "report.html").read_text("utf-8"))
 

@@ -13,14 +13,14 @@ from leanseg.data.io.tables import write_csv
 from leanseg.processes import shell_line
 from leanseg.signals import SIGNALS
 from leanseg.sizes import format_size
-from leanseg.tables import text_table
+from leanseg.tables import percent, text_table
 
 STOPPED = tuple(128 + number for number in SIGNALS)  # exit statuses
 FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "score": ("score", "{:.4f}".format),
-    "miou": ("mIoU", "{:.4f}".format),
-    "miou_low": ("90% from", "{:.4f}".format),
-    "miou_high": ("to", "{:.4f}".format),
+    "score": ("score", percent),
+    "miou": ("mIoU", percent),
+    "miou_low": ("90% from", percent),
+    "miou_high": ("to", percent),
     "images": ("images", "{:,}".format),
     "peak_bytes": ("peak memory", format_size),
     "step_seconds": ("step time", "{:.3f} s".format),

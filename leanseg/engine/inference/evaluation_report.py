@@ -20,12 +20,12 @@ from leanseg.data.sheets import legend_of, titled_sheet
 from leanseg.data.source import Colour
 from leanseg.engine.inference.evaluation import Evaluation
 from leanseg.engine.inference.examples import Example, ImageScore
-from leanseg.engine.inference.metrics import Confusion, percent
+from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.records.scores import short_name
 from leanseg.errors import UserError
 from leanseg.files import write_figure, write_json
 from leanseg.outputs import REPORTS, Inputs, clear_report, set_aside, unrecorded_report
-from leanseg.tables import text_table
+from leanseg.tables import percent, text_table
 
 SMALLEST_PANEL = 512  # pixels; a smaller image is enlarged in worst/
 # New columns come last, since readers of the CSV file may count them.

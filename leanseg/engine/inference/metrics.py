@@ -70,10 +70,6 @@ class Confusion:
         return {"miou": self.miou(), "dice": self.dice(), **named}
 
 
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{100 * share:.1f}"
-
-
 def _shares(parts: Tensor, wholes: Tensor) -> list[float | None]:
     pairs = zip(parts.tolist(), wholes.tolist(), strict=True)
     return [part / whole if whole else None for part, whole in pairs]

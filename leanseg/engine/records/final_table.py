@@ -8,15 +8,15 @@ from leanseg.engine.records.interval import trust_notes
 from leanseg.engine.records.scores import BY_CLASS, Monitor, short_name
 from leanseg.engine.records.summary import Summary
 from leanseg.sizes import format_size
-from leanseg.tables import text_table
+from leanseg.tables import percent, text_table
 
 Row = tuple[str, str, Callable[[float], str]]  # a title, a summary's key, and how it is shown
 ROWS: tuple[Row, ...] = (
     ("peak memory", "peak_bytes", format_size),
     ("activation memory", "activation_bytes", format_size),
     ("step time", "step_seconds", "{:.3f} s".format),
-    ("mIoU", "miou", "{:.4f}".format),
-    ("mean Dice", "dice", "{:.4f}".format),
+    ("mIoU", "miou", percent),
+    ("mean Dice", "dice", percent),
 )
 
 
@@ -32,7 +32,7 @@ def final_table(summary: Summary) -> str:
     rows = [["class, in %", *columns]]
     for name in ours["class_iou"] or ():
         shares = (scores.get(name) for scores in columns.values())
-        rows.append([short_name(name), *("-" if x is None else f"{100 * x:.1f}" for x in shares)])
+        rows.append([short_name(name), *map(percent, shares)])
     tables = (text_table(t, right=range(1, len(t[0]))) for t in (rows, result_rows(ours, other)))
     return "\n".join(["\n\n".join(tables), *result_notes(ours, other)])
 
@@ -55,7 +55,7 @@ def result_rows(ours: Summary, other: Summary | None) -> list[list[str]]:
     rows = [(title, [run.get(key) for run in runs], show) for title, key, show in ROWS]
     if ours["class_iou"] and (name := (monitor := monitor_of(ours)).of_class) is not None:
         scores = [(run["class_iou"] or {}).get(name) for run in runs]
-        rows.append((monitor.title, scores, "{:.4f}".format))
+        rows.append((monitor.title, scores, percent))
     mark = "~" if other and other.get("estimated") else ""
     lines = [["", ours["bn"], *([other.get("bn", "baseline"), "ratio"] if other else [])]]
     for title, (own, *others), show in rows:
@@ -93,9 +93,9 @@ def _starting_notes(ours: Summary) -> list[str]:
         return []
     monitor = monitor_of(ours)
     was, now = monitor.of(first), monitor.of(ours)
-    change = f"{'gained' if now >= was else 'lost'} {abs(now - was):.4f}"
+    change = f"{'gained' if now >= was else 'lost'} {percent(abs(now - was))} points"
     notes = {
-        f"The starting model's {monitor.title} is {was:.4f}, so this run {change}.": True,
+        f"The starting model's {monitor.title} is {percent(was)}%, so this run {change}.": True,
         "That is as recorded: its weights could not be scored again.": first["stale"],
         "It may have trained on images of val: no record says.": not first["leaks_checked"],
         "Images of val that it trained on flatter it too.": ours.get("leaked_images"),

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from leanseg.data.check.problems import counted
 from leanseg.data.source import DataSet
+from leanseg.tables import percent
 
 Overlap = tuple[str, NDArray[np.int64]]  # an image's name; by class, its intersection and union
 
@@ -47,7 +48,7 @@ def _interval(units: NDArray[np.float64]) -> list[float]:
     return [float(min(low, whole)), float(max(high, whole))]
 
 
-def trust_notes(scores: Mapping[str, Any], in_percent: bool = False) -> list[str]:
+def trust_notes(scores: Mapping[str, Any]) -> list[str]:
     """Words the interval and the number of images. An older run's summary has neither."""
     if not (images := scores.get("images")):
         return []
@@ -55,7 +56,7 @@ def trust_notes(scores: Mapping[str, Any], in_percent: bool = False) -> list[str
     if scores["groups"] < images:
         basis += f", in {counted(scores['groups'], 'group')} of related ones"
     if interval := scores["miou_interval"]:
-        low, high = (f"{100 * end:.1f}" if in_percent else f"{end:.4f}" for end in interval)
+        low, high = map(percent, interval)
         basis += f". The mIoU's 90% interval is {low} to {high}"
     else:
         basis += ", which gives no interval"

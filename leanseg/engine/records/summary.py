@@ -99,7 +99,7 @@ def say_new_best(
     say: Callable[[str], None], label: str, old: Best, new: Best, monitor: Monitor
 ) -> None:
     """Says that the best score or its step has changed, if the printed figures differ."""
-    was, now = (f"{score:.4f} (step {step})" for score, step in (old, new))
+    was, now = (f"{100 * score:.2f} (step {step})" for score, step in (old, new))
     if was != now:
         say(f"{label}: on the present data, the best {monitor.title} changes from {was} to {now}.")
 

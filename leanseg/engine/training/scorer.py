@@ -35,6 +35,7 @@ from leanseg.engine.training.stopping import halting_together
 from leanseg.engine.training.validate import validate
 from leanseg.engine.training.world import RunContext
 from leanseg.errors import UserError
+from leanseg.tables import percent
 
 Record = dict[str, Any]  # a validation's line in the log
 SavedWeights = tuple[dict[str, Tensor], int]  # and their step
@@ -84,7 +85,7 @@ class Scorer:
             if sheet:
                 log.write_picture(history.done, sheet)
         shown = dict.fromkeys((MIOU, self.monitor))
-        parts = [f"{monitor.title} {monitor.of_record(record):.4f}" for monitor in shown]
+        parts = [f"{monitor.title} {percent(monitor.of_record(record))}" for monitor in shown]
         if self.train.patience and history.without_gain:
             parts.append(f"no gain ({history.without_gain} of {self.train.patience})")
         self.world.say(f"{self.label} {history.done}/{self.train.steps}: val {', '.join(parts)}")

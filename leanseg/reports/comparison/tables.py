@@ -4,10 +4,10 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from leanseg.engine.inference.metrics import percent
 from leanseg.engine.records.scores import BY_CLASS, MIOU, Monitor
 from leanseg.reports.comparison.results import ArmResult
 from leanseg.sizes import format_size
+from leanseg.tables import percent
 
 Rows = list[list[str]]  # the first has the titles
 

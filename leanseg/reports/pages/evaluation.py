@@ -7,12 +7,12 @@ from leanseg.config.schema import Config
 from leanseg.data.check.problems import counted
 from leanseg.engine.inference.evaluation import Evaluation
 from leanseg.engine.inference.findings import Findings
-from leanseg.engine.inference.metrics import percent
 from leanseg.engine.records.weights import ModelInfo
 from leanseg.outputs import REPORTS
 from leanseg.reports.pages.render import Content, write_page
 from leanseg.reports.pages.repeat import repeat_command
 from leanseg.reports.pages.scores import class_table, findings_content
+from leanseg.tables import percent
 
 PAGE = "evaluation.html"  # not a run's name for it, since out= may be the run's folder
 MOST_SHOWN = 12  # of the worst; the folder worst/ has all that were asked for

@@ -62,11 +62,30 @@ def repeat_in_folds(cfg: Config, folder: Path, summary: Summary) -> Repeat | Non
     return Repeat(line, [f"{note}:"])
 
 
+def follow_up(command: str, cfg: Config, *settings: str) -> str:
+    """Spells a command on a finished run. Empty if neither a shell nor Python can give it."""
+    pairs = (setting.partition("=") for setting in settings)
+    words = [*(_word(key, value) for key, _, value in pairs), *_network_words(cfg)]
+    needed = {"train": cfg.from_python, "evaluate": ("network", "val_set"), "predict": ("network",)}
+    if not (objects := [name for name in cfg.from_python if name in needed[command]]):
+        return shell_line("leanseg", command, *words)
+    return "" if command == "predict" else python_line(words, objects, command)
+
+
 def _from_saved(cfg: Config, folder: Path, out: str) -> list[str]:
-    words = [f"{CONFIG_PATH}={folder}", f"out={_spelt(out) if set(out) & set('$,') else out}"]
-    if cfg.model.network and "network" not in cfg.from_python:  # no file may name code to run
-        words += [f"+model.{key}={_spelt(v)}" for key, v in leaves({"network": cfg.model.network})]
-    return words
+    return [f"{CONFIG_PATH}={folder}", _word("out", out), *_network_words(cfg)]
+
+
+def _word(key: str, value: str) -> str:
+    return f"{key}={_spelt(value) if set(value) & set('$,') else value}"
+
+
+def _network_words(cfg: Config) -> list[str]:
+    """Names a custom network again, since no file may name code to run."""
+    if not cfg.model.network or "network" in cfg.from_python:
+        return []
+    words = [f"+model.{key}={_spelt(v)}" for key, v in leaves({"network": cfg.model.network})]
+    return ["model=custom", *words]
 
 
 def repeat_command(command: str, cfg: Config, *remarks: str) -> Repeat:

@@ -19,8 +19,9 @@ from leanseg.engine.records.summary import Summary
 from leanseg.engine.records.weights import FILE_NAME, read_info
 from leanseg.errors import UserError
 from leanseg.reports.pages.charts import Chart, curve_series, line_charts
+from leanseg.reports.pages.outcome import next_steps, outcome
 from leanseg.reports.pages.render import Content, write_page
-from leanseg.reports.pages.repeat import repeat_in_folds, repeat_run, typed_settings
+from leanseg.reports.pages.repeat import repeat_run, typed_settings
 from leanseg.reports.pages.scores import class_table, findings_content
 from leanseg.reports.pages.verdict import verdict
 from leanseg.sizes import format_size
@@ -46,13 +47,17 @@ def _content(folder: Path, summary: Summary, failure: str | None) -> Content:
     results = result_rows(summary, other)
     results[0][1:3] = names[: len(results[0]) - 1]
     runs, weights = zip(names, (summary, other), strict=True), folder / FILE_NAME
+    is_demo, scores = cfg.data.name == "demo", {}
+    if (folder / METRICS).is_file():
+        scores = read_curves(folder, monitor_of(summary)).monitored
     return {
+        "outcome": None if is_demo else outcome(summary),
+        "next_steps": [] if is_demo else next_steps(summary, cfg, folder, scores, findings),
         "name": folder.name,
         "facts": _facts(folder, summary, cfg, ranks),
         "verdict": verdict(summary, cfg, failure),
         "results": results,
         "notes": result_notes(summary, other),
-        "folds": repeat_in_folds(cfg, folder, summary),
         "best_step": f"{summary['best_step']:,}",
         "charts": _charts(folder, summary, cfg, names),
         "classes": class_table(summary, findings.colours if findings else None, other),

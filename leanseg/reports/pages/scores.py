@@ -12,10 +12,10 @@ from leanseg.data.sheets import legend_of
 from leanseg.data.source import Colour
 from leanseg.engine.inference.examples import Example
 from leanseg.engine.inference.findings import Findings
-from leanseg.engine.inference.metrics import percent
 from leanseg.engine.records.scores import BY_CLASS
 from leanseg.engine.records.summary import Summary
 from leanseg.reports.pages.render import Content, Strip, data_url
+from leanseg.tables import percent
 
 MOST_NAMED = 24  # classes in a matrix with names and figures; more make a picture
 LISTED_CONFUSIONS = 8

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from leanseg.config.schema import BASELINES, Config
 from leanseg.engine.records.summary import Summary
 from leanseg.sizes import format_size
+from leanseg.tables import percent
 
 ADVICE = "baseline=memory measures a twin with standard batch norm, and baseline=train trains it."
 TWIN = "The twin is the same run with only the norm changed."
@@ -93,6 +94,6 @@ def _accuracy(ours: Summary, other: Summary) -> str:
             "baseline=train trains a twin to the end."
         )
     return (
-        f"The mIoU is {ours['miou']:.4f} against {other['miou']:.4f}. One seed "
+        f"The mIoU is {percent(ours['miou'])}% against {percent(other['miou'])}%. One seed "
         "cannot tell a real difference from chance: leanseg compare trains several."
     )

@@ -48,8 +48,8 @@ def test_the_table_says_which_run_stopped_and_derives_an_old_baselines_dice():
     assert shown > {
         r"a\n 60.0 75.0 - 90.0 20.0",
         "b - - - - -",
-        "mean Dice 0.7500 0.3333 2.25",
-        r"IoU of a\n 0.6000 0.2000 3.00",
+        "mean Dice 75.0 33.3 2.25",
+        r"IoU of a\n 60.0 20.0 3.00",
         "steps trained 300 900",
         r"The run stopped early, after step 300 of 900: no gain in IoU of a\n for 2 validations.",
         "So these scores come from runs of different lengths.",

@@ -69,7 +69,7 @@ def test_on_other_data_a_gain_is_over_the_new_score(script, tmp_path, capsys):
     resumed(tmp_path, 2, patience=2, **OPTIONS).fit()
     script(30, 20, 31, 25, 26, 27, 28)
     assert resumed(tmp_path, 7, patience=2, **OPTIONS).fit().done == 5
-    assert "best IoU of b changes from 0.9000 (step 1) to 0.3000" in capsys.readouterr().out
+    assert "best IoU of b changes from 90.00 (step 1) to 30.00" in capsys.readouterr().out
 
 
 def test_a_stopped_run_on_other_data_saves_its_last_weights_if_they_are_best(script, tmp_path):

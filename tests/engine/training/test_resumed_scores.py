@@ -98,7 +98,7 @@ def test_new_labels_replace_the_old_score(run, alone, capsys, steps):
     assert old > history.best["val_miou"] == pytest.approx(saved_miou(run, Relabelled()))
     assert history.latest["val_miou"] <= history.best["val_miou"]
     assert read_records(run)[-1] == history.latest
-    assert f"changes from {old:.4f} (step 12) to" in capsys.readouterr().out
+    assert f"changes from {100 * old:.2f} (step 12) to" in capsys.readouterr().out
     assert resumed(run, steps=steps, val=Relabelled()).fit() == history
     assert "changes" not in capsys.readouterr().out
 

@@ -41,7 +41,7 @@ def config(*overrides):
             "40% less peak|50% less memory|10% more time|One seed",
             "estimate",
         ),
-        ("baseline=train", TWIN | {"peak_bytes": 500}, "20% more peak|0.5000 against 0.75", "~"),
+        ("baseline=train", TWIN | {"peak_bytes": 500}, "20% more peak|50.0% against 75.0%", "~"),
         ("baseline=train", TWIN | {"peak_bytes": 601}, "about as much peak", "0% less peak"),
         ("baseline=train", TWIN | {"peak_bytes": None}, "not measured|10% more time", "peak"),
         ("baseline=memory", TWIN | {"miou": None}, "Accuracy was not compared", "mIoU"),

@@ -12,9 +12,11 @@ import torch
 import leanseg
 from leanseg.cli import main
 from leanseg.commands import train
+from leanseg.config.saved import read_config
 from leanseg.data.palette import default_colours
 from leanseg.engine.records.summary import read_summary
 from leanseg.reports.pages import run as run_page
+from leanseg.reports.pages.outcome import next_steps
 from leanseg.reports.twin import DOES_NOT_FIT, GPU_IS_BUSY
 from tests.commands.training import end_twins_with, losses, relabel, write_export
 from tests.reports.pages.reading import NAMES, Page
@@ -96,13 +98,37 @@ def test_the_page_shows_the_saved_weights_beside_the_twin(finished, data):
     page, summary = Page(finished / "report.html"), read_summary(finished)
     assert_shows_the_predictions(page, finished, data)
     assert (
-        f"{summary['miou']:.4f} against {summary['baseline']['miou']:.4f}" in page.text["verdict"]
+        f"{summary['miou']:.1%} against {summary['baseline']['miou']:.1%}" in page.text["verdict"]
     )
     assert page.text["curves"].count("standard") == 3 and page.text["memory"].count("measured") == 2
     assert "resumed" not in page.text["verdict"] and "real-size" not in page.text
     assert not {"report.html", "best_validation.npz"} & {
         path.name for path in (finished / "baseline").iterdir()
     }
+
+
+def test_the_page_opens_with_the_score_and_the_weakest_class(finished):
+    page, summary = Page(finished / "report.html"), read_summary(finished)
+    low, high = summary["miou_interval"]
+    weakest = min(summary["class_iou"].values())
+    assert [name for name in page.text if name][:3] == ["outcome", "next", "verdict"]
+    assert f"{summary['miou']:.1%} on 7 validation images" in page.text["outcome"]
+    assert f"{100 * low:.1f} to {high:.1%}" in page.text["outcome"]
+    assert f"IoU of {weakest:.1%}" in page.text["outcome"]
+
+
+def test_the_next_steps_follow_from_the_run_and_their_commands_work(run, data, monkeypatch):
+    summary, cfg = read_summary(run), read_config(run / "config.yaml")
+    good = summary | {"class_iou": dict.fromkeys(NAMES, 0.9), "groups": 99}
+    assert not next_steps(good, cfg, run, {2: 0.9, 4: 0.9}, None)
+    weak = good | {"class_iou": dict(zip(NAMES, (0.9, 0.9, 0.14), strict=True))}
+    longer, label = next_steps(weak, cfg, run, {2: 0.5, 4: 0.6}, None)
+    assert "10.0 points" in longer.advice and NAMES[2] in label.advice
+    monkeypatch.chdir(run.parent)
+    shutil.copytree(data / "val/images", "unlabelled")
+    assert all(main(shlex.split(step.command)[1:]) == 0 for step in (longer, label))
+    assert read_summary(run)["steps"] == 12
+    assert len(list(run.parent.glob("predictions/*.json"))) == 7
 
 
 def test_the_command_repeats_the_run(finished, capsys):
@@ -184,8 +210,12 @@ def test_the_demo_ends_with_the_batches_that_fit_finds(run, monkeypatch, capsys)
     monkeypatch.setattr(
         "leanseg.engine.memory.planning.real_size.SETTINGS", (*smaller, "train.precision=fp32")
     )
+    measured = "backbone=resnet18", "model=deeplab_plus", "data.crop=64", "data.batch=4"
+    monkeypatch.setattr("leanseg.engine.memory.planning.real_size.MEASURED", measured)
     page = resumed(run)
     assert "Estimated from shapes, not measured" in capsys.readouterr().out
+    stock, ours, most = (float(row[-1]) for row in page.rows["real-steps"][1:])
+    assert stock == 1 > ours > most
     assert main(shlex.split(page.commands["real-size"][0])[1:]) == 0
     table = {row[0]: row for row in map(str.split, capsys.readouterr().out.splitlines()) if row}
     batches = [f"~{table[arm][3]}" for arm in ("stock", "in-place", "max")]

@@ -46,7 +46,8 @@ def settled(cfg: Config, data_set: DataSet, device: torch.device, ranks: int) ->
             decisions["train.steps"] = Decision(train.steps, aim)
     say_decisions(decisions | decide(cfg, data_set, *RULES))  # the others need the run's length
     if train.validate_every == "auto":
-        train.validate_every = max(100, math.ceil(train.steps / 10))
+        short = min(max(20, math.ceil(train.steps / 4)), 100)  # so that it has a curve too
+        train.validate_every = max(short, math.ceil(train.steps / 10))
     if cfg.optim.warmup_steps == "auto":
         cfg.optim.warmup_steps = min(1000, train.steps // 20)
     if cfg.loss.class_weights == "balanced":

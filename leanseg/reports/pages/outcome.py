@@ -1,0 +1,96 @@
+"""Words how good a run's model is, and what its owner could do next."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from leanseg.config.schema import Config
+from leanseg.data.check.problems import counted
+from leanseg.engine.inference.findings import Findings
+from leanseg.engine.records.curves import Curve
+from leanseg.engine.records.final_table import monitor_of
+from leanseg.engine.records.interval import FEW
+from leanseg.engine.records.scores import short_name
+from leanseg.engine.records.summary import Summary
+from leanseg.reports.pages.repeat import follow_up, repeat_in_folds
+from leanseg.reports.pages.verdict import Verdict
+from leanseg.tables import percent
+
+MOST_STEPS = 3  # that are proposed
+GAIN, LONGER = (
+    0.005,
+    3,
+)  # after this last gain, a run could be so many times longer
+WEAK = 0.7  # a class's IoU
+ODD, ODD_SHARE = (
+    3,
+    0.05,
+)  # an odd image has so many times the usual errors, and this share
+
+
+class NextStep(NamedTuple):
+    advice: str
+    command: str
+
+
+def outcome(summary: Summary) -> Verdict:
+    """Gives the score with what it rests on, and the weakest class, which the mean would hide."""
+    headline, images = f"The mIoU is {percent(summary['miou'])}%", summary.get("images")
+    headline += f" on {counted(images, 'validation image')}." if images else "."
+    details = []
+    if interval := summary.get("miou_interval"):
+        low, high = map(percent, interval)
+        details.append(f"Its 90% interval is {low} to {high}%.")
+    if (summary.get("groups") or FEW) < FEW:
+        details.append("With so few unrelated images, others may score very differently.")
+    if leaked := summary.get("leaked_images"):
+        related = counted(leaked, "validation image")
+        details.append(f"The score is too high: training saw relatives of {related}.")
+    iou, name = _weakest(summary)
+    details.append(f'The weakest class is "{name}", with an IoU of {percent(iou)}%.')
+    details.append(
+        f"These images also chose the saved weights, by their {monitor_of(summary).title}, so new "
+        "images may score a little lower."
+    )
+    return Verdict(headline, details)
+
+
+def next_steps(
+    summary: Summary, cfg: Config, folder: Path, scores: Curve, findings: Findings | None
+) -> list[NextStep]:
+    """Proposes what follows from this run. `scores` is the curve of the score that it monitors."""
+    steps, (iou, name), weights = [], _weakest(summary), f"weights={folder}"
+    *earlier, last = [scores[step] for step in sorted(scores)] or [0]
+    if earlier and last > max(earlier) + GAIN and not summary["stopped_early"]:
+        gain = percent(last - max(earlier))
+        advice = f"Train longer: the last validation still gained {gain} points."
+        steps.append(NextStep(advice, follow_up("train", cfg, f"resume={folder}", _longer(cfg))))
+    if iou < WEAK and cfg.data.name == "custom":
+        advice = (
+            f'Label more images that show "{name}". With your folder as input, this drafts their '
+            "labels, and names the images that the model is least sure of."
+        )
+        words = weights, "input=unlabelled", "predict.format=labelme"
+        steps.append(NextStep(advice, follow_up("predict", cfg, *words)))
+    if folds := repeat_in_folds(cfg, folder, summary):
+        steps.append(NextStep(f"Get a surer score. {folds.notes[0]}", folds.line))
+    if findings and findings.worst:
+        worst, usual = findings.worst[0].score, 1 - findings.confusion.pixel_accuracy()
+        if worst.wrong > max(ODD * usual, ODD_SHARE):
+            advice = (
+                f"Look at the label of {Path(worst.name).name}: {worst.wrong:.0%} of it differs "
+                f"from the prediction, where {usual:.0%} is usual. This ranks all images."
+            )
+            steps.append(NextStep(advice, follow_up("evaluate", cfg, weights)))
+    return [step for step in steps if step.command][:MOST_STEPS]
+
+
+def _weakest(summary: Summary) -> tuple[float, str]:
+    known = ((iou, name) for name, iou in summary["class_iou"].items() if iou is not None)
+    iou, name = min(known)
+    return iou, short_name(name)
+
+
+def _longer(cfg: Config) -> str:
+    if cfg.train.steps == "auto" and cfg.train.seconds:
+        return f"train.time={round(LONGER * cfg.train.seconds)}s"
+    return f"train.steps={LONGER * cfg.train.steps}"
