@@ -1,6 +1,7 @@
 """The manual against the product: its examples run, its links lead somewhere."""
 
 import csv
+import importlib.util
 import json
 import re
 import shlex
@@ -26,6 +27,7 @@ from scripts import key_table
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 FILLED_IN = ("overrides", "from_python")  # by leanseg, and not by a user
+OTHER_TRAINERS = ("lightning", "transformers")
 SET_UP = "python3 scripts/run.py"
 TINY = ["backbone=resnet18", "model.pretrained=false", "model.head_channels=8", "baseline=none"]
 TINY += ["data.crop=32", "data.batch=2", "data.workers=0", "train.steps=2"]
@@ -169,10 +171,15 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 @pytest.mark.parametrize("name", ["layer", "convert", "loss"])
-def test_the_python_of_ops_runs(name):
+def test_the_python_of_ops_runs(name, tmp_path, monkeypatch):
+    """The examples for other trainers run only where those are installed."""
+    monkeypatch.chdir(tmp_path)
+    missing = [each for each in OTHER_TRAINERS if importlib.util.find_spec(each) is None]
     names = {}
     for block in re.findall(r"```python\n(.*?)```", text_of(ROOT / f"docs/{name}.md"), re.DOTALL):
-        exec(block, names)
+        code = compile(block, name, "exec")
+        if not any(f"import {each}" in block for each in missing):
+            exec(code, names)
     assert names.keys() & set(leanseg.ops.__all__)
 
 
