@@ -251,7 +251,7 @@ def test_evaluate_scores_and_reports(weights, plain_logits, tmp_path, capsys):
     iou = counts.diagonal() / (counts.sum(0) + counts.sum(1) - counts.diagonal())
     assert np.abs(report["confusion"] - counts).sum() <= 4  # near ties
     assert [report["class_iou"][name] for name in CLASSES] == pytest.approx(iou, abs=2e-3)
-    assert f"mIoU {100 * report['miou']:.2f}" in capsys.readouterr().out
+    assert f"mIoU {100 * report['miou']:.1f}" in capsys.readouterr().out
     assert names(out / "worst", "*") == {"001.jpg"}
     assert read(out / "confusion.png").std() > 0
 

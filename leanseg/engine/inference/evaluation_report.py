@@ -42,8 +42,8 @@ def score_table(confusion: Confusion, classes: Sequence[str], split: str) -> str
         rows.append([short_name(name), *shares, f"{pixels:,}", short_name(taken_for)])
     return (
         f"{text_table(rows, right=range(1, 6))}\n"
-        f"{split}: mIoU {100 * confusion.miou():.2f}, mean Dice {100 * confusion.dice():.2f}, "
-        f"pixel accuracy {100 * confusion.pixel_accuracy():.2f}"
+        f"{split}: mIoU {percent(confusion.miou())}, mean Dice {percent(confusion.dice())}, "
+        f"pixel accuracy {percent(confusion.pixel_accuracy())}"
     )
 
 
