@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from copy import deepcopy
 from functools import cached_property
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -79,6 +79,8 @@ def folded(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     if not isinstance(model, Segmenter):
         return model
     shared = [*model.parameters(), *model.buffers(), *[model.backbone] * model.is_external]
+    if not all(each.sum().isfinite() for each in model.state_dict().values() if each.is_cpu):
+        return model  # oneDNN's fused ReLU turns NaN into 0, which would hide the damage
     replaced: dict[int, Any] = {id(each): each for each in shared}
     for conv, norm in chain.from_iterable(map(_pairs, model.modules())):
         # The norm's place, since only that is given the residual.
@@ -93,5 +95,11 @@ def _pairs(module: nn.Module) -> Iterator[tuple[Conv, ABN]]:
     """Yields the module's convolutions that only a norm reads, each with that norm."""
     if type(module) in (Block, ResNet) or type(module).forward is nn.Sequential.forward:
         for conv, norm in pairwise(module.children()):
-            if type(conv) is Conv and conv.bias is None and isinstance(norm, ABN):
+            if type(conv) is Conv and conv.bias is None and _is_plain(norm):
                 yield conv, norm
+
+
+def _is_plain(norm: nn.Module) -> TypeGuard[ABN]:
+    """Whether it is one of leanseg's own norms, with a scale, a shift and running statistics."""
+    is_ours = isinstance(norm, ABN) and type(norm).__module__ == ABN.__module__
+    return is_ours and bool(norm.affine and norm.track_running_stats)

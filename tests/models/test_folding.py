@@ -54,3 +54,25 @@ def test_the_operators_of_any_device_give_the_same(monkeypatch):
     monkeypatch.setenv("LEANSEG_BACKEND", "torch")
     model, x = network(DESIGNS[0]), torch.randn(2, 3, 61, 75)
     assert error(folded(model, torch.float32)(x), copy.deepcopy(model).double()(x.double())) < 1e-5
+
+
+@torch.no_grad()
+def test_damaged_weights_still_give_nan():
+    model = network(DESIGNS[0])
+    model.backbone.conv1.weight[0] = torch.nan
+    assert folded(model, torch.float32)(torch.randn(1, 3, 33, 20)).main.isnan().any()
+
+
+class Doubling(ABN):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "norm", [Doubling(48), ABN(48, affine=False), ABN(48, track_running_stats=False)]
+)
+@torch.no_grad()
+def test_an_unusual_norm_is_left_as_it_is(norm):
+    model, x = network(DESIGNS[0]), torch.randn(2, 3, 33, 20)
+    model.head.reduce.bn = norm.eval()
+    assert error(folded(model, torch.float32)(x), model(x)) < 1e-5
