@@ -6,12 +6,15 @@ Files stay with the caller, since their libraries keep state for each thread or 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from functools import partial
+from math import prod
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from leanseg.data.source import Absent
+from leanseg.errors import UserError
 
+MOST_PIECES = 64  # in a batch, since each may keep its file open
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -44,7 +47,8 @@ def running_ahead(
         if pieces := [piece for _, piece in batch if piece]:
             future = thread.submit(run, pieces)
             yield from waiting
-            waiting = [(item, partial(_result, future, at)) for at, (item, _) in enumerate(batch)]
+            result = partial(_result, future, partial(thread.submit, run), pieces)
+            waiting = [(item, partial(result, at)) for at, (item, _) in enumerate(batch)]
         else:
             yield from waiting
             waiting = []
@@ -62,7 +66,11 @@ def _batches(
             batch = []
         batch.append((item, piece))
         del item  # a large image must be gone before the next is opened
-        if not piece or (len(batch) + 1) * _pixels(piece) > most_pixels:
+        if (
+            not piece
+            or len(batch) == MOST_PIECES
+            or (len(batch) + 1) * _pixels(piece) > most_pixels
+        ):
             yield batch
             batch = []
     if batch:
@@ -70,8 +78,16 @@ def _batches(
 
 
 def _pixels(piece: Piece) -> int:
-    return piece.pixels.shape[0] * piece.pixels.shape[1]
+    """Counts what the network sees. A shrunk image counts for more: it is held at its own size."""
+    return max(piece.pixels.shape[0] * piece.pixels.shape[1], prod(piece.size) // 16)
 
 
-def _result(future: "Future[Sequence[Result]]", index: int) -> Result:
+def _result(
+    future: Future[Sequence[Result]],
+    submit: Callable[[list[Piece]], Future[Sequence[Result]]],
+    pieces: list[Piece],
+    index: int,
+) -> Result:
+    if pieces[1:] and isinstance(future.exception(), UserError):  # perhaps another piece's fault
+        return submit([pieces[index]]).result()[0]
     return future.result()[index]
