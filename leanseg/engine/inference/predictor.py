@@ -130,7 +130,8 @@ class Predictor:
     def _whole(self, pieces: list[Piece]) -> list[tuple[Part, float]]:
         """Predicts each image's mask, and its uncertainty if that is asked for."""
         logits, size = self._logits([piece.pixels for piece in pieces]), pieces[0].size
-        masks = upsample_argmax(logits, size, dtype=torch.uint8).cpu().numpy()
+        with torch.cuda.device_of(logits):  # or the launch would end by opening GPU 0
+            masks = upsample_argmax(logits, size, dtype=torch.uint8).cpu().numpy()
         results = []
         for (_, _, absent), mask, own in zip(pieces, masks, logits.split(1), strict=True):
             assert absent is not None
