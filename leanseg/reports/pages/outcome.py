@@ -32,7 +32,7 @@ class NextStep(NamedTuple):
     command: str
 
 
-def outcome(summary: Summary) -> Verdict:
+def outcome(summary: Summary, scores: Curve) -> Verdict:
     """Gives the score with what it rests on, and the weakest class, which the mean would hide."""
     headline, images = f"The mIoU is {percent(summary['miou'])}%", summary.get("images")
     headline += f" on {counted(images, 'validation image')}." if images else "."
@@ -47,10 +47,11 @@ def outcome(summary: Summary) -> Verdict:
         details.append(f"The score is too high: training saw relatives of {related}.")
     iou, name = _weakest(summary)
     details.append(f'The weakest class is "{name}", with an IoU of {percent(iou)}%.')
-    details.append(
-        f"These images also chose the saved weights, by their {monitor_of(summary).title}, so new "
-        "images may score a little lower."
-    )
+    if len(scores) != 1:  # a single validation chooses nothing
+        details.append(
+            f"These images also chose the saved weights, by their {monitor_of(summary).title}, so "
+            "new images may score a little lower."
+        )
     return Verdict(headline, details)
 
 
@@ -63,7 +64,8 @@ def next_steps(
     if earlier and last > max(earlier) + GAIN and not summary["stopped_early"]:
         gain = percent(last - max(earlier))
         advice = f"Train longer: the last validation still gained {gain} points."
-        steps.append(NextStep(advice, follow_up("train", cfg, f"resume={folder}", _longer(cfg))))
+        longer, ranks = (f"resume={folder}", *_longer(cfg)), summary.get("ranks", 1)
+        steps.append(NextStep(advice, follow_up("train", cfg, *longer, ranks=ranks)))
     if iou < WEAK and cfg.data.name == "custom":
         advice = (
             f'Label more images that show "{name}". With your folder as input, this drafts their '
@@ -90,7 +92,9 @@ def _weakest(summary: Summary) -> tuple[float, str]:
     return iou, short_name(name)
 
 
-def _longer(cfg: Config) -> str:
-    if cfg.train.steps == "auto" and cfg.train.seconds:
-        return f"train.time={round(LONGER * cfg.train.seconds)}s"
-    return f"train.steps={LONGER * cfg.train.steps}"
+def _longer(cfg: Config) -> list[str]:
+    """Raises both limits, since either may have ended the run."""
+    words = [] if cfg.train.steps == "auto" else [f"train.steps={LONGER * cfg.train.steps}"]
+    if cfg.train.seconds:
+        words.append(f"train.time={round(LONGER * cfg.train.seconds)}s")
+    return words

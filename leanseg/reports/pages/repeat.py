@@ -38,8 +38,7 @@ def repeat_run(cfg: Config, folder: Path, ranks: int) -> Repeat:
     if ranks == 1:
         return Repeat(shell_line("leanseg", "train", *words), notes)
     notes.append(f"This starts all {ranks} processes on one machine.")
-    launcher = ["torchrun", f"--nproc-per-node={ranks}", "-m"]
-    return Repeat(shell_line(*launcher, "leanseg", "train", *words), notes)
+    return Repeat(shell_line(*_launcher(ranks), "leanseg", "train", *words), notes)
 
 
 def repeat_in_folds(cfg: Config, folder: Path, summary: Summary) -> Repeat | None:
@@ -62,14 +61,24 @@ def repeat_in_folds(cfg: Config, folder: Path, summary: Summary) -> Repeat | Non
     return Repeat(line, [f"{note}:"])
 
 
-def follow_up(command: str, cfg: Config, *settings: str) -> str:
+def follow_up(command: str, cfg: Config, *settings: str, ranks: int = 1) -> str:
     """Spells a command on a finished run. Empty if neither a shell nor Python can give it."""
     pairs = (setting.partition("=") for setting in settings)
     words = [*(_word(key, value) for key, _, value in pairs), *_network_words(cfg)]
     needed = {"train": cfg.from_python, "evaluate": ("network", "val_set"), "predict": ("network",)}
+    if (
+        command == "evaluate"
+        and "train_set" in cfg.from_python
+        and "val_set" not in cfg.from_python
+    ):
+        return ""  # val was a part of that set
     if not (objects := [name for name in cfg.from_python if name in needed[command]]):
-        return shell_line("leanseg", command, *words)
+        return shell_line(*_launcher(ranks), "leanseg", command, *words)
     return "" if command == "predict" else python_line(words, objects, command)
+
+
+def _launcher(ranks: int) -> list[str]:
+    return ["torchrun", f"--nproc-per-node={ranks}", "-m"] if ranks > 1 else []
 
 
 def _from_saved(cfg: Config, folder: Path, out: str) -> list[str]:

@@ -51,7 +51,7 @@ def _content(folder: Path, summary: Summary, failure: str | None) -> Content:
     if (folder / METRICS).is_file():
         scores = read_curves(folder, monitor_of(summary)).monitored
     return {
-        "outcome": None if is_demo else outcome(summary),
+        "outcome": None if is_demo else outcome(summary, scores),
         "next_steps": [] if is_demo else next_steps(summary, cfg, folder, scores, findings),
         "name": folder.name,
         "facts": _facts(folder, summary, cfg, ranks),

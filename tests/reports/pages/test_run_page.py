@@ -16,7 +16,8 @@ from leanseg.config.saved import read_config
 from leanseg.data.palette import default_colours
 from leanseg.engine.records.summary import read_summary
 from leanseg.reports.pages import run as run_page
-from leanseg.reports.pages.outcome import next_steps
+from leanseg.reports.pages.outcome import next_steps, outcome
+from leanseg.reports.pages.repeat import follow_up
 from leanseg.reports.twin import DOES_NOT_FIT, GPU_IS_BUSY
 from tests.commands.training import end_twins_with, losses, relabel, write_export
 from tests.reports.pages.reading import NAMES, Page
@@ -129,6 +130,18 @@ def test_the_next_steps_follow_from_the_run_and_their_commands_work(run, data, m
     assert all(main(shlex.split(step.command)[1:]) == 0 for step in (longer, label))
     assert read_summary(run)["steps"] == 12
     assert len(list(run.parent.glob("predictions/*.json"))) == 7
+
+
+def test_the_opening_suits_how_the_run_was_made(finished):
+    summary, cfg = read_summary(finished), read_config(finished / "config.yaml")
+    cfg.train.time = "10m"
+    longer, *_ = next_steps(summary | {"ranks": 2}, cfg, finished, {2: 0.5, 4: 0.6}, None)
+    assert longer.command.startswith("torchrun --nproc-per-node=2 -m leanseg train ")
+    assert "train.steps=12 train.time=1800s" in longer.command
+    cfg.from_python = ["train_set"]
+    assert not follow_up("evaluate", cfg, f"weights={finished}")
+    assert "chose" in outcome(summary, {2: 0.5, 4: 0.6}).details[-1]
+    assert "chose" not in outcome(summary, {4: 0.6}).details[-1]
 
 
 def test_the_command_repeats_the_run(finished, capsys):
