@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from copy import deepcopy
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Any, TypeGuard
 
 import torch
@@ -82,7 +82,8 @@ def folded(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     if not all(each.sum().isfinite() for each in model.state_dict().values() if each.is_cpu):
         return model  # oneDNN's fused ReLU turns NaN into 0, which would hide the damage
     replaced: dict[int, Any] = {id(each): each for each in shared}
-    for conv, norm in chain.from_iterable(map(_pairs, model.modules())):
+    ours = (part for part in model.children() if type(part).__module__.startswith("leanseg."))
+    for conv, norm in (pair for part in ours for each in part.modules() for pair in _pairs(each)):
         # The norm's place, since only that is given the residual.
         replaced |= {id(conv): nn.Identity(), id(norm): FoldedConv(conv, norm, dtype)}
     for layer in model.modules():

@@ -37,6 +37,7 @@ from leanseg.engine.inference.trained import (
     open_input,
     read_model,
     require_alike,
+    uses_tf32,
     within_memory,
 )
 from leanseg.engine.inference.units import require_units
@@ -176,8 +177,7 @@ class TrainedModel:
             options = views, self._precision, self._folds
             each = [make_predictor(m.to(device), info, *options) for m, info in self._members]
             self._latest = views, ensemble(each)
-        chosen = self._info.precision if self._precision == "auto" else self._precision
-        allow_tf32(chosen == "tf32")
+        allow_tf32(uses_tf32(self._info, self._precision))
         return self._latest[1]
 
 

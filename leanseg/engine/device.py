@@ -45,6 +45,11 @@ def quickest_precision(device: torch.device) -> str:
     return "bf16" if native else "fp32"
 
 
+def inference_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Leaves float16 out of validation and prediction, where an overflow could not be skipped."""
+    return torch.float32 if dtype is torch.float16 else dtype
+
+
 def layer_backend(cfg: Config) -> str:
     """Names the back end that runs the norms, or "standard" for PyTorch's own operators."""
     if not CAN_SAVE:

@@ -65,7 +65,7 @@ def test_evaluate_and_compare_give_the_scores_of_the_summary(stopped, capsys):
     summary, report = read_summary(stopped), evaluation(stopped)
     for key in (*MEANS, *BY_CLASS):
         assert report[key] == pytest.approx(summary[key], abs=1e-3)
-    assert f"mean Dice {100 * report['dice']:.2f}" in capsys.readouterr().out
+    assert f"mean Dice {100 * report['dice']:.1f}" in capsys.readouterr().out
     table = (stopped / "evaluation" / "class_iou.csv").read_text("utf-8-sig")
     titles, ground, *_ = csv.reader(table.splitlines())
     assert titles[:7] == ["name", "iou", "precision", "recall", "pixels", "taken_for", "dice"]

@@ -47,7 +47,7 @@ def running_ahead(
         if pieces := [piece for _, piece in batch if piece]:
             future = thread.submit(run, pieces)
             yield from waiting
-            result = partial(_result, future, partial(thread.submit, run), pieces)
+            result = partial(_result, future, lambda few: thread.submit(run, few), pieces)
             waiting = [(item, partial(result, at)) for at, (item, _) in enumerate(batch)]
         else:
             yield from waiting

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext
 from copy import copy as shallow_copy
+from functools import partial
 from itertools import product, starmap
 from typing import NamedTuple
 
@@ -222,7 +223,8 @@ class Predictor:
         with autocast, torch.cuda.device_of(self.normalise.mean):  # a new thread starts on GPU 0
             logits: Tensor = self.model(self.normalise(torch.stack(images).to(self.device))).main
         if not logits.isfinite().all():
-            fix = "Use train.precision=fp32." if low else "Its weights or the pixels are damaged."
+            exact = 'Use train.precision=fp32, or precision="fp32" in leanseg.load.'
+            fix = exact if self.dtype == torch.float16 else "Its weights or the pixels are damaged."
             raise UserError(f"the model's output is not finite. {fix}")
         return logits
 
@@ -251,7 +253,10 @@ class Predictor:
 
         def tiles() -> Iterator[Tensor]:
             pieces = starmap(read, product(outer, inner))
-            for cells, result in running_ahead(run, pieces, self.batch_pixels, thread):
+            # One tile has nothing to overlap with, and on a new thread cuDNN would plan afresh.
+            alone = ((cells, piece and partial(_first, run, piece)) for cells, piece in pieces)
+            ahead = running_ahead(run, pieces, self.batch_pixels, thread)
+            for cells, result in ahead if len(outer) * len(inner) > 1 else alone:
                 logits = result() if result else self.normalise.mean.new_zeros(*cells, self.classes)
                 yield logits.transpose(0, 1) if turned else logits
 
@@ -263,6 +268,10 @@ def ensemble(predictors: Sequence[Predictor]) -> Predictor:
     joined = shallow_copy(predictors[0])
     joined.others = predictors[1:]
     return joined
+
+
+def _first(run: Callable[[list[Piece]], Sequence[Tensor]], piece: Piece) -> Tensor:
+    return run([piece])[0]
 
 
 def _pixels(image: Raster, window: Window) -> Tensor:

@@ -28,7 +28,8 @@ def on_val(
     weights: Path, cfg: Config, data_set: DataSet, worst: int = 0
 ) -> tuple[Evaluation, ModelInfo]:
     """Scores any saved model on a run's val, as `predict` would run it."""
-    cfg = replace(cfg, weights=str(weights), train=replace(cfg.train, precision="auto"))
+    precision = cfg.train.precision if cfg.train.precision in ("fp32", "tf32") else "auto"
+    cfg = replace(cfg, weights=str(weights), train=replace(cfg.train, precision=precision))
     torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
     predict, info = load_predictor(cfg, ViewsConfig())
     ids = model_ids(data_set.classes, info.classes, by_name=True)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from leanseg.config.commands import PredictConfig, ViewsConfig
@@ -15,7 +16,7 @@ from leanseg.data.check.problems import some
 from leanseg.data.io.rasters import open_raster
 from leanseg.data.io.text import printable
 from leanseg.data.source import Raster
-from leanseg.engine.device import DTYPES, pick_device, quickest_precision
+from leanseg.engine.device import DTYPES, inference_dtype, pick_device, quickest_precision
 from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.inference.predictor import TILE, Predictor, ensemble
 from leanseg.engine.memory.budget import suppress_out_of_memory
@@ -86,16 +87,17 @@ def require_alike(paths: Sequence[Path], infos: Sequence[ModelInfo]) -> None:
 def make_predictor(
     model: Model, info: ModelInfo, views: ViewsConfig, precision: str, fold: bool = True
 ) -> Predictor:
-    if precision == "auto":
-        # A model that was trained in float32 was validated so, and may not bear rounding.
-        device = next(model.parameters()).device
-        is_float32 = info.precision in ("fp32", "tf32")
-        precision = str(info.precision) if is_float32 else quickest_precision(device)
-    allow_tf32(precision == "tf32")
+    allow_tf32(uses_tf32(info, precision))
+    if precision != "auto":
+        dtype = DTYPES[precision]
+    elif info.precision in (None, "bf16"):
+        dtype = inference_dtype(DTYPES[quickest_precision(next(model.parameters()).device)])
+    else:  # it was validated in float32, and may not bear rounding
+        dtype = torch.float32
     return Predictor(
         model,
         Normalise(info.mean, info.std),
-        dtype=DTYPES[precision],
+        dtype=dtype,
         fold=fold,
         scales=views.scales,
         flip=views.flip,
@@ -106,6 +108,10 @@ def make_predictor(
         overlap=views.overlap,
         threshold=views.threshold if isinstance(views, PredictConfig) else None,
     )
+
+
+def uses_tf32(info: ModelInfo, precision: str) -> bool:
+    return (info.precision if precision == "auto" else precision) == "tf32"
 
 
 @contextmanager

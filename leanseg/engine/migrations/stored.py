@@ -49,6 +49,7 @@ def completed_info(info: "ModelInfo") -> "ModelInfo":
         info,
         antialias=bool(info.longer_side) and info.mean != vistas.MEAN,
         levels=None if is_8_bit else (max(map(abs, info.mean)), usual),
+        precision="fp32",  # in which they were all validated
     )
 
 

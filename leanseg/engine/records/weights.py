@@ -45,7 +45,7 @@ class ModelInfo:
     deep: bool = False  # they have more than 8 bits
     no_data: float | None = None  # the value that marks it in all of them
     uncertainty: float | None = field(default=None, compare=False)  # the mean of val's images
-    precision: str | None = field(default=None, compare=False)  # of training and validation
+    precision: str | None = field(default=None, compare=False)  # of training
 
 
 def state_on_cpu(model: nn.Module) -> dict[str, torch.Tensor]:

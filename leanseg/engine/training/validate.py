@@ -16,6 +16,7 @@ from leanseg.data.palette import colourise, overlay, shrunk
 from leanseg.data.sampling.large import is_large
 from leanseg.data.sheets import legend_of, titled_sheet
 from leanseg.data.source import Image, Mask, Source
+from leanseg.engine.device import inference_dtype
 from leanseg.engine.inference.evaluation import score_image
 from leanseg.engine.inference.examples import Extremes, Pictures
 from leanseg.engine.inference.findings import Findings
@@ -39,12 +40,13 @@ def validate(
     indices = range(world.rank, len(val), world.size)
     shown = indices[:: max(1, len(indices) // SHOWN)][:SHOWN] if world.is_first else range(0)
     confusion, extremes, samples = Confusion(len(info.classes)), Extremes(), {}
+    dtype = inference_dtype(step.dtype)
     scaling: dict[str, Any] = {"image_scale": info.image_scale, "antialias": info.antialias}
     tuning = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = False  # or it would tune again for every size of image
     try:
         with halting_together(context):
-            predict = Predictor(step.model.eval(), step.normalise, dtype=step.dtype, **scaling)
+            predict = Predictor(step.model.eval(), step.normalise, dtype=dtype, **scaling)
             # Half of a training batch surely fits, beside the next one's pixels.
             predict.batch_pixels = min(predict.batch_pixels, loader.batch * prod(info.crop) // 2)
             predict.uncertainties = []

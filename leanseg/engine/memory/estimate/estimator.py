@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from leanseg.engine.device import inference_dtype
 from leanseg.engine.memory.estimate.autocast import AsOnDevice
 from leanseg.engine.memory.estimate.shapes import META, ShapeCounter
 from leanseg.engine.memory.measure import StepMemory, state_tensors, tensor_bytes
@@ -90,7 +91,8 @@ class Estimator:
 
     def _trace_validation(self, size: Size) -> int:
         """Estimates the peak of predicting one image in one piece, beside the training state."""
-        model, dtype, counter = self._step.model.eval(), self._step.dtype, self._counter(())
+        model, counter = self._step.model.eval(), self._counter(())
+        dtype = inference_dtype(self._step.dtype)
         with counter, torch.no_grad(), self._refusing_errors(), self._autocast(dtype):
             prepared = folded(model, dtype)
             logits = prepared(self._step.normalise(self._batch(1, size)[0])).main

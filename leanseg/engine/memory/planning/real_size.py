@@ -30,7 +30,8 @@ class RealSize(NamedTuple):
     command: str  # which gives the same figures
 
     def __str__(self) -> str:
-        measured = f"{self.measured_title}\n{text_table(self.measured, right=(1, 2, 3, 4))}"
+        figures = range(1, len(self.measured[0]))
+        measured = f"{self.measured_title}\n{text_table(self.measured, right=figures)}"
         estimated = f"{self.title}\n{text_table(self.rows, right=(1, 2))}"
         return f"{measured}\n\n{estimated}\nFrom: {self.command}"
 
@@ -49,7 +50,7 @@ def _real_steps(device: str) -> tuple[str, list[list[str]]]:
     fits = planner.fits(plans[0], planner.budget().tensors)  # or Linux might end the process
     steps = list(filter(None, map(planner.measure, plans))) if fits else []
     if len(steps) < len(plans):
-        raise MemoryError
+        return "Too little memory is free to measure larger steps.", [[""]]
     rows = [["", "peak", "ratio", "activations", "ratio"]]
     for name, step in zip(TITLES.values(), steps, strict=True):
         pairs = zip(step, steps[0], strict=True)
