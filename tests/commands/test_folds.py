@@ -33,7 +33,7 @@ def work(tmp_path_factory, thin_resnet18):
         shutil.copy(root / f"train/{kind}/0.png", root / f"train/{kind}/copy.png")
     assert main(["train", *small(root, work / "run", *QUICK)]) == 0
     page = (work / "run/report.html").read_text("utf-8")
-    line = page.partition('id="folds"')[2].partition('"command">')[2].partition("</pre>")[0]
+    line = page.partition("Cross-validation")[2].partition('"command">')[2].partition("</pre>")[0]
     words = shlex.split(line)
     assert {"data.folds=5", "data.fold=0,1,2,3,4"} < set(words)
     with pytest.MonkeyPatch.context() as patch:

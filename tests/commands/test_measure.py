@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from rasterio.transform import from_origin
 from scipy.special import softmax
 
@@ -39,7 +40,11 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def brightest_band(monkeypatch):
     """Each pixel's class is its brightest band, which gives a mask far more objects."""
-    monkeypatch.setattr(predictor.Predictor, "_logits", lambda _, x: x.permute(0, 3, 1, 2).float())
+
+    def logits(_, images):
+        return torch.stack(images).permute(0, 3, 1, 2).float()
+
+    monkeypatch.setattr(predictor.Predictor, "_logits", logits)
 
 
 def table(name="out/measurements.csv"):
@@ -130,14 +135,14 @@ def test_an_edited_table_is_not_replaced(weights, capsys):
 def test_an_interrupt_keeps_the_rows_of_the_finished_masks(weights, monkeypatch):
     photo(Path("in/a.png"))
     photo(Path("in/b.png"), (30, 30))
-    parts = predictor.Predictor.parts
+    argmax = predictor.upsample_argmax
 
-    def interrupted(self, image, *more):
-        if image.shape[0] == 30:
+    def interrupted(logits, size, **options):
+        if size[0] == 30:
             raise KeyboardInterrupt
-        return parts(self, image, *more)
+        return argmax(logits, size, **options)
 
-    monkeypatch.setattr(predictor.Predictor, "parts", interrupted)
+    monkeypatch.setattr(predictor, "upsample_argmax", interrupted)
     assert predict(weights, "in", "out") == 130
     assert {row["image"] for row in table()} == {"a.png"}
 

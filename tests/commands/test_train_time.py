@@ -131,8 +131,9 @@ def test_a_slowdown_is_absorbed(data, tmp_path, time):
 def test_steps_that_end_first_give_the_run_without_a_time(data, tmp_path, time, length):
     for name, more in (("timed", ["train.time=1h"]), ("plain", [])):
         assert main(["train", *words(data, tmp_path / name, length, *more)]) == 0
-    for key in ("lr", "loss", "val_miou"):
-        assert column(tmp_path / "timed", key) == pytest.approx(column(tmp_path / "plain", key))
+    for key, first in (("lr", 0), ("loss", 0), ("val_miou", -1)):  # a timed run validates less
+        timed, plain = (column(tmp_path / name, key)[first:] for name in ("timed", "plain"))
+        assert timed == pytest.approx(plain)
 
 
 def test_time_that_ends_first_has_its_own_warm_up_and_asked_validations(data, tmp_path, time):

@@ -60,7 +60,7 @@ def test_a_failed_run_loses_no_other_and_fails_the_sweep(jobs, capsys):
     assert [cfg.out for cfg in jobs] == [str(Path("é (1)", name)) for name in "01"]
     rows = [(row["seed"], row["status"], row["score"]) for row in table("é (1)")]
     assert rows == [("13", "failed (3)", ""), ("5", "done", "5.0")]
-    assert "5.0000" in capsys.readouterr().out
+    assert "500.0" in capsys.readouterr().out
     files = {path.relative_to("é (1)").as_posix() for path in Path().glob("*/**/*")}
     assert files == {"1", "1/summary.json", "multirun.yaml", "sweep.csv"}
     assert main(["train", "-m", "seed=13", "out=é (1)"]) == 3 and len(table("é (1)")) == 2

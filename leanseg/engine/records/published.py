@@ -31,6 +31,7 @@ VISTAS = ModelInfo(
     MEAN,
     STD,
     crop=(672, 672),  # what the pooling window covers; the training crop is unconfirmed
+    precision="fp32",
 )
 
 
