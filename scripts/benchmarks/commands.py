@@ -91,14 +91,17 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--inputs", nargs="+", choices=tuple(INPUTS), default=tuple(INPUTS))
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args(arguments)
-    print_header("", "Input", "Whole, s", "Start-up, s", "Work, s")
+    rows = []  # printed at the end, since the runs of `compare` print too
     for size in options.inputs:
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             write_export(*INPUTS[size])
             quietly("train", *COMMANDS["train"].split(), "out=run")
             for name in (name for name in COMMANDS if name in (options.only or COMMANDS)):
                 whole, work = time_command(name, options.rounds)
-                print_row(name, size, f"{whole:.1f}", f"{whole - work:.1f}", f"{work:.2f}")
+                rows.append((name, size, f"{whole:.1f}", f"{whole - work:.1f}", f"{work:.2f}"))
             for name, call in functions().items():
                 if name in (options.only or [name]):
-                    print_row(name, size, "", "", f"{fastest(call, options.rounds):.3f}")
+                    rows.append((name, size, "", "", f"{fastest(call, options.rounds):.3f}"))
+    print_header("", "Input", "Whole, s", "Start-up, s", "Work, s")
+    for row in rows:
+        print_row(*row)

@@ -110,19 +110,22 @@ def print_table(result: dict[str, Any]) -> None:
 
 
 def draw_chart(result: dict[str, Any], path: Path) -> None:
-    """Plots each arm's activation memory against its step time, both as ratios to the first's."""
+    """Plots each arm's peak memory against its step time, as a ratio to the first's.
+
+    Activation memory would wrong the compiled arms: their gradients count in it until the end.
+    """
     from matplotlib.figure import Figure
 
     ran = {name: arm for name, arm in result["arms"].items() if arm.get("step_seconds")}
     base, figure = next(iter(ran)), Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
     for name, arm in ran.items():
-        x, y = (arm[key] / ran[base][key] for key in ("activation_bytes", "step_seconds"))
+        x, y = arm["peak_bytes"] / MIB, arm["step_seconds"] / ran[base]["step_seconds"]
         axes.plot(x, y, "o", color="C0" if RIVALS[name].norm == "inplace" else "C1")
         axes.annotate(name, (x, y), xytext=(0, 7), textcoords="offset points", ha="center")
-    axes.set(xlabel=f"activation memory, of {base}", ylabel=f"step time, of {base}")
-    axes.set(xlim=(0, 1.1), title="leanseg (blue) and PyTorch (orange). Lower left is better.")
-    axes.margins(y=0.15)
+    axes.set(xlabel="peak memory, MiB", ylabel=f"step time, of {base}")
+    axes.set(title="leanseg (blue) and PyTorch (orange). Lower left is better.")
+    axes.margins(0.15)
     axes.grid(alpha=0.3)
     write_figure(figure, path)
 
