@@ -185,7 +185,8 @@ def test_the_python_of_ops_runs(name, tmp_path, monkeypatch):
 
 def test_the_readmes_figures_are_those_of_the_benchmarks():
     def rows(page, *starts):
-        lines = [line for line in text_of(page).splitlines() if line.startswith(starts)]
+        of_gpus = text_of(page).partition("## Memory on a CPU")[0]
+        lines = [line for line in of_gpus.splitlines() if line.startswith(starts)]
         return [[cell.strip(" *") for cell in line.split("|")[2:-1]] for line in lines]
 
     batches, memory, time = rows(ROOT / "README.md", "| **Batch", "| Activation", "| Step")
