@@ -16,15 +16,11 @@ from leanseg.reports.pages.verdict import Verdict
 from leanseg.tables import percent
 
 MOST_STEPS = 3  # that are proposed
-GAIN, LONGER = (
-    0.005,
-    3,
-)  # after this last gain, a run could be so many times longer
+GAIN = 0.005  # of the last validation, from which on a longer run is proposed
+LONGER = 3  # times as long
 WEAK = 0.7  # a class's IoU
-ODD, ODD_SHARE = (
-    3,
-    0.05,
-)  # an odd image has so many times the usual errors, and this share
+ODD = 3  # an odd image has this many times the usual share of wrong pixels
+ODD_SHARE = 0.05  # and at least this share
 
 
 class NextStep(NamedTuple):

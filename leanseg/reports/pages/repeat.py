@@ -35,9 +35,8 @@ def repeat_run(cfg: Config, folder: Path, ranks: int) -> Repeat:
     if cfg.from_python:
         started = [f"Start the script with torchrun, on {ranks} processes."] if ranks > 1 else []
         return Repeat(python_line(words, cfg.from_python), [OF_OBJECTS, *started, *notes])
-    if ranks == 1:
-        return Repeat(shell_line("leanseg", "train", *words), notes)
-    notes.append(f"This starts all {ranks} processes on one machine.")
+    if ranks > 1:
+        notes.append(f"This starts all {ranks} processes on one machine.")
     return Repeat(shell_line(*_launcher(ranks), "leanseg", "train", *words), notes)
 
 

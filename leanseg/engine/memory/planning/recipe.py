@@ -50,9 +50,8 @@ def crop(cfg: Config, data_set: DataSet) -> Decision:
     if data_set.profile:
         size = fitted_size(*data_set.profile.small_size, cfg.data.longer_side)
         height, width = scaled_size(*size, scale_of(cfg.data))
-        if (
-            side := 32 * math.ceil(min(math.sqrt(height * width), 1.5 * min(height, width)) / 32)
-        ) < most:
+        filled = min(math.sqrt(height * width), 1.5 * min(height, width))  # a strip fills less
+        if (side := 32 * math.ceil(filled / 32)) < most:
             return Decision(side, f"a larger crop of a {width}×{height} image would add padding")
     return Decision(most, "a CPU learns sooner from small crops" if on_cpu else "usual on a GPU")
 
