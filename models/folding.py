@@ -1,8 +1,8 @@
 """Prepares a network for inference: folds its norms into its convolutions, and casts them once."""
 
-from collections.abc import Iterator
-from copy import deepcopy
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from copy import copy, deepcopy
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, TypeGuard
 
@@ -11,12 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from leanseg.models.backbones.resnet import Block, ResNet
+from leanseg.models.heads.deeplab import DeepLabV3Plus
 from leanseg.models.layers import Conv
 from leanseg.models.segmenter import Segmenter
 from leanseg.ops import winograd
 from leanseg.ops.abn.activation import activate_
 from leanseg.ops.modules import ABN
 from leanseg.ops.runtime.torch_private import fused_convolution, pack_weight, packs
+
+BAND_CELLS, REACH = 1 << 14, 2  # for DeepLabV3+'s decoder, and how many rows it sees to each side
 
 
 class FoldedConv(nn.Module):
@@ -89,7 +92,35 @@ def folded(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and not model.is_external:
             replaced |= {id(each): each.to(dtype) for each in layer.parameters()}
-    return deepcopy(model, replaced)
+    on_cpu = next(model.parameters()).is_cpu
+    if on_cpu and type(model.backbone) is ResNet:
+        replaced[id(model.backbone.maxpool)] = _MaxPool()
+    quick: Segmenter = deepcopy(model, replaced)
+    if on_cpu and type(head := quick.head) is DeepLabV3Plus:
+        vars(head)["decode"] = partial(_in_bands, partial(DeepLabV3Plus.decode, copy(head)))
+    return quick
+
+
+class _MaxPool(nn.Module):
+    """A ResNet's pooling of 3×3 at stride 2. Torch's takes longer, since it also finds indices."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        for _ in range(2):  # rows, and then columns
+            pooled, between = x[:, :, ::2].clone(), x[:, :, 1::2]
+            pooled[:, :, : between.shape[2]].clamp_(min=between)
+            pooled[:, :, 1:].clamp_(min=between[:, :, : pooled.shape[2] - 1])
+            x = pooled.mT
+        return x
+
+
+def _in_bands(decode: Callable[[Tensor, Tensor], Tensor], x: Tensor, low: Tensor) -> Tensor:
+    """Decodes some rows at a time. Their maps stay in the cache, and need no fresh pages."""
+    rows, bands = max(8 * REACH, BAND_CELLS // (len(x) * x.shape[3])), []
+    for top in range(0, x.shape[2], rows):
+        seen = slice(max(0, top - REACH), top + rows + REACH)
+        logits = decode(x[:, :, seen], low[:, :, seen])
+        bands.append(logits[:, :, top - seen.start :][:, :, :rows])
+    return torch.cat(bands, 2)
 
 
 def _pairs(module: nn.Module) -> Iterator[tuple[Conv, ABN]]:

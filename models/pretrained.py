@@ -220,7 +220,8 @@ def _download(repository: str, name: str = "model.safetensors") -> Path:
         raise UserError(
             f"could not get {repository} from the Hugging Face hub ({type(error).__name__}), and "
             "no file has that name. Check the name (timm's have a tag, as in resnet50.a1_in1k) and "
-            "the network. Or pass model.pretrained=FILE, or false for a random start"
+            "the network. Or pass model.pretrained=FILE with the backbone= that it fits, or "
+            "model.pretrained=false for a random start"
         ) from error
 
 

@@ -54,12 +54,13 @@ class DeepLabV3Plus(Head):
         self.add_classifier(channels, spec.classes)
 
     def forward(self, features: Features) -> Tensor:
-        x = _upsample_and_join(self.drop(self.aspp(features.high)), self.reduce(features.low))
+        x, low = self.drop(self.aspp(features.high)), self.reduce(features.low)
+        # CUDA's autocast upsamples in float32.
+        return self.decode(upsample(x, low.shape[2:]).to(low.dtype), low)
+
+    def decode(self, x: Tensor, low: Tensor) -> Tensor:
+        """Joins two maps of one size, and classifies them. A cell sees two cells to each side."""
+        x = torch.cat([x, low], dim=1)
         for separable in self.decoder:
             x = separable(x)
         return self.classify(x)
-
-
-def _upsample_and_join(x: Tensor, low: Tensor) -> Tensor:
-    # CUDA's autocast upsamples in float32.
-    return torch.cat([upsample(x, low.shape[2:]).to(low.dtype), low], dim=1)

@@ -48,6 +48,14 @@ def test_the_logits_stay_and_so_does_the_model(design):
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("size", [(1, 3, 130, 2050), (9, 3, 271, 118), (1, 3, 1, 2)])
+@torch.no_grad()
+def test_a_large_map_is_decoded_in_bands_without_seams(size):
+    model, x = network(DESIGNS[0]), torch.randn(size)
+    found, expected = folded(model, torch.float32)(x).main, model(x).main
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4 * expected.abs().max())
+
+
 @torch.no_grad()
 def test_the_operators_of_any_device_give_the_same(monkeypatch):
     monkeypatch.setattr(folding, "packs", lambda _: False)
