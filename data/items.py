@@ -8,7 +8,6 @@ import cloudpickle
 import numpy as np
 
 from leanseg.data.check.leaks import Plan
-from leanseg.data.check.problems import counted
 from leanseg.data.check.report import Report, check
 from leanseg.data.check.sample import Split
 from leanseg.data.io.arrays import bands_first, mask_of, raster_of
@@ -35,6 +34,7 @@ from leanseg.data.source import (
     absent_in,
 )
 from leanseg.errors import UserError
+from leanseg.wording import counted
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from PIL import ImageDraw, ImageFont
 
 from leanseg.data.io.scaling import fitted_size
-from leanseg.data.io.text import printable
 from leanseg.data.palette import colourise, viewable
 from leanseg.data.source import IGNORE, Colour, DataSet, Image, Mask
+from leanseg.wording import printable
 
 GAP, LINE_HEIGHT, FONT_SIZE = 10, 20, 13  # pixels
 PAPER = (235, 235, 235)

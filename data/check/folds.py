@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.problems import counted
 from leanseg.errors import UserError
+from leanseg.wording import counted
 
 
 def fold_numbers(

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.check.problems import Problem
 from leanseg.data.check.sample import Sample, class_widths
 from leanseg.data.check.traits import LAYOUT, Traits, fill_advice
 from leanseg.data.source import IGNORE
+from leanseg.wording import counted, some
 
 MOST_UNNAMED = 24  # VOC has 21 classes, and is often passed on without their names
 Samples = Mapping[str, Sample]  # by the file that a message names

@@ -7,12 +7,13 @@ import numpy as np
 
 from leanseg.data.check.folds import fold_numbers
 from leanseg.data.check.hold_out import hold_out
-from leanseg.data.check.problems import Problem, counted
+from leanseg.data.check.problems import Problem
 from leanseg.data.check.related import Chosen, Relations, relate
 from leanseg.data.check.sample import Split, count_pixels
 from leanseg.data.check.sweep import sweep
 from leanseg.data.io.cache_files import digest
 from leanseg.data.source import UNUSED
+from leanseg.wording import counted
 
 NAMED_PARTNERS = 200  # leaks for which the training image is looked up
 

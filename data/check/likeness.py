@@ -81,6 +81,8 @@ def same_pictures(known: Sequence[str], asked: Sequence[str]) -> list[int | None
         return places, levels / np.linalg.norm(levels, axis=1, keepdims=True).clip(1)
 
     (old, stored), (new, wanted) = vectors(known), vectors(asked)
+    if not (old and new):  # as usual, and SciPy's trees are slow to import
+        return [None] * len(asked)
     _, nearest = scipy.spatial.KDTree(stored).query(wanted, distance_upper_bound=SAME_SKETCH)
     found = {at: old[match] for at, match in zip(new, nearest, strict=True) if match < len(old)}
     return [found.get(at) for at in range(len(asked))]

@@ -1,9 +1,10 @@
 """The errors, doubts and warnings of the check, and the phrases that its messages share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from leanseg.errors import UserError
+from leanseg.wording import counted
 
 
 @dataclass(frozen=True)
@@ -58,17 +59,6 @@ class Unpaired(Ambiguous):
         )
         message = f"{self.problem.message} {way_out}"
         return Unpaired(self.problem.file, message, self.pairs, self.proposal)
-
-
-def some(items: Iterable[object], most: int = 6) -> str:
-    """Lists the first few items for a message: "1, 2, 3 and 40 more"."""
-    words = [str(item) for item in items]
-    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if words[most:] else "")
-
-
-def counted(count: int, noun: str) -> str:
-    """Writes a number with its noun: "1 class", "1,200 images"."""
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
 def shown_share(share: float) -> str:

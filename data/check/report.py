@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leanseg.data.check.leaks import Plan, divided, find_leaks, relations_of
-from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.check.problems import Problem
 from leanseg.data.check.sample import (
     Sample,
     Split,
@@ -25,6 +25,7 @@ from leanseg.data.check.sweep import sweep
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
 from leanseg.data.source import IGNORE, UNUSED, DataSet, Profile
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 
 @dataclass(frozen=True)

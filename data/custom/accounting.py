@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from copy import copy
 from os.path import splitext
 
-from leanseg.data.check.problems import Problem, counted, some
+from leanseg.data.check.problems import Problem
 from leanseg.data.check.tables import CLASS_COLUMNS
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.left_over import doubt_left_over
@@ -18,6 +18,7 @@ from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.io.text import MAX_ANNOTATION_BYTES, MAX_TABLE_BYTES, decode
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 # GDAL's sidecars and a shapefile's parts. They follow their file's name, or replace its suffix.
 _SIDECAR = re.compile(

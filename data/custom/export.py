@@ -7,7 +7,7 @@ from pathlib import Path
 from leanseg.choices import FORMATS
 from leanseg.data.check.hold_out import held_out_area
 from leanseg.data.check.leaks import Plan
-from leanseg.data.check.problems import Unpaired, counted, some
+from leanseg.data.check.problems import Unpaired
 from leanseg.data.check.report import Report, check
 from leanseg.data.check.sample import Split
 from leanseg.data.check.tables import UNUSED_COLUMNS, Tables
@@ -23,6 +23,7 @@ from leanseg.data.custom.recall import entries_of, recall
 from leanseg.data.run_tables import NO_RUN, Earlier, RunTables, saved_again, share_of_new, split_in
 from leanseg.data.source import UNUSED, DataSet
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 BETWEEN = "is left out, so that val shows nothing of train"
 

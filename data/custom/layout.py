@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 
 from leanseg.choices import FORMATS
-from leanseg.data.check.problems import Ambiguous, Unpaired, some
+from leanseg.data.check.problems import Ambiguous, Unpaired
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.pair_table import as_table, pair_tables
 from leanseg.data.custom.files.pairing import Matches, match, match_rasters
@@ -25,6 +25,7 @@ from leanseg.data.io.predicted_shapes import is_untouched, model_classes, stated
 from leanseg.data.io.text import MAX_TABLE_BYTES, fold, read_json
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
+from leanseg.wording import some
 
 _NOT_READ = (
     "VIA, CVAT's XML, Supervisely, MATLAB, .npz and Label Studio's PNGs are not read: export as "

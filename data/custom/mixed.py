@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from leanseg.choices import FORMATS
-from leanseg.data.check.problems import Ambiguous, Problem, some
+from leanseg.data.check.problems import Ambiguous, Problem
 from leanseg.data.custom.classes.cells import Entry, parse_colour, parse_value
 from leanseg.data.custom.classes.numbering import Numbering, is_background, outside_class
 from leanseg.data.custom.classes.table import OTHER, Table, find_table
@@ -20,6 +20,7 @@ from leanseg.data.io.text import fold
 from leanseg.data.io.windows import Windowed
 from leanseg.data.source import IGNORE, Raster
 from leanseg.errors import UserError
+from leanseg.wording import some
 
 _NEW_RUN = "or, if it is a run's table, start a new run."
 # In a mixed export's classes.csv, in_export starts with these. The rows of masks have none.

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from leanseg.data.check.problems import counted, some
 from leanseg.data.custom.accounting import rows_of
 from leanseg.data.custom.classes.table import read_table
 from leanseg.data.custom.files.pair_table import NO_OBJECT, parse_area, row_cells
@@ -13,9 +12,10 @@ from leanseg.data.custom.files.tree import File, Row, Tree, rasters
 from leanseg.data.custom.layout import read_rows
 from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found
-from leanseg.data.io.text import fold, printable
+from leanseg.data.io.text import fold
 from leanseg.data.run_tables import CLASSES, PAIRS, Earlier, Entry, checksums
 from leanseg.errors import UserError
+from leanseg.wording import counted, printable, some
 
 Labels = list[tuple[File | None, str]]  # an image's masks, each with the class that it marks
 

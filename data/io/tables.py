@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from leanseg.data.io.text import fold, printable, read_text
+from leanseg.data.io.text import fold, read_text
 from leanseg.errors import UserError
 from leanseg.files import Opener, atomic_file
+from leanseg.wording import printable
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[object]], opened: Opener = atomic_file) -> None:

@@ -77,14 +77,3 @@ def read_yaml(path: Path, encoding: str | None = None) -> Any:
 def fold(name: str) -> str:
     """Normalises a name for comparing: case, spacing and the form of accents do not count."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, so that a name cannot control the terminal or add a line."""
-    hidden = ("Cc", "Cs", "Zl", "Zp")
-    return "".join(
-        ascii(letter)[1:-1]
-        if unicodedata.category(letter) in hidden or letter in "\u202a\u202b\u202d\u202e"
-        else letter
-        for letter in text
-    )

@@ -3,13 +3,13 @@
 import re
 from pathlib import Path
 
-from leanseg.data.check.problems import some
-from leanseg.data.io.text import printable, read_text
+from leanseg.data.io.text import read_text
 from leanseg.data.official.download import Archive, MissingData
 from leanseg.data.official.pairs import Pair, data_set_of, find_pairs, first_folder, label_table
 from leanseg.data.palette import default_colours
 from leanseg.data.source import DataSet
 from leanseg.errors import UserError
+from leanseg.wording import printable, some
 
 CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat"),

@@ -12,10 +12,9 @@ import numpy as np
 from leanseg.cache import cache_folder
 from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import Ambiguous, Problem, Unpaired, counted, shown_share
+from leanseg.data.check.problems import Ambiguous, Problem, Unpaired, shown_share
 from leanseg.data.check.report import Report
 from leanseg.data.check.tables import Tables
-from leanseg.data.io.text import printable
 from leanseg.data.source import IGNORE, DataSet, Image, Mask
 from leanseg.engine.datasets.marks import data_marks
 from leanseg.engine.datasets.opening import (
@@ -37,6 +36,7 @@ from leanseg.outputs import (
 from leanseg.processes import shell_line
 from leanseg.startup import import_quickly
 from leanseg.tables import text_table
+from leanseg.wording import counted, printable
 
 SUMMARY, SHEET = "check.json", "contact_sheet.png"
 FILES = (SUMMARY, "check.html", SHEET)

@@ -1,32 +1,30 @@
 """`leanseg evaluate`: scores a trained model on labelled images, and writes a report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from leanseg.config.data import CustomDataConfig
 from leanseg.config.saved import evaluation_folder, names_test
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import counted, leak_note, some
 from leanseg.data.io.images import Stored, depth_of
 from leanseg.data.io.rasters import as_raster
-from leanseg.data.io.text import printable
 from leanseg.data.run_tables import Entry
 from leanseg.data.source import DataSet, Raster, Source
 from leanseg.engine.datasets.earlier_runs import for_scoring
 from leanseg.engine.datasets.marks import data_marks, weights_marks
 from leanseg.engine.datasets.opening import checked_data
 from leanseg.engine.datasets.out_of_fold import out_of_fold
-from leanseg.engine.inference.evaluation import Predict, evaluate, model_ids
+from leanseg.engine.inference.evaluation import evaluate, model_ids
 from leanseg.engine.inference.evaluation_report import (
     claim_report,
     make_room,
     score_table,
     write_report,
 )
-from leanseg.engine.inference.predictor import Part, Predictor, ensemble
+from leanseg.engine.inference.predictor import Predictor, ensemble
 from leanseg.engine.inference.trained import (
     load_predictor,
     made_folder,
@@ -39,6 +37,7 @@ from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 from leanseg.reports.pages.evaluation import PAGE, write_evaluation_page
 from leanseg.tables import text_table
+from leanseg.wording import counted, printable, some
 
 
 def run(cfg: Config) -> dict[str, Any]:
@@ -66,25 +65,26 @@ def run(cfg: Config) -> dict[str, Any]:
     claim_report(out / PAGE, min(options.worst, sum(map(len, sources))), split)
     inputs = weights_marks(files, out), data_marks(data, data_set, out)
 
-    def predict(image: Raster, predictor: Predictor = predictor) -> Iterator[Part]:
+    def prepare(image: Raster) -> Raster:
         chosen = None if _is_export(cfg) else info.bands
         if chosen or info.no_data not in (None, getattr(image, "no_data", None)):
             stored = Stored(image, bits=depth_of(image[:1, :1].dtype))
             image = as_raster(stored, "the image", image.shape[2], chosen, info.no_data)
         if options.check_units:
             require_units(image, info, "evaluate.")
-        with within_memory(options, "evaluate."):
-            yield from predictor.parts(image)
+        return image
 
-    def own(source: Source, index: int) -> Predict:
+    joined = cache(ensemble)  # images with the same predictor share batches
+
+    def own(source: Source, index: int) -> Predictor:
         fair = [models[at] for at in crossed.unseen_by(source, index)] if crossed else []
-        return partial(predict, predictor=ensemble(fair or models))
+        return joined(tuple(fair or models))
 
     suspects = bool(crossed and crossed.is_cross_validation)
-    evaluation = evaluate(predict, sources, ids, len(info.classes), options.worst, own, suspects)
+    with within_memory(options, "evaluate."):
+        evaluation = evaluate(predictor, sources, ids, options.worst, prepare, own, suspects)
     trust = interval_scores(evaluation.overlaps, data_set.groups) | {"leaked_images": leaked}
-    notes = [*trust_notes(trust), *(crossed.notes() if crossed else ())]
-    notes += [leak_note(leaked, split)] if leaked else []
+    notes = [*trust_notes(trust, split), *(crossed.notes() if crossed else ())]
     print(score_table(evaluation.confusion, info.classes, split), *notes, sep="\n", flush=True)
     if suspects:
         worst = some(Path(score.name).name for score in evaluation.images)

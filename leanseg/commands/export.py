@@ -5,7 +5,6 @@ from pathlib import Path
 import torch
 
 from leanseg.config.schema import Config
-from leanseg.data.io.text import printable
 from leanseg.engine.datasets.marks import weights_marks
 from leanseg.engine.gpu import allow_tf32
 from leanseg.engine.inference.onnx_export import Deployed, checked_onnx, require_packages
@@ -14,6 +13,7 @@ from leanseg.models.external.whole import WholeNetwork
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.foreign import State, translate
 from leanseg.outputs import Outputs
+from leanseg.wording import printable
 
 
 def run(cfg: Config) -> None:

@@ -12,12 +12,10 @@ from tqdm import tqdm
 
 from leanseg.config.commands import POLYGON_FORMATS, PixelSize, PredictConfig
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import counted, some
 from leanseg.data.io.images import MAX_PIXELS, naming, reading
 from leanseg.data.io.masks import MaskReader
 from leanseg.data.io.predicted import signature_of
 from leanseg.data.io.predicted_shapes import signed_json, stated_digest
-from leanseg.data.io.text import printable
 from leanseg.data.official import cityscapes
 from leanseg.data.source import EVERYTHING, Raster
 from leanseg.engine.inference import measurements
@@ -35,6 +33,7 @@ from leanseg.engine.records.weights import ModelInfo
 from leanseg.errors import UserError
 from leanseg.files import WriteFailed
 from leanseg.outputs import Outputs, file_digest, remove_abandoned
+from leanseg.wording import counted, printable, some
 
 FIX = "Move it away, name another out=, or replace it with predict.overwrite=true."
 Measured = tuple[Tally, PixelSize | None]
@@ -78,7 +77,7 @@ def run(cfg: Config) -> None:
             _opened(progress, predictor, info, inputs)
         ):
             with _reported():
-                parts = parts or predictor.parts(image, options.probabilities)
+                parts = parts or predictor.strips(image, options.probabilities)
                 tally, size = _write(parts, image, info, files, own)
                 name = files.image.relative_to(top).as_posix()
                 done[name] = round(predictor.uncertainties.pop(), 4)

@@ -100,7 +100,7 @@ def saved_miou(folder, val):
     model = Toy()
     model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
     predict = Predictor(model.eval(), Normalise(MEAN, STD))
-    return evaluate(predict.parts, [val], np.arange(256, dtype=np.uint8), 3, 0).confusion.miou()
+    return evaluate(predict, [val], np.arange(256, dtype=np.uint8), 0).confusion.miou()
 
 
 def toy_loss(**keys):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from leanseg.data.check.problems import Ambiguous, some
+from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.classes.cells import parse_value
 from leanseg.data.custom.classes.table import DECIDES, OTHER, Table, class_rows
 from leanseg.data.custom.options import Options
@@ -11,6 +11,7 @@ from leanseg.data.io.text import fold
 from leanseg.data.palette import default_colours
 from leanseg.data.source import IGNORE, MAX_CLASSES, Colour
 from leanseg.errors import UserError
+from leanseg.wording import some
 
 _BACKGROUND = ("background", "bg", "back ground")
 _VOID = ("void", "unlabeled", "unlabelled", "unknown", "ignore", "ignored", "nodata", "no data")

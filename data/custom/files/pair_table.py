@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from leanseg.data.check.problems import some
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Row, Tree
 from leanseg.data.io.tables import read_csv
 from leanseg.data.io.text import fold, read_ends
 from leanseg.data.source import UNUSED, Area
 from leanseg.errors import UserError
+from leanseg.wording import some
 
 COLUMNS = ("image", "mask", "split", "class", "group", "area")
 RUN_COLUMNS = ("image_checksum", "mask_checksum", "sketch")  # which a run's own table adds

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.problems import Unpaired, counted, some
+from leanseg.data.check.problems import Unpaired
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Row, Tree, shared_depth
 from leanseg.data.io.masks import read_mask
 from leanseg.data.io.text import fold
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 LONGEST = 2048  # pixels a side that are enough to tell labels from a picture
 _SEPARATOR = re.compile(r"[_\-. ]+")

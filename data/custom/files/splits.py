@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import product
 from statistics import mode
 
-from leanseg.data.check.problems import Ambiguous, counted, some
+from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.classes.cells import MARKS, split_cells
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Finder, Tree, shared_depth
@@ -18,6 +18,7 @@ from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold, read_ends, read_text, read_yaml
 from leanseg.data.source import UNUSED
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 SPLITS = ("train", "val", "test")
 _Splits = dict[str, list[Pair]]

@@ -15,9 +15,10 @@ from leanseg.data.check.problems import Problem
 from leanseg.data.check.sweep import Answer, sweep
 from leanseg.data.check.tables import written_tables
 from leanseg.data.io.images import IMAGE_SUFFIXES, is_litter
-from leanseg.data.io.text import fold, printable
+from leanseg.data.io.text import fold
 from leanseg.data.source import Area
 from leanseg.errors import UserError
+from leanseg.wording import printable
 
 T = TypeVar("T")
 MASK_SUFFIXES = {*IMAGE_SUFFIXES, ".npy"}

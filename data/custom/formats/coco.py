@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from leanseg.data.check.problems import Ambiguous, counted, some
+from leanseg.data.check.problems import Ambiguous
 from leanseg.data.custom.classes.cells import parse_value, tidy_name
 from leanseg.data.custom.files import names
 from leanseg.data.custom.files.tree import File, Finder, Row, Tree, shared_depth
@@ -19,6 +19,7 @@ from leanseg.data.custom.formats.shapes import CocoShapes, is_box
 from leanseg.data.custom.pairs import Found
 from leanseg.data.io.text import fold, read_json
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 _SPLIT_WORD = re.compile(r"(?i)(train|val|test)[a-z]*\d*")
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from leanseg.data.check.problems import some
 from leanseg.data.custom.classes.cells import tidy_name
 from leanseg.data.custom.files.tree import File, Finder, Tree
 from leanseg.data.custom.formats.coco import Document, detect_documents
@@ -14,6 +13,7 @@ from leanseg.data.custom.formats.reading import Detected, Survey
 from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.text import fold, read_json
 from leanseg.errors import UserError
+from leanseg.wording import some
 
 _OUTLINES = {"points", "rle", "imageDataURL"}
 _PLACED = {"original_width", *_OUTLINES}

@@ -17,7 +17,6 @@ import PIL.Image
 from PIL import ImageDraw
 
 from leanseg.cache import cache_folder
-from leanseg.data.check.problems import counted, some
 from leanseg.data.check.sweep import Answer
 from leanseg.data.custom.classes.cells import counts_up, parse_value, tidy_name
 from leanseg.data.custom.files import names
@@ -36,6 +35,7 @@ from leanseg.data.io.images import refuse_if_huge
 from leanseg.data.io.text import fold, read_json
 from leanseg.data.source import Mask
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 LINE_WIDTH, POINT_RADIUS = 10, 5  # as in LabelMe's own masks
 # Older versions name two objects of one class car-1 and car-2.

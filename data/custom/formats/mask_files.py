@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from leanseg.data.check.problems import Ambiguous, Problem, counted, some
+from leanseg.data.check.problems import Ambiguous, Problem
 from leanseg.data.custom.classes.cells import parse_value
 from leanseg.data.custom.classes.numbering import is_background, number_shapes
 from leanseg.data.custom.classes.table import Table, by_value, class_rows, find_table
@@ -21,6 +21,7 @@ from leanseg.data.custom.pairs import Found, Pair
 from leanseg.data.io.text import fold
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 
 def detect(survey: Survey) -> Detected:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from leanseg.data.check.problems import counted
 from leanseg.data.custom.classes.numbering import number_shapes
 from leanseg.data.custom.classes.table import find_table
 from leanseg.data.custom.files import names
@@ -14,6 +13,7 @@ from leanseg.data.custom.options import Options
 from leanseg.data.custom.pairs import Found, Labels, Pair
 from leanseg.data.io.predicted_shapes import model_classes
 from leanseg.data.io.text import fold, read_ends
+from leanseg.wording import counted
 
 SMALLER_ON_TOP = "Where shapes overlap, the smaller one is on top."
 UNKNOWN_LABEL = "Correct it, add it to the classes, or list it in data.ignore."

@@ -4,7 +4,7 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from leanseg.data.check.problems import Ambiguous, counted, some
+from leanseg.data.check.problems import Ambiguous
 from leanseg.data.check.sweep import Answer, sweep
 from leanseg.data.custom.classes.cells import as_title, parse_value
 from leanseg.data.custom.classes.numbering import is_background
@@ -36,6 +36,7 @@ from leanseg.data.io.stored import image_header
 from leanseg.data.io.text import fold
 from leanseg.data.source import IGNORE, Area
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 _CLASS_FIELDS = {"class", "classname", "classid", "classification", "classificationname"}
 _CLASS_FIELDS |= {"label", "labelname", "category", "categoryname"}

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from leanseg.data.check.problems import Ambiguous, Unpaired, counted, some
+from leanseg.data.check.problems import Ambiguous, Unpaired
 from leanseg.data.custom.classes.cells import counts_up
 from leanseg.data.custom.classes.numbering import is_background
 from leanseg.data.custom.classes.table import Table
@@ -23,6 +23,7 @@ from leanseg.data.io.images import IMAGE_SUFFIXES
 from leanseg.data.io.masks import read_mask
 from leanseg.data.io.text import fold
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 SAMPLE = 20  # images on which the overlap is measured
 MOST_OVERLAP = 0.25  # of the marked pixels; masks that share more may be two opinions

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from leanseg.data.check.problems import counted
 from leanseg.data.check.sweep import Answer
 from leanseg.data.custom.files.tree import Tree
 from leanseg.data.custom.masks.legend import MaskFile
 from leanseg.data.io.windows import Windowed, histogram
 from leanseg.data.source import IGNORE, Mask, Raster, Window
 from leanseg.errors import UserError
+from leanseg.wording import counted
 
 _UNMARKED = 2**62  # more than any mask's area
 

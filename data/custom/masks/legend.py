@@ -13,7 +13,6 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from leanseg.data.check.problems import counted, some
 from leanseg.data.custom.classes.table import OTHER
 from leanseg.data.io.gdal import image_stamp
 from leanseg.data.io.grids import on_grid
@@ -22,6 +21,7 @@ from leanseg.data.io.rasters import ignoring
 from leanseg.data.io.windows import Windowed, histogram, widened
 from leanseg.data.source import IGNORE, Colour, Mask, Raster, Window
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 BLEND = 5  # pixels that no blend between two classes is as wide as
 GREY = 0x010101  # times a level, its packed colour

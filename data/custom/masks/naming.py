@@ -9,7 +9,7 @@ from operator import or_
 import cv2
 import numpy as np
 
-from leanseg.data.check.problems import Ambiguous, Problem, counted, some
+from leanseg.data.check.problems import Ambiguous, Problem
 from leanseg.data.custom.classes.cells import Entry
 from leanseg.data.custom.classes.numbering import check_columns, check_title, is_background, is_void
 from leanseg.data.custom.classes.table import Table, class_rows
@@ -17,6 +17,7 @@ from leanseg.data.custom.masks.census import MaskSet, shared_palette
 from leanseg.data.custom.masks.legend import distances, pack, packed, unpack
 from leanseg.data.io.masks import MULTI_LABEL, NOISE, read_mask
 from leanseg.errors import UserError
+from leanseg.wording import counted, some
 
 Named = dict[int, Entry | None]  # the class of each value or packed colour; None is ignored
 WHITES = (255, 65535)

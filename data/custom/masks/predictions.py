@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from leanseg.data.check.problems import some
 from leanseg.data.custom.classes.cells import Entry
 from leanseg.data.custom.classes.table import Table
 from leanseg.data.custom.files.tree import File, Tree
@@ -15,6 +14,7 @@ from leanseg.data.io.predicted import is_predicted
 from leanseg.data.io.text import fold
 from leanseg.data.source import IGNORE
 from leanseg.errors import UserError
+from leanseg.wording import some
 
 # Under in_export in an exact table, before a model's class name or id.
 _BY_NAME, _BY_ID = "predicted: ", "predicted id: "

@@ -8,18 +8,18 @@ from leanseg.choices import DATA_SETS
 from leanseg.config.data import CustomDataConfig, DataConfig
 from leanseg.config.given import Given
 from leanseg.config.saved import names_test
-from leanseg.data.check.problems import Problem, Unpaired, counted
+from leanseg.data.check.problems import Problem, Unpaired
 from leanseg.data.check.report import Report, check
 from leanseg.data.custom.export import check_export
 from leanseg.data.custom.options import Options
 from leanseg.data.demo import open_demo
-from leanseg.data.io.text import printable
 from leanseg.data.items import check_items
 from leanseg.data.official.download import MissingTrain, with_downloads
 from leanseg.data.run_tables import NO_RUN, Earlier
 from leanseg.data.source import DataSet, Subset
 from leanseg.errors import UserError
 from leanseg.processes import shell_line
+from leanseg.wording import counted, printable
 
 DEMO_SAMPLES = 100
 LISTED = 10  # problems of each severity, when training starts

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from leanseg.config.run_file import CONFIG_FILE, read_config
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import counted
 from leanseg.data.run_tables import Entry
 from leanseg.data.source import DataSet, Source, Subset
 from leanseg.engine.datasets.earlier_runs import for_scoring
+from leanseg.wording import counted
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,31 @@
 """Scores a predictor on a labelled split, and keeps the images that it got most wrong and right."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from leanseg.data.check.problems import some
 from leanseg.data.io.images import naming
 from leanseg.data.io.rasters import ignoring
-from leanseg.data.io.text import fold, printable
+from leanseg.data.io.text import fold
 from leanseg.data.io.windows import Thinned, is_held, thinned
 from leanseg.data.source import EVERYTHING, IGNORE, Mask, Raster, Source
+from leanseg.engine.inference.batches import Piece
 from leanseg.engine.inference.examples import REPORTED, Example, Extremes, ImageScore, Pictures
 from leanseg.engine.inference.metrics import Confusion
 from leanseg.engine.inference.object_errors import ObjectErrors
-from leanseg.engine.inference.predictor import Part
+from leanseg.engine.inference.predictor import Part, Predictor
 from leanseg.engine.records.interval import Overlap
 from leanseg.errors import UserError
+from leanseg.wording import printable, some
 
 EXAMPLE_SIDE = 1024
-Predict = Callable[[Raster], Iterable[Part]]
+Sample = tuple[str, Source, int]  # a name, and where to find it
+Opened = tuple[str, Raster, Raster, Raster]  # a name, the image, what the network sees, the mask
 
 
 @dataclass(frozen=True)
@@ -63,30 +66,41 @@ def model_ids(data_classes: Sequence[str], model_classes: Sequence[str], by_name
 
 
 def evaluate(
-    predict: Predict,
+    predictor: Predictor,
     sources: list[Source],
     ids: Mask,
-    classes: int,
     worst: int,
-    predict_for: Callable[[Source, int], Predict] | None = None,  # each image's own `predict`
+    prepare: Callable[[Raster], Raster] = lambda image: image,  # for the network
+    predictor_for: Callable[[Source, int], Predictor] | None = None,  # each image's own
     by_suspicion: bool = False,
 ) -> Evaluation:
     """Scores all images, and keeps pictures of the `worst` few. `ids` is from `model_ids`."""
+    classes = predictor.classes
     total, objects = Confusion(classes), ObjectErrors(classes)
     scores: list[ImageScore] = []
     extremes = Extremes(worst, min(worst, REPORTED), by_suspicion)
-    samples: list[tuple[str, Source, int]] = []
+    samples: list[Sample] = []
     for source in sources:
         earlier = {name for name, *_ in samples}  # an image that two splits list counts once
         named = ((source.name(index), source, index) for index in range(len(source)))
         samples += [sample for sample in named if sample[0] not in earlier]
-    for name, source, index in tqdm(samples, "Evaluating", unit="image", disable=None):
-        image, mask = source.open(index)
-        predict = predict_for(source, index) if predict_for else predict
-        with naming(printable(name)), objects.image(mask.shape) as compare:
-            own, pictures = score_image(predict(image), image, mask, ids, classes, compare)
-        total.counts += own.counts
-        scores.append(extremes.add(len(scores), name, own, pictures))
+
+    def opened(run: Iterable[Sample], by: Predictor) -> Iterator[tuple[Opened, Piece | None]]:
+        for name, source, index in run:
+            image, mask = source.open(index)
+            with naming(printable(name)):
+                piece = by.piece(seen := prepare(image))
+            yield (name, image, seen, mask), piece
+
+    progress = tqdm(samples, "Evaluating", unit="image", disable=None)
+    own_predictor = predictor_for or (lambda *_: predictor)
+    for by, run in groupby(progress, lambda sample: own_predictor(*sample[1:])):
+        for (name, image, seen, mask), whole in by.each(opened(run, by)):
+            with naming(printable(name)), objects.image(mask.shape) as compare:
+                parts = whole or by.strips(seen)
+                own, pictures = score_image(parts, image, mask, ids, classes, compare)
+            total.counts += own.counts
+            scores.append(extremes.add(len(scores), name, own, pictures))
     if not total.counts.any():
         raise UserError("The split has no labelled pixels to score. Choose another.")
     scores.sort(key=lambda score: -extremes.faults[score])

@@ -100,7 +100,11 @@ class Predictor:
         """Yields the mask in strips. Each spans the shorter side, so that its size is bounded."""
         if not probabilities and (piece := self.piece(image)):
             yield from self._finished(lambda: self._whole([piece])[0])
-            return
+        else:
+            yield from self.strips(image, probabilities)
+
+    def strips(self, image: Raster, probabilities: bool = False) -> Iterator[Part]:
+        """Yields the `parts` of an image that is not one `piece`."""
         with ThreadPoolExecutor(1) as thread:  # one for all views, which bounds the memory
             yield from self._strips(image, probabilities, thread)
 

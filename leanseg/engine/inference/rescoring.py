@@ -34,7 +34,7 @@ def on_val(
     predict, info = load_predictor(cfg, ViewsConfig())
     ids = model_ids(data_set.classes, info.classes, by_name=True)
     with within_memory(ViewsConfig(), "evaluate."):
-        return evaluate(predict.parts, [data_set.val], ids, len(info.classes), worst), info
+        return evaluate(predict, [data_set.val], ids, worst), info
 
 
 def rescored(

@@ -12,9 +12,7 @@ from leanseg.config.commands import PredictConfig, ViewsConfig
 from leanseg.config.members import members
 from leanseg.config.network import custom_network
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import some
 from leanseg.data.io.rasters import open_raster
-from leanseg.data.io.text import printable
 from leanseg.data.source import Raster
 from leanseg.engine.device import DTYPES, inference_dtype, pick_device, quickest_precision
 from leanseg.engine.gpu import allow_tf32
@@ -26,6 +24,7 @@ from leanseg.engine.records.weights import ModelInfo, load_weights, weights_file
 from leanseg.errors import UserError
 from leanseg.files import writing
 from leanseg.models.segmenter import Model
+from leanseg.wording import printable, some
 
 
 def weights_path(cfg: Config) -> Path:

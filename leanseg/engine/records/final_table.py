@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from leanseg.data.check.problems import counted, leak_note
 from leanseg.engine.migrations.stored import completed
 from leanseg.engine.records.interval import trust_notes
 from leanseg.engine.records.scores import BY_CLASS, Monitor, short_name
 from leanseg.engine.records.summary import Summary
 from leanseg.sizes import format_size
 from leanseg.tables import percent, text_table
+from leanseg.wording import counted
 
 Row = tuple[str, str, Callable[[float], str]]  # a title, a summary's key, and how it is shown
 ROWS: tuple[Row, ...] = (
@@ -34,7 +34,7 @@ def final_table(summary: Summary) -> str:
         shares = (scores.get(name) for scores in columns.values())
         rows.append([short_name(name), *map(percent, shares)])
     tables = (text_table(t, right=range(1, len(t[0]))) for t in (rows, result_rows(ours, other)))
-    return "\n".join(["\n\n".join(tables), *result_notes(ours, other)])
+    return "\n".join(["\n\n".join(tables), *trust_notes(ours), *result_notes(ours, other)])
 
 
 def monitor_of(summary: Summary) -> Monitor:
@@ -81,9 +81,7 @@ def result_notes(ours: Summary, other: Summary | None) -> list[str]:
     ]
     if notes and other.get("miou") is not None and other["steps"] != ours["steps"]:
         notes.append("So these scores come from runs of different lengths.")
-    notes += _starting_notes(ours) + trust_notes(ours)
-    if leaked := ours.get("leaked_images"):
-        notes.append(leak_note(leaked, "val"))
+    notes += _starting_notes(ours)
     return notes + ([other["note"]] if other.get("note") else [])
 
 

@@ -9,9 +9,10 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from leanseg.data.check.problems import counted
+from leanseg.data.check.problems import leak_note
 from leanseg.data.source import DataSet
 from leanseg.tables import percent
+from leanseg.wording import counted
 
 Overlap = tuple[str, NDArray[np.int64]]  # an image's name; by class, its intersection and union
 
@@ -48,10 +49,11 @@ def _interval(units: NDArray[np.float64]) -> list[float]:
     return [float(min(low, whole)), float(max(high, whole))]
 
 
-def trust_notes(scores: Mapping[str, Any]) -> list[str]:
-    """Words the interval and the number of images. An older run's summary has neither."""
+def trust_notes(scores: Mapping[str, Any], split: str = "val") -> list[str]:
+    """Words the interval, the number of images and any leak. An older summary may have none."""
+    leak = [leak_note(leaked, split)] if (leaked := scores.get("leaked_images")) else []
     if not (images := scores.get("images")):
-        return []
+        return leak
     basis = f"The scores come from {counted(images, 'image')}"
     if scores["groups"] < images:
         basis += f", in {counted(scores['groups'], 'group')} of related ones"
@@ -61,7 +63,7 @@ def trust_notes(scores: Mapping[str, Any]) -> list[str]:
     else:
         basis += ", which gives no interval"
     few = "That is few: other images may score very differently, above all in a rare class."
-    return [f"{basis}.", *[few] * (scores["groups"] < FEW)]
+    return [f"{basis}.", *[few] * (scores["groups"] < FEW), *leak]
 
 
 def possible_folds(data_set: DataSet) -> int:

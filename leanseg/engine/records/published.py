@@ -3,7 +3,6 @@
 import sys
 from pathlib import Path
 
-from leanseg.data.io.text import printable
 from leanseg.data.official.vistas import CLASSES, COLOURS, MEAN, STD
 from leanseg.engine.records import weights
 from leanseg.engine.records.weights import ModelInfo
@@ -13,6 +12,7 @@ from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 from leanseg.models.weights.files import is_torch_file, read_state_dict
 from leanseg.models.weights.foreign import AUTHORS_VISTAS_MD5, State, md5_of, translate
+from leanseg.wording import printable
 
 _COUNTER = "num_batches_tracked"
 VISTAS = ModelInfo(

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from leanseg.data.check.problems import some
-from leanseg.data.io.text import fold, printable
+from leanseg.data.io.text import fold
 from leanseg.errors import UserError
+from leanseg.wording import printable, some
 
 ByClass = dict[str, float | None]  # None stands for 0 / 0
 

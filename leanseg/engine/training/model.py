@@ -8,7 +8,6 @@ from leanseg.choices import CUSTOM, SMP, TIMM
 from leanseg.config.data import crop_size
 from leanseg.config.network import custom_network
 from leanseg.config.schema import Config
-from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet
 from leanseg.engine.records.published import trained_as
 from leanseg.engine.records.weights import FILE_NAME, ModelInfo, is_leanseg_model, read_info
@@ -24,6 +23,7 @@ from leanseg.models.pretrained import file_of, load_initial, load_pretrained, re
 from leanseg.models.segmenter import Model
 from leanseg.models.spec import ModelSpec
 from leanseg.ops.conversion.model import few_norms
+from leanseg.wording import printable
 
 
 def model_spec(cfg: Config, data_set: DataSet) -> ModelSpec:

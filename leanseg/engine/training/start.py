@@ -14,7 +14,6 @@ from leanseg.config.given import Given
 from leanseg.config.run_folder import FIRST_WEIGHTS, claimed, make_room, new_folder
 from leanseg.config.saved import CONFIG_FILE, as_yaml, changed_keys, read_config
 from leanseg.config.schema import Config
-from leanseg.data.io.text import printable
 from leanseg.data.io.windows import histogram
 from leanseg.data.source import DataSet
 from leanseg.engine.device import layer_backend, pick_device
@@ -29,6 +28,7 @@ from leanseg.files import atomic_file, write_text
 from leanseg.models.external.copies import copy_of
 from leanseg.processes import python_line
 from leanseg.signals import StopRequest
+from leanseg.wording import printable
 
 
 @contextmanager

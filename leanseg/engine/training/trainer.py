@@ -14,8 +14,6 @@ import torch
 
 from leanseg.config.given import Callback
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import some
-from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet
 from leanseg.engine.device import layer_backend, pick_device
 from leanseg.engine.memory.measure import StepMemory
@@ -40,6 +38,7 @@ from leanseg.errors import UserError
 from leanseg.models.external.marks import trained_at
 from leanseg.models.external.stretch import require_in_place
 from leanseg.sizes import format_size
+from leanseg.wording import printable, some
 
 READ_EVERY = {"cpu": 1, "cuda": 5}  # steps between two waits for the device
 MOST_FAILURES = 10  # steps in a row that may be skipped

@@ -79,7 +79,7 @@ def _scored(
         pairs = ([x.numpy().copy() for x in pair] for pair in takewhile(lambda _: not stop, loaded))
         predicted = predict.each((pair, predict.piece(pair[0])) for pair in pairs)
         for index, ((image, mask), whole) in zip(others, predicted, strict=False):
-            found = whole or predict.parts(image)
+            found = whole or predict.strips(image)
             yield index, *score_image(found, image, mask, ids, predict.classes)
     for index in takewhile(lambda _: not stop, maps):
         raster, labels = val.open(index)

@@ -9,7 +9,6 @@ from tabulate import tabulate
 
 from leanseg.config.run_folder import REPORT
 from leanseg.config.schema import Config
-from leanseg.data.io.text import printable
 from leanseg.data.sheets import titled_sheet
 from leanseg.files import atomic_file, write_figure, write_text
 from leanseg.reports.comparison import tables
@@ -18,6 +17,7 @@ from leanseg.reports.comparison.results import ArmResult
 from leanseg.reports.pages.charts import Series, curve_series, draw_lines, line_charts
 from leanseg.reports.pages.render import Content, Strip, data_url, write_page
 from leanseg.reports.pages.repeat import repeat_command, typed_settings
+from leanseg.wording import printable
 
 AFRESH = "With the same out= it keeps the finished runs. Give another to train them again."
 
@@ -35,6 +35,7 @@ def write_comparison_page(
             "results": tables.results_rows(arms),
             "method": tables.method(arms),
             "seeds": tables.seeds_rows(arms),
+            "seeds_caption": tables.seeds_caption(arms),
             "charts": line_charts(_series(arms)),
             "memory": [(arm.name, arm.costs) for arm in arms],
             "classes": tables.class_tables(arms),
@@ -68,7 +69,7 @@ def write_markdown(
         _escaped(tables.method(arms)),
         "\n".join(f"- {_escaped(sentence)}" for sentence in _conclusions(arms, failures)),
         "## Arms and seeds",
-        "Each seed's mIoU.",
+        tables.seeds_caption(arms),
         markdown_table(tables.seeds_rows(arms)),
         "## Curves",
         "Lines are means over the seeds that reached a step, and bands their range. A long "

@@ -74,16 +74,28 @@ def _pixels(arm: ArmResult) -> float:
 
 
 def seeds_rows(arms: Sequence[ArmResult]) -> Rows:
-    """Tabulates each arm's settings and the mIoU of each of its seeds."""
+    """Tabulates each arm's settings and the mIoU of each of its seeds, with its interval."""
     seeds = sorted({run.seed for arm in arms for run in arm.runs})
     rows = [["Arm", "Settings", *(f"Seed {seed}" for seed in seeds)]]
     for arm in arms:
         cells = dict.fromkeys(seeds, "-")
         for _, seed, summary, _ in arm.runs:
             stop = f", stopped at step {summary['steps']}" if summary["stopped_early"] else ""
-            cells[seed] = percent(summary["miou"]) + stop
+            ends = " to ".join(map(percent, summary.get("miou_interval") or ()))
+            cells[seed] = percent(summary["miou"]) + f" ({ends})" * bool(ends) + stop
         rows.append([arm.name, arm.settings, *cells.values()])
     return rows
+
+
+def seeds_caption(arms: Sequence[ArmResult]) -> str:
+    """Explains `seeds_rows`. Runs of an older release have no interval."""
+    counts = {run.summary.get("images") for arm in arms for run in arm.runs}
+    if not (images := " or ".join(f"{count:,}" for count in sorted(filter(None, counts)))):
+        return "Each seed's mIoU."
+    return (
+        "Each seed's mIoU, and in brackets its 90% interval over other images like those of val, "
+        f"which has {images}. Arms that share val tend to rise and fall together within theirs."
+    )
 
 
 def class_tables(arms: Sequence[ArmResult]) -> dict[str, Rows]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import Ambiguous, Problem, counted, shown_share
+from leanseg.data.check.problems import Ambiguous, Problem, shown_share
 from leanseg.data.check.report import Report
 from leanseg.data.check.tables import UNUSED_COLUMNS
 from leanseg.data.palette import colourise, overlay, shrunk
@@ -14,6 +14,7 @@ from leanseg.outputs import REPORTS
 from leanseg.reports.pages.render import Content, Strip, data_url, write_page
 from leanseg.reports.pages.repeat import repeat_command
 from leanseg.reports.pages.scores import ClassTable
+from leanseg.wording import counted
 
 PAGE = "check.html"
 MOST_ROWS = 200  # check.json has them all

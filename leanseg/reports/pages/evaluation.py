@@ -4,7 +4,6 @@ from pathlib import Path
 
 from leanseg.config.members import members
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import counted
 from leanseg.engine.inference.evaluation import Evaluation
 from leanseg.engine.inference.findings import Findings
 from leanseg.engine.records.weights import ModelInfo
@@ -13,6 +12,7 @@ from leanseg.reports.pages.render import Content, write_page
 from leanseg.reports.pages.repeat import repeat_command
 from leanseg.reports.pages.scores import class_table, findings_content
 from leanseg.tables import percent
+from leanseg.wording import counted
 
 PAGE = "evaluation.html"  # not a run's name for it, since out= may be the run's folder
 MOST_SHOWN = 12  # of the worst; the folder worst/ has all that were asked for

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from leanseg.config.schema import Config
-from leanseg.data.check.problems import counted
 from leanseg.engine.inference.findings import Findings
 from leanseg.engine.records.curves import Curve
 from leanseg.engine.records.final_table import monitor_of
-from leanseg.engine.records.interval import FEW
+from leanseg.engine.records.interval import trust_notes
 from leanseg.engine.records.scores import short_name
 from leanseg.engine.records.summary import Summary
 from leanseg.reports.pages.repeat import follow_up, repeat_in_folds
@@ -30,17 +29,7 @@ class NextStep(NamedTuple):
 
 def outcome(summary: Summary, scores: Curve) -> Verdict:
     """Gives the score with what it rests on, and the weakest class, which the mean would hide."""
-    headline, images = f"The mIoU is {percent(summary['miou'])}%", summary.get("images")
-    headline += f" on {counted(images, 'validation image')}." if images else "."
-    details = []
-    if interval := summary.get("miou_interval"):
-        low, high = map(percent, interval)
-        details.append(f"Its 90% interval is {low} to {high}%.")
-    if (summary.get("groups") or FEW) < FEW:
-        details.append("With so few unrelated images, others may score very differently.")
-    if leaked := summary.get("leaked_images"):
-        related = counted(leaked, "validation image")
-        details.append(f"The score is too high: training saw relatives of {related}.")
+    headline, details = f"The validation mIoU is {percent(summary['miou'])}%.", trust_notes(summary)
     iou, name = _weakest(summary)
     details.append(f'The weakest class is "{name}", with an IoU of {percent(iou)}%.')
     if len(scores) != 1:  # a single validation chooses nothing

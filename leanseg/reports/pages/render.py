@@ -14,12 +14,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from numpy.typing import NDArray
 
-from leanseg.data.io.text import printable
 from leanseg.data.sheets import Swatch
 from leanseg.files import atomic_file, write_text
 from leanseg.outputs import Outputs
 from leanseg.sizes import format_size
 from leanseg.version import __version__
+from leanseg.wording import printable
 
 Content = dict[str, Any]  # a template's variables
 

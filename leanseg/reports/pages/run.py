@@ -1,6 +1,5 @@
 """Writes a training run's report.html, from the files in its folder."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,23 +7,24 @@ from leanseg.config.data import crop_size
 from leanseg.config.run_folder import REPORT
 from leanseg.config.saved import CONFIG_FILE, read_config
 from leanseg.config.schema import BASELINES, Config
-from leanseg.data.check.problems import counted
 from leanseg.engine.inference.findings import read_findings
 from leanseg.engine.memory.planning.real_size import RealSize
 from leanseg.engine.migrations.stored import completed
-from leanseg.engine.records.curves import read_curves
+from leanseg.engine.records.curves import Curves, read_curves
 from leanseg.engine.records.final_table import monitor_of, result_notes, result_rows
+from leanseg.engine.records.interval import trust_notes
 from leanseg.engine.records.log import METRICS
 from leanseg.engine.records.summary import Summary
 from leanseg.engine.records.weights import FILE_NAME, read_info
 from leanseg.errors import UserError
-from leanseg.reports.pages.charts import Chart, curve_series, line_charts
+from leanseg.reports.pages.charts import curve_series, line_charts
 from leanseg.reports.pages.outcome import next_steps, outcome
 from leanseg.reports.pages.render import Content, write_page
 from leanseg.reports.pages.repeat import repeat_run, typed_settings
 from leanseg.reports.pages.scores import class_table, findings_content
 from leanseg.reports.pages.verdict import verdict
 from leanseg.sizes import format_size
+from leanseg.wording import counted
 
 
 def write_run_page(
@@ -47,9 +47,9 @@ def _content(folder: Path, summary: Summary, failure: str | None) -> Content:
     results = result_rows(summary, other)
     results[0][1:3] = names[: len(results[0]) - 1]
     runs, weights = zip(names, (summary, other), strict=True), folder / FILE_NAME
-    is_demo, scores = cfg.data.name == "demo", {}
-    if (folder / METRICS).is_file():
-        scores = read_curves(folder, monitor_of(summary)).monitored
+    curves, monitor = _curves(folder, summary, cfg), monitor_of(summary)
+    logged = [(name, [own]) for name, own in zip(names, curves, strict=False) if own]
+    is_demo, scores = cfg.data.name == "demo", curves[0].monitored if curves[0] else {}
     return {
         "outcome": None if is_demo else outcome(summary, scores),
         "next_steps": [] if is_demo else next_steps(summary, cfg, folder, scores, findings),
@@ -57,9 +57,9 @@ def _content(folder: Path, summary: Summary, failure: str | None) -> Content:
         "facts": _facts(folder, summary, cfg, ranks),
         "verdict": verdict(summary, cfg, failure),
         "results": results,
-        "notes": result_notes(summary, other),
+        "notes": trust_notes(summary) * is_demo + result_notes(summary, other),
         "best_step": f"{summary['best_step']:,}",
-        "charts": _charts(folder, summary, cfg, names),
+        "charts": line_charts(curve_series(logged, monitor)),
         "classes": class_table(summary, findings.colours if findings else None, other),
         "findings": findings and findings_content(findings),
         "memory": [(name, run) for name, run in runs if run and run["peak_bytes"]],
@@ -86,10 +86,9 @@ def _facts(folder: Path, summary: Summary, cfg: Config, ranks: int) -> dict[str,
     }
 
 
-def _charts(folder: Path, summary: Summary, cfg: Config, names: Sequence[str]) -> list[Chart]:
+def _curves(folder: Path, summary: Summary, cfg: Config) -> list[Curves | None]:
+    """Reads the logs of the run and of a trained baseline. A deleted one gives None."""
     folders, monitor = [folder], monitor_of(summary)
     if (other := summary.get("baseline")) and other["miou"] is not None:
         folders.append(folder / ("baseline" if cfg.baseline in BASELINES else "baseline_earlier"))
-    logs = zip(names, folders, strict=False)
-    runs = [(name, [read_curves(run, monitor)]) for name, run in logs if (run / METRICS).is_file()]
-    return line_charts(curve_series(runs, monitor))
+    return [read_curves(run, monitor) if (run / METRICS).is_file() else None for run in folders]

@@ -8,7 +8,7 @@ from leanseg.engine.records.curves import Curves
 from leanseg.reports.comparison.examples import Examples
 from leanseg.reports.comparison.report import markdown_table, write_markdown
 from leanseg.reports.comparison.results import ArmResult, Run
-from leanseg.reports.comparison.tables import results_rows, score_gap
+from leanseg.reports.comparison.tables import results_rows, score_gap, seeds_caption, seeds_rows
 from tests.reports.pages.reading import NAMES
 
 EXAMPLES = Examples(
@@ -34,6 +34,12 @@ def test_the_table_has_means_sample_deviations_and_ratios():
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
     assert rows[2][:6] == ["a", "4", "64×96", "120", "63.0 ± 3.6", "1.00 GiB (1.00)"]
     assert rows[3][4:] == ["50.0", "768 MiB (0.75)", "384 MiB (0.75)", "0.250 s (1.00)"]
+
+
+def test_each_seed_has_its_interval_unless_an_older_release_trained_it():
+    arms = [arm("a", [60], miou_interval=[0.555, 0.64], images=12), arm("b", [50])]
+    assert [row[2] for row in seeds_rows(arms)[1:]] == ["60.0 (55.5 to 64.0)", "50.0"]
+    assert "which has 12." in seeds_caption(arms) and "interval" not in seeds_caption(arms[1:])
 
 
 def test_the_score_gap_goes_either_way_and_owns_up_to_more_pixels():

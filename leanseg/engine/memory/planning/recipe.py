@@ -13,12 +13,12 @@ from leanseg.config.data import CUSTOM_SCALE, DataConfig, crop_size
 from leanseg.config.load import typed_keys
 from leanseg.config.schema import Config, OptimConfig
 from leanseg.data.io.scaling import fitted_size, scaled_size
-from leanseg.data.io.text import printable
 from leanseg.data.source import DataSet, Profile
 from leanseg.engine.records.weights import is_leanseg_model, read_info, weights_file
 from leanseg.engine.training.loader_settings import scale_of
 from leanseg.errors import UserError
 from leanseg.tables import text_table
+from leanseg.wording import counted, printable
 
 CPU_CROP = 256
 IMAGE_TO_CROP = 1.2  # sides. The image is then larger than most crops, so few are padded
@@ -148,7 +148,7 @@ def rate(cfg: Config, _: DataSet) -> Decision:
 
 
 def _length(cfg: Config) -> str:
-    return f"{'an estimated ' * bool(cfg.train.time)}{cfg.train.steps:,} steps"
+    return f"{'an estimated ' * bool(cfg.train.time)}{counted(cfg.train.steps, 'step')}"
 
 
 def _is_dinov2(cfg: Config) -> bool:
