@@ -3,6 +3,7 @@
     python3 scripts/run.py train model=deeplab bn=inplace
     python3 scripts/run.py test [pytest's arguments]
     python3 scripts/run.py test --quick     # a spread of them, in under a minute
+    python3 scripts/run.py test -m long     # the long ones, which are otherwise left out
 
 Uses the standard library only, since it runs before anything is installed.
 """

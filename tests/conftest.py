@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import selection
+from tests import quick_hydra, selection
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
@@ -13,6 +13,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+quick_hydra.install()
 
 
 def pytest_addoption(parser):
@@ -39,6 +40,9 @@ def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         for item in selection.spare_cases(items):
             item.add_marker(pytest.mark.slow)
+        if not (config.getoption("--slow") or config.getoption("markexpr")):
+            for item in filter(lambda item: item.get_closest_marker("long"), items):
+                item.add_marker(pytest.mark.skip(reason="long: pass -m long to run it"))
     for item in items:
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: pass --slow to run it"))
