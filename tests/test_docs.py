@@ -42,6 +42,7 @@ def text_of(page):
     return page.read_text(encoding="utf-8").replace("\\\n", " ")
 
 
+@pytest.mark.long
 def test_every_command_in_the_manual_is_taken(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine/experiment").mkdir(parents=True)
@@ -113,6 +114,7 @@ def test_the_readme_runs(tmp_path, monkeypatch):
     assert len(list(Path("runs").glob("*/report.html"))) == 3
 
 
+@pytest.mark.long
 def test_the_tutorial_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run_page(ROOT / "docs/tutorial.md", monkeypatch)

@@ -133,6 +133,7 @@ def installed_with(distribution, extras=(), found=None):
     return found
 
 
+@pytest.mark.long
 def test_the_wheel_works_outside_the_checkout_with_no_extras(site, tmp_path):
     (ours,) = metadata.distributions(path=[str(site)])
     present = {name for name, _ in installed_with(ours)}

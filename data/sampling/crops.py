@@ -64,8 +64,8 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         source, target = self._place(pair, size, label, rng)
         image = scaled(pair.image, size, self.antialias)[source]
         mask = scaled_mask(pair.mask, size)[source]
-        image = padded(image, target, self.crop, self.fill)
-        mask = padded(mask, target, self.crop, IGNORE)
+        image = _padded(image, target, self.crop, self.fill)
+        mask = _padded(mask, target, self.crop, IGNORE)
         image, mask = self.augmentation(image, mask, rng)
         return image, mask, index
 
@@ -75,17 +75,17 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
             label = int(rng.choice(list(self.images_by_class)))
             return int(rng.choice(self.images_by_class[label])), label
         epoch, place = divmod(k, len(self.source))
-        return int(epoch_order(self.seed, epoch, len(self.source))[place]), None
+        return int(_epoch_order(self.seed, epoch, len(self.source))[place]), None
 
     def _place(
         self, pair: OpenPair, size: Size, label: int | None, rng: np.random.Generator
     ) -> Placement:
-        pixel = None if label is None else draw_pixel(pair, size, label, rng)
+        pixel = None if label is None else _draw_pixel(pair, size, label, rng)
         for _ in range(TRIES):
             placement = draw_placement(size, self.crop, rng, pixel)
             labels = pair.mask[source_window(pair.mask.shape, size, placement[0])]
             if labels.min() == IGNORE:
-                if not (pixel := draw_pixel(pair, size, None, rng)):
+                if not (pixel := _draw_pixel(pair, size, None, rng)):
                     break
             elif self.max_class_share >= 1 or _top_share(labels) <= self.max_class_share:
                 break
@@ -130,7 +130,7 @@ def draw_placement(
     return (rows[0], columns[0]), (rows[1], columns[1])
 
 
-def padded(pixels: Image, target: Window, crop: Size, fill: Sequence[float] | float) -> Image:
+def _padded(pixels: Image, target: Window, crop: Size, fill: Sequence[float] | float) -> Image:
     """Makes an array of the crop's size, with `pixels` at `target` and `fill` around them."""
     if pixels.shape[:2] == crop:
         return np.array(pixels, order="C")
@@ -141,12 +141,12 @@ def padded(pixels: Image, target: Window, crop: Size, fill: Sequence[float] | fl
 
 
 @lru_cache(maxsize=2)
-def epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
+def _epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
     """Shuffles the images' indices for one epoch, alike in every worker and rank."""
     return np.random.default_rng([ORDER, epoch, seed]).permutation(count)
 
 
-def draw_pixel(
+def _draw_pixel(
     pair: OpenPair, size: Size, label: int | None, rng: np.random.Generator
 ) -> tuple[int, int] | None:
     """Draws a pixel of the class `label`, or of any class, in the image scaled to `size`."""

@@ -34,10 +34,10 @@ def is_large(source: Source, index: int) -> bool:
     return os.path.isfile(name) and not source.is_scaled() and is_large_map(Path(name))
 
 
-def open_pair(source: Source, index: int, *, tells_absent: bool = False) -> OpenPair:
-    """Opens a pair. Without `tells_absent`, a small one may come from the decoded cache."""
+def open_pair(source: Source, index: int) -> OpenPair:
+    """Opens a pair. A small one may come from the decoded cache."""
     if not is_large(source, index):
-        image, mask = source.open(index) if tells_absent else source.load(index)
+        image, mask = source.load(index)
         return OpenPair(image, mask[EVERYTHING])
     image, mask = source.open(index)
     path = cache_folder("masks") / f"{digest([source.name(index), source.fingerprint(index)])}.tif"

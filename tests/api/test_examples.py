@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 import leanseg
@@ -30,6 +31,7 @@ def shrink(monkeypatch):
     monkeypatch.setattr(leanseg, "train", tiny)
 
 
+@pytest.mark.long
 def test_the_notebook(tmp_path):
     notebook = nbformat.read(ROOT / "examples/quickstart.ipynb", as_version=4)
     # The training cell once more, in the same kernel.
@@ -46,6 +48,7 @@ def test_the_notebook(tmp_path):
     assert "standard 60/60" in "".join(output.get("text", "") for output in outputs)
 
 
+@pytest.mark.long
 def test_bring_your_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shrink(monkeypatch)

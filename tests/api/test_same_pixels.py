@@ -134,8 +134,7 @@ def test_a_model_of_format_2_is_scaled_as_it_was_trained(tmp_path, setting):
     np.testing.assert_allclose(SEEN[-1][1][0] * model.std + model.mean, wanted, atol=1.01)
 
 
-@pytest.mark.parametrize(("kind", "tag"), [("u1", 0), ("u2", 0), ("u1", None)])
-def test_no_data_and_padding_do_not_reach_the_saved_statistics(tmp_path, kind, tag):
+def test_no_data_does_not_reach_the_saved_mean_and_deviation(tmp_path):
     """The images' data is 200 ± 20. Two have wide margins, and one is smaller than a crop."""
     rng = np.random.default_rng(0)
     for name, side, margin in (
@@ -144,24 +143,18 @@ def test_no_data_and_padding_do_not_reach_the_saved_statistics(tmp_path, kind, t
         ("train/c", 12, 0),
         ("val/a", 40, 9),
     ):
-        image = rng.normal(200, 20, (side, side, 3)).clip(1, 255).astype(kind)
+        image = rng.normal(200, 20, (side, side, 3)).clip(1, 255).astype("u2")
         file = tmp_path / "data" / name.replace("/", "/images/")
-        write_map(file.with_suffix(".tif"), np.pad(image, [(margin,), (margin,), (0,)]), tag)
+        write_map(file.with_suffix(".tif"), np.pad(image, [(margin,), (margin,), (0,)]), 0)
         save(
             tmp_path / "data" / f"{name.replace('/', '/masks/')}.png",
-            np.pad(
-                (image[..., 0] > 200).astype("u1"), margin, constant_values=0 if tag == 0 else 255
-            ),
+            np.pad((image[..., 0] > 200).astype("u1"), margin),
         )
     network = nn.Sequential(nn.BatchNorm2d(3), nn.Conv2d(3, 2, 1))
-    words = ["data.crop=32", "data.batch=3", "train.recalibrate=8", f"out={tmp_path}/run"]
+    words = ["data.crop=32", "data.batch=3", f"out={tmp_path}/run"]
     leanseg.train([*PLAIN, *words, f"data.root={tmp_path}/data"], network=network)
     model = leanseg.load(tmp_path / "run", network=network)
-    norm = model.network[0]
-    np.testing.assert_allclose(norm.running_mean.numpy() * model.std + model.mean, 200, atol=2)
-    np.testing.assert_allclose(norm.running_var.sqrt().numpy() * model.std, 20, atol=2)
-    if kind == "u2":
-        np.testing.assert_allclose([model.mean, model.std], [[200] * 3, [20] * 3], atol=1.5)
+    np.testing.assert_allclose([model.mean, model.std], [[200] * 3, [20] * 3], atol=1.5)
 
 
 def test_a_deep_model_refuses_other_units_but_not_a_dark_image(tmp_path):

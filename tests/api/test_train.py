@@ -329,6 +329,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("ranks", [1, 2], ids=["spawned workers", "torchrun"])
+@pytest.mark.long
 def test_objects_that_pickle_cannot_send(tmp_path, ranks):
     (tmp_path / "script.py").write_text(SCRIPT)
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]

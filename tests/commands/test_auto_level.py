@@ -144,6 +144,7 @@ def test_what_a_network_says_when_it_is_made_is_not_repeated(free, capsys, recwa
 
 
 @pytest.mark.parametrize("error", [RuntimeError, AssertionError])
+@pytest.mark.long
 def test_a_network_from_python_that_cannot_be_estimated_trains(data, tmp_path, error):
     words = small(data, tmp_path / "run", "memory.budget=1KiB")
     words = [word for word in words if not word.startswith(("backbone", "model"))]
@@ -163,6 +164,7 @@ def deep_run(data, out, *more):
     return [*(word for word in words if not word.startswith("backbone")), *network]
 
 
+@pytest.mark.long
 def test_the_run_its_twin_and_its_resume_keep_the_chosen_level(data, tmp_path, free, capsys):
     run = tmp_path / "run"
     free(TIGHT)
@@ -185,6 +187,7 @@ def test_a_run_that_stored_none_resumes_with_none(data, tmp_path, free):
 
 
 @posix_only
+@pytest.mark.long
 def test_two_ranks_train_at_the_level_that_the_first_chose(data, tmp_path):
     run = tmp_path / "run"
     train_on_two_ranks(deep_run(data, run, f"memory.budget={TIGHT}", "bn=inplace_sync"))

@@ -155,6 +155,7 @@ def test_evaluation_prepares_other_data_and_scores_its_full_masks(weights, wante
         assert report["pixel_accuracy"] == pytest.approx((wanted == scene(2)[1]).mean(), abs=0.01)
 
 
+@pytest.mark.long
 def test_the_onnx_graph_prepares_images_by_itself(weights, wanted, tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")
     onnxruntime = pytest.importorskip("onnxruntime")

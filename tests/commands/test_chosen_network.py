@@ -63,6 +63,16 @@ def test_what_is_named_wins_and_the_rest_suits_it(words, wanted):
     assert (cfg.model.name, cfg.backbone.name, cfg.model.output_stride) == wanted
 
 
+def test_the_quick_network_has_a_narrow_head_unless_a_file_or_a_word_sets_its_width(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/wide.yaml").write_text(
+        "# @package _global_\nmodel: {head_channels: 64}"
+    )
+    by_file = f"hydra.searchpath=['file://{tmp_path}']", "experiment=wide"
+    for words, width in (((), 128), (["model.head_channels=256"], 256), (by_file, 64)):
+        assert chosen("model.pretrained=false", *words).model.head_channels == width
+
+
 @pytest.mark.parametrize(
     ("steps", "wanted"), [(100, "dinov2_small"), (180, "resnet18"), ("auto", "resnet18")]
 )
@@ -166,6 +176,7 @@ def test_each_earlier_layer_learns_more_slowly(backbone, layers_after):
     assert {rates[one] for one in model.head.parameters()} == {3}
 
 
+@pytest.mark.long
 def test_a_dinov2_unet_trains_resumes_scores_and_exports(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(DINOV2, "dinov2_small", Transformer(64, ""))
     monkeypatch.setattr("leanseg.models.backbones.dinov2.DEPTH", 3)
@@ -190,6 +201,7 @@ def test_a_dinov2_unet_trains_resumes_scores_and_exports(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("init", ["null", "run"])
+@pytest.mark.long
 def test_a_comparison_from_before_these_choices_goes_on_with_its_network(tmp_path, init):
     arms = asked_arms(load_config(["data=custom", "data.root=x", f"init={init}"]))
     settled_arms(arms, 1, tmp_path)

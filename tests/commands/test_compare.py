@@ -171,6 +171,7 @@ def test_a_comparison_from_before_the_planned_recipe_keeps_its_defaults(tmp_path
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs SIGTERM")
+@pytest.mark.long
 def test_it_stops_on_a_signal_picks_up_and_reports(tiny, tmp_path, monkeypatch):
     words, out = ["compare", *tiny, "train.steps=12", "compare.seeds=[5]"], tmp_path / "out"
     standard, inplace = out / "standard/seed_5", out / "inplace/seed_5"

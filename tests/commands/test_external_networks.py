@@ -60,6 +60,7 @@ def arguments(data, out, network, *more):
 
 
 @pytest.mark.parametrize("network", [TIMM, SMP, MINE], ids=["timm", "smp", "custom"])
+@pytest.mark.long
 def test_train_resume_fine_tune_and_predict(data, tmp_path, network):
     whole, cut, again = (tmp_path / name for name in ("whole", "cut", "again"))
     named = MINE if network is MINE else []

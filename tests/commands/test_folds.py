@@ -141,6 +141,7 @@ def test_named_groups_stay_in_one_fold(work, tmp_path):
         leanseg.check([*words, "data.folds=4", f"out={tmp_path / 'more'}"])
 
 
+@pytest.mark.long
 def test_a_data_set_from_python_has_folds_too(tmp_path, capsys):
     items, net = objects.pairs(4), objects.seeded_net()
     words = objects.small(tmp_path / "run", "train.steps=1")

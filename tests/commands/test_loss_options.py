@@ -67,6 +67,7 @@ def weights_of(run):
 
 
 @posix_only
+@pytest.mark.long
 def test_a_resume_two_ranks_and_the_twin_give_the_same_losses(tmp_path):
     data, one, two = write_export(tmp_path / "data"), tmp_path / "one", tmp_path / "two"
     # Hard pixels are averaged by batch, and the twin's norms see one batch: so both runs have the

@@ -67,6 +67,7 @@ def test_it_builds_with_the_papers_settings(recipe):
         "camvid_small",
     ],
 )
+@pytest.mark.long
 def test_each_network_makes_a_step(recipe):
     cfg = load_config([f"experiment=paper/{recipe}", "train.precision=fp32", "train.device=cpu"])
     data_set = open_demo((32, 32))

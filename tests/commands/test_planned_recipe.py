@@ -205,7 +205,7 @@ def test_the_users_files_and_the_papers_recipes_win(tmp_path):
         assert (cfg.loss.dice, cfg.train.recalibrate, cfg.data.image_scale) == (dice, 0, 1)
     assert planned().data.scale == list(CUSTOM_SCALE)
     assert (planned().loss.dice, planned("loss.dice=0").loss.dice) == (1, 0)
-    assert (planned().train.recalibrate, planned("bn.frozen=true").train.recalibrate) == (30, 0)
+    assert (planned().train.recalibrate, planned("bn.frozen=true").train.recalibrate) == (17, 0)
     with pytest.raises(UserError, match="Leave one out"):
         planned("data.longer_side=500", "data.image_scale=0.5")
 
@@ -225,6 +225,7 @@ def test_crops_are_cut_at_the_image_scale(tmp_path):
     assert (image != (124, 116, 104)).any(2).sum() == 20 * 24
 
 
+@pytest.mark.long
 def test_a_scaled_model_is_scored_on_full_masks_and_scales_what_it_is_given(tmp_path, capsys):
     data, run = write_export(tmp_path / "data"), tmp_path / "run"
     assert main(["train", *small(data, run, "data.image_scale=0.7", "model=deeplab_plus")]) == 0
@@ -291,6 +292,7 @@ def test_the_run_length_counts_the_pixels_that_the_network_sees():
 
 
 @pytest.mark.parametrize("word", ["data=custom", "experiment=camvid_cpu"])
+@pytest.mark.long
 def test_a_comparison_from_before_the_gain_goes_on_without_it(word, tmp_path):
     arms = asked_arms(load_config([word, "data.root=x"]))
     assert load_config(settled_arms(arms, 1, tmp_path)[1].overrides).optim.classifier_gain != 1

@@ -133,7 +133,7 @@ def test_the_threshold_is_on_the_second_class(weights, tmp_path, capsys):
 def test_no_file_has_its_name_before_it_is_whole(weights, tmp_path, monkeypatch):
     source, parts, seen = (
         write_map(tmp_path / "a.tif", land(530, 40)),
-        predictor.Predictor.parts,
+        predictor.Predictor.strips,
         [],
     )
 
@@ -142,7 +142,7 @@ def test_no_file_has_its_name_before_it_is_whole(weights, tmp_path, monkeypatch)
             yield part
             seen.extend(path.suffix for path in tmp_path.glob("out/**/*.*"))
 
-    monkeypatch.setattr(predictor.Predictor, "parts", watched)
+    monkeypatch.setattr(predictor.Predictor, "strips", watched)
     assert predict(weights, source, tmp_path / "out", "format=geotiff", "probabilities=true") == 0
     assert set(seen) == {".partial"}
 

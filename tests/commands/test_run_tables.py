@@ -115,6 +115,7 @@ def home(first, tmp_path):
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.long
 def test_changed_files_change_neither_the_score_nor_the_samples(home, change):
     run, score = home / "run", json.loads((home / "run/summary.json").read_text())["miou"]
     CHANGES[change](home / "data")

@@ -102,6 +102,7 @@ def test_its_time_counts(first, data, monkeypatch):
 
 
 @posix_only
+@pytest.mark.long
 def test_two_ranks_give_the_same_score(data):
     first = data.parent / "first"  # the ranks have the whole ResNet
     train_on_two_ranks(small(data, first, "train.steps=1"))

@@ -93,6 +93,7 @@ def test_the_watchman_notices_a_connection(offline):
     assert done.returncode and os.path.exists(offline["NETWORK_LOG"])
 
 
+@pytest.mark.long
 def test_a_run_without_a_compiler_or_a_cache_trains_alike(data, alone, out, tmp_path):
     (tmp_path / "cache").write_text("a file, where the folder should be")
     broken = {"CXX": "no-such-compiler", "LEANSEG_CACHE": str(tmp_path / "cache")}
@@ -103,6 +104,7 @@ def test_a_run_without_a_compiler_or_a_cache_trains_alike(data, alone, out, tmp_
     assert losses(out)[:2] == pytest.approx(alone[:2], rel=1e-3)  # rounding grows from there
 
 
+@pytest.mark.long
 def test_a_kill_in_the_middle_of_a_save_resumes_from_the_last_whole_one(data, alone, out):
     def is_saving():
         return checkpoint_files(out) and list(out.glob("checkpoints/*.partial"))
@@ -125,6 +127,7 @@ def test_a_kill_in_the_middle_of_a_save_resumes_from_the_last_whole_one(data, al
     assert not list(out.rglob("*.partial"))
 
 
+@pytest.mark.long
 def test_signals_stop_the_run_and_then_its_twin_and_both_resume_offline(data, alone, out, offline):
     overrides = small(data, out, *LONG, "data.workers=2", "baseline=train")
     for arguments, number, watched in (
@@ -156,6 +159,7 @@ def test_signals_stop_the_run_and_then_its_twin_and_both_resume_offline(data, al
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+@pytest.mark.long
 def test_the_advice_under_a_real_limit_runs_as_pasted(data, out):
     def answer(words):
         print(json.dumps(words), file=process.stdin, flush=True)
@@ -178,6 +182,7 @@ def test_the_advice_under_a_real_limit_runs_as_pasted(data, out):
     assert len(losses(out)) == 1
 
 
+@pytest.mark.long
 def test_the_demo_measures_its_twins_step_offline(out, offline):
     overrides = ["data.crop=32", "data.batch=2", "train.steps=2", "model.head_channels=8"]
     with started(

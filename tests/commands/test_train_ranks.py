@@ -24,6 +24,7 @@ pytestmark = posix_only
 
 
 @pytest.mark.parametrize("baseline", ["none", pytest.param("train", marks=pytest.mark.slow)])
+@pytest.mark.long
 def test_two_ranks_and_their_twins_give_the_losses_of_one_process(tmp_path, baseline):
     data, one, two = write_export(tmp_path / "data"), tmp_path / "one", tmp_path / "two"
     common = ("bn=inplace_sync", "train.steps=3", "data.crop=64", "optim.lr=1e-4")

@@ -43,6 +43,7 @@ def run(finished, tmp_path):
     ("moved", "deleted"),
     [(False, []), (True, ["baseline/checkpoints"]), (True, ["checkpoints"])],
 )
+@pytest.mark.long
 def test_the_run_and_its_twin_are_scored_on_the_present_data(
     run, data, tmp_path, capsys, moved, deleted
 ):

@@ -92,6 +92,7 @@ def test_anything_else_is_refused(text):
         load_config([f"train.time={text}"])
 
 
+@pytest.mark.long
 def test_a_run_fills_its_time_and_a_repeat_or_a_resume_fills_another(data, tmp_path, time):
     run, again = tmp_path / "run", tmp_path / "again"
     time.now = 1000  # of the calling program's own
@@ -145,6 +146,7 @@ def test_time_that_ends_first_has_its_own_warm_up_and_asked_validations(data, tm
 
 
 @pytest.mark.parametrize(("image", "validated"), [(1, [100, 160]), (10, [160])])
+@pytest.mark.long
 def test_auto_validates_only_where_that_is_cheap(data, tmp_path, time, image, validated):
     time.image = image
     assert main(["train", *words(data, tmp_path, "train.time=1h", "train.steps=160")]) == 0
@@ -188,6 +190,7 @@ def train_as_rank(rank, port, arguments, out):
 
 
 @posix_only
+@pytest.mark.long
 def test_ranks_whose_clocks_differ_make_the_same_steps(data, tmp_path):
     arguments = words(data, tmp_path / "run", "train.time=1m")
     with socket.create_server(("127.0.0.1", 0)) as probe:

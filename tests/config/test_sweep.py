@@ -126,6 +126,7 @@ def test_a_job_that_was_stopped_alone_leaves_the_others_to_run(jobs, monkeypatch
     assert [row["status"] for row in table("s")] == ["stopped", "done"]
 
 
+@pytest.mark.long
 def test_the_same_sweep_picks_up_its_runs_and_another_does_not(jobs):
     def resumed(*words):
         jobs.clear()
@@ -143,6 +144,7 @@ def test_the_same_sweep_picks_up_its_runs_and_another_does_not(jobs):
 
 
 @posix_only
+@pytest.mark.long
 def test_submitit_requeues_a_job_that_saved_and_outlives_one_that_died(tmp_path, monkeypatch):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     monkeypatch.setattr("submitit.Job._results_timeout_s", 0)  # its patience with a dead job
@@ -176,6 +178,7 @@ def test_submitit_requeues_a_job_that_saved_and_outlives_one_that_died(tmp_path,
 
 
 @posix_only
+@pytest.mark.long
 def test_joblibs_jobs_save_when_the_sweep_is_stopped(tmp_path):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     out = tmp_path / "s"

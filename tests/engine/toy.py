@@ -131,7 +131,6 @@ def toy_trainer(
     accumulate=1,
     ema=0.0,
     val=None,
-    plain_loader=None,
     **train,
 ):
     torch.manual_seed(0)
@@ -143,5 +142,5 @@ def toy_trainer(
     context = RunContext(folder, world, StopRequest())
     step = toy_step(model or Toy(dropout=0.2), ranks=world.size, ema=ema)
     loader = Loader(samples, samples.name, batch, accumulate, workers, world.rank, world.size)
-    scorer = Scorer(cfg, context, step, val or Samples(), INFO, loader, plain_loader)
+    scorer = Scorer(cfg, context, step, val or Samples(), INFO, loader)
     return Trainer(cfg, context, step, loader, scorer, setting={})

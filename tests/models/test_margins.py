@@ -228,6 +228,7 @@ def test_an_ordinary_context_is_not_refused(context):
     assert model.margin is None and model.network.training
 
 
+@pytest.mark.long
 def test_onnx_has_the_same_margin_at_odd_and_even_sizes():
     model = build_model(SPEC, network=averaging(ValidUnet(depth=1)), norm="standard").eval()
     assert checked_onnx(Deployed(model, INFO), INFO)[2] == CHECKED_EXTERNAL

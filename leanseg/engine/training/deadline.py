@@ -18,7 +18,7 @@ from leanseg.errors import UserError
 FIRST_STEPS = 3  # made before any count: the first compiles and tunes, and the others are timed
 MARGIN, MOST_SLOWDOWN = 1.2, 4  # factors on the time that is kept back. More is a passing stall
 REPORT_SECONDS, TWIN_START_SECONDS = 3, 10
-VALIDATION_SHARE, TWIN_SHARE = 0.05, 0.1  # of the time, at most, unless the user asks for them
+VALIDATION_SHARE = TWIN_SHARE = 0.05  # of the time, at most, unless the user asks for them
 
 
 @dataclass

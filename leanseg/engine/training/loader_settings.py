@@ -5,7 +5,6 @@ from collections import deque
 from contextlib import suppress
 from copy import copy
 from ctypes import c_bool
-from dataclasses import replace
 from multiprocessing.sharedctypes import RawValue
 from time import perf_counter
 from typing import Any
@@ -16,12 +15,10 @@ from torch.utils.data import Dataset
 from leanseg.cache import cache_folder
 from leanseg.config.data import DataConfig, crop_size
 from leanseg.config.schema import Config
-from leanseg.data.io.scaling import scaled_size
 from leanseg.data.items import Items
 from leanseg.data.sampling.crops import TrainingCrops
 from leanseg.data.sampling.decoded import DecodedCache
 from leanseg.data.sampling.large import is_large
-from leanseg.data.sampling.plain import PlainCrops
 from leanseg.data.source import DataSet, first_pixel
 from leanseg.engine.host import cores_of_rank, shared_memory_of_rank
 from leanseg.engine.training.loader import PREFETCH, Loader
@@ -30,7 +27,6 @@ from leanseg.errors import UserError
 from leanseg.sizes import format_size
 
 MOST_WORKERS = 16  # from the cache, they give several times what the fastest GPU takes
-LEAST_SIDE = 32  # of plain images, unless the crop is smaller: some networks take nothing tiny
 PROBES = 4  # samples that are timed
 MOST_WAIT = 0.1  # for data, as a share of the steps' own time
 WINDOW = 32  # steps. Workers deliver in bursts, so a single step's wait says little
@@ -90,15 +86,6 @@ class LoaderSettings:
         workers = workers if data.workers == "auto" else data.workers
         accumulate, ranks = cfg.train.accumulate, (world.rank, world.size)
         self.loader = Loader(self._crops, train.name, data.batch, accumulate, workers, *ranks)
-
-        # For recalibration: unaugmented images, as whole as two can be within a batch's pixels.
-        profile, scale = data_set.profile, scale_of(data)
-        whole = scaled_size(*profile.small_size, scale) if profile else crop
-        share = min(1, math.sqrt(pixels / min(2, data.batch) / math.prod(whole)))
-        height, width = (max(int(whole[i] * share), min(crop[i], LEAST_SIDE)) for i in (0, 1))
-        plain = PlainCrops(train, (height, width), cfg.seed, scale, data.antialias)
-        batch = min(data.batch, max(2, pixels // (height * width)))
-        self.plain_loader = replace(self.loader, samples=plain, batch=batch, accumulate=1)
 
         self._times: deque[tuple[float, float]] = deque(maxlen=WINDOW)
         self._timed, self._epoch = 0, math.ceil(len(train) / self.loader.images_per_step)

@@ -51,7 +51,6 @@ class Scorer:
     val: Source
     info: ModelInfo
     loader: Loader  # the training loader, whose workers and batch size validation follows
-    plain_loader: Loader | None  # of unaugmented images, for train.recalibrate
     keeps_findings: bool = True  # of the best weights, for the report
     groups: Mapping[str, int] = field(default_factory=dict)  # the data set's, for the interval
 
@@ -149,12 +148,12 @@ class Scorer:
         return record
 
     def _recalibrate(self, count: int) -> None:
-        if self.plain_loader and count:
-            with closing(self._plain_images(self.plain_loader, count)) as batches:
+        if count:
+            with closing(self._first_crops(count)) as batches:
                 self.step.recalibrate(batches)
 
-    def _plain_images(self, loader: Loader, count: int) -> Generator[Tensor]:
-        with closing(loader.batches(0, count)) as batches:
+    def _first_crops(self, count: int) -> Generator[Tensor]:
+        with closing(replace(self.loader, accumulate=1).batches(0, count)) as batches:
             for _ in range(count):
                 with halting_together(self.context):  # or synchronised norms would wait
                     images = next(batches)[0]

@@ -168,7 +168,8 @@ class TrainStep:
     def recalibrate(self, batches: Iterable[Tensor]) -> None:
         """Gives each norm that learns the mean statistics of these batches of images.
 
-        Training leaves those of its last few crops: rescaled, padded and aimed at rare classes.
+        Training leaves mostly those of its last few crops, seen with earlier weights. The batches
+        should be training's own: on unaugmented images, the norms would not work as they learnt to.
         """
         modules: list[Any] = [module for module in self.model.modules() if module.training]
         momenta = {m: m.momentum for m in modules if getattr(m, "track_running_stats", False)}

@@ -102,7 +102,7 @@ class Trainer:
         step = make_step(cfg, model, data_set, device, world.size)
         step.share_statistics()  # DDP has shared the weights
         info, loader = model_info(cfg, model, data_set), loading.loader
-        scorer = Scorer(cfg, context, step, data_set.val, info, loader, loading.plain_loader)
+        scorer = Scorer(cfg, context, step, data_set.val, info, loader)
         scorer.groups = data_set.groups
         scorer.keeps_findings = loading.advises = not twin_of  # its run reports and warns
         callbacks = cfg.given.callbacks if cfg.given and not twin_of else ()

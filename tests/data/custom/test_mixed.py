@@ -62,6 +62,7 @@ def as_run(root, run, **options):
 
 
 @pytest.mark.parametrize(("old", "new"), COUPLES, ids=lambda write: write.__name__)
+@pytest.mark.long
 def test_one_image_in_another_format_is_used_also_by_an_earlier_run(tmp_path, old, new):
     root, run = tmp_path / "data", tmp_path / "run"
     scenes = write_scenes(root, old, range(5))

@@ -121,6 +121,7 @@ print(json.dumps(results))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and tunes glibc's malloc")
+@pytest.mark.long
 def test_the_measured_peak_agrees_with_resident_memory():
     # Freed blocks then go back to the system at once, so resident memory follows use.
     environment = python_environment() | {"MALLOC_MMAP_THRESHOLD_": "16384"}

@@ -40,10 +40,10 @@ def test_frozen_norms_and_overflow_change_nothing():
 
 @pytest.mark.parametrize("ema", [0.0, 0.9])
 def test_the_saved_weights_have_the_new_statistics_and_training_is_the_same(tmp_path, ema):
-    loader, saved = Loader(Samples(), Samples().name, 3), []
+    saved = []
     for count in (0, 2):
         (run := tmp_path / str(count)).mkdir()
-        history = toy_trainer(run, ema=ema, plain_loader=loader, recalibrate=count).fit()
+        history = toy_trainer(run, ema=ema, batch=3, recalibrate=count).fit()
         assert saved_miou(run, Samples()) == pytest.approx(history.best["val_miou"])
         saved.append(safetensors.torch.load_file(run / "model.safetensors"))
     assert losses(tmp_path / "0") == losses(tmp_path / "2")
@@ -53,8 +53,8 @@ def test_the_saved_weights_have_the_new_statistics_and_training_is_the_same(tmp_
 
 
 def test_a_file_that_goes_bad_is_named_and_the_run_is_saved(tmp_path):
-    loader = Loader(Samples(unreadable=(3,)), Samples().name, 2)
-    trainer = toy_trainer(tmp_path, plain_loader=loader, recalibrate=2, checkpoint_every=0)
+    trainer = toy_trainer(tmp_path, recalibrate=2, checkpoint_every=0)
+    trainer.scorer.loader = Loader(Samples(unreadable=(3,)), Samples().name, 2)
     with pytest.raises(UserError, match=r"sample-3\.png"):
         trainer.fit()
     (tmp_path / "plain").mkdir()

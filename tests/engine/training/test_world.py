@@ -95,6 +95,7 @@ def column(run, key):
 
 
 @pytest.mark.parametrize(("name", "batch"), [("sync", 3), ("accumulated", 6)])
+@pytest.mark.long
 def test_ranks_equal_one_process_and_count_each_validation_image_once(job, tmp_path, name, batch):
     synchronised(tmp_path, World(), batch, frozen=name == "accumulated")
     for key in ("loss", "gradient_norm", "val_miou", "val_pixel_accuracy"):  # 5 images on 3 ranks

@@ -52,6 +52,7 @@ def quick_results():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.long
 def test_128_bit_accesses_and_no_spills(quick_results, architecture):
     results = [result for result in quick_results if result["architecture"] == architecture]
     assert len(results) == 6 * len(QUICK[architecture])

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -118,7 +119,8 @@ def test_many_classes_and_a_large_image_make_a_small_page(tmp_path):
 
     names = tuple(f"class {i} " + "long " * 30 for i in range(200))
     info = replace(INFO, classes=names, colours=default_colours(200))
-    found = evaluate(predict, [Map()], np.arange(256, dtype=np.uint8), 200, worst=8)
+    predictor = Mock(classes=200, each=lambda items: ((x, predict(x[1])) for x, _ in items))
+    found = evaluate(predictor, [Map()], np.arange(256, dtype=np.uint8), worst=8)
     path = write_evaluation_page(tmp_path, found, info, replace(config(), weights="run"), [])
     page = Page(path)
     is_dark = page.pictures["confusion"][0].min(2) < 128

@@ -113,7 +113,8 @@ def test_the_page_opens_with_the_score_and_the_weakest_class(finished):
     low, high = summary["miou_interval"]
     weakest = min(summary["class_iou"].values())
     assert [name for name in page.text if name][:3] == ["outcome", "next", "verdict"]
-    assert f"is {summary['miou']:.1%}. The scores come from 7 images" in page.text["outcome"]
+    assert f"mIoU is {summary['miou']:.1%}" in page.text["outcome"]
+    assert "come from 7 images" in page.text["outcome"]
     assert f"{100 * low:.1f} to {100 * high:.1f}" in page.text["outcome"]
     assert "interval" not in page.text["verdict"]
     assert f"IoU of {weakest:.1%}" in page.text["outcome"]

@@ -18,7 +18,11 @@ BEST, QUICK = "dinov2_small", "resnet18"
 HIGHEST_RATE = 3e-4  # that BEST is given
 FEWEST_STEPS = 200  # if BEST would make fewer within train.time, QUICK learns more
 # A U-Net's step takes as long as this many of the matrix products in BEST's MLP.
-PRODUCTS = {BEST: 300, QUICK: 130}
+PRODUCTS = {BEST: 300, QUICK: 105}
+LIGHTER = {  # the keys of `model` that go with QUICK
+    "output_stride": Decision(32, "quicker; the head adds the detail"),
+    "head_channels": Decision(128, "a narrower head makes more steps in the same time"),
+}
 
 
 def choose_network(cfg: Config, data_set: DataSet) -> dict[str, Decision]:
@@ -37,9 +41,11 @@ def choose_network(cfg: Config, data_set: DataSet) -> dict[str, Decision]:
     elif cfg.backbone.name == "auto":
         decisions["backbone"] = backbone = _backbone(cfg)
         cfg.backbone.name = backbone.value
-        if backbone.value == QUICK and "model.output_stride" not in typed_keys(cfg):
-            decisions["model.output_stride"] = Decision(32, "quicker; the head adds the detail")
-            cfg.model.output_stride = 32
+        for name, lighter in LIGHTER.items() if backbone.value == QUICK else ():
+            is_default = getattr(cfg.model, name) == getattr(ModelConfig, name)
+            if is_default and f"model.{name}" not in typed_keys(cfg):
+                decisions[f"model.{name}"] = lighter
+                setattr(cfg.model, name, lighter.value)
     return decisions
 
 

@@ -33,7 +33,7 @@ CLASSIFIER_RATE, CLASSIFIER_GAIN = 1e-2, 5  # the highest of each
 MEMORY_SHARE, LOWEST_BETA2 = 0.04, 0.95  # Adam's second moment spans this share of the run
 LONG_STEPS = 5000  # from here on, a run has the usual momentum and schedule
 SHORT_MOMENTUM, SHORT_POWER = 0.8, 0.5
-MOST_BATCHES, STEPS_A_BATCH = 32, 10  # of recalibration
+MOST_BATCHES = 32  # of recalibration
 
 
 class Decision(NamedTuple):
@@ -206,8 +206,8 @@ def _by_length(cfg: Config, short: float, usual: float) -> float:
 def recalibration(cfg: Config, _: DataSet) -> Decision:
     if cfg.bn.frozen:
         return Decision(0, "bn.frozen keeps the statistics")
-    batches = min(MOST_BATCHES, math.ceil(cfg.train.steps / STEPS_A_BATCH))
-    return Decision(batches, "batches that give the norms the statistics of whole images")
+    batches = min(MOST_BATCHES, math.isqrt(cfg.train.steps))
+    return Decision(batches, "batches that renew the norms' statistics before a validation")
 
 
 RULES: dict[str, Callable[[Config, DataSet], Decision]] = {
