@@ -22,6 +22,12 @@ These are the schema's defaults. A data set, an experiment or the demo sets some
 `--cfg` prints the result. With `data=custom`, keys marked † are
 [chosen from the data](training.md#defaults-for-your-own-data).
 """
+CHOICES_ON = {  # the pages that explain them
+    "model": "networks.md",
+    "backbone": "networks.md",
+    "data": "datasets.md",
+    "data.layout": "custom-data.md#layouts",
+}
 SECTIONS: dict[str, dict[str, Any]] = {
     "The run": {"": schema.Config, "train": schema.TrainConfig},
     "Network": {"model": schema.ModelConfig, "backbone": schema.BackboneConfig}
@@ -52,6 +58,8 @@ def rows(prefix: str, section: Any) -> list[str]:
         default = json.dumps(value, separators=(",", ":")).strip('"')
         shown = "" if value is None else f"`{default}`"
         mark = "†" if key in RULES else ""
+        if key in CHOICES_ON:
+            meaning = f"{meaning.partition(' Choices: ')[0]} See [the choices]({CHOICES_ON[key]})."
         found.append(f"| `{key}` | {shown}{mark} | {meaning} |")
     return found
 

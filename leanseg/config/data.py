@@ -146,7 +146,7 @@ class CustomDataConfig(DataConfig):
     val_share: float = number(0.2, 0.001, 0.9)
     """The share that is held out when there is no validation split."""
     folds: int | None = count(None, 2, 100)
-    """Cross-validation: divides train and val together into this many folds."""
+    """Cross-validation: divides train and val into this many folds, with groups kept whole."""
     fold: int = count(0, 0)
     """The fold that is val, from 0. `--multirun data.fold=0,1,2` runs several."""
     splits_of: str | None = None

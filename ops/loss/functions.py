@@ -48,6 +48,15 @@ def upsample_cross_entropy(
     With p the probability of a pixel's label, `focal` multiplies its loss by (1 − p)^focal, and
     `ohem` counts only the hard pixels, whose p is lower. 0 switches either off. "scaled_sum" is
     the hard pixels' mean times the weight of all labelled ones: without `ohem`, the sum.
+
+    A label out of range is a ValueError, or on CUDA a device assertion and a NaN loss. A logit of
+    −inf masks its class at every pixel that it has a share in, and one of NaN or +inf gives NaN.
+    `create_graph=True` and a gradient for `weight` are errors. Under `torch.func` and forward-mode
+    AD, PyTorch's own operators run.
+
+    On CUDA, the first call for a dtype and class count synchronises, so warm up before capturing a
+    graph. Over 1,024 classes run there on the `torch` back end, which repeats bit for bit only
+    with deterministic algorithms.
     """
     target = _checked_target(logits, target)
     if reduction not in ("mean", "sum", "scaled_sum"):
