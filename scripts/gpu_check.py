@@ -12,7 +12,8 @@ These run only if --parts names them, and take up to half an hour more:
 others  convert, recomputing, timm's and smp's networks, float16, NCCL and a map, against stock
 rivals  each level against torch.compile and its memory budgets, at 8×768×768 and 8×256×256
 
-The first two need only torch, Triton and pytest. The exit status is 1 if any part fails.
+The first two need only torch, Triton and pytest, and `others` needs the smp extra. The card must
+not be in exclusive mode. The exit status is 1 if any part fails.
 """
 
 import argparse

@@ -1,11 +1,12 @@
 import gc
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests import quick_hydra, selection
+from tests import selection
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
@@ -13,7 +14,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-quick_hydra.install()
+if find_spec("hydra"):  # the GPU check runs the layer's tests without it
+    from tests import quick_hydra
+
+    quick_hydra.install()
 
 
 def pytest_addoption(parser):
@@ -40,7 +44,8 @@ def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         for item in selection.spare_cases(items):
             item.add_marker(pytest.mark.slow)
-        if not (config.getoption("--slow") or config.getoption("markexpr")):
+        is_named = config.getoption("markexpr") or any("::" in word for word in config.args)
+        if not (is_named or config.getoption("--slow")):
             for item in filter(lambda item: item.get_closest_marker("long"), items):
                 item.add_marker(pytest.mark.skip(reason="long: pass -m long to run it"))
     for item in items:

@@ -81,8 +81,8 @@ def run(cfg: Config) -> dict[str, Any]:
         return joined(tuple(fair or models))
 
     suspects = bool(crossed and crossed.is_cross_validation)
-    with within_memory(options, "evaluate."):
-        evaluation = evaluate(predictor, sources, ids, options.worst, prepare, own, suspects)
+    guard = partial(within_memory, options, "evaluate.")
+    evaluation = evaluate(predictor, sources, ids, options.worst, prepare, own, suspects, guard)
     trust = interval_scores(evaluation.overlaps, data_set.groups) | {"leaked_images": leaked}
     notes = [*trust_notes(trust, split), *(crossed.notes() if crossed else ())]
     print(score_table(evaluation.confusion, info.classes, split), *notes, sep="\n", flush=True)

@@ -3,6 +3,7 @@
 Files stay with the caller, since their libraries keep state for each thread or change it for all.
 """
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -12,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from leanseg.data.source import Absent
-from leanseg.errors import UserError
+from leanseg.errors import UserError, is_out_of_memory
 
 MOST_PIECES = 64  # in a batch, since each may keep its file open
 Item = TypeVar("Item")
@@ -88,6 +89,9 @@ def _result(
     pieces: list[Piece],
     index: int,
 ) -> Result:
-    if pieces[1:] and isinstance(future.exception(), UserError):  # perhaps another piece's fault
+    error = future.exception()
+    # It may be another piece's fault, or the batch's size.
+    if pieces[1:] and error and (isinstance(error, UserError) or is_out_of_memory(error)):
+        traceback.clear_frames(error.__traceback__)  # they hold the batch's tensors
         return submit([pieces[index]]).result()[0]
     return future.result()[index]

@@ -1,9 +1,10 @@
 """Scores a predictor on a labelled split, and keeps the images that it got most wrong and right."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import groupby
 
 import numpy as np
 import torch
@@ -73,17 +74,21 @@ def evaluate(
     prepare: Callable[[Raster], Raster] = lambda image: image,  # for the network
     predictor_for: Callable[[Source, int], Predictor] | None = None,  # each image's own
     by_suspicion: bool = False,
+    guard: Callable[[], AbstractContextManager[None]] = nullcontext,  # around each prediction
 ) -> Evaluation:
     """Scores all images, and keeps pictures of the `worst` few. `ids` is from `model_ids`."""
     classes = predictor.classes
     total, objects = Confusion(classes), ObjectErrors(classes)
     scores: list[ImageScore] = []
     extremes = Extremes(worst, min(worst, REPORTED), by_suspicion)
-    samples: list[Sample] = []
+    samples: dict[Predictor, list[Sample]] = defaultdict(list)  # those of one can share batches
     for source in sources:
-        earlier = {name for name, *_ in samples}  # an image that two splits list counts once
-        named = ((source.name(index), source, index) for index in range(len(source)))
-        samples += [sample for sample in named if sample[0] not in earlier]
+        # An image that two splits list counts once.
+        earlier = {name for own in samples.values() for name, *_ in own}
+        for index in range(len(source)):
+            if (name := source.name(index)) not in earlier:
+                by = predictor_for(source, index) if predictor_for else predictor
+                samples[by].append((name, source, index))
 
     def opened(run: Iterable[Sample], by: Predictor) -> Iterator[tuple[Opened, Piece | None]]:
         for name, source, index in run:
@@ -92,15 +97,17 @@ def evaluate(
                 piece = by.piece(seen := prepare(image))
             yield (name, image, seen, mask), piece
 
-    progress = tqdm(samples, "Evaluating", unit="image", disable=None)
-    own_predictor = predictor_for or (lambda *_: predictor)
-    for by, run in groupby(progress, lambda sample: own_predictor(*sample[1:])):
-        for (name, image, seen, mask), whole in by.each(opened(run, by)):
-            with naming(printable(name)), objects.image(mask.shape) as compare:
-                parts = whole or by.strips(seen)
-                own, pictures = score_image(parts, image, mask, ids, classes, compare)
-            total.counts += own.counts
-            scores.append(extremes.add(len(scores), name, own, pictures))
+    found = ((by, *each) for by, run in samples.items() for each in by.each(opened(run, by)))
+    count = sum(map(len, samples.values()))
+    for by, (name, image, seen, mask), whole in tqdm(
+        found, "Evaluating", count, unit="image", disable=None
+    ):
+        with naming(printable(name)), guard(), objects.image(mask.shape) as compare:
+            own, pictures = score_image(
+                whole or by.strips(seen), image, mask, ids, classes, compare
+            )
+        total.counts += own.counts
+        scores.append(extremes.add(len(scores), name, own, pictures))
     if not total.counts.any():
         raise UserError("The split has no labelled pixels to score. Choose another.")
     scores.sort(key=lambda score: -extremes.faults[score])

@@ -3,6 +3,7 @@
 IoU hardly notices specks, so a model with a high score can still count far too many objects.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -45,8 +46,13 @@ class ObjectErrors:
 
     @property
     def best_min_area(self) -> int:
-        """The least min_area with which the images' counts are closest to their labels'."""
-        return MIN_AREAS[self._miscounted.argmin()]
+        """The least min_area with which the images' counts are closest to their labels'.
+
+        It is never above a class's mean labelled object, or it would erase real ones.
+        """
+        pixels, objects = self._labelled[:, self._labelled[1] > 0]
+        allowed = bisect_right(MIN_AREAS, min(pixels / objects, default=0))
+        return MIN_AREAS[self._miscounted[:allowed].argmin()]
 
     def errors(self, min_area: int = 0) -> tuple[Errors, Errors]:
         """Returns each class's error in area, and its error in count."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from leanseg.config.schema import Config
 from leanseg.engine.inference.findings import Findings
+from leanseg.engine.memory.planning.resolve import FEWEST_STEPS
 from leanseg.engine.records.curves import Curve
 from leanseg.engine.records.final_table import monitor_of
 from leanseg.engine.records.interval import trust_notes
@@ -13,6 +14,7 @@ from leanseg.engine.records.summary import Summary
 from leanseg.reports.pages.repeat import follow_up, repeat_in_folds
 from leanseg.reports.pages.verdict import Verdict
 from leanseg.tables import percent
+from leanseg.wording import counted
 
 MOST_STEPS = 3  # that are proposed
 GAIN = 0.005  # of the last validation, from which on a longer run is proposed
@@ -46,9 +48,13 @@ def next_steps(
     """Proposes what follows from this run. `scores` is the curve of the score that it monitors."""
     steps, (iou, name), weights = [], _weakest(summary), f"weights={folder}"
     *earlier, last = [scores[step] for step in sorted(scores)] or [0]
-    if earlier and last > max(earlier) + GAIN and not summary["stopped_early"]:
-        gain = percent(last - max(earlier))
-        advice = f"Train longer: the last validation still gained {gain} points."
+    is_rising = earlier and last > max(earlier) + GAIN
+    is_brief = not earlier and summary["steps"] < FEWEST_STEPS  # and has no curve to go by
+    if (is_rising or is_brief) and not summary["stopped_early"]:
+        advice = f"Train longer: this run made only {counted(summary['steps'], 'step')}."
+        if earlier:
+            gain = percent(last - max(earlier))
+            advice = f"Train longer: the last validation still gained {gain} points."
         longer, ranks = (f"resume={folder}", *_longer(cfg)), summary.get("ranks", 1)
         steps.append(NextStep(advice, follow_up("train", cfg, *longer, ranks=ranks)))
     if iou < WEAK and cfg.data.name == "custom":

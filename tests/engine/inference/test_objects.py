@@ -8,6 +8,7 @@ from rasterio.features import sieve
 from scipy import ndimage
 
 from leanseg.engine.inference import objects
+from leanseg.engine.inference.object_errors import ObjectErrors
 from leanseg.engine.inference.objects import Sieve, Tally, cleaned
 
 CORNERS = np.ones((3, 3))
@@ -106,3 +107,14 @@ def test_counting_takes_no_more_memory_for_a_longer_mask():
         return most
 
     assert peak(60) < 1.2 * peak(3)
+
+
+def test_the_best_min_area_spares_a_class_of_small_objects():
+    truth, errors = np.zeros((90, 90), np.uint8), ObjectErrors(2)
+    truth[:3, :3] = 1
+    predicted = truth.copy()
+    for top in range(10, 90, 10):  # false objects, each larger than the true one
+        predicted[top : top + 5, :5] = 1
+    with errors.image(truth.shape) as compare:
+        compare(truth, predicted)
+    assert errors.best_min_area == 0 and errors.errors(50)[1] == [0, -1]

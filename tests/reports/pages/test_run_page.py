@@ -124,6 +124,7 @@ def test_the_next_steps_follow_from_the_run_and_their_commands_work(run, data, m
     summary, cfg = read_summary(run), read_config(run / "config.yaml")
     good = summary | {"class_iou": dict.fromkeys(NAMES, 0.9), "groups": 99}
     assert not next_steps(good, cfg, run, {2: 0.9, 4: 0.9}, None)
+    assert "made only" in next_steps(good, cfg, run, {4: 0.9}, None)[0].advice
     weak = good | {"class_iou": dict(zip(NAMES, (0.9, 0.9, 0.14), strict=True))}
     longer, label = next_steps(weak, cfg, run, {2: 0.5, 4: 0.6}, None)
     assert "10.0 points" in longer.advice and NAMES[2] in label.advice
