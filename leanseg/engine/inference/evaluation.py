@@ -99,13 +99,11 @@ def evaluate(
 
     found = ((by, *each) for by, run in samples.items() for each in by.each(opened(run, by)))
     count = sum(map(len, samples.values()))
-    for by, (name, image, seen, mask), whole in tqdm(
-        found, "Evaluating", count, unit="image", disable=None
-    ):
+    progress = tqdm(found, "Evaluating", count, unit="image", disable=None)
+    for by, (name, image, seen, mask), whole in progress:
         with naming(printable(name)), guard(), objects.image(mask.shape) as compare:
-            own, pictures = score_image(
-                whole or by.strips(seen), image, mask, ids, classes, compare
-            )
+            parts = whole or by.strips(seen)
+            own, pictures = score_image(parts, image, mask, ids, classes, compare)
         total.counts += own.counts
         scores.append(extremes.add(len(scores), name, own, pictures))
     if not total.counts.any():

@@ -89,9 +89,7 @@ def load_first_weights(
         say(f"Note:    {spec.timm_name or 'Your network'}: {notes}.")
     if counts := few_norms(model if isinstance(model, WholeNetwork) else model.backbone):
         part = "network" if isinstance(model, WholeNetwork) else "backbone"
-        say(
-            f"Note:    The {part} has {counts}, so bn= changes little. memory.recompute saves more."
-        )
+        say(f"Note:    The {part} has {counts}, so bn= does little. memory.recompute saves more.")
     if twin_of and is_leanseg_model(twin_of / FILE_NAME):
         run = read_info(twin_of)
         return run.mean, run.std

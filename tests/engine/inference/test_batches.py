@@ -34,3 +34,14 @@ def test_a_bad_piece_fails_alone():
                     result()
             else:
                 assert result() == (2, 2)
+
+
+def test_a_batch_that_runs_out_of_memory_is_made_piece_by_piece():
+    def run(pieces):
+        if pieces[1:]:
+            raise torch.OutOfMemoryError
+        return [int(pieces[0].pixels.sum())]
+
+    items = [(n, Piece(torch.full((1, 1, 1), n), (1, 1))) for n in range(3)]
+    with ThreadPoolExecutor(1) as thread:
+        assert [result() for _, result in running_ahead(run, items, 100, thread)] == [0, 1, 2]
