@@ -68,13 +68,12 @@ class EvaluateConfig(ViewsConfig):
 class PredictConfig(ViewsConfig):
     prefix = "predict."
     overlays: bool = True
-    """Writes each mask over its image too. `false` writes the masks alone."""
+    """Writes each mask over its image too."""
     ids: str = choice("classes", ("classes", "cityscapes"))
     """The values in the masks: `classes`, or `cityscapes` for the label ids that its server
     reads."""
     overwrite: bool = False
-    """Replaces any file but an input, even a corrected mask. An unchanged prediction of the same
-    image is always replaced."""
+    """Replaces any file but an input, even a corrected mask."""
     format: str = choice("png", ("png", "geotiff", *POLYGON_FORMATS))
     """The masks' format: `png`, or `geotiff` with the image's coordinates, for maps of any size.
     `labelme`, `coco` and `geojson` write polygons."""
@@ -133,8 +132,7 @@ class CompareConfig(Section):
     """Each arm's overrides, as in `compare.arms.stock='bn=standard loss.fused=false'`. By default,
     standard against in-place."""
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
-    """The seeds that each arm trains with. With one seed, batch size and crop, arms share their
-    first weights and samples."""
+    """The seeds that each arm trains with."""
     ranks: int = count(1, 1)
     """Processes of each run, one a GPU, on this machine."""
 

@@ -150,8 +150,7 @@ class CustomDataConfig(DataConfig):
     fold: int = count(0, 0)
     """The fold that is val, from 0. `--multirun data.fold=0,1,2` runs several."""
     splits_of: str | None = None
-    """A run's folder. What is held out then follows its splits, as it does for `init` and for an
-    earlier run as `baseline`."""
+    """A run's folder, whose splits decide what is held out."""
     mean: list[float] | None = None
     """The mean of each chosen band, in the images' units."""
     std: list[float] | None = None
@@ -160,8 +159,7 @@ class CustomDataConfig(DataConfig):
     """The bands to read, counted from 1, such as `[4,3,2]`. Alpha is a band, and 8-bit grey is
     RGB."""
     pairs: str | None = None
-    """A table with the columns `image` and `mask`, and maybe `split`, `class` and `group`, in
-    place of pairing by name."""
+    """A table with the columns `image` and `mask`, in place of pairing by name."""
     encoding: str | None = None
     """The encoding of text files that are not Unicode, such as `cp1252` or `gbk`."""
     resize_masks: bool = False

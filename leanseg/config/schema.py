@@ -38,8 +38,7 @@ class ModelConfig(Section):
     arch: str | None = None
     """The decoder of `model=smp`: `Unet` by default, `FPN`, `UPerNet` and others."""
     network: Any = None
-    """Your own module for `model=custom`, as in `+model.network._target_=package.Class`. Its
-    arguments go beside `_target_`, for Hydra's `instantiate`."""
+    """Your own module, as in `+model.network._target_=package.Class`, and its arguments."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,7 +67,7 @@ class BackboneConfig(Section):
     """The feature extractor. `backbone=timm backbone.name=NAME` takes any timm network that gives
     feature maps. `data=custom` sets `auto`."""
     frozen: bool = False
-    """Trains the head alone. The backbone then saves nothing for backward."""
+    """Trains the head alone."""
     source: str = choice("leanseg", ("leanseg", TIMM))
     """The library that builds the backbone. `backbone=timm` sets it."""
 
@@ -159,7 +158,7 @@ class MemoryConfig(Section):
     """The memory to fit in, such as `11GiB` or `12GB`: a whole card, or a CPU's tensors. By
     default, free memory."""
     lean: bool = "${loss.fused}"  # type: ignore[assignment]
-    """Turns on the model's memory savings outside its norms. By default it follows `loss.fused`."""
+    """Turns on the model's memory savings outside its norms."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -234,7 +233,7 @@ class Config(Section):
     """What the run is compared with: `train` (a twin with standard batch norm), `memory` (only
     the twin's step), `none`, or an earlier run's folder."""
     seed: int = count(0, 0, 2**32 - 1)
-    """The random seed of the first weights, the samples, their augmentation and dropout."""
+    """The seed of the first weights, the samples and dropout."""
     out: str | None = None
     """The output folder. For `train`, `runs/<time>_<data>_<bn>` by default."""
     resume: str | None = None
