@@ -1,7 +1,7 @@
 """Finds a training step's memory: by estimate on meta tensors, or by measuring it on noise."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -68,7 +68,7 @@ class Estimator:
         # For each batch and crop that has been estimated, ShapeCounter's `limited`.
         self.limited: dict[tuple[int, Size], tuple[int, str]] = {}
         self.step, self.validation = cache(self._trace_step), cache(self._trace_validation)
-        vars(step)["autocast"] = partial(self._autocast, step.dtype)
+        vars(step)["autocast"] = partial(AsOnDevice, target, step.dtype)
 
     def _trace_step(self, batch: int, crop: Size) -> Footprint:
         step, batches = self._step, [self._batch(batch, crop) for _ in range(self._accumulate)]
@@ -93,17 +93,12 @@ class Estimator:
         """Estimates the peak of predicting one image in one piece, beside the training state."""
         model, counter = self._step.model.eval(), self._counter(())
         dtype = inference_dtype(self._step.dtype)
-        with counter, torch.no_grad(), self._refusing_errors(), self._autocast(dtype):
+        with counter, torch.no_grad(), self._refusing_errors(), AsOnDevice(self._target, dtype):
             prepared = folded(model, dtype)
             logits = prepared(self._step.normalise(self._batch(1, size)[0])).main
             upsample_argmax(logits, size, dtype=torch.uint8)
         model.train()
         return (self.fixed_bytes if self._distributed else self._state_bytes) + counter.peaks[0]
-
-    def _autocast(self, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        if dtype == torch.float32 and self._target == "cpu" and not self._step.is_external:
-            return nullcontext()
-        return AsOnDevice(self._target, dtype)
 
     @contextmanager
     def _refusing_errors(self) -> Iterator[None]:

@@ -42,6 +42,12 @@ def test_the_estimate_is_within_five_percent(setting, arm):
     assert estimate.activation_bytes == pytest.approx(measured.activation_bytes, rel=0.1)
 
 
+def test_attention_holds_no_matrix_of_weights_in_float32_on_a_cpu():
+    estimator = build_estimator(Setting("unet", "dinov2_small", stride=16), RIVALS["stock"], "cpu")
+    small, large = (estimator.step(1, (side, side)).activation_bytes for side in (512, 1024))
+    assert large == pytest.approx(4 * small, rel=0.05)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_checkpointed_rival_needs_a_third_of_stocks_memory(precision):
     stock, rival = (
