@@ -64,8 +64,8 @@ class TrainingCrops(Dataset[tuple[Image, Mask, int]]):
         source, target = self._place(pair, size, label, rng)
         image = scaled(pair.image, size, self.antialias)[source]
         mask = scaled_mask(pair.mask, size)[source]
-        image = _padded(image, target, self.crop, self.fill)
-        mask = _padded(mask, target, self.crop, IGNORE)
+        image = padded(image, target, self.crop, self.fill)
+        mask = padded(mask, target, self.crop, IGNORE)
         image, mask = self.augmentation(image, mask, rng)
         return image, mask, index
 
@@ -130,7 +130,7 @@ def draw_placement(
     return (rows[0], columns[0]), (rows[1], columns[1])
 
 
-def _padded(pixels: Image, target: Window, crop: Size, fill: Sequence[float] | float) -> Image:
+def padded(pixels: Image, target: Window, crop: Size, fill: Sequence[float] | float) -> Image:
     """Makes an array of the crop's size, with `pixels` at `target` and `fill` around them."""
     if pixels.shape[:2] == crop:
         return np.array(pixels, order="C")

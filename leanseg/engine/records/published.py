@@ -1,4 +1,7 @@
-"""Loads the paper's Vistas model. Its file holds only tensors, so the rest is stated here."""
+"""Loads the paper's Vistas model. Its file holds only tensors, so the rest is stated here.
+
+Its authors enlarge the mask and leanseg enlarges the logits, so edges can differ by a pixel or two.
+"""
 
 import sys
 from pathlib import Path

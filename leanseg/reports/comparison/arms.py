@@ -1,4 +1,7 @@
-"""Checks the settings of a comparison's arms, sizes them, and records both in arms.json."""
+"""Checks the settings of a comparison's arms, sizes them, and records both in arms.json.
+
+With one seed, batch size and crop, arms share their first weights and samples.
+"""
 
 import json
 import multiprocessing
