@@ -10,6 +10,7 @@ from leanseg.data.io.scaling import fitted_size
 from leanseg.data.source import IGNORE, Colour, Image, Mask
 
 PANEL = 384  # the most pixels that a picture in a sheet or a page is wide or high
+OVERLAY_ROWS = 128  # that are tinted at once, since that takes 20 bytes a pixel
 
 
 def default_colours(count: int) -> tuple[Colour, ...]:
@@ -69,6 +70,8 @@ def overlay(image: Image, mask: Mask, colours: Sequence[Colour]) -> NDArray[np.u
     """
     own, shifts = np.array(colours).reshape(-1, 3), np.zeros((256, 3), np.int16)
     shifts[: len(own)] = 0.8 * (own - 0.75 * own.mean(axis=1, keepdims=True))
-    tinted = shifts.take(mask, axis=0)
-    tinted += viewable(image)
-    return np.asarray(tinted.clip(0, 255, out=tinted), np.uint8)
+    picture, result = viewable(image), np.empty((*mask.shape, 3), np.uint8)
+    for top in range(0, len(mask), OVERLAY_ROWS):
+        rows = slice(top, top + OVERLAY_ROWS)
+        result[rows] = (shifts.take(mask[rows], axis=0) + picture[rows]).clip(0, 255)
+    return result
