@@ -14,7 +14,7 @@ from leanseg.cache import cache_folder
 from leanseg.data.io.cache_files import digest, locked, read_array, write_array, write_whole
 from leanseg.data.io.stored import is_large_map, open_stored
 from leanseg.data.io.windows import Windowed, histogram
-from leanseg.data.source import EVERYTHING, Mask, Raster, Source
+from leanseg.data.source import Mask, Raster, Source
 
 TILE = 512
 DRAWN = 8 * TILE  # the width that is drawn at a time, since each window of polygons has its cost
@@ -37,8 +37,8 @@ def is_large(source: Source, index: int) -> bool:
 def open_pair(source: Source, index: int) -> OpenPair:
     """Opens a pair. A small one may come from the decoded cache."""
     if not is_large(source, index):
-        image, mask = source.load(index)
-        return OpenPair(image, mask[EVERYTHING])
+        pixels, labels = source.load(index)
+        return OpenPair(pixels, labels)
     image, mask = source.open(index)
     path = cache_folder("masks") / f"{digest([source.name(index), source.fingerprint(index)])}.tif"
     rows = path.with_suffix(".npy")  # written last
